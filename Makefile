@@ -1,0 +1,97 @@
+# The entry points. Every target that needs the tools sets them up first, and is safe to repeat.
+
+PYTHON ?= /usr/bin/python3
+P4C ?= p4c
+CLANG ?= clang
+PACKAGES ?= clang ethtool gcc iproute2 iptables iputils-ping libbpf-dev libc6-dev mininet \
+	nftables procps python3-dev python3-venv traceroute
+
+BIN := $(CURDIR)/.venv/bin
+# Namespaces and BPF need root. PATH is kept so that BMv2 and p4c are still found.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env PATH="$(BIN):$(PATH):/usr/sbin:/sbin" \
+	PYTHONDONTWRITEBYTECODE=$(if $(filter 0,$(shell id -u)),,1)
+
+XDP := controller/fibmirror/targets/xdp
+WARNINGS := -Wall -Wextra -Werror
+BPF_CFLAGS = -O2 -g -target bpf -mcpu=v3 $(WARNINGS) -Ilinux-ref/xdp \
+	-I/usr/include/$(shell $(CC) -print-multiarch)
+XDP_HEADERS := $(wildcard linux-ref/xdp/*.h)
+BUILDER := $(wildcard linux-ref/xdp/builder/*.c)
+BENCH_OBJECTS := $(patsubst %.c,%.o,$(wildcard linux-ref/bench/*.bpf.c))
+C_FILES = $(shell find linux-ref -name '*.[ch]')
+
+LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET))
+
+.PHONY: setup packages native demo lab shell test lint format p4 tofino bench soak clean
+
+setup: .venv/ready native
+
+packages:
+	@scripts/packages $(PACKAGES)
+
+# Mininet comes from the system, because the one on PyPI lacks mnexec.
+.venv/ready: pyproject.toml | packages
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[dev]'
+	site=$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') && \
+		ln -sfn /usr/lib/python3/dist-packages/mininet $$site/mininet && \
+		printf '%s\n' $(CURDIR)/linux-ref $(CURDIR)/mininet > $$site/fibmirror-tools.pth
+	touch $@
+
+# p4runtime-shell pins a protobuf that the controller cannot use, so it lives apart.
+.venv-shell/ready: | packages
+	$(PYTHON) -m venv .venv-shell
+	.venv-shell/bin/pip install -q p4runtime-shell
+	touch $@
+
+native: $(XDP)/fibmirror.bpf.o $(XDP)/libtrie.so $(BENCH_OBJECTS)
+
+$(XDP)/fibmirror.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages
+	$(CLANG) $(BPF_CFLAGS) -c $< -o $@
+
+linux-ref/bench/%.bpf.o: linux-ref/bench/%.bpf.c $(XDP_HEADERS) \
+		$(wildcard linux-ref/bench/*.h) | packages
+	$(CLANG) $(BPF_CFLAGS) -c $< -o $@
+
+$(XDP)/libtrie.so: $(BUILDER) $(wildcard linux-ref/xdp/builder/*.h) $(XDP_HEADERS) | packages
+	$(CC) -O2 -g -shared -fPIC -fno-semantic-interposition $(WARNINGS) -Ilinux-ref/xdp \
+		$(BUILDER) -o $@
+
+demo: setup
+	$(AS_ROOT) python -m labs demo $(LAB_FLAGS)
+
+lab: setup
+	$(AS_ROOT) python -m labs open $(LAB_FLAGS)
+
+shell: setup .venv-shell/ready
+	$(AS_ROOT) python -m labs shell $(if $(ROUTER),--router $(ROUTER))
+
+test: lint $(if $(shell command -v simple_switch_grpc),.venv-shell/ready)
+	$(AS_ROOT) python -m pytest $(PYTEST_FLAGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+format: .venv/ready
+	$(BIN)/ruff check --fix-only -q
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FILES)
+
+p4: .venv/ready
+	$(BIN)/python -m p4build bmv2 --p4c $(P4C)
+
+tofino: .venv/ready
+	$(BIN)/python -m p4build tofino --p4c $(P4C)
+
+bench: setup
+	$(AS_ROOT) python -m bench $(if $(TABLE),--table $(TABLE)) $(BENCH_FLAGS)
+
+soak: setup
+	$(AS_ROOT) python -m differential soak $(if $(TARGET),--target $(TARGET)) \
+		$(if $(SEED),--seed $(SEED)) $(if $(CHANGES),--changes $(CHANGES)) $(SOAK_FLAGS)
+
+clean:
+	rm -rf .venv .venv-shell build $(XDP)/*.o $(XDP)/*.so $(BENCH_OBJECTS)

@@ -1,0 +1,39 @@
+"""Where the API is: `unix:PATH` or `HOST:PORT`."""
+
+import os
+from pathlib import Path
+
+from fibmirror.errors import FibmirrorError
+from fibmirror.linux import netns
+
+RUN_DIRECTORY = Path("/run/fibmirror")
+
+Address = Path | tuple[str, int]
+
+
+def namespace_file(suffix: str) -> Path:
+    """A file that belongs to the caller's network namespace."""
+    return RUN_DIRECTORY / f"{netns.OWN.stat().st_ino}{suffix}"
+
+
+def host_and_port(text: str) -> tuple[str, int] | None:
+    host, _, port = text.rpartition(":")
+    if host and port.isascii() and port.isdigit() and 0 < int(port) < 65536:
+        return host.strip("[]"), int(port)
+    return None
+
+
+def parse(text: str | None) -> Address:
+    """Reads `--api`, else FIBMIRROR_API, else gives this namespace's own socket."""
+    text = text or os.environ.get("FIBMIRROR_API")
+    if not text:
+        return namespace_file(".sock")
+    if text.startswith("unix:") and text != "unix:":
+        return Path(text.removeprefix("unix:"))
+    if address := host_and_port(text):
+        return address
+    raise FibmirrorError(f"{text!r} is not an API address; write unix:PATH or HOST:PORT")
+
+
+def show(address: Address) -> str:
+    return f"unix:{address}" if isinstance(address, Path) else "{}:{}".format(*address)

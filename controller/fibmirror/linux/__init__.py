@@ -1,0 +1,1 @@
+"""Everything that talks to the kernel: netlink codecs, dumps, events and settings."""

@@ -1,0 +1,1 @@
+"""Sealed namespaces and routers in them, for the tests, the labs and the benchmarks."""

@@ -1,0 +1,34 @@
+"""Starting BMv2 in a namespace, reachable only on that namespace's loopback."""
+
+import shutil
+import socket
+import subprocess
+from collections.abc import Sequence
+from typing import IO
+
+from rig.namespace import Namespace
+from rig.waiting import until
+
+PROGRAM = "simple_switch_grpc"
+HOST, PORT = "127.0.0.1", 9559
+ADDRESS = f"{HOST}:{PORT}"
+
+
+def installed() -> bool:
+    return shutil.which(PROGRAM) is not None
+
+
+def start(namespace: Namespace, links: Sequence[str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    """Starts a switch with no program, whose ports 1, 2, ... are on `links`."""
+    ports = " ".join(f"-i {number}@{link}" for number, link in enumerate(links, 1))
+    options = f"--grpc-server-addr {ADDRESS} --cpu-port 255"
+    switch = namespace.start(f"{PROGRAM} --no-p4 -L warn {ports} -- {options}", log)
+
+    def listening() -> bool:
+        if switch.poll() is not None:
+            raise RuntimeError(f"{PROGRAM} exited with status {switch.returncode}")
+        with namespace.entered(), socket.socket() as probe:
+            return probe.connect_ex((HOST, PORT)) == 0
+
+    until(listening, "BMv2 to listen", 120)
+    return switch

@@ -1,0 +1,122 @@
+"""Network namespaces with no name and no link to the machine's own.
+
+A namespace lives as long as a process or a descriptor holds it, so a crashed test leaves nothing.
+"""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO
+
+from fibmirror.linux import netns
+
+Command = str | Sequence[str | Path]
+
+
+class Namespace:
+    """A fresh namespace, or with `pid` the one that a running process (a Mininet node) is in."""
+
+    def __init__(self, pid: int | None = None) -> None:
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._fd = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY) if pid else _create()
+        self.path = Path(f"/proc/{os.getpid()}/fd/{self._fd}")
+        self.ip("link set lo up")
+        # A new namespace inherits the machine's IPv4 settings, which differ by distribution.
+        self.sysctl("ipv4/ip_forward", 0)
+        for scope in ("all", "default"):
+            self.sysctl(f"ipv4/conf/{scope}/rp_filter", 0)
+            self.sysctl(f"ipv6/conf/{scope}/accept_dad", 0)
+
+    def __enter__(self) -> "Namespace":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for child in reversed(self._children):
+            stop(child)
+        os.close(self._fd)
+
+    def entered(self) -> AbstractContextManager[None]:
+        """Sockets opened and processes started in the block belong to this namespace."""
+        return netns.entered(self.path)
+
+    def run(
+        self, command: Command, *, stdin: str = "", check: bool = True, timeout: float = 300
+    ) -> subprocess.CompletedProcess[str]:
+        words = _words(command)
+        with self.entered():
+            done = subprocess.run(
+                words, input=stdin, capture_output=True, text=True, timeout=timeout
+            )
+        if check and done.returncode:
+            raise RuntimeError(f"{shlex.join(words)}: {done.stderr}{done.stdout}".strip())
+        return done
+
+    def ip(self, script: str) -> str:
+        """Runs `ip` commands, one a line and without the word `ip`. Stops at the first error."""
+        return self.run("ip -batch -", stdin=script + "\n").stdout
+
+    def start(self, command: Command, log: IO[bytes]) -> subprocess.Popen[bytes]:
+        """Starts a process that ends with the namespace, or with us if we are killed."""
+        words = ["setpriv", "--pdeathsig", "KILL", *_words(command)]
+        with self.entered():
+            child = subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+        self._children.append(child)
+        return child
+
+    def sysctl(self, name: str, value: object) -> None:
+        """Sets a value under /proc/sys/net, such as `ipv4/ip_forward`."""
+        with self.entered():
+            Path("/proc/sys/net", name).write_text(str(value))
+
+    def enable_forwarding(self) -> None:
+        self.sysctl("ipv4/ip_forward", 1)
+        self.sysctl("ipv6/conf/all/forwarding", 1)
+
+    def kernel_forwarded(self) -> int:
+        """How many packets this namespace's own stack has forwarded, IPv4 and IPv6 together."""
+        with self.entered():
+            names, values = Path("/proc/thread-self/net/snmp").read_text().splitlines()[:2]
+            ipv6 = Path("/proc/thread-self/net/snmp6").read_text().split()
+        ipv4 = values.split()[names.split().index("ForwDatagrams")]
+        return int(ipv4) + int(ipv6[ipv6.index("Ip6OutForwDatagrams") + 1])
+
+    def act_as_wire(self, link: str) -> None:
+        """Makes a veth end send finished frames, and take those that native XDP redirects."""
+        self.run(f"ethtool -K {link} tx off tso off gso off txvlan off gro on")
+
+
+def cable(near: Namespace, near_link: str, far: Namespace, far_link: str) -> None:
+    """Joins two namespaces by a veth pair, with both ends up."""
+    near.ip(f"link add {near_link} type veth peer name {far_link} netns {far.path}")
+    for namespace, link in ((near, near_link), (far, far_link)):
+        namespace.act_as_wire(link)
+        namespace.ip(f"link set {link} up")
+
+
+def stop(child: subprocess.Popen[bytes]) -> None:
+    child.terminate()
+    try:
+        child.wait(20)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        child.wait()
+
+
+def _create() -> int:
+    holder = ["unshare", "--net", "sh", "-c", "echo; read _"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        if not (child.stdout and child.stdout.readline()):
+            raise PermissionError("cannot make a network namespace; run as root")
+        return os.open(f"/proc/{child.pid}/ns/net", os.O_RDONLY)
+
+
+def _words(command: Command) -> list[str]:
+    return shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
