@@ -1,0 +1,39 @@
+"""Summaries of the kernel's state that many recipes read, kept so that each is worked out once."""
+
+from collections import defaultdict
+
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.store import Store
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import Family, Rule, RuleAction
+from fibmirror.prefix import Prefix
+
+
+class RuleIndex:
+    """One family's rules, arranged so that an interface need not read those of the others."""
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self.rules = rules
+        self.general: list[int] = []
+        self.by_iif: defaultdict[str, list[int]] = defaultdict(list)
+        self.first_at: dict[int, int] = {}
+        # A route says only whether it is short, so each table has room for one threshold.
+        self.thresholds: dict[int, int] = {}
+        for position, rule in enumerate(rules):
+            self.first_at.setdefault(rule.priority, position)
+            if rule.iif and not rule.invert:
+                self.by_iif[rule.iif].append(position)
+            else:
+                self.general.append(position)
+            if rule.action is RuleAction.LOOKUP and rule.table and rule.suppress_length >= 0:
+                self.thresholds.setdefault(rule.table, rule.suppress_length)
+        self.named_tables = {rule.table for rule in rules}
+
+
+class Derived:
+    def __init__(self, state: KernelState) -> None:
+        self.rule_indexes: Store[Family, RuleIndex] = Store("rule_indexes", state.changed)
+        self.occupied: Store[TableKey, bool] = Store("occupied", state.changed)
+        # The IPv6 prefixes of each table that have routes with a source, and whether there are any.
+        self.sourced: defaultdict[int, set[Prefix]] = defaultdict(set)
+        self.has_sources: Store[int, bool] = Store("has_sources", state.changed)

@@ -1,0 +1,135 @@
+"""The whole translation: kernel changes in, table changes out."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import cast
+
+from fibmirror.fib.adjacencies import NeighbourEntry
+from fibmirror.fib.choice import ROUTE_TOPIC, Choice
+from fibmirror.fib.config import Config
+from fibmirror.fib.derived import RuleIndex
+from fibmirror.fib.graph import Graph, Node, Recipe
+from fibmirror.fib.ids import Ids
+from fibmirror.fib.interfaces import Interface
+from fibmirror.fib.routes import RouteTable
+from fibmirror.fib.screens import Martians, OwnAddresses
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import Family
+from fibmirror.pipeline.tables import Changes, Entries
+from fibmirror.prefix import Prefix
+
+_ALL = 1 << 62
+
+
+class Fib:
+    """Consumes a state's record of changes, so there can be only one for each state."""
+
+    def __init__(self, state: KernelState, config: Config, ids: Ids | None = None) -> None:
+        self.state = state
+        self.graph = Graph(state, config, ids or Ids())
+        self.tables: dict[TableKey, RouteTable] = {}
+        self._roots: dict[Recipe, Node] = {}
+        self._busy: set[RouteTable] = set()
+        self._set_root(Martians(), True)
+
+    @property
+    def behind(self) -> bool:
+        """Whether some changed routes have not been translated yet."""
+        return bool(self._busy)
+
+    def update(self, limit: int = _ALL) -> Changes:
+        """Translates every change but those of routes, and up to `limit` of those."""
+        graph = self.graph
+        graph.ids.recycle()
+        for key, prefixes in self.state.routes.changed.items():
+            self._note_routes(key, prefixes)
+        self.state.routes.changed.clear()
+        self._note_rules()
+
+        topics = list(self.state.changed)
+        self.state.changed.clear()
+        self._revalue(graph.refresh(topics))
+        for name, subject in topics:
+            self._note_root(name, subject)
+
+        for table in list(self._busy):
+            if limit:
+                limit -= table.advance(limit)
+            if not table.backlog:
+                self._busy.remove(table)
+                if not table.nodes:
+                    self.tables.pop(table.key).close()
+        for node in graph.collect():
+            if holder := self._table_of(node):
+                holder.forget(cast(Choice, node.recipe))
+
+        changes, graph.changes = graph.changes, defaultdict(dict)
+        return changes
+
+    def entries(self) -> Entries:
+        """All that the tables should hold, as far as it has been translated."""
+        found = self.graph.entries()
+        for table in self.tables.values():
+            found[table.section] = {p: n.value for p, n in table.nodes.items() if n.value}
+        return found
+
+    def _note_routes(self, key: TableKey, prefixes: list[Prefix]) -> None:
+        if key not in self.tables:
+            self.tables[key] = RouteTable(self.graph, key)
+            self._set_threshold(self.tables[key])
+        self.tables[key].backlog += prefixes
+        self._busy.add(self.tables[key])
+        derived = self.graph.derived
+        kernel = self.state.routes.tables.get(key, {})
+        derived.occupied.put(key, bool(kernel) or None)
+        family, number = key
+        if family is Family.IPV4:
+            return
+        sourced = derived.sourced[number]
+        if sourced:
+            self.state.changed.update((ROUTE_TOPIC, (number, prefix)) for prefix in prefixes)
+            sourced.difference_update(prefixes)
+        # Routes are ranked by source first, so the last one has a source if any has.
+        sourced.update(p for p in prefixes if (held := kernel.get(p)) and held.routes[-1].source)
+        derived.has_sources.put(number, bool(sourced) or None)
+
+    def _note_rules(self) -> None:
+        for family in Family:
+            if (self.state.rules.name, family) in self.state.changed:
+                index = RuleIndex(self.state.rules.get(family, ()))
+                self.graph.derived.rule_indexes.put(family, index)
+                for table in self.tables.values():
+                    self._set_threshold(table)
+
+    def _set_threshold(self, table: RouteTable) -> None:
+        family, number = table.key
+        index = self.graph.derived.rule_indexes.get(family)
+        table.set_threshold(index.thresholds.get(number, -1) if index else -1)
+        if table.backlog:
+            self._busy.add(table)
+
+    def _note_root(self, name: str, subject: Hashable) -> None:
+        if name == self.state.links.name:
+            index = cast(int, subject)
+            self._set_root(Interface(index), index in self.state.links)
+            self._set_root(OwnAddresses(index), index in self.state.links)
+        elif name == self.state.neighbours.name:
+            key = cast(tuple[int, bytes], subject)
+            self._set_root(NeighbourEntry(*key), key in self.state.neighbours)
+
+    def _set_root(self, recipe: Recipe, wanted: bool) -> None:
+        if wanted and recipe not in self._roots:
+            self._roots[recipe] = self.graph.hold(recipe)
+        elif not wanted and recipe in self._roots:
+            self.graph.release(self._roots.pop(recipe))
+
+    def _table_of(self, node: Node) -> RouteTable | None:
+        if isinstance(node.recipe, Choice):
+            return self.tables.get((node.recipe.family, node.recipe.table))
+        return None
+
+    def _revalue(self, changed: set[Node]) -> None:
+        for table in {self._table_of(node) for node in changed}:
+            if table:
+                table.revalue(changed)

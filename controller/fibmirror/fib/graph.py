@@ -1,0 +1,165 @@
+"""Derived things that rebuild themselves when what they read changes.
+
+A *recipe* is a value that names one derived thing, such as an adjacency, and can build it. Building
+reads kernel state, refers to other recipes and puts table entries, all through a `Build`, which
+notes each. So a change rebuilds only the recipes that read it, equal recipes are one node with one
+id, and a node that nothing refers to takes its entries with it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from fibmirror.fib.config import Config
+from fibmirror.fib.derived import Derived
+from fibmirror.fib.ids import Ids
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.store import Store, Topic
+from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section, Table
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pool: ClassVar[Pool | None] = None
+
+    def build(self, build: "Build") -> Action | None:
+        """Puts this thing's entries. The result is the node's value."""
+        return None
+
+
+class Node:
+    __slots__ = ("built", "id", "recipe", "users", "value")
+
+    def __init__(self, recipe: Recipe, number: int, built: "Build") -> None:
+        self.recipe = recipe
+        self.id = number
+        self.built = built
+        self.users = 0
+        self.value: Action | None = None
+
+
+class Build:
+    """One run of a recipe: its view of the state, and the record of what it read and made."""
+
+    def __init__(self, graph: "Graph", number: int) -> None:
+        self._graph = graph
+        self.state = graph.state
+        self.derived = graph.derived
+        self.config = graph.config
+        self.id = number
+        self.topics: set[Topic] = set()
+        self.held: list[Node] = []
+        self.entries: dict[tuple[Section, Key], Action] = {}
+        self.warnings: set[str] = set()
+
+    def read(self, store: Store[K, V], key: K) -> V | None:
+        self.topics.add((store.name, key))
+        return store.get(key)
+
+    def refer(self, recipe: Recipe) -> int:
+        """Keeps another thing alive for as long as this one, and returns its id."""
+        self.held.append(self._graph.hold(recipe))
+        return self.held[-1].id
+
+    def put(self, table: Table, scope: int, key: Key, action: Action) -> None:
+        self.entries[(table, scope), key] = action
+
+
+class Graph:
+    def __init__(self, state: KernelState, config: Config, ids: Ids) -> None:
+        self.state = state
+        self.derived = Derived(state)
+        self.config = config
+        self.ids = ids
+        self.nodes: dict[Recipe, Node] = {}
+        self.readers: dict[Topic, set[Node]] = {}
+        self.warnings: Counter[str] = Counter()
+        self.changes: Changes = defaultdict(dict)
+        self.unused: set[Node] = set()
+        # Several nodes may put one key, as an address and its local route do.
+        self._claims: dict[tuple[Section, Key], dict[Node, Action]] = {}
+
+    def find(self, recipe: Recipe) -> Node:
+        """The recipe's node, which `collect` removes unless it has a user by then."""
+        node = self.nodes.get(recipe)
+        if node is None:
+            number = self.ids.take(recipe.pool, recipe) if recipe.pool else 0
+            node = self.nodes[recipe] = Node(recipe, number, Build(self, number))
+            self.unused.add(node)
+            self._rebuild(node)
+        return node
+
+    def hold(self, recipe: Recipe) -> Node:
+        node = self.find(recipe)
+        node.users += 1
+        return node
+
+    def release(self, node: Node) -> None:
+        node.users -= 1
+        if not node.users:
+            self.unused.add(node)
+
+    def refresh(self, topics: Iterable[Topic]) -> set[Node]:
+        """Rebuilds the readers of these topics, and returns those whose value changed."""
+        stale = {node for topic in topics for node in self.readers.get(topic, ())}
+        return {node for node in stale if node.value != self._rebuild(node)}
+
+    def collect(self) -> list[Node]:
+        removed = []
+        while self.unused:
+            node = self.unused.pop()
+            if not node.users:
+                self._record(node, Build(self, node.id))
+                del self.nodes[node.recipe]
+                if node.recipe.pool:
+                    self.ids.release(node.recipe.pool, node.recipe)
+                removed.append(node)
+        return removed
+
+    def entries(self) -> Entries:
+        found: Entries = defaultdict(dict)
+        for (section, key), claims in self._claims.items():
+            found[section][key] = _winner(claims)
+        return found
+
+    def _rebuild(self, node: Node) -> Action | None:
+        build = Build(self, node.id)
+        node.value = node.recipe.build(build)
+        self._record(node, build)
+        return node.value
+
+    def _record(self, node: Node, new: Build) -> None:
+        old, node.built = node.built, new
+        for topic in old.topics - new.topics:
+            self.readers[topic].remove(node)
+            if not self.readers[topic]:
+                del self.readers[topic]
+        for topic in new.topics - old.topics:
+            self.readers.setdefault(topic, set()).add(node)
+        for place in old.entries.keys() | new.entries.keys():
+            if old.entries.get(place) != (action := new.entries.get(place)):
+                self._claim(place, node, action)
+        for child in old.held:
+            self.release(child)
+        if old.warnings != new.warnings:
+            self.warnings.update(new.warnings)
+            self.warnings -= Counter(old.warnings)
+
+    def _claim(self, place: tuple[Section, Key], node: Node, action: Action | None) -> None:
+        claims = self._claims.setdefault(place, {})
+        if action:
+            claims[node] = action
+        else:
+            del claims[node]
+        if not claims:
+            del self._claims[place]
+        self.changes[place[0]][place[1]] = _winner(claims) if claims else None
+
+
+def _winner(claims: dict[Node, Action]) -> Action:
+    return next(iter(claims.values())) if len(claims) == 1 else min(claims.values(), key=repr)

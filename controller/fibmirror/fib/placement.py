@@ -1,0 +1,72 @@
+"""Where a link sits in the data plane, or why its traffic stays in the kernel."""
+
+from dataclasses import dataclass
+
+from fibmirror.fib.graph import Build, Recipe
+from fibmirror.kernel.values import Family, Link, Port
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import Pool
+
+
+@dataclass(frozen=True)
+class InterfaceId(Recipe):
+    pool = Pool.INTERFACE
+    link: int
+
+
+@dataclass(frozen=True)
+class TableId(Recipe):
+    pool = Pool.TABLE
+    table: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    link: Link
+    base: Link  # the port's own link: `link` itself, or the one under a VLAN
+    port: Port
+    vrf: Link | None
+
+    @property
+    def live(self) -> bool:
+        return all(link.up and link.carrier for link in (self.link, self.base))
+
+
+def place(build: Build, index: int) -> Placement | None:
+    """None unless the link is a port or a plain VLAN on one, routed by itself or in a VRF."""
+    state = build.state
+    link = build.read(state.links, index)
+    if link is None:
+        return None
+    base = build.read(state.links, link.parent) if link.vlan else link
+    port = build.read(state.ports, base.index) if base else None
+    if not (base and port and link.mac) or {link.master_kind, base.master_kind} - {"", "vrf"}:
+        return None
+    vrf = build.read(state.links, link.master) if link.master else None
+    if link.master and not (vrf and vrf.vrf_table):
+        return None
+    return Placement(link, base, port, vrf)
+
+
+def barrier(build: Build, at: Placement, family: Family) -> Reason | None:
+    """What keeps this family in the kernel on the link, on the way in and on the way out."""
+    links = {at.link, at.base, at.vrf or at.link}
+    if any(link.name in build.config.no_offload for link in (at.link, at.vrf or at.link)):
+        return Reason.NO_OFFLOAD
+    if not build.config.bypass_netfilter:
+        members = build.read(build.state.bond_members, at.base.index) or ()
+        for index in (0, *(link.index for link in links), *members):
+            if found := build.read(build.state.filters, (index, family)):
+                build.warnings.add(
+                    f"{found} would not see offloaded packets, so those it could affect are "
+                    "punted; pass --bypass-netfilter to offload them unfiltered"
+                )
+                return Reason.FIREWALL
+    return None
+
+
+def rp_filter(build: Build, index: int) -> int:
+    state = build.state
+    shared = build.read(state.settings, Family.IPV4)
+    own = build.read(state.link_settings, (index, Family.IPV4))
+    return max(shared.rp_filter if shared else 0, own.rp_filter if own else 0)

@@ -1,0 +1,71 @@
+"""Addresses that send a packet to Linux before any route is looked up."""
+
+from dataclasses import dataclass
+
+from fibmirror import prefix
+from fibmirror.fib.graph import Build, Recipe
+from fibmirror.fib.placement import TableId
+from fibmirror.kernel.values import LOCAL_TABLE, Family
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Stop
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.prefix import Prefix
+
+# ip_route_input_slow and ip6_forward. Linux does forward the rest of 0/8, 240/4 and 169.254/16.
+_NEVER_FORWARDED = {
+    "0.0.0.0/32": Reason.MARTIAN,
+    "127.0.0.0/8": Reason.MARTIAN,
+    "224.0.0.0/4": Reason.MULTICAST,
+    "255.255.255.255/32": Reason.MULTICAST,
+    "::/127": Reason.MARTIAN,
+    "fe80::/10": Reason.LINK_LOCAL,
+    "ff00::/8": Reason.MULTICAST,
+}
+SCREENED = {prefix.parse(text): reason for text, reason in _NEVER_FORWARDED.items()}
+
+
+def is_screened(destination: Prefix) -> bool:
+    return any(
+        len(each) == len(destination) and prefix.covers(each, destination) for each in SCREENED
+    )
+
+
+@dataclass(frozen=True)
+class Martians(Recipe):
+    def build(self, build: Build) -> None:
+        for each, reason in SCREENED.items():
+            family = Family.of(each[:-1])
+            build.put(tables.DESTINATION_SCREEN[family], 0, each, Stop(reason))
+            build.put(tables.SOURCE_SCREEN[family], 0, each, Stop(Reason.MARTIAN))
+
+
+def screen_own_route(build: Build, family: Family, table: int, destination: Prefix) -> None:
+    """For a route of the local table, or one for this host in another table."""
+    if is_screened(destination):
+        return
+    if table == LOCAL_TABLE:
+        build.put(tables.DESTINATION_SCREEN[family], 0, destination, Stop(Reason.LOCAL))
+    if family is Family.IPV6:
+        return
+    # IPv4 refuses its own addresses as sources. A table that no rule names is a VRF's or nobody's.
+    index = build.read(build.derived.rule_indexes, family)
+    if table == LOCAL_TABLE or (index and table in index.named_tables):
+        build.put(tables.SOURCE_SCREEN[family], 0, destination, Stop(Reason.OWN_SOURCE))
+    else:
+        scope = build.refer(TableId(table))
+        build.put(tables.VRF_SCREEN, scope, destination, Stop(Reason.OWN_SOURCE))
+
+
+@dataclass(frozen=True)
+class OwnAddresses(Recipe):
+    """Without custom rules Linux tests a source against its addresses, local route or not."""
+
+    link: int
+
+    def build(self, build: Build) -> None:
+        link = build.read(build.state.links, self.link)
+        if link is None or link.vrf_table or link.master_kind == "vrf":
+            return
+        for address in build.read(build.state.addresses, (self.link, Family.IPV4)) or ():
+            if not is_screened(own := prefix.host(address.local)):
+                build.put(tables.SOURCE_SCREEN[Family.IPV4], 0, own, Stop(Reason.OWN_SOURCE))

@@ -1,0 +1,106 @@
+"""The routes of one prefix, and how the kernel's notifications change them.
+
+Each change is idempotent, because events are replayed over dumps that may already show them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from fibmirror.kernel.values import Family, Hop, Route
+
+Routes = tuple[Route, ...]
+
+NLM_F_REPLACE = 0x100
+NLM_F_APPEND = 0x800
+
+
+class RouteSet:
+    """A prefix's routes in the kernel's order. Equal sets are one object, compared by identity."""
+
+    __slots__ = ("__weakref__", "routes")
+    _interned: "WeakValueDictionary[Routes, RouteSet]" = WeakValueDictionary()
+
+    def __init__(self, routes: Routes) -> None:
+        self.routes = routes
+
+    @classmethod
+    def of(cls, routes: Routes) -> "RouteSet":
+        return cls._interned.get(routes) or cls._interned.setdefault(routes, cls(routes))
+
+    def __repr__(self) -> str:
+        return f"RouteSet{self.routes}"
+
+
+def rank(route: Route) -> tuple[bytes, int, int]:
+    """Routes of one rank compete by position. A lower rank is tried first."""
+    return route.source, -route.tos, route.metric
+
+
+def added(family: Family, routes: Routes, new: Route, flags: int) -> Routes:
+    if new in routes:
+        return routes
+    rivals = [route for route in routes if rank(route) == rank(new)]
+    if family is Family.IPV6:
+        rivals = _added_ipv6(rivals, new, flags)
+    elif flags & NLM_F_REPLACE:
+        rivals[:1] = [new]
+    elif flags & NLM_F_APPEND:
+        rivals.append(new)
+    else:
+        rivals.insert(0, new)
+    return tuple(sorted([route for route in routes if rank(route) != rank(new)] + rivals, key=rank))
+
+
+def removed(family: Family, routes: Routes, gone: Route) -> Routes:
+    if family is Family.IPV4:
+        return tuple(route for route in routes if route != gone)
+    # IPv6 announces the loss of one sibling as if it were a route of its own.
+    lost = _ends(gone)
+    left = (
+        with_hops(route, (hop for hop in route.hops if _end(hop) not in lost))
+        if rank(route) == rank(gone) and _overlap(route, gone)
+        else route
+        for route in routes
+    )
+    return tuple(route for route in left if route)
+
+
+def with_hops(route: Route, hops: Iterable[Hop]) -> Route | None:
+    """An IPv6 route with these siblings, in the one form that dumps and events both reduce to."""
+    kept = sorted(hops)
+    if len(kept) == 1:
+        kept = [replace(kept[0], weight=1)]
+    return replace(route, hops=tuple(kept)) if kept else None
+
+
+def _added_ipv6(rivals: list[Route], new: Route, flags: int) -> list[Route]:
+    if rivals and flags & NLM_F_REPLACE:
+        # fib6_add_rt2node takes the first route of the same kind, or else the first.
+        alike = (i for i, route in enumerate(rivals) if _has_gateway(route) == _has_gateway(new))
+        rivals[next(alike, 0)] = new
+        return rivals
+    for position, route in enumerate(rivals):
+        if _overlap(route, new):
+            # A new sibling is announced with the whole set. Dumps show the first one's attributes.
+            rivals[position] = replace(route, hops=new.hops) if len(new.hops) > 1 else new
+            return rivals
+    return [*rivals, new]
+
+
+def _has_gateway(route: Route) -> bool:
+    return any(hop.gateway for hop in route.hops)
+
+
+def _end(hop: Hop) -> tuple[int, bytes, bytes]:
+    return hop.link, hop.gateway, hop.encapsulation
+
+
+def _ends(route: Route) -> set[tuple[int, bytes, bytes]]:
+    return {_end(hop) for hop in route.hops}
+
+
+def _overlap(one: Route, other: Route) -> bool:
+    if one.hops and other.hops:
+        return bool(_ends(one) & _ends(other))
+    return (one.nexthop, one.hops) == (other.nexthop, other.hops)

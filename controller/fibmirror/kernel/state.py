@@ -1,0 +1,224 @@
+"""One namespace's forwarding state, with the changes that the kernel makes without a word.
+
+Linux sends no event for most of what follows from a link going down, an address going or a nexthop
+being deleted. Those effects are worked out here. Where they cannot be known for sure, `doubt` asks
+for a new dump.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from fibmirror.kernel import routeset
+from fibmirror.kernel.store import Store, Topic
+from fibmirror.kernel.tables import RoutingTables
+from fibmirror.kernel.values import (
+    PROTOCOL_KERNEL,
+    SCOPE_HOST,
+    Address,
+    Family,
+    Link,
+    LinkSettings,
+    Neighbour,
+    Nexthop,
+    Port,
+    Route,
+    Rule,
+    Settings,
+)
+
+
+class KernelState:
+    def __init__(self) -> None:
+        self.changed: set[Topic] = set()
+        self.doubt = ""
+        self.silent_changes = 0
+        self.routes = RoutingTables()
+
+        self.links: Store[int, Link] = self._store("links")
+        self.bond_members: Store[int, frozenset[int]] = self._store("bond_members")
+        self.link_settings: Store[tuple[int, Family], LinkSettings] = self._store("link_settings")
+        self.settings: Store[Family, Settings] = self._store("settings")
+        self.addresses: Store[tuple[int, Family], frozenset[Address]] = self._store("addresses")
+        # Links that are up, on which inline multipath hops may still be marked dead.
+        self.dead_hops: Store[tuple[int, Family], bool] = self._store("dead_hops")
+        self.neighbours: Store[tuple[int, bytes], Neighbour] = self._store("neighbours")
+        self.nexthops: Store[int, Nexthop] = self._store("nexthops")
+        self.buckets: Store[int, tuple[int, ...]] = self._store("buckets")
+        self.rules: Store[Family, tuple[Rule, ...]] = self._store("rules")
+
+        # What could filter transit packets, by link (0 for all) and family.
+        self.filters: Store[tuple[int, Family], str] = self._store("filters")
+        self.ports: Store[int, Port] = self._store("ports")
+
+    def _store(self, name: str) -> Store[Any, Any]:
+        return Store(name, self.changed)
+
+    def dumped_stores(self) -> list[Store[Any, Any]]:
+        """The stores that a dump fills."""
+        stores = (value for value in vars(self).values() if isinstance(value, Store))
+        return [store for store in stores if store is not self.filters and store is not self.ports]
+
+    def become(self, other: "KernelState") -> None:
+        for mine, theirs in zip(self.dumped_stores(), other.dumped_stores(), strict=True):
+            mine.become(theirs)
+        self.routes.become(other.routes)
+
+    def link_named(self, name: str) -> Link | None:
+        return next((link for link in self.links.values() if link.name == name), None)
+
+    def set_link(self, link: Link) -> None:
+        old = self.links.get(link.index)
+        self.links.put(link.index, link)
+        self._move_bond_member(old, link)
+        if old is None:
+            return
+        if old.up and old.carrier and not (link.up and link.carrier):
+            self._flush_nexthops(link.index)
+        if old.up != link.up:
+            self.dead_hops.put((link.index, Family.IPV4), None)
+        if old.up and not link.up:
+            self.flush_down_links()
+        if old.master != link.master and "vrf" in (old.master_kind, link.master_kind):
+            self._flush_ipv4(link.index)
+            self.doubt = f"{link.name} changed its VRF"
+        if old.mtu != link.mtu and any(route.mtu for route in self.routes.distinct(Family.IPV6)):
+            self.doubt = f"the MTU of {link.name} may have changed that of IPv6 routes"
+
+    def remove_link(self, index: int) -> None:
+        self._move_bond_member(self.links.get(index), None)
+        self.links.put(index, None)
+        for family in Family:
+            for store in (self.link_settings, self.addresses, self.dead_hops):
+                store.put((index, family), None)
+        for key in [key for key in self.neighbours if key[0] == index]:
+            self.neighbours.put(key, None)
+        self._flush_nexthops(index)
+        self.silent_changes += 1
+
+        def without_sibling(route: Route) -> Route | None:
+            others = (hop for hop in route.hops if hop.link != index)
+            return routeset.with_hops(route, others) if _uses(route, index) else route
+
+        self.routes.rewrite(Family.IPV4, lambda route: None if _uses(route, index) else route)
+        self.routes.rewrite(Family.IPV6, without_sibling)
+        self.flush_down_links()
+
+    def _move_bond_member(self, old: Link | None, new: Link | None) -> None:
+        if old and old.master in self.bond_members:
+            self.bond_members.put(old.master, self.bond_members[old.master] - {old.index} or None)
+        if new and new.master_kind == "bond" and not new.standby:
+            members = self.bond_members.get(new.master, frozenset())
+            self.bond_members.put(new.master, members | {new.index})
+
+    def flush_down_links(self) -> None:
+        """Removes the routes whose inline hops are all on links that are down."""
+        self.silent_changes += 1
+        down = {link.index for link in self.links.values() if not link.up}
+        unsure = {index for index, _ in self.dead_hops}
+
+        def survivor(route: Route) -> Route | None:
+            links = {hop.link for hop in route.hops}
+            if not links & down or route.scope == SCOPE_HOST:
+                return route
+            if links <= down:
+                return None
+            if links <= down | unsure:
+                self.doubt = "a multipath route may have lost its last live hop"
+            return route
+
+        if down:
+            for family in Family:
+                self.routes.rewrite(family, survivor)
+
+    def _flush_ipv4(self, index: int) -> None:
+        """As fib_disable_ip with force, which also takes routes of host scope."""
+        self.silent_changes += 1
+
+        def survivor(route: Route) -> Route | None:
+            if not _uses(route, index):
+                return route
+            if all(hop.link == index for hop in route.hops):
+                return None
+            self.dead_hops.put((index, Family.IPV4), True)
+            self.doubt = "a multipath route may have lost its last live hop"
+            return route
+
+        self.routes.rewrite(Family.IPV4, survivor)
+
+    def add_address(self, index: int, address: Address) -> None:
+        key = index, Family.of(address.local)
+        self.addresses.put(key, self.addresses.get(key, frozenset()) | {address})
+        if key[1] is Family.IPV4:
+            self.dead_hops.put(key, None)
+
+    def remove_address(self, index: int, address: Address) -> None:
+        key = index, Family.of(address.local)
+        left = self.addresses.get(key, frozenset()) - {address}
+        self.addresses.put(key, left or None)
+        if key[1] is not Family.IPV4:
+            return
+        if not left:
+            self._flush_ipv4(index)
+        # Older kernels remove the routes that name it as `src` without an event.
+        if any(
+            route.preferred_source == address.local and route.protocol != PROTOCOL_KERNEL
+            for route in self.routes.distinct(Family.IPV4)
+        ):
+            self.doubt = "an address that routes use as their source was deleted"
+
+    def set_link_settings(self, index: int, family: Family, new: LinkSettings | None) -> None:
+        key = index, family
+        switched_off = new is None and key in self.link_settings
+        revived = new is not None and key not in self.link_settings and key in self.dead_hops
+        self.link_settings.put(key, new)
+        # Switching IPv6 off kills a link's hops as taking it down does, and may send no event.
+        if revived or (switched_off and any(_uses(r, index) for r in self.routes.distinct(family))):
+            self.doubt = f"{family.label} was switched on or off on a link that routes use"
+
+    def set_nexthop(self, number: int, nexthop: Nexthop) -> None:
+        old = self.nexthops.get(number)
+        self.nexthops.put(number, nexthop)
+        if old and old.blackhole and not nexthop.blackhole:
+            self.doubt = f"nexthop {number} was a blackhole, which hid the type of its routes"
+
+    def remove_nexthops(self, numbers: set[int]) -> None:
+        """Removes objects, their places in groups, groups left empty, and the routes of all."""
+        gone = numbers & self.nexthops.keys()
+        if not gone:
+            return
+        self.silent_changes += 1
+        for number, group in list(self.nexthops.items()):
+            left = tuple(member for member in group.members if member[0] not in numbers)
+            if group.members and not left:
+                gone.add(number)
+            elif left != group.members:
+                self.nexthops.put(number, replace(group, members=left))
+        for number in gone:
+            self.nexthops.put(number, None)
+            self.buckets.put(number, None)
+        for family in Family:
+            self.routes.rewrite(family, lambda route: None if route.nexthop in gone else route)
+
+    def _flush_nexthops(self, index: int) -> None:
+        on_link = self.nexthops.items()
+        self.remove_nexthops({n for n, held in on_link if held.hop and held.hop.link == index})
+
+    def lapse_routes(self, now: float) -> float | None:
+        """Marks the IPv6 routes whose time is up, and returns the next deadline."""
+        deadlines = []
+
+        def aged(route: Route) -> Route:
+            if not route.deadline or route.lapsed or route.expired:
+                return route
+            if route.deadline > now:
+                deadlines.append(route.deadline)
+                return route
+            self.doubt = "an IPv6 route reached its deadline"
+            return replace(route, lapsed=True)
+
+        self.routes.rewrite(Family.IPV6, aged)
+        return min(deadlines, default=None)
+
+
+def _uses(route: Route, index: int) -> bool:
+    return any(hop.link == index for hop in route.hops)

@@ -1,0 +1,84 @@
+"""The routing tables, and the prefixes in them that changed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import compress
+
+from fibmirror.kernel import routeset
+from fibmirror.kernel.routeset import Routes, RouteSet
+from fibmirror.kernel.values import Family, Route
+from fibmirror.prefix import Prefix
+
+TableKey = tuple[Family, int]
+RoutingTable = dict[Prefix, RouteSet]
+
+
+class RoutingTables:
+    def __init__(self) -> None:
+        self.tables: defaultdict[TableKey, RoutingTable] = defaultdict(dict)
+        self.changed: defaultdict[TableKey, list[Prefix]] = defaultdict(list)
+
+    def get(self, key: TableKey, prefix: Prefix) -> Routes:
+        held = self.tables[key].get(prefix) if key in self.tables else None
+        return held.routes if held else ()
+
+    def put(self, key: TableKey, prefix: Prefix, routes: Routes) -> None:
+        table = self.tables[key]
+        new = RouteSet.of(routes) if routes else None
+        if table.get(prefix) is new:
+            return
+        if new:
+            table[prefix] = new
+        else:
+            del table[prefix]
+        self.changed[key].append(prefix)
+
+    def add(
+        self, key: TableKey, prefix: Prefix, route: Route, flags: int = routeset.NLM_F_APPEND
+    ) -> None:
+        self.put(key, prefix, routeset.added(key[0], self.get(key, prefix), route, flags))
+
+    def remove(self, key: TableKey, prefix: Prefix, route: Route) -> None:
+        self.put(key, prefix, routeset.removed(key[0], self.get(key, prefix), route))
+
+    def distinct(self, family: Family) -> Iterator[Route]:
+        """Every route value in use, without its repeats inside a table."""
+        for key, table in self.tables.items():
+            if key[0] is family:
+                for held in set(table.values()):
+                    yield from held.routes
+
+    def rewrite(self, family: Family, change: Callable[[Route], Route | None]) -> None:
+        """Changes or removes routes by their value, asking once for all the prefixes of a set."""
+        for key, table in self.tables.items():
+            if key[0] is not family:
+                continue
+            outcomes = {
+                held: routes
+                for held in set(table.values())
+                if (routes := tuple(filter(None, map(change, held.routes)))) != held.routes
+            }
+            if not outcomes:
+                continue
+            sets = {old: RouteSet.of(new) if new else None for old, new in outcomes.items()}
+            prefixes = list(compress(table, map(sets.__contains__, table.values())))
+            for prefix in prefixes:
+                if new_set := sets[table[prefix]]:
+                    table[prefix] = new_set
+                else:
+                    del table[prefix]
+            self.changed[key] += prefixes
+
+    def become(self, other: "RoutingTables") -> None:
+        """Takes over the other's dictionaries."""
+        for key in self.tables.keys() | other.tables.keys():
+            old, new = self.tables[key], other.tables[key]
+            if not old:
+                self.changed[key] += new
+            elif old != new:
+                self.changed[key] += [p for p, held in new.items() if old.get(p) is not held]
+                self.changed[key] += old.keys() - new.keys()
+            if new:
+                self.tables[key] = new
+            else:
+                del self.tables[key]

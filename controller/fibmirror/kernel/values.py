@@ -1,0 +1,195 @@
+"""The kernel's objects, reduced to what decides forwarding. Addresses are packed bytes."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+
+from fibmirror.prefix import Prefix
+
+MAIN_TABLE = 254
+LOCAL_TABLE = 255
+SCOPE_HOST = 254
+PROTOCOL_KERNEL = 2
+
+
+class Family(IntEnum):
+    IPV4 = 2
+    IPV6 = 10
+
+    @property
+    def size(self) -> int:
+        """The length of an address in bytes."""
+        return 4 if self is Family.IPV4 else 16
+
+    @property
+    def label(self) -> str:
+        return "IPv4" if self is Family.IPV4 else "IPv6"
+
+    @staticmethod
+    def of(address: bytes) -> "Family":
+        return Family.IPV4 if len(address) == 4 else Family.IPV6
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    index: int
+    name: str
+    mac: bytes = b""  # empty unless the link is Ethernet
+    mtu: int = 1500
+    up: bool = True
+    carrier: bool = True
+    arp: bool = True
+    kind: str = ""
+    master: int = 0
+    master_kind: str = ""
+    standby: bool = False  # a bond member whose frames the bond discards
+    parent: int = 0  # the lower link of a VLAN, if it is in this namespace
+    vlan: int = 0  # set only for 802.1Q with no egress priority map
+    vrf_table: int = 0
+    altnames: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class LinkSettings:
+    """A link's sysctls for one family. A link without them has that family switched off."""
+
+    forwarding: bool = True  # for IPv6 this is force_forwarding
+    ignore_linkdown: bool = False
+    rp_filter: int = 0
+    mtu: int = 0  # IPv6 keeps one of its own
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The namespace's sysctls for one family."""
+
+    forwarding: bool = True  # IPv6 only: IPv4 goes by each link's own
+    ignore_linkdown: bool = False
+    rp_filter: int = 0
+    hash_policy: int = 0
+    use_neighbours: bool = False
+    unsupported: str = ""  # a sysctl that is on and changes forwarding in a way we do not mirror
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    local: bytes
+    length: int
+    peer: bytes = b""
+
+
+class Reachability(Enum):
+    CONFIRMED = auto()  # valid, and the kernel needs no help to keep it so
+    STALE = auto()
+    RESOLVING = auto()
+    FAILED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Neighbour:
+    mac: bytes  # empty unless the entry is valid
+    reachability: Reachability = Reachability.CONFIRMED
+    external: bool = False  # managed or externally learned: flags that a probe request would clear
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Hop:
+    link: int
+    gateway: bytes = b""
+    encapsulation: bytes = b""  # the kernel's own attribute
+    weight: int = 1
+    onlink: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Nexthop:
+    """A nexthop object: one hop, a group of (id, weight), or with neither a blackhole."""
+
+    hop: Hop | None = None
+    members: tuple[tuple[int, int], ...] = ()
+    resilient: bool = False
+    unsupported: bool = False
+
+    @property
+    def blackhole(self) -> bool:
+        return not (self.hop or self.members or self.unsupported)
+
+
+class RouteType(IntEnum):
+    OTHER = 0
+    UNICAST = 1
+    LOCAL = 2
+    BROADCAST = 3
+    ANYCAST = 4
+    MULTICAST = 5
+    BLACKHOLE = 6
+    UNREACHABLE = 7
+    PROHIBIT = 8
+    THROW = 9
+
+    @property
+    def for_this_host(self) -> bool:
+        return RouteType.LOCAL <= self <= RouteType.MULTICAST
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """All of a route but its table and destination, so that many prefixes can share one value."""
+
+    type: RouteType = RouteType.UNICAST
+    hops: tuple[Hop, ...] = ()
+    nexthop: int = 0  # an object's id; `hops` is then empty whatever nexthop_compat_mode says
+    metric: int = 0
+    source: Prefix = b""
+    tos: int = 0
+    mtu: int = 0
+    preference: int = 0
+    deadline: float = 0  # on the monotonic clock
+    lapsed: bool = False  # our clock passed the deadline, which the kernel may have moved silently
+    expired: bool = False  # the kernel itself says so
+    unsupported: bool = False
+    # IPv4 routes that differ only in these are distinct, so a deletion must match them.
+    protocol: int = 0
+    scope: int = 0
+    preferred_source: bytes = b""
+    identity: bytes = b""
+
+
+class RuleAction(IntEnum):
+    OTHER = 0
+    LOOKUP = 1
+    GOTO = 2
+    NOP = 3
+    BLACKHOLE = 6
+    UNREACHABLE = 7
+    PROHIBIT = 8
+
+
+ANY_PORT = (0, 65535)
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    priority: int
+    action: RuleAction = RuleAction.LOOKUP
+    table: int = 0
+    goto: int = 0
+    l3mdev: bool = False
+    suppress_length: int = -1
+    invert: bool = False
+    iif: str = ""
+    source: Prefix = b""
+    destination: Prefix = b""
+    tos: tuple[int, int] = (0, 0)  # value and mask over the whole ToS or traffic class byte
+    protocol: int = 0
+    source_ports: tuple[int, int] = ANY_PORT
+    destination_ports: tuple[int, int] = ANY_PORT
+    oif: str = ""
+    unjudged: str = ""  # names what the rule tests that a data plane cannot see
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """A link that a data plane serves, under the number that the data plane knows it by."""
+
+    number: int
+    strips_vlans: str = ""  # why tags may be hidden from the data plane, with the remedy

@@ -1,0 +1,181 @@
+"""Netlink's framing, and a socket for requests and dumps. Nothing here knows a message's meaning."""
+
+import errno
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+
+HEADER = struct.Struct("=IHHII")
+U32 = struct.Struct("=I")
+
+NETLINK_XFRM = 6
+NETLINK_NETFILTER = 12
+NETLINK_GENERIC = 16
+
+F_EXCL = 0x200
+F_CREATE = 0x400
+
+_ATTRIBUTE = struct.Struct("=HH")
+_ERROR, _DONE = 2, 3
+_F_REQUEST, _F_ACK, _F_DUMP_INTERRUPTED, _F_DUMP = 0x1, 0x4, 0x10, 0x300
+_F_ACK_TLVS = 0x200
+_NESTED = 0x8000
+_SOL_NETLINK = 270
+_ADD_MEMBERSHIP, _CAP_ACK, _EXT_ACK, _STRICT_CHECK = 1, 10, 11, 12
+_SO_RCVBUFFORCE = 33
+_DATAGRAM = 1 << 16
+_PATIENCE = 60
+
+Attributes = dict[int, bytes]
+
+
+def messages(data: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """Each message's type, flags and body."""
+    offset = 0
+    while offset + HEADER.size <= len(data):
+        length, kind, flags, _, _ = HEADER.unpack_from(data, offset)
+        if length < HEADER.size:
+            return
+        yield kind, flags, data[offset + HEADER.size : offset + length]
+        offset += length + 3 & ~3
+
+
+def attribute_list(data: bytes, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+    while offset + 4 <= len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+        if length < 4:
+            return
+        yield kind & 0x3FFF, data[offset + 4 : offset + length]
+        offset += length + 3 & ~3
+
+
+def attributes(data: bytes, offset: int = 0) -> Attributes:
+    return dict(attribute_list(data, offset))
+
+
+def number(found: Attributes, kind: int, default: int = 0) -> int:
+    """An unsigned attribute of any width, in the machine's byte order."""
+    value = found.get(kind)
+    return default if value is None else int.from_bytes(value, sys.byteorder)
+
+
+def text(value: bytes) -> str:
+    return value.partition(b"\0")[0].decode(errors="replace")
+
+
+def pack(kind: int, value: bytes | int | str) -> bytes:
+    """One attribute. A number is packed as a u32."""
+    if isinstance(value, int):
+        value = U32.pack(value)
+    elif isinstance(value, str):
+        value = value.encode() + b"\0"
+    return _ATTRIBUTE.pack(4 + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+def nest(kind: int, *packed: bytes) -> bytes:
+    return pack(kind | _NESTED, b"".join(packed))
+
+
+class Netlink:
+    """A request socket in the namespace of the thread that makes it. For one thread at a time."""
+
+    def __init__(self, protocol: int = socket.NETLINK_ROUTE) -> None:
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        for option in (_CAP_ACK, _EXT_ACK, _STRICT_CHECK):
+            self._socket.setsockopt(_SOL_NETLINK, option, 1)
+        self._socket.settimeout(_PATIENCE)
+
+    def __enter__(self) -> "Netlink":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _send(self, kind: int, flags: int, body: bytes) -> None:
+        self._socket.send(HEADER.pack(HEADER.size + len(body), kind, flags, 0, 0) + body)
+
+    def request(self, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
+        """Returns the bodies of the replies, or raises OSError with the kernel's own words."""
+        self._send(kind, _F_REQUEST | _F_ACK | flags, body)
+        replies: list[bytes] = []
+        while True:
+            for reply, reply_flags, payload in messages(self._socket.recv(_DATAGRAM)):
+                if reply == _ERROR:
+                    _raise_for(payload, reply_flags, 4 + HEADER.size)
+                    return replies
+                replies.append(payload)
+
+    def dump_raw(self, kind: int, body: bytes) -> list[bytes]:
+        """A dump's datagrams, undecoded so that the window for a concurrent change stays short."""
+        self._send(kind, _F_REQUEST | _F_DUMP, body)
+        datagrams = []
+        while True:
+            data = self._socket.recv(_DATAGRAM)
+            datagrams.append(data)
+            # The closing message has a datagram to itself, or is the last 20 bytes of one.
+            for start in (0, len(data) - HEADER.size - 4):
+                length, last, flags, _, _ = HEADER.unpack_from(data, start)
+                if last in (_ERROR, _DONE) and start + length == len(data):
+                    *_, (last, flags, payload) = messages(data)
+                    if last in (_ERROR, _DONE):
+                        _raise_for(payload, flags, 4 if last == _DONE else 4 + HEADER.size)
+                        return datagrams
+
+    def dump(self, kind: int, body: bytes, attempts: int = 5) -> list[bytes]:
+        """A dump's bodies, taken again if the kernel says that a change got in the way."""
+        for _ in range(attempts):
+            found = [each for data in self.dump_raw(kind, body) for each in messages(data)]
+            if not any(flags & _F_DUMP_INTERRUPTED for _, flags, _ in found):
+                return [payload for reply, _, payload in found if reply != _DONE]
+        raise InterruptedError(errno.EINTR, "changes kept interrupting a netlink dump")
+
+
+class Events:
+    """A socket that has joined multicast groups, and never blocks."""
+
+    def __init__(
+        self, groups: tuple[int, ...], protocol: int = socket.NETLINK_ROUTE, buffer: int = 1 << 20
+    ) -> None:
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, buffer)
+        except PermissionError:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
+        self._socket.bind((0, 0))
+        for group in groups:
+            self._socket.setsockopt(_SOL_NETLINK, _ADD_MEMBERSHIP, group)
+        self._socket.setblocking(False)
+        self.overrun = False
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def read(self, limit: int) -> tuple[bytes, bool]:
+        """Up to `limit` datagrams, joined, and whether that was all. Sets `overrun` on a loss."""
+        datagrams = []
+        receive = self._socket.recv
+        for _ in range(limit):
+            try:
+                datagrams.append(receive(_DATAGRAM))
+            except BlockingIOError:
+                return b"".join(datagrams), True
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                self.overrun = True
+        return b"".join(datagrams), False
+
+
+def _raise_for(payload: bytes, flags: int, extras: int) -> None:
+    code = -struct.unpack_from("=i", payload)[0]
+    if code > 0:
+        words = attributes(payload, extras).get(1) if flags & _F_ACK_TLVS else None
+        raise OSError(code, text(words) if words else os.strerror(code))

@@ -1,0 +1,48 @@
+"""Nexthop object and bucket messages."""
+
+import struct
+
+from fibmirror.kernel.values import Hop, Nexthop
+from fibmirror.linux import netlink
+from fibmirror.linux.netlink import Netlink, attributes, number
+
+NEW_NEXTHOP, DEL_NEXTHOP, GET_NEXTHOP = 104, 105, 106
+NEW_BUCKET, GET_BUCKET = 116, 118
+NHMSG = struct.Struct("=BBBxI")
+
+_ID, _GROUP, _GROUP_TYPE, _BLACKHOLE, _OIF, _GATEWAY, _ENCAP_TYPE, _ENCAP = range(1, 9)
+_FDB, _BUCKET = 11, 13
+_NEWEST_KNOWN = 18
+_MEMBER = struct.Struct("=IBBxx")
+_RESILIENT = 1
+_BUCKET_INDEX, _BUCKET_MEMBER = 1, 3
+
+
+def identify(body: bytes) -> int:
+    return number(attributes(body, NHMSG.size), _ID)
+
+
+def decode(body: bytes) -> Nexthop:
+    found = attributes(body, NHMSG.size)
+    newer = max(found) > _NEWEST_KNOWN or number(found, _GROUP_TYPE) > _RESILIENT
+    unsupported = newer or _FDB in found
+    if _GROUP in found:
+        entries = _MEMBER.iter_unpack(found[_GROUP])
+        members = tuple((member, (high << 8 | low) + 1) for member, low, high in entries)
+        return Nexthop(None, members, number(found, _GROUP_TYPE) == _RESILIENT, unsupported)
+    if _BLACKHOLE in found:
+        return Nexthop()
+    encapsulation = found.get(_ENCAP_TYPE, b"") + found.get(_ENCAP, b"")
+    hop = Hop(number(found, _OIF), found.get(_GATEWAY, b""), encapsulation)
+    return Nexthop(hop, unsupported=unsupported)
+
+
+def buckets(channel: Netlink, group: int) -> tuple[int, ...] | None:
+    """The member in each bucket of a resilient group. None if it is gone or is changing."""
+    try:
+        bodies = channel.dump(GET_BUCKET, NHMSG.pack(0, 0, 0, 0) + netlink.pack(_ID, group))
+    except OSError:
+        return None
+    found = (attributes(attributes(body, NHMSG.size)[_BUCKET]) for body in bodies)
+    members = {number(each, _BUCKET_INDEX): number(each, _BUCKET_MEMBER) for each in found}
+    return tuple(members[index] for index in sorted(members))

@@ -1,0 +1,159 @@
+"""Applying rtnetlink messages to a KernelState. Dumps and events take the same way."""
+
+import struct
+from dataclasses import replace
+
+from fibmirror.kernel.routeset import NLM_F_APPEND, NLM_F_REPLACE, RouteSet, rank
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.tables import RoutingTable, TableKey
+from fibmirror.kernel.values import Family, Reachability, Route, RouteType
+from fibmirror.linux import links, neighbours, netlink, nexthops, routes, rules
+from fibmirror.prefix import Prefix
+
+_NEW_NETCONF, _DEL_NETCONF = 80, 81
+_NETCONF_LINK = 1
+_ALL_LINKS = 0xFFFFFFFF
+
+# A route message is the two headers, RTA_TABLE, RTA_DST and then the rest.
+_START = struct.Struct("=IHH8xBB18xI")
+_RTMSG_AT, _DESTINATION_AT = 16, 40
+_DESTINATION_ENDS = {
+    netlink.U32.unpack(netlink.pack(routes.DESTINATION, bytes(family.size))[:4])[0]: (
+        _DESTINATION_AT + family.size
+    )
+    for family in Family
+}
+_LENGTHS = [bytes((length,)) for length in range(256)]
+_MAX_REMEMBERED = 100_000
+
+
+class Reader:
+    """Besides changing the state, it notes what must be fetched because events do not carry it."""
+
+    def __init__(self, state: KernelState) -> None:
+        self.state = state
+        self.stale_links: set[int] = set()
+        self.stale_settings = False
+        self.stale_rules = False
+        self.stale_buckets: set[int] = set()
+        self.has_deadlines = False
+        self.order_matters = False  # a change depended on what its prefix held before
+        self.ipv6_deletions = False
+        # A table has few distinct routes, so most messages differ only in their destination.
+        self._decoded: dict[bytes, tuple[TableKey, RoutingTable, RouteSet]] = {}
+
+    def forget(self) -> None:
+        """Must be called when the state's tables are replaced."""
+        self._decoded.clear()
+
+    def apply(self, data: bytes, *, dumped: bool = False) -> None:
+        offset, size = 0, len(data)
+        data += bytes(_START.size)
+        unpack, decoded, changed = _START.unpack_from, self._decoded, self.state.routes.changed
+        while offset + netlink.HEADER.size <= size:
+            length, kind, flags, _, bits, marker = unpack(data, offset)
+            end = offset + length
+            if length < netlink.HEADER.size or end > size:
+                return
+            if kind == routes.NEW_ROUTE and marker in _DESTINATION_ENDS:
+                rest = offset + _DESTINATION_ENDS[marker]
+                shape = data[offset + _RTMSG_AT + 2 : offset + _DESTINATION_AT] + data[rest:end]
+                if known := decoded.get(shape):
+                    key, table, held = known
+                    prefix = data[offset + _DESTINATION_AT : rest] + _LENGTHS[bits]
+                    if prefix not in table:
+                        table[prefix] = held
+                        changed[key].append(prefix)
+                    elif table[prefix] is not held:
+                        self._add(key, prefix, held.routes[0], NLM_F_APPEND if dumped else flags)
+                    offset = end
+                    continue
+            else:
+                shape = b""
+            body = data[offset + netlink.HEADER.size : end]
+            if kind in (routes.NEW_ROUTE, routes.DEL_ROUTE):
+                self._route(kind, NLM_F_APPEND if dumped else flags, body, shape)
+            else:
+                self.other(kind, body)
+            offset = end + 3 & ~3
+
+    def _route(self, kind: int, flags: int, body: bytes, shape: bytes) -> None:
+        message = routes.decode(body)
+        if message is None:
+            return
+        key, prefix, route, dead_links = message
+        # A route is shown as a blackhole for as long as its object is one.
+        if route.type is RouteType.BLACKHOLE and self._is_blackhole(route.nexthop):
+            route = replace(route, type=RouteType.UNICAST)
+        if kind == routes.DEL_ROUTE:
+            self.ipv6_deletions |= key[0] is Family.IPV6
+            self.state.routes.remove(key, prefix, route)
+            return
+        self._add(key, prefix, route, flags)
+        for index in dead_links:
+            self.state.dead_hops.put((index, key[0]), True)
+        self.has_deadlines |= bool(route.deadline)
+        if shape and not (route.deadline or dead_links):
+            if len(self._decoded) >= _MAX_REMEMBERED:
+                self.forget()
+            self._decoded[shape] = key, self.state.routes.tables[key], RouteSet.of((route,))
+
+    def _is_blackhole(self, number: int) -> bool:
+        found = self.state.nexthops.get(number)
+        return bool(
+            found and (found.blackhole or any(self._is_blackhole(n) for n, _ in found.members))
+        )
+
+    def _add(self, key: TableKey, prefix: Prefix, route: Route, flags: int) -> None:
+        before = self.state.routes.get(key, prefix)
+        rivals = sum(rank(other) == rank(route) for other in before)
+        if rivals > 1 or (rivals and not flags & NLM_F_REPLACE and route not in before):
+            self.order_matters = True
+        if rivals > 1 and key[0] is Family.IPV6 and flags & NLM_F_REPLACE:
+            self.state.doubt = "one of several IPv6 routes of equal metric was replaced"
+        self.state.routes.add(key, prefix, route, flags)
+
+    def other(self, kind: int, body: bytes) -> None:
+        """Applies one message that is not about a route."""
+        state = self.state
+        if kind in (links.NEW_LINK, links.DEL_LINK) and links.is_about_link(body):
+            self._link(kind, body)
+        elif kind in (links.NEW_ADDRESS, links.DEL_ADDRESS):
+            if address := links.decode_address(body):
+                (state.add_address if kind == links.NEW_ADDRESS else state.remove_address)(*address)
+                self.stale_links.add(address[0])
+        elif kind in (neighbours.NEW_NEIGHBOUR, neighbours.DEL_NEIGHBOUR):
+            if entry := neighbours.decode(body):
+                key, neighbour = entry
+                gone = kind == neighbours.DEL_NEIGHBOUR
+                unknown = neighbour.reachability is Reachability.RESOLVING
+                state.neighbours.put(key, None if gone or unknown else neighbour)
+        elif kind in (nexthops.NEW_NEXTHOP, nexthops.DEL_NEXTHOP, nexthops.NEW_BUCKET):
+            self._nexthop(kind, body)
+        elif kind in (rules.NEW_RULE, rules.DEL_RULE):
+            self.stale_rules = True
+        elif kind in (_NEW_NETCONF, _DEL_NETCONF):
+            index = netlink.number(netlink.attributes(body, 4), _NETCONF_LINK)
+            self.stale_settings |= index == _ALL_LINKS
+            self.stale_links.add(index)
+
+    def _link(self, kind: int, body: bytes) -> None:
+        state, link = self.state, links.decode_link(body)
+        silent_changes = state.silent_changes
+        if kind == links.DEL_LINK:
+            state.remove_link(link.index)
+        else:
+            state.set_link(link)
+            self.stale_links.add(link.index)
+        if state.silent_changes != silent_changes:
+            self.stale_buckets |= state.buckets.keys()
+
+    def _nexthop(self, kind: int, body: bytes) -> None:
+        number = nexthops.identify(body)
+        self.stale_buckets.add(number)
+        if kind == nexthops.DEL_NEXTHOP:
+            self.state.remove_nexthops({number})
+        elif kind == nexthops.NEW_NEXTHOP:
+            self.state.set_nexthop(number, nexthops.decode(body))
+        if kind != nexthops.NEW_BUCKET:
+            self.forget()

@@ -1,0 +1,120 @@
+"""Route messages."""
+
+import os
+import struct
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fibmirror import prefix as prefixes
+from fibmirror.kernel import routeset
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import Family, Hop, Route, RouteType
+from fibmirror.linux import netlink
+from fibmirror.linux.netlink import Attributes, Netlink, attributes, number
+from fibmirror.prefix import Prefix
+
+NEW_ROUTE, DEL_ROUTE, GET_ROUTE = 24, 25, 26
+RTMSG = struct.Struct("=BBBBBBBBI")
+
+DESTINATION, _SOURCE, _IIF, _OIF, _GATEWAY, _METRIC, _PREFERRED_SOURCE, _METRICS = range(1, 9)
+_MULTIPATH, _FLOW, _CACHE_INFO, TABLE, _VIA, _PREFERENCE = 9, 11, 12, 15, 18, 20
+_ENCAP_TYPE, _ENCAP, _NEXTHOP_ID = 21, 22, 30
+_NEWEST_KNOWN = 31
+_HOP = struct.Struct("=HBBi")
+_DEAD, _ONLINK, _LINKDOWN = 0x1, 0x4, 0x10
+_CLONED, _MATCH_FIB, _SHOW_TABLE = 0x200, 0x2000, 0x1000
+_METRIC_MTU = 2
+_PREFERENCES = {1: 1, 3: -1}  # RFC 4191 §2.1
+_TYPES = {each.value: each for each in RouteType}
+_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+class RouteMessage(NamedTuple):
+    table: TableKey
+    destination: Prefix
+    route: Route
+    dead_links: tuple[int, ...]  # of multipath hops that are dead although they have carrier
+
+
+def dump_request(family: Family) -> bytes:
+    return RTMSG.pack(family, 0, 0, 0, 0, 0, 0, 0, 0)
+
+
+def decode(body: bytes) -> RouteMessage | None:
+    """None for cached exceptions, and for multicast and MPLS routes."""
+    code, length, source_length, tos, table, protocol, scope, kind, flags = RTMSG.unpack_from(body)
+    if code not in (Family.IPV4, Family.IPV6) or flags & _CLONED:
+        return None
+    family = Family(code)
+    found = attributes(body, RTMSG.size)
+    nexthop = number(found, _NEXTHOP_ID)
+    flagged = [] if nexthop else list(_hops(found, flags, family))
+    ticks = struct.unpack_from("=i", found[_CACHE_INFO], 8)[0] if _CACHE_INFO in found else 0
+    ipv4 = family is Family.IPV4
+    route = Route(
+        type=_TYPES.get(kind, RouteType.OTHER),
+        hops=tuple(hop for hop, _ in flagged),
+        nexthop=nexthop,
+        metric=number(found, _METRIC),
+        source=prefixes.make(found[_SOURCE], source_length) if source_length else b"",
+        tos=tos,
+        mtu=number(attributes(found.get(_METRICS, b"")), _METRIC_MTU),
+        preference=_PREFERENCES.get(number(found, _PREFERENCE), 0),
+        # The kernel rounds down, so the route has certainly expired two ticks after that.
+        deadline=time.monotonic() + (ticks + 2) / _TICKS if ticks > 0 else 0,
+        expired=ticks < 0,
+        unsupported=max(found, default=0) > _NEWEST_KNOWN,
+        protocol=protocol,
+        scope=scope,
+        preferred_source=found.get(_PREFERRED_SOURCE, b"") if ipv4 else b"",
+        identity=found.get(_METRICS, b"") + found.get(_FLOW, b"") if ipv4 else b"",
+    )
+    if not ipv4:
+        route = routeset.with_hops(route, route.hops) or route
+    dead = (hop.link for hop, bits in flagged if bits & (_DEAD | _LINKDOWN) == _DEAD)
+    return RouteMessage(
+        table=(family, number(found, TABLE, table)),
+        destination=found.get(DESTINATION, bytes(family.size)) + bytes((length,)),
+        route=route,
+        dead_links=tuple(dead) if len(flagged) > 1 else (),
+    )
+
+
+def _hops(found: Attributes, flags: int, family: Family) -> Iterator[tuple[Hop, int]]:
+    data, offset = found.get(_MULTIPATH, b""), 0
+    if not data and _OIF in found:
+        yield _hop(found, number(found, _OIF), 1, flags, family), flags
+    while offset + _HOP.size <= len(data):
+        length, flags, extra, index = _HOP.unpack_from(data, offset)
+        own = attributes(data[offset + _HOP.size : offset + length])
+        yield _hop(own, index, extra + 1, flags, family), flags
+        offset += max(length + 3 & ~3, _HOP.size)
+
+
+def _hop(found: Attributes, index: int, weight: int, flags: int, family: Family) -> Hop:
+    return Hop(
+        link=index,
+        gateway=found.get(_GATEWAY) or found.get(_VIA, b"")[2:],
+        encapsulation=found.get(_ENCAP_TYPE, b"") + found.get(_ENCAP, b""),
+        weight=weight,
+        onlink=family is Family.IPV4 and bool(flags & _ONLINK),
+    )
+
+
+def ask(
+    channel: Netlink, destination: bytes, source: bytes, iif: int, *, whole_route: bool
+) -> RouteMessage:
+    """The kernel's own answer for a packet: the route that matches, or else the hop it takes."""
+    bits = 8 * len(destination)
+    family = Family.of(destination)
+    flags = (_MATCH_FIB if whole_route else 0) | (_SHOW_TABLE if family is Family.IPV4 else 0)
+    request = RTMSG.pack(family, bits, bits if source else 0, 0, 0, 0, 0, 0, flags)
+    request += netlink.pack(DESTINATION, destination)
+    request += netlink.pack(_SOURCE, source) if source else b""
+    request += netlink.pack(_IIF, iif) if iif else b""
+    reply = channel.request(GET_ROUTE, request)[0]
+    *fields, flags = RTMSG.unpack_from(reply)
+    answer = decode(RTMSG.pack(*fields, flags & ~_CLONED) + reply[RTMSG.size :])
+    assert answer
+    return answer

@@ -1,0 +1,41 @@
+"""Settings that only /proc/sys shows. Most of them change without an event."""
+
+from pathlib import Path
+
+from fibmirror.kernel.values import Family, Settings
+
+_ROOT = Path("/proc/sys/net")
+
+
+def read(name: str) -> int:
+    """0 for a setting that this kernel does not have."""
+    try:
+        return int((_ROOT / name).read_bytes())
+    except FileNotFoundError:
+        return 0
+
+
+def write(name: str, value: int) -> None:
+    """Does nothing for a setting that this kernel does not have."""
+    if (_ROOT / name).exists():
+        (_ROOT / name).write_text(str(value))
+
+
+def settings(family: Family) -> Settings:
+    if family is Family.IPV4:
+        return Settings(
+            ignore_linkdown=bool(read("ipv4/conf/all/ignore_routes_with_linkdown")),
+            rp_filter=read("ipv4/conf/all/rp_filter"),
+            hash_policy=read("ipv4/fib_multipath_hash_policy"),
+            use_neighbours=bool(read("ipv4/fib_multipath_use_neigh")),
+            unsupported=_if_on("ipv4/ip_forward_use_pmtu"),
+        )
+    return Settings(
+        forwarding=bool(read("ipv6/conf/all/forwarding")),
+        hash_policy=read("ipv6/fib_multipath_hash_policy"),
+        unsupported=_if_on("ipv6/conf/all/proxy_ndp"),
+    )
+
+
+def _if_on(name: str) -> str:
+    return f"net.{name.replace('/', '.')}" if read(name) else ""

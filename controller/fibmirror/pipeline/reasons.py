@@ -1,0 +1,52 @@
+"""Why a packet was punted or dropped. The P4 and C definitions are generated from this one."""
+
+from enum import IntEnum
+
+DROP_BIT = 64
+COUNT = 2 * DROP_BIT
+
+
+class Reason(IntEnum):
+    FORWARDED = 0
+
+    NOT_IP = 1
+    NOT_ROUTED = 2  # no routed interface has this port, VLAN and destination MAC
+    FORWARDING_OFF = 3
+    MALFORMED = 4
+    BAD_CHECKSUM = 5
+    IP_OPTIONS = 6  # IPv4 options or an IPv6 hop-by-hop header
+    TTL_EXPIRED = 7
+    MARTIAN = 8
+    MULTICAST = 9
+    LINK_LOCAL = 10
+    LOCAL = 11
+    OWN_SOURCE = 12
+    NO_ROUTE = 13
+    UNREACHABLE = 14
+    PROHIBIT = 15
+    UNRESOLVED = 16
+    TOO_BIG = 17
+    SAME_LINK = 18  # Linux may have a redirect to send
+    LINK_DOWN = 19
+    FOREIGN_LINK = 20  # the way out is not a port, or a VLAN on one
+    ENCAPSULATION = 21
+    UNSUPPORTED_ROUTE = 22
+    UNSUPPORTED_RULE = 23
+    UNSUPPORTED_SETTING = 24
+    LONG_CHAIN = 25  # the rules lead to more tables than main and one other
+    RP_FILTER = 26
+    FIREWALL = 27
+    NO_OFFLOAD = 28
+    VLAN_STRIPPING = 29
+    TABLE_FULL = 30
+    SYNCING = 31  # an entry that the packet needs is being changed
+
+    BLACKHOLE = DROP_BIT
+
+    @property
+    def drops(self) -> bool:
+        return bool(self & DROP_BIT)
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
