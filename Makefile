@@ -44,7 +44,11 @@ packages:
 	.venv-shell/bin/pip install -q p4runtime-shell
 	touch $@
 
-native: $(XDP)/fibmirror.bpf.o $(XDP)/libtrie.so $(BENCH_OBJECTS)
+native: $(XDP)/fibmirror.bpf.o $(XDP)/libtrie.so $(XDP)/declarations.h $(BENCH_OBJECTS)
+
+# What the controller hands to cffi: the shared headers, less the lines that cffi cannot read.
+$(XDP)/declarations.h: linux-ref/xdp/layout.h linux-ref/xdp/builder/api.h
+	grep -hv '^#' $^ > $@
 
 $(XDP)/fibmirror.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages
 	$(CLANG) $(BPF_CFLAGS) -c $< -o $@
@@ -94,4 +98,4 @@ soak: setup
 		$(if $(SEED),--seed $(SEED)) $(if $(CHANGES),--changes $(CHANGES)) $(SOAK_FLAGS)
 
 clean:
-	rm -rf .venv .venv-shell build $(XDP)/*.o $(XDP)/*.so $(BENCH_OBJECTS)
+	rm -rf .venv .venv-shell build $(XDP)/*.o $(XDP)/*.so $(XDP)/*.h $(BENCH_OBJECTS)

@@ -21,7 +21,8 @@ class Namespace:
 
     def __init__(self, pid: int | None = None) -> None:
         self._children: list[subprocess.Popen[bytes]] = []
-        self._fd = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY) if pid else _create()
+        self._holder = None if pid else _hold_new_namespace()
+        self._fd = os.open(f"/proc/{self._holder.pid if self._holder else pid}/ns/net", os.O_RDONLY)
         self.path = Path(f"/proc/{os.getpid()}/fd/{self._fd}")
         self.ip("link set lo up")
         # A new namespace inherits the machine's IPv4 settings, which differ by distribution.
@@ -40,6 +41,9 @@ class Namespace:
         for child in reversed(self._children):
             stop(child)
         os.close(self._fd)
+        if self._holder:
+            self._holder.kill()
+            self._holder.communicate()
 
     def entered(self) -> AbstractContextManager[None]:
         """Sockets opened and processes started in the block belong to this namespace."""
@@ -110,12 +114,16 @@ def stop(child: subprocess.Popen[bytes]) -> None:
         child.wait()
 
 
-def _create() -> int:
-    holder = ["unshare", "--net", "sh", "-c", "echo; read _"]
-    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        if not (child.stdout and child.stdout.readline()):
-            raise PermissionError("cannot make a network namespace; run as root")
-        return os.open(f"/proc/{child.pid}/ns/net", os.O_RDONLY)
+def _hold_new_namespace() -> subprocess.Popen[bytes]:
+    """A process that sits in a new namespace until its input closes, as it does when we exit."""
+    command = ["unshare", "--net", "sh", "-c", "echo; read _"]
+    holder = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    )
+    if not (holder.stdout and holder.stdout.readline()):
+        holder.communicate()
+        raise PermissionError("cannot make a network namespace; run as root")
+    return holder
 
 
 def _words(command: Command) -> list[str]:

@@ -21,6 +21,7 @@ from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section, Tabl
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+R = TypeVar("R", bound="Recipe")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,9 @@ class Graph:
             self.unused.add(node)
             self._rebuild(node)
         return node
+
+    def instances(self, kind: type[R]) -> list[tuple[R, Node]]:
+        return [(recipe, node) for recipe, node in self.nodes.items() if isinstance(recipe, kind)]
 
     def hold(self, recipe: Recipe) -> Node:
         node = self.find(recipe)

@@ -1,36 +1,41 @@
 """Small numbers for the things that table entries refer to."""
 
-import copy
-import heapq
+from collections import deque
 from collections.abc import Hashable
 
 from fibmirror.pipeline.tables import Pool
 
+# A packet in flight may still hold a freed id, so a target must wait before it reuses one. Letting
+# this many gather first means one wait for all of them.
+_QUARANTINE = 256
+
 
 class Ids:
-    """Gives out the lowest free id of a pool. A released id is not free until `recycle`."""
+    """A released id is not free until `recycle`, so that one batch never gives it two meanings."""
 
     def __init__(self) -> None:
         self._given: dict[Pool, dict[Hashable, int]] = {pool: {} for pool in Pool}
-        self._free: dict[Pool, list[int]] = {pool: [] for pool in Pool}
+        self._free: dict[Pool, deque[int]] = {pool: deque() for pool in Pool}
         self._highest = dict.fromkeys(Pool, 0)
         self._released: list[tuple[Pool, int]] = []
 
     def take(self, pool: Pool, key: Hashable) -> int:
-        given = self._given[pool]
+        given, free = self._given[pool], self._free[pool]
         if key not in given:
-            if self._free[pool]:
-                given[key] = heapq.heappop(self._free[pool])
+            if len(free) > _QUARANTINE or (free and self._highest[pool] + 1 >= pool.size):
+                given[key] = free.popleft()
             else:
                 given[key] = self._highest[pool] = self._highest[pool] + 1
         return given[key]
 
     def release(self, pool: Pool, key: Hashable) -> None:
-        self._released.append((pool, self._given[pool].pop(key)))
+        number = self._given[pool].pop(key)
+        if number < pool.size:
+            self._released.append((pool, number))
 
     def recycle(self) -> None:
         for pool, number in self._released:
-            heapq.heappush(self._free[pool], number)
+            self._free[pool].append(number)
         self._released.clear()
 
     def exhausted(self) -> Pool | None:
@@ -44,6 +49,5 @@ class Ids:
         """A copy, so that a second translation of the same state gives the same entries."""
         other = Ids()
         other._given = {pool: dict(given) for pool, given in self._given.items()}
-        other._free = copy.deepcopy(self._free)
         other._highest = dict(self._highest)
         return other

@@ -69,9 +69,8 @@ class Interface(Recipe):
     def _reverse_mode(self, build: Build) -> int:
         mode = rp_filter(build, self.link)
         # __fib_validate_source is strict on a link with no address, whatever the mode.
-        if mode > _STRICT and build.read(build.state.addresses, (self.link, Family.IPV4)):
-            return _LOOSE
-        return _STRICT if mode else 0
+        addresses = build.read(build.state.addresses, (self.link, Family.IPV4))
+        return _LOOSE if mode > _STRICT and addresses else min(mode, _STRICT)
 
     def _closed(
         self, build: Build, at: Placement, family: Family, shared: Settings

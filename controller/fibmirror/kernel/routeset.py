@@ -5,6 +5,7 @@ Each change is idempotent, because events are replayed over dumps that may alrea
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
 from fibmirror.kernel.values import Family, Hop, Route
@@ -19,7 +20,7 @@ class RouteSet:
     """A prefix's routes in the kernel's order. Equal sets are one object, compared by identity."""
 
     __slots__ = ("__weakref__", "routes")
-    _interned: "WeakValueDictionary[Routes, RouteSet]" = WeakValueDictionary()
+    _interned: ClassVar["WeakValueDictionary[Routes, RouteSet]"] = WeakValueDictionary()
 
     def __init__(self, routes: Routes) -> None:
         self.routes = routes

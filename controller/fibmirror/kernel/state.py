@@ -64,7 +64,11 @@ class KernelState:
         self.routes.become(other.routes)
 
     def link_named(self, name: str) -> Link | None:
-        return next((link for link in self.links.values() if link.name == name), None)
+        return next((x for x in self.links.values() if name in (x.name, *x.altnames)), None)
+
+    def is_live(self, name: str) -> bool:
+        link = self.link_named(name)
+        return link is not None and link.up and link.carrier
 
     def set_link(self, link: Link) -> None:
         old = self.links.get(link.index)

@@ -69,6 +69,10 @@ class RoutingTables:
                     del table[prefix]
             self.changed[key] += prefixes
 
+    def mark_all_changed(self) -> None:
+        for key, table in self.tables.items():
+            self.changed[key] = list(table)
+
     def become(self, other: "RoutingTables") -> None:
         """Takes over the other's dictionaries."""
         for key in self.tables.keys() | other.tables.keys():

@@ -12,7 +12,7 @@ _GET_FLAGS = 0x25
 
 
 class Offload(Enum):
-    """The command that reads it, which the command that sets it follows, and its bit if it shares."""
+    """The command that reads it (the next number sets it), and its bit in a word of flags."""
 
     TX_CHECKSUM = 0x16, 0
     SCATTER_GATHER = 0x18, 0

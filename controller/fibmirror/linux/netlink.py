@@ -1,4 +1,4 @@
-"""Netlink's framing, and a socket for requests and dumps. Nothing here knows a message's meaning."""
+"""Netlink's framing, and a socket for requests and dumps. No message has a meaning here."""
 
 import errno
 import os

@@ -102,13 +102,11 @@ def _hop(found: Attributes, index: int, weight: int, flags: int, family: Family)
     )
 
 
-def ask(
-    channel: Netlink, destination: bytes, source: bytes, iif: int, *, whole_route: bool
-) -> RouteMessage:
-    """The kernel's own answer for a packet: the route that matches, or else the hop it takes."""
+def ask(channel: Netlink, destination: bytes, source: bytes, iif: int) -> RouteMessage:
+    """The route that the kernel itself picks for a packet. Raises OSError if it refuses one."""
     bits = 8 * len(destination)
     family = Family.of(destination)
-    flags = (_MATCH_FIB if whole_route else 0) | (_SHOW_TABLE if family is Family.IPV4 else 0)
+    flags = _MATCH_FIB | (_SHOW_TABLE if family is Family.IPV4 else 0)
     request = RTMSG.pack(family, bits, bits if source else 0, 0, 0, 0, 0, 0, flags)
     request += netlink.pack(DESTINATION, destination)
     request += netlink.pack(_SOURCE, source) if source else b""

@@ -1,0 +1,129 @@
+"""`run` and `detach`: putting the parts together for one namespace."""
+
+import asyncio
+import fcntl
+import gc
+import logging
+import signal
+import socket
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from fibmirror.api import address, server
+from fibmirror.errors import FibmirrorError
+from fibmirror.fib.config import Config
+from fibmirror.linux import links
+from fibmirror.linux.netlink import Netlink
+from fibmirror.linux.watcher import Watcher
+from fibmirror.mirror import Mirror
+from fibmirror.options import Options
+from fibmirror.targets.base import Device, Ports
+
+log = logging.getLogger(__name__)
+
+_CAP_NET_ADMIN = 12
+
+
+def run(options: Options) -> None:
+    if not options.ports:
+        example = "eth0" if options.target == "xdp" else "swp1=1@s1-eth1"
+        raise FibmirrorError(f"no ports were given; add --port {example} for each")
+    where = address.parse(options.api)
+    with _sole_controller(), server.listen(where) as listener:
+        asyncio.run(_serve(options, listener))
+
+
+def detach(options: Options) -> list[str]:
+    """Returns what it did."""
+    with _sole_controller():
+        if options.target == "xdp":
+            from fibmirror.targets.xdp import attach
+
+            return attach.detach_all(options.ports)
+        from fibmirror.targets.p4runtime import detach as p4
+
+        return asyncio.run(p4.detach(options))
+
+
+@contextmanager
+def _sole_controller() -> Iterator[None]:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    if not int(fields["CapEff"], 16) >> _CAP_NET_ADMIN & 1:
+        raise FibmirrorError("changing a data plane needs CAP_NET_ADMIN; run as root or with sudo")
+    try:
+        address.RUN_DIRECTORY.mkdir(mode=0o700, exist_ok=True)
+        lock = address.namespace_file(".lock").open("w")
+    except OSError as error:
+        raise FibmirrorError(
+            f"cannot write in {address.RUN_DIRECTORY}: {error.strerror}; run as root or with sudo"
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FibmirrorError(
+                "a controller is running in this namespace; stop it first"
+            ) from None
+        yield
+
+
+def _parts(options: Options) -> tuple[Device, Ports]:
+    """Each target is imported only when it is asked for, since gRPC is slow to load."""
+    if options.target == "xdp":
+        from fibmirror.targets.xdp.device import XdpDevice
+        from fibmirror.targets.xdp.ports import XdpPorts
+
+        xdp = XdpDevice(options.trie_mib << 20, options.xdp_object)
+        return xdp, XdpPorts(options.ports, options.xdp_mode, xdp)
+    from fibmirror.targets.p4runtime.device import P4Device
+    from fibmirror.targets.p4runtime.ports import SwitchPorts
+
+    ports = SwitchPorts(options.switch_ports())
+    return P4Device(options.grpc, ports.far_ends), ports
+
+
+def _hash_seed(first_port: str) -> int:
+    """Differs between routers, and is the same after a restart."""
+    with Netlink() as channel:
+        body = links.get(channel, first_port.partition("=")[0])
+    return zlib.crc32(links.decode_link(body).mac if body else b"")
+
+
+async def _serve(options: Options, listener: socket.socket) -> None:
+    # The tables are millions of long-lived objects without cycles, which a collection only rescans.
+    gc.set_threshold(50_000, 20, 1000)
+    device, ports = _parts(options)
+    with ExitStack() as stack:
+        watcher = stack.enter_context(closing(Watcher()))
+        stack.enter_context(closing(ports)).open()
+        config = Config(
+            max_group_weight=device.max_group_weight,
+            checks_reverse_path=device.checks_reverse_path,
+            hash_seed=_hash_seed(options.ports[0]),
+            bypass_netfilter=options.bypass_netfilter,
+            no_offload=frozenset(options.no_offload),
+        )
+        mirror = Mirror(watcher, device, ports, config)
+        try:
+            await mirror.connect()
+            await _until_stopped(mirror, listener)
+        finally:
+            await device.close()
+    log.info("stopped; the data plane keeps forwarding until `fibmirror detach`")
+
+
+async def _until_stopped(mirror: Mirror, listener: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    api = server.Server(mirror)
+    mirroring, serving = loop.create_task(mirror.run()), loop.create_task(api.serve([listener]))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, mirroring.cancel)
+    await asyncio.wait((mirroring, serving), return_when=asyncio.FIRST_COMPLETED)
+    mirroring.cancel()
+    api.should_exit = api.force_exit = True
+    await asyncio.wait((mirroring, serving))
+    serving.result()
+    if not mirroring.cancelled():
+        mirroring.result()

@@ -1,0 +1,48 @@
+"""Keeping neighbours resolved and fresh although their traffic never passes the kernel."""
+
+import time
+
+from fibmirror.fib.adjacencies import Adjacency
+from fibmirror.fib.graph import Graph
+from fibmirror.kernel.values import Family, Reachability
+from fibmirror.linux import neighbours
+from fibmirror.linux.netlink import Netlink
+from fibmirror.targets.base import Device
+
+# The kernel needs three seconds to give up on a neighbour.
+_RETRY_SECONDS = 5
+_PROBES_AT_ONCE = 500
+
+
+class Keepalive:
+    def __init__(self, graph: Graph, device: Device, channel: Netlink) -> None:
+        self._graph = graph
+        self._device = device
+        self._channel = channel
+        self._not_before: dict[Adjacency, float] = {}
+
+    async def run(self) -> None:
+        """Resolves the gateways of routes, and probes the stale neighbours that packets use."""
+        now = time.monotonic()
+        self._not_before = {each: due for each, due in self._not_before.items() if due > now}
+        state = self._graph.state
+        unresolved, stale = [], {}
+        for recipe, node in self._graph.instances(Adjacency):
+            if recipe in self._not_before or not self._can_probe(recipe):
+                continue
+            neighbour = state.neighbours.get((recipe.link, recipe.address))
+            if neighbour is None or neighbour.reachability is Reachability.FAILED:
+                unresolved.append(recipe)
+            elif neighbour.reachability is Reachability.STALE:
+                stale[node.id] = recipe
+        used = [stale[number] for number in await self._device.used_adjacencies(stale)]
+        for each in (used + unresolved)[:_PROBES_AT_ONCE]:
+            neighbours.probe(self._channel, each.link, each.address)
+            self._not_before[each] = now + _RETRY_SECONDS
+
+    def _can_probe(self, adjacency: Adjacency) -> bool:
+        state = self._graph.state
+        link = state.links.get(adjacency.link)
+        own = state.addresses.get((adjacency.link, Family.of(adjacency.address)), ())
+        live = link is not None and link.up and link.carrier
+        return live and all(address.local != adjacency.address for address in own)

@@ -1,0 +1,54 @@
+"""The controller's state, as `status` shows it."""
+
+from typing import Any
+
+from fibmirror.errors import TargetError
+from fibmirror.fib import census
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import TABLES
+
+
+async def counters(mirror: Mirror) -> dict[str, Any]:
+    counts = await mirror.device.counters()
+    stopped = {reason: count for reason, count in counts.items() if reason and count}
+    return {
+        "forwarded": counts[Reason.FORWARDED],
+        "punted": {reason.label: count for reason, count in stopped.items() if not reason.drops},
+        "dropped": {reason.label: count for reason, count in stopped.items() if reason.drops},
+    }
+
+
+async def status(mirror: Mirror) -> dict[str, Any]:
+    try:
+        packets = None if mirror.lost else await counters(mirror)
+    except TargetError:
+        packets = None
+    health = mirror.device.health()
+    routes = census.take(mirror.fib.graph)
+    left_out = routes.offloaded if mirror.sync.overflow else health.routes_left_out
+    if left_out := min(left_out, routes.offloaded):
+        routes.offloaded -= left_out
+        routes.punted[Reason.TABLE_FULL] += left_out
+    return {
+        "target": mirror.device.name,
+        "in_sync": not mirror.waiting_for,
+        "waiting_for": mirror.waiting_for or None,
+        "routes": {
+            "total": routes.offloaded + routes.punted.total(),
+            "offloaded": routes.offloaded,
+            "punted": routes.punted.total(),
+            "local": routes.local,
+            "punted_by_reason": {reason.label: count for reason, count in routes.punted.items()},
+        },
+        "ports": mirror.ports.describe(mirror.state),
+        "packets": packets,
+        "tables": {
+            table.name: {"used": mirror.sync.used[table], "capacity": mirror.device.capacity(table)}
+            for table in TABLES
+        },
+        "memory": health.memory,
+        "writes": mirror.sync.writes,
+        "resyncs": mirror.watcher.resyncs,
+        "warnings": mirror.warnings(),
+    }

@@ -1,0 +1,75 @@
+"""What the controller needs from a data plane: its tables, and its ports."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from fibmirror.kernel.state import KernelState
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
+
+
+class Difference(NamedTuple):
+    section: Section
+    key: Key
+    expected: str
+    found: str
+
+
+@dataclass
+class Health:
+    warnings: list[str] = field(default_factory=list)
+    routes_left_out: int = 0  # written, but punted for lack of room
+    memory: dict[str, int] = field(default_factory=dict)
+
+
+class Device(Protocol):
+    """The tables. A method that raises TargetError leaves them unknown until the next `connect`."""
+
+    name: str
+    max_group_weight: int
+    checks_reverse_path: bool
+
+    async def connect(self, on_loss: Callable[[str], None]) -> None:
+        """Returns with every table empty, so that every packet is punted."""
+
+    async def close(self) -> None:
+        """Lets go of the device, and leaves it forwarding."""
+
+    def capacity(self, table: Table) -> int | None:
+        """None if the table has no limit of its own."""
+
+    async def write(self, changes: Changes, installed: Entries) -> None:
+        """Applies changes that do not depend on each other, over what is installed."""
+
+    async def differences(self, expected: Entries) -> list[Difference]:
+        """Reads the device back."""
+
+    async def counters(self) -> dict[Reason, int]: ...
+
+    async def used_adjacencies(self, among: Collection[int]) -> set[int]:
+        """Those that a packet has used since they were last asked about."""
+
+    def tidy(self) -> None:
+        """Called about once a second."""
+
+    def health(self) -> Health: ...
+
+
+class Ports(Protocol):
+    """The links that stand for a device's ports in the kernel."""
+
+    def open(self) -> None:
+        """Checks or creates the links. Raises FibmirrorError with the remedy if it cannot."""
+
+    def start(self, wake: Callable[[], None]) -> None:
+        """Begins to watch whatever the mirrored namespace's own events do not show."""
+
+    def close(self) -> None: ...
+
+    def tend(self, state: KernelState, filled: bool) -> None:
+        """Keeps the links set up and `state.ports` true. `filled` says the tables are ready."""
+
+    def describe(self, state: KernelState) -> list[dict[str, object]]: ...
+
+    def warnings(self) -> list[str]: ...

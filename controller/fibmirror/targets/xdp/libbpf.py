@@ -1,0 +1,129 @@
+"""The few calls of the system's libbpf that we need. All exist from libbpf 0.5 on."""
+
+import errno
+import mmap
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import cffi
+
+from fibmirror.errors import FibmirrorError
+
+_ffi = cffi.FFI()
+_ffi.cdef("""
+    struct bpf_object; struct bpf_program; struct bpf_map;
+    struct bpf_object *bpf_object__open_file(const char *path, const void *options);
+    int bpf_object__load(struct bpf_object *);
+    void bpf_object__close(struct bpf_object *);
+    struct bpf_program *bpf_object__find_program_by_name(const struct bpf_object *, const char *);
+    struct bpf_map *bpf_object__find_map_by_name(const struct bpf_object *, const char *);
+    int bpf_program__set_autoload(struct bpf_program *, bool);
+    int bpf_program__fd(const struct bpf_program *);
+    int bpf_map__fd(const struct bpf_map *);
+    int bpf_map__set_max_entries(struct bpf_map *, uint32_t);
+    int bpf_map__reuse_fd(struct bpf_map *, int fd);
+    int bpf_map_update_elem(int fd, const void *key, const void *value, uint64_t flags);
+    int bpf_map_lookup_elem(int fd, const void *key, void *value);
+    int bpf_prog_get_fd_by_id(uint32_t id);
+    int bpf_obj_get_info_by_fd(int fd, void *info, uint32_t *length);
+    int libbpf_num_possible_cpus(void);
+    long libbpf_get_error(const void *);
+    void *libbpf_set_print(void *);
+
+    struct program_info { uint32_t type, id; char unused[56]; char name[16]; };
+""")
+
+
+@cache
+def _library() -> Any:
+    for name in ("libbpf.so.1", "libbpf.so.0"):
+        try:
+            library: Any = _ffi.dlopen(name)
+        except OSError:
+            continue
+        if not os.environ.get("FIBMIRROR_LIBBPF_LOG"):
+            library.libbpf_set_print(_ffi.NULL)
+        return library
+    raise FibmirrorError("libbpf is not installed; install your system's libbpf package")
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = _ffi.errno or errno.EINVAL
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+class Object:
+    """A BPF object file. Its descriptors close with it, and what is attached stays."""
+
+    def __init__(self, path: Path) -> None:
+        self._lib = _library()
+        self._object = self._lib.bpf_object__open_file(bytes(path), _ffi.NULL)
+        if self._lib.libbpf_get_error(self._object):
+            raise OSError(errno.ENOEXEC, "not a BPF object")
+
+    def close(self) -> None:
+        self._lib.bpf_object__close(self._object)
+
+    def _named(self, finder: Any, name: str) -> Any:
+        found = finder(self._object, name.encode())
+        if not found:
+            raise OSError(errno.ENOENT, f"it has nothing named {name}")
+        return found
+
+    def _map(self, name: str) -> Any:
+        return self._named(self._lib.bpf_object__find_map_by_name, name)
+
+    def _program(self, name: str) -> Any:
+        return self._named(self._lib.bpf_object__find_program_by_name, name)
+
+    def resize(self, map_name: str, entries: int) -> None:
+        _checked(self._lib.bpf_map__set_max_entries(self._map(map_name), entries))
+
+    def reuse(self, map_name: str, fd: int) -> None:
+        _checked(self._lib.bpf_map__reuse_fd(self._map(map_name), fd))
+
+    def leave_out(self, program_name: str) -> None:
+        _checked(self._lib.bpf_program__set_autoload(self._program(program_name), False))
+
+    def load(self) -> None:
+        _checked(self._lib.bpf_object__load(self._object))
+
+    def program_fd(self, name: str) -> int:
+        return _checked(self._lib.bpf_program__fd(self._program(name)))
+
+    def map_fd(self, name: str) -> int:
+        return _checked(self._lib.bpf_map__fd(self._map(name)))
+
+    def map_memory(self, name: str, size: int) -> mmap.mmap:
+        return mmap.mmap(self.map_fd(name), size)
+
+
+def update(map_fd: int, key: bytes, value: bytes) -> None:
+    _checked(_library().bpf_map_update_elem(map_fd, key, value, 0))
+
+
+def read_per_cpu(map_fd: int, key: bytes, size: int) -> list[bytes]:
+    cpus = _checked(_library().libbpf_num_possible_cpus())
+    values = bytearray(size * cpus)
+    _checked(_library().bpf_map_lookup_elem(map_fd, key, _ffi.from_buffer(values)))
+    return [bytes(values[cpu * size : (cpu + 1) * size]) for cpu in range(cpus)]
+
+
+def program_identity(fd: int) -> tuple[int, str]:
+    """A loaded program's id and name."""
+    info: Any = _ffi.new("struct program_info *")
+    length = _ffi.new("uint32_t *", _ffi.sizeof("struct program_info"))
+    _checked(_library().bpf_obj_get_info_by_fd(fd, info, length))
+    return info.id, bytes(_ffi.buffer(info.name)).partition(b"\0")[0].decode()
+
+
+def program_name(program_id: int) -> str:
+    fd = _checked(_library().bpf_prog_get_fd_by_id(program_id))
+    try:
+        return program_identity(fd)[1]
+    finally:
+        os.close(fd)

@@ -1,0 +1,71 @@
+"""The far end of a veth, whose offload settings decide what XDP at the near end can see and do."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fibmirror.linux import ethtool, links, netlink, netns
+from fibmirror.linux.ethtool import Offload
+from fibmirror.linux.netlink import Netlink
+from fibmirror.targets.xdp import attach
+
+_GET_NAMESPACE_ID = 90
+_NAMESPACE_ID, _NAMESPACE_FD = 1, 3
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    takes_redirects: bool  # veth_xdp_xmit drops them unless it has GRO or an XDP program
+    defers_checksums: bool  # a redirect loses the note that the checksum is still to be made
+    defers_tags: bool  # the tag then travels beside the frame, where XDP does not look
+
+
+class Peers:
+    def __init__(self, channel: Netlink) -> None:
+        self._channel = channel
+        # Paths and not descriptors, which would keep a deleted namespace alive.
+        self._namespaces: dict[int, Path | None] = {}
+
+    def of(self, index: int) -> Peer | None:
+        """None if the peer's namespace is not one that this process can see."""
+        found = links.link_attributes(links.get(self._channel, index) or b"")
+        elsewhere = links.IFLA_LINK_NETNSID in found
+        path = self._find(netlink.number(found, links.IFLA_LINK_NETNSID)) if elsewhere else None
+        if elsewhere and path is None:
+            return None
+        with suppress(OSError), netns.entered(path) if path else nullcontext(), Netlink() as there:
+            if body := links.get(there, netlink.number(found, links.IFLA_LINK)):
+                name = links.decode_link(body).name
+                return Peer(
+                    name,
+                    ethtool.is_on(name, Offload.GRO) or attach.attached(body) is not None,
+                    ethtool.is_on(name, Offload.TX_CHECKSUM),
+                    ethtool.is_on(name, Offload.TX_VLAN),
+                )
+        return None
+
+    def _find(self, wanted: int) -> Path | None:
+        known = self._namespaces.get(wanted)
+        if not (known and self._id_of(known) == wanted):
+            matching = (path for path in _visible_namespaces() if self._id_of(path) == wanted)
+            self._namespaces[wanted] = next(matching, None)
+        return self._namespaces[wanted]
+
+    def _id_of(self, path: Path) -> int | None:
+        with suppress(OSError), path.open("rb") as handle:
+            request = bytes(4) + netlink.pack(_NAMESPACE_FD, handle.fileno())
+            reply = self._channel.request(_GET_NAMESPACE_ID, request)[0]
+            return netlink.number(netlink.attributes(reply, 4), _NAMESPACE_ID)
+        return None
+
+
+def _visible_namespaces() -> Iterator[Path]:
+    seen = set()
+    processes = (each / "ns/net" for each in Path("/proc").iterdir() if each.name.isdigit())
+    for path in (*netns.NAMED.glob("*"), *processes):
+        with suppress(OSError):
+            if (inode := path.stat().st_ino) not in seen:
+                seen.add(inode)
+                yield path

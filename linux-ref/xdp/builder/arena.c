@@ -1,0 +1,110 @@
+// SPDX-License-Identifier: Apache-2.0
+// First fit over a bitmap. Small blocks pack from the bottom, and wide roots come from the top, so
+// that the nodes stay dense and a large run stays free.
+
+#include "arena.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define GROUP 64
+// A grace period takes milliseconds, so wait for one only when this share of the arena is retired.
+#define RECLAIM_SHARE 16
+
+bool arena_open(struct arena *arena, __u32 size, __u32 reserved, void (*grace)(void)) {
+    *arena = (struct arena){.groups = size / GROUP, .used = reserved, .grace = grace};
+    __u32 reserved_groups = (reserved + GROUP - 1) / GROUP;
+    if (!reserved || reserved_groups > arena->groups)
+        return false;
+    arena->taken = calloc(arena->groups, sizeof(__u64));
+    if (arena->taken)
+        memset(arena->taken, 0xff, reserved_groups * sizeof(__u64));
+    return arena->taken;
+}
+
+void arena_close(struct arena *arena) {
+    free(arena->taken);
+    free(arena->retired);
+}
+
+static void flip(struct arena *arena, struct block block) {
+    if (block.size < GROUP)
+        arena->taken[block.base / GROUP] ^= ((1ULL << block.size) - 1) << block.base % GROUP;
+    for (__u32 group = 0; group < block.size / GROUP; group++)
+        arena->taken[block.base / GROUP + group] ^= ~0ULL;
+}
+
+static __u32 find_small(struct arena *arena, __u32 size) {
+    for (__u32 *group = &arena->first_fit[size]; *group < arena->groups; ++*group) {
+        __u64 starts = ~arena->taken[*group];
+        for (__u32 length = 1; starts && length < size;) {
+            __u32 step = length < size - length ? length : size - length;
+            starts &= starts >> step;
+            length += step;
+        }
+        if (starts)
+            return *group * GROUP + __builtin_ctzll(starts);
+    }
+    return 0;
+}
+
+static __u32 find_large(const struct arena *arena, __u32 size) {
+    __u32 run = 0;
+    for (__u32 group = arena->groups; group--;) {
+        run = arena->taken[group] ? 0 : run + GROUP;
+        if (run == size)
+            return group * GROUP;
+    }
+    return 0;
+}
+
+static void reclaim(struct arena *arena) {
+    arena->grace();
+    for (size_t i = 0; i < arena->unlinked; i++) {
+        flip(arena, arena->retired[i]);
+        arena->retired_words -= arena->retired[i].size;
+    }
+    arena->retired_count -= arena->unlinked;
+    memmove(arena->retired, arena->retired + arena->unlinked,
+            arena->retired_count * sizeof(struct block));
+    arena->unlinked = 0;
+    memset(arena->first_fit, 0, sizeof(arena->first_fit));
+}
+
+static __u32 find(struct arena *arena, __u32 size) {
+    return size < GROUP ? find_small(arena, size) : find_large(arena, size);
+}
+
+__u32 arena_take(struct arena *arena, __u32 size) {
+    __u32 base = find(arena, size);
+    // In a full arena, a grace period for each few words freed would stall the controller.
+    if (!base && arena->unlinked && arena->retired_words >= arena->groups / RECLAIM_SHARE) {
+        reclaim(arena);
+        base = find(arena, size);
+    }
+    if (base) {
+        flip(arena, (struct block){base, size});
+        arena->used += size;
+    }
+    return base;
+}
+
+void arena_retire(struct arena *arena, __u32 base, __u32 size) {
+    if (arena->retired_count == arena->retired_room) {
+        size_t room = 2 * arena->retired_room + 1024;
+        struct block *grown = realloc(arena->retired, room * sizeof(struct block));
+        if (!grown)
+            return; // the block stays taken, which is safe
+        arena->retired = grown;
+        arena->retired_room = room;
+    }
+    arena->retired[arena->retired_count++] = (struct block){base, size};
+    arena->retired_words += size;
+    arena->used -= size;
+}
+
+void arena_published(struct arena *arena) {
+    arena->unlinked = arena->retired_count;
+    if (arena->retired_words > arena->groups * (GROUP / RECLAIM_SHARE))
+        reclaim(arena);
+}

@@ -1,0 +1,34 @@
+// SPDX-License-Identifier: Apache-2.0
+// Blocks of words in the shared array. A block is reused only once no packet can still be in it.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "trie.h"
+
+struct block {
+    __u32 base;
+    __u32 size;
+};
+
+struct arena {
+    __u64 *taken; // a bit for each word
+    __u32 groups; // of 64 words
+    __u32 used;
+    __u32 first_fit[TRIE_SLOTS + 1]; // by size: no earlier group has room
+    struct block *retired;
+    size_t retired_count, retired_room;
+    size_t unlinked; // how many of the retired no root leads to any more
+    __u32 retired_words;
+    void (*grace)(void);
+};
+
+bool arena_open(struct arena *arena, __u32 size, __u32 reserved, void (*grace)(void));
+void arena_close(struct arena *arena);
+
+// A block of up to 32 words, or of a multiple of 64. Returns 0 if there is no room.
+__u32 arena_take(struct arena *arena, __u32 size);
+// Gives up a block that readers may still reach until the next `arena_published`.
+void arena_retire(struct arena *arena, __u32 base, __u32 size);
+void arena_published(struct arena *arena);

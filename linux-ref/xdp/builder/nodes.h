@@ -1,0 +1,27 @@
+// SPDX-License-Identifier: Apache-2.0
+// Between a trie word and the 32 slots that it stands for.
+#pragma once
+
+#include "arena.h"
+
+struct nodes {
+    __u64 *words;
+    struct arena arena;
+    __u32 full;
+    bool starved; // set when a node found no room
+};
+
+static inline __u64 make_word(enum trie_kind kind, __u32 base, __u32 payload) {
+    return (__u64)payload << 32 | base << 3 | kind;
+}
+
+static inline __u64 make_leaf(__u32 value) {
+    return make_word(TRIE_LEAF, 0, value);
+}
+
+// Takes a word apart. Its own block is retired, and the slots own what was below it.
+void nodes_unpack(struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]);
+// The smallest word for these slots. With no room, it drops them and gives the leaf `full`.
+__u64 nodes_pack(struct nodes *nodes, const __u64 slots[TRIE_SLOTS]);
+// Retires a word and all below it.
+void nodes_drop(struct nodes *nodes, __u64 word);

@@ -1,0 +1,35 @@
+// SPDX-License-Identifier: Apache-2.0
+// The builder's own copy of the prefixes: path-compressed binary trees that remember what changed.
+#pragma once
+
+#include <stdbool.h>
+
+#include <linux/types.h>
+
+typedef unsigned __int128 key128;
+
+struct prefix {
+    key128 key;
+    __u32 child[2]; // indexes into the pool, where 0 is none
+    __u32 value; // 0 for a mere fork, or a removed prefix that `prefixes_settle` has yet to prune
+    __u8 length;
+    bool changed; // its own value
+    bool dirty;   // it or anything below it
+};
+
+struct prefixes {
+    struct prefix *pool;
+    __u32 count, room;
+    __u32 spare; // a list through child[0]
+};
+
+static inline int key_bit(key128 key, int position) {
+    return key >> (127 - position) & 1;
+}
+
+// Makes sure that `count` calls of `prefixes_set` will find memory.
+bool prefixes_reserve(struct prefixes *prefixes, __u32 count);
+// Returns the prefix's old value.
+__u32 prefixes_set(struct prefixes *prefixes, __u32 *tree, key128 key, int length, __u32 value);
+// Forgets what changed, and prunes what was removed.
+void prefixes_settle(struct prefixes *prefixes, __u32 *tree);

@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// What the maps hold. The controller reads this file as C declarations, so there is one definition.
+//
+// Every table of the pipeline is a set of tries, one for each scope. A value is 32 bits. What needs
+// more is an immutable record, and the value is its index.
+#pragma once
+
+#include <linux/types.h>
+
+enum {
+    PORT_SCOPES = 1 << 16,
+    TABLE_IDS = 1 << 12,
+    INTERFACE_IDS = 1 << 13,
+    RULE_SET_IDS = 1 << 13,
+    SUBTREE_IDS = 1 << 13,
+    NEXTHOP_IDS = 1 << 16,
+    ADJACENCY_IDS = 1 << 16,
+    RECORDS = 1 << 17,
+    MAX_RULES_IN_SET = 256,
+    // An ifindex's low 16 bits are its scope, and the key has room for 12 more.
+    MAX_IFINDEX = (1 << 28) - 1,
+};
+
+// The trie array starts with the roots. A table's root for scope n is at its constant plus n.
+enum directory {
+    IPV4_DESTINATION_SCREEN = 0,
+    IPV6_DESTINATION_SCREEN = 1,
+    IPV4_SOURCE_SCREEN = 2,
+    IPV6_SOURCE_SCREEN = 3,
+    IPV4_VRF_SCREEN = 64,
+    MAIN_IPV4_ROUTES = IPV4_VRF_SCREEN + TABLE_IDS,
+    MAIN_IPV6_ROUTES = MAIN_IPV4_ROUTES + TABLE_IDS,
+    OTHER_IPV4_ROUTES = MAIN_IPV6_ROUTES + TABLE_IDS,
+    OTHER_IPV6_ROUTES = OTHER_IPV4_ROUTES + TABLE_IDS,
+    MAIN_IPV6_SOURCES = OTHER_IPV6_ROUTES + TABLE_IDS,
+    OTHER_IPV6_SOURCES = MAIN_IPV6_SOURCES + SUBTREE_IDS,
+    IPV4_RULES = OTHER_IPV6_SOURCES + SUBTREE_IDS,
+    IPV6_RULES = IPV4_RULES + RULE_SET_IDS,
+    IPV4_NEIGHBOURS = IPV6_RULES + RULE_SET_IDS,
+    IPV6_NEIGHBOURS = IPV4_NEIGHBOURS + INTERFACE_IDS,
+    REVERSE_PATHS = IPV6_NEIGHBOURS + INTERFACE_IDS,
+    REVERSE_HOPS = REVERSE_PATHS + INTERFACE_IDS,
+    NEXTHOPS = REVERSE_HOPS + INTERFACE_IDS,
+    BUCKETS = NEXTHOPS + NEXTHOP_IDS,
+    ADJACENCIES = BUCKETS + NEXTHOP_IDS,
+    INTERFACES = ADJACENCIES + ADJACENCY_IDS,
+    DIRECTORY_WORDS = INTERFACES + PORT_SCOPES,
+};
+
+// A value's top two bits are its tag, and most keep an id in their low 16 bits.
+enum {
+    TAG_SHIFT = 30,
+    ID_MASK = 0xffff,
+    EXTRA_SHIFT = 16,
+    EXTRA_MASK = 0x3fff,
+};
+
+enum tag {
+    TAG_PLAIN = 0,     // a record's index, an adjacency id, a throw, or a mode and a domain
+    TAG_NEXTHOP = 1,   // in routes: the id, and as extra whether the route is short
+    TAG_SUBTREE = 2,   // in routes
+    TAG_VIA = 1,       // in nexthops: the adjacency, and as extra the MTU
+    TAG_CONNECTED = 2, // in nexthops: the interface, and as extra the MTU
+    TAG_STOP = 3,      // anywhere: a reason
+};
+
+enum order {
+    MAIN_FIRST = 1,
+    MAIN_SKIP = 2,
+    MAIN_LAST = 4,
+    OTHER_SKIP = 8,
+    OTHER_LAST = 16,
+};
+
+enum reverse_mode {
+    REVERSE_OFF,
+    REVERSE_STRICT,
+    REVERSE_LOOSE,
+};
+
+struct search {
+    __u16 main_table;
+    __u16 other_table;
+    __u16 order;
+    __u16 fallback;
+};
+
+struct interface {
+    __u8 mac[6];
+    __u16 stop; // a reason, in place of all that follows
+    struct search search;
+    __u16 interface;
+    __u16 vrf;
+    __u16 rule_set;
+    __u16 hash_ports;
+    __u32 hash_seed;
+};
+
+// Addresses are numbers, left-aligned in 128 bits, and ports are in host order.
+struct rule {
+    __u64 source[2];
+    __u64 destination[2];
+    __u8 source_length;
+    __u8 destination_length;
+    __u8 tos[2]; // value and mask
+    __u8 protocol[2];
+    __u16 source_ports[2]; // first and last
+    __u16 destination_ports[2];
+    struct search search;
+    __u32 next; // 0 ends the set
+};
+
+struct adjacency {
+    __u8 destination_mac[6];
+    __u8 source_mac[6];
+    __u16 vlan;
+    __u16 interface;
+    __u32 port;
+};
+
+union record {
+    struct interface interface;
+    struct rule rule;
+    struct adjacency adjacency;
+    __u64 cache_line[8];
+};

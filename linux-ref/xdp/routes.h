@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// The routes stage: from a flow to a nexthop id or a stop.
+#pragma once
+
+#include "rules.h"
+
+// 0 if the table has no route for the flow, or throws it.
+static __always_inline __u32 lookup_table(const struct flow *flow, const struct search *search,
+                                          bool in_main, bool ipv6) {
+    __u32 table = in_main ? search->main_table : search->other_table;
+    if (!table)
+        return 0;
+    __u32 roots = in_main ? (ipv6 ? MAIN_IPV6_ROUTES : MAIN_IPV4_ROUTES)
+                          : (ipv6 ? OTHER_IPV6_ROUTES : OTHER_IPV4_ROUTES);
+    __u32 found = lookup(roots + table, flow->destination[0], flow->destination[1]);
+    if (ipv6 && tag_of(found) == TAG_SUBTREE)
+        found = lookup((in_main ? MAIN_IPV6_SOURCES : OTHER_IPV6_SOURCES) + id_of(found),
+                       flow->source[0], flow->source[1]);
+    return tag_of(found) == TAG_PLAIN ? 0 : found;
+}
+
+static __always_inline bool takes(__u32 found, bool skip_short) {
+    return found && !(skip_short && extra_of(found));
+}
+
+static __always_inline __u32 find_route(const struct flow *flow, const struct interface *in,
+                                        bool ipv6) {
+    struct search search = in->search;
+    if (in->rule_set)
+        apply_rules((ipv6 ? IPV6_RULES : IPV4_RULES) + in->rule_set, flow, &search);
+
+    __u32 from_main = 0;
+    if (search.order & MAIN_FIRST) {
+        from_main = lookup_table(flow, &search, true, ipv6);
+        if (takes(from_main, search.order & MAIN_SKIP))
+            return from_main;
+    }
+    __u32 from_other = lookup_table(flow, &search, false, ipv6);
+    if (takes(from_other, search.order & OTHER_SKIP))
+        return from_other;
+    if (!(search.order & MAIN_FIRST))
+        from_main = lookup_table(flow, &search, true, ipv6);
+    if (takes(from_main, (search.order & (MAIN_SKIP | MAIN_LAST)) == MAIN_SKIP))
+        return from_main;
+    return from_other && search.order & OTHER_LAST ? from_other : stop(search.fallback);
+}
+
+// rp_filter, as __fib_validate_source does it. Linux drops what this does not let through.
+__noinline int source_is_routed(const struct flow *flow, const struct interface *in, __u32 check,
+                                __u32 out_interface) {
+    if (!flow || !in || id_of(check) != id_of(lookup_scope(REVERSE_PATHS + out_interface)))
+        return false;
+    struct flow reverse = *flow;
+    reverse.source[0] = flow->destination[0];
+    reverse.destination[0] = flow->source[0];
+    reverse.source_port = flow->destination_port;
+    reverse.destination_port = flow->source_port;
+    __u32 route = find_route(&reverse, in, false);
+    if (tag_of(route) != TAG_NEXTHOP)
+        return false;
+    __u32 scope = extra_of(check) == REVERSE_STRICT ? in->interface : 0;
+    __u32 found = lookup(REVERSE_HOPS + scope, (__u64)id_of(route) << 48, 0);
+    return found && tag_of(found) == TAG_PLAIN;
+}
