@@ -1,0 +1,47 @@
+"""Running a lab's steps in order, and telling what each one proved."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.markup import escape
+
+from labs.network import Network
+from labs.plan import Plan
+from labs.proof import Disproved, Proof
+
+
+@dataclass(frozen=True)
+class Lab:
+    """`warm_up` resolves the neighbours, since a packet to an unresolved one is rightly punted."""
+
+    plan: Plan
+    warm_up: Callable[[Network], None]
+    steps: Mapping[str, Callable[[Proof], None]]
+
+
+def run(lab: Lab, network: Network, console: Console) -> bool:
+    """Tells whether every step held. Steps build on each other, so the first failure ends it."""
+    proof = Proof(network, console)
+    for number, (claim, step) in enumerate(lab.steps.items(), 1):
+        console.print(f"\n[bold]{number}. {claim}[/]")
+        try:
+            step(proof)
+        except (Disproved, TimeoutError) as failure:
+            console.print(f"    [bold red]FAILED[/]: {escape(str(failure))}")
+            _show_routers(network, console)
+            console.print(f"\n[bold red]Step {number} of {len(lab.steps)} failed.[/]")
+            return False
+        console.print("    [green]ok[/]")
+    console.print(
+        f"\n[bold green]All {len(lab.steps)} steps held on {network.target}:[/] "
+        "the data planes forwarded every packet, and the kernels none."
+    )
+    return True
+
+
+def _show_routers(network: Network, console: Console) -> None:
+    for name, router in network.routers.items():
+        status = router.cli("status")
+        console.print(f"\n[cyan]{name}# fibmirror status[/]")
+        console.print(status.stdout + status.stderr + router.log(), markup=False)
