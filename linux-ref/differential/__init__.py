@@ -1,0 +1,1 @@
+"""The differential tester: one router on plain Linux, one under fibmirror, and the same input."""

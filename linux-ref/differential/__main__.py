@@ -1,0 +1,153 @@
+"""`python -m differential`: compares a router under fibmirror with plain Linux."""
+
+import argparse
+import fnmatch
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from differential import casebook, needs, script, soak
+from differential.difference import Difference
+from differential.pair import Subject
+from differential.player import Player
+from guest import machine
+from guest.image import PROJECT, NoGuest
+from rig import bmv2
+
+GENERATED_FEATURES = frozenset({"hash-seed", "vlan", "vrf"})
+# Emulation is some thirty times slower.
+GUEST_SHARE = 20
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    if os.geteuid():
+        parser.error("namespaces need root; run it through sudo")
+    if options.target == "bmv2" and not bmv2.installed():
+        parser.error(f"{bmv2.PROGRAM} is not on PATH; install BMv2, or use --target xdp")
+    target = None if options.target == "linux" else options.target
+    subject = Subject(target, tuple(shlex.split(options.run_flags)))
+    try:
+        return int(options.action(options, subject))
+    except (script.BadScript, NoGuest, OSError) as error:
+        print(f"differential: {error}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument(
+        "--target",
+        choices=(*script.TARGETS, "linux"),
+        default="xdp",
+        help="linux compares Linux with itself (default: xdp)",
+    )
+    shared.add_argument("--run-flags", default="", metavar="FLAGS", help="for `fibmirror run`")
+    shared.add_argument("--no-guest", action="store_true", help="leave out what this kernel lacks")
+    parser = argparse.ArgumentParser(prog="python -m differential", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    soaking = commands.add_parser("soak", parents=[shared], help="run generated changes")
+    soaking.set_defaults(action=_soak)
+    soaking.add_argument("--seed", type=int, default=1)
+    soaking.add_argument("--changes", type=int, help="default: 20000, and 2000 on BMv2")
+    soaking.add_argument(
+        "--guest-changes",
+        type=int,
+        metavar="N",
+        help=f"for features that this kernel lacks (default: one change in {GUEST_SHARE})",
+    )
+    soaking.add_argument("--first-episode", type=int, default=0, metavar="N")
+    soaking.add_argument("--shrink-seconds", type=float, default=600, metavar="S")
+    soaking.add_argument("--failures", type=Path, default=PROJECT / "build" / "differential")
+
+    replay = commands.add_parser("replay", parents=[shared], help="play a script")
+    replay.set_defaults(action=_replay)
+    replay.add_argument("file", type=Path)
+
+    cases = commands.add_parser("cases", parents=[shared], help="run the written cases")
+    cases.set_defaults(action=_cases)
+    cases.add_argument("patterns", nargs="*", default=["*"], metavar="NAME", help="as rules/*")
+    cases.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    return parser
+
+
+def _may_use_guest(options: argparse.Namespace) -> bool:
+    return not options.no_guest and not machine.inside()
+
+
+def _in_guest(
+    options: argparse.Namespace, missing: set[str], words: list[str], shared: list[Path]
+) -> int:
+    print(f"This kernel lacks {', '.join(sorted(missing))}: going on in a guest.")
+    common = [f"--target={options.target}", f"--run-flags={options.run_flags}"]
+    return machine.run([sys.executable, "-m", "differential", *words, *common], shared=shared)
+
+
+def _soak(options: argparse.Namespace, subject: Subject) -> int:
+    changes = options.changes
+    if changes is None:
+        changes = 2000 if subject.target == "bmv2" else 20000
+    features = GENERATED_FEATURES & needs.met()
+    print(f"{options.target}, seed {options.seed}, Linux {os.uname().release}")
+    settings = (options.failures, options.shrink_seconds, options.first_episode)
+    try:
+        if changes:
+            tally = soak.soak(soak.Options(subject, options.seed, changes, features, *settings))
+            print(f"No difference.\n{soak.summary(tally)}")
+    except soak.Failed as failure:
+        print(failure)
+        return 1
+    more = changes // GUEST_SHARE if options.guest_changes is None else options.guest_changes
+    missing = set(GENERATED_FEATURES - features)
+    if not (missing and more and _may_use_guest(options)):
+        if missing:
+            print(f"Not generated, as this kernel lacks them: {', '.join(sorted(missing))}")
+        return 0
+    options.failures.mkdir(parents=True, exist_ok=True)
+    passed_on = ("seed", "first_episode", "shrink_seconds", "failures")
+    words = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in passed_on]
+    return _in_guest(options, missing, ["soak", f"--changes={more}", *words], [options.failures])
+
+
+def _replay(options: argparse.Namespace, subject: Subject) -> int:
+    played = script.parse(options.file.read_text())
+    if missing := set(needs.of(played) - needs.met()):
+        if not _may_use_guest(options):
+            raise NoGuest(casebook.LACKS + ", ".join(sorted(missing)))
+        return _in_guest(options, missing, ["replay", str(options.file)], [])
+    with Player(subject) as player:
+        try:
+            player.play(played)
+        except Difference as fault:
+            print(fault)
+            return 1
+    print(f"No difference.\n{soak.summary(player.tally)}")
+    return 0
+
+
+def _cases(options: argparse.Namespace, subject: Subject) -> int:
+    names = [
+        name
+        for name, case in casebook.load().items()
+        if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)
+        and subject.target in (None, *case.targets)
+    ]
+    if not names:
+        raise script.BadScript(f"no case for {options.target} in {casebook.FOLDER} has such a name")
+    later = [name for name in names if casebook.lacking(name) and _may_use_guest(options)]
+    results = {}
+    for name, result in casebook.run(subject, [name for name in names if name not in later]):
+        print(f"{name}: {result}", flush=True)
+        results[name] = result
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+    failed = any(not r.startswith((casebook.PASSED, casebook.LACKS)) for r in results.values())
+    missing = {feature for name in later for feature in casebook.lacking(name)}
+    return max(failed, _in_guest(options, missing, ["cases", *later], []) if later else 0)
+
+
+sys.exit(main())

@@ -1,0 +1,100 @@
+"""Generated scripts: rounds of a few random changes, each followed by packets.
+
+The same seed and features always give the same script.
+"""
+
+import random
+from collections.abc import Collection
+from dataclasses import replace
+from ipaddress import ip_network
+
+from differential import prefixes
+from differential.link_changes import LinkChanges
+from differential.plan import ROUTER
+from differential.probe import Probe
+from differential.routing_changes import RoutingChanges
+from differential.script import Check, Command, Script, Send, Step
+from differential.world import ROOMY, TOS, TRANSPORT_PORTS, World
+
+PACKETS_PER_CHANGE = 10
+_CHANGES_BETWEEN_VERIFIES = 100
+
+
+def episode(seed: str, changes: int, features: Collection[str]) -> Script:
+    rng = random.Random(seed)
+    world = World(rng, features)
+    # Each episode leaves some kinds of change out, so that none always hides another's faults.
+    with_rules = world.chance(0.6)
+    routing = RoutingChanges(world, other_tables=with_rules or bool(world.vrfs))
+    links = LinkChanges(world, routing.forget)
+    optional = {
+        routing.nexthop: 16,
+        links.neighbour: 8,
+        links.address: 3,
+        links.link: 3,
+        links.setting: 4,
+    }
+    weights = {kind: weight for kind, weight in optional.items() if world.chance(0.75)}
+    weights.update({routing.route: 50, routing.rule: 12 * with_rules})
+
+    steps: list[Step] = [*map(Command, links.opening() + routing.opening())]
+    made = len(steps)
+    while made < changes:
+        lines = links.repair()
+        for kind in rng.choices(list(weights), list(weights.values()), k=rng.randint(1, 9)):
+            lines += kind()
+        steps += map(Command, lines)
+        steps += (Send(_probe(world, lines)) for _ in range(len(lines) * PACKETS_PER_CHANGE))
+        if made // _CHANGES_BETWEEN_VERIFIES != (made + len(lines)) // _CHANGES_BETWEEN_VERIFIES:
+            steps.append(Check("verify"))
+        made += len(lines)
+    return Script(steps)
+
+
+def _probe(world: World, latest: list[str]) -> Probe:
+    rng = world.rng
+    family, interface = world.family(), world.interface()
+    prefix = world.destination(family)
+    words = rng.choice(latest).split()
+    if words[2] == "route" and world.chance(0.4):
+        prefix = ip_network(next(word for word in words if "/" in word))
+        family = prefix.version
+    to, source = prefixes.near(rng, prefix), prefixes.near(rng, world.source(family))
+    if world.chance(0.1):
+        to = world.interface().address(family, rng.choice((0, ROUTER, 2, 2, 3, 3, 4, 255)))
+    if world.chance(0.3):
+        source = ""
+    elif world.chance(0.05):
+        source = world.interface().address(family, rng.choice((ROUTER, 2, 255)))
+    probe = Probe(
+        interface.name,
+        to,
+        source,
+        ttl=rng.choice((0, 1, 2, 255)) if world.chance(0.08) else 64,
+        tos=rng.choice((*TOS, 0x13, 0x30, 0xB8)) if world.chance(0.3) else 0,
+        label=rng.getrandbits(20) if family == 6 and world.chance(0.3) else 0,
+        proto=rng.choice(("udp", "udp", "udp", "tcp", "tcp", "icmp")),
+        sport=rng.choice(TRANSPORT_PORTS) + rng.choice((-1, 0, 0, 1)),
+        dport=rng.choice(TRANSPORT_PORTS) + rng.choice((-1, 0, 0, 1)),
+    )
+    return _oddity(world, probe) if world.chance(0.2) else probe
+
+
+def _oddity(world: World, probe: Probe) -> Probe:
+    rng = world.rng
+    size = rng.choice((1280, 1300, 1400, 1499)) + rng.randrange(2)
+    # Not a ping: the answer to a big one comes in fragments with a random id.
+    big = replace(probe, into=rng.choice(ROOMY), proto="udp", size=size, df=rng.randrange(2))
+    return rng.choice(
+        (
+            *[big] * 4,
+            replace(probe, pad=rng.randint(1, 20)),
+            replace(probe, priority=rng.randrange(8) if probe.interface.vlan else 0),
+            replace(probe, fragment=rng.choice(("first", "later"))),
+            replace(probe, proto=rng.choice(("47", "50", "132", "253"))),
+            replace(probe, extra=rng.choice(("hop-by-hop", "destination-options"))),
+            replace(probe, damage=rng.choice(("checksum", "length", "version"))),
+            replace(probe, mac=rng.choice(("ff:ff:ff:ff:ff:ff", probe.interface.mac(0xEE)))),
+            replace(probe, into=f"{probe.interface.link}.{rng.choice((0, 100, 200))}"),
+        )
+    )

@@ -1,0 +1,117 @@
+"""Sending packets through both routers and deciding whether fibmirror kept its promise."""
+
+from collections.abc import Sequence
+
+from differential.difference import Difference
+from differential.outcome import RATIONED, Outcome
+from differential.pair import Pair
+from differential.script import Expectation, Send
+
+
+class Culprit(Difference):
+    """A difference that one packet shows."""
+
+    def __init__(self, kind: str, send: Send, detail: str) -> None:
+        super().__init__(kind, f"{send}\n  {detail}")
+        self.send = send
+
+
+def judge(pair: Pair, sends: Sequence[Send], count: bool = True) -> list[tuple[Outcome, Outcome]]:
+    """Raises a Difference, or returns what Linux and the other router did with each packet."""
+    if count:
+        pair.start_counting()
+    plain, mirrored = pair.exchange(send.probe for send in sends)
+    sent = dict(zip(plain, sends, strict=True))
+    counted = pair.counted() if count else None
+    _compare_frames(pair, sent, plain, mirrored)
+    for serial, send in sent.items():
+        linux, other = plain[serial], mirrored[serial]
+        if other.delivered not in (None, linux.delivered):
+            raise Culprit("altered", send, f"the kernel was handed {other.delivered!r}")
+        if send.expected:
+            _meets(pair, send, send.expected, linux, other)
+        elif pair.target and linux.delivered is not None:
+            _was_right_to(pair, send, other)
+    both = [(plain[serial], mirrored[serial]) for serial in sent]
+    if counted:
+        _check_counters(pair, both, *counted)
+    return both
+
+
+def _compare_frames(
+    pair: Pair, sent: dict[int, Send], plain: dict[int, Outcome], mirrored: dict[int, Outcome]
+) -> None:
+    with_redirects = {s.probe for s in sent.values() if s.expected and s.expected.redirects}
+
+    def same(linux: Outcome, other: Outcome) -> bool:
+        redirects = linux.probe in with_redirects
+        return linux.comparable(redirects) == other.comparable(redirects)
+
+    suspects = {n: seen for n, seen in mirrored.items() if not same(plain[n], seen)}
+    for serial, seen in list(suspects.items()):
+        if seen.who == "kernel" and _is_up_to_the_clock(pair, sent[serial], plain[serial], seen):
+            pair.tally.not_compared += 1
+            del suspects[serial]
+    for serial in pair.unexplained(suspects, same):
+        other = mirrored[serial]
+        detail = f"Linux: {plain[serial]}\n  under fibmirror, by the {other.who}: {other}"
+        raise Culprit("frames", sent[serial], detail)
+    pair.tally.other_hop += len(suspects)
+
+
+def _is_up_to_the_clock(pair: Pair, send: Send, linux: Outcome, other: Outcome) -> bool:
+    """Two kernels that are handed the same packet can still differ, in these two ways."""
+    if linux.probe.family == 4 and any(
+        {linux.words(), other.words()} == {error, "nothing"} for error in RATIONED
+    ):
+        return True
+    return not send.expected and pair.oracle.has_unresolved_choice
+
+
+def _meets(pair: Pair, send: Send, expected: Expectation, linux: Outcome, other: Outcome) -> None:
+    for name, outcome in (("Linux", linux), ("the router under fibmirror", other)):
+        words = outcome.words(expected.redirects)
+        macs = {frame.mac for frame in outcome.passed_on}
+        if expected.outputs != ("any",) and words not in expected.outputs:
+            raise Culprit("output", send, f"{name} gave {outcome}")
+        if expected.mac and macs != {expected.mac}:
+            raise Culprit("output", send, f"{name} sent it to {', '.join(macs)}")
+    if pair.target and expected.handler(pair.target) not in ("either", other.who):
+        raise Culprit("who", send, f"it was handled by the {other.who}; {_punts(pair)}")
+
+
+def _was_right_to(pair: Pair, send: Send, other: Outcome) -> None:
+    if other.who == "dataplane" and not other.frames and not pair.oracle.may_drop(send.probe):
+        raise Culprit("lost", send, "the data plane kept it from Linux, which has no blackhole")
+    if other.who == "kernel" and len(other.passed_on) == 1:
+        reason = pair.oracle.why_punt(send.probe)
+        if reason is None:
+            raise Culprit("punted", send, f"nothing keeps it from being offloaded; {_punts(pair)}")
+        pair.tally.punted_because[reason] += 1
+
+
+def _check_counters(
+    pair: Pair, both: list[tuple[Outcome, Outcome]], forwarded: int, dropped: int, by_kernel: int
+) -> None:
+    """The counters must tell the same story as the tap."""
+    arrived = [other for linux, other in both if linux.delivered is not None]
+    kept = [outcome for outcome in arrived if outcome.who == "dataplane"]
+    punted = [outcome for outcome in arrived if outcome.who == "kernel"]
+    offloaded = sum(bool(outcome.frames) for outcome in kept)
+    through_kernel = sum(bool(outcome.passed_on) for outcome in punted)
+    seen = (offloaded, len(kept) - offloaded)
+    if (forwarded, dropped) != seen or not through_kernel <= by_kernel <= len(punted):
+        raise Difference(
+            "counters",
+            f"the data plane counts {forwarded} forwarded and {dropped} dropped, and its kernel"
+            f" {by_kernel} forwarded; on the cables it was {seen[0]}, {seen[1]}"
+            f" and {through_kernel}",
+        )
+    pair.tally.packets += len(both)
+    pair.tally.passed_on += offloaded + through_kernel
+    pair.tally.offloaded += offloaded
+    pair.tally.dropped += dropped
+
+
+def _punts(pair: Pair) -> str:
+    return f"punts so far: {pair.router.api.counters()['punted']}" if pair.router else ""

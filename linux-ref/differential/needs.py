@@ -1,0 +1,27 @@
+"""Which kernel features a script needs, read from its lines."""
+
+import re
+from functools import cache
+
+from differential import new_rules
+from differential.plan import BOND
+from differential.script import Script
+from guest import features
+
+_SIGNS = {
+    **{kind: rf"type {kind}\b" for kind in ("dummy", "vlan", "vrf")},
+    **{selector: rf"rule add .*\b{selector}\b" for selector in new_rules.SELECTORS},
+    "bond": rf"type bond\b|{BOND}",
+    "hash-seed": r"\bgroup \d|nexthop (via|dev)|^spread|-6 route (append|prepend)",
+    "srv6": r"encap seg6",
+}
+
+
+def of(script: Script) -> frozenset[str]:
+    text = str(script)
+    return frozenset(name for name, sign in _SIGNS.items() if re.search(sign, text, re.M))
+
+
+@cache
+def met() -> frozenset[str]:
+    return features.present() | set(filter(new_rules.understood, new_rules.SELECTORS))

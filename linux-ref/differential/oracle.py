@@ -1,0 +1,149 @@
+"""Whether a generated packet had to stay in the data plane.
+
+A packet that Linux passes on must be offloaded unless there is a reason, documented as a punt,
+why it need not be. The reasons are found by asking the plain router's kernel through `ip`, so
+they share no code with fibmirror. An oracle describes one moment: make another after a change.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from differential import rule_walk
+from differential.plan import FAMILIES, Interface
+from differential.probe import Probe
+from differential.rule_walk import DEFAULT, LOCAL, MAIN, Listed
+from differential.side import Side
+
+_UNJUDGED = "a rule that only Linux can judge"
+_USABLE = {"PERMANENT", "NOARP", "REACHABLE", "STALE", "DELAY", "PROBE"}
+
+
+class Oracle:
+    def __init__(self, plain: Side, target: str | None) -> None:
+        self._side, self._shell, self._target = plain, plain.shell, target
+
+    def why_punt(self, probe: Probe) -> str | None:
+        """For a packet that Linux passed on in one piece."""
+        return next(self._reasons(probe), None)
+
+    def may_drop(self, probe: Probe) -> bool:
+        """Only where Linux has a blackhole. `ip route get` cannot describe every packet, though."""
+        if "Invalid argument" in self._shell.run(f"ip {_route_get(probe)}").text:
+            return True
+        return _UNJUDGED in self._rule_reasons(probe, None)
+
+    @cached_property
+    def has_unresolved_choice(self) -> bool:
+        """Linux steers multipath round a neighbour that is being resolved, but not round one that
+        it has never asked for. The controller asks sooner than plain Linux, so the two may differ.
+        """
+        routes = [r for f in FAMILIES for r in self._shell.query("route show table all", f)]
+        choices = [hops for hops in map(self._hops, routes) if len(hops) > 1]
+        return any(hop[1] and hop not in self._neighbours for hops in choices for hop in hops)
+
+    def _reasons(self, probe: Probe) -> Iterator[str]:
+        if not self._is_port(probe.into):
+            yield "came in by a link that is not a port"
+        if probe.extra and (probe.family == 4 or probe.extra != "destination-options"):
+            yield "options"
+        if self._target == "bmv2" and probe.family == 4 and self._filters_reverse_path(probe.into):
+            yield "rp_filter on P4"
+        # `ip` cannot describe an odd packet, but then the rules that would tell have an excuse.
+        route = next(iter(self._shell.query(_route_get(probe))), None)
+        yield from self._rule_reasons(probe, route)
+        if route is not None:
+            yield from self._route_reasons(probe, route)
+
+    def _rule_reasons(self, probe: Probe, route: Listed | None) -> Iterator[str]:
+        found_in = int(route.get("table", MAIN)) if route else None
+        searched = set()
+        try:
+            for rule in rule_walk.tables(self._rules[probe.family], probe, self._vrf(probe.into)):
+                searched.add(rule["table"])
+                if rule["table"] == found_in and "suppress_prefixlen" not in rule:
+                    break
+        except rule_walk.CannotJudge:
+            yield _UNJUDGED
+        if len(searched - {MAIN, LOCAL} - ({DEFAULT} - {found_in})) > 1:
+            yield "a long chain of tables"
+
+    def _route_reasons(self, probe: Probe, route: Listed) -> Iterator[str]:
+        hops = self._hops(route)
+        for device, gateway in hops:
+            if device == probe.into:
+                yield "may leave as it came"
+            if not self._is_port(device):
+                yield "may leave by a link that is not a port"
+            if (device, gateway or probe.to) not in self._neighbours:
+                yield "a neighbour is unresolved"
+            if "LOWER_UP" not in self._links[device]["flags"]:
+                yield "a hop has no carrier"
+            if probe.size > self._links[device]["mtu"]:
+                yield "too big for one of the hops"
+        covering = self._shell.query(f"route show table all match {probe.to}", probe.family)
+        table, length = route.get("table", "254"), _length(route)
+        tried = [r for r in covering if r.get("table", "254") != table or _length(r) >= length]
+        if any("tos" in other for other in tried):
+            yield "a prefix with a tos route"
+        keys = Counter((r.get("table"), r["dst"], r.get("from"), r.get("metric")) for r in tried)
+        if probe.family == 6 and max(keys.values(), default=0) > 1:
+            yield "separate IPv6 routes of equal metric"
+
+    def _hops(self, route: Listed) -> list[tuple[str, str | None]]:
+        """Each as its device and its gateway."""
+        if "nhid" in route:
+            named = self._nexthops[route["nhid"]]
+            hops = [self._nexthops[member["id"]] for member in named.get("group", [named])]
+        else:
+            hops = route.get("nexthops", [route])
+        return [
+            (hop["dev"], hop.get("gateway") or hop.get("via", {}).get("host"))
+            for hop in hops
+            if "dev" in hop and "dead" not in hop.get("flags", ())
+        ]
+
+    def _is_port(self, device: str) -> bool:
+        return Interface(device).link in self._side.ports
+
+    def _vrf(self, device: str) -> tuple[str, int] | None:
+        master = self._links.get(device, {}).get("master")
+        info = self._links[master]["linkinfo"] if master else {}
+        return (master, info["info_data"]["table"]) if info.get("info_kind") == "vrf" else None
+
+    def _filters_reverse_path(self, device: str) -> bool:
+        with self._side.namespace.entered():
+            paths = (Path("/proc/sys/net/ipv4/conf", name, "rp_filter") for name in ("all", device))
+            return any(int(path.read_text()) for path in paths if path.exists())
+
+    @cached_property
+    def _rules(self) -> dict[int, list[Listed]]:
+        return {family: self._shell.query("rule", family) for family in FAMILIES}
+
+    @cached_property
+    def _links(self) -> dict[str, Listed]:
+        return {link["ifname"]: link for link in self._shell.query("-details link show")}
+
+    @cached_property
+    def _nexthops(self) -> dict[int, Listed]:
+        return {nexthop["id"]: nexthop for nexthop in self._shell.query("nexthop")}
+
+    @cached_property
+    def _neighbours(self) -> set[tuple[str, str]]:
+        listed = self._shell.query("neigh show nud all")
+        return {(n["dev"], n["dst"]) for n in listed if _USABLE & set(n.get("state", ()))}
+
+
+def _route_get(probe: Probe) -> str:
+    words = f"route get fibmatch {probe.to} from {probe.sender} iif {probe.into}"
+    words += f" tos {probe.tos & 0xFC:#x}"
+    if probe.proto in ("tcp", "udp"):
+        return f"{words} ipproto {probe.protocol} sport {probe.sport} dport {probe.dport}"
+    return f"{words} ipproto {probe.protocol}" if probe.proto == "icmp" else words
+
+
+def _length(route: Listed) -> int:
+    if route["dst"] == "default":
+        return 0
+    return int(route["dst"].partition("/")[2] or 128)

@@ -1,0 +1,169 @@
+"""The two routers, kept in step: every command and every packet goes to both."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from differential.difference import Difference
+from differential.oracle import Oracle
+from differential.outcome import Outcome
+from differential.probe import Probe
+from differential.script import Setup
+from differential.side import Side
+from guest import features
+
+# With these draws, a hop that gets one flow in 800 is missed once in 20,000 times.
+DRAWS = 8000
+# The machine's namespaces may share one table of 1,024 neighbours, and ours never expire.
+_UNRESOLVED_LIMIT = 50
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is under test. With no target it is plain Linux again, which tests the tester."""
+
+    target: str | None
+    flags: tuple[str, ...] = ()
+
+
+@dataclass
+class Tally:
+    changes: int = 0
+    packets: int = 0
+    passed_on: int = 0
+    offloaded: int = 0
+    dropped: int = 0
+    other_hop: int = 0
+    not_compared: int = 0
+    verified: int = 0
+    punted_because: Counter[str] = field(default_factory=Counter)
+
+
+class Pair:
+    def __init__(self, subject: Subject, setup: Setup, tally: Tally) -> None:
+        self.target, self.setup, self.tally = subject.target, setup, tally
+        self.draws = DRAWS
+        self.serials = itertools.count(1)
+        with ExitStack() as stack:
+            self.plain = Side(None, setup)
+            stack.callback(self.plain.close)
+            self.mirrored = Side(subject.target, setup, subject.flags)
+            self._stack = stack.pop_all()
+            self._stack.callback(self.mirrored.close)
+        self.sides = (self.plain, self.mirrored)
+        self.router = self.mirrored.router
+        self._in_step = False
+        self._silent = 0
+        self._counted: tuple[int, int, int] | None = None
+        self.oracle = Oracle(self.plain, self.target)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def reset(self) -> bool:
+        """Brings both to the router of plan.py, and says whether that was possible."""
+        if not all(side.reset() for side in self.sides):
+            return False
+        self._seed(1, self.sides)
+        self.settle()
+        for side in self.sides:
+            side.provision()
+        self.settle()
+        self.forget_counters()
+        return True
+
+    def command(self, line: str) -> str | None:
+        """Runs a line on both, and returns the error if the kernel refuses it."""
+        plain, mirrored = (side.run(line) for side in self.sides)
+        if plain.ok != mirrored.ok:
+            raise Difference("command", f"{line}: Linux said {plain}, the other {mirrored}")
+        if {"link", "address"} & set(line.split()[:3]) or "disable_ipv6" in line:
+            self.settle()
+        self.changed()
+        self.tally.changes += plain.ok
+        return None if plain.ok else plain.text.strip()
+
+    def settle(self) -> None:
+        self.plain.settle()
+        self.mirrored.settle(like=self.plain)
+        self.changed()
+
+    def changed(self) -> None:
+        self._in_step = False
+        self.oracle = Oracle(self.plain, self.target)
+
+    def synchronise(self) -> None:
+        if self._silent > _UNRESOLVED_LIMIT:
+            self._silent = 0
+            if len(self.plain.shell.query("neigh show nud incomplete")) > _UNRESOLVED_LIMIT:
+                for side in self.sides:
+                    side.shell.run("ip neigh flush nud incomplete")
+                self.changed()
+        if not self._in_step:
+            if self.router:
+                self.router.wait(120)
+            for side in self.sides:
+                side.cables.flush()
+            self._in_step = True
+
+    def verify(self) -> None:
+        if self.router:
+            self.synchronise()
+            report = self.router.api.verify()
+            if report["drift"]:
+                raise Difference("verify", str(report))
+            self.tally.verified += 1
+
+    def exchange(self, probes: Iterable[Probe]) -> tuple[dict[int, Outcome], dict[int, Outcome]]:
+        """What Linux did with each probe and what the other router did, by serial number."""
+        self.synchronise()
+        numbered = {next(self.serials): probe for probe in probes}
+        plain, mirrored = (side.cables.exchange(numbered) for side in self.sides)
+        self._silent += sum(not outcome.frames for outcome in plain.values())
+        return plain, mirrored
+
+    def unexplained(
+        self, suspects: Mapping[int, Outcome], same: Callable[[Outcome, Outcome], bool]
+    ) -> list[int]:
+        """Those outcomes that Linux gives under no multipath hash seed.
+
+        Sending the very same frame again under other seeds walks through the kernel's own set of
+        hops, so the comparison stays byte for byte and needs no model of multipath.
+        """
+        left = dict(suspects)
+        if left and "hash-seed" in features.present():
+            for seed in range(2, 2 + self.draws):
+                self._seed(seed, [self.plain])
+                again = self.plain.cables.exchange({n: seen.probe for n, seen in left.items()})
+                left = {n: seen for n, seen in left.items() if not same(again[n], seen)}
+                if not left:
+                    break
+            self._seed(1, [self.plain])
+        return list(left)
+
+    def forget_counters(self) -> None:
+        self._counted = None
+
+    def start_counting(self) -> None:
+        if self._counted is None:
+            self.synchronise()
+            self._counted = self._counters()
+
+    def counted(self) -> list[int]:
+        """Packets forwarded and dropped by the data plane, and forwarded by its kernel."""
+        before, self._counted = self._counted, self._counters()
+        assert before is not None
+        return [new - old for old, new in zip(before, self._counted, strict=True)]
+
+    def _counters(self) -> tuple[int, int, int]:
+        counters = self.router.api.counters() if self.router else {"forwarded": 0, "dropped": {}}
+        dropped = sum(counters["dropped"].values())
+        return counters["forwarded"], dropped, self.mirrored.namespace.kernel_forwarded()
+
+    @staticmethod
+    def _seed(seed: int, sides: Sequence[Side]) -> None:
+        if "hash-seed" in features.present():
+            for side in sides:
+                side.namespace.sysctl("ipv4/fib_multipath_hash_seed", seed)

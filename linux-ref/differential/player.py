@@ -1,0 +1,156 @@
+"""Playing scripts, on routers that are kept from one script to the next where that is sound."""
+
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from differential import spread
+from differential.cables import PATIENCE_SECONDS
+from differential.difference import Difference
+from differential.judge import Culprit, judge
+from differential.outcome import RATIONED
+from differential.pair import DRAWS, Pair, Subject, Tally
+from differential.script import BadScript, Check, Command, Script, Send, Spread, Step, Traffic
+from differential.side import soon
+from differential.traffic import Stream
+from fibmirror.errors import FibmirrorError
+from rig.waiting import until
+
+
+class Player:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.tally = Tally()
+        self.draws = DRAWS
+        self._pair: Pair | None = None
+        self._stream: Stream | None = None
+        self._paths: spread.Paths | None = None
+        self._strict = False
+        self._hosts = itertools.cycle(range(100, 250))
+
+    def __enter__(self) -> "Player":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """The next script then gets new routers."""
+        if self._pair:
+            self._pair.close()
+            self._pair = None
+
+    def play(self, script: Script, strict: bool = False) -> None:
+        """Raises a Difference at the first fault. `verify` is the last step of every script.
+
+        Generated commands may be refused, so long as both kernels refuse them. With `strict`,
+        a refusal is a mistake in the script.
+        """
+        pair = self._prepare(script)
+        pair.draws, self._strict, self._paths = self.draws, strict, None
+        try:
+            for batch in _batches(script.steps):
+                self._step(pair, batch)
+            pair.verify()
+        except FibmirrorError as error:
+            log = pair.router.log()[-3000:] if pair.router else ""
+            raise Difference("controller", f"{error}\n{log}") from None
+        finally:
+            if self._stream:
+                self._stream.abandon()
+                self._stream = None
+
+    def _prepare(self, script: Script) -> Pair:
+        if self._pair and not script.fresh and self._pair.setup == script.setup:
+            try:
+                if self._pair.reset():
+                    # So that no script is blamed for what an earlier one left in the device.
+                    self._pair.verify()
+                    return self._pair
+            except (Difference, FibmirrorError):
+                pass
+        self.close()
+        self._pair = Pair(self.subject, script.setup, self.tally)
+        if not self._pair.reset():
+            raise RuntimeError("new routers lack a link or a default rule")
+        return self._pair
+
+    def _step(self, pair: Pair, batch: Sequence[Step]) -> None:
+        step = batch[0]
+        if isinstance(step, Command):
+            error = pair.command(step.line)
+            if error is not None and self._strict:
+                raise BadScript(f"{step}: {error}")
+        elif isinstance(step, Send) and step.eventually:
+            _eventually(pair, step)
+        elif isinstance(step, Send):
+            sends = [self._with_own_sender(pair, s) for s in batch if isinstance(s, Send)]
+            judge(pair, sends, count=not self._stream)
+        elif isinstance(step, Spread):
+            self._paths = spread.spread(pair, step, self._paths)
+        elif isinstance(step, Traffic):
+            self._stream = Stream(pair, step)
+        elif step.verb == "stop":
+            if not self._stream:
+                raise BadScript("stop: no traffic is running")
+            self._stream.finish()
+            self._stream = None
+        else:
+            _check(pair, step)
+
+    def _with_own_sender(self, pair: Pair, send: Send) -> Send:
+        """A packet that must draw a rationed error comes from a host that has had none lately."""
+        probe = send.probe
+        if probe.family == 6 or probe.source or not send.expected:
+            return send
+        if not RATIONED.intersection(send.expected.outputs):
+            return send
+        address, mac = probe.interface.address(4, next(self._hosts)), probe.interface.mac(2)
+        pair.command(f"ip neigh replace {address} lladdr {mac} dev {probe.into}")
+        return replace(send, probe=replace(probe, source=address))
+
+
+def _batches(steps: Iterable[Step]) -> Iterable[list[Step]]:
+    """Packets in a row are sent together."""
+    for together, run in itertools.groupby(steps, lambda s: type(s) is Send and not s.eventually):
+        listed = list(run)
+        yield from [listed] if together else ([step] for step in listed)
+
+
+def _check(pair: Pair, step: Check) -> None:
+    if step.verb == "verify":
+        pair.verify()
+    elif step.verb == "status":
+        pair.synchronise()
+        if pair.router and step.command in ("", pair.target):
+            status = pair.router.status()
+            said = json.dumps([status["warnings"], status["routes"]["punted_by_reason"]])
+            if step.text.lower() not in said.lower():
+                raise Difference("status", f"{step}\n  it has only {said}")
+    else:
+        sides = pair.sides if step.verb == "until" else [s for s in pair.sides if s.router]
+        soon(lambda: all(step.text in side.run(step.command).text for side in sides), str(step))
+        pair.settle()
+
+
+def _eventually(pair: Pair, step: Send) -> None:
+    last: list[Culprit] = []
+
+    def holds() -> bool:
+        pair.changed()
+        try:
+            judge(pair, [step], count=False)
+        except Culprit as culprit:
+            last[:] = [culprit]
+            return False
+        return True
+
+    draws, pair.draws = pair.draws, 0
+    try:
+        until(holds, str(step), PATIENCE_SECONDS)
+    except TimeoutError:
+        raise last[0] from None
+    finally:
+        pair.draws = draws
+        pair.forget_counters()

@@ -1,0 +1,191 @@
+"""The language of written cases, generated runs and shrunk failures. See docs/differential.md."""
+
+from dataclasses import dataclass, field
+
+from differential.plan import PORTS, Interface
+from differential.probe import Probe
+
+TARGETS = ("xdp", "bmv2")
+WHO = ("dataplane", "kernel", "either")
+PROGRAMS = ("ip", "sysctl", "nft", "iptables", "ip6tables", "iptables-legacy", "ethtool")
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Who must handle a packet on each target, and what may come out."""
+
+    who: tuple[str, ...]
+    outputs: tuple[str, ...]
+    mac: str = ""
+
+    @classmethod
+    def parse(cls, words: list[str]) -> "Expectation":
+        if len(words) not in (2, 3):
+            raise ValueError("write => WHO OUTPUT [MAC]")
+        who = tuple(words[0].split("/"))
+        if not set(who) <= set(WHO) or len(who) > len(TARGETS):
+            raise ValueError(f"who is one of {', '.join(WHO)}, or one for XDP/one for BMv2")
+        return cls(who, tuple(words[1].split("|")), *words[2:])
+
+    def handler(self, target: str) -> str:
+        return self.who[TARGETS.index(target) % len(self.who)]
+
+    @property
+    def redirects(self) -> bool:
+        return any("redirect" in output for output in self.outputs)
+
+    def __str__(self) -> str:
+        return f"{'/'.join(self.who)} {'|'.join(self.outputs)} {self.mac}".strip()
+
+
+@dataclass(frozen=True)
+class Command:
+    """Runs on both routers, or with `wire` in front at the far end of their cables."""
+
+    line: str
+
+    def __str__(self) -> str:
+        return self.line
+
+
+@dataclass(frozen=True)
+class Send:
+    probe: Probe
+    expected: Expectation | None = None
+    # Repeat until the expectation holds: for what takes the kernel's timers.
+    eventually: bool = False
+
+    def __str__(self) -> str:
+        verb = "eventually" if self.eventually else "send"
+        return f"{verb} {self.probe}" + (f" => {self.expected}" if self.expected else "")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Many flows that differ in one field, and how they must be shared among the ways out."""
+
+    probe: Probe
+    vary: str
+    who: Expectation
+    shares: tuple[tuple[str, float], ...]  # none: all on one path
+    moves: tuple[str, ...] | None  # since the last spread, as `e1>e2`
+    line: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.line
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Keeps a packet coming until `stop`, while the lines in between run."""
+
+    probe: Probe
+    expected: Expectation
+
+    def __str__(self) -> str:
+        return f"traffic {self.probe} => {self.expected}"
+
+
+@dataclass(frozen=True)
+class Check:
+    """`until`, `until-mirrored`, `status`, `verify` or `stop`, with the rest of its line."""
+
+    verb: str
+    command: str = ""
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.verb} {self.command}".strip() + (f" ~ {self.text}" if self.text else "")
+
+
+Step = Command | Send | Spread | Traffic | Check
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What must be known before the controller starts."""
+
+    ports: tuple[str, ...] = PORTS
+    flags: tuple[str, ...] = ()
+
+
+@dataclass
+class Script:
+    steps: list[Step] = field(default_factory=list)
+    setup: Setup = field(default_factory=Setup)
+    # Needs routers on which nothing has run: some of the kernel's state cannot be undone.
+    fresh: bool = False
+    targets: tuple[str, ...] = TARGETS
+
+    def __str__(self) -> str:
+        head = [
+            f"ports {' '.join(self.setup.ports)}" if self.setup.ports != PORTS else "",
+            f"flags {' '.join(self.setup.flags)}" if self.setup.flags else "",
+            "fresh" if self.fresh else "",
+            f"targets {' '.join(self.targets)}" if self.targets != TARGETS else "",
+        ]
+        return "".join(f"{line}\n" for line in (*head, *self.steps) if line)
+
+
+class BadScript(Exception):
+    """A line that cannot be read."""
+
+
+def parse(text: str) -> Script:
+    script = Script()
+    for line in map(str.strip, text.splitlines()):
+        if line and not line.startswith("#"):
+            try:
+                _add(script, line)
+            except (ValueError, IndexError) as error:
+                raise BadScript(f"{line}: {error}") from None
+    return script
+
+
+def _add(script: Script, line: str) -> None:
+    verb, *rest = line.split()
+    if verb == "ports":
+        script.setup = Setup(tuple(rest), script.setup.flags)
+    elif verb == "flags":
+        script.setup = Setup(script.setup.ports, tuple(rest))
+    elif verb == "fresh":
+        script.fresh = True
+    elif verb == "targets":
+        script.targets = tuple(rest)
+    elif verb == "provision":
+        script.steps += map(Command, Interface(rest[0]).provision(*rest[1:2]))
+    else:
+        script.steps.append(_step(verb, rest, line))
+
+
+def _step(verb: str, rest: list[str], line: str) -> Step:
+    if (rest[0] if verb == "wire" else verb) in PROGRAMS:
+        return Command(line)
+    if verb in ("until", "until-mirrored", "status", "verify", "stop"):
+        command, _, text = " ".join(rest).partition("~")
+        if bool(text) == (verb in ("verify", "stop")):
+            raise ValueError("`~ TEXT` goes with until, until-mirrored and status")
+        return Check(verb, command.strip(), text.strip())
+    packet, _, result = (part.split() for part in " ".join(rest).partition("=>"))
+    if verb == "spread":
+        return _spread(packet, result, line)
+    if verb == "send":
+        return Send(Probe.parse(packet), Expectation.parse(result) if result else None)
+    if verb == "eventually":
+        return Send(Probe.parse(packet), Expectation.parse(result), eventually=True)
+    if verb == "traffic":
+        return Traffic(Probe.parse(packet), Expectation.parse(result))
+    raise ValueError(f"no line starts with {verb}")
+
+
+def _spread(packet: list[str], result: list[str], line: str) -> Spread:
+    vary = packet.pop().removeprefix("vary=")
+    if vary not in ("from", "to", "sport", "label"):
+        raise ValueError("end the packet with vary=from, to, sport or label")
+    moves = None
+    if result[-1].startswith("moves="):
+        moves = tuple(result.pop().removeprefix("moves=").split(","))
+    who, *rest = result
+    pairs = [] if rest == ["one-path"] else [word.split(":") for word in rest]
+    shares = tuple((name, float(percent) / 100) for name, percent in pairs)
+    return Spread(Probe.parse(packet), vary, Expectation.parse([who, "any"]), shares, moves, line)

@@ -1,0 +1,92 @@
+"""Cutting a failing script down to the few lines that matter."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from differential.difference import Difference
+from differential.judge import Culprit
+from differential.player import Player
+from differential.script import Script, Send, Step
+
+T = TypeVar("T")
+
+# A real fault uses up every draw at every attempt, so there are fewer while shrinking.
+_DRAWS = 300
+
+
+def minimise(items: list[T], fails: Callable[[list[T]], bool]) -> list[T]:
+    """Delta debugging: drops ever smaller runs of items, until no single one can go."""
+    size = max(len(items) // 2, 1)
+    while True:
+        length = len(items)
+        # From the end, so that a line goes before the lines that it depends on.
+        for end in range(length, 0, -size):
+            candidate = items[: max(end - size, 0)] + items[end:]
+            if fails(candidate):
+                items = candidate
+        if size == 1 and len(items) == length:
+            return items
+        size = max(min(size, len(items)) // 2, 1)
+
+
+def shrink(
+    player: Player, script: Script, fault: Difference, seconds: float
+) -> tuple[Script, Difference | None]:
+    """The shortest script found in the time, and the fault that it gives on new routers.
+
+    Where that is None, the fault depends on timing or on what ran before the script.
+    """
+    deadline = time.monotonic() + seconds
+
+    def fault_of(steps: list[Step], fresh: bool) -> Difference | None:
+        try:
+            player.play(replace(script, steps=steps, fresh=fresh))
+        except Difference as found:
+            return found if found.kind == fault.kind else None
+        return None
+
+    def attempt(fresh: bool) -> list[Step]:
+        def fails(steps: list[Step]) -> bool:
+            return time.monotonic() < deadline and fault_of(steps, fresh) is not None
+
+        steps = script.steps
+        if not fails(steps):
+            return steps
+        if isinstance(fault, Culprit) and fault.send in steps:
+            steps = _without_other_packets(steps, fault.send, fails)
+        return _simplify_packets(minimise(steps, fails), fails)
+
+    draws = player.draws
+    # Resetting routers is much faster than making them, but does not undo everything.
+    for fresh in (False, True):
+        player.draws = _DRAWS
+        try:
+            steps = attempt(fresh)
+        finally:
+            player.draws = draws
+        confirmed = fault_of(steps, fresh=True)
+        if confirmed and (fresh or steps != script.steps):
+            return replace(script, steps=steps, fresh=False), confirmed
+    return script, None
+
+
+def _without_other_packets(
+    steps: list[Step], culprit: Send, fails: Callable[[list[Step]], bool]
+) -> list[Step]:
+    head = steps[: steps.index(culprit)]
+    for candidate in ([s for s in head if not isinstance(s, Send)], head):
+        if fails([*candidate, culprit]):
+            return [*candidate, culprit]
+    return steps
+
+
+def _simplify_packets(steps: list[Step], fails: Callable[[list[Step]], bool]) -> list[Step]:
+    for index, step in enumerate(steps):
+        if isinstance(step, Send):
+            for probe in step.probe.simpler():
+                candidate = [*steps[:index], replace(step, probe=probe), *steps[index + 1 :]]
+                if fails(candidate):
+                    return _simplify_packets(candidate, fails)
+    return steps

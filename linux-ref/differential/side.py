@@ -1,0 +1,204 @@
+"""One of the two routers with its cables: plain Linux, or Linux under fibmirror."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from differential import plan
+from differential.cables import PATIENCE_SECONDS, Cables
+from differential.difference import Difference
+from differential.plan import BOND, BOND_MEMBERS, FAMILIES, LINKS, Interface, far_end
+from differential.script import Setup
+from differential.shell import Result, Shell
+from rig.namespace import Namespace
+from rig.router import Router
+from rig.waiting import until
+
+_TENTATIVE = 0x40
+_DEFAULT_RULES = {4: {0: 255, 32766: 254, 32767: 253}, 6: {0: 255, 32766: 254}}
+
+
+class Side:
+    def __init__(self, target: str | None, setup: Setup, flags: Sequence[str] = ()) -> None:
+        self.ports = setup.ports
+        self.router: Router | None = None
+        self._used: set[str] = set()
+        self._frozen: set[int] = set()
+        with ExitStack() as stack:
+            self.namespace = stack.enter_context(Namespace())
+            self._wire_namespace = stack.enter_context(Namespace())
+            self.shell, self._wire = Shell(self.namespace), Shell(self._wire_namespace)
+            self.cables = Cables(self.namespace, self._wire_namespace)
+            for part in (self.shell, self._wire, self.cables):
+                stack.callback(part.close)
+            # BMv2 takes the cable, and the controller makes the link that stands for it.
+            held = {p: f"c{p[1:]}" if target == "bmv2" else p for p in setup.ports}
+            self._lay_cables(held)
+            if target:
+                router = Router(self.namespace, target, held, [*setup.flags, *flags])
+                self.router = stack.enter_context(router)
+            self._own_links = set(self.links())
+            self._wire_links = set(_links(self._wire))
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def run(self, line: str) -> Result:
+        shell = self._wire if line.startswith("wire ") else self.shell
+        line = line.removeprefix("wire ")
+        words = [word for word in line.split() if not word.startswith("-")]
+        self._used.update(words[:2])
+        result = shell.run(line)
+        if result.ok and shell is self.shell and words[:3] == ["ip", "link", "add"]:
+            self._take_out_chance()
+        return result
+
+    def links(self) -> dict[str, frozenset[str]]:
+        return _links(self.shell)
+
+    def settle(self, like: "Side | None" = None) -> None:
+        """Waits for what the kernel does in the background when a link or an address changes."""
+        wanted = like.links() if like else {}
+        links: dict[str, frozenset[str]] = {}
+
+        def carriers_announced() -> bool:
+            links.update(self.links())
+            return all(map(_announced, links.values())) and all(
+                ("LOWER_UP" in flags) == ("LOWER_UP" in links.get(name, flags))
+                for name, flags in wanted.items()
+            )
+
+        def addresses_usable() -> bool:
+            with self.namespace.entered():
+                rows = map(
+                    str.split, Path("/proc/thread-self/net/if_inet6").read_text().split("\n")
+                )
+            return not any(
+                int(row[4], 16) & _TENTATIVE and "LOWER_UP" in links.get(row[5], ())
+                for row in rows
+                if row
+            )
+
+        for condition in (carriers_announced, addresses_usable):
+            soon(condition, condition.__name__.replace("_", " "))
+            # The kernel shows the new state first, and acts on it under the lock that this takes.
+            self.shell.must("ip link set lo up")
+        self.cables.live = frozenset(n for n in LINKS if "LOWER_UP" in links.get(n, ()))
+
+    def reset(self) -> bool:
+        """Goes back to the router of plan.py, and says whether that was possible."""
+        if "iptables-legacy" in self._used or not self._own_links <= set(self.links()):
+            return False
+        for shell, keep in ((self.shell, self._own_links), (self._wire, self._wire_links)):
+            shell.undo_settings()
+            for name in set(_links(shell)) - keep:
+                shell.run(f"ip link del {name}")
+        self._undo_other_programs()
+        self._reset_links()
+        if "rule" in self._used and not all(map(self._reset_rules, FAMILIES)):
+            return False
+        self._used.clear()
+        return True
+
+    def provision(self) -> None:
+        bonded = BOND in self.ports
+        for link in LINKS:
+            if not (bonded and link in BOND_MEMBERS):
+                self.shell.must(*Interface(link).provision())
+        if bonded:
+            self.shell.must(*Interface(BOND_MEMBERS[0]).provision(BOND))
+
+    def _lay_cables(self, held: dict[str, str]) -> None:
+        self._wire_namespace.sysctl("ipv6/conf/default/disable_ipv6", 1)
+        self.namespace.enable_forwarding()
+        for number, link in enumerate(LINKS, 1):
+            near, far = held.get(link, link), far_end(link)
+            # The kernel announces a lost carrier at once only if the ends' indexes differ.
+            self._wire.must(
+                f"ip link add {far} index {1000 + number} type veth"
+                f" peer name {near} netns {self.namespace.path}",
+                f"ip link set {far} up",
+            )
+            self.shell.must(f"ip link set {near} up")
+            self._wire_namespace.act_as_wire(far)
+            self.namespace.act_as_wire(near)
+        if BOND in self.ports:
+            self.shell.must(f"ip link add {BOND} type bond")
+            self._reset_links()
+
+    def _undo_other_programs(self) -> None:
+        if self._used & {"nft", "iptables", "ip6tables"}:
+            self.shell.must("nft flush ruleset")
+        if "xfrm" in self._used:
+            self.shell.must("ip xfrm policy flush")
+        if "ethtool" in self._used:
+            for link in LINKS:
+                self._wire_namespace.act_as_wire(far_end(link))
+
+    def _reset_links(self) -> None:
+        bond = (BOND,) if BOND in self.ports else ()
+        for link in LINKS:
+            far, interface = far_end(link), Interface(link)
+            self._wire.must(
+                f"ip link set {far} nomaster",
+                f"ip link set {far} mtu 1500 address {interface.mac(plan.NEIGHBOURS[0])} up",
+                f"ip address flush dev {far}",
+            )
+            self.shell.must(
+                f"ip link set {link} nomaster down",
+                f"ip link set {link} mtu 1500 arp on address {interface.mac(plan.ROUTER)}",
+            )
+        for link in ("lo", *bond, *LINKS):
+            self.shell.must(f"ip link set {link} down", f"ip address flush dev {link}")
+        self.shell.must("ip nexthop flush", *(f"ip -{f} route flush table all" for f in FAMILIES))
+        if bond:
+            mac = Interface(BOND_MEMBERS[0]).mac(plan.ROUTER)
+            self.shell.must(
+                f"ip link set {BOND} type bond mode active-backup miimon 50",
+                f"ip link set {BOND} address {mac}",
+                *(f"ip link set {member} master {BOND}" for member in BOND_MEMBERS),
+            )
+        self._take_out_chance()
+        self.shell.must(*(f"ip link set {link} up" for link in ("lo", *bond, *LINKS)))
+
+    def _reset_rules(self, family: int) -> bool:
+        def rules() -> list[tuple[int, int]]:
+            # The kernel adds its l3mdev rule only for a namespace's first VRF, so that one stays.
+            listed = [r for r in self.shell.query("rule", family) if "l3mdev" not in r]
+            return [(rule["priority"], int(rule.get("table", 0))) for rule in listed]
+
+        defaults = list(_DEFAULT_RULES[family].items())
+        for priority, table in rules():
+            if (priority, table) not in defaults:
+                self.shell.must(f"ip -{family} rule del pref {priority}")
+        for priority, table in set(defaults) - set(rules()):
+            self.shell.must(f"ip -{family} rule add pref {priority} lookup {table} protocol kernel")
+        return rules() == defaults
+
+    def _take_out_chance(self) -> None:
+        """A link's neighbour timers are its own, and `default` exists only outside namespaces."""
+        links = {link["ifindex"]: link["ifname"] for link in self.shell.query("link show")}
+        new = tuple(name for index, name in links.items() if index not in self._frozen)
+        self._frozen.update(links)
+        with self.namespace.entered():
+            for name, value in plan.settings(new).items():
+                Path("/proc/sys/net", name).write_text(str(value))
+
+
+def soon(condition: Callable[[], object], what: str) -> None:
+    """Most conditions hold within microseconds, so a few tries come before the slower polling."""
+    try:
+        if not any(condition() for _ in range(10)):
+            until(condition, what, PATIENCE_SECONDS)
+    except TimeoutError as error:
+        raise Difference("stuck", str(error)) from None
+
+
+def _links(shell: Shell) -> dict[str, frozenset[str]]:
+    return {link["ifname"]: frozenset(link["flags"]) for link in shell.query("link show")}
+
+
+def _announced(flags: frozenset[str]) -> bool:
+    """LOWER_UP changes with the carrier, and NO-CARRIER once the rest of the kernel knows."""
+    return "UP" not in flags or ("LOWER_UP" in flags) != ("NO-CARRIER" in flags)

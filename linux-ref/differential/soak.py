@@ -1,0 +1,89 @@
+"""Generated episodes, one after another, until enough changes and packets have gone by."""
+
+import itertools
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from differential import generate
+from differential.difference import Difference
+from differential.pair import Subject, Tally
+from differential.player import Player
+from differential.script import Script
+from differential.shrink import shrink
+
+EPISODE_CHANGES = 250
+# Of the packets that Linux passes on. Every punt has its own excuse; this guards the excuses.
+LEAST_OFFLOADED = 0.4
+# A namespace that never had a rule routes differently, so new routers come round regularly.
+_EPISODES_ON_ONE_PAIR = 10
+
+
+@dataclass(frozen=True)
+class Options:
+    subject: Subject
+    seed: int
+    changes: int
+    features: Collection[str]
+    failures: Path
+    shrink_seconds: float = 600
+    first_episode: int = 0
+
+
+class Failed(Exception):
+    """The soak found a difference. The text has the script that shows it."""
+
+
+def soak(options: Options) -> Tally:
+    started = time.monotonic()
+    packets = options.changes * generate.PACKETS_PER_CHANGE
+    with Player(options.subject) as player:
+        tally = player.tally
+        for number in itertools.count(options.first_episode):
+            if tally.changes >= options.changes and tally.packets >= packets:
+                break
+            script = generate.episode(f"{options.seed}/{number}", EPISODE_CHANGES, options.features)
+            script.fresh = number % _EPISODES_ON_ONE_PAIR == 0
+            try:
+                player.play(script)
+            except Difference as fault:
+                print(f"episode {number} differs, shrinking it: {fault}", flush=True)
+                raise Failed(_explain(player, script, fault, options, number)) from None
+            elapsed = time.monotonic() - started
+            print(f"{elapsed:5.0f} s  {tally.changes} changes, {tally.packets} packets", flush=True)
+    if options.subject.target and tally.offloaded < LEAST_OFFLOADED * tally.passed_on:
+        raise Failed(f"too little was offloaded\n{summary(tally)}")
+    return tally
+
+
+def summary(tally: Tally) -> str:
+    def share(part: int, whole: int) -> str:
+        return f"{part} ({part / max(whole, 1):.1%})"
+
+    lines = [
+        f"changes that the kernel took: {tally.changes}",
+        f"clean verifies: {tally.verified}",
+        f"packets: {tally.packets}",
+        f"  dropped by the data plane: {share(tally.dropped, tally.packets)}",
+        f"  by another of Linux's hops: {share(tally.other_hop, tally.packets)}",
+        f"  punted, output not compared: {share(tally.not_compared, tally.packets)}",
+        f"  passed on: {share(tally.passed_on, tally.packets)}",
+        f"    offloaded: {share(tally.offloaded, tally.passed_on)}",
+    ]
+    punts = tally.punted_because.most_common()
+    lines += [f"    punted, {why}: {share(count, tally.passed_on)}" for why, count in punts]
+    return "\n".join(lines)
+
+
+def _explain(
+    player: Player, script: Script, fault: Difference, options: Options, number: int
+) -> str:
+    short, confirmed = shrink(player, script, fault, options.shrink_seconds)
+    target = options.subject.target or "linux"
+    path = options.failures / f"{target}-{options.seed}-{number}.txt"
+    options.failures.mkdir(parents=True, exist_ok=True)
+    comments = "".join(f"# {line}\n" for line in str(confirmed or fault).splitlines())
+    path.write_text(comments + str(short))
+    shown = comments + (str(short) if confirmed else "# It did not recur on new routers.\n")
+    return f"{shown}\nReplay it with: python -m differential replay --target {target} {path}"

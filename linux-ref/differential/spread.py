@@ -1,0 +1,70 @@
+"""Multipath proportions, and which flows stay together or stay put."""
+
+import ipaddress
+import math
+from collections import Counter
+from dataclasses import replace
+
+from differential.difference import Difference
+from differential.judge import judge
+from differential.pair import Pair
+from differential.probe import Probe
+from differential.script import Send, Spread
+
+FLOWS, FLOWS_ON_ONE_PATH = 600, 48
+# fibmirror may round weights by a point. Beyond that, chance gets 4.5 standard deviations.
+_ROUNDING, _DEVIATIONS = 0.01, 4.5
+
+# The way out of each flow, on plain Linux and under fibmirror.
+Paths = tuple[list[str], list[str]]
+_NAMES = ("Linux", "the router under fibmirror")
+
+
+def spread(pair: Pair, step: Spread, before: Paths | None) -> Paths:
+    flows = [_flow(step, n) for n in range(FLOWS if step.shares else FLOWS_ON_ONE_PATH)]
+    paths = _paths(pair, step, flows)
+    for name, taken in zip(_NAMES, paths, strict=True):
+        if problem := wrong_shares(taken, dict(step.shares)):
+            raise Difference("shares", f"{step}\n  on {name}, {problem}")
+    if step.probe.fragment:
+        rest = _paths(pair, step, [replace(flow, fragment="later") for flow in flows])
+        # Linux itself parts them under hash policy 1 in some versions, so it is not asked.
+        if rest[1] != paths[1]:
+            raise Difference("shares", f"{step}\n  the fragments of a datagram took two paths")
+    if step.moves is not None:
+        if before is None:
+            raise Difference("shares", f"{step}\n  no earlier spread to compare with")
+        for name, old, new in zip(_NAMES, before, paths, strict=True):
+            moves = {f"{a}>{b}" for a, b in zip(old, new, strict=True) if a != b}
+            if moves - set(step.moves):
+                raise Difference("shares", f"{step}\n  on {name}, flows moved {sorted(moves)}")
+    return paths
+
+
+def wrong_shares(taken: list[str], shares: dict[str, float]) -> str | None:
+    """With no shares given, all flows must take one path."""
+    counts = Counter(taken)
+    if not shares:
+        return None if len(counts) == 1 else f"the flows went {dict(counts)}"
+    for path in {*counts, *shares}:
+        share = shares.get(path, 0)
+        slack = _ROUNDING + _DEVIATIONS * math.sqrt(share * (1 - share) / len(taken))
+        if not share or not counts[path] or abs(counts[path] / len(taken) - share) > slack:
+            return f"the flows went {dict(counts)}"
+    return None
+
+
+def _paths(pair: Pair, step: Spread, flows: list[Probe]) -> Paths:
+    both = judge(pair, [Send(flow, step.who) for flow in flows])
+    return [linux.words() for linux, _ in both], [other.words() for _, other in both]
+
+
+def _flow(step: Spread, number: int) -> Probe:
+    probe = step.probe
+    if step.vary == "from":
+        return replace(probe, source=str(ipaddress.ip_address(probe.sender) + number))
+    if step.vary == "to":
+        return replace(probe, to=str(ipaddress.ip_address(probe.to) + number))
+    if step.vary == "sport":
+        return replace(probe, sport=probe.sport + number)
+    return replace(probe, label=probe.label + number)

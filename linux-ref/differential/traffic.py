@@ -1,0 +1,53 @@
+"""Packets that keep coming while the router changes.
+
+Linux and the data plane change at different moments, so these are not compared one to one. Each
+must be one of the outcomes that the script allows.
+"""
+
+import threading
+from dataclasses import replace
+
+from differential.difference import Difference
+from differential.pair import Pair
+from differential.probe import Probe
+from differential.script import Traffic
+
+_MOST_PACKETS = 4000
+# Slow enough for BMv2 on a busy machine, whose queues would otherwise lose packets.
+_GAP_SECONDS = {"xdp": 0.002, "bmv2": 0.01, None: 0.002}
+
+
+class Stream:
+    def __init__(self, pair: Pair, step: Traffic) -> None:
+        self._pair, self._step = pair, step
+        self._sent: dict[int, Probe] = {}
+        self._stopping = threading.Event()
+        pair.synchronise()
+        self._thread = threading.Thread(target=self._send)
+        self._thread.start()
+
+    def abandon(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def finish(self) -> None:
+        pair, expected = self._pair, self._step.expected
+        pair.synchronise()
+        self.abandon()
+        pair.mirrored.cables.flush()
+        pair.forget_counters()
+        outcomes = pair.mirrored.cables.collect(self._sent).values()
+        if strays := {outcome.words() for outcome in outcomes} - set(expected.outputs):
+            raise Difference("traffic", f"{self._step}\n  some packets gave {sorted(strays)}")
+        who = expected.handler(pair.target) if pair.target else "either"
+        if who != "either" and not any(outcome.who == who for outcome in outcomes):
+            raise Difference("traffic", f"{self._step}\n  the {who} handled none")
+
+    def _send(self) -> None:
+        probe = self._step.probe
+        for number in range(_MOST_PACKETS):
+            serial = next(self._pair.serials)
+            self._sent[serial] = replace(probe, sport=probe.sport + number)
+            self._pair.mirrored.cables.inject(serial, self._sent[serial])
+            if self._stopping.wait(_GAP_SECONDS[self._pair.target]):
+                return

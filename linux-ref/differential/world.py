@@ -1,0 +1,62 @@
+"""What one generated episode draws from: its prefixes, interfaces, tables and ports."""
+
+import random
+from collections.abc import Collection
+from ipaddress import ip_network
+
+from differential import prefixes
+from differential.plan import FAMILIES, LINKS, NEIGHBOURS, PORTS, Interface
+from differential.prefixes import Network
+
+VLANS = ("e1.100", "e2.100", "e2.200")
+VRFS = {"red": 10, "blue": 1000}
+TOS = (0x04, 0x10, 0x1C)
+TRANSPORT_PORTS = (53, 80, 1024, 5000, 5001, 65534)
+# The links whose MTU never shrinks. A veth refuses to receive more, and a switch port does not.
+ROOMY = ("e3", "e4")
+
+
+class World:
+    def __init__(self, rng: random.Random, features: Collection[str]) -> None:
+        self.rng = rng
+        self.multipath = "hash-seed" in features
+        self.vlans = VLANS if "vlan" in features else ()
+        self.vrfs = VRFS if "vrf" in features else {}
+        self.tables = [*self.vrfs.values(), *rng.sample((7, 100, 252, 253, 70000), 2)]
+        self.interfaces = [Interface(name) for name in (*LINKS, *self.vlans)]
+        self._ports = [i for i in self.interfaces if i.link in PORTS]
+        count = rng.choice((4, 12, 40))
+        self.destinations = {family: self._destinations(family, count) for family in FAMILIES}
+        self.sources = {f: prefixes.cluster(rng, prefixes.SOURCES[f], 4) for f in FAMILIES}
+
+    def chance(self, probability: float) -> bool:
+        return self.rng.random() < probability
+
+    def family(self) -> int:
+        return self.rng.choice(FAMILIES)
+
+    def interface(self) -> Interface:
+        return self.rng.choice(self.interfaces if self.chance(0.15) else self._ports)
+
+    def host(self) -> int:
+        """Mostly one that starts with a neighbour entry."""
+        return NEIGHBOURS[-1] + 1 if self.chance(0.05) else self.rng.choice(NEIGHBOURS)
+
+    def destination(self, family: int) -> Network:
+        return self.rng.choice(self.destinations[family])
+
+    def source(self, family: int) -> Network:
+        return self.rng.choice(self.sources[family])
+
+    def _destinations(self, family: int, count: int) -> list[Network]:
+        whole = prefixes.DESTINATIONS[family]
+        host = ip_network(self.interface().address(family, NEIGHBOURS[0]))
+        return [
+            *prefixes.cluster(self.rng, whole, count),
+            whole,
+            whole.supernet(new_prefix=self.rng.randrange(1, whole.prefixlen)),
+            whole.supernet(new_prefix=0),
+            # Routes that cut into a connected prefix, and that lead back to the sources.
+            host.supernet(prefixlen_diff=self.rng.randrange(10)),
+            prefixes.SOURCES[family],
+        ]
