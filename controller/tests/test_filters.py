@@ -1,0 +1,345 @@
+"""What counts as a filter of transit traffic, against the real kernel in a namespace of its own."""
+
+import ctypes
+import json
+import os
+import platform
+import select
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from fibmirror.kernel.values import Family, Link
+from fibmirror.linux.filters import Filters, tcx
+from fibmirror.linux.netlink import Netlink
+from rig.namespace import Namespace
+from rig.waiting import until
+
+V4, V6, BOTH = [Family.IPV4], [Family.IPV6], list(Family)
+A, B = 11, 12
+PAIR = f"link add name a index {A} type veth peer name b index {B}"
+
+
+class Box:
+    """A namespace with the links a and b, and a Filters that has already seen it clean."""
+
+    def __init__(self, namespace, filters):
+        self.namespace, self.filters = namespace, filters
+        self.links = {}
+        self.ip(PAIR)
+        assert self.scan() == {}
+
+    def ip(self, script):
+        self.namespace.ip(script)
+        listed = json.loads(self.namespace.run("ip -j link").stdout)
+        self.links = {link["ifindex"]: Link(link["ifindex"], link["ifname"]) for link in listed}
+
+    def run(self, *commands):
+        for command in commands:
+            if not shutil.which(command.split()[0]):
+                pytest.skip(f"{command.split()[0]} is not installed")
+            self.namespace.run(command)
+
+    def scan(self):
+        with self.namespace.entered():
+            return self.filters.scan(self.links)
+
+    def first_scan(self):
+        with self.namespace.entered(), closing(Filters()) as fresh:
+            return fresh.scan(self.links)
+
+    def announced(self):
+        return bool(select.select(self.filters.filenos(), [], [], 0)[0]) and self.filters.changed()
+
+
+@pytest.fixture
+def box():
+    with Namespace() as namespace, closing(Filters()) as filters:
+        yield Box(namespace, filters)
+
+
+def on(links, families, name):
+    return {(link, family): name for link in links for family in families}
+
+
+def chain(family, hook, body="counter;", flags=""):
+    return f"nft 'table {family} t {{ {flags} chain c {{ type filter hook {hook}; {body} }}; }}'"
+
+
+def nft_case(family, hook, links, families, body="counter;"):
+    found = on(links, families, f"nftables chain {family} t c")
+    return [chain(family, f"{hook} priority 0", body)], found, "nft flush ruleset"
+
+
+def tc_case(qdisc, side, protocol, families):
+    add = f"tc filter add dev a {side} protocol {protocol} u32 match u32 0 0"
+    found = on([A], families, f"a tc {side} filter on a")
+    return [f"tc qdisc add dev a {qdisc}", add], found, f"tc filter del dev a {side}"
+
+
+def ipsec_case(selector, families):
+    found = on([0], families, f"IPsec policy {selector}")
+    return [f"ip xfrm policy add {selector} action block"], found, "ip xfrm policy flush"
+
+
+def ipsec_default_case(direction):
+    found = on([0], BOTH, f"the default IPsec policy {direction} block")
+    command = f"ip xfrm policy setdefault {direction}"
+    return [f"{command} block"], found, f"{command} accept"
+
+
+# The commands that set a filter up, what is then found, and the command that takes it away.
+ANNOUNCED = {
+    "nft prerouting": nft_case("ip", "prerouting", [0], V4),
+    "nft forward": nft_case("inet", "forward", [0], BOTH),
+    "nft postrouting": nft_case("ip6", "postrouting", [0], V6),
+    "nft drop policy": nft_case("inet", "forward", [0], BOTH, "policy drop;"),
+    "nft inet ingress": nft_case("inet", "ingress device a", [A], BOTH),
+    "nft netdev egress": nft_case("netdev", "egress device b", [B], BOTH),
+    "nft two devices": nft_case("netdev", "ingress devices = { a, b }", [A, B], BOTH),
+    "iptables-nft": (
+        ["iptables-nft -A FORWARD -j DROP"],
+        on([0], V4, "nftables chain ip filter FORWARD"),
+        "iptables-nft -D FORWARD 1",
+    ),
+    "ip6tables-nft policy": (
+        ["ip6tables-nft -P FORWARD DROP"],
+        on([0], V6, "nftables chain ip6 filter FORWARD"),
+        "ip6tables-nft -P FORWARD ACCEPT",
+    ),
+    "ipsec fwd": ipsec_case("src 192.0.2.0/24 dst 198.51.100.0/25 dir fwd", V4),
+    "ipsec out": ipsec_case("src 2001:db8:1::/48 dst 2001:db8:2::/64 dir out", V6),
+    "ipsec default fwd": ipsec_default_case("fwd"),
+    "ipsec default out": ipsec_default_case("out"),
+    "tc ingress qdisc": tc_case("ingress", "ingress", "ip", V4),
+    "tc clsact ingress": tc_case("clsact", "ingress", "all", BOTH),
+    "tc clsact egress": tc_case("clsact", "egress", "ipv6", V6),
+    "tc tagged frames": tc_case("clsact", "ingress", "802.1q", BOTH),
+    "tc qdisc deleted": (*tc_case("clsact", "egress", "ip", V4)[:2], "tc qdisc del dev a clsact"),
+    "tc shared block": (
+        [
+            "tc qdisc add dev a ingress_block 7 clsact",
+            "tc qdisc add dev b ingress_block 7 clsact",
+            "tc filter add block 7 protocol ip u32 match u32 0 0",
+        ],
+        on([A], V4, "a tc ingress filter on a") | on([B], V4, "a tc ingress filter on b"),
+        "tc filter del block 7",
+    ),
+}
+
+HARMLESS = {
+    "nft input": [chain("inet", "input priority 0", "policy drop; counter;")],
+    "nft output": [chain("ip", "output priority 0", "policy drop; counter;")],
+    "nft empty chain": [chain("inet", "forward priority 0", "")],
+    "nft empty device chain": [chain("netdev", "ingress device a priority 0", "")],
+    "nft dormant table": [chain("inet", "forward priority 0", "drop;", "flags dormant;")],
+    "nft chain with no hook": ["nft 'table inet t { chain c { drop; }; }'"],
+    "nft bridge": [chain("bridge", "forward priority 0")],
+    "nft rules in a neighbouring chain": [
+        chain("inet", "forward priority 0", ""),
+        "nft 'table inet t { chain d { type filter hook input priority 0; drop; }; }'",
+        "nft 'table ip t { chain c { drop; }; }'",
+    ],
+    "legacy input": ["iptables-legacy -A INPUT -j DROP", "ip6tables-legacy -P INPUT DROP"],
+    "legacy empty tables": ["iptables-legacy -t nat -S", "ip6tables-legacy -t mangle -S"],
+    "legacy unused chain": ["iptables-legacy -N spare", "iptables-legacy -A spare -j DROP"],
+    "ipsec in": ["ip xfrm policy add dst 192.0.2.0/24 dir in action block"],
+    "ipsec default in": ["ip xfrm policy setdefault in block"],
+    "ipsec for an xfrm link": ["ip xfrm policy add dst 192.0.2.0/24 dir out if_id 7"],
+    "tc empty qdisc": ["tc qdisc add dev a clsact"],
+    "tc arp": tc_case("clsact", "ingress", "arp", [])[0],
+}
+
+
+@pytest.mark.parametrize(("commands", "found", "undo"), ANNOUNCED.values(), ids=ANNOUNCED)
+def test_filter_is_announced_found_and_forgotten(box, commands, found, undo):
+    for command in commands:
+        box.scan()
+        box.run(command)
+    assert box.announced()
+    assert box.scan() == found
+    assert not box.filters.changed()
+    assert box.scan() == box.first_scan() == found
+    box.run(undo)
+    assert box.announced()
+    assert box.scan() == {}
+
+
+@pytest.mark.parametrize("commands", HARMLESS.values(), ids=HARMLESS)
+def test_what_transit_packets_never_meet_is_not_a_filter(box, commands):
+    box.run(*commands)
+    assert box.scan() == box.first_scan() == {}
+
+
+@pytest.mark.parametrize(("tool", "families"), [("iptables", V4), ("ip6tables", V6)])
+@pytest.mark.parametrize(
+    ("table", "name"), [("raw", "PREROUTING"), ("filter", "FORWARD"), ("mangle", "POSTROUTING")]
+)
+def test_legacy_rules_and_policies_are_polled(box, tool, families, table, name):
+    found = on([0], families, f"{tool}-legacy chain {table} {name}")
+    box.run(f"{tool}-legacy -t {table} -A OUTPUT -j ACCEPT")
+    for change, expected in [
+        (f"-A {name} -j ACCEPT", found),
+        (f"-F {name}", {}),
+        (f"-P {name} DROP", found),
+        (f"-P {name} ACCEPT", {}),
+    ]:
+        box.run(f"{tool}-legacy -t {table} {change}")
+        assert box.scan() == expected, change
+
+
+def test_scanning_creates_no_legacy_table(box):
+    with box.namespace.entered():
+        listings = list(Path("/proc/thread-self/net").glob("ip*_tables_names"))
+        assert not any(listing.read_text() for listing in listings)
+
+
+def test_table_is_found_when_it_wakes(box):
+    box.run(*HARMLESS["nft dormant table"])
+    assert box.scan() == {}
+    box.run("nft add table inet t")
+    assert box.scan() == on([0], BOTH, "nftables chain inet t c")
+
+
+def test_owned_table_is_forgotten_when_its_process_ends(box):
+    table = "table inet t { flags owner; chain c { type filter hook forward priority 0; drop; }; }"
+    with box.namespace.entered():
+        owner = subprocess.Popen(["nft", "-i"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    with owner:
+        owner.stdin.write(table.encode() + b"\n")
+        owner.stdin.flush()
+        until(box.scan, "the table")
+    until(lambda: not box.scan(), "the table to go")
+
+
+def test_device_chain_is_where_the_kernel_says_after_a_rename(box):
+    box.run(chain("netdev", "ingress device a priority 0"))
+    assert set(box.scan()) == {(A, family) for family in Family}
+    box.ip("link set dev a name c\nlink set dev b name a")
+    hooked = B if '"a"' in box.namespace.run("nft list ruleset").stdout else A
+    assert set(box.scan()) == {(hooked, family) for family in Family}
+
+
+def test_new_link_does_not_inherit_the_filters_of_its_index(box):
+    commands, found, _ = ANNOUNCED["tc clsact ingress"]
+    box.run(*commands)
+    assert box.scan() == found
+    box.ip(f"link del dev a\n{PAIR}")
+    assert box.scan() == {}
+
+
+def test_expired_ipsec_policy_is_forgotten(box):
+    box.run("ip xfrm policy add dst 192.0.2.0/24 dir fwd limit time-hard 2")
+    assert box.scan()
+    until(lambda: not box.scan(), "the policy to expire")
+
+
+def test_ipsec_policy_of_one_socket_is_not_a_filter(box):
+    ip_xfrm_policy, out = 17, 1
+    bypass = struct.pack("=40xH118xB7x", socket.AF_INET, out)
+    with box.namespace.entered(), socket.socket(type=socket.SOCK_DGRAM) as daemon:
+        daemon.setsockopt(socket.IPPROTO_IP, ip_xfrm_policy, bypass)
+        assert "socket out" in box.namespace.run("ip xfrm policy").stdout
+        assert box.first_scan() == {}
+
+
+def test_filter_is_found_although_its_event_was_lost(box):
+    noise = (
+        "filter add dev b ingress protocol arp prio 1 u32 match u32 0 0\nfilter del dev b ingress\n"
+    )
+    box.run("tc qdisc add dev b clsact", "tc qdisc add dev a clsact")
+    box.scan()
+    for fileno in box.filters.filenos():
+        with socket.socket(fileno=os.dup(fileno)) as events:
+            events.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+    box.namespace.run("tc -batch -", stdin=noise * 10)
+    commands, found, _ = ANNOUNCED["tc clsact egress"]
+    box.run(commands[1])
+    assert box.scan() == found
+
+
+def test_firewall_never_seems_open_while_it_is_replaced(box, monkeypatch):
+    box.run(chain("inet", "forward priority 0"))
+    dump, get_rule = Netlink.dump, 0xA07
+    other = "table inet u { chain c { type filter hook forward priority 0; drop; }; }"
+    replacements = [f"nft 'flush ruleset; {other}'"]
+
+    def replace_before_the_rules_are_read(channel, kind, body):
+        if kind == get_rule and replacements:
+            box.run(replacements.pop())
+        return dump(channel, kind, body)
+
+    monkeypatch.setattr(Netlink, "dump", replace_before_the_rules_are_read)
+    assert box.scan() == on([0], BOTH, "nftables chain inet u c")
+
+
+def test_nothing_is_dumped_again_until_something_relevant_changes(box, monkeypatch):
+    for name in ("nft two devices", "ipsec fwd", "tc clsact egress"):
+        box.run(*ANNOUNCED[name][0])
+    box.run("nft 'add set netdev t banned { type ipv4_addr; }'")
+    found = box.scan()
+    monkeypatch.setattr(Netlink, "dump", lambda *_: pytest.fail("dumped again"))
+    box.run("nft 'add element netdev t banned { 192.0.2.1 }'")
+    box.ip("link set dev a mtu 1400")
+    assert not box.filters.changed()
+    assert box.scan() == found
+
+
+def test_what_cannot_be_read_counts_as_a_filter_everywhere(box):
+    script = "from fibmirror.linux.filters import Filters; print(Filters().scan({}))"
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", sys.executable, "-c", script]
+    unread = "any nftables rules (which cannot be read: Operation not permitted)"
+    assert box.namespace.run(powerless).stdout.strip() == str(on([0], BOTH, unread))
+
+
+def test_reading_recovers_after_a_failure(box, monkeypatch):
+    def fail(*_):
+        raise TimeoutError("timed out")
+
+    box.run(*HARMLESS["tc empty qdisc"])
+    with monkeypatch.context() as patch:
+        patch.setattr(Netlink, "dump", fail)
+        assert box.scan() == on([0], BOTH, "any tc filters (which cannot be read: timed out)")
+    assert box.scan() == {}
+
+
+def attach_tcx(box, index, hook):
+    """Attaches a program that passes everything, until the returned file is closed."""
+    load, create_link, classifier = 5, 28, 3
+
+    def bpf(command, attributes):
+        number = tcx._BPF_SYSCALLS[platform.machine()]
+        fd = ctypes.CDLL(None).syscall(number, command, attributes, len(attributes))
+        if fd < 0:
+            pytest.skip("this kernel has no tcx")
+        return os.fdopen(fd, "rb", buffering=0)
+
+    code = ctypes.create_string_buffer(struct.pack("=B7xB7x", 0xB7, 0x95))  # r0 = 0; exit
+    licence = ctypes.create_string_buffer(b"Apache-2.0")
+    pointers = ctypes.addressof(code), ctypes.addressof(licence)
+    with (
+        box.namespace.entered(),
+        bpf(load, struct.pack("IIQQ", classifier, 2, *pointers)) as loaded,
+    ):
+        return bpf(create_link, struct.pack("4I", loaded.fileno(), index, hook, 0))
+
+
+@pytest.mark.parametrize(("side", "hook"), [("ingress", 46), ("egress", 47)])
+def test_tcx_programs_are_polled(box, side, hook):
+    with attach_tcx(box, B, hook):
+        assert box.scan() == on([B], BOTH, f"a tcx {side} program on b")
+    until(lambda: not box.scan(), "the program to go")
+
+
+def test_every_link_gets_its_turn_at_the_tcx_poll(box, monkeypatch):
+    monkeypatch.setattr(tcx, "LINKS_IN_A_SCAN", 1)
+    with attach_tcx(box, A, 46), attach_tcx(box, B, 47):
+        scans = [box.scan() for _ in box.links]
+        assert scans[0] != scans[-1] == box.first_scan()
+        assert {index for index, _ in scans[-1]} == {A, B}
