@@ -1,0 +1,130 @@
+"""The benchmarks' BPF objects, and the two libbpf calls that the product has no use for."""
+
+import mmap
+import os
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from ctypes.util import find_library
+from pathlib import Path
+from typing import Any
+
+import cffi
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.table import Family
+from bench.workload import Destination
+from fibmirror.errors import FibmirrorError
+from fibmirror.targets.xdp import libbpf
+
+# As in bench.h.
+DESTINATIONS_MAX = 1 << 20
+DESTINATION = np.dtype([("address", "S16"), ("hop", "u4")])
+Destinations = NDArray[np.void]
+
+_WORD = 8
+_COUNT_AND_NEXT = struct.Struct("=II")
+
+_ffi: Any = cffi.FFI()
+_ffi.cdef("""
+    struct run { size_t size; const void *data_in; void *data_out; uint32_t size_in, size_out;
+                 const void *context_in; void *context_out; uint32_t context_sizes[2], result;
+                 int repeat; };
+    struct map_info { uint32_t type, id, key_size, value_size, entries, flags; char name[16]; };
+    int bpf_prog_test_run_opts(int fd, struct run *);
+    int bpf_map_get_fd_by_id(uint32_t id);
+    int bpf_obj_get_info_by_fd(int fd, void *info, uint32_t *length);
+""")
+_lib = _ffi.dlopen(find_library("bpf"))
+
+
+class Globals:
+    """An object's one global: the named 64-bit fields, and then a `struct destinations`."""
+
+    def __init__(self, memory: mmap.mmap, fields: Sequence[str]) -> None:
+        self._memory = memory
+        self._fields = fields
+        self._header = _WORD * len(fields)
+        self._list = self._header + _COUNT_AND_NEXT.size
+
+    def __getitem__(self, field: str) -> int:
+        return self._words()[self._fields.index(field)]
+
+    def __setitem__(self, field: str, value: int) -> None:
+        self._words()[self._fields.index(field)] = value
+
+    def _words(self) -> memoryview:
+        # A typed view moves whole words, so a running program never sees half of a value.
+        return memoryview(self._memory)[: self._header].cast("Q")
+
+    def reset(self, destinations: Destinations) -> None:
+        self._memory[: self._header] = bytes(self._header)
+        _COUNT_AND_NEXT.pack_into(self._memory, self._header, len(destinations), 0)
+        self._memory[self._list : self._list + destinations.nbytes] = destinations.tobytes()
+
+    def hops(self) -> NDArray[np.uint32]:
+        count, _ = _COUNT_AND_NEXT.unpack_from(self._memory, self._header)
+        return np.frombuffer(self._memory, DESTINATION, count, self._list)["hop"].copy()
+
+
+@contextmanager
+def loaded(
+    name: str, fields: Sequence[str], shared_maps: Mapping[str, int] | None = None
+) -> Iterator[tuple[libbpf.Object, Globals]]:
+    path = Path(__file__).with_name(f"{name}.bpf.o")
+    if not path.exists():
+        raise FibmirrorError(f"{path.name} has not been built; run `make setup`")
+    with closing(libbpf.Object(path)) as programs:
+        for map_name, fd in (shared_maps or {}).items():
+            programs.reuse(map_name, fd)
+        programs.load()
+        header = _WORD * len(fields) + _COUNT_AND_NEXT.size
+        size = header + DESTINATIONS_MAX * DESTINATION.itemsize
+        with programs.map_memory(f"{name}.bss", size) as memory:
+            yield programs, Globals(memory, fields)
+
+
+def packed(family: Family, destinations: Sequence[Destination]) -> Destinations:
+    return np.array([(family.pack(address), hop) for address, hop in destinations], DESTINATION)
+
+
+def repeat(program_fd: int, times: int) -> None:
+    """Runs an XDP program on an empty frame, as if on the calling thread's loopback."""
+    frame = _ffi.new("char[64]")
+    options = {"size": _ffi.sizeof("struct run"), "data_in": frame, "size_in": len(frame)}
+    run = _ffi.new("struct run *", {**options, "repeat": times})
+    _checked(_lib.bpf_prog_test_run_opts(program_fd, run))
+
+
+@contextmanager
+def map_of(pid: int, name: str) -> Iterator[int]:
+    """A descriptor for a map that another process has open."""
+    for description in Path(f"/proc/{pid}/fdinfo").iterdir():
+        try:
+            found = re.search(r"^map_id:\s*(\d+)", description.read_text(), re.MULTILINE)
+        except FileNotFoundError:
+            continue
+        if found:
+            fd = _checked(_lib.bpf_map_get_fd_by_id(int(found[1])))
+            try:
+                if _map_name(fd) == name:
+                    yield fd
+                    return
+            finally:
+                os.close(fd)
+    raise RuntimeError(f"process {pid} has no BPF map named {name}")
+
+
+def _map_name(fd: int) -> str:
+    info = _ffi.new("struct map_info *")
+    length = _ffi.new("uint32_t *", _ffi.sizeof("struct map_info"))
+    _checked(_lib.bpf_obj_get_info_by_fd(fd, info, length))
+    return str(_ffi.string(info.name).decode())
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(_ffi.errno, os.strerror(_ffi.errno))
+    return result

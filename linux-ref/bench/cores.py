@@ -1,0 +1,20 @@
+"""Keeping the work under test on one core, and everything else of ours off it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_ALL = os.sched_getaffinity(0)
+# The last, since the first takes most interrupts.
+MEASURED = {max(_ALL)}
+OTHERS = _ALL - MEASURED or _ALL
+
+
+@contextmanager
+def pinned(cores: set[int]) -> Iterator[None]:
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)

@@ -1,0 +1,57 @@
+"""Small UDP frames from the testbed's sender. They are built directly, as scapy is slow at it."""
+
+import socket
+import struct
+
+from bench.table import Family
+from bench.testbed import ROUTER_MAC, SENDER_MAC, SOURCES
+from rig.namespace import Namespace
+
+TTL = 64
+SHORTEST_FRAME = 60
+DISCARD_PORT = 9
+_ETH_P_ALL = 3
+
+
+def udp(
+    family: Family,
+    destination: int,
+    payload: bytes,
+    *,
+    to_mac: str = ROUTER_MAC,
+    from_mac: str = SENDER_MAC,
+    ttl: int = TTL,
+) -> bytes:
+    """A frame with no UDP checksum, which routers do not read. A short payload is filled out."""
+    addresses = family.pack(family.parse(SOURCES[family])) + family.pack(destination)
+    if family is Family.IPV4:
+        payload = payload.ljust(SHORTEST_FRAME - 42, b"\0")
+    datagram = struct.pack("!4H", DISCARD_PORT, DISCARD_PORT, 8 + len(payload), 0) + payload
+    if family is Family.IPV4:
+        start = struct.pack("!BxH4xBB", 0x45, 20 + len(datagram), ttl, socket.IPPROTO_UDP)
+        header = b"\x08\x00" + start + _checksum(start + addresses)
+    else:
+        header = b"\x86\xdd" + struct.pack("!B3xHBB", 0x60, len(datagram), socket.IPPROTO_UDP, ttl)
+    return bytes.fromhex((to_mac + from_mac).replace(":", "")) + header + addresses + datagram
+
+
+def sender(namespace: Namespace, link: str) -> socket.socket:
+    """Sends whole frames. Unlike a tap it hears nothing, so the kernel clones nothing for it."""
+    return _raw(namespace, link, 0)
+
+
+def tap(namespace: Namespace, link: str) -> socket.socket:
+    """Receives every frame on a link."""
+    return _raw(namespace, link, _ETH_P_ALL)
+
+
+def _raw(namespace: Namespace, link: str, protocol: int) -> socket.socket:
+    with namespace.entered():
+        raw = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+        raw.bind((link, protocol))
+    return raw
+
+
+def _checksum(header: bytes) -> bytes:
+    # RFC 1071: the one's complement sum of the words is the whole number modulo 0xffff.
+    return (-int.from_bytes(header, "big") % 0xFFFF).to_bytes(2, "big")

@@ -1,0 +1,60 @@
+"""The command-line handling that the benchmarks and the full-table check share."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from bench import generated, table
+from bench.testbed import WrongAnswer
+from bench.workload import Workload
+from fibmirror.errors import FibmirrorError
+
+
+def positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def parser(program: str, description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(prog=f"python -m {program}", description=description)
+    source = made.add_mutually_exclusive_group()
+    source.add_argument("--table", type=Path, metavar="FILE", help="one prefix a line; may be gzip")
+    source.add_argument(
+        "--routes",
+        type=positive,
+        default=generated.FULL_SIZE,
+        metavar="N",
+        help="the size of the generated table that stands in for a file (%(default)s)",
+    )
+    made.add_argument("--seed", type=int, default=0, help="of every random choice (%(default)s)")
+    made.add_argument("--trie-mib", type=positive, metavar="N", help="passed to `fibmirror run`")
+    return made
+
+
+def workload(arguments: argparse.Namespace) -> Workload:
+    if arguments.table:
+        return Workload(table.read(arguments.table), arguments.seed)
+    return Workload(generated.table(arguments.routes, arguments.seed), arguments.seed)
+
+
+def controller_flags(arguments: argparse.Namespace) -> list[str]:
+    return [f"--trie-mib={arguments.trie_mib}"] if arguments.trie_mib else []
+
+
+def run(job: Callable[[argparse.Namespace], None], arguments: argparse.Namespace) -> int:
+    """Runs a command's job, and turns what can go wrong into a line and an exit status."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        if os.geteuid():
+            raise FibmirrorError("the testbed is made of network namespaces; run as root")
+        job(arguments)
+    except (FibmirrorError, WrongAnswer, RuntimeError, TimeoutError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

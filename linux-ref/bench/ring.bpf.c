@@ -1,0 +1,217 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// The forwarding rig: a reflector that checks each packet and sends it round again, and the two
+// XDP forwarders that the product is compared with. Everything runs on one core, so the counters
+// need no atomics.
+#include "bench.h"
+
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <linux/udp.h>
+
+#define TTL 64
+
+// The UDP payload. All zeros in a packet that is joining the ring.
+struct note {
+    __u32 buffer; // where the packet lay in memory a lap ago
+    __u8 hop;     // the gateway that it must be sent to
+    __u8 joined;
+    __u16 unused;
+} __attribute__((packed));
+
+struct ipv4_frame {
+    struct ethhdr eth;
+    struct iphdr ip;
+    struct udphdr udp;
+    struct note note;
+} __attribute__((packed, aligned(2)));
+
+struct ipv6_frame {
+    struct ethhdr eth;
+    struct ipv6hdr ip;
+    struct udphdr udp;
+    struct note note;
+} __attribute__((packed, aligned(2)));
+
+// ring.py has the same layout.
+struct {
+    __u64 entry; // the link to the contender
+    __u64 exit;  // the router's way out, for the forwarder that looks nothing up
+    __u64 laps;  // packets that have come back from the router
+    __u64 first; // the laps between which time is taken; the ring empties after `last`
+    __u64 last;
+    __u64 started;
+    __u64 ended;
+    __u64 retired;
+    __u64 wrong;
+    __u64 copied;
+    struct destinations destinations;
+} ring;
+
+static __always_inline void *frame_of(struct xdp_md *ctx, __u32 size) {
+    void *data = (void *)(long)ctx->data;
+
+    return data + size <= (void *)(long)ctx->data_end ? data : NULL;
+}
+
+static __always_inline struct ipv4_frame *as_ipv4(struct xdp_md *ctx) {
+    struct ipv4_frame *frame = frame_of(ctx, sizeof(*frame));
+
+    return frame && frame->eth.h_proto == bpf_htons(ETH_P_IP) ? frame : NULL;
+}
+
+static __always_inline struct ipv6_frame *as_ipv6(struct xdp_md *ctx) {
+    struct ipv6_frame *frame = frame_of(ctx, sizeof(*frame));
+
+    return frame && frame->eth.h_proto == bpf_htons(ETH_P_IPV6) ? frame : NULL;
+}
+
+// Both MACs, as three words.
+union macs {
+    struct {
+        __u8 to[ETH_ALEN];
+        __u8 from[ETH_ALEN];
+    };
+    __u32 words[3];
+};
+
+static __always_inline void set_macs(void *frame, union macs macs) {
+    *(union macs *)frame = macs;
+}
+
+static __always_inline int has_macs(void *frame, union macs macs) {
+    __u32 *words = frame;
+
+    return words[0] == macs.words[0] && words[1] == macs.words[1] && words[2] == macs.words[2];
+}
+
+static __always_inline union macs toward_gateway(__u8 hop) {
+    return (union macs){.to = GATEWAY_MAC(hop), .from = ROUTER_MAC};
+}
+
+// RFC 1071. It is 0xffff for a header whose checksum is right.
+static __always_inline __u16 header_sum(struct ipv4_frame *frame) {
+    __u32 *words = (void *)frame + ETH_HLEN;
+    __u64 sum = (__u64)words[0] + words[1] + words[2] + words[3] + words[4];
+
+    sum = (sum & 0xffff) + (sum >> 16);
+    sum = (sum & 0xffff) + (sum >> 16);
+    return sum + (sum >> 16);
+}
+
+// Books a packet's arrival. Returns its next destination, or NULL once the run is over.
+static __always_inline struct destination *turn(void *frame, struct note *note, int header_ok) {
+    __u32 buffer = (long)frame;
+    struct destination *destination;
+
+    if (note->joined) {
+        __u64 lap = ++ring.laps;
+
+        if (!header_ok || !has_macs(frame, toward_gateway(note->hop)))
+            ring.wrong++;
+        // A copy on the way out of the kernel's stack would be a cost that XDP is spared.
+        if (note->buffer != buffer)
+            ring.copied++;
+        if (lap == ring.first)
+            ring.started = bpf_ktime_get_ns();
+        if (lap == ring.last)
+            ring.ended = bpf_ktime_get_ns();
+        if (lap >= ring.last) {
+            ring.retired++;
+            return NULL;
+        }
+    }
+    destination = next_destination(&ring.destinations);
+    *note = (struct note){.buffer = buffer, .hop = destination->hop, .joined = 1};
+    set_macs(frame, (union macs){.to = ROUTER_MAC, .from = SENDER_MAC});
+    return destination;
+}
+
+SEC("xdp")
+int reflect(struct xdp_md *ctx) {
+    struct ipv4_frame *ipv4 = as_ipv4(ctx);
+    struct ipv6_frame *ipv6 = as_ipv6(ctx);
+    struct destination *next;
+
+    if (ipv4) {
+        next = turn(ipv4, &ipv4->note, ipv4->ip.ttl == TTL - 1 && header_sum(ipv4) == 0xffff);
+        if (!next)
+            return XDP_DROP;
+        ipv4->ip.daddr = next->address[0];
+        ipv4->ip.ttl = TTL;
+        ipv4->ip.check = 0;
+        ipv4->ip.check = ~header_sum(ipv4);
+        return bpf_redirect(ring.entry, 0);
+    }
+    // The router's own ND and MLD, which are multicast, share the link.
+    if (ipv6 && !(ipv6->eth.h_dest[0] & 1)) {
+        next = turn(ipv6, &ipv6->note, ipv6->ip.hop_limit == TTL - 1);
+        if (!next)
+            return XDP_DROP;
+        __builtin_memcpy(&ipv6->ip.daddr, next->address, sizeof(next->address));
+        ipv6->ip.hop_limit = TTL;
+        return bpf_redirect(ring.entry, 0);
+    }
+    return XDP_DROP;
+}
+
+// RFC 1624, for a change of one in the TTL.
+static __always_inline void decrement_ttl(struct ipv4_frame *frame) {
+    __u32 check = frame->ip.check + bpf_htons(0x0100);
+
+    frame->ip.check = check + (check >= 0xffff);
+    frame->ip.ttl--;
+}
+
+// The least that a forwarder on bpf_fib_lookup can do: no VLANs, screening or counters.
+SEC("xdp")
+int forward_by_fib(struct xdp_md *ctx) {
+    struct bpf_fib_lookup query = {.ifindex = ctx->ingress_ifindex};
+    struct ipv4_frame *ipv4 = as_ipv4(ctx);
+    struct ipv6_frame *ipv6 = as_ipv6(ctx);
+    struct ethhdr *eth;
+
+    if (ipv4 && ipv4->ip.ttl > 1) {
+        query.family = AF_INET;
+        query.tot_len = bpf_ntohs(ipv4->ip.tot_len);
+        query.ipv4_src = ipv4->ip.saddr;
+        query.ipv4_dst = ipv4->ip.daddr;
+        if (bpf_fib_lookup(ctx, &query, sizeof(query), FIB_FLAGS))
+            return XDP_PASS;
+        decrement_ttl(ipv4);
+        eth = (void *)ipv4;
+    } else if (ipv6 && ipv6->ip.hop_limit > 1) {
+        query.family = AF_INET6;
+        query.tot_len = sizeof(ipv6->ip) + bpf_ntohs(ipv6->ip.payload_len);
+        __builtin_memcpy(query.ipv6_src, &ipv6->ip.saddr, sizeof(query.ipv6_src));
+        __builtin_memcpy(query.ipv6_dst, &ipv6->ip.daddr, sizeof(query.ipv6_dst));
+        if (bpf_fib_lookup(ctx, &query, sizeof(query), FIB_FLAGS))
+            return XDP_PASS;
+        ipv6->ip.hop_limit--;
+        eth = (void *)ipv6;
+    } else {
+        return XDP_PASS;
+    }
+    __builtin_memcpy(eth->h_dest, query.dmac, ETH_ALEN);
+    __builtin_memcpy(eth->h_source, query.smac, ETH_ALEN);
+    return bpf_redirect(query.ifindex, 0);
+}
+
+// The rig's limit: it reads the right hop from the packet, and so passes the same checks.
+SEC("xdp")
+int forward_blindly(struct xdp_md *ctx) {
+    struct ipv4_frame *ipv4 = as_ipv4(ctx);
+    struct ipv6_frame *ipv6 = as_ipv6(ctx);
+
+    if (ipv4) {
+        decrement_ttl(ipv4);
+        set_macs(ipv4, toward_gateway(ipv4->note.hop));
+    } else if (ipv6) {
+        ipv6->ip.hop_limit--;
+        set_macs(ipv6, toward_gateway(ipv6->note.hop));
+    } else {
+        return XDP_PASS;
+    }
+    return bpf_redirect(ring.exit, 0);
+}
+
+char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -1,0 +1,138 @@
+"""A router with 16 gateways in each family, cabled to a namespace that plays the rest of the world.
+
+    wire:   gen0 ---- in0   router   out0 ---- sink0   :wire
+                                     out1 ---- sink1       (with two exits)
+
+Neither namespace has a link to the machine's own, so real prefixes lead nowhere else.
+"""
+
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from bench.table import Family, Prefix
+from bench.workload import HOPS
+from rig.namespace import Namespace, cable
+from rig.router import Router
+
+# Every port has this address. The BPF programs know it too, and how gateways' addresses are made.
+ROUTER_MAC = "02:00:00:00:00:01"
+SENDER_MAC = "02:00:00:00:00:02"
+SOURCES = {Family.IPV4: "198.18.0.2", Family.IPV6: "2001:2::2"}
+# The gateways beyond HOPS carry no routes, and are there to move nexthops to.
+GATEWAYS = HOPS + 8
+PATIENCE = 1800
+
+
+class WrongAnswer(Exception):
+    """A lookup or a packet came out wrong, so whatever was measured means nothing."""
+
+
+@dataclass(frozen=True)
+class Gateway:
+    address: str
+    mac: str
+    port: str
+    sink: str
+
+
+class Testbed:
+    """The router starts as plain Linux. With BMv2 it has no ports until a controller makes them."""
+
+    __test__ = False
+
+    def __init__(self, target: str = "xdp", exits: int = 1) -> None:
+        self.target = target
+        self.exits = exits
+        self._undo = ExitStack()
+        self.wire = self._undo.enter_context(Namespace())
+        self.router = self._undo.enter_context(Namespace())
+        self._ports: dict[str, str] = {}
+
+    def __enter__(self) -> "Testbed":
+        with self._undo:
+            self.wire.sysctl("ipv6/conf/default/disable_ipv6", 1)
+            self.router.enable_forwarding()
+            # Forwarded packets have no socket, so anyone tuning a router turns this search off.
+            self.router.sysctl("ipv4/ip_early_demux", 0)
+            self._add_port("in0", "gen0")
+            for number in range(self.exits):
+                self._add_port(f"out{number}", f"sink{number}")
+            self._undo = self._undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def _add_port(self, port: str, far_end: str) -> None:
+        self._ports[port] = port if self.target == "xdp" else f"{port}-cable"
+        cable(self.router, self._ports[port], self.wire, far_end)
+
+    def start_controller(self, flags: Iterable[str] = ()) -> Router:
+        """Returns once the kernel is mirrored."""
+        return self._undo.enter_context(Router(self.router, self.target, self._ports, list(flags)))
+
+    def gateway(self, family: Family, number: int) -> Gateway:
+        way_out = number % self.exits
+        return Gateway(
+            address=_address(family, 1 + way_out, 10 + number),
+            mac=f"02:00:00:00:01:{number:02x}",
+            port=f"out{way_out}",
+            sink=f"sink{way_out}",
+        )
+
+    def via(self, family: Family, number: int) -> str:
+        gateway = self.gateway(family, number)
+        return f"via {gateway.address} dev {gateway.port}"
+
+    def add_nexthops(self) -> None:
+        """Addresses the ports, and makes a resolved nexthop object for each gateway."""
+        lines = []
+        for subnet, port in enumerate(self._ports):
+            lines += [
+                f"link set {port} address {ROUTER_MAC}",
+                f"address add {_address(Family.IPV4, subnet, 1)}/24 dev {port}",
+                f"address add {_address(Family.IPV6, subnet, 1)}/64 dev {port}",
+            ]
+        for family in Family:
+            for number in range(GATEWAYS):
+                gateway = self.gateway(family, number)
+                lines += [
+                    f"neigh replace {gateway.address} lladdr {gateway.mac} dev {gateway.port}",
+                    f"nexthop add id {nexthop_id(family, number)} {self.via(family, number)}",
+                ]
+        self.router.ip("\n".join(lines))
+
+    def load(self, batch: str) -> None:
+        # From a file, so that `ip` never waits for us to fill a pipe.
+        with tempfile.NamedTemporaryFile("w") as script:
+            script.write(batch)
+            script.flush()
+            self.router.run(["ip", "-batch", script.name], timeout=PATIENCE)
+
+
+def require_offloaded(router: Router, size: int) -> None:
+    routes = router.status()["routes"]
+    if routes["offloaded"] < size:
+        raise WrongAnswer(
+            f"only {routes['offloaded']:,} of {size:,} routes are offloaded; "
+            f"punted: {routes['punted_by_reason']}"
+        )
+
+
+def nexthop_id(family: Family, number: int) -> int:
+    return (400 if family is Family.IPV4 else 600) + number
+
+
+def batch_of(routes: Mapping[Family, Mapping[Prefix, int]]) -> str:
+    """The `ip -batch` script that adds the routes."""
+    return "".join(
+        f"route add {family.show(network)}/{length} nhid {nexthop_id(family, hop)}\n"
+        for family, hops in routes.items()
+        for (network, length), hop in hops.items()
+    )
+
+
+def _address(family: Family, subnet: int, host: int) -> str:
+    return f"198.18.{subnet}.{host}" if family is Family.IPV4 else f"2001:2:0:{subnet}::{host}"
