@@ -12,7 +12,7 @@ import typer
 from fibmirror import display
 from fibmirror.api.client import Client
 from fibmirror.errors import FibmirrorError
-from fibmirror.options import DEFAULT_GRPC, DEFAULT_TRIE_MIB, Options
+from fibmirror.options import DEFAULT_EVENT_BUFFER_KIB, DEFAULT_GRPC, DEFAULT_TRIE_MIB, Options
 
 app = typer.Typer(
     help="Mirror Linux's routes into a P4 switch or an XDP router.",
@@ -64,6 +64,9 @@ def run(
     xdp_object: Annotated[
         Path | None, typer.Option(help="Your own build of the XDP program.")
     ] = None,
+    event_buffer_kib: Annotated[
+        int, typer.Option(min=4, max=1 << 19, help="Room for netlink events that wait to be read.")
+    ] = DEFAULT_EVENT_BUFFER_KIB,
     bypass_netfilter: Annotated[
         bool,
         typer.Option(
@@ -83,6 +86,7 @@ def run(
         xdp_mode=xdp_mode,
         xdp_object=xdp_object,
         trie_mib=trie_mib,
+        event_buffer_kib=event_buffer_kib,
         bypass_netfilter=bypass_netfilter,
         no_offload=tuple(no_offload or ()),
     )

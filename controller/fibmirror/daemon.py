@@ -96,7 +96,7 @@ async def _serve(options: Options, listener: socket.socket) -> None:
     gc.set_threshold(50_000, 20, 1000)
     device, ports = _parts(options)
     with ExitStack() as stack:
-        watcher = stack.enter_context(closing(Watcher()))
+        watcher = stack.enter_context(closing(Watcher(options.event_buffer_kib << 10)))
         stack.enter_context(closing(ports)).open()
         config = Config(
             max_group_weight=device.max_group_weight,

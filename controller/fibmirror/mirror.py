@@ -167,11 +167,14 @@ class Mirror:
         pool = self.fib.graph.ids.exhausted()
         no_ids = f"all {pool.size - 1} {pool.name.lower()} ids are in use" if pool else ""
         await self.sync.apply(changes, behind=self.fib.behind, no_ids=no_ids)
+        if drained and not self.fib.behind:
+            self._settle(exact)
         if tick:
             self.device.tidy()
             await self._keepalive.run()
-        if not (drained and not self.fib.behind):
-            return
+
+    def _settle(self, exact: bool) -> None:
+        """Follows a round that left nothing to do."""
         if not self._filled:
             self._filled = True
             self.ports.tend(self.state, filled=True)
@@ -192,9 +195,8 @@ class Mirror:
         asked = bool(self._asked)
         self._polled_for = [done for done in self._polled_for + self._asked if not done.done()]
         self._asked.clear()
-        thorough = asked or time.monotonic() >= self._next_thorough
-        if thorough:
-            self._next_thorough = time.monotonic() + _THOROUGH_SECONDS
+        began = time.monotonic()
+        thorough = asked or began >= self._next_thorough
         if tick or thorough:
             self.watcher.poll(thorough=thorough)
         drained = self.watcher.drain()
@@ -204,6 +206,9 @@ class Mirror:
             drained = self.watcher.drain()
         if self._filters.changed() or tick or thorough or links_changed:
             self.state.filters.become(self._filters.scan(self.state.links))
+        if thorough:
+            # With thousands of links it takes long, so it is done less often.
+            self._next_thorough = began + max(_THOROUGH_SECONDS, 20 * (time.monotonic() - began))
         return drained
 
     def _log_warnings(self) -> None:

@@ -11,6 +11,7 @@ TARGETS = "xdp", "bmv2"
 XDP_MODES = "auto", "native", "generic"
 DEFAULT_GRPC = "127.0.0.1:9559"
 DEFAULT_TRIE_MIB = 48
+DEFAULT_EVENT_BUFFER_KIB = 256 << 10
 CPU_PORT = 255
 _TRIE_MIB = range(4, 2049)
 _SWITCH_PORTS = range(511)
@@ -34,6 +35,7 @@ class Options:
     xdp_mode: str = "auto"
     xdp_object: Path | None = None
     trie_mib: int = DEFAULT_TRIE_MIB
+    event_buffer_kib: int = DEFAULT_EVENT_BUFFER_KIB
     bypass_netfilter: bool = False
     no_offload: tuple[str, ...] = ()
 

@@ -22,7 +22,9 @@ def start(namespace: Namespace, links: Sequence[str], log: IO[bytes]) -> subproc
     """Starts a switch with no program, whose ports 1, 2, ... are on `links`."""
     ports = " ".join(f"-i {number}@{link}" for number, link in enumerate(links, 1))
     options = f"--grpc-server-addr {ADDRESS} --cpu-port 255"
-    switch = namespace.start(f"{PROGRAM} --no-p4 -L warn {ports} -- {options}", log)
+    # BMv2 reads its links' state from /sys, which shows the namespace that it was mounted in.
+    script = f"mount -t sysfs sysfs /sys; exec {PROGRAM} --no-p4 -L warn {ports} -- {options}"
+    switch = namespace.start(["unshare", "--mount", "sh", "-c", script], log)
 
     def listening() -> bool:
         if switch.poll() is not None:

@@ -3,6 +3,7 @@
 import socket
 import struct
 
+from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.values import Address, Family, Link, LinkSettings
 from fibmirror.linux import netlink
 from fibmirror.linux.netlink import Netlink, attributes, number
@@ -45,6 +46,15 @@ def get(channel: Netlink, link: int | str) -> bytes | None:
         ]
     except OSError:
         return None
+
+
+def existing(channel: Netlink, name: str, namespace: str = "") -> bytes:
+    if body := get(channel, name):
+        return body
+    names = [decode_link(each).name for each in dump(channel)]
+    others = ", ".join([each for each in names if each != "lo"][:12]) or "only lo"
+    where = f"namespace {namespace}" if namespace else "this namespace"
+    raise FibmirrorError(f"port {name} does not exist in {where} (it has {others})")
 
 
 def change(channel: Netlink, index: int, *packed: bytes, on: int = 0, off: int = 0) -> None:

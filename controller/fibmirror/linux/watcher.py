@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 # Links, neighbours, IPv4 and IPv6 addresses, routes, rules and netconf, and nexthops.
 _GROUPS = 1, 3, 5, 7, 8, 9, 11, 19, 24, 25, 32
-DEFAULT_BUFFER = 256 << 20
 _EVENTS_AT_ONCE = 20_000
 _MAX_JOURNAL = 256 << 20
 
@@ -35,7 +34,7 @@ class Snapshot:
 
 
 class Watcher:
-    def __init__(self, buffer: int = DEFAULT_BUFFER) -> None:
+    def __init__(self, buffer: int) -> None:
         self.state = KernelState()
         self.channel = Netlink()
         self.resyncs = 0

@@ -4,7 +4,6 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fibmirror.errors import FibmirrorError
 from fibmirror.linux import links, netlink
 from fibmirror.linux.netlink import Netlink
 from fibmirror.targets.xdp import libbpf
@@ -40,19 +39,11 @@ def set_program(channel: Netlink, index: int, fd: int, mode: str) -> None:
     links.change(channel, index, netlink.nest(links.IFLA_XDP, *program))
 
 
-def existing(channel: Netlink, name: str) -> bytes:
-    if body := links.get(channel, name):
-        return body
-    names = [links.decode_link(each).name for each in links.dump(channel)]
-    others = ", ".join([each for each in names if each != "lo"][:12]) or "only lo"
-    raise FibmirrorError(f"port {name} does not exist in this namespace (it has {others})")
-
-
 def detach_all(names: Sequence[str]) -> list[str]:
     """Removes our program from the named links, or from all. Anyone else's stays."""
     done = []
     with Netlink() as channel:
-        for body in [existing(channel, name) for name in names] or links.dump(channel):
+        for body in [links.existing(channel, name) for name in names] or links.dump(channel):
             link, current = links.decode_link(body), attached(body)
             if current and current.is_ours:
                 set_program(channel, link.index, -1, current.mode)

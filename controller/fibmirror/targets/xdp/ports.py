@@ -34,7 +34,7 @@ class XdpPorts:
 
     def open(self) -> None:
         for name in self._names:
-            body = attach.existing(self._channel, name)
+            body = links.existing(self._channel, name)
             link, current = links.decode_link(body), attach.attached(body)
             if link.kind == "vlan":
                 raise FibmirrorError(f"{name} is a VLAN; give the link under it as the --port")

@@ -1,0 +1,1 @@
+"""P4 switches, driven over P4Runtime."""

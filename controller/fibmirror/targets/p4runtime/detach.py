@@ -1,0 +1,30 @@
+"""Taking a P4 data plane away: its entries, and the netdevs of its ports."""
+
+from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.linux import links
+from fibmirror.linux.netlink import Netlink
+from fibmirror.options import Options
+from fibmirror.targets.p4runtime import netdevs
+from fibmirror.targets.p4runtime.device import P4Device
+
+
+async def detach(options: Options) -> list[str]:
+    with Netlink() as channel:
+        bodies = links.dump(channel)
+        ours = {links.decode_link(body).name for body in bodies if netdevs.is_far_end(body)}
+        ports = [x for x in map(links.decode_link, bodies) if netdevs.far_end(x.name) in ours]
+        if named := {port.name for port in options.switch_ports()}:
+            if strangers := named - {port.name for port in ports}:
+                raise FibmirrorError(f"{min(strangers)} is not a port that fibmirror made here")
+            ports = [port for port in ports if port.name in named]
+
+        device = P4Device(options.grpc, {})
+        try:
+            await device.connect(lambda cause: None)
+        except TargetError as error:
+            raise FibmirrorError(f"nothing was changed, because {error}") from None
+        finally:
+            await device.close()
+        for port in ports:
+            channel.request(links.DEL_LINK, links.IFINFO.pack(0, 0, port.index, 0, 0))
+    return ["emptied the switch's tables", *(f"removed {port.name}" for port in ports)]

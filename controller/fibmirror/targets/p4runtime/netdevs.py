@@ -1,0 +1,73 @@
+"""The netdevs that stand for a switch's ports.
+
+Each is one end of a veth pair, and the punt process works the far end. A TAP would lose its carrier
+when the controller exits, and Linux would then delete the port's nexthop objects and their routes.
+"""
+
+import os
+import zlib
+
+from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.values import Link
+from fibmirror.linux import ethtool, links, netlink, sysctls
+from fibmirror.linux.ethtool import Offload
+from fibmirror.linux.netlink import Netlink
+
+_MARK = "fibmirror punt path"
+_VETH_PEER = 1
+_LARGEST_MTU = 65535
+# Frames must be finished before they reach the switch.
+_OFFLOADS = Offload.TSO, Offload.GSO, Offload.TX_CHECKSUM, Offload.SCATTER_GATHER, Offload.TX_VLAN
+
+
+def far_end(name: str) -> str:
+    fits = len(name.encode()) <= 11
+    return f"{name}-cpu" if fits else f"{zlib.crc32(name.encode()):08x}-cpu"
+
+
+def is_far_end(body: bytes) -> bool:
+    return netlink.text(links.link_attributes(body).get(links.IFLA_IFALIAS, b"")) == _MARK
+
+
+def ensure(channel: Netlink, name: str) -> None:
+    """Creates a port's pair, unless an earlier controller did. The far end is left as it is."""
+    near, far = links.get(channel, name), links.get(channel, far_end(name))
+    if (near or far) and not (near and far and is_far_end(far)):
+        taken = name if near else far_end(name)
+        raise FibmirrorError(
+            f"link {taken} exists and is not fibmirror's; give the port another name, "
+            f"as in --port swp1=1@{name}"
+        )
+    if near is None:
+        _create(channel, name)
+    for offload in _OFFLOADS:
+        ethtool.turn_off(name, offload)
+
+
+def _create(channel: Netlink, name: str) -> None:
+    header = links.IFINFO.pack(0, 0, 0, 0, 0)
+    peer = header + netlink.pack(links.IFLA_IFNAME, far_end(name))
+    peer += netlink.pack(links.IFLA_MTU, _LARGEST_MTU)
+    info = (
+        netlink.pack(links.INFO_KIND, "veth"),
+        netlink.nest(links.INFO_DATA, netlink.pack(_VETH_PEER, peer)),
+    )
+    # A MAC that is given is one that udev will not replace.
+    request = header + netlink.pack(links.IFLA_ADDRESS, b"\x02" + os.urandom(5))
+    request += netlink.pack(links.IFLA_IFNAME, name) + netlink.nest(links.IFLA_LINKINFO, *info)
+    channel.request(links.NEW_LINK, request, netlink.F_CREATE | netlink.F_EXCL)
+
+    near, far = (links.decode_link(links.get(channel, x) or b"") for x in (name, far_end(name)))
+    links.change(channel, far.index, netlink.pack(links.IFLA_IFALIAS, _MARK))
+    silence(channel, far)
+    links.change(channel, near.index, on=links.IFF_UP)
+
+
+def silence(channel: Netlink, link: Link) -> None:
+    """Keeps the kernel's own stack from speaking or answering on a link that is only a wire."""
+    links.change(channel, link.index, on=links.IFF_NOARP)
+    sysctls.write(f"ipv6/conf/{link.name}/disable_ipv6", 1)
+    # With no address, strict rp_filter refuses every IPv4 packet.
+    sysctls.write(f"ipv4/conf/{link.name}/rp_filter", 1)
+    # A write to all/disable_ipv6 would switch IPv6 on again, but then without an address.
+    sysctls.write(f"ipv6/conf/{link.name}/addr_gen_mode", 1)

@@ -1,0 +1,106 @@
+"""A switch's ports in the kernel: their netdevs, and the carrier of the links behind them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.values import Link, Port
+from fibmirror.linux import ethtool, links, netns
+from fibmirror.linux.netlink import Events, Netlink
+from fibmirror.options import SwitchPort
+from fibmirror.targets.p4runtime import netdevs
+
+_LINK_EVENTS = (1,)
+
+
+class SwitchPorts:
+    def __init__(self, ports: Sequence[SwitchPort]) -> None:
+        self._ports = ports
+        self.far_ends = {port.number: netdevs.far_end(port.name) for port in ports}
+        self._channel = Netlink()
+        self._sides: dict[str, tuple[Netlink, Events]] = {}  # by namespace, with "" for our own
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._warnings: list[str] = []
+
+    def open(self) -> None:
+        attached = [port for port in self._ports if port.link]
+        for name in {port.namespace for port in attached}:
+            if name and not (netns.NAMED / name).exists():
+                raise FibmirrorError(f"namespace {name} does not exist; see `ip netns`")
+            with _inside(name):
+                self._sides[name] = Netlink(), Events(_LINK_EVENTS)
+        for port in attached:
+            links.existing(self._sides[port.namespace][0], port.link, port.namespace)
+        for port in self._ports:
+            netdevs.ensure(self._channel, port.name)
+        for port in attached:
+            self._prepare_wire(port)
+        self._follow_carriers()
+
+    def _prepare_wire(self, port: SwitchPort) -> None:
+        # BMv2 would be handed merged segments that are larger than any MTU.
+        with _inside(port.namespace):
+            ethtool.turn_off(port.link, ethtool.Offload.GRO)
+        # In our namespace the kernel would answer ARP for the port's addresses with the wire's MAC.
+        if not port.namespace and (link := _find(self._channel, port.link)):
+            netdevs.silence(self._channel, link)
+
+    def start(self, wake: Callable[[], None]) -> None:
+        def heard(events: Events) -> None:
+            events.read(1000)
+            wake()
+
+        self._loop = asyncio.get_running_loop()
+        for _, events in self._sides.values():
+            self._loop.add_reader(events.fileno(), heard, events)
+
+    def close(self) -> None:
+        for channel, events in self._sides.values():
+            if self._loop:
+                self._loop.remove_reader(events.fileno())
+            channel.close()
+            events.close()
+        self._channel.close()
+
+    def _follow_carriers(self) -> None:
+        """A veth has carrier while its far end is up."""
+        for port in self._ports:
+            wire = _find(self._sides[port.namespace][0], port.link) if port.link else None
+            live = not port.link or (wire is not None and wire.up and wire.carrier)
+            far = _find(self._channel, self.far_ends[port.number])
+            if far and far.up != live:
+                on, off = (links.IFF_UP, 0) if live else (0, links.IFF_UP)
+                with suppress(OSError):
+                    links.change(self._channel, far.index, on=on, off=off)
+                # Asking makes the kernel act on the carrier now, and not within a second.
+                links.get(self._channel, port.name)
+
+    def tend(self, state: KernelState, filled: bool) -> None:
+        self._follow_carriers()
+        found = {port: state.link_named(port.name) for port in self._ports}
+        state.ports.become({link.index: Port(port.number) for port, link in found.items() if link})
+        self._warnings = [
+            f"port {port.name} is gone; restart `fibmirror run` to make it again"
+            for port, link in found.items()
+            if link is None
+        ]
+
+    def describe(self, state: KernelState) -> list[dict[str, object]]:
+        return [
+            {"name": port.name, "up": state.is_live(port.name), "number": port.number}
+            for port in self._ports
+        ]
+
+    def warnings(self) -> list[str]:
+        return self._warnings
+
+
+def _inside(namespace: str) -> AbstractContextManager[None]:
+    return netns.entered(netns.NAMED / namespace) if namespace else nullcontext()
+
+
+def _find(channel: Netlink, name: str) -> Link | None:
+    body = links.get(channel, name)
+    return links.decode_link(body) if body else None

@@ -1,0 +1,70 @@
+// From a hop to the port, tag and MACs with which the packet leaves.
+
+control Adjacencies(in Headers hdr, inout Metadata meta) {
+    // Tells the controller which neighbours to keep fresh.
+    DECLARE_DIRECT_COUNTER(adjacency_use)
+
+    action use_adjacency(AdjacencyId adjacency) {
+        meta.adjacency = adjacency;
+    }
+
+    action unresolved() {
+        meta.reason = Reason.UNRESOLVED;
+    }
+
+    table ipv4_neighbours {
+        key = {
+            meta.egress_interface: exact @name("interface");
+            hdr.ipv4.destination: exact @name("address");
+        }
+        actions = { use_adjacency; @defaultonly unresolved; }
+        const default_action = unresolved();
+        size = NEIGHBOURS_SIZE;
+    }
+
+    table ipv6_neighbours {
+        key = {
+            meta.egress_interface: exact @name("interface");
+            hdr.ipv6.destination: exact @name("address");
+        }
+        actions = { use_adjacency; @defaultonly unresolved; }
+        const default_action = unresolved();
+        size = NEIGHBOURS_SIZE;
+    }
+
+    action forward(Port port, InterfaceId interface, VlanId vlan, Mac source_mac,
+                   Mac destination_mac) {
+        adjacency_use.count();
+        meta.egress_port = port;
+        meta.egress_interface = interface;
+        meta.egress_vlan = vlan;
+        meta.source_mac = source_mac;
+        meta.destination_mac = destination_mac;
+    }
+
+    action stop(Reason reason) {
+        adjacency_use.count();
+        meta.reason = reason;
+    }
+
+    table adjacencies {
+        key = { meta.adjacency: exact @name("adjacency"); }
+        actions = { forward; stop; }
+        const default_action = stop(Reason.SYNCING);
+        counters = adjacency_use;
+        size = ADJACENCIES_SIZE;
+    }
+
+    apply {
+        if (meta.connected) {
+            if (hdr.ipv4.isValid()) {
+                ipv4_neighbours.apply();
+            } else {
+                ipv6_neighbours.apply();
+            }
+        }
+        if (meta.reason == Reason.FORWARDED) {
+            adjacencies.apply();
+        }
+    }
+}

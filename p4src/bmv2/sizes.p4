@@ -1,0 +1,16 @@
+// BMv2 sets memory aside for every entry that a table may hold.
+
+#define INTERFACES_SIZE 16384
+#define SCREEN_SIZE 16384
+#define RULES_SIZE 8192
+#define MAIN_IPV4_SIZE 1500000
+#define MAIN_IPV6_SIZE 500000
+#define OTHER_IPV4_SIZE 262144
+#define OTHER_IPV6_SIZE 262144
+#define SOURCES_SIZE 32768
+#define NEXTHOPS_SIZE 65535
+#define MEMBERS_SIZE 262144
+#define MAX_GROUP_SIZE 256
+#define BUCKETS_SIZE 65536
+#define NEIGHBOURS_SIZE 32768
+#define ADJACENCIES_SIZE 65535

@@ -1,0 +1,41 @@
+// Which routed interface a frame is for, and how that interface searches for a route.
+
+control Interfaces(in Headers hdr, inout Metadata meta) {
+    action routed(TableId main_table, TableId other_table, bit<5> order, Reason fallback,
+                  InterfaceId interface, TableId vrf, RuleSetId rule_set, bit<1> hash_ports,
+                  bit<32> hash_seed) {
+        meta.main_table = main_table;
+        meta.other_table = other_table;
+        meta.order = order;
+        meta.fallback = fallback;
+        meta.interface = interface;
+        meta.vrf = vrf;
+        meta.rule_set = rule_set;
+        meta.hash_ports = hash_ports;
+        meta.hash_seed = hash_seed;
+    }
+
+    action stop(Reason reason) {
+        meta.refusal = reason;
+    }
+
+    table interfaces {
+        key = {
+            meta.ingress_port: exact @name("port");
+            meta.vlan: exact @name("vlan");
+            meta.ether_type: exact @name("ether_type");
+            hdr.ethernet.destination: exact @name("mac");
+        }
+        actions = { routed; stop; }
+        const default_action = stop(Reason.NOT_ROUTED);
+        size = INTERFACES_SIZE;
+    }
+
+    apply {
+        if (meta.ether_type == 0) {
+            stop(Reason.NOT_IP);
+        } else {
+            interfaces.apply();
+        }
+    }
+}

@@ -1,0 +1,16 @@
+// Small tables, which show that the stages fit the chip.
+
+#define INTERFACES_SIZE 1024
+#define SCREEN_SIZE 512
+#define RULES_SIZE 256
+#define MAIN_IPV4_SIZE 2048
+#define MAIN_IPV6_SIZE 1024
+#define OTHER_IPV4_SIZE 1024
+#define OTHER_IPV6_SIZE 512
+#define SOURCES_SIZE 512
+#define NEXTHOPS_SIZE 1024
+#define MEMBERS_SIZE 4096
+#define MAX_GROUP_SIZE 120
+#define BUCKETS_SIZE 1024
+#define NEIGHBOURS_SIZE 2048
+#define ADJACENCIES_SIZE 4096
