@@ -1,21 +1,18 @@
 """A plan brought to life in Mininet, with a controller in every router.
 
-Nothing is made or changed in the machine's own namespace: every node has a namespace, and Mininet
-makes each veth pair from inside one node straight into the other.
+Nothing is made or changed in the machine's own namespace: every node has a namespace, and each
+veth pair is made in the patch panel's, with its other end straight in a node.
 """
 
 import os
 from contextlib import ExitStack
 
-from mininet.net import Mininet
 from mininet.node import Switch
 
+from labs.patch_panel import PatchedMininet
 from labs.plan import Plan
 from rig.namespace import Namespace
 from rig.router import FIBMIRROR, Router
-
-# Mininet's one-time set-up raises a dozen sysctls of the whole machine, and never restores them.
-Mininet.inited = True
 
 
 class Network:
@@ -24,7 +21,6 @@ class Network:
         self.target = target
         self.nodes: dict[str, Namespace] = {}
         self.routers: dict[str, Router] = {}
-        self.mininet = Mininet(controller=None, build=False)
         self._ports: dict[str, dict[str, str]] = {name: {} for name in plan.routers}
         self._undo = ExitStack()
 
@@ -33,6 +29,7 @@ class Network:
         os.environ["PATH"] = f"{FIBMIRROR.parent}{os.pathsep}{os.environ['PATH']}"
         os.environ.pop("FIBMIRROR_API", None)
         with self._undo:
+            self.mininet = PatchedMininet(self._undo.enter_context(Namespace()))
             self._add_nodes()
             for near, far in self.plan.cables:
                 self._add_cable(near, far)
@@ -50,9 +47,7 @@ class Network:
             router.wait()
 
     def pull_cable(self, near: str, far: str) -> None:
-        """Takes the link down at `far`, so that all that `near` learns is a loss of carrier."""
-        for _, far_end in self.mininet[near].connectionsTo(self.mininet[far]):
-            self.nodes[far].ip(f"link set {far_end.name} down")
+        self.mininet.configLinkStatus(near, far, "down")
 
     def _add_nodes(self) -> None:
         for name in (*self.plan.hosts, *self.plan.routers):
@@ -66,12 +61,9 @@ class Network:
 
     def _add_cable(self, near: str, far: str) -> None:
         links = {name: self._next_link(name) for name in (near, far)}
-        self.mininet.addLink(near, far, intfName1=links[near], intfName2=links[far])
+        self.mininet.add_cable(links)
         for name, link in links.items():
             self.nodes[name].act_as_wire(link)
-            if name in self.plan.routers and self.target == "bmv2":
-                # BMv2 reads its ports by pcap, after GRO has merged segments beyond the MTU.
-                self.nodes[name].run(f"ethtool -K {link} gro off")
 
     def _next_link(self, name: str) -> str:
         number = self.mininet[name].newPort()

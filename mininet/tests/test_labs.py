@@ -19,7 +19,7 @@ LABS = [sys.executable, "-m", "labs"]
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not installed")
 TARGETS = ["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)]
 # Those of the settings raised by Mininet's own set-up that a container can read too.
-MACHINE_SETTINGS = ["fs/file-max", "kernel/pty/max", "net/ipv4/tcp_rmem", "net/ipv4/tcp_wmem"]
+MACHINE_SETTINGS = ["kernel/pty/max", "net/ipv4/tcp_rmem", "net/ipv4/tcp_wmem"]
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +41,8 @@ def without_bmv2(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(programs))
 
 
-def labs(*words, stdin=""):
-    return subprocess.run([*LABS, *words], input=stdin, capture_output=True, text=True)
+def labs(*words):
+    return subprocess.run([*LABS, *words], input="", capture_output=True, text=True)
 
 
 def machine_state():
@@ -63,8 +63,11 @@ def lab_processes():
 
 
 class Prompt:
-    def __init__(self, process):
+    """Types a line into a program, and returns what it prints before it prompts again."""
+
+    def __init__(self, process, prompt):
         self.process = process
+        self._prompt = prompt
         self._read()
 
     def __call__(self, command):
@@ -73,26 +76,30 @@ class Prompt:
 
     def _read(self):
         output = b""
-        while not output.endswith(b"mininet> "):
+        while not output.endswith(self._prompt):
             more = self.process.stdout.read(65536)
-            assert more, f"the lab ended:\n{output.decode()}"
+            assert more, f"it ended:\n{output.decode()}"
             output += more
-        return output.decode().removesuffix("mininet> ")
+        return output.removesuffix(self._prompt).decode()
 
 
 @contextmanager
-def opened(target):
+def session(*words, prompt):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([*LABS, "open", f"--target={target}"], bufsize=0, **pipes) as process:
+    with subprocess.Popen([*LABS, *words], bufsize=0, **pipes) as process:
         try:
-            yield Prompt(process)
+            yield Prompt(process, prompt)
         finally:
             process.terminate()
 
 
-def assert_demo_holds(target, *words):
+def opened(target):
+    return session("open", f"--target={target}", prompt=b"mininet> ")
+
+
+def assert_demo_holds(target):
     before = machine_state()
-    done = labs("demo", *words)
+    done = labs("demo")
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"All 7 steps held on {target}" in done.stdout
     assert machine_state() == before
@@ -149,9 +156,9 @@ def test_prompt_reaches_each_routers_kernel_and_controller(target):
         # Through the prompt's own `link`, the long way is cut and then mended.
         prompt("link r2 r3 down")
         assert " 0 received" in prompt("h1 ping -c 1 -W 1 h2")
+        assert " 1 received" in prompt("h1 ping -c 1 -W 20 10.0.12.2")
+        assert "there is no cable between h1 and h2" in prompt("link h1 h2 down")
         prompt("link r2 r3 up")
-        prompt("r2 ip route replace 10.0.2.0/24 via 10.0.23.3")
-        prompt("r3 ip route replace 10.0.1.0/24 via 10.0.23.2")
         until(lambda: " 1 received" in prompt("h1 ping -c 1 -W 1 h2"), "h2 to answer again")
 
         assert json.loads(prompt("r2 fibmirror status --json"))["packets"]["forwarded"] > 0
@@ -167,3 +174,23 @@ def test_killed_lab_leaves_nothing_behind():
         prompt.process.kill()
     until(lambda: not lab_processes(), "the lab's processes to end")
     assert "no lab is open" in labs("shell").stderr
+
+
+@NEEDS_BMV2
+def test_shell_reads_what_the_controller_wrote_while_punts_keep_flowing():
+    with opened("bmv2") as prompt:
+        assert "no switch 'r9' (it has r1, r2, r3)" in labs("shell", "--router=r9").stderr
+        with session("shell", "--router=r2", prompt=b"P4Runtime sh >>> ") as shell:
+            read = 'print(*table_entry["main.ipv4_routes"].read())'
+            route = r'value: "\\xc6\\x33\\x64\\x00" prefix_len: 25'
+            assert route not in " ".join(shell(read).split())
+
+            prompt("r2 ip route add 198.51.100.0/25 via 10.0.23.3")
+            assert prompt("r2 fibmirror wait; echo status $?").split()[-2:] == ["status", "0"]
+            assert route in " ".join(shell(read).split())
+
+            assert "PERMISSION_DENIED" in shell('next(table_entry["nexthops"].read()).delete()')
+            # r2's own stack answers these, by packet-in and packet-out.
+            assert " 3 received" in prompt("h1 ping -c 3 -i 0.01 -w 20 10.0.12.2")
+        assert " 3 received" in prompt("h1 ping -c 3 -i 0.01 -w 20 10.0.12.2")
+        assert prompt("r2 fibmirror verify; echo status $?").split()[-2:] == ["status", "0"]
