@@ -1,0 +1,102 @@
+"""A case is a list of steps. This runs them, from the baseline, as a ptf test."""
+
+import math
+from collections import Counter, defaultdict
+from itertools import groupby
+
+import ptf
+from ptf.base_tests import BaseTest
+
+from fibmirror.kernel.values import Family
+from fibmirror.pipeline.reasons import Reason
+from harness.kernel import Change
+from harness.packets import Packet
+from harness.steps import FromLinux, Out, Send, Spread, Together, outcome
+from harness.wire import Wire
+
+# The hashes are seeded, so this margin is for the choice of flows and not for luck.
+_DEVIATIONS = 4
+_LAST = Send(Packet(ether_type=0x88B5), Reason.NOT_IP)
+
+
+class Case(BaseTest):
+    families = tuple(Family)
+    steps = ()
+
+    def __init_subclass__(cls):
+        super().__init_subclass__()
+        # ptf runs every class with a runTest that a module holds, and so would run this one too.
+        cls.runTest = cls.run_steps
+
+    def setUp(self):
+        super().setUp()
+        self.dataplane = ptf.dataplane_instance
+        self.router = ptf.config["router"]
+        self.router.reset()
+        self.wire = Wire(self, self.router)
+        self._placed = {}
+
+    def run_steps(self):
+        self.assertTrue(any(not isinstance(step, Change) for step in self.steps), "sends nothing")
+        senders = {Spread: self._spread, Together: self._together, FromLinux: self._from_linux}
+        # The last packet flushes out any frame that should not have come.
+        for kind, run in groupby((*self.steps, _LAST), type):
+            steps = list(run)
+            if kind is Change:
+                self.change(steps)
+                continue
+            for family in self.families:
+                if kind is Send:
+                    self._send(family, steps)
+                    continue
+                for step in steps:
+                    senders[kind](family, step)
+        self.assertEqual(self.router.differences(), [])
+
+    def change(self, steps):
+        for step in steps:
+            for family in self.families:
+                step.apply(self.router.state, family)
+        self.router.mirror()
+
+    def _send(self, family, steps):
+        """Sends the packets of each reason apart, so that every count is tied to its packets."""
+        by_reason = defaultdict(list)
+        for step in steps:
+            expected = outcome(step.expected)
+            if not self.router.device.checks_reverse_path:
+                expected = step.unless_reverse_path_is_checked or expected
+            if isinstance(expected, Out):
+                by_reason[Reason.FORWARDED].append((step.packet, [expected]))
+            else:
+                by_reason[expected].append((step.packet, []))
+        for reason, sent in by_reason.items():
+            self.wire.exchange(family, sent, reason)
+
+    def _links_taken(self, family, packets, links):
+        outs = [Out(link) for link in links]
+        taken = self.wire.exchange(family, [(each, outs) for each in packets], Reason.FORWARDED)
+        return [out.link for out in taken]
+
+    def _spread(self, family, step):
+        taken = self._links_taken(family, step.packets, step.weights)
+        counts = Counter(taken)
+        for link, weight in step.weights.items():
+            share = weight / sum(step.weights.values())
+            margin = _DEVIATIONS * math.sqrt(len(taken) * share * (1 - share))
+            ideal = len(taken) * share
+            self.assertAlmostEqual(counts[link], ideal, delta=margin, msg=f"{family!r} {counts}")
+        if step.moves is not None:
+            pairs = zip(self._placed[family], taken, strict=True)
+            self.assertEqual({(old, new) for old, new in pairs if old != new}, set(step.moves))
+        self._placed[family] = taken
+
+    def _together(self, family, step):
+        packets = [packet for each in step.sets for packet in each]
+        taken = dict(zip(packets, self._links_taken(family, packets, step.links), strict=True))
+        for each in step.sets:
+            self.assertEqual(len({taken[packet] for packet in each}), 1, f"{family!r} {each[0]}")
+        self.assertEqual(set(taken.values()), set(step.links))
+
+    def _from_linux(self, family, step):
+        self.wire.from_linux(family, step.packet)

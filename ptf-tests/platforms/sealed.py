@@ -1,0 +1,25 @@
+"""The ptf platform. It moves ptf into a namespace of its own, and starts the target there."""
+
+import atexit
+from contextlib import ExitStack
+
+from harness import targets
+from harness.wire import LINUX_SIDE
+from rig.namespace import Namespace
+
+
+def platform_config_update(config):
+    if config["platform_args"] not in targets.TARGETS:
+        raise SystemExit(f"--platform-args must be one of {', '.join(targets.TARGETS)}")
+    held = ExitStack()
+    atexit.register(held.close)
+    namespace = held.enter_context(Namespace())
+    held.enter_context(namespace.entered())
+    targets.lay_cables(namespace)
+    config["router"], linux_sides = targets.TARGETS[config["platform_args"]](namespace)
+    held.callback(config["router"].close)
+    config["socket_recv_size"] = 2 * targets.MTU
+    config["port_map"] = {}
+    for port, link in linux_sides.items():
+        config["port_map"][0, port] = targets.far_end(port)
+        config["port_map"][0, LINUX_SIDE + port] = link
