@@ -19,7 +19,6 @@ control Nexthops(inout Metadata meta) {
     }
 
     // A table with a selector can have no default but NoAction.
-    @noWarn("unsupported")
     table nexthops {
         key = {
             meta.nexthop: exact @name("nexthop");

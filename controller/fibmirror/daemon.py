@@ -97,7 +97,9 @@ async def _serve(options: Options, listener: socket.socket) -> None:
     device, ports = _parts(options)
     with ExitStack() as stack:
         watcher = stack.enter_context(closing(Watcher(options.event_buffer_kib << 10)))
-        stack.enter_context(closing(ports)).open()
+        stack.enter_context(closing(ports)).check()
+        await device.reach()
+        ports.open()
         config = Config(
             max_group_weight=device.max_group_weight,
             checks_reverse_path=device.checks_reverse_path,

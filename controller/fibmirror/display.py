@@ -41,6 +41,8 @@ def verify(answer: Answer) -> Iterator[str]:
 
 def lookup(answer: Answer) -> Iterator[str]:
     linux, plane = answer["linux"], answer["data_plane"]
+    if answer["source"]:
+        yield f"from        {answer['source']}"
     yield f"linux       {linux['type']}{_route(linux)}"
     yield from _hops(linux["hops"])
     yield f"data plane  in on {plane['iif']}{_route(plane)}"

@@ -17,6 +17,7 @@ from fibmirror.pipeline.actions import Action, Forward, Routed, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.trace import Branch, Trace
 
+_STRANGER = bytes((192, 0, 2, 1))
 _REFUSALS = {
     errno.ENETUNREACH: "no route",
     errno.EHOSTUNREACH: "unreachable, or forwarding is off",
@@ -34,12 +35,19 @@ def lookup(mirror: Mirror, destination: str, source: str | None, iif: str | None
     if iif and link is None:
         raise FibmirrorError(f"link {iif} does not exist in this namespace; see `ip link`")
     if link and not sender and len(to) == Family.IPV4.size:
-        raise FibmirrorError("Linux routes an incoming IPv4 packet only with a source; add --from")
+        sender = _likely_sender(mirror, link, to)
     return {
         "destination": prefix.show_address(to),
+        "source": prefix.show_address(sender) if sender else None,
         "linux": _linux(mirror, to, sender, link),
         "data_plane": _data_plane(mirror, to, sender, link),
     }
+
+
+def _likely_sender(mirror: Mirror, link: Link, to: bytes) -> bytes:
+    """Linux routes an incoming IPv4 packet only with a source: a neighbour's, if there is one."""
+    known = (address for index, address in mirror.state.neighbours if index == link.index)
+    return min((each for each in known if len(each) == len(to) and each != to), default=_STRANGER)
 
 
 def _address(text: str) -> bytes:

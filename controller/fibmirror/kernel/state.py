@@ -78,8 +78,10 @@ class KernelState:
             return
         if old.up and old.carrier and not (link.up and link.carrier):
             self._flush_nexthops(link.index)
-        if old.up != link.up:
-            self.dead_hops.put((link.index, Family.IPV4), None)
+        self.recheck_dead_hops(link.index)
+        # IPv6 revives a link's hops only once it has carrier.
+        if link.up and not (old.up or link.carrier) and self._in_ipv6_multipath(link.index):
+            self.doubt = f"{link.name} came up without carrier"
         if old.up and not link.up:
             self.flush_down_links()
         if old.master != link.master and "vrf" in (old.master_kind, link.master_kind):
@@ -87,6 +89,15 @@ class KernelState:
             self.doubt = f"{link.name} changed its VRF"
         if old.mtu != link.mtu and any(route.mtu for route in self.routes.distinct(Family.IPV6)):
             self.doubt = f"the MTU of {link.name} may have changed that of IPv6 routes"
+
+    def _in_ipv6_multipath(self, index: int) -> bool:
+        return any(len(r.hops) > 1 and _uses(r, index) for r in self.routes.distinct(Family.IPV6))
+
+    def recheck_dead_hops(self, changed_link: int = 0) -> None:
+        """Only a dump tells whether dead hops are still there, and still dead."""
+        for index, _ in self.dead_hops:
+            if index == changed_link or self.links[index].carrier:
+                self.doubt = "multipath hops that were dead may have changed"
 
     def remove_link(self, index: int) -> None:
         self._move_bond_member(self.links.get(index), None)
@@ -97,7 +108,7 @@ class KernelState:
         for key in [key for key in self.neighbours if key[0] == index]:
             self.neighbours.put(key, None)
         self._flush_nexthops(index)
-        self.silent_changes += 1
+        self.recheck_dead_hops()
 
         def without_sibling(route: Route) -> Route | None:
             others = (hop for hop in route.hops if hop.link != index)
@@ -143,7 +154,8 @@ class KernelState:
                 return route
             if all(hop.link == index for hop in route.hops):
                 return None
-            self.dead_hops.put((index, Family.IPV4), True)
+            if index in self.links and self.links[index].up:
+                self.dead_hops.put((index, Family.IPV4), True)
             self.doubt = "a multipath route may have lost its last live hop"
             return route
 
@@ -152,8 +164,8 @@ class KernelState:
     def add_address(self, index: int, address: Address) -> None:
         key = index, Family.of(address.local)
         self.addresses.put(key, self.addresses.get(key, frozenset()) | {address})
-        if key[1] is Family.IPV4:
-            self.dead_hops.put(key, None)
+        if key in self.dead_hops:
+            self.recheck_dead_hops(index)
 
     def remove_address(self, index: int, address: Address) -> None:
         key = index, Family.of(address.local)
@@ -173,11 +185,12 @@ class KernelState:
     def set_link_settings(self, index: int, family: Family, new: LinkSettings | None) -> None:
         key = index, family
         switched_off = new is None and key in self.link_settings
-        revived = new is not None and key not in self.link_settings and key in self.dead_hops
+        if key in self.dead_hops and new != self.link_settings.get(key):
+            self.recheck_dead_hops(index)
         self.link_settings.put(key, new)
         # Switching IPv6 off kills a link's hops as taking it down does, and may send no event.
-        if revived or (switched_off and any(_uses(r, index) for r in self.routes.distinct(family))):
-            self.doubt = f"{family.label} was switched on or off on a link that routes use"
+        if switched_off and any(_uses(route, index) for route in self.routes.distinct(family)):
+            self.doubt = f"{family.label} was switched off on a link that routes use"
 
     def set_nexthop(self, number: int, nexthop: Nexthop) -> None:
         old = self.nexthops.get(number)

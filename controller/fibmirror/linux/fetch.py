@@ -61,7 +61,10 @@ def everything(channel: Netlink) -> Dump:
 
 def settings(state: KernelState) -> None:
     for family in Family:
-        state.settings.put(family, sysctls.settings(family))
+        new = sysctls.settings(family)
+        if state.dead_hops and new != state.settings.get(family):
+            state.doubt = "a setting that can revive dead hops may have changed"
+        state.settings.put(family, new)
 
 
 def stale(channel: Netlink, reader: Reader) -> bool:

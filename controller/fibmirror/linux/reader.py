@@ -88,10 +88,13 @@ class Reader:
         if kind == routes.DEL_ROUTE:
             self.ipv6_deletions |= key[0] is Family.IPV6
             self.state.routes.remove(key, prefix, route)
+            if dead_links:
+                self.state.recheck_dead_hops()
             return
         self._add(key, prefix, route, flags)
         for index in dead_links:
-            self.state.dead_hops.put((index, key[0]), True)
+            if (link := self.state.links.get(index)) and link.up:
+                self.state.dead_hops.put((index, key[0]), True)
         self.has_deadlines |= bool(route.deadline)
         if shape and not (route.deadline or dead_links):
             if len(self._decoded) >= _MAX_REMEMBERED:
@@ -111,6 +114,8 @@ class Reader:
             self.order_matters = True
         if rivals > 1 and key[0] is Family.IPV6 and flags & NLM_F_REPLACE:
             self.state.doubt = "one of several IPv6 routes of equal metric was replaced"
+        if any(len(other.hops) > 1 for other in before):
+            self.state.recheck_dead_hops()
         self.state.routes.add(key, prefix, route, flags)
 
     def other(self, kind: int, body: bytes) -> None:

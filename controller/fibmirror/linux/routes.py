@@ -22,7 +22,7 @@ _MULTIPATH, _FLOW, _CACHE_INFO, TABLE, _VIA, _PREFERENCE = 9, 11, 12, 15, 18, 20
 _ENCAP_TYPE, _ENCAP, _NEXTHOP_ID = 21, 22, 30
 _NEWEST_KNOWN = 31
 _HOP = struct.Struct("=HBBi")
-_DEAD, _ONLINK, _LINKDOWN = 0x1, 0x4, 0x10
+_DEAD, _ONLINK = 0x1, 0x4
 _CLONED, _MATCH_FIB, _SHOW_TABLE = 0x200, 0x2000, 0x1000
 _METRIC_MTU = 2
 _PREFERENCES = {1: 1, 3: -1}  # RFC 4191 §2.1
@@ -34,7 +34,7 @@ class RouteMessage(NamedTuple):
     table: TableKey
     destination: Prefix
     route: Route
-    dead_links: tuple[int, ...]  # of multipath hops that are dead although they have carrier
+    dead_links: tuple[int, ...]  # of the multipath hops that are marked dead
 
 
 def dump_request(family: Family) -> bytes:
@@ -72,7 +72,7 @@ def decode(body: bytes) -> RouteMessage | None:
     )
     if not ipv4:
         route = routeset.with_hops(route, route.hops) or route
-    dead = (hop.link for hop, bits in flagged if bits & (_DEAD | _LINKDOWN) == _DEAD)
+    dead = (hop.link for hop, bits in flagged if bits & _DEAD)
     return RouteMessage(
         table=(family, number(found, TABLE, table)),
         destination=found.get(DESTINATION, bytes(family.size)) + bytes((length,)),

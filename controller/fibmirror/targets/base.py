@@ -30,6 +30,9 @@ class Device(Protocol):
     max_group_weight: int
     checks_reverse_path: bool
 
+    async def reach(self) -> None:
+        """Changes nothing, and raises TargetError if the device is not there."""
+
     async def connect(self, on_loss: Callable[[str], None]) -> None:
         """Returns with every table empty, so that every packet is punted."""
 
@@ -59,8 +62,11 @@ class Device(Protocol):
 class Ports(Protocol):
     """The links that stand for a device's ports in the kernel."""
 
+    def check(self) -> None:
+        """Changes nothing, and raises FibmirrorError with the remedy if a port will not do."""
+
     def open(self) -> None:
-        """Checks or creates the links. Raises FibmirrorError with the remedy if it cannot."""
+        """Creates the links that are ours to create."""
 
     def start(self, wake: Callable[[], None]) -> None:
         """Begins to watch whatever the mirrored namespace's own events do not show."""

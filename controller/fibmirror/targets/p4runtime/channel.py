@@ -1,5 +1,6 @@
 """The calls of P4Runtime that are not on the stream. gRPC's types and errors end here."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ DEVICE_ID = 0
 # Low, so that a tool which is asked to take over can. A backup, as `make shell` is, bids less.
 ELECTION_ID = p4r.Uint128(high=0, low=1000)
 BATCH = 1000
+CONNECT_SECONDS = 5
 
 OPTIONS = (
     # A whole table comes back as one message, and a failed batch with a status for each update.
@@ -20,6 +22,7 @@ OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_metadata_size", 8192 + 200 * BATCH),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.use_local_subchannel_pool", 1),
 )
 _WRITE_SECONDS = 60
@@ -31,6 +34,15 @@ def unreachable(address: str) -> str:
         f"no P4Runtime switch answers at {address}; start simple_switch_grpc with --no-p4 and "
         "`-- --cpu-port 255`, or correct --grpc"
     )
+
+
+async def reach(address: str) -> None:
+    """Allows a few seconds, since a switch is often started just before its controller."""
+    async with grpc.aio.insecure_channel(address, OPTIONS) as connection:
+        try:
+            await asyncio.wait_for(connection.channel_ready(), CONNECT_SECONDS)
+        except asyncio.TimeoutError:
+            raise TargetError(unreachable(address)) from None
 
 
 class Channel:

@@ -13,7 +13,7 @@ from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Table
 from fibmirror.targets.base import Difference, Health
-from fibmirror.targets.p4runtime import readback
+from fibmirror.targets.p4runtime import channel, readback
 from fibmirror.targets.p4runtime.channel import BATCH, Channel
 from fibmirror.targets.p4runtime.program import Program
 from fibmirror.targets.p4runtime.selector import Selector
@@ -45,6 +45,9 @@ class P4Device:
             raise TargetError(f"not connected to the switch at {self._address}; see `status`")
         return self._open_channel
 
+    async def reach(self) -> None:
+        await channel.reach(self._address)
+
     async def connect(self, on_loss: Callable[[str], None]) -> None:
         await self.close()
         self._stream = await Stream.open(self._address, self._far_ends, on_loss)
@@ -54,12 +57,12 @@ class P4Device:
         self._last_counts.clear()
 
     async def close(self) -> None:
-        channel, stream = self._open_channel, self._stream
+        calls, stream = self._open_channel, self._stream
         self._open_channel = self._stream = None
         if stream:
             await stream.close()
-        if channel:
-            await channel.close()
+        if calls:
+            await calls.close()
 
     def capacity(self, table: Table) -> int | None:
         return self._schema.tables[table].size if table in self._schema.tables else 0

@@ -29,8 +29,7 @@ def is_far_end(body: bytes) -> bool:
     return netlink.text(links.link_attributes(body).get(links.IFLA_IFALIAS, b"")) == _MARK
 
 
-def ensure(channel: Netlink, name: str) -> None:
-    """Creates a port's pair, unless an earlier controller did. The far end is left as it is."""
+def check(channel: Netlink, name: str) -> None:
     near, far = links.get(channel, name), links.get(channel, far_end(name))
     if (near or far) and not (near and far and is_far_end(far)):
         taken = name if near else far_end(name)
@@ -38,7 +37,11 @@ def ensure(channel: Netlink, name: str) -> None:
             f"link {taken} exists and is not fibmirror's; give the port another name, "
             f"as in --port swp1=1@{name}"
         )
-    if near is None:
+
+
+def ensure(channel: Netlink, name: str) -> None:
+    """Creates a port's pair, unless an earlier controller did. The far end is left as it is."""
+    if links.get(channel, name) is None:
         _create(channel, name)
     for offload in _OFFLOADS:
         ethtool.turn_off(name, offload)

@@ -24,7 +24,7 @@ class SwitchPorts:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._warnings: list[str] = []
 
-    def open(self) -> None:
+    def check(self) -> None:
         attached = [port for port in self._ports if port.link]
         for name in {port.namespace for port in attached}:
             if name and not (netns.NAMED / name).exists():
@@ -34,9 +34,13 @@ class SwitchPorts:
         for port in attached:
             links.existing(self._sides[port.namespace][0], port.link, port.namespace)
         for port in self._ports:
+            netdevs.check(self._channel, port.name)
+
+    def open(self) -> None:
+        for port in self._ports:
             netdevs.ensure(self._channel, port.name)
-        for port in attached:
-            self._prepare_wire(port)
+            if port.link:
+                self._prepare_wire(port)
         self._follow_carriers()
 
     def _prepare_wire(self, port: SwitchPort) -> None:

@@ -23,7 +23,6 @@ from fibmirror.targets.p4runtime.wire import shortest
 
 PRIMARY = "primary"
 
-_CONNECT_SECONDS = 10
 _ETH_P_ALL = 3
 _SOL_PACKET, _AUXDATA, _IGNORE_OUTGOING = 263, 8, 23
 _AUX = struct.Struct("=I12xHH")
@@ -90,7 +89,7 @@ def _serve(address: str, bridge: Bridge) -> str:
     """Returns why it ended."""
     connection = grpc.insecure_channel(address, channel.OPTIONS)
     try:
-        grpc.channel_ready_future(connection).result(_CONNECT_SECONDS)
+        grpc.channel_ready_future(connection).result(channel.CONNECT_SECONDS)
     except grpc.FutureTimeoutError:
         return channel.unreachable(address)
     primary = False

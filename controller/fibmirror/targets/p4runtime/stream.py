@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 from fibmirror.errors import TargetError
 from fibmirror.targets.p4runtime import channel, punt
@@ -53,6 +52,6 @@ class Stream:
     async def close(self) -> None:
         if self._watch:
             self._watch.cancel()
-        with suppress(ProcessLookupError):
-            self._process.kill()
-        await self._process.communicate()
+        assert self._process.stdin
+        self._process.stdin.close()
+        await self._process.wait()

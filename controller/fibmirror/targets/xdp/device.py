@@ -51,6 +51,10 @@ class XdpDevice:
         self._left_out = 0
         self.program_fd = -1
 
+    async def reach(self) -> None:
+        if not self._path.is_file():
+            raise FibmirrorError(f"the XDP program {self._path} does not exist; run `make setup`")
+
     async def connect(self, on_loss: Callable[[str], None]) -> None:
         keep = self._resources.enter_context
         self._object = keep(closing(self._load()))
@@ -65,8 +69,6 @@ class XdpDevice:
         self._records = Records(self._record_memory, self._grace)
 
     def _load(self) -> libbpf.Object:
-        if not self._path.is_file():
-            raise FibmirrorError(f"the XDP program {self._path} does not exist; run `make setup`")
         for name, other in (PROGRAMS, reversed(PROGRAMS)):
             with ExitStack() as undo:
                 try:

@@ -32,7 +32,7 @@ class XdpPorts:
         self._warnings: list[str] = []
         self._ever_attached = False
 
-    def open(self) -> None:
+    def check(self) -> None:
         for name in self._names:
             body = links.existing(self._channel, name)
             link, current = links.decode_link(body), attach.attached(body)
@@ -47,6 +47,9 @@ class XdpPorts:
                     f"{name} runs another XDP program (id {current.program_id}); "
                     f"remove that with `ip link set {name} xdp off`"
                 )
+
+    def open(self) -> None:
+        """The links are the operator's own."""
 
     def start(self, wake: Callable[[], None]) -> None:
         """Everything that matters here shows in link events or is polled."""

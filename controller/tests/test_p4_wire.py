@@ -1,0 +1,50 @@
+import pytest
+from finsy.proto import p4r
+
+from fibmirror import prefix
+from fibmirror.kernel.values import ANY_PORT, Family
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.tables import InterfaceKey, RuleKey
+from fibmirror.targets.p4runtime.program import Program
+from fibmirror.targets.p4runtime.wire import Schema
+from fibmirror.targets.xdp.native import lib
+
+V4, V6 = Family
+SCHEMA = Schema(Program.load().p4info)
+RULE = RuleKey(
+    prefix.parse("::/0"), prefix.parse("2001:db8::/33"), (0x10, 0xFC), (0, 0), ANY_PORT, (0, 80), 3
+)
+
+
+@pytest.mark.parametrize(
+    ("section", "key"),
+    [
+        ((tables.INTERFACES, 0), InterfaceKey(100, 0x800, 0x020000000001)),
+        ((tables.SOURCE_SCREEN[V4], 0), prefix.parse("0.0.0.0/32")),
+        ((tables.MAIN_ROUTES[V4], 1), prefix.parse("0.0.0.0/0")),
+        ((tables.OTHER_ROUTES[V6], 4095), prefix.parse("::100/120")),
+        ((tables.NEIGHBOURS[V6], 7), prefix.parse("fe80::1/128")),
+        ((tables.RULES[V6], 2), RULE),
+        ((tables.BUCKETS, 9), b"\x40\x00\x02"),
+        ((tables.ADJACENCIES, 65535), ()),
+    ],
+)
+def test_a_key_reads_back_as_it_was_written(section, key):
+    entry = p4r.TableEntry()
+    SCHEMA.set_key(entry, section, key)
+    assert SCHEMA.key_of(section[0], entry) == (section, key)
+
+
+def test_a_default_route_leaves_its_prefix_out():
+    entry = p4r.TableEntry()
+    SCHEMA.set_key(entry, (tables.MAIN_ROUTES[V4], 1), prefix.parse("0.0.0.0/0"))
+    assert [match.WhichOneof("field_match_type") for match in entry.match] == ["exact"]
+
+
+def test_ids_are_as_wide_in_p4_and_in_xdp_as_the_translation_takes_them_to_be():
+    scoped = [(table, described) for table, described in SCHEMA.tables.items() if table.scope]
+    assert len(scoped) == 14
+    for table, described in scoped:
+        assert 1 << described.match_fields[0].bitwidth == table.scope.size, table
+        assert getattr(lib, f"{table.scope.name}_IDS") == table.scope.size, table
+    assert lib.MAX_RULES_IN_SET == tables.MAX_RULES_IN_SET

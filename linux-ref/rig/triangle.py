@@ -1,0 +1,58 @@
+"""One router and three hosts with real stacks, for tests of how the controller runs.
+
+Port eN has 10.0.N.1/24 and fc00:N::1/64, and host N is at .2 and ::2.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from rig.namespace import Namespace, cable
+from rig.router import Router
+
+HOSTS = 1, 2, 3
+
+
+@dataclass
+class Triangle:
+    router: Router
+    hosts: dict[int, Namespace]
+
+    @property
+    def namespace(self) -> Namespace:
+        return self.router.namespace
+
+    def ping(self, destination: str, count: int = 3) -> bool:
+        """From host 1. True if every request was answered."""
+        command = f"ping -q -n -c {count} -i 0.02 -W 2 {destination}"
+        return f" {count} received" in self.hosts[1].run(command, check=False).stdout
+
+    def forwarders(self, destination: str) -> tuple[int, int]:
+        """Of the 6 packets of a ping that succeeds, how many the data plane and Linux forwarded."""
+        plane, kernel = self.router.forwarded(), self.namespace.kernel_forwarded()
+        if not self.ping(destination):
+            raise AssertionError(f"{destination} does not answer")
+        return self.router.forwarded() - plane, self.namespace.kernel_forwarded() - kernel
+
+
+@contextmanager
+def triangle(target: str, flags: Sequence[str] = ()) -> Iterator[Triangle]:
+    """Running, with the hosts' neighbours resolved."""
+    with ExitStack() as stack:
+        namespace = stack.enter_context(Namespace())
+        namespace.enable_forwarding()
+        hosts = {n: stack.enter_context(Namespace()) for n in HOSTS}
+        ports = {f"e{n}": f"e{n}" if target == "xdp" else f"wire{n}" for n in HOSTS}
+        for n, host in hosts.items():
+            cable(namespace, ports[f"e{n}"], host, "eth0")
+            host.ip(f"addr add 10.0.{n}.2/24 dev eth0\nroute add default via 10.0.{n}.1")
+            host.ip(f"addr add fc00:{n}::2/64 dev eth0\nroute add default via fc00:{n}::1")
+        router = stack.enter_context(Router(namespace, target, ports, flags))
+        for n in HOSTS:
+            namespace.ip(f"addr add 10.0.{n}.1/24 dev e{n}\naddr add fc00:{n}::1/64 dev e{n}")
+        router.wait()
+        for n in HOSTS:
+            for address in (f"10.0.{n}.2", f"fc00:{n}::2"):
+                namespace.run(f"ping -q -n -c 1 -w 20 {address}")
+        router.wait()
+        yield Triangle(router, hosts)

@@ -1,0 +1,126 @@
+"""The commands, as an operator types them."""
+
+import json
+import socket
+
+import pytest
+
+from rig.namespace import Namespace
+from rig.router import FIBMIRROR
+
+XDP, BMV2 = "run --target xdp", "run --target bmv2"
+
+
+@pytest.fixture(scope="module")
+def bare():
+    with Namespace() as namespace:
+        namespace.ip("link add eth0 type veth peer name eth1")
+        yield namespace
+
+
+def assert_one_line(done, *words):
+    assert done.returncode != 0
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("fibmirror: ")
+    for word in words:
+        assert word in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause", "remedy"),
+    [
+        (f"{XDP} --port eth7", "port eth7 does not exist", "eth0"),
+        (f"{XDP} --port lo", "lo is not an Ethernet port", "leave it out"),
+        (XDP, "no ports", "--port eth0"),
+        (f"{XDP} --prot eth0", "--prot", "--port"),
+        (f"{XDP} --port eth0 --port eth0", "link eth0", "once"),
+        (f"{XDP} --port swp1=1", "not a link's name", "--port eth0"),
+        (f"{XDP} --port eth0 --grpc 127.0.0.1:1", "--grpc is for P4", "--target bmv2"),
+        (f"{XDP} --port eth0 --xdp-mode fast", "fast is not known", "native"),
+        (f"{XDP} --port eth0 --trie-mib 1", "--trie-mib", "from 4"),
+        (f"{XDP} --port eth0 --xdp-object /dev/null", "does not exist", "make setup"),
+        (f"{XDP} --port eth0 --api 0.0.0.0:8000", "no authentication", "127.0.0.1"),
+        (f"{XDP} --port eth0 --api unix:/no/such/api", "No such file", "--api"),
+        ("run --target dpdk --port eth0", "dpdk is not known", "xdp, bmv2"),
+        (f"{BMV2} --port swp1", "not NAME=NUMBER", "swp1=1@"),
+        (f"{BMV2} --port swp1=255", "CPU port", "number up to"),
+        (f"{BMV2} --port a=1 --port b=1", "number 1", "once"),
+        (f"{BMV2} --port eth0=1", "eth0 exists", "another name"),
+        (f"{BMV2} --port swp1=1@eth7", "eth7 does not exist", "eth0"),
+        (f"{BMV2} --port swp1=1@nowhere/eth0", "namespace nowhere", "ip netns"),
+        (f"{BMV2} --port swp1=1 --grpc nonsense", "not an address", "127.0.0.1:9559"),
+        (f"{BMV2} --port swp1=1", "no P4Runtime switch answers", "simple_switch_grpc"),
+        ("status", "no controller answers", "fibmirror run"),
+        ("status --api nonsense", "not an API address", "unix:PATH"),
+        ("wait --timeout 0.2", "no controller answers", "fibmirror run"),
+        ("wait --timeout soon", "--timeout", "--help"),
+        ("detach --port eth7", "eth7 does not exist", "eth0"),
+    ],
+)
+def test_bad_input_gives_one_line_and_changes_nothing(bare, arguments, cause, remedy):
+    before = bare.ip("link show")
+    assert_one_line(bare.run(f"{FIBMIRROR} {arguments}", check=False), cause, remedy)
+    assert bare.ip("link show") == before
+
+
+@pytest.mark.parametrize(
+    ("dropped", "words"), [("-net_admin", "CAP_NET_ADMIN"), ("-sys_admin,-bpf", "CAP_BPF")]
+)
+def test_missing_privileges_are_named(bare, dropped, words):
+    command = f"setpriv --bounding-set={dropped} {FIBMIRROR} {XDP} --port eth0"
+    assert_one_line(bare.run(command, check=False), words, "root")
+
+
+def test_status_lookup_and_verify_describe_a_running_router(net):
+    net.namespace.ip("""
+        link add side type veth peer name side-peer
+        link set side up
+        route add 198.18.0.0/16 nexthop via 10.0.2.2 weight 1 nexthop via 10.0.3.2 weight 3
+        route add 198.19.0.0/16 dev side
+        route add 203.0.113.0/24 encap ip id 1 dst 10.0.2.2 dev e2
+        route add unreachable 192.0.2.0/24
+        route add default via 10.0.2.2 table 7
+        rule add pref 5 to 100.64.0.0/10 fwmark 1 lookup 7
+    """)
+    cli = net.router.cli
+    assert cli("wait").returncode == 0
+    status = json.loads(cli("status", "--json").stdout)
+    assert (status["target"], status["in_sync"]) == (net.router.target, True)
+    routes = status["routes"]
+    assert (routes["total"], routes["offloaded"], routes["punted"]) == (11, 8, 3)
+    assert routes["punted_by_reason"] == {"foreign_link": 1, "encapsulation": 1, "unreachable": 1}
+    assert "IPv4 rule 5 uses fwmark" in cli("status").stdout
+
+    found = json.loads(cli("lookup", "198.18.0.1", "--json").stdout)
+    for side in ("linux", "data_plane"):
+        assert found[side]["route"] == "198.18.0.0/16"
+        assert {hop["dev"]: hop["share"] for hop in found[side]["hops"]} == {"e2": 0.25, "e3": 0.75}
+    assert "punt (foreign_link)" in cli("lookup", "198.19.0.1").stdout
+    assert "punt (same_link)" in cli("lookup", "fc00:1::2", "--iif", "e1").stdout
+    assert "forward via 10.0.2.2" in cli("lookup", "10.0.2.2", "--iif", "e1").stdout
+    assert_one_line(cli("lookup", "10.0.2"), "not an IPv4 or IPv6 address")
+    assert_one_line(cli("lookup", "10.0.2.2", "--from", "::1"), "different families")
+    assert_one_line(cli("lookup", "10.0.2.2", "--iif", "e9"), "e9 does not exist")
+
+    verified = cli("verify")
+    assert (verified.returncode, verified.stdout[:5]) == (0, "clean")
+    for command in ("run", "detach"):
+        assert_one_line(cli(command, *net.router.target_flags()), "a controller is running")
+
+
+def test_the_api_socket_is_for_root_alone(xdp_net):
+    path = xdp_net.router.api.address
+    assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+def test_the_api_can_be_on_loopback(bare, tmp_path):
+    with (tmp_path / "log").open("wb") as log:
+        controller = bare.start(f"{FIBMIRROR} {XDP} --port eth0 --api 127.0.0.1:8080", log)
+    bare.run(f"env FIBMIRROR_API=127.0.0.1:8080 {FIBMIRROR} wait")
+    with bare.entered(), socket.create_connection(("127.0.0.1", 8080)) as stream:
+        stream.sendall(b"GET /v1/status HTTP/1.0\r\n\r\n")
+        reply = stream.makefile("rb").read()
+    assert json.loads(reply.partition(b"\r\n\r\n")[2])["ports"][0]["name"] == "eth0"
+    controller.terminate()
+    assert controller.wait(20) == 0
+    assert "removed the XDP program from eth0" in bare.run(f"{FIBMIRROR} detach").stdout
