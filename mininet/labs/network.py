@@ -56,6 +56,8 @@ class Network:
             else:
                 # As switches, the routers stay out of `pingall`.
                 node = self.mininet.addSwitch(name, cls=Switch, inNamespace=True, dpid="1")
+                # Mininet sets this only outside a namespace, yet its prompt always reads it.
+                node.controlIntf = None
             self._undo.callback(node.terminate)
             self.nodes[name] = self._undo.enter_context(Namespace(node.pid))
 

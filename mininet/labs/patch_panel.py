@@ -21,6 +21,10 @@ class Cable(Link):  # type: ignore[misc]
         self._plugs = f"cable{number}a", f"cable{number}b"
         super().__init__(*nodes, **options)
 
+    def __str__(self) -> str:
+        # Mininet's own leaves the nodes out, as its usual link names hold them.
+        return " <-> ".join(f"{end.node} {end}" for end in (self.intf1, self.intf2))
+
     def makeIntfPair(
         self, link1: str, link2: str, _mac1: str, _mac2: str, node1: Any, node2: Any, **_: Any
     ) -> None:

@@ -152,6 +152,8 @@ def test_prompt_reaches_each_routers_kernel_and_controller(target):
         assert "10.0.2.0/24 nhid 4" in prompt("r1 ip route")
         assert target in prompt("r1 fibmirror status")
         assert "0% dropped (2/2 received)" in prompt("pingall")
+        assert "h2 eth0 <-> r3 " in prompt("links")
+        assert prompt("h1 echo h2 r1").split()[0] == "10.0.2.100"
 
         # Through the prompt's own `link`, the long way is cut and then mended.
         prompt("link r2 r3 down")
