@@ -16,7 +16,6 @@ from guest import machine
 from guest.image import PROJECT, NoGuest
 from rig import bmv2
 
-GENERATED_FEATURES = frozenset({"hash-seed", "vlan", "vrf"})
 # Emulation is some thirty times slower.
 GUEST_SHARE = 20
 
@@ -91,7 +90,7 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
     changes = options.changes
     if changes is None:
         changes = 2000 if subject.target == "bmv2" else 20000
-    features = GENERATED_FEATURES & needs.met()
+    features = needs.GENERATED & needs.met()
     print(f"{options.target}, seed {options.seed}, Linux {os.uname().release}")
     settings = (options.failures, options.shrink_seconds, options.first_episode)
     try:
@@ -102,7 +101,7 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
         print(failure)
         return 1
     more = changes // GUEST_SHARE if options.guest_changes is None else options.guest_changes
-    missing = set(GENERATED_FEATURES - features)
+    missing = set(needs.GENERATED - features)
     if not (missing and more and _may_use_guest(options)):
         if missing:
             print(f"Not generated, as this kernel lacks them: {', '.join(sorted(missing))}")
@@ -132,9 +131,8 @@ def _replay(options: argparse.Namespace, subject: Subject) -> int:
 def _cases(options: argparse.Namespace, subject: Subject) -> int:
     names = [
         name
-        for name, case in casebook.load().items()
+        for name in casebook.names(subject.target)
         if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)
-        and subject.target in (None, *case.targets)
     ]
     if not names:
         raise script.BadScript(f"no case for {options.target} in {casebook.FOLDER} has such a name")

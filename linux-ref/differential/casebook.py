@@ -28,14 +28,18 @@ def load() -> dict[str, Script]:
     return dict(sorted(cases.items(), key=lambda c: (repr(c[1].setup), not c[1].fresh)))
 
 
+def names(target: str | None) -> list[str]:
+    return [name for name, case in load().items() if target in (None, *case.targets)]
+
+
 def lacking(name: str) -> list[str]:
     return sorted(needs.of(load()[name]) - needs.met())
 
 
-def run(subject: Subject, names: Iterable[str]) -> Iterator[tuple[str, str]]:
+def run(subject: Subject, chosen: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each case's name with PASSED, with LACKS and the features, or with what went wrong."""
     with Player(subject) as player:
-        for name in names:
+        for name in chosen:
             try:
                 if missing := lacking(name):
                     yield name, LACKS + ", ".join(missing)

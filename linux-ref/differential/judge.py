@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from differential.difference import Difference
+from differential.oracle import route_get
 from differential.outcome import RATIONED, Outcome
 from differential.pair import Pair
 from differential.script import Expectation, Send
@@ -24,6 +25,7 @@ def judge(pair: Pair, sends: Sequence[Send], count: bool = True) -> list[tuple[O
     sent = dict(zip(plain, sends, strict=True))
     counted = pair.counted() if count else None
     _compare_frames(pair, sent, plain, mirrored)
+    excuses = []
     for serial, send in sent.items():
         linux, other = plain[serial], mirrored[serial]
         if other.delivered not in (None, linux.delivered):
@@ -31,10 +33,11 @@ def judge(pair: Pair, sends: Sequence[Send], count: bool = True) -> list[tuple[O
         if send.expected:
             _meets(pair, send, send.expected, linux, other)
         elif pair.target and linux.delivered is not None:
-            _was_right_to(pair, send, other)
+            excuses.append(_excuse(pair, send, other))
     both = [(plain[serial], mirrored[serial]) for serial in sent]
     if counted:
         _check_counters(pair, both, *counted)
+    pair.tally.punted_because.update(filter(None, excuses))
     return both
 
 
@@ -77,17 +80,23 @@ def _meets(pair: Pair, send: Send, expected: Expectation, linux: Outcome, other:
         if expected.mac and macs != {expected.mac}:
             raise Culprit("output", send, f"{name} sent it to {', '.join(macs)}")
     if pair.target and expected.handler(pair.target) not in ("either", other.who):
-        raise Culprit("who", send, f"it was handled by the {other.who}; {_punts(pair)}")
+        raise Culprit("who", send, f"it was handled by the {other.who}; {_own_reason(pair, send)}")
 
 
-def _was_right_to(pair: Pair, send: Send, other: Outcome) -> None:
+def _excuse(pair: Pair, send: Send, other: Outcome) -> str | None:
+    """Checks who handled a packet that has no expectation. Gives the reason if one was needed."""
     if other.who == "dataplane" and not other.frames and not pair.oracle.may_drop(send.probe):
         raise Culprit("lost", send, "the data plane kept it from Linux, which has no blackhole")
-    if other.who == "kernel" and len(other.passed_on) == 1:
+    if other.who == "kernel" and other.passed_on:
+        if all(len(frame.packet) < send.probe.size for frame in other.passed_on):
+            return "fragmented"
         reason = pair.oracle.why_punt(send.probe)
         if reason is None:
-            raise Culprit("punted", send, f"nothing keeps it from being offloaded; {_punts(pair)}")
-        pair.tally.punted_because[reason] += 1
+            raise Culprit(
+                "punted", send, f"{_own_reason(pair, send)}; Linux has {_route(pair, send)}"
+            )
+        return reason
+    return None
 
 
 def _check_counters(
@@ -113,5 +122,16 @@ def _check_counters(
     pair.tally.dropped += dropped
 
 
-def _punts(pair: Pair) -> str:
-    return f"punts so far: {pair.router.api.counters()['punted']}" if pair.router else ""
+def _route(pair: Pair, send: Send) -> str:
+    return " ".join(pair.plain.shell.run(f"ip {route_get(send.probe)}").text.split())
+
+
+def _own_reason(pair: Pair, send: Send) -> str:
+    """The data plane's word on the packet, from the counter that moves when it comes again."""
+    assert pair.router
+    before = pair.router.api.counters()["punted"]
+    pair.exchange([send.probe])
+    after = pair.router.api.counters()["punted"]
+    pair.forget_counters()
+    moved = [why for why, count in after.items() if count != before.get(why) and why != "not_ip"]
+    return f"fibmirror's reason: {', '.join(moved) or 'none'}"

@@ -8,6 +8,9 @@ from differential.plan import BOND
 from differential.script import Script
 from guest import features
 
+# What generated scripts use where the kernel has it.
+GENERATED = frozenset({"hash-seed", "vlan", "vrf"})
+
 _SIGNS = {
     **{kind: rf"type {kind}\b" for kind in ("dummy", "vlan", "vrf")},
     **{selector: rf"rule add .*\b{selector}\b" for selector in new_rules.SELECTORS},

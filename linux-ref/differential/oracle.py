@@ -13,10 +13,12 @@ from pathlib import Path
 from differential import rule_walk
 from differential.plan import FAMILIES, Interface
 from differential.probe import Probe
-from differential.rule_walk import DEFAULT, LOCAL, MAIN, Listed
+from differential.rule_walk import LOCAL, MAIN, Listed
 from differential.side import Side
 
 _UNJUDGED = "a rule that only Linux can judge"
+_LOCAL_OR_BROADCAST = ("2", "3")
+_STOCK_RULES = (0, 1000, 32766, 32767)
 _USABLE = {"PERMANENT", "NOARP", "REACHABLE", "STALE", "DELAY", "PROBE"}
 
 
@@ -30,7 +32,7 @@ class Oracle:
 
     def may_drop(self, probe: Probe) -> bool:
         """Only where Linux has a blackhole. `ip route get` cannot describe every packet, though."""
-        if "Invalid argument" in self._shell.run(f"ip {_route_get(probe)}").text:
+        if "Invalid argument" in self._shell.run(f"ip {route_get(probe)}").text:
             return True
         return _UNJUDGED in self._rule_reasons(probe, None)
 
@@ -46,27 +48,50 @@ class Oracle:
     def _reasons(self, probe: Probe) -> Iterator[str]:
         if not self._is_port(probe.into):
             yield "came in by a link that is not a port"
+        if probe.interface.vlan == 0:
+            yield "a tag that holds only a priority"
         if probe.extra and (probe.family == 4 or probe.extra != "destination-options"):
             yield "options"
-        if self._target == "bmv2" and probe.family == 4 and self._filters_reverse_path(probe.into):
-            yield "rp_filter on P4"
+        if probe.family == 4 and self._filters_reverse_path(probe.into):
+            if self._target == "bmv2":
+                yield "rp_filter on P4"
+            if any(r["priority"] not in _STOCK_RULES for r in self._rules[probe.family]):
+                yield "rp_filter together with rules"
         # `ip` cannot describe an odd packet, but then the rules that would tell have an excuse.
-        route = next(iter(self._shell.query(_route_get(probe))), None)
-        yield from self._rule_reasons(probe, route)
-        if route is not None:
+        routes = self._routes_taken(probe)
+        for route in routes:
             yield from self._route_reasons(probe, route)
+        for found in routes or [{"table": 0}]:
+            yield from self._rule_reasons(probe, int(found.get("table", MAIN)))
+        back = self._covering(probe.sender)
+        if probe.family == 4 and any(route.get("type") in _LOCAL_OR_BROADCAST for route in back):
+            yield "from an address of the router's own"
 
-    def _rule_reasons(self, probe: Probe, route: Listed | None) -> Iterator[str]:
-        found_in = int(route.get("table", MAIN)) if route else None
-        searched = set()
+    def _routes_taken(self, probe: Probe) -> list[Listed]:
+        """For IPv6, Linux names whichever route first used the nexthop object that it chose."""
+        named = self._shell.query(route_get(probe))
+        if probe.family == 4 or not named or "nhid" not in named[0]:
+            return named
+        hops = set(self._hops(named[0]))
+        return [r for r in self._covering(probe.to) if "nhid" in r and hops & set(self._hops(r))]
+
+    def _covering(self, address: str) -> list[Listed]:
+        return self._shell.query(
+            f"route show table all match {address}", 6 if ":" in address else 4
+        )
+
+    def _rule_reasons(self, probe: Probe, found_in: int | None) -> Iterator[str]:
+        rules, searched = self._rules[probe.family], set()
         try:
-            for rule in rule_walk.tables(self._rules[probe.family], probe, self._vrf(probe.into)):
+            for rule in rule_walk.tables(rules, probe, self._vrf(probe.into)):
                 searched.add(rule["table"])
+                if "suppress_prefixlen" in rule and len(_thresholds(rules, rule["table"])) > 1:
+                    yield "two suppress_prefixlength values for one table"
                 if rule["table"] == found_in and "suppress_prefixlen" not in rule:
                     break
         except rule_walk.CannotJudge:
             yield _UNJUDGED
-        if len(searched - {MAIN, LOCAL} - ({DEFAULT} - {found_in})) > 1:
+        if len(searched - {MAIN, LOCAL}) > 1:
             yield "a long chain of tables"
 
     def _route_reasons(self, probe: Probe, route: Listed) -> Iterator[str]:
@@ -82,14 +107,27 @@ class Oracle:
                 yield "a hop has no carrier"
             if probe.size > self._links[device]["mtu"]:
                 yield "too big for one of the hops"
-        covering = self._shell.query(f"route show table all match {probe.to}", probe.family)
+        if any(self._may_be_dead(hop, probe.family) for hop in route.get("nexthops", ())):
+            yield "an inline hop may be dead on a link that is up"
+        covering = self._covering(probe.to)
         table, length = route.get("table", "254"), _length(route)
         tried = [r for r in covering if r.get("table", "254") != table or _length(r) >= length]
         if any("tos" in other for other in tried):
             yield "a prefix with a tos route"
+        if any(other.get("type") in _LOCAL_OR_BROADCAST for other in covering):
+            yield "inside a shorter local route"
+        if probe.family == 6 and any(_is_dead(other) for other in covering):
+            yield "behind a dead IPv6 route"
         keys = Counter((r.get("table"), r["dst"], r.get("from"), r.get("metric")) for r in tried)
         if probe.family == 6 and max(keys.values(), default=0) > 1:
             yield "separate IPv6 routes of equal metric"
+
+    def _may_be_dead(self, hop: Listed, family: int) -> bool:
+        if "UP" not in self._links[hop["dev"]]["flags"]:
+            return False
+        if family == 6:
+            return "dead" in hop["flags"]
+        return not self._shell.query(f"address show dev {hop['dev']}", family)
 
     def _hops(self, route: Listed) -> list[tuple[str, str | None]]:
         """Each as its device and its gateway."""
@@ -108,7 +146,7 @@ class Oracle:
         return Interface(device).link in self._side.ports
 
     def _vrf(self, device: str) -> tuple[str, int] | None:
-        master = self._links.get(device, {}).get("master")
+        master = self._links.get(device, {}).get("master", "")
         info = self._links[master]["linkinfo"] if master else {}
         return (master, info["info_data"]["table"]) if info.get("info_kind") == "vrf" else None
 
@@ -135,12 +173,21 @@ class Oracle:
         return {(n["dev"], n["dst"]) for n in listed if _USABLE & set(n.get("state", ()))}
 
 
-def _route_get(probe: Probe) -> str:
+def route_get(probe: Probe) -> str:
     words = f"route get fibmatch {probe.to} from {probe.sender} iif {probe.into}"
     words += f" tos {probe.tos & 0xFC:#x}"
     if probe.proto in ("tcp", "udp"):
         return f"{words} ipproto {probe.protocol} sport {probe.sport} dport {probe.dport}"
     return f"{words} ipproto {probe.protocol}" if probe.proto == "icmp" else words
+
+
+def _thresholds(rules: list[Listed], table: int) -> set[int]:
+    suppressing = [rule for rule in rules if "suppress_prefixlen" in rule]
+    return {rule["suppress_prefixlen"] for rule in suppressing if rule["table"] == str(table)}
+
+
+def _is_dead(route: Listed) -> bool:
+    return all("dead" in hop.get("flags", ()) for hop in route.get("nexthops", [route]))
 
 
 def _length(route: Listed) -> int:

@@ -38,6 +38,7 @@ class Tally:
     other_hop: int = 0
     not_compared: int = 0
     verified: int = 0
+    kernel_faults: int = 0
     punted_because: Counter[str] = field(default_factory=Counter)
 
 
@@ -158,9 +159,11 @@ class Pair:
         return [new - old for old, new in zip(before, self._counted, strict=True)]
 
     def _counters(self) -> tuple[int, int, int]:
-        counters = self.router.api.counters() if self.router else {"forwarded": 0, "dropped": {}}
-        dropped = sum(counters["dropped"].values())
-        return counters["forwarded"], dropped, self.mirrored.namespace.kernel_forwarded()
+        by_kernel = self.mirrored.namespace.kernel_forwarded()
+        if not self.router:
+            return 0, 0, by_kernel
+        counters = self.router.api.counters()
+        return counters["forwarded"], sum(counters["dropped"].values()), by_kernel
 
     @staticmethod
     def _seed(seed: int, sides: Sequence[Side]) -> None:

@@ -9,6 +9,7 @@ from differential import spread
 from differential.cables import PATIENCE_SECONDS
 from differential.difference import Difference
 from differential.judge import Culprit, judge
+from differential.kernel_faults import mend_source_routes
 from differential.outcome import RATIONED
 from differential.pair import DRAWS, Pair, Subject, Tally
 from differential.script import BadScript, Check, Command, Script, Send, Spread, Step, Traffic
@@ -23,6 +24,7 @@ class Player:
         self.subject = subject
         self.tally = Tally()
         self.draws = DRAWS
+        self.verifies = True
         self._pair: Pair | None = None
         self._stream: Stream | None = None
         self._paths: spread.Paths | None = None
@@ -52,7 +54,8 @@ class Player:
         try:
             for batch in _batches(script.steps):
                 self._step(pair, batch)
-            pair.verify()
+            if self.verifies:
+                pair.verify()
         except FibmirrorError as error:
             log = pair.router.log()[-3000:] if pair.router else ""
             raise Difference("controller", f"{error}\n{log}") from None
@@ -66,7 +69,8 @@ class Player:
             try:
                 if self._pair.reset():
                     # So that no script is blamed for what an earlier one left in the device.
-                    self._pair.verify()
+                    if self.verifies:
+                        self._pair.verify()
                     return self._pair
             except (Difference, FibmirrorError):
                 pass
@@ -86,7 +90,7 @@ class Player:
             _eventually(pair, step)
         elif isinstance(step, Send):
             sends = [self._with_own_sender(pair, s) for s in batch if isinstance(s, Send)]
-            judge(pair, sends, count=not self._stream)
+            self._send(pair, sends)
         elif isinstance(step, Spread):
             self._paths = spread.spread(pair, step, self._paths)
         elif isinstance(step, Traffic):
@@ -98,6 +102,15 @@ class Player:
             self._stream = None
         else:
             _check(pair, step)
+
+    def _send(self, pair: Pair, sends: list[Send]) -> None:
+        try:
+            judge(pair, sends, count=not self._stream)
+        except Culprit as culprit:
+            if culprit.send.expected or not mend_source_routes(pair, culprit.send.probe):
+                raise
+            self.tally.kernel_faults += 1
+            self._send(pair, sends)
 
     def _with_own_sender(self, pair: Pair, send: Send) -> Send:
         """A packet that must draw a rationed error comes from a host that has had none lately."""

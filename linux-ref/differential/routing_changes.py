@@ -17,6 +17,8 @@ class RoutingChanges:
     def __init__(self, world: World, other_tables: bool) -> None:
         self._world, self._rng = world, world.rng
         self._other_tables = other_tables
+        # For IPv6 it caches the prefix length too, and suppresses by that. So one or the other.
+        self._ipv6_objects = not other_tables or world.chance(0.5)
         self._routes: list[tuple[int, str, str]] = []
         self._rules: list[tuple[int, int]] = []
         self._nexthops: dict[int, Interface | None] = {}
@@ -54,10 +56,12 @@ class RoutingChanges:
         if world.chance(0.01):
             self._routes.append((family, f"local {key}", ""))
             return [f"{head} local {key} dev lo"]
-        way = self._way(family, objects="from" not in key)
+        way = self._way(family, objects=family == 4 or (self._ipv6_objects and "from" not in key))
         self._routes.append((family, key, way))
         mtu = rng.choice(("1280", "1400", "lock 1300", "9000"))
-        return [f"{head} {key} {f'mtu {mtu} ' if world.chance(0.08) else ''}{way}"]
+        # Linux caches one MTU for all the routes of an object: that of the first one used.
+        limited = world.chance(0.08) and "nhid" not in way
+        return [f"{head} {key} {f'mtu {mtu} ' if limited else ''}{way}"]
 
     def nexthop(self) -> list[str]:
         world, rng = self._world, self._rng
@@ -153,7 +157,8 @@ class RoutingChanges:
         if world.chance(0.7):
             table = 254 if world.chance(0.25) else rng.choice(world.tables)
             length = rng.choice((0, world.destination(family).prefixlen))
-            return f"lookup {table}" + (f" suppress_prefixlength {length}" * world.chance(0.25))
+            suppress = world.chance(0.3) and (family == 4 or not self._ipv6_objects)
+            return f"lookup {table}" + f" suppress_prefixlength {length}" * suppress
         later = [p for f, p in self._rules if f == family and p > priority]
         goto = f"goto {rng.choice([*later, *later, 32766, priority + 10])}"
         return rng.choice((goto, goto, goto, "nop", "blackhole", "unreachable", "prohibit"))

@@ -8,7 +8,7 @@ from differential.probe import Probe
 
 Listed = dict[str, Any]
 
-MAIN, LOCAL, DEFAULT = 254, 255, 253
+MAIN, LOCAL = 254, 255
 _IPV4_TOS_BITS, _DSCP_BITS = 0x1C, 0xFC
 _UNJUDGED = ("fwmark", "uid_start", "oif", "tun_id")
 _TRANSPORT = ("ipproto", "sport", "sport_start", "dport", "dport_start")
@@ -78,8 +78,7 @@ def _transport_matches(rule: Listed, probe: Probe) -> bool:
     if "ipproto" in rule and int(rule["ipproto"].removeprefix("ipproto-")) != probe.protocol:
         return False
     for key, port in (("sport", probe.sport), ("dport", probe.dport)):
-        low = rule.get(key, rule.get(f"{key}_start"))
-        high = rule.get(key, rule.get(f"{key}_end"))
-        if low is not None and (probe.proto == "icmp" or not low <= port <= high):
+        low, high = (rule.get(key, rule.get(f"{key}_{edge}", 0)) for edge in ("start", "end"))
+        if low and (probe.proto == "icmp" or not low <= port <= high):
             return False
     return True

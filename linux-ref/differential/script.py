@@ -151,6 +151,8 @@ def _add(script: Script, line: str) -> None:
     elif verb == "fresh":
         script.fresh = True
     elif verb == "targets":
+        if not rest or not set(rest) <= set(TARGETS):
+            raise ValueError(f"the targets are {' and '.join(TARGETS)}")
         script.targets = tuple(rest)
     elif verb == "provision":
         script.steps += map(Command, Interface(rest[0]).provision(*rest[1:2]))

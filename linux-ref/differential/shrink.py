@@ -1,14 +1,14 @@
 """Cutting a failing script down to the few lines that matter."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
 from differential.difference import Difference
 from differential.judge import Culprit
 from differential.player import Player
-from differential.script import Script, Send, Step
+from differential.script import Command, Script, Send, Step
 
 T = TypeVar("T")
 
@@ -52,34 +52,40 @@ def shrink(
             return time.monotonic() < deadline and fault_of(steps, fresh) is not None
 
         steps = script.steps
-        if not fails(steps):
+        guess = next(filter(fails, _guesses(steps, fault)), None)
+        if guess is None:
             return steps
-        if isinstance(fault, Culprit) and fault.send in steps:
-            steps = _without_other_packets(steps, fault.send, fails)
-        return _simplify_packets(minimise(steps, fails), fails)
+        return _simplify_packets(minimise(guess, fails), fails)
 
+    if seconds <= 0:
+        return script, fault
     draws = player.draws
     # Resetting routers is much faster than making them, but does not undo everything.
     for fresh in (False, True):
-        player.draws = _DRAWS
+        player.draws, player.verifies = _DRAWS, fault.kind == "verify"
         try:
             steps = attempt(fresh)
         finally:
-            player.draws = draws
+            player.draws, player.verifies = draws, True
         confirmed = fault_of(steps, fresh=True)
         if confirmed and (fresh or steps != script.steps):
             return replace(script, steps=steps, fresh=False), confirmed
     return script, None
 
 
-def _without_other_packets(
-    steps: list[Step], culprit: Send, fails: Callable[[list[Step]], bool]
-) -> list[Step]:
-    head = steps[: steps.index(culprit)]
-    for candidate in ([s for s in head if not isinstance(s, Send)], head):
-        if fails([*candidate, culprit]):
-            return [*candidate, culprit]
-    return steps
+def _guesses(steps: list[Step], fault: Difference) -> Iterator[list[Step]]:
+    """Big cuts that usually keep the fault, boldest first."""
+    if isinstance(fault, Culprit) and fault.send in steps:
+        last, family = fault.send, fault.send.probe.family
+        head = steps[: steps.index(last)]
+        commands = [step for step in head if isinstance(step, Command)]
+        other_family = tuple(f"ip -{10 - family} {what}" for what in ("route", "rule"))
+        yield [*(step for step in commands if not step.line.startswith(other_family)), last]
+        yield [*commands, last]
+        yield [*head, last]
+    else:
+        yield [step for step in steps if not isinstance(step, Send)]
+    yield steps
 
 
 def _simplify_packets(steps: list[Step], fails: Callable[[list[Step]], bool]) -> list[Step]:

@@ -18,6 +18,7 @@ EPISODE_CHANGES = 250
 LEAST_OFFLOADED = 0.4
 # A namespace that never had a rule routes differently, so new routers come round regularly.
 _EPISODES_ON_ONE_PAIR = 10
+_MOST_LINES_SHOWN = 60
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def summary(tally: Tally) -> str:
     lines = [
         f"changes that the kernel took: {tally.changes}",
         f"clean verifies: {tally.verified}",
+        f"times that Linux overlooked a source route of its own: {tally.kernel_faults}",
         f"packets: {tally.packets}",
         f"  dropped by the data plane: {share(tally.dropped, tally.packets)}",
         f"  by another of Linux's hops: {share(tally.other_hop, tally.packets)}",
@@ -85,5 +87,7 @@ def _explain(
     options.failures.mkdir(parents=True, exist_ok=True)
     comments = "".join(f"# {line}\n" for line in str(confirmed or fault).splitlines())
     path.write_text(comments + str(short))
-    shown = comments + (str(short) if confirmed else "# It did not recur on new routers.\n")
+    shown = comments + str(short) * (len(short.steps) <= _MOST_LINES_SHOWN)
+    if not confirmed:
+        shown += "# It did not recur on new routers.\n"
     return f"{shown}\nReplay it with: python -m differential replay --target {target} {path}"

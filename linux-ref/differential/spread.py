@@ -11,7 +11,9 @@ from differential.pair import Pair
 from differential.probe import Probe
 from differential.script import Send, Spread
 
-FLOWS, FLOWS_ON_ONE_PATH = 600, 48
+# Enough flows to tell weights 1:3 from 2:4.
+FLOWS = 2000
+FLOWS_EVENLY_SHARED, FLOWS_ON_ONE_PATH = 400, 48
 # fibmirror may round weights by a point. Beyond that, chance gets 4.5 standard deviations.
 _ROUNDING, _DEVIATIONS = 0.01, 4.5
 
@@ -21,7 +23,7 @@ _NAMES = ("Linux", "the router under fibmirror")
 
 
 def spread(pair: Pair, step: Spread, before: Paths | None) -> Paths:
-    flows = [_flow(step, n) for n in range(FLOWS if step.shares else FLOWS_ON_ONE_PATH)]
+    flows = [_flow(step, n) for n in range(_flow_count(step))]
     paths = _paths(pair, step, flows)
     for name, taken in zip(_NAMES, paths, strict=True):
         if problem := wrong_shares(taken, dict(step.shares)):
@@ -35,7 +37,7 @@ def spread(pair: Pair, step: Spread, before: Paths | None) -> Paths:
         if before is None:
             raise Difference("shares", f"{step}\n  no earlier spread to compare with")
         for name, old, new in zip(_NAMES, before, paths, strict=True):
-            moves = {f"{a}>{b}" for a, b in zip(old, new, strict=True) if a != b}
+            moves = {f"{a}>{b}" for a, b in zip(old, new, strict=False) if a != b}
             if moves - set(step.moves):
                 raise Difference("shares", f"{step}\n  on {name}, flows moved {sorted(moves)}")
     return paths
@@ -52,6 +54,13 @@ def wrong_shares(taken: list[str], shares: dict[str, float]) -> str | None:
         if not share or not counts[path] or abs(counts[path] / len(taken) - share) > slack:
             return f"the flows went {dict(counts)}"
     return None
+
+
+def _flow_count(step: Spread) -> int:
+    """Only uneven shares need many. An even split is there to show that every hop is used."""
+    if len(step.shares) < 2:
+        return FLOWS_ON_ONE_PATH
+    return FLOWS if len({share for _, share in step.shares}) > 1 else FLOWS_EVENLY_SHARED
 
 
 def _paths(pair: Pair, step: Spread, flows: list[Probe]) -> Paths:

@@ -8,6 +8,7 @@ import threading
 from dataclasses import replace
 
 from differential.difference import Difference
+from differential.outcome import RATIONED, Outcome
 from differential.pair import Pair
 from differential.probe import Probe
 from differential.script import Traffic
@@ -37,7 +38,12 @@ class Stream:
         pair.mirrored.cables.flush()
         pair.forget_counters()
         outcomes = pair.mirrored.cables.collect(self._sent).values()
-        if strays := {outcome.words() for outcome in outcomes} - set(expected.outputs):
+
+        def rationed(outcome: Outcome) -> bool:
+            return outcome.who == "kernel" and bool(RATIONED.intersection(expected.outputs))
+
+        seen = {outcome.words() for outcome in outcomes if outcome.frames or not rationed(outcome)}
+        if strays := seen - set(expected.outputs):
             raise Difference("traffic", f"{self._step}\n  some packets gave {sorted(strays)}")
         who = expected.handler(pair.target) if pair.target else "either"
         if who != "either" and not any(outcome.who == who for outcome in outcomes):

@@ -38,9 +38,15 @@ class Image:
     modules: Path
 
 
-def prepare() -> Image:
+def obstacle() -> str | None:
     if platform.machine() != "x86_64" or not shutil.which("apt-get"):
-        raise NoGuest("the guest kernel needs Debian or Ubuntu on x86-64")
+        return "the guest kernel needs Debian or Ubuntu on x86-64"
+    return None
+
+
+def prepare() -> Image:
+    if reason := obstacle():
+        raise NoGuest(reason)
     HOME.mkdir(parents=True, exist_ok=True)
     root, initramfs = HOME / "kernel", HOME / "initramfs"
     init = Path(__file__).with_name("init.sh")

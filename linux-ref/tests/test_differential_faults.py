@@ -1,0 +1,80 @@
+"""Faults planted on purpose. A tester that passed these would prove nothing."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from differential import needs, script, soak
+from differential.difference import Difference
+from differential.pair import Subject
+from differential.plan import PORTS
+from differential.player import Player
+
+PROJECT = Path(__file__).parents[2]
+OBJECT = "controller/fibmirror/targets/xdp/fibmirror.bpf.o"
+
+
+def faulty_xdp(folder, file, right, wrong):
+    """The XDP program, built by the project's own Makefile from a copy with one edit."""
+    shutil.copytree(PROJECT / "linux-ref/xdp", folder / "linux-ref/xdp")
+    source = folder / "linux-ref/xdp" / file
+    assert source.read_text().count(right) == 1, f"{file} has changed; plant the fault anew"
+    source.write_text(source.read_text().replace(right, wrong))
+    (folder / OBJECT).parent.mkdir(parents=True)
+    build = ["make", "-f", PROJECT / "Makefile", "--old-file=packages", OBJECT]
+    subprocess.run(build, cwd=folder, check=True, capture_output=True)
+    return Subject("xdp", ("--xdp-object", str(folder / OBJECT)))
+
+
+def shrunk_failure(subject, folder):
+    options = soak.Options(subject, 1, 500, needs.GENERATED & needs.met(), folder / "failures")
+    with pytest.raises(soak.Failed):
+        soak.soak(options)
+    (saved,) = options.failures.iterdir()
+    return script.parse(saved.read_text())
+
+
+def fault_in(subject, played):
+    with Player(subject) as player, pytest.raises(Difference) as caught:
+        player.play(played)
+    return caught.value
+
+
+def test_a_missing_hop_limit_decrement_is_caught_and_shrunk_to_a_replayable_script(tmp_path):
+    subject = faulty_xdp(tmp_path, "rewrite.h", "->hop_limit--;", "->hop_limit -= 0;")
+    short = shrunk_failure(subject, tmp_path)
+    assert len(short.steps) <= 4
+    assert short.steps[-1].probe.family == 6
+    assert fault_in(subject, short).kind == "frames"
+    with Player(Subject("xdp")) as sound:
+        sound.play(short)
+
+
+def test_a_missing_ttl_decrement_is_caught_behind_multipath(tmp_path):
+    subject = faulty_xdp(tmp_path, "rewrite.h", "ip->ttl--;", "")
+    played = script.parse("""
+        ip route add 198.18.0.0/16 nexthop via 10.0.1.2 nexthop via 10.0.2.2
+        send e3 to=198.18.0.1
+    """)
+    assert fault_in(subject, played).kind == "frames"
+
+
+def test_punting_everything_fails_though_every_packet_arrives(tmp_path):
+    subject = Subject("xdp", tuple(f"--no-offload={port}" for port in PORTS))
+    assert fault_in(subject, script.parse("send e3 to=10.0.1.2")).kind == "punted"
+    assert fault_in(subject, script.parse("send e3 to=10.0.1.2 => dataplane e1")).kind == "who"
+
+
+def test_forwarding_past_a_firewall_is_caught():
+    played = script.parse("""
+        iptables -A FORWARD -j DROP
+        send e3 to=10.0.1.2
+    """)
+    assert fault_in(Subject("xdp", ("--bypass-netfilter",)), played).kind == "frames"
+
+
+def test_a_case_that_is_wrong_about_linux_fails():
+    played = script.parse("send e3 to=10.0.1.2 => either e2")
+    assert fault_in(Subject(None), played).kind == "output"
