@@ -130,5 +130,4 @@ struct Metadata {
     VlanId egress_vlan;
     Mac source_mac;
     Mac destination_mac;
-    bool rewrote_ipv4;  // so its checksum is to be made again
 }

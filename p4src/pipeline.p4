@@ -11,10 +11,6 @@
 #include "adjacencies.p4"
 #include "rewrite.p4"
 
-#define IPV4_CHECKSUM_FIELDS(ip) { \
-    ip.version, ip.ihl, ip.tos, ip.total_length, ip.identification, ip.flags, ip.fragment, \
-    ip.ttl, ip.protocol, ip.source, ip.destination }
-
 #define DROPS(reason) (((bit<8>)reason)[REASON_DROP_POSITION:REASON_DROP_POSITION] == 1)
 
 control Decide(in Headers hdr, inout Metadata meta) {
@@ -38,18 +34,18 @@ control Decide(in Headers hdr, inout Metadata meta) {
         }
 
         interfaces.apply(hdr, meta);
-        // The screen runs beside the lookups and not before them, which saves Tofino stages.
         if (meta.refusal == Reason.FORWARDED) {
-            screen.apply(hdr, meta);
-            flow_hash.apply(hdr, meta);
             rules.apply(hdr, meta);
             routes.apply(hdr, meta);
-            if (meta.reason == Reason.FORWARDED && meta.screened == Reason.FORWARDED) {
+            flow_hash.apply(hdr, meta);
+            if (meta.reason == Reason.FORWARDED) {
                 nexthops.apply(meta);
                 room = meta.mtu |-| last_byte;
                 adjacencies.apply(hdr, meta);
             }
         }
+        // No lookup waits for the screen, so Tofino can fit it in wherever it has room.
+        screen.apply(hdr, meta);
 
         if (meta.refusal != Reason.FORWARDED) {
             meta.reason = meta.refusal;

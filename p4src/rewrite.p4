@@ -1,6 +1,6 @@
 // Carrying out the verdict. No earlier stage changes the packet, so a punted one is as it arrived.
 
-control Rewrite(inout Headers hdr, inout Metadata meta) {
+control Rewrite(inout Headers hdr, in Metadata meta) {
     apply {
         hdr.ethernet.source = meta.source_mac;
         hdr.ethernet.destination = meta.destination_mac;
@@ -16,7 +16,13 @@ control Rewrite(inout Headers hdr, inout Metadata meta) {
         }
         if (hdr.ipv4.isValid()) {
             hdr.ipv4.ttl = hdr.ipv4.ttl - 1;
-            meta.rewrote_ipv4 = true;
+            // RFC 1624, with the result that ip_decrease_ttl gives. Making the checksum anew in the
+            // deparser, for forwarded packets only, would cost Tofino a stage.
+            if (hdr.ipv4.checksum[15:8] == 0xff || hdr.ipv4.checksum == 0xfeff) {
+                hdr.ipv4.checksum = hdr.ipv4.checksum + 0x0101;
+            } else {
+                hdr.ipv4.checksum = hdr.ipv4.checksum + 0x0100;
+            }
         } else {
             hdr.ipv6.hop_limit = hdr.ipv6.hop_limit - 1;
         }

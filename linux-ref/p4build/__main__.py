@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from fibmirror.errors import FibmirrorError
-from p4build import bmv2, reasons
+from p4build import bmv2, reasons, tofino
 
 parser = argparse.ArgumentParser(prog="p4build", description=__doc__)
 parser.add_argument("target", choices=("bmv2", "tofino"))
@@ -14,6 +14,11 @@ arguments = parser.parse_args()
 reasons.write()
 work = reasons.ROOT / "build" / arguments.target
 try:
-    bmv2.build(arguments.p4c, work)
+    if arguments.target == "bmv2":
+        bmv2.build(arguments.p4c, work)
+    else:
+        report = tofino.build(arguments.p4c, work)
+        tofino.REPORT.write_text(report)
+        print(report)
 except FibmirrorError as error:
     sys.exit(f"p4build: {error}")

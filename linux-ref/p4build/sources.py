@@ -20,13 +20,20 @@ def digest(target: str) -> str:
     return hashlib.sha256("".join(contents).encode()).hexdigest()
 
 
-def compile_for(p4c: str, target: str, out: Path, *flags: str | Path) -> None:
+def _run(p4c: str, *words: str | Path, quiet: bool) -> subprocess.CompletedProcess[str]:
     if shutil.which(p4c) is None:
         raise FibmirrorError(f"{p4c} is not on PATH; see the README for where to get it")
+    return subprocess.run([p4c, *words], cwd=ROOT, capture_output=quiet, text=True)
+
+
+def targets_of(p4c: str) -> list[str]:
+    return _run(p4c, "--help-targets", quiet=True).stdout.split()
+
+
+def compile_for(p4c: str, target: str, out: Path, *flags: str | Path) -> None:
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
     # Run from the root, so that no path of this machine gets into what is committed.
     source = (P4SRC / target / "fibmirror.p4").relative_to(ROOT)
-    done = subprocess.run([p4c, *flags, "-o", out, source], cwd=ROOT)
-    if done.returncode:
+    if _run(p4c, *flags, "-o", out, source, quiet=False).returncode:
         raise FibmirrorError(f"{p4c} could not compile {source} for {target}")

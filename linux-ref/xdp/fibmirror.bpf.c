@@ -56,14 +56,15 @@ static __always_inline __u32 route(struct xdp_md *context, const struct ethhdr *
 static __always_inline __u32 receive(struct xdp_md *context, bool multi_buffer, __u32 *port) {
     const struct ethhdr *ethernet = (void *)(long)context->data;
     const struct vlan_tag *tag = (const void *)(ethernet + 1);
-    if ((void *)(tag + 1) > (void *)(long)context->data_end)
+    const void *end = (void *)(long)context->data_end;
+    if ((void *)(ethernet + 1) > end)
         return REASON_NOT_IP;
     const void *ip = tag;
     __be16 ether_type = ethernet->h_proto;
     __u32 vlan = 0;
     if (ether_type == bpf_htons(ETH_P_8021Q)) {
-        vlan = bpf_ntohs(tag->control) & 0xfff;
-        if (!vlan)
+        // A priority tag would pass for no tag.
+        if ((void *)(tag + 1) > end || !(vlan = bpf_ntohs(tag->control) & 0xfff))
             return REASON_NOT_IP;
         ether_type = tag->ether_type;
         ip = tag + 1;

@@ -12,7 +12,7 @@ const Port CPU_PORT = 255;
 #define DECLARE_SELECTOR(name) \
     @max_group_size(MAX_GROUP_SIZE) action_selector(HashAlgorithm.identity, MEMBERS_SIZE, 16) name;
 #define DECLARE_DIRECT_COUNTER(name) direct_counter(CounterType.packets) name;
-// v1model verifies checksums in a control of its own.
+// The checksum is verified in ingress.
 #define DECLARE_IPV4_VERIFIER
 #define VERIFY_IPV4
 
@@ -65,11 +65,8 @@ parser SwitchParser(packet_in packet, out Headers hdr, inout Metadata meta,
     }
 }
 
-control SwitchVerifyChecksum(inout Headers hdr, inout Metadata meta) {
-    apply {
-        verify_checksum(hdr.ipv4.isValid(), IPV4_CHECKSUM_FIELDS(hdr.ipv4), hdr.ipv4.checksum,
-                        HashAlgorithm.csum16);
-    }
+control NoChecksum(inout Headers hdr, inout Metadata meta) {
+    apply {}
 }
 
 control SwitchIngress(inout Headers hdr, inout Metadata meta, inout standard_metadata_t standard) {
@@ -92,7 +89,10 @@ control SwitchIngress(inout Headers hdr, inout Metadata meta, inout standard_met
             ip_length = (bit<32>)hdr.ipv6.payload_length + 40;
         }
         meta.ingress_port = standard.ingress_port;
-        meta.bad_checksum = standard.checksum_error == 1;
+        // verify_checksum compares, and so would refuse 0xffff where the sum gives 0.
+        bit<16> sum;
+        hash(sum, HashAlgorithm.csum16, 16w0, { hdr.ipv4 }, 32w1 << 16);
+        meta.bad_checksum = sum != 0;
         meta.malformed = standard.parser_error != error.NoError ||
             standard.packet_length < ip_length + (meta.vlan == 0 ? 32w14 : 32w18);
 
@@ -117,12 +117,5 @@ control SwitchEgress(inout Headers hdr, inout Metadata meta, inout standard_meta
     apply {}
 }
 
-control SwitchUpdateChecksum(inout Headers hdr, inout Metadata meta) {
-    apply {
-        update_checksum(meta.rewrote_ipv4, IPV4_CHECKSUM_FIELDS(hdr.ipv4), hdr.ipv4.checksum,
-                        HashAlgorithm.csum16);
-    }
-}
-
-V1Switch(SwitchParser(), SwitchVerifyChecksum(), SwitchIngress(), SwitchEgress(),
-         SwitchUpdateChecksum(), FrameDeparser()) main;
+V1Switch(SwitchParser(), NoChecksum(), SwitchIngress(), SwitchEgress(), NoChecksum(),
+         FrameDeparser()) main;

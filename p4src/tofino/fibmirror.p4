@@ -113,13 +113,9 @@ control SwitchIngress(inout Headers hdr, inout Metadata meta,
 
 control SwitchIngressDeparser(packet_out packet, inout Headers hdr, in Metadata meta,
                               in ingress_intrinsic_metadata_for_deparser_t for_deparser) {
-    Checksum() checksum;
     FrameDeparser() frame;
 
     apply {
-        if (meta.rewrote_ipv4) {
-            hdr.ipv4.checksum = checksum.update(IPV4_CHECKSUM_FIELDS(hdr.ipv4));
-        }
         frame.apply(packet, hdr);
     }
 }

@@ -46,6 +46,10 @@ def _usable(build: Build, family: Family, route: Route) -> bool:
         return False
     if route.type is not RouteType.UNICAST or not route.hops:
         return True
+    # An address on a link that is down gets its IPv6 route all the same, and Linux does pick it.
+    links = [build.read(build.state.links, hop.link) for hop in route.hops]
+    if not any(link and link.up for link in links):
+        return True
     return not all(is_dead(build, family, hop) for hop in route.hops)
 
 

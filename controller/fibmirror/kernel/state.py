@@ -5,6 +5,7 @@ being deleted. Those effects are worked out here. Where they cannot be known for
 for a new dump.
 """
 
+from collections.abc import Set
 from dataclasses import replace
 from typing import Any
 
@@ -83,7 +84,8 @@ class KernelState:
         if link.up and not (old.up or link.carrier) and self._in_ipv6_multipath(link.index):
             self.doubt = f"{link.name} came up without carrier"
         if old.up and not link.up:
-            self.flush_down_links()
+            for family in Family:
+                self.flush_dead_routes(family, {link.index})
         if old.master != link.master and "vrf" in (old.master_kind, link.master_kind):
             self._flush_ipv4(link.index)
             self.doubt = f"{link.name} changed its VRF"
@@ -109,6 +111,7 @@ class KernelState:
             self.neighbours.put(key, None)
         self._flush_nexthops(index)
         self.recheck_dead_hops()
+        self.silent_changes += 1
 
         def without_sibling(route: Route) -> Route | None:
             others = (hop for hop in route.hops if hop.link != index)
@@ -116,7 +119,6 @@ class KernelState:
 
         self.routes.rewrite(Family.IPV4, lambda route: None if _uses(route, index) else route)
         self.routes.rewrite(Family.IPV6, without_sibling)
-        self.flush_down_links()
 
     def _move_bond_member(self, old: Link | None, new: Link | None) -> None:
         if old and old.master in self.bond_members:
@@ -125,15 +127,15 @@ class KernelState:
             members = self.bond_members.get(new.master, frozenset())
             self.bond_members.put(new.master, members | {new.index})
 
-    def flush_down_links(self) -> None:
-        """Removes the routes whose inline hops are all on links that are down."""
+    def flush_dead_routes(self, family: Family, lost: Set[int]) -> None:
+        """Removes the routes that use a link just `lost`, and have no inline hop that is up."""
         self.silent_changes += 1
         down = {link.index for link in self.links.values() if not link.up}
         unsure = {index for index, _ in self.dead_hops}
 
         def survivor(route: Route) -> Route | None:
             links = {hop.link for hop in route.hops}
-            if not links & down or route.scope == SCOPE_HOST:
+            if not links & lost or route.scope == SCOPE_HOST:
                 return route
             if links <= down:
                 return None
@@ -141,9 +143,8 @@ class KernelState:
                 self.doubt = "a multipath route may have lost its last live hop"
             return route
 
-        if down:
-            for family in Family:
-                self.routes.rewrite(family, survivor)
+        if lost:
+            self.routes.rewrite(family, survivor)
 
     def _flush_ipv4(self, index: int) -> None:
         """As fib_disable_ip with force, which also takes routes of host scope."""

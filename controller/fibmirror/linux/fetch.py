@@ -50,7 +50,7 @@ def everything(channel: Netlink) -> Dump:
         while datagrams:
             reader.apply(datagrams.pop(), dumped=True)
     # The kernel announces that a link is down before it has flushed the link's routes.
-    state.flush_down_links()
+    state.flush_dead_routes(Family.IPV4, {x.index for x in state.links.values() if not x.up})
     state.routes.changed.clear()
     reader.stale_rules = True
     reader.order_matters = False
