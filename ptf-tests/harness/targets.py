@@ -50,6 +50,7 @@ def _bmv2(namespace):
     """Packet-in and packet-out pass through the controller's punt process and its netdevs."""
     ports = [SwitchPort(f"swp{port}", port, _near_end(port)) for port in PORTS]
     with closing(SwitchPorts(ports)) as netdevs:
+        netdevs.check()
         netdevs.open()
     for port in ports:
         namespace.ip(f"link set dev {port.name} mtu {MTU}")
