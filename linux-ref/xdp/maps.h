@@ -89,8 +89,8 @@ static __always_inline __u64 load_word(const void *map, __u32 index) {
     return word ? *word : 0;
 }
 
-// Global, so that the verifier walks the loop once and not once for each caller.
-__noinline __u32 follow(__u64 word, __u64 high, __u64 low) {
+// Inline, because with the kernel's return mitigations a call costs more than a short lookup.
+static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low) {
     return trie_follow(load_word, &trie, word, high, low);
 }
 

@@ -113,6 +113,10 @@ class Path(Recipe):
         if settings is None:
             return Stop(Reason.FORWARDING_OFF)
         mtu = min(filter(None, (self.mtu, settings.mtu, at.link.mtu, at.base.mtu, MAX_MTU)))
+        # Linux ignores an inline gateway that is our own address, if it was when the route came.
+        own = build.read(build.state.addresses, (hop.link, Family.IPV4)) or ()
+        if any(address.local == hop.gateway for address in own):
+            return Stop(Reason.UNSUPPORTED_ROUTE)
         if hop.gateway:
             return Via(build.refer(Adjacency(hop.link, hop.gateway)), mtu)
         return Connected(build.refer(InterfaceId(hop.link)), mtu)

@@ -2,7 +2,7 @@
 
 import struct
 
-from fibmirror.kernel.values import Hop, Nexthop
+from fibmirror.kernel.values import SCOPE_HOST, Hop, Nexthop
 from fibmirror.linux import netlink
 from fibmirror.linux.netlink import Netlink, attributes, number
 
@@ -33,7 +33,9 @@ def decode(body: bytes) -> Nexthop:
     if _BLACKHOLE in found:
         return Nexthop()
     encapsulation = found.get(_ENCAP_TYPE, b"") + found.get(_ENCAP, b"")
-    hop = Hop(number(found, _OIF), found.get(_GATEWAY, b""), encapsulation)
+    # An IPv4 gateway that was our own address gives the hop host scope, and is then ignored.
+    gateway = b"" if NHMSG.unpack_from(body)[1] == SCOPE_HOST else found.get(_GATEWAY, b"")
+    hop = Hop(number(found, _OIF), gateway, encapsulation)
     return Nexthop(hop, unsupported=unsupported)
 
 
