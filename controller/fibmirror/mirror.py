@@ -57,8 +57,10 @@ class Mirror:
 
     def warnings(self) -> list[str]:
         overflow = [f"every packet is punted, because {self.sync.overflow}"]
+        absent = (n for n in self.fib.graph.config.no_offload if not self.state.link_named(n))
         return [
             *(overflow if self.sync.overflow else ()),
+            *(f"--no-offload {name} names no link yet" for name in sorted(absent)),
             *sorted(self.fib.graph.warnings),
             *self.ports.warnings(),
             *self.device.health().warnings,

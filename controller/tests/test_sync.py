@@ -23,8 +23,8 @@ def test_a_replaced_route_goes_straight_from_its_old_hop_to_its_new_one(model):
 
 
 def test_nothing_is_forwarded_until_the_first_table_is_whole(model):
-    model.add("198.18.0.0/16", type=RouteType.BLACKHOLE)
     model.add("0.0.0.0/0", 1)
+    model.add("198.18.0.0/16", type=RouteType.BLACKHOLE)
     fates = fates_during(model, lambda: [model.step(limit=1) for _ in range(2)], "198.18.0.1")
     assert fates == [{"not_routed": 1}, {"blackhole": 1}]
 
@@ -32,8 +32,8 @@ def test_nothing_is_forwarded_until_the_first_table_is_whole(model):
 def test_new_rules_wait_for_the_routes_that_came_with_them(model):
     model.add("0.0.0.0/0", 1)
     model.step()
-    model.add("198.18.0.0/16", 3, table=7)
     model.add("0.0.0.0/0", 2, table=7)
+    model.add("198.18.0.0/16", 3, table=7)
     model.set_rules(V4, Rule(5, table=7))
     fates = fates_during(model, lambda: [model.step(limit=1) for _ in range(2)], "198.18.0.1")
     assert fates == [{1: 1}, {"syncing": 1}, {3: 1}]

@@ -2,8 +2,8 @@
 // The XDP data plane: the stages of the P4 pipeline, in its order and with its reasons.
 
 #include "nexthops.h"
+#include "reverse.h"
 #include "rewrite.h"
-#include "routes.h"
 #include "screen.h"
 
 // Readies the packet for `*port` and returns REASON_FORWARDED, or leaves it alone and says why.
@@ -30,7 +30,7 @@ static __always_inline __u32 route(struct xdp_md *context, const struct ethhdr *
     if (reason || (reason = screen(&flow, in, ipv6)))
         return reason;
 
-    __u32 found = find_route(&flow, in, ipv6);
+    __u32 found = find_route(&flow, in->search, in->rule_set, ipv6);
     if (tag_of(found) == TAG_STOP)
         return id_of(found);
     __u32 hop = select_hop(id_of(found), &flow, in, ipv6);
@@ -45,8 +45,8 @@ static __always_inline __u32 route(struct xdp_md *context, const struct ethhdr *
     if (flow.length > extra_of(hop))
         return REASON_TOO_BIG;
     if (!ipv6) {
-        __u32 check = lookup_scope(REVERSE_PATHS + in->interface);
-        if (extra_of(check) != REVERSE_OFF && !source_is_routed(&flow, in, check, out->interface))
+        __u32 mode = lookup_scope(RP_FILTERS + in->interface);
+        if (mode != RP_OFF && !source_is_routed(&flow, mode, in->interface, out->interface))
             return REASON_RP_FILTER;
     }
     *port = out->port;

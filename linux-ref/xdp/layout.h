@@ -38,7 +38,8 @@ enum directory {
     IPV6_RULES = IPV4_RULES + RULE_SET_IDS,
     IPV4_NEIGHBOURS = IPV6_RULES + RULE_SET_IDS,
     IPV6_NEIGHBOURS = IPV4_NEIGHBOURS + INTERFACE_IDS,
-    REVERSE_PATHS = IPV6_NEIGHBOURS + INTERFACE_IDS,
+    RP_FILTERS = IPV6_NEIGHBOURS + INTERFACE_IDS,
+    REVERSE_PATHS = RP_FILTERS + INTERFACE_IDS,
     REVERSE_HOPS = REVERSE_PATHS + INTERFACE_IDS,
     NEXTHOPS = REVERSE_HOPS + INTERFACE_IDS,
     BUCKETS = NEXTHOPS + NEXTHOP_IDS,
@@ -56,7 +57,7 @@ enum {
 };
 
 enum tag {
-    TAG_PLAIN = 0,     // a record's index, an adjacency id, a throw, or a mode and a domain
+    TAG_PLAIN = 0,     // a record's index, an adjacency id, a throw, or an rp_mode
     TAG_NEXTHOP = 1,   // in routes: the id, and as extra whether the route is short
     TAG_SUBTREE = 2,   // in routes
     TAG_VIA = 1,       // in nexthops: the adjacency, and as extra the MTU
@@ -72,10 +73,10 @@ enum order {
     OTHER_LAST = 16,
 };
 
-enum reverse_mode {
-    REVERSE_OFF,
-    REVERSE_STRICT,
-    REVERSE_LOOSE,
+enum rp_mode {
+    RP_OFF,
+    RP_STRICT,
+    RP_LOOSE,
 };
 
 struct search {
@@ -110,6 +111,13 @@ struct rule {
     __u32 next; // 0 ends the set
 };
 
+struct reverse_path {
+    struct search search;
+    __u16 vrf;
+    __u16 rule_set;
+    __u16 named_by_rules;
+};
+
 struct adjacency {
     __u8 destination_mac[6];
     __u8 source_mac[6];
@@ -121,6 +129,7 @@ struct adjacency {
 union record {
     struct interface interface;
     struct rule rule;
+    struct reverse_path reverse_path;
     struct adjacency adjacency;
     __u64 cache_line[8];
 };

@@ -23,11 +23,10 @@ static __always_inline bool takes(__u32 found, bool skip_short) {
     return found && !(skip_short && extra_of(found));
 }
 
-static __always_inline __u32 find_route(const struct flow *flow, const struct interface *in,
-                                        bool ipv6) {
-    struct search search = in->search;
-    if (in->rule_set)
-        apply_rules((ipv6 ? IPV6_RULES : IPV4_RULES) + in->rule_set, flow, &search);
+static __always_inline __u32 find_route(const struct flow *flow, struct search search,
+                                        __u32 rule_set, bool ipv6) {
+    if (rule_set)
+        apply_rules((ipv6 ? IPV6_RULES : IPV4_RULES) + rule_set, flow, &search);
 
     __u32 from_main = 0;
     if (search.order & MAIN_FIRST) {
@@ -43,22 +42,4 @@ static __always_inline __u32 find_route(const struct flow *flow, const struct in
     if (takes(from_main, (search.order & (MAIN_SKIP | MAIN_LAST)) == MAIN_SKIP))
         return from_main;
     return from_other && search.order & OTHER_LAST ? from_other : stop(search.fallback);
-}
-
-// rp_filter, as __fib_validate_source does it. Linux drops what this does not let through.
-__noinline int source_is_routed(const struct flow *flow, const struct interface *in, __u32 check,
-                                __u32 out_interface) {
-    if (!flow || !in || id_of(check) != id_of(lookup_scope(REVERSE_PATHS + out_interface)))
-        return false;
-    struct flow reverse = *flow;
-    reverse.source[0] = flow->destination[0];
-    reverse.destination[0] = flow->source[0];
-    reverse.source_port = flow->destination_port;
-    reverse.destination_port = flow->source_port;
-    __u32 route = find_route(&reverse, in, false);
-    if (tag_of(route) != TAG_NEXTHOP)
-        return false;
-    __u32 scope = extra_of(check) == REVERSE_STRICT ? in->interface : 0;
-    __u32 found = lookup(REVERSE_HOPS + scope, (__u64)id_of(route) << 48, 0);
-    return found && tag_of(found) == TAG_PLAIN;
 }

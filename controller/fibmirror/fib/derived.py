@@ -27,6 +27,7 @@ class RuleIndex:
                 self.general.append(position)
             if rule.action is RuleAction.LOOKUP and rule.table and rule.suppress_length >= 0:
                 self.thresholds.setdefault(rule.table, rule.suppress_length)
+        self.iif_names = {rule.iif for rule in rules}
         self.named_tables = {rule.table for rule in rules}
 
 

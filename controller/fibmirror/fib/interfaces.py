@@ -7,18 +7,10 @@ from fibmirror.fib.graph import Build, Recipe
 from fibmirror.fib.placement import InterfaceId, Placement, TableId, barrier, place, rp_filter
 from fibmirror.kernel.values import Family, Settings
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Action, ReversePath, Routed, Stop
+from fibmirror.pipeline.actions import Action, ReversePath, Routed, RpFilter, Stop
 from fibmirror.pipeline.reasons import Reason
 
-_STRICT, _LOOSE = 1, 2
-
-
-@dataclass(frozen=True)
-class Domain(Recipe):
-    """Shared by the interfaces that have the same IPv4 rules."""
-
-    pool = tables.Pool.DOMAIN
-    steps: tuple[policy.Step, ...]
+_STRICT = 1
 
 
 @dataclass(frozen=True)
@@ -39,38 +31,33 @@ class Interface(Recipe):
                 build.put(tables.INTERFACES, port, key, action)
 
     def _action(self, build: Build, at: Placement, family: Family) -> Action:
-        shared = build.read(build.state.settings, family) or Settings()
-        steps = rules.Specialiser(build, at, family).steps()
-        interface = build.refer(InterfaceId(self.link))
-        if family is Family.IPV4 and build.config.checks_reverse_path:
-            check = ReversePath(self._reverse_mode(build), build.refer(Domain(steps)))
-            build.put(tables.REVERSE_PATHS, interface, (), check)
-        if reason := self._closed(build, at, family, shared):
-            return Stop(reason)
-        outcomes, default = policy.compile_steps(steps, rules.everything(family))
+        specialiser = rules.Specialiser(build, at, family)
+        outcomes, default = policy.compile_steps(specialiser.steps(), rules.everything(family))
         if default.fallback is Reason.TABLE_FULL:
             build.warnings.add(
                 f"the {family.label} rules need over {tables.MAX_RULES_IN_SET} entries for one "
                 "interface, so packets that the first of those do not match are punted"
             )
-        search = rules.search(build, default)
-        return Routed(
-            main_table=search.main_table,
-            other_table=search.other_table,
-            order=search.order,
-            fallback=search.fallback,
-            interface=interface,
-            vrf=build.refer(TableId(at.vrf.vrf_table)) if at.vrf else 0,
-            rule_set=build.refer(rules.RuleSet(family, outcomes)) if outcomes else 0,
-            hash_ports=shared.hash_policy == 1,
-            hash_seed=build.config.hash_seed,
-        )
+        found = rules.search(build, default)
+        search = found.main_table, found.other_table, found.order, found.fallback
+        interface = build.refer(InterfaceId(self.link))
+        vrf = build.refer(TableId(at.vrf.vrf_table)) if at.vrf else 0
+        rule_set = build.refer(rules.RuleSet(family, outcomes)) if outcomes else 0
 
-    def _reverse_mode(self, build: Build) -> int:
-        mode = rp_filter(build, self.link)
-        # __fib_validate_source is strict on a link with no address, whatever the mode.
-        addresses = build.read(build.state.addresses, (self.link, Family.IPV4))
-        return _LOOSE if mode > _STRICT and addresses else min(mode, _STRICT)
+        if family is Family.IPV4 and build.config.checks_reverse_path:
+            reverse = ReversePath(*search, vrf, rule_set, specialiser.named_by_rules)
+            build.put(tables.REVERSE_PATHS, interface, (), reverse)
+            if mode := rp_filter(build, self.link):
+                # __fib_validate_source is strict on a link with no address, whatever the mode.
+                addresses = build.read(build.state.addresses, (self.link, family))
+                strict = mode == _STRICT or not addresses
+                build.put(tables.RP_FILTERS, interface, (), RpFilter(strict))
+
+        shared = build.read(build.state.settings, family) or Settings()
+        if reason := self._closed(build, at, family, shared):
+            return Stop(reason)
+        hash_ports = shared.hash_policy == 1
+        return Routed(*search, interface, vrf, rule_set, hash_ports, build.config.hash_seed)
 
     def _closed(
         self, build: Build, at: Placement, family: Family, shared: Settings

@@ -51,7 +51,7 @@ def place(build: Build, index: int) -> Placement | None:
 def barrier(build: Build, at: Placement, family: Family) -> Reason | None:
     """What keeps this family in the kernel on the link, on the way in and on the way out."""
     links = {at.link, at.base, at.vrf or at.link}
-    if any(link.name in build.config.no_offload for link in (at.link, at.vrf or at.link)):
+    if any(build.config.no_offload & {x.name, *x.altnames} for x in (at.link, at.vrf or at.link)):
         return Reason.NO_OFFLOAD
     if not build.config.bypass_netfilter:
         members = build.read(build.state.bond_members, at.base.index) or ()

@@ -49,8 +49,8 @@ class RouteTable:
 
     def advance(self, limit: int) -> int:
         """Translates up to `limit` prefixes of the backlog, and returns how many it took."""
-        batch = self.backlog[-limit:]
-        del self.backlog[-limit:]
+        batch = self.backlog[:limit]
+        del self.backlog[:limit]
         kernel = self._graph.state.routes.tables.get(self.key, {})
         nodes, shared, threshold = self.nodes, self._shared, self._threshold
         out = cast(dict[Prefix, Action | None], self._graph.changes[self.section])

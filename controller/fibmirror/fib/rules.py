@@ -69,6 +69,10 @@ class Specialiser:
         both = (at.vrf, at.link) if at.vrf else ()
         self._unsure = {name for each in both for name in (each.name, *each.altnames)} - self._names
 
+    @property
+    def named_by_rules(self) -> bool:
+        return not self._index.iif_names.isdisjoint(self._names | self._unsure)
+
     def steps(self) -> tuple[Step, ...]:
         index = self._index
         own = (index.by_iif.get(name, ()) for name in self._names | self._unsure)

@@ -109,15 +109,17 @@ class Forward(Action):
 
 
 @dataclass(frozen=True, slots=True)
-class ReversePath(Action):
-    """An interface's rp_filter mode: 0 off, 1 strict, 2 loose.
+class RpFilter(Action):
+    strict: bool
 
-    Linux looks the source up under the rules of the *outgoing* interface. Interfaces of one domain
-    have the same rules, so between them the incoming interface's own search gives that answer.
-    """
 
-    mode: int
-    domain: int
+@dataclass(frozen=True, slots=True)
+class ReversePath(Search):
+    """How Linux looks a source up: as if the reply came in on the packet's *outgoing* interface."""
+
+    vrf: int
+    rule_set: int
+    named_by_rules: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,6 @@ class Pool(Enum):
     SUBTREE = auto()
     NEXTHOP = auto()
     ADJACENCY = auto()
-    DOMAIN = auto()
 
     @property
     def size(self) -> int:
@@ -106,8 +105,9 @@ BUCKETS = _table("buckets", Layer.NEXTHOP, Pool.NEXTHOP, HASH_BYTES)
 NEIGHBOURS = _by_family("{}_neighbours", Layer.NEXTHOP, Pool.INTERFACE)
 ADJACENCIES = _table("adjacencies", Layer.ADJACENCY, Pool.ADJACENCY)
 
-# Only for a target that can look a route up twice. The second is keyed by nexthop id, and its
+# Only for a target that can look a route up twice. The last is keyed by nexthop id, and its
 # scope 0 holds the nexthops that lead to any interface at all.
+RP_FILTERS = _table("rp_filters", Layer.RULE, Pool.INTERFACE)
 REVERSE_PATHS = _table("reverse_paths", Layer.RULE, Pool.INTERFACE)
 REVERSE_HOPS = _table("reverse_hops", Layer.NEXTHOP, Pool.INTERFACE, 2)
 

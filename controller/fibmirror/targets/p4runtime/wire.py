@@ -16,7 +16,7 @@ from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Section, Table
 
 _EXACT, _LPM, _TERNARY = p4i.MatchField.EXACT, p4i.MatchField.LPM, p4i.MatchField.TERNARY
-_ONLY_XDP = tables.REVERSE_PATHS, tables.REVERSE_HOPS
+_ONLY_XDP = tables.RP_FILTERS, tables.REVERSE_PATHS, tables.REVERSE_HOPS
 
 
 def shortest(number: int) -> bytes:

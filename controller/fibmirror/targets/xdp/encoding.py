@@ -15,6 +15,7 @@ from fibmirror.pipeline.actions import (
     Group,
     ReversePath,
     Routed,
+    RpFilter,
     Search,
     Stop,
     Throw,
@@ -72,8 +73,8 @@ def value(action: Action | None) -> int:
             return _tagged(lib.TAG_CONNECTED, interface, mtu)
         case UseAdjacency(adjacency):
             return _tagged(lib.TAG_PLAIN, adjacency)
-        case ReversePath(mode, domain):
-            return _tagged(lib.TAG_PLAIN, domain, mode)
+        case RpFilter(strict):
+            return _tagged(lib.TAG_PLAIN, lib.RP_STRICT if strict else lib.RP_LOOSE)
         case Throw() | Accept():
             return _tagged(lib.TAG_PLAIN, 1)
     raise TypeError(f"{action} does not fit in a trie")
@@ -100,7 +101,7 @@ def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Co
     if table.address_bytes:
         keys = [key for key in entries if isinstance(key, bytes)]
         return dict(zip(keys, values(list(entries.values())), strict=True))
-    if table.layer is tables.Layer.RULE and table is not tables.REVERSE_PATHS:
+    if table in tables.RULES.values():
         rules = {
             k: a for k, a in entries.items() if isinstance(k, RuleKey) and isinstance(a, Search)
         }
@@ -112,6 +113,8 @@ def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Co
             found[interface_prefix(scope, key)] = (_interface(key, action),)
         elif isinstance(action, Group):
             found |= _group(action)
+        elif isinstance(action, ReversePath):
+            found[_WHOLE] = (_reverse_path(action),)
         else:
             found[_WHOLE] = (_adjacency(action),) if isinstance(action, Forward) else value(action)
     return found
@@ -147,6 +150,11 @@ def _interface(key: InterfaceKey, action: Action) -> bytes:
     names = "interface", "vrf", "rule_set", "hash_ports", "hash_seed"
     fields = {name: getattr(action, name) for name in names}
     return _record("interface", fields | {"mac": _mac(key.mac), "search": _search(action)})
+
+
+def _reverse_path(action: ReversePath) -> bytes:
+    fields = {name: getattr(action, name) for name in ("vrf", "rule_set", "named_by_rules")}
+    return _record("reverse_path", fields | {"search": _search(action)})
 
 
 def _adjacency(action: Forward) -> bytes:

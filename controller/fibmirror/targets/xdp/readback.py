@@ -20,7 +20,12 @@ from fibmirror.targets.xdp.native import lib
 
 FULL = encoding.value(Stop(Reason.TABLE_FULL))
 _END = 1 << 128
-_RECORD_TABLES = {tables.INTERFACES, tables.ADJACENCIES, *tables.RULES.values()}
+_RECORD_TABLES = {
+    tables.INTERFACES,
+    tables.ADJACENCIES,
+    tables.REVERSE_PATHS,
+    *tables.RULES.values(),
+}
 
 Ranges = list[tuple[int, Content]]
 

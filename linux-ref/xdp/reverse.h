@@ -1,0 +1,38 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// rp_filter, as __fib_validate_source does it. What this does not let through is left to Linux.
+#pragma once
+
+#include "routes.h"
+
+static __always_inline const struct reverse_path *reverse_path_of(__u32 interface) {
+    __u32 index = lookup_scope(REVERSE_PATHS + interface);
+    const union record *record = index ? record_at(index) : NULL;
+    return record ? &record->reverse_path : NULL;
+}
+
+// Linux takes the `iif` rules of the outgoing interface, and the VRF of the incoming one if it has
+// a VRF. NULL if neither interface's own search amounts to that.
+static __always_inline const struct reverse_path *way_back(__u32 in, __u32 out) {
+    const struct reverse_path *near = reverse_path_of(in), *far = reverse_path_of(out);
+    if (!near || !far)
+        return NULL;
+    if (!near->vrf || near->vrf == far->vrf)
+        return far;
+    return near->named_by_rules || far->named_by_rules ? NULL : near;
+}
+
+__noinline int source_is_routed(const struct flow *flow, __u32 mode, __u32 in, __u32 out) {
+    const struct reverse_path *path = way_back(in, out);
+    if (!flow || !path || tag_of(mode) == TAG_STOP)
+        return false;
+    struct flow reverse = *flow;
+    reverse.source[0] = flow->destination[0];
+    reverse.destination[0] = flow->source[0];
+    reverse.source_port = flow->destination_port;
+    reverse.destination_port = flow->source_port;
+    __u32 route = find_route(&reverse, path->search, path->rule_set, false);
+    if (tag_of(route) != TAG_NEXTHOP)
+        return false;
+    __u32 found = lookup(REVERSE_HOPS + (mode == RP_STRICT ? in : 0), (__u64)id_of(route) << 48, 0);
+    return found && tag_of(found) == TAG_PLAIN;
+}
