@@ -1,7 +1,4 @@
-"""The BPF programs on tcx hooks. They have no events, and each link must be asked by itself.
-
-A scan asks every new link, and a bounded number of the others in turn.
-"""
+"""The BPF programs on tcx hooks. They have no events, and each link must be asked by itself."""
 
 import ctypes
 import errno
@@ -11,8 +8,6 @@ from collections.abc import Mapping
 
 from fibmirror.kernel.values import Family, Link
 from fibmirror.linux.filters.source import Findings, Source
-
-LINKS_IN_A_SCAN = 256
 
 _BPF_SYSCALLS = {
     "x86_64": 321,
@@ -42,25 +37,13 @@ class Tcx(Source):
         if platform.machine() not in _BPF_SYSCALLS:
             raise OSError(errno.ENOSYS, f"the bpf call of {platform.machine()} is not known")
         self._syscall = _BPF_SYSCALLS[platform.machine()]
-        self._known: set[int] = set()
-        self._waiting: list[int] = []
-        self._sides: dict[int, str] = {}
 
     def scan(self, links: Mapping[int, Link]) -> Findings:
-        self._waiting = self._waiting or list(links)
-        due = set(self._waiting[-LINKS_IN_A_SCAN:])
-        del self._waiting[-LINKS_IN_A_SCAN:]
-        if links.keys() != self._known:
-            due |= links.keys() ^ self._known
-            self._known = set(links)
-        for index in due:
-            self._sides.pop(index, None)
-            for side, hook in _SIDES.items():
-                if index in links and self._programs(index, hook):
-                    self._sides.setdefault(index, side)
         return {
-            (index, family): f"a tcx {side} program on {links[index].name}"
-            for index, side in self._sides.items()
+            (index, family): f"a tcx {side} program on {link.name}"
+            for index, link in links.items()
+            for side, hook in _SIDES.items()
+            if self._programs(index, hook)
             for family in Family
         }
 
