@@ -337,9 +337,7 @@ def test_tcx_programs_are_polled(box, side, hook):
     until(lambda: not box.scan(), "the program to go")
 
 
-def test_every_link_gets_its_turn_at_the_tcx_poll(box, monkeypatch):
-    monkeypatch.setattr(tcx, "LINKS_IN_A_SCAN", 1)
+def test_one_scan_finds_the_tcx_programs_of_every_link(box):
+    box.scan()
     with attach_tcx(box, A, 46), attach_tcx(box, B, 47):
-        scans = [box.scan() for _ in box.links]
-        assert scans[0] != scans[-1] == box.first_scan()
-        assert {index for index, _ in scans[-1]} == {A, B}
+        assert {index for index, _ in box.scan()} == {A, B}
