@@ -87,18 +87,23 @@ class Cables:
                     start.sendto(marker, (name, 0))
             # A link that has just come up drops frames for a moment, so markers are repeated.
             while waiting and time.monotonic() < deadline and select.select([end], [], [], 0.2)[0]:
-                for device, data in _drain(end):
+                for link, data in self._arrivals(end):
                     waiting.pop(data, None)
-                    self._file(end, device, data)
+                    self._file(end, link, data)
 
-    def _file(self, end: socket.socket, device: str, data: bytes) -> None:
+    def _arrivals(self, end: socket.socket) -> Iterator[tuple[str, bytes]]:
+        """Leaves out stacked devices, and those that lie before BMv2 and not behind it."""
+        names = _LINK_OF_FAR_END if end is self._far else dict(zip(LINKS, LINKS, strict=True))
+        return ((names[device], data) for device, data in _drain(end) if device in names)
+
+    def _file(self, end: socket.socket, link: str, data: bytes) -> None:
         # Frames with no open serial are ARP and the like, or waited in a neighbour's queue.
         serial = serial_in(data)
         if serial is None or serial not in self._frames:
             return
-        if end is self._far and device in _LINK_OF_FAR_END:
-            self._frames[serial].append(Frame(_LINK_OF_FAR_END[device], data))
-        elif end is self._near and device in LINKS:
+        if end is self._far:
+            self._frames[serial].append(Frame(link, data))
+        else:
             self._delivered.setdefault(serial, data)
 
 

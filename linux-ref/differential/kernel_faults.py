@@ -25,7 +25,7 @@ def mend_source_routes(pair: Pair, probe: Probe) -> bool:
         if not answer.ok:
             return answer.text
         route = json.loads(answer.text)[0]
-        return route.get("dev"), route.get("gateway"), route.get("metrics"), route.get("metric")
+        return route.get("dev"), route.get("gateway"), route.get("metrics")
 
     before = way_out()
     covering = shell.query(f"route show table all match {probe.to}", probe.family)

@@ -7,6 +7,7 @@ they share no code with fibmirror. An oracle describes one moment: make another 
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from differential.side import Side
 
 _UNJUDGED = "a rule that only Linux can judge"
 _LOCAL_OR_BROADCAST = ("2", "3")
-_STOCK_RULES = (0, 1000, 32766, 32767)
+_TOS = "a prefix with a tos route"
 _USABLE = {"PERMANENT", "NOARP", "REACHABLE", "STALE", "DELAY", "PROBE"}
 
 
@@ -52,28 +53,47 @@ class Oracle:
             yield "a tag that holds only a priority"
         if probe.extra and (probe.family == 4 or probe.extra != "destination-options"):
             yield "options"
-        if probe.family == 4 and self._filters_reverse_path(probe.into):
-            if self._target == "bmv2":
-                yield "rp_filter on P4"
-            if any(r["priority"] not in _STOCK_RULES for r in self._rules[probe.family]):
-                yield "rp_filter together with rules"
         # `ip` cannot describe an odd packet, but then the rules that would tell have an excuse.
         routes = self._routes_taken(probe)
         for route in routes:
             yield from self._route_reasons(probe, route)
         for found in routes or [{"table": 0}]:
             yield from self._rule_reasons(probe, int(found.get("table", MAIN)))
+        if probe.family == 4 and self._filters_reverse_path(probe.into):
+            yield from self._reverse_path_reasons(probe, routes)
         back = self._covering(probe.sender)
         if probe.family == 4 and any(route.get("type") in _LOCAL_OR_BROADCAST for route in back):
             yield "from an address of the router's own"
 
+    def _reverse_path_reasons(self, probe: Probe, routes: list[Listed]) -> Iterator[str]:
+        """Linux looks the source up as if an answer had come in by the way out."""
+        if self._target == "bmv2":
+            yield "rp_filter on P4"
+        if any("tos" in route for route in self._covering(probe.sender)):
+            yield _TOS
+        answer = replace(
+            probe, to=probe.sender, source=probe.to, sport=probe.dport, dport=probe.sport
+        )
+        for device in {device for route in routes for device, _ in self._hops(route)}:
+            leaks = self._vrf(probe.into) not in (None, self._vrf(device))
+            if leaks and any("iif" in rule for rule in self._rules[probe.family]):
+                yield "rp_filter on a leak out of a VRF, with iif rules"
+            yield from self._rule_reasons(
+                replace(answer, into=probe.into if leaks else device), None
+            )
+
     def _routes_taken(self, probe: Probe) -> list[Listed]:
-        """For IPv6, Linux names whichever route first used the nexthop object that it chose."""
+        """For IPv6, Linux names whichever route first used the nexthop object that it chose,
+        and none if that route has gone.
+        """
         named = self._shell.query(route_get(probe))
-        if probe.family == 4 or not named or "nhid" not in named[0]:
+        if probe.family == 4 or (named and "nhid" not in named[0]):
             return named
+        on_objects = [route for route in self._covering(probe.to) if "nhid" in route]
+        if not named:
+            return on_objects
         hops = set(self._hops(named[0]))
-        return [r for r in self._covering(probe.to) if "nhid" in r and hops & set(self._hops(r))]
+        return [route for route in on_objects if hops & set(self._hops(route))]
 
     def _covering(self, address: str) -> list[Listed]:
         return self._shell.query(
@@ -113,7 +133,7 @@ class Oracle:
         table, length = route.get("table", "254"), _length(route)
         tried = [r for r in covering if r.get("table", "254") != table or _length(r) >= length]
         if any("tos" in other for other in tried):
-            yield "a prefix with a tos route"
+            yield _TOS
         if any(other.get("type") in _LOCAL_OR_BROADCAST for other in covering):
             yield "inside a shorter local route"
         if probe.family == 6 and any(_is_dead(other) for other in covering):

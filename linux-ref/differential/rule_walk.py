@@ -78,7 +78,7 @@ def _transport_matches(rule: Listed, probe: Probe) -> bool:
     if "ipproto" in rule and int(rule["ipproto"].removeprefix("ipproto-")) != probe.protocol:
         return False
     for key, port in (("sport", probe.sport), ("dport", probe.dport)):
-        low, high = (rule.get(key, rule.get(f"{key}_{edge}", 0)) for edge in ("start", "end"))
+        low, high = (rule.get(key) or rule.get(f"{key}_{edge}", 0) for edge in ("start", "end"))
         if low and (probe.proto == "icmp" or not low <= port <= high):
             return False
     return True

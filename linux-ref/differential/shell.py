@@ -7,6 +7,7 @@ Starting `ip` costs far more than most commands do, above all in an emulated gue
 import json
 import shlex
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -45,10 +46,16 @@ class Shell:
         return Result(done.returncode == 0, done.stdout + done.stderr)
 
     def must(self, *lines: str) -> None:
-        for line in lines:
-            result = self.run(line)
-            if not result.ok:
-                raise RuntimeError(f"{line}: {result.text}")
+        """Runs `ip` commands that have no options, all in one exchange."""
+        result = self._in_batch((), "\n".join(line.removeprefix("ip ") for line in lines))
+        if not result.ok:
+            raise RuntimeError(f"one of {lines} failed: {result.text}")
+
+    def delete_links(self, names: Collection[str]) -> None:
+        """Some may have gone with the ones before them."""
+        if names:
+            self._in_batch((), "\n".join(f"link del {name}" for name in names))
+            self.close()
 
     def query(self, words: str, family: int | None = None) -> list[dict[str, Any]]:
         """The objects that `ip` lists, with numbers for names; none if it fails."""
@@ -66,7 +73,7 @@ class Shell:
             error = new_rules.add(self.namespace, 6 if "-6" in options else 4, words[2:])
             return Result(not error, error)
         result = self._in_batch(options, " ".join(words))
-        if words[:2] in (["link", "del"], ["link", "delete"]) or "name" in words:
+        if words[:2] in (["link", "del"], ["link", "delete"]) or {"set", "name"} <= set(words):
             # `ip` remembers which index a name has, and a new link may take the name.
             self.close()
         return result

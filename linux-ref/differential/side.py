@@ -92,8 +92,7 @@ class Side:
             return False
         for shell, keep in ((self.shell, self._own_links), (self._wire, self._wire_links)):
             shell.undo_settings()
-            for name in set(_links(shell)) - keep:
-                shell.run(f"ip link del {name}")
+            shell.delete_links(set(_links(shell)) - keep)
         self._undo_other_programs()
         self._reset_links()
         if "rule" in self._used and not all(map(self._reset_rules, FAMILIES)):
@@ -103,9 +102,8 @@ class Side:
 
     def provision(self) -> None:
         bonded = BOND in self.ports
-        for link in LINKS:
-            if not (bonded and link in BOND_MEMBERS):
-                self.shell.must(*Interface(link).provision())
+        plain = [link for link in LINKS if not (bonded and link in BOND_MEMBERS)]
+        self.shell.must(*(line for link in plain for line in Interface(link).provision()))
         if bonded:
             self.shell.must(*Interface(BOND_MEMBERS[0]).provision(BOND))
 
@@ -129,7 +127,7 @@ class Side:
 
     def _undo_other_programs(self) -> None:
         if self._used & {"nft", "iptables", "ip6tables"}:
-            self.shell.must("nft flush ruleset")
+            self.namespace.run("nft flush ruleset")
         if "xfrm" in self._used:
             self.shell.must("ip xfrm policy flush")
         if "ethtool" in self._used:
@@ -137,30 +135,35 @@ class Side:
                 self._wire_namespace.act_as_wire(far_end(link))
 
     def _reset_links(self) -> None:
-        bond = (BOND,) if BOND in self.ports else ()
-        for link in LINKS:
-            far, interface = far_end(link), Interface(link)
-            self._wire.must(
-                f"ip link set {far} nomaster",
-                f"ip link set {far} mtu 1500 address {interface.mac(plan.NEIGHBOURS[0])} up",
-                f"ip address flush dev {far}",
-            )
-            self.shell.must(
-                f"ip link set {link} nomaster down",
-                f"ip link set {link} mtu 1500 arp on address {interface.mac(plan.ROUTER)}",
-            )
-        for link in ("lo", *bond, *LINKS):
-            self.shell.must(f"ip link set {link} down", f"ip address flush dev {link}")
-        self.shell.must("ip nexthop flush", *(f"ip -{f} route flush table all" for f in FAMILIES))
-        if bond:
-            mac = Interface(BOND_MEMBERS[0]).mac(plan.ROUTER)
-            self.shell.must(
+        near, far = [], []
+        for interface in map(Interface, LINKS):
+            link, end = interface.name, far_end(interface.name)
+            far += [
+                f"ip link set {end} nomaster",
+                f"ip link set {end} mtu 1500 address {interface.mac(plan.NEIGHBOURS[0])} up",
+                f"ip address flush dev {end}",
+            ]
+            near += [
+                f"ip link set {link} nomaster",
+                f"ip link set {link} down mtu 1500 arp on address {interface.mac(plan.ROUTER)}",
+            ]
+        bonded = BOND in self.ports
+        everything = ("lo", *([BOND] if bonded else []), *LINKS)
+        for link in everything:
+            near += [f"ip link set {link} down", f"ip address flush dev {link}"]
+        near.append("ip nexthop flush")
+        if bonded:
+            near += [
                 f"ip link set {BOND} type bond mode active-backup miimon 50",
-                f"ip link set {BOND} address {mac}",
+                f"ip link set {BOND} address {Interface(BOND_MEMBERS[0]).mac(plan.ROUTER)}",
                 *(f"ip link set {member} master {BOND}" for member in BOND_MEMBERS),
-            )
+            ]
+        self._wire.must(*far)
+        self.shell.must(*near)
+        for family in FAMILIES:
+            self.shell.run(f"ip -{family} route flush table all")
         self._take_out_chance()
-        self.shell.must(*(f"ip link set {link} up" for link in ("lo", *bond, *LINKS)))
+        self.shell.must(*(f"ip link set {link} up" for link in everything))
 
     def _reset_rules(self, family: int) -> bool:
         def rules() -> list[tuple[int, int]]:
@@ -171,9 +174,9 @@ class Side:
         defaults = list(_DEFAULT_RULES[family].items())
         for priority, table in rules():
             if (priority, table) not in defaults:
-                self.shell.must(f"ip -{family} rule del pref {priority}")
+                self.shell.run(f"ip -{family} rule del pref {priority}")
         for priority, table in set(defaults) - set(rules()):
-            self.shell.must(f"ip -{family} rule add pref {priority} lookup {table} protocol kernel")
+            self.shell.run(f"ip -{family} rule add pref {priority} lookup {table} protocol kernel")
         return rules() == defaults
 
     def _take_out_chance(self) -> None:
