@@ -155,7 +155,12 @@ class Mirror:
         tick = now >= self._next_tick
         if tick:
             self._next_tick = now + _TICK_SECONDS
-        drained = self._look(tick)
+        try:
+            drained = self._look(tick)
+        except OSError as error:
+            log.warning("could not read the kernel, and will try again: %s", error)
+            self.state.doubt, drained = "a request failed", False
+            await asyncio.sleep(_PAUSE_BETWEEN_DUMPS)
         if self.state.doubt:
             self._doubt.set()
         if not self.watcher.ready:

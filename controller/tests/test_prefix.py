@@ -12,7 +12,7 @@ def test_text_survives_the_round_trip(text):
 
 def test_prefixes_sort_by_address_and_then_by_length():
     texts = ["10.0.0.0/8", "10.0.0.0/9", "10.0.0.1/32", "10.128.0.0/9", "11.0.0.0/8"]
-    assert sorted(texts[::-1], key=prefix.parse) == texts
+    assert sorted(random.Random(1).sample(texts, 5), key=prefix.parse) == texts
 
 
 def test_a_prefix_covers_itself_and_longer_ones_inside_it():

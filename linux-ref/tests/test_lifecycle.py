@@ -165,3 +165,25 @@ def test_a_full_trie_punts_what_does_not_fit_and_takes_it_in_later():
         net.namespace.ip("\n".join(f"route del {host}" for host in hosts[:-100]))
         until(lambda: not net.router.status()["warnings"], "the rest to move in")
         assert net.forwarders(hosts[-1]) == BY_DATA_PLANE
+
+
+def test_a_restart_with_fewer_ports_leaves_no_old_program_behind(xdp_net):
+    net = xdp_net
+    net.router.stop_controller()
+    net.router.ports = {"e3": "e3"}
+    net.router.start()
+    assert net.forwarders("10.0.2.2") == (0, 6)
+    assert net.namespace.ip("link show").count("prog/xdp") == 1
+
+
+def test_a_port_is_punted_while_a_passthru_macvlan_takes_its_frames(net):
+    net.namespace.ip("link add child link e1 type macvlan mode passthru\nlink set child up")
+    net.namespace.sysctl("ipv4/conf/child/forwarding", 0)
+    net.router.wait()
+    assert not net.ping("10.0.2.2", count=1)
+    assert "macvlan" in net.router.status()["warnings"][0]
+    net.namespace.ip("link del child")
+    net.router.wait()
+    assert net.ping("10.0.2.2")
+    net.router.wait()
+    assert net.forwarders("10.0.2.2") == BY_DATA_PLANE

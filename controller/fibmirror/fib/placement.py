@@ -53,6 +53,12 @@ def barrier(build: Build, at: Placement, family: Family) -> Reason | None:
     links = {at.link, at.base, at.vrf or at.link}
     if any(build.config.no_offload & {x.name, *x.altnames} for x in (at.link, at.vrf or at.link)):
         return Reason.NO_OFFLOAD
+    if build.read(build.state.diverters, at.link.index):
+        build.warnings.add(
+            f"{at.link.name} is punted, because an ipvlan or a passthru or source macvlan on it "
+            "takes frames that are addressed to it"
+        )
+        return Reason.UNSUPPORTED_SETTING
     if not build.config.bypass_netfilter:
         members = build.read(build.state.bond_members, at.base.index) or ()
         for index in (0, *(link.index for link in links), *members):

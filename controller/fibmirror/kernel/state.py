@@ -7,6 +7,7 @@ for a new dump.
 
 from collections.abc import Set
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from fibmirror.kernel import routeset
@@ -37,6 +38,7 @@ class KernelState:
 
         self.links: Store[int, Link] = self._store("links")
         self.bond_members: Store[int, frozenset[int]] = self._store("bond_members")
+        self.diverters: Store[int, frozenset[int]] = self._store("diverters")
         self.link_settings: Store[tuple[int, Family], LinkSettings] = self._store("link_settings")
         self.settings: Store[Family, Settings] = self._store("settings")
         self.addresses: Store[tuple[int, Family], frozenset[Address]] = self._store("addresses")
@@ -74,7 +76,7 @@ class KernelState:
     def set_link(self, link: Link) -> None:
         old = self.links.get(link.index)
         self.links.put(link.index, link)
-        self._move_bond_member(old, link)
+        self._relate(link.index, old, link)
         if old is None:
             return
         if old.up and old.carrier and not (link.up and link.carrier):
@@ -102,7 +104,7 @@ class KernelState:
                 self.doubt = "multipath hops that were dead may have changed"
 
     def remove_link(self, index: int) -> None:
-        self._move_bond_member(self.links.get(index), None)
+        self._relate(index, self.links.get(index), None)
         self.links.put(index, None)
         for family in Family:
             for store in (self.link_settings, self.addresses, self.dead_hops):
@@ -120,12 +122,15 @@ class KernelState:
         self.routes.rewrite(Family.IPV4, lambda route: None if _uses(route, index) else route)
         self.routes.rewrite(Family.IPV6, without_sibling)
 
-    def _move_bond_member(self, old: Link | None, new: Link | None) -> None:
-        if old and old.master in self.bond_members:
-            self.bond_members.put(old.master, self.bond_members[old.master] - {old.index} or None)
-        if new and new.master_kind == "bond" and not new.standby:
-            members = self.bond_members.get(new.master, frozenset())
-            self.bond_members.put(new.master, members | {new.index})
+    def _relate(self, index: int, old: Link | None, new: Link | None) -> None:
+        """Keeps the stores that list, for a link, others that refer to it."""
+        relations = (self.bond_members, attrgetter("bond")), (self.diverters, attrgetter("diverts"))
+        for store, target_of in relations:
+            before, after = (target_of(link) if link else 0 for link in (old, new))
+            if before and before != after:
+                store.put(before, store[before] - {index} or None)
+            if after:
+                store.put(after, store.get(after, frozenset()) | {index})
 
     def flush_dead_routes(self, family: Family, lost: Set[int]) -> None:
         """Removes the routes that use a link just `lost`, and have no inline hop that is up."""

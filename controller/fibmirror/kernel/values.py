@@ -45,7 +45,13 @@ class Link:
     parent: int = 0  # the lower link of a VLAN, if it is in this namespace
     vlan: int = 0  # set only for 802.1Q with no egress priority map
     vrf_table: int = 0
+    diverts: int = 0  # the lower link, if this one takes frames that are addressed to that
     altnames: tuple[str, ...] = ()
+
+    @property
+    def bond(self) -> int:
+        """The bond that takes this link's frames, if one does."""
+        return self.master if self.master_kind == "bond" and not self.standby else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ INFO_KIND, INFO_DATA, _INFO_SLAVE_KIND, _INFO_SLAVE_DATA = 1, 2, 4, 5
 _ARPHRD_ETHER = 1
 _VLAN_ID, _VLAN_EGRESS_QOS, _VLAN_PROTOCOL = 1, 3, 5
 _VRF_TABLE = 1
+_MACVLAN_MODE, _PASSTHRU_OR_SOURCE = 1, (8, 16)
 _BOND_SLAVE_STATE = 1
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _SKIP_STATISTICS = netlink.pack(IFLA_EXT_MASK, 1 << 3)
@@ -75,7 +76,7 @@ def decode_link(body: bytes) -> Link:
     found = link_attributes(body)
     info = attributes(found.get(IFLA_LINKINFO, b""))
     kind = netlink.text(info.get(INFO_KIND, b""))
-    data = attributes(info.get(INFO_DATA, b"")) if kind in ("vlan", "vrf") else {}
+    data = attributes(info.get(INFO_DATA, b""))
     master = number(found, IFLA_MASTER)
     master_kind = netlink.text(info.get(_INFO_SLAVE_KIND, b"other")) if master else ""
     member = attributes(info.get(_INFO_SLAVE_DATA, b"")) if master_kind == "bond" else {}
@@ -84,6 +85,10 @@ def decode_link(body: bytes) -> Link:
         and IFLA_LINK_NETNSID not in found
         and data.get(_VLAN_PROTOCOL) == b"\x81\x00"
         and not data.get(_VLAN_EGRESS_QOS)
+    )
+    diverting = IFLA_LINK_NETNSID not in found and (
+        kind in ("ipvlan", "ipvtap")
+        or (kind in ("macvlan", "macvtap") and number(data, _MACVLAN_MODE) in _PASSTHRU_OR_SOURCE)
     )
     altnames = netlink.attribute_list(found.get(IFLA_PROP_LIST, b""))
     return Link(
@@ -102,6 +107,7 @@ def decode_link(body: bytes) -> Link:
         parent=number(found, IFLA_LINK) if plain_vlan else 0,
         vlan=number(data, _VLAN_ID) if plain_vlan else 0,
         vrf_table=number(data, _VRF_TABLE) if kind == "vrf" else 0,
+        diverts=number(found, IFLA_LINK) if diverting else 0,
         altnames=tuple(netlink.text(name) for _, name in altnames),
     )
 

@@ -1,5 +1,6 @@
 """Rule messages."""
 
+import errno
 import struct
 
 from fibmirror import prefix
@@ -41,10 +42,10 @@ def dump(channel: Netlink, family: Family) -> tuple[Rule, ...] | None:
     """The family's rules in order. None if the kernel was built without policy routing."""
     try:
         bodies = channel.dump(GET_RULE, _HEADER.pack(family, 0, 0, 0, 0, 0, 0))
-    except InterruptedError:
+    except OSError as error:
+        if error.errno in (errno.EAFNOSUPPORT, errno.EOPNOTSUPP):
+            return None
         raise
-    except OSError:
-        return None
     return tuple(decode(body) for body in bodies if body[0] == family)
 
 

@@ -141,6 +141,9 @@ class Watcher:
                 return await asyncio.to_thread(run)
             except InterruptedError:
                 await asyncio.sleep(0.1)
+            except OSError as error:
+                log.warning("could not dump the kernel, and will try again: %s", error)
+                await asyncio.sleep(1)
 
     def _replay(self, dump: fetch.Dump, journal: list[bytes]) -> Snapshot:
         reader, fresh = dump.reader, dump.reader.state
@@ -157,7 +160,7 @@ class Watcher:
             flaw = flaw or "changes raced with the last one"
         try:
             fetch.stale(self.channel, reader)
-        except InterruptedError:
+        except OSError:
             flaw = "changes raced with the last one"
         return Snapshot(reader, flaw)
 

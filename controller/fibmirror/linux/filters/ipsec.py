@@ -41,8 +41,8 @@ class Ipsec(Announced):
         found: Findings = {}
         for body in self.channel.dump(_GET_POLICY, b""):
             to, source, code, to_length, source_length, direction = _POLICY.unpack_from(body)
-            family = Family(code)
-            if direction not in _DIRECTIONS or (EVERY_LINK, family) in found:
+            # A socket's own policy, which has another direction, may have no family.
+            if direction not in _DIRECTIONS or (EVERY_LINK, family := Family(code)) in found:
                 continue
             # Such a policy is only for packets routed through an xfrm link, and those are punted.
             if netlink.number(netlink.attributes(body, _POLICY.size), _INTERFACE_ID):

@@ -21,6 +21,7 @@ class SwitchPorts:
         self.far_ends = {port.number: netdevs.far_end(port.name) for port in ports}
         self._channel = Netlink()
         self._sides: dict[str, tuple[Netlink, Events]] = {}  # by namespace, with "" for our own
+        self._prepared: dict[SwitchPort, int] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._warnings: list[str] = []
 
@@ -39,17 +40,16 @@ class SwitchPorts:
     def open(self) -> None:
         for port in self._ports:
             netdevs.ensure(self._channel, port.name)
-            if port.link:
-                self._prepare_wire(port)
         self._follow_carriers()
 
-    def _prepare_wire(self, port: SwitchPort) -> None:
+    def _prepare_wire(self, port: SwitchPort, wire: Link) -> None:
         # BMv2 would be handed merged segments that are larger than any MTU.
         with _inside(port.namespace):
-            ethtool.turn_off(port.link, ethtool.Offload.GRO)
+            ethtool.turn_off(wire.name, ethtool.Offload.GRO)
         # In our namespace the kernel would answer ARP for the port's addresses with the wire's MAC.
-        if not port.namespace and (link := _find(self._channel, port.link)):
-            netdevs.silence(self._channel, link)
+        if not port.namespace:
+            netdevs.silence(self._channel, wire)
+        self._prepared[port] = wire.index
 
     def start(self, wake: Callable[[], None]) -> None:
         def heard(events: Events) -> None:
@@ -72,6 +72,9 @@ class SwitchPorts:
         """A veth has carrier while its far end is up."""
         for port in self._ports:
             wire = _find(self._sides[port.namespace][0], port.link) if port.link else None
+            if wire and wire.index != self._prepared.get(port):
+                with suppress(OSError):
+                    self._prepare_wire(port, wire)
             live = not port.link or (wire is not None and wire.up and wire.carrier)
             far = _find(self._channel, self.far_ends[port.number])
             if far and far.up != live:

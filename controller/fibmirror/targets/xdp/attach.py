@@ -1,7 +1,7 @@
 """Putting an XDP program on a link and taking it off. Done by netlink, it outlives its owner."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fibmirror.linux import links, netlink
@@ -39,13 +39,19 @@ def set_program(channel: Netlink, index: int, fd: int, mode: str) -> None:
     links.change(channel, index, netlink.nest(links.IFLA_XDP, *program))
 
 
+def remove_ours(channel: Netlink, bodies: Iterable[bytes]) -> list[str]:
+    """Takes our program off those of these links that run it, and returns their names."""
+    names = []
+    for body in bodies:
+        link, current = links.decode_link(body), attached(body)
+        if current and current.is_ours:
+            set_program(channel, link.index, -1, current.mode)
+            names.append(link.name)
+    return names
+
+
 def detach_all(names: Sequence[str]) -> list[str]:
-    """Removes our program from the named links, or from all. Anyone else's stays."""
-    done = []
+    """From the named links, or from all. Returns what it did."""
     with Netlink() as channel:
-        for body in [links.existing(channel, name) for name in names] or links.dump(channel):
-            link, current = links.decode_link(body), attached(body)
-            if current and current.is_ours:
-                set_program(channel, link.index, -1, current.mode)
-                done.append(f"removed the XDP program from {link.name}")
-    return done
+        bodies = [links.existing(channel, name) for name in names] or links.dump(channel)
+        return [f"removed the XDP program from {name}" for name in remove_ours(channel, bodies)]

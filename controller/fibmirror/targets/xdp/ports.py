@@ -4,6 +4,7 @@ All ports share one mode, because a frame that native XDP redirects to a link wi
 is dropped.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -18,6 +19,8 @@ from fibmirror.targets.xdp.attach import GENERIC, NATIVE
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.peers import Peer, Peers
+
+log = logging.getLogger(__name__)
 
 
 class XdpPorts:
@@ -82,7 +85,17 @@ class XdpPorts:
         self._warnings = [f"port {name} is gone" for name in self._names if name not in found]
         if filled:
             self._attach_all(carriers, peers)
+            if not self._ever_attached:
+                self._remove_leftovers(state.links.keys() - wanted.keys())
             self._ever_attached = True
+
+    def _remove_leftovers(self, links_but_ports: set[int]) -> None:
+        """An earlier controller's program would go on forwarding by routes that nobody updates."""
+        others = filter(None, (links.get(self._channel, index) for index in links_but_ports))
+        for name in attach.remove_ours(self._channel, others):
+            log.warning(
+                "removed an earlier controller's program from %s, which is not a port", name
+            )
 
     def _stripping(self, link: Link, peers: dict[Link, Peer | None], has_vlans: bool) -> str:
         with suppress(OSError):
