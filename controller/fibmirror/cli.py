@@ -97,9 +97,9 @@ def run(
 
 
 @app.command()
-def detach(target: Target = "xdp", ports: Ports = None, grpc: Grpc = None) -> None:
+def detach(target: Target = "xdp", ports: Ports = None, grpc: Grpc = None, api: Api = None) -> None:
     """Take the data plane away: from the given ports, or with no --port from all."""
-    options = Options(target=target, ports=tuple(ports or ()), grpc=grpc)
+    options = Options(target=target, ports=tuple(ports or ()), grpc=grpc, api=api)
     from fibmirror import daemon
 
     print("\n".join(daemon.detach(options)) or "nothing was attached")

@@ -3,7 +3,7 @@
 import time
 
 from fibmirror.fib.adjacencies import Adjacency
-from fibmirror.fib.graph import Graph
+from fibmirror.fib.fib import Fib
 from fibmirror.kernel.values import Family, Reachability
 from fibmirror.linux import neighbours
 from fibmirror.linux.netlink import Netlink
@@ -15,8 +15,8 @@ _PROBES_AT_ONCE = 500
 
 
 class Keepalive:
-    def __init__(self, graph: Graph, device: Device, channel: Netlink) -> None:
-        self._graph = graph
+    def __init__(self, fib: Fib, device: Device, channel: Netlink) -> None:
+        self._fib = fib
         self._device = device
         self._channel = channel
         self._not_before: dict[Adjacency, float] = {}
@@ -25,9 +25,9 @@ class Keepalive:
         """Resolves the gateways of routes, and probes the stale neighbours that packets use."""
         now = time.monotonic()
         self._not_before = {each: due for each, due in self._not_before.items() if due > now}
-        state = self._graph.state
+        state = self._fib.state
         unresolved, stale = [], {}
-        for recipe, node in self._graph.instances(Adjacency):
+        for recipe, node in self._fib.graph.instances(Adjacency):
             if recipe in self._not_before or not self._can_probe(recipe):
                 continue
             neighbour = state.neighbours.get((recipe.link, recipe.address))
@@ -41,7 +41,7 @@ class Keepalive:
             self._not_before[each] = now + _RETRY_SECONDS
 
     def _can_probe(self, adjacency: Adjacency) -> bool:
-        state = self._graph.state
+        state = self._fib.state
         link = state.links.get(adjacency.link)
         own = state.addresses.get((adjacency.link, Family.of(adjacency.address)), ())
         live = link is not None and link.up and link.carrier

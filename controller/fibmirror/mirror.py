@@ -34,7 +34,7 @@ class Mirror:
         self.sync = Sync(device)
         self.lost = ""  # why the device cannot be written to
         self._filters = Filters()
-        self._keepalive = Keepalive(self.fib.graph, device, watcher.channel)
+        self._keepalive = Keepalive(self.fib, device, watcher.channel)
         self._wake = asyncio.Event()
         self._doubt = asyncio.Event()
         self._asked: list[asyncio.Future[None]] = []
@@ -56,7 +56,7 @@ class Mirror:
         )
 
     def warnings(self) -> list[str]:
-        overflow = [f"every packet is punted, because {self.sync.overflow}"]
+        overflow = [f"every packet is punted, because {self.sync.overflow}; remove some"]
         absent = (n for n in self.fib.graph.config.no_offload if not self.state.link_named(n))
         return [
             *(overflow if self.sync.overflow else ()),
@@ -171,12 +171,12 @@ class Mirror:
         changes = self.fib.update(_ROUTES_IN_A_ROUND)
         if self.lost:
             return
-        pool = self.fib.graph.ids.exhausted()
-        no_ids = f"all {pool.size - 1} {pool.name.lower()} ids are in use" if pool else ""
-        await self.sync.apply(changes, behind=self.fib.behind, no_ids=no_ids)
+        await self.sync.apply(
+            changes, behind=self.fib.behind, no_ids=self.fib.graph.ids.exhausted()
+        )
         if drained and not self.fib.behind:
             self._settle(exact)
-        if tick:
+        if tick and not self.sync.overflow:
             self.device.tidy()
             await self._keepalive.run()
 
@@ -187,7 +187,7 @@ class Mirror:
             self.ports.tend(self.state, filled=True)
             log.info("mirroring %d entries into %s", self.sync.used.total(), self.device.name)
             return
-        self._caught_up = not self.state.changed
+        self._caught_up = not (self.state.changed or self.fib.must_renumber)
         self._log_warnings()
         if exact and self._caught_up:
             for done in self._polled_for:

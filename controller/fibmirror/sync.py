@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Section, Table
+from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Pool, Section, Table
 from fibmirror.targets.base import Device
 
 
@@ -29,7 +29,9 @@ class Sync:
         self.used.clear()
         self._pending = {section: dict(entries) for section, entries in wanted.items()}
 
-    async def apply(self, changes: Changes, *, behind: bool = False, no_ids: str = "") -> None:
+    async def apply(
+        self, changes: Changes, *, behind: bool = False, no_ids: Pool | None = None
+    ) -> None:
         """`behind` says that more routes are to come, and `no_ids` which ids have run out."""
         for observer in self.observers:
             observer(changes)
@@ -37,7 +39,9 @@ class Sync:
             self._pending.setdefault(section, {}).update(entries)
         grows, shrinks = self._drop_what_is_installed()
 
-        self.overflow = no_ids or self._exceeded(grows - shrinks)
+        self.overflow = self._exceeded(grows - shrinks)
+        if no_ids:
+            self.overflow = f"all {no_ids.size - 1} {no_ids.name.lower()} ids are in use"
         tight = bool(self._exceeded(grows))
         await self._write(self._take(Layer.INTERFACE, _closes))
         if self.overflow or tight:

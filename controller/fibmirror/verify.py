@@ -52,7 +52,7 @@ async def _compare(mirror: Mirror) -> tuple[Verdict, bool]:
         fresh.filters.become(mirror.state.filters)
 
         def translate() -> Entries:
-            fresh.routes.mark_all_changed()
+            fresh.mark_all_changed()
             fib = Fib(fresh, mirror.fib.graph.config, ids)
             fib.update()
             return fib.entries()
@@ -66,4 +66,5 @@ async def _compare(mirror: Mirror) -> tuple[Verdict, bool]:
     finally:
         mirror.sync.observers.remove(note)
     differences = [each for each in found if each.key not in touched.get(each.section, ())]
-    return Verdict(sum(map(len, expected.values())), differences), bool(touched or snapshot.flaw)
+    disturbed = bool(touched) or not snapshot.exact
+    return Verdict(sum(map(len, expected.values())), differences), disturbed

@@ -90,7 +90,8 @@ class Model:
         """One round. Returns how many entries it wrote."""
         before = self.sync.writes
         changes = self.fib.update(limit)
-        asyncio.run(self.sync.apply(changes, behind=self.fib.behind))
+        no_ids = self.fib.graph.ids.exhausted()
+        asyncio.run(self.sync.apply(changes, behind=self.fib.behind, no_ids=no_ids))
         return self.sync.writes - before
 
     def fate(self, destination, source="", link=4):

@@ -58,3 +58,19 @@ def test_a_change_that_undoes_itself_writes_nothing(model):
     model.step()
     model.state.routes.remove(*model.add("198.18.0.0/16", 2))
     assert model.step() == 0
+
+
+def test_running_out_of_ids_punts_until_the_rest_would_fit(model):
+    model.add("0.0.0.0/0", 1)
+    model.step()
+    added = [model.add("198.18.0.0/16", 2, table=1000 + n) for n in range(4200)]
+    model.set_rules(V4, Rule(5, table=5199))
+    model.step()
+    assert model.fate("198.18.0.1") == {"table_full": 1}
+    assert model.sync.overflow == "all 4095 table ids are in use"
+
+    for route in added[:4000]:
+        model.state.routes.remove(*route)
+    fates = fates_during(model, lambda: [model.step() for _ in range(2)], "198.18.0.1")
+    assert fates == [{"table_full": 1}, {2: 1}]
+    assert model.sync.installed == {s: e for s, e in model.fib.entries().items() if e}

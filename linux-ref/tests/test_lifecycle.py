@@ -1,7 +1,11 @@
 """Stopping, restarting, detaching and losing things, with real hosts on the ports."""
 
 import json
+import os
 import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from rig.namespace import stop
 from rig.triangle import triangle
@@ -187,3 +191,48 @@ def test_a_port_is_punted_while_a_passthru_macvlan_takes_its_frames(net):
     assert net.ping("10.0.2.2")
     net.router.wait()
     assert net.forwarders("10.0.2.2") == BY_DATA_PLANE
+
+
+def test_a_lost_ipv6_deletion_is_found_although_ipv6_never_stops_changing():
+    with triangle("xdp", ["--event-buffer-kib=2048"]) as net, ThreadPoolExecutor() as pool:
+        table = [f"2001:db8:{n:x}::/48 via fc00:2::2" for n in range(1, 20000)]
+        net.namespace.ip("\n".join(f"route add {route}" for route in table))
+        net.router.wait()
+        before = net.router.status()
+
+        net.router.controller.send_signal(signal.SIGSTOP)
+        net.namespace.ip("\n".join(f"route del {route}" for route in table[:6000]))
+        net.router.controller.send_signal(signal.SIGCONT)
+        done = threading.Event()
+
+        def flap():
+            while not done.is_set():
+                net.namespace.ip(f"route add {table[0]}\nroute del {table[0]}")
+
+        flapping = pool.submit(flap)
+        try:
+            net.router.wait(120)
+        finally:
+            done.set()
+        flapping.result()
+        net.router.wait()
+        after = net.router.status()
+        assert after["resyncs"] > before["resyncs"]
+        assert after["routes"]["total"] == before["routes"]["total"] - 6000
+        assert net.router.api.verify()["clean"]
+
+
+def test_a_wire_in_a_named_namespace_goes_with_the_name(bmv2_net):
+    net = bmv2_net
+    name = f"fibmirror-test-{os.getpid()}"
+    net.router.stop_controller()
+    net.router.ports["e3"] = f"{name}/wire"
+    subprocess.run(["ip", "netns", "add", name], check=True)
+    try:
+        script = "link add wire type veth peer name far\nlink set wire up\nlink set far up\n"
+        subprocess.run(["ip", "-n", name, "-batch", "-"], input=script, text=True, check=True)
+        net.router.start()
+        until(lambda: net.router.status()["ports"][2]["up"], "the carrier to come")
+    finally:
+        subprocess.run(["ip", "netns", "del", name], check=True)
+    until(lambda: not net.router.status()["ports"][2]["up"], "the carrier to go")

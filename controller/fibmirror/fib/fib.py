@@ -27,7 +27,10 @@ class Fib:
 
     def __init__(self, state: KernelState, config: Config, ids: Ids | None = None) -> None:
         self.state = state
-        self.graph = Graph(state, config, ids or Ids())
+        self._begin(config, ids or Ids())
+
+    def _begin(self, config: Config, ids: Ids) -> None:
+        self.graph = Graph(self.state, config, ids)
         self.tables: dict[TableKey, RouteTable] = {}
         self._roots: dict[Recipe, Node] = {}
         self._busy: set[RouteTable] = set()
@@ -38,8 +41,14 @@ class Fib:
         """Whether some changed routes have not been translated yet."""
         return bool(self._busy)
 
+    @property
+    def must_renumber(self) -> bool:
+        return self.graph.ids.exhausted() is not None and self.graph.ids.would_fit_renumbered()
+
     def update(self, limit: int = _ALL) -> Changes:
         """Translates every change but those of routes, and up to `limit` of those."""
+        if self.must_renumber:
+            self._renumber()
         graph = self.graph
         graph.ids.recycle()
         for key, prefixes in self.state.routes.changed.items():
@@ -73,6 +82,15 @@ class Fib:
         for table in self.tables.values():
             found[table.section] = {p: n.value for p, n in table.nodes.items() if n.value}
         return found
+
+    def _renumber(self) -> None:
+        """Starts again from nothing. Every interface punts for as long as an id is too wide."""
+        old = self.entries()
+        self._begin(self.graph.config, Ids())
+        for section, entries in old.items():
+            changes = self.graph.changes[section]
+            changes.update(dict.fromkeys(entries.keys() - changes.keys()))
+        self.state.mark_all_changed()
 
     def _note_routes(self, key: TableKey, prefixes: list[Prefix]) -> None:
         if key not in self.tables:

@@ -45,6 +45,9 @@ class Ids:
                 return pool
         return None
 
+    def would_fit_renumbered(self) -> bool:
+        return all(len(given) < pool.size for pool, given in self._given.items())
+
     def clone(self) -> "Ids":
         """A copy, so that a second translation of the same state gives the same entries."""
         other = Ids()

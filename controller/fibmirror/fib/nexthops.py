@@ -22,14 +22,19 @@ _HASHES = 1 << 8 * tables.HASH_BYTES
 _BUCKET_GRAIN = 64
 
 
-def is_dead(build: Build, family: Family, hop: Hop) -> bool:
-    """Whether Linux passes over an inline hop. By default it keeps one that has no carrier."""
+def is_dead(build: Build, family: Family, hop: Hop) -> bool | None:
+    """Whether Linux passes over an inline hop, or None if that cannot be told from its link."""
     link = build.read(build.state.links, hop.link)
     if link is None or not link.up:
         return True
-    if link.carrier:
-        return False
-    own = build.read(build.state.link_settings, (hop.link, family))
+    if not link.carrier and _ignores_linkdown(build, family, hop.link):
+        # An IPv4 route's IPv6 gateway is marked only if the carrier went after the route came.
+        return None if len(hop.gateway) > family.size else True
+    return None if build.read(build.state.dead_hops, (hop.link, family)) else False
+
+
+def _ignores_linkdown(build: Build, family: Family, link: int) -> bool:
+    own = build.read(build.state.link_settings, (link, family))
     shared = build.read(build.state.settings, family)
     # IPv6 copies a write of `all` to every link and then reads only the link's own.
     inherited = family is Family.IPV4 and shared is not None and shared.ignore_linkdown
@@ -56,12 +61,9 @@ class Path(Recipe):
         return build.read(build.state.settings, self.family) or Settings()
 
     def _inline(self, build: Build) -> Stop | None:
-        hops = [hop for hop in self.hops if not is_dead(build, self.family, hop)]
-        if not hops:
-            return Stop(Reason.LINK_DOWN)
-        if len(self.hops) > 1 and any(
-            build.read(build.state.dead_hops, (hop.link, self.family)) for hop in hops
-        ):
+        dead = [is_dead(build, self.family, hop) for hop in self.hops]
+        hops = [hop for hop, gone in zip(self.hops, dead, strict=True) if not gone]
+        if not hops or (len(self.hops) > 1 and None in dead):
             return Stop(Reason.LINK_DOWN)
         self._allow_reverse(build, list(self.hops))
         if self._settings(build).use_neighbours:

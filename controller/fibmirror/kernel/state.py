@@ -61,6 +61,10 @@ class KernelState:
         stores = (value for value in vars(self).values() if isinstance(value, Store))
         return [store for store in stores if store is not self.filters and store is not self.ports]
 
+    def mark_all_changed(self) -> None:
+        self.changed.update((store.name, key) for store in self.dumped_stores() for key in store)
+        self.routes.mark_all_changed()
+
     def become(self, other: "KernelState") -> None:
         for mine, theirs in zip(self.dumped_stores(), other.dumped_stores(), strict=True):
             mine.become(theirs)

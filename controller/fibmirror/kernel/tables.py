@@ -70,8 +70,7 @@ class RoutingTables:
             self.changed[key] += prefixes
 
     def mark_all_changed(self) -> None:
-        for key, table in self.tables.items():
-            self.changed[key] = list(table)
+        self.changed.update((key, list(table)) for key, table in self.tables.items() if table)
 
     def become(self, other: "RoutingTables") -> None:
         """Takes over the other's dictionaries."""

@@ -25,7 +25,7 @@ class Dump:
     resolving: list[tuple[int, bytes]]  # neighbours in a state that the kernel does not announce
 
 
-def everything(channel: Netlink) -> Dump:
+def everything(channel: Netlink, datagram_size: int) -> Dump:
     """Dumps the namespace into a new state. It shares nothing, so it may run in a thread."""
     reader = Reader(KernelState())
     state = reader.state
@@ -45,7 +45,10 @@ def everything(channel: Netlink) -> Dump:
         if entry and entry[1].reachability is Reachability.RESOLVING:
             resolving.append(entry[0])
     for family in Family:
-        datagrams = channel.dump_raw(routes.GET_ROUTE, routes.dump_request(family))
+        with Netlink() as unused:
+            datagrams = unused.dump_raw(
+                routes.GET_ROUTE, routes.dump_request(family), datagram_size
+            )
         datagrams.reverse()
         while datagrams:
             reader.apply(datagrams.pop(), dumped=True)
@@ -53,7 +56,7 @@ def everything(channel: Netlink) -> Dump:
     state.flush_dead_routes(Family.IPV4, {x.index for x in state.links.values() if not x.up})
     state.routes.changed.clear()
     reader.stale_rules = True
-    reader.order_matters = False
+    reader.contested = set()
     stale(channel, reader)
     state.doubt = ""
     return Dump(reader, resolving)

@@ -110,12 +110,15 @@ class Netlink:
                     return replies
                 replies.append(payload)
 
-    def dump_raw(self, kind: int, body: bytes) -> list[bytes]:
-        """A dump's datagrams, undecoded so that the window for a concurrent change stays short."""
+    def dump_raw(self, kind: int, body: bytes, size: int = _DATAGRAM) -> list[bytes]:
+        """A dump's datagrams, undecoded so that the window for a concurrent change stays short.
+
+        The kernel makes them as large as the largest `size` that this socket has read with.
+        """
         self._send(kind, _F_REQUEST | _F_DUMP, body)
         datagrams = []
         while True:
-            data = self._socket.recv(_DATAGRAM)
+            data = self._socket.recv(size)
             datagrams.append(data)
             # The closing message has a datagram to itself, or is the last 20 bytes of one.
             for start in (0, len(data) - HEADER.size - 4):

@@ -37,7 +37,8 @@ class Reader:
         self.stale_rules = False
         self.stale_buckets: set[int] = set()
         self.has_deadlines = False
-        self.order_matters = False  # a change depended on what its prefix held before
+        # If a set, it gathers the prefixes where a change depended on what they held before.
+        self.contested: set[tuple[TableKey, Prefix]] | None = None
         self.ipv6_deletions = False
         # A table has few distinct routes, so most messages differ only in their destination.
         self._decoded: dict[bytes, tuple[TableKey, RoutingTable, RouteSet]] = {}
@@ -110,8 +111,9 @@ class Reader:
     def _add(self, key: TableKey, prefix: Prefix, route: Route, flags: int) -> None:
         before = self.state.routes.get(key, prefix)
         rivals = sum(rank(other) == rank(route) for other in before)
-        if rivals > 1 or (rivals and not flags & NLM_F_REPLACE and route not in before):
-            self.order_matters = True
+        joins_rival = rivals and not flags & NLM_F_REPLACE and route not in before
+        if self.contested is not None and (rivals > 1 or joins_rival):
+            self.contested.add((key, prefix))
         if rivals > 1 and key[0] is Family.IPV6 and flags & NLM_F_REPLACE:
             self.state.doubt = "one of several IPv6 routes of equal metric was replaced"
         if any(len(other.hops) > 1 for other in before):

@@ -5,6 +5,7 @@ dump before it replaces the live state.
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family, Reachability
 from fibmirror.linux import fetch, links
+from fibmirror.linux.gaps import DATAGRAM_SIZES, Gaps
 from fibmirror.linux.netlink import Events, Netlink
 from fibmirror.linux.reader import Reader
 
@@ -21,12 +23,17 @@ log = logging.getLogger(__name__)
 _GROUPS = 1, 3, 5, 7, 8, 9, 11, 19, 24, 25, 32
 _EVENTS_AT_ONCE = 20_000
 _MAX_JOURNAL = 256 << 20
+_MAY_HAVE_GAPS = "IPv6 routes were deleted during the last one"
 
 
 @dataclass
 class Snapshot:
     reader: Reader
-    flaw: str  # why it may not be exact
+    flaw: str  # why it may be wrong, other than by gaps
+
+    @property
+    def exact(self) -> bool:
+        return not (self.flaw or self.reader.ipv6_deletions)
 
     @property
     def state(self) -> KernelState:
@@ -47,6 +54,8 @@ class Watcher:
         self._journal_flaw = ""
         self._one_dump = asyncio.Lock()
         self._dumping_for = ""
+        self._gaps = Gaps()
+        self._datagram_sizes = itertools.cycle(DATAGRAM_SIZES)
         self._has_expired = False
         self.state.doubt = "the first dump"
 
@@ -134,7 +143,7 @@ class Watcher:
     async def _dump(self) -> fetch.Dump:
         def run() -> fetch.Dump:
             with Netlink() as channel:
-                return fetch.everything(channel)
+                return fetch.everything(channel, next(self._datagram_sizes))
 
         while True:
             try:
@@ -156,7 +165,10 @@ class Watcher:
         for data in journal:
             reader.apply(data)
         flaw = self._journal_flaw or fresh.doubt
-        if fresh.silent_changes != silent_changes or reader.order_matters or reader.ipv6_deletions:
+        # Where the order of a replay could matter, the live state must have come to the same end.
+        contested = reader.contested or ()
+        disputed = any(fresh.routes.get(*at) != self.state.routes.get(*at) for at in contested)
+        if disputed or fresh.silent_changes != silent_changes:
             flaw = flaw or "changes raced with the last one"
         try:
             fetch.stale(self.channel, reader)
@@ -169,10 +181,12 @@ class Watcher:
         self._dumping_for, self.state.doubt = self.state.doubt, ""
         try:
             snapshot = await self.snapshot()
-            if snapshot.flaw:
-                self._keep_unproven_deletions(snapshot.state)
+            if self._dumping_for != _MAY_HAVE_GAPS or snapshot.flaw:
+                self._gaps = Gaps()
+            whole = snapshot.exact or self._gaps.fill(self.state.routes, snapshot.state.routes)
             self.state.become(snapshot.state)
-            self.state.doubt = self.state.doubt or snapshot.flaw
+            again = snapshot.flaw or ("" if whole else _MAY_HAVE_GAPS)
+            self.state.doubt = self.state.doubt or again
             self._reader.forget()
             self._reader.has_deadlines = True
             self._has_expired = any(r.expired for r in self.state.routes.distinct(Family.IPV6))
@@ -182,9 +196,3 @@ class Watcher:
             self.ready = True
         finally:
             self._dumping_for = ""
-
-    def _keep_unproven_deletions(self, fresh: KernelState) -> None:
-        """An IPv6 dump that overlaps a deletion can skip routes that nobody touched."""
-        for key, table in self.state.routes.tables.items():
-            if key[0] is Family.IPV6:
-                fresh.routes.tables[key] = table | fresh.routes.tables[key]

@@ -1,18 +1,16 @@
 """A switch's ports in the kernel: their netdevs, and the carrier of the links behind them."""
 
-import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Link, Port
-from fibmirror.linux import ethtool, links, netns
-from fibmirror.linux.netlink import Events, Netlink
+from fibmirror.linux import ethtool, links
+from fibmirror.linux.netlink import Netlink
 from fibmirror.options import SwitchPort
 from fibmirror.targets.p4runtime import netdevs
-
-_LINK_EVENTS = (1,)
+from fibmirror.targets.p4runtime.side import Side
 
 
 class SwitchPorts:
@@ -20,20 +18,19 @@ class SwitchPorts:
         self._ports = ports
         self.far_ends = {port.number: netdevs.far_end(port.name) for port in ports}
         self._channel = Netlink()
-        self._sides: dict[str, tuple[Netlink, Events]] = {}  # by namespace, with "" for our own
+        self._sides = {port.namespace: Side(port.namespace) for port in ports if port.link}
         self._prepared: dict[SwitchPort, int] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
         self._warnings: list[str] = []
 
     def check(self) -> None:
-        attached = [port for port in self._ports if port.link]
-        for name in {port.namespace for port in attached}:
-            if name and not (netns.NAMED / name).exists():
-                raise FibmirrorError(f"namespace {name} does not exist; see `ip netns`")
-            with _inside(name):
-                self._sides[name] = Netlink(), Events(_LINK_EVENTS)
-        for port in attached:
-            links.existing(self._sides[port.namespace][0], port.link, port.namespace)
+        for port in self._ports:
+            if port.link:
+                channel = self._sides[port.namespace].channel()
+                if channel is None:
+                    raise FibmirrorError(
+                        f"cannot enter namespace {port.namespace}; see `ip netns`, and run as root"
+                    )
+                links.existing(channel, port.link, port.namespace)
         for port in self._ports:
             netdevs.check(self._channel, port.name)
 
@@ -44,7 +41,7 @@ class SwitchPorts:
 
     def _prepare_wire(self, port: SwitchPort, wire: Link) -> None:
         # BMv2 would be handed merged segments that are larger than any MTU.
-        with _inside(port.namespace):
+        with self._sides[port.namespace].entered():
             ethtool.turn_off(wire.name, ethtool.Offload.GRO)
         # In our namespace the kernel would answer ARP for the port's addresses with the wire's MAC.
         if not port.namespace:
@@ -52,29 +49,30 @@ class SwitchPorts:
         self._prepared[port] = wire.index
 
     def start(self, wake: Callable[[], None]) -> None:
-        def heard(events: Events) -> None:
-            events.read(1000)
-            wake()
-
-        self._loop = asyncio.get_running_loop()
-        for _, events in self._sides.values():
-            self._loop.add_reader(events.fileno(), heard, events)
+        for side in self._sides.values():
+            side.watch(wake)
 
     def close(self) -> None:
-        for channel, events in self._sides.values():
-            if self._loop:
-                self._loop.remove_reader(events.fileno())
-            channel.close()
-            events.close()
+        for side in self._sides.values():
+            side.close()
         self._channel.close()
 
     def _follow_carriers(self) -> None:
         """A veth has carrier while its far end is up."""
+        self._warnings = []
         for port in self._ports:
-            wire = _find(self._sides[port.namespace][0], port.link) if port.link else None
+            there = self._sides[port.namespace].channel() if port.link else None
+            wire = _find(there, port.link) if there else None
+            if wire is None:
+                self._prepared.pop(port, None)
             if wire and wire.index != self._prepared.get(port):
                 with suppress(OSError):
                     self._prepare_wire(port, wire)
+            if wire and not wire.up:
+                self._warnings.append(
+                    f"{wire.name} is set down, and BMv2 reads no port until it is up again; "
+                    f"to close a port, set {port.name} or the far end of the cable down"
+                )
             live = not port.link or (wire is not None and wire.up and wire.carrier)
             far = _find(self._channel, self.far_ends[port.number])
             if far and far.up != live:
@@ -88,7 +86,7 @@ class SwitchPorts:
         self._follow_carriers()
         found = {port: state.link_named(port.name) for port in self._ports}
         state.ports.become({link.index: Port(port.number) for port, link in found.items() if link})
-        self._warnings = [
+        self._warnings += [
             f"port {port.name} is gone; restart `fibmirror run` to make it again"
             for port, link in found.items()
             if link is None
@@ -102,10 +100,6 @@ class SwitchPorts:
 
     def warnings(self) -> list[str]:
         return self._warnings
-
-
-def _inside(namespace: str) -> AbstractContextManager[None]:
-    return netns.entered(netns.NAMED / namespace) if namespace else nullcontext()
 
 
 def _find(channel: Netlink, name: str) -> Link | None:

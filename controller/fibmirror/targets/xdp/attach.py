@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from fibmirror.errors import FibmirrorError
 from fibmirror.linux import links, netlink
 from fibmirror.linux.netlink import Netlink
 from fibmirror.targets.xdp import libbpf
@@ -21,7 +22,12 @@ class Attached(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return libbpf.program_name(self.program_id).startswith(_OUR_NAME)
+        try:
+            return libbpf.program_name(self.program_id).startswith(_OUR_NAME)
+        except PermissionError:
+            raise FibmirrorError(
+                "telling whose XDP program is attached needs CAP_SYS_ADMIN; run as root"
+            ) from None
 
 
 def attached(body: bytes) -> Attached | None:

@@ -1,0 +1,59 @@
+"""The namespace that holds the links which a switch's ports are attached to."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+
+from fibmirror.linux import netns
+from fibmirror.linux.netlink import Events, Netlink
+
+_LINK_EVENTS = (1,)
+
+
+class Side:
+    """Follows the name. Our sockets would keep a deleted namespace alive, with its links up."""
+
+    def __init__(self, name: str) -> None:
+        """An empty name is our own namespace."""
+        self._path = netns.NAMED / name if name else None
+        self._wake: Callable[[], None] | None = None
+        self._sockets = ExitStack()
+        self._open: tuple[int, Netlink] | None = None
+
+    def entered(self) -> AbstractContextManager[None]:
+        return netns.entered(self._path) if self._path else nullcontext()
+
+    def watch(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self.close()
+        self.channel()
+
+    def channel(self) -> Netlink | None:
+        """None while no namespace has the name."""
+        with suppress(OSError):
+            inode = (self._path or netns.OWN).stat().st_ino
+            if self._open is None or self._open[0] != inode:
+                self.close()
+                with self.entered():
+                    self._open = inode, self._sockets.enter_context(Netlink())
+                    self._listen()
+            return self._open[1]
+        self.close()
+        return None
+
+    def _listen(self) -> None:
+        if (wake := self._wake) is None:
+            return
+        events = self._sockets.enter_context(closing(Events(_LINK_EVENTS)))
+
+        def heard() -> None:
+            events.read(1000)
+            wake()
+
+        loop = asyncio.get_running_loop()
+        loop.add_reader(events.fileno(), heard)
+        self._sockets.callback(loop.remove_reader, events.fileno())
+
+    def close(self) -> None:
+        self._open = None
+        self._sockets.close()
