@@ -41,8 +41,8 @@ def _report(logs: Path) -> str:
     table = "".join(f"| {name} | {used} | {whole} |\n" for name, used, whole in rows)
     return (
         "# The fit on Tofino 1\n\n"
-        f"Written by `make tofino`, with compiler {resources['compiler_version']}, for the sizes in\n"
-        "`p4src/tofino/sizes.p4`. The program is compiled and assembled, and has not been run.\n\n"
+        f"Written by `make tofino`, with compiler {resources['compiler_version']}, for the sizes\n"
+        "in `p4src/tofino/sizes.p4`. The program is compiled and assembled, but was not run.\n\n"
         f"| Resource | Used | Of |\n|---|---|---|\n{table}\n"
         f"Source hash: `{sources.digest('tofino')}`\n"
     )
