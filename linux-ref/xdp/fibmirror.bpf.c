@@ -6,6 +6,9 @@
 #include "rewrite.h"
 #include "screen.h"
 
+// bpf_xdp_get_buff_len, which the headers of libbpf before 0.7 do not declare.
+static __u64 (*const whole_length)(struct xdp_md *context) = (void *)188;
+
 // Readies the packet for `*port` and returns REASON_FORWARDED, or leaves it alone and says why.
 static __always_inline __u32 route(struct xdp_md *context, const struct ethhdr *ethernet,
                                    const void *ip, __u32 vlan, bool ipv6, bool multi_buffer,
@@ -24,7 +27,7 @@ static __always_inline __u32 route(struct xdp_md *context, const struct ethhdr *
     __u32 expected = sizeof(*ethernet) + (vlan ? sizeof(struct vlan_tag) : 0) + flow.length;
     __u32 length = end - (const void *)ethernet;
     if (multi_buffer && length != expected)
-        length = bpf_xdp_get_buff_len(context);
+        length = whole_length(context);
     if (length < expected)
         return REASON_MALFORMED;
     if (reason || (reason = screen(&flow, in, ipv6)))
