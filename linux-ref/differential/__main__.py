@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 import sys
+import time
 from pathlib import Path
 
 from differential import casebook, needs, script, soak
@@ -137,9 +138,9 @@ def _cases(options: argparse.Namespace, subject: Subject) -> int:
     if not names:
         raise script.BadScript(f"no case for {options.target} in {casebook.FOLDER} has such a name")
     later = [name for name in names if casebook.lacking(name) and _may_use_guest(options)]
-    results = {}
+    results, started = {}, time.monotonic()
     for name, result in casebook.run(subject, [name for name in names if name not in later]):
-        print(f"{name}: {result}", flush=True)
+        print(f"{time.monotonic() - started:5.0f} s  {name}: {result}", flush=True)
         results[name] = result
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))

@@ -123,7 +123,7 @@ class Oracle:
                 yield "may leave by a link that is not a port"
             if (device, gateway or probe.to) not in self._neighbours:
                 yield "a neighbour is unresolved"
-            if "LOWER_UP" not in self._links[device]["flags"]:
+            if self._lacks_carrier(device):
                 yield "a hop has no carrier"
             if probe.size > self._links[device]["mtu"]:
                 yield "too big for one of the hops"
@@ -138,9 +138,15 @@ class Oracle:
             yield "inside a shorter local route"
         if probe.family == 6 and any(_is_dead(other) for other in covering):
             yield "behind a dead IPv6 route"
+        listed = (hop for other in covering for hop in other.get("nexthops", [other]))
+        if any("via" in hop and self._lacks_carrier(hop["dev"]) for hop in listed):
+            yield "behind IPv4 over an IPv6 hop that has no carrier"
         keys = Counter((r.get("table"), r["dst"], r.get("from"), r.get("metric")) for r in tried)
         if probe.family == 6 and max(keys.values(), default=0) > 1:
             yield "separate IPv6 routes of equal metric"
+
+    def _lacks_carrier(self, device: str) -> bool:
+        return "LOWER_UP" not in self._links[device]["flags"]
 
     def _may_be_dead(self, hop: Listed, family: int) -> bool:
         if "UP" not in self._links[hop["dev"]]["flags"]:

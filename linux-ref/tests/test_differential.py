@@ -51,7 +51,11 @@ def guest_results(tmp_path_factory):
         words = ["soak", f"--seed={SEED}", f"--changes={GUEST_CHANGES}", "--shrink-seconds=0"]
         output, status = (shlex.quote(str(folder / name)) for name in ("soak", "soak-status"))
         jobs[-1] += f"; {shlex.join([*tester, *words])} > {output} 2>&1; echo $? > {status}"
-    script = "".join(f"({job}) & " for job in jobs) + "wait"
+    # Each job keeps to one processor, because waking another emulated one is slow.
+    pinned = (
+        f"taskset -c $(({n} % $(nproc))) sh -c {shlex.quote(job)}" for n, job in enumerate(jobs)
+    )
+    script = " & ".join([*pinned, "wait"])
     if reason := image.obstacle():
         pytest.skip(reason)
     with (folder / "log").open("wb") as log:
