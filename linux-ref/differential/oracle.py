@@ -20,6 +20,7 @@ from differential.side import Side
 _UNJUDGED = "a rule that only Linux can judge"
 _LOCAL_OR_BROADCAST = ("2", "3")
 _TOS = "a prefix with a tos route"
+_MAY_BE_DEAD = "an inline hop may be dead on a link that is up"
 _USABLE = {"PERMANENT", "NOARP", "REACHABLE", "STALE", "DELAY", "PROBE"}
 
 
@@ -69,8 +70,12 @@ class Oracle:
         """Linux looks the source up as if an answer had come in by the way out."""
         if self._target == "bmv2":
             yield "rp_filter on P4"
-        if any("tos" in route for route in self._covering(probe.sender)):
+        back = self._covering(probe.sender)
+        if any("tos" in route for route in back):
             yield _TOS
+        yield from self._doubtful_carrier(back)
+        if any(self._may_be_dead(hop, 4) for route in back for hop in route.get("nexthops", ())):
+            yield _MAY_BE_DEAD
         answer = replace(
             probe, to=probe.sender, source=probe.to, sport=probe.dport, dport=probe.sport
         )
@@ -128,7 +133,7 @@ class Oracle:
             if probe.size > self._links[device]["mtu"]:
                 yield "too big for one of the hops"
         if any(self._may_be_dead(hop, probe.family) for hop in route.get("nexthops", ())):
-            yield "an inline hop may be dead on a link that is up"
+            yield _MAY_BE_DEAD
         covering = self._covering(probe.to)
         table, length = route.get("table", "254"), _length(route)
         tried = [r for r in covering if r.get("table", "254") != table or _length(r) >= length]
@@ -138,12 +143,15 @@ class Oracle:
             yield "inside a shorter local route"
         if probe.family == 6 and any(_is_dead(other) for other in covering):
             yield "behind a dead IPv6 route"
-        listed = (hop for other in covering for hop in other.get("nexthops", [other]))
-        if any("via" in hop and self._lacks_carrier(hop["dev"]) for hop in listed):
-            yield "behind IPv4 over an IPv6 hop that has no carrier"
+        yield from self._doubtful_carrier(covering)
         keys = Counter((r.get("table"), r["dst"], r.get("from"), r.get("metric")) for r in tried)
         if probe.family == 6 and max(keys.values(), default=0) > 1:
             yield "separate IPv6 routes of equal metric"
+
+    def _doubtful_carrier(self, routes: list[Listed]) -> Iterator[str]:
+        hops = (hop for route in routes for hop in route.get("nexthops", [route]))
+        if any("via" in hop and self._lacks_carrier(hop["dev"]) for hop in hops):
+            yield "behind IPv4 over an IPv6 hop that has no carrier"
 
     def _lacks_carrier(self, device: str) -> bool:
         return "LOWER_UP" not in self._links[device]["flags"]

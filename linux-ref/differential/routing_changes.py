@@ -57,11 +57,14 @@ class RoutingChanges:
             self._routes.append((family, f"local {key}", ""))
             return [f"{head} local {key} dev lo"]
         way = self._way(family, objects=family == 4 or (self._ipv6_objects and "from" not in key))
-        self._routes.append((family, key, way))
         mtu = rng.choice(("1280", "1400", "lock 1300", "9000"))
         # Linux caches one MTU for all the routes of an object: that of the first one used.
-        limited = world.chance(0.08) and "nhid" not in way
-        return [f"{head} {key} {f'mtu {mtu} ' if limited else ''}{way}"]
+        limit = f"mtu {mtu} " if world.chance(0.08) and "nhid" not in way else ""
+        if limit and family == 6:
+            # Hops that merge keep their own MTUs, which no dump shows. So these never merge.
+            head, key = "ip -6 route replace", f"{key.rpartition(' ')[0]} 9"
+        self._routes.append((family, key, way))
+        return [f"{head} {key} {limit}{way}"]
 
     def nexthop(self) -> list[str]:
         world, rng = self._world, self._rng

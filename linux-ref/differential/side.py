@@ -33,10 +33,25 @@ class Side:
                 stack.callback(part.close)
             # BMv2 takes the cable, and the controller makes the link that stands for it.
             held = {p: f"c{p[1:]}" if target == "bmv2" else p for p in setup.ports}
-            self._lay_cables(held)
+            self._wire_namespace.sysctl("ipv6/conf/default/disable_ipv6", 1)
+            self.namespace.enable_forwarding()
+            early = [link for link in LINKS if link in (*setup.ports, *BOND_MEMBERS)]
+            for link in early:
+                self._lay_cable(link, held.get(link, link))
+            if BOND in self.ports:
+                self.shell.must(f"ip link add {BOND} type bond mode active-backup")
+                for member in BOND_MEMBERS:
+                    self.shell.must(
+                        f"ip link set {member} down", f"ip link set {member} master {BOND}"
+                    )
+                self.shell.must(f"ip link set {BOND} up")
             if target:
                 router = Router(self.namespace, target, held, [*setup.flags, *flags])
                 self.router = stack.enter_context(router)
+            # The order of the links breaks ties between source addresses, so it must be the same.
+            for link in LINKS:
+                if link not in early:
+                    self._lay_cable(link, link)
             self._own_links = set(self.links())
             self._wire_links = set(_links(self._wire))
             self._stack = stack.pop_all()
@@ -107,23 +122,17 @@ class Side:
         if bonded:
             self.shell.must(*Interface(BOND_MEMBERS[0]).provision(BOND))
 
-    def _lay_cables(self, held: dict[str, str]) -> None:
-        self._wire_namespace.sysctl("ipv6/conf/default/disable_ipv6", 1)
-        self.namespace.enable_forwarding()
-        for number, link in enumerate(LINKS, 1):
-            near, far = held.get(link, link), far_end(link)
-            # The kernel announces a lost carrier at once only if the ends' indexes differ.
-            self._wire.must(
-                f"ip link add {far} index {1000 + number} type veth"
-                f" peer name {near} netns {self.namespace.path}",
-                f"ip link set {far} up",
-            )
-            self.shell.must(f"ip link set {near} up")
-            self._wire_namespace.act_as_wire(far)
-            self.namespace.act_as_wire(near)
-        if BOND in self.ports:
-            self.shell.must(f"ip link add {BOND} type bond")
-            self._reset_links()
+    def _lay_cable(self, link: str, near: str) -> None:
+        far = far_end(link)
+        # The kernel announces a lost carrier at once only if the ends' indexes differ.
+        self._wire.must(
+            f"ip link add {far} index {1000 + LINKS.index(link)} type veth"
+            f" peer name {near} netns {self.namespace.path}",
+            f"ip link set {far} up",
+        )
+        self.shell.must(f"ip link set {near} up")
+        self._wire_namespace.act_as_wire(far)
+        self.namespace.act_as_wire(near)
 
     def _undo_other_programs(self) -> None:
         if self._used & {"nft", "iptables", "ip6tables"}:
