@@ -17,7 +17,7 @@ from guest import machine
 from guest.image import PROJECT, NoGuest
 from rig import bmv2
 
-# Emulation is some thirty times slower.
+# Emulation is far slower.
 GUEST_SHARE = 20
 
 
