@@ -24,9 +24,8 @@ async def status(mirror: Mirror) -> dict[str, Any]:
         packets = None if mirror.lost else await counters(mirror)
     except TargetError:
         packets = None
-    health = mirror.device.health()
     routes = census.take(mirror.fib.graph)
-    left_out = routes.offloaded if mirror.sync.overflow else health.routes_left_out
+    left_out = routes.offloaded if mirror.sync.overflow else mirror.device.routes_left_out()
     if left_out := min(left_out, routes.offloaded):
         routes.offloaded -= left_out
         routes.punted[Reason.TABLE_FULL] += left_out
@@ -47,7 +46,7 @@ async def status(mirror: Mirror) -> dict[str, Any]:
             table.name: {"used": mirror.sync.used[table], "capacity": mirror.device.capacity(table)}
             for table in TABLES
         },
-        "memory": health.memory,
+        "memory": mirror.device.health().memory,
         "writes": mirror.sync.writes,
         "resyncs": mirror.watcher.resyncs,
         "warnings": mirror.warnings(),

@@ -58,6 +58,8 @@ async def _compare(mirror: Mirror) -> tuple[Verdict, bool]:
             return fib.entries()
 
         expected = await asyncio.to_thread(translate)
+        # Taking the snapshot may have read events that the mirror has not acted on yet.
+        await mirror.wait(_PATIENCE)
         for section, keys in touched.items():
             installed = mirror.sync.installed.get(section, {})
             settled = {k: a for k, a in expected.get(section, {}).items() if k not in keys}

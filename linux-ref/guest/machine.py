@@ -113,12 +113,14 @@ def _start(
     output: IO[bytes] | None,
 ) -> subprocess.Popen[bytes]:
     exports = {"host": Path("/"), "job": job, **{f"shared{n}": f for n, f in enumerate(shared)}}
+    # With two emulated CPUs, one can run a breakpoint that the other has already patched away.
+    cpus = min(len(os.sched_getaffinity(0)), 4) if accelerator == "kvm" else 1
     words = [
         *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
         *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
         # Nehalem is x86-64-v2, the least that current wheels are built for.
         *("-accel", accelerator, "-cpu", "host" if accelerator == "kvm" else "Nehalem"),
-        *("-smp", str(min(len(os.sched_getaffinity(0)), 4)), "-m", str(MEMORY_MIB)),
+        *("-smp", str(cpus), "-m", str(MEMORY_MIB)),
         *("-kernel", str(files.kernel), "-initrd", str(files.initramfs)),
         *("-append", "console=ttyS0 quiet panic=-1 mitigations=off nokaslr init_on_alloc=0"),
         *("-serial", f"file:{job / 'console'}", "-device", "virtio-rng-pci"),

@@ -19,7 +19,6 @@ class Difference(NamedTuple):
 @dataclass
 class Health:
     warnings: list[str] = field(default_factory=list)
-    routes_left_out: int = 0  # written, but punted for lack of room
     memory: dict[str, int] = field(default_factory=dict)
 
 
@@ -55,6 +54,9 @@ class Device(Protocol):
 
     def tidy(self) -> None:
         """Called about once a second."""
+
+    def routes_left_out(self) -> int:
+        """How many were written, and are punted for lack of room."""
 
     def health(self) -> Health: ...
 

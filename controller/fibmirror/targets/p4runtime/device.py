@@ -152,6 +152,9 @@ class P4Device:
     def tidy(self) -> None:
         """A switch has nothing to tidy."""
 
+    def routes_left_out(self) -> int:
+        return 0
+
     def health(self) -> Health:
         return Health()
 

@@ -48,7 +48,6 @@ class XdpDevice:
         # Ids that went out of use since the last grace period, so that a packet may still hold one.
         self._vacated: set[tuple[Pool | None, int]] = set()
         self._used_at_last_retry = 0
-        self._left_out = 0
         self.program_fd = -1
 
     async def reach(self) -> None:
@@ -154,8 +153,10 @@ class XdpDevice:
         if tries.starved and tries.used_bytes < self._used_at_last_retry:
             tries.retry_starved()
         self._used_at_last_retry = tries.used_bytes if tries.starved else self._trie_bytes
-        routes = (r for r in tries.starved if encoding.section_at(r)[0].layer is Layer.ROUTE)
-        self._left_out = sum(map(tries.left_out, routes))
+
+    def routes_left_out(self) -> int:
+        routes = (r for r in self._tries.starved if encoding.section_at(r)[0].layer is Layer.ROUTE)
+        return sum(map(self._tries.left_out, routes))
 
     def health(self) -> Health:
         memory = {"trie_bytes": self._tries.used_bytes, "trie_capacity": self._trie_bytes}
@@ -165,4 +166,4 @@ class XdpDevice:
             f"the trie's {self._trie_bytes >> 20} MiB are full, and what does not fit is punted; "
             "raise --trie-mib"
         )
-        return Health([warning], self._left_out, memory)
+        return Health([warning], memory)
