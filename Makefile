@@ -20,9 +20,10 @@ BUILDER := $(wildcard linux-ref/xdp/builder/*.c)
 BENCH_OBJECTS := $(patsubst %.c,%.o,$(wildcard linux-ref/bench/*.bpf.c))
 C_FILES = $(shell find linux-ref -name '*.[ch]')
 
-LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET))
+LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET)) \
+	$(if $(TOPO),--topology $(TOPO)) $(if $(PCAP),--pcap) $(if $(LOG),--log)
 
-.PHONY: setup packages native demo lab shell test lint format p4 tofino bench soak clean
+.PHONY: setup packages native demo lab shell stop test lint format p4 tofino bench soak chaos clean
 
 setup: .venv/ready native
 
@@ -70,6 +71,9 @@ lab: setup
 shell: setup .venv-shell/ready
 	$(AS_ROOT) python -m labs shell $(if $(ROUTER),--router $(ROUTER))
 
+stop: setup
+	$(AS_ROOT) python -m labs stop
+
 test: lint $(if $(shell command -v simple_switch_grpc),.venv-shell/ready)
 	$(AS_ROOT) python -m pytest $(PYTEST_FLAGS)
 
@@ -88,7 +92,7 @@ p4: .venv/ready
 	$(BIN)/python -m p4build bmv2 --p4c $(P4C)
 
 tofino: .venv/ready
-	$(BIN)/python -m p4build tofino --p4c $(P4C)
+	$(BIN)/python -m p4build tofino --p4c $(P4C) $(TOFINO_FLAGS)
 
 bench: setup
 	$(AS_ROOT) python -m bench $(if $(TABLE),--table $(TABLE)) $(BENCH_FLAGS)
@@ -96,6 +100,10 @@ bench: setup
 soak: setup
 	$(AS_ROOT) python -m differential soak $(if $(TARGET),--target $(TARGET)) \
 		$(if $(SEED),--seed $(SEED)) $(if $(CHANGES),--changes $(CHANGES)) $(SOAK_FLAGS)
+
+chaos: setup
+	$(AS_ROOT) python -m chaos $(if $(TARGET),--target $(TARGET)) $(if $(SEED),--seed $(SEED)) \
+		$(if $(TABLE),--table $(TABLE)) $(CHAOS_FLAGS)
 
 clean:
 	rm -rf .venv .venv-shell build $(XDP)/*.o $(XDP)/*.so $(XDP)/*.h $(BENCH_OBJECTS)

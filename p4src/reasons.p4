@@ -36,5 +36,6 @@ enum bit<8> Reason {
     VLAN_STRIPPING = 29,
     TABLE_FULL = 30,
     SYNCING = 31,
-    BLACKHOLE = 64
+    BLACKHOLE = 64,
+    POLICED = 65
 }

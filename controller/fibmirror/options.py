@@ -7,7 +7,7 @@ from pathlib import Path
 from fibmirror.api import address
 from fibmirror.errors import FibmirrorError
 
-TARGETS = "xdp", "bmv2"
+TARGETS = "xdp", "bmv2", "tofino"
 XDP_MODES = "auto", "native", "generic"
 DEFAULT_GRPC = "127.0.0.1:9559"
 DEFAULT_TRIE_MIB = 48
@@ -38,6 +38,18 @@ class Options:
     event_buffer_kib: int = DEFAULT_EVENT_BUFFER_KIB
     bypass_netfilter: bool = False
     no_offload: tuple[str, ...] = ()
+    capacities: tuple[tuple[str, int], ...] = ()  # table names, and the entries that each may hold
+    punt_rate: int | None = None  # packets a second for a policed class; 0 for no limit
+    stale_after: float = 0  # XDP: seconds without a controller before all is punted; 0 for never
+    audit_every: float | None = None  # seconds; 0 for never
+    pipeline: Path | None = None  # a folder that p4c wrote
+    entries: Path | None = None  # for the tables of that pipeline which the controller leaves alone
+    device_id: int | None = None
+    cpu_port: int | None = None
+    server: str = "stratum"  # Tofino's P4Runtime server: stratum or sde
+    tls_ca: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
 
     def __post_init__(self) -> None:
         _one_of("--target", self.target, TARGETS)

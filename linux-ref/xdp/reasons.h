@@ -41,4 +41,5 @@ enum reason {
     REASON_TABLE_FULL = 30,
     REASON_SYNCING = 31,
     REASON_BLACKHOLE = 64,
+    REASON_POLICED = 65,
 };

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from fibmirror.pipeline.features import EVERY_FEATURE, Feature
+
 
 @dataclass(frozen=True)
 class Config:
     max_group_weight: int = 256  # the largest sum of weights that the target takes
     checks_reverse_path: bool = False
+    features: Feature = EVERY_FEATURE
     hash_seed: int = 0  # differs between routers, or each would split only what the last one did
     bypass_netfilter: bool = False
     no_offload: frozenset[str] = frozenset()

@@ -161,7 +161,7 @@ class Path(Recipe):
         """Lets sources that are routed here pass rp_filter: on any link, and on those of `hops`."""
         if self.family is not Family.IPV4 or not build.config.checks_reverse_path:
             return
-        key = prefix.host((build.id % self.pool.size).to_bytes(2, "big"))
+        key = tables.id_key(build.id)
         build.put(tables.REVERSE_HOPS, 0, key, Accept())
         for link in {hop.link for hop in hops}:
             if rp_filter(build, link) and place(build, link):

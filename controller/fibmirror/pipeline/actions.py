@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from enum import IntFlag
+from enum import IntEnum, IntFlag
 
 from fibmirror.pipeline.reasons import Reason
 
 MAX_MTU = 16383
+MAX_SEGMENTS = 6  # that a tunnel adds
 
 
 class Order(IntFlag):
@@ -53,6 +54,7 @@ class Routed(Search):
     rule_set: int
     hash_ports: bool
     hash_seed: int
+    view: int = 0  # shared by interfaces that route alike; with 0 no SID or policy applies
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +108,113 @@ class Forward(Action):
     vlan: int
     source_mac: int
     destination_mac: int
+
+
+@dataclass(frozen=True, slots=True)
+class Shadow(Action):
+    """Inside a SID's prefix but not the SID's: routed as if the table had missed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint(Search):
+    """Takes the place of the interface's search and rule set, and leaves the packet no view.
+
+    The screens, rules, routes and neighbours then judge the packet as this action will leave it.
+    A search of no table that falls back to FORWARDED sends the packet to `nexthop`.
+    """
+
+    rule_set: int
+    nexthop: int
+    sid: int  # the counter of forwarded packets
+
+
+@dataclass(frozen=True, slots=True)
+class NextSegment(Endpoint):
+    pop: bool  # also removes the SRH; only for Shape.LAST_SEGMENT
+
+
+@dataclass(frozen=True, slots=True)
+class Bind(Endpoint):
+    """Goes to the next segment, and then as Push."""
+
+    tunnel: int
+    overhead: int
+
+
+class Csid(IntEnum):
+    """The bits of a compressed SID's locator block and of its function."""
+
+    F32_16 = 0
+    F32_32 = 1
+    F48_16 = 2
+
+
+@dataclass(frozen=True, slots=True)
+class ShiftSid(Endpoint):
+    """Moves the bits after the function up to the block, and fills the end with zeros."""
+
+    format: Csid
+
+
+@dataclass(frozen=True, slots=True)
+class Decapsulate(Endpoint):
+    """The inner packet must fill the outer one. Of the outer header only the source is screened."""
+
+    vrf: int
+    hash_ports: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Push(Action):
+    """A member of a policy. The hop of `nexthop` is chosen by a second hash, with the ports."""
+
+    tunnel: int
+    nexthop: int
+    overhead: int  # the bytes that the tunnel adds, which count against the hop's MTU
+
+
+class Label(IntEnum):
+    """The outer flow label."""
+
+    ZERO = 0
+    COPY = 1  # the inner one, and zero for IPv4
+    HASH = 2  # of the inner addresses, protocol and ports
+
+
+@dataclass(frozen=True, slots=True)
+class Encapsulate(Action):
+    """Adds an IPv6 header, and unless `count` is 0 an SRH with that many of the tunnel's segments.
+
+    The inner header keeps its TTL. Around IPv6 the traffic class is copied and the hop limit is
+    the inner one less 1. Around IPv4 they are 0 and `hop_limit`.
+    """
+
+    source: int
+    destination: int
+    hop_limit: int
+    label: Label
+    count: int
+    segments_left: int
+
+
+@dataclass(frozen=True, slots=True)
+class Insert(Action):
+    """Adds an SRH with the old destination and then `count` segments, all of them left."""
+
+    destination: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Segments(Action):
+    """In the order of the SRH, so the last to be visited comes first."""
+
+    s0: int
+    s1: int = 0
+    s2: int = 0
+    s3: int = 0
+    s4: int = 0
+    s5: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,17 @@
 """Why a packet was punted or dropped. The P4 and C definitions are generated from this one."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 DROP_BIT = 64
 COUNT = 2 * DROP_BIT
+
+
+class PuntClass(Enum):
+    """Punts are policed by class, so that a flood of one cannot starve another."""
+
+    CONTROL = 0  # for the router itself: ARP, ND, BFD, BGP
+    TRANSIT = 1  # Linux forwards it in the data plane's place
+    EXCEPTION = 2  # Linux answers with an error, resolves a neighbour, or drops it
 
 
 class Reason(IntEnum):
@@ -42,6 +50,7 @@ class Reason(IntEnum):
     SYNCING = 31  # an entry that the packet needs is being changed
 
     BLACKHOLE = DROP_BIT
+    POLICED = DROP_BIT + 1  # a punt beyond the rate of its class
 
     @property
     def drops(self) -> bool:
@@ -50,3 +59,26 @@ class Reason(IntEnum):
     @property
     def label(self) -> str:
         return self.name.lower()
+
+    @property
+    def punt_class(self) -> PuntClass:
+        return _CLASSES.get(self, PuntClass.TRANSIT)
+
+
+_CLASSES = {
+    **dict.fromkeys(
+        (Reason.NOT_IP, Reason.MULTICAST, Reason.LINK_LOCAL, Reason.LOCAL), PuntClass.CONTROL
+    ),
+    **dict.fromkeys(
+        (
+            Reason.MALFORMED,
+            Reason.BAD_CHECKSUM,
+            Reason.TTL_EXPIRED,
+            Reason.NO_ROUTE,
+            Reason.UNREACHABLE,
+            Reason.PROHIBIT,
+            Reason.UNRESOLVED,
+        ),
+        PuntClass.EXCEPTION,
+    ),
+}

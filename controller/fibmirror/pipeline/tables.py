@@ -16,6 +16,7 @@ from fibmirror.prefix import Prefix
 ETHER_TYPES = {Family.IPV4: 0x0800, Family.IPV6: 0x86DD}
 HASH_BYTES = 2
 MAX_RULES_IN_SET = 256
+MAX_PARSED_SEGMENTS = 8
 
 
 class Pool(Enum):
@@ -27,10 +28,30 @@ class Pool(Enum):
     SUBTREE = auto()
     NEXTHOP = auto()
     ADJACENCY = auto()
+    VIEW = auto()
+    TUNNEL = auto()
+    SID = auto()
 
     @property
     def size(self) -> int:
-        return 1 << {Pool.TABLE: 12, Pool.NEXTHOP: 16, Pool.ADJACENCY: 16}.get(self, 13)
+        wide = self in (Pool.NEXTHOP, Pool.ADJACENCY, Pool.TUNNEL)
+        return 1 << (16 if wide else 12 if self is Pool.TABLE else 13)
+
+
+# The fields of actions that hold ids, where 0 is none.
+REFERENCES = {
+    "main_table": Pool.TABLE,
+    "other_table": Pool.TABLE,
+    "vrf": Pool.TABLE,
+    "interface": Pool.INTERFACE,
+    "rule_set": Pool.RULE_SET,
+    "subtree": Pool.SUBTREE,
+    "nexthop": Pool.NEXTHOP,
+    "adjacency": Pool.ADJACENCY,
+    "view": Pool.VIEW,
+    "tunnel": Pool.TUNNEL,
+    "sid": Pool.SID,
+}
 
 
 class Layer(IntEnum):
@@ -38,9 +59,11 @@ class Layer(IntEnum):
 
     ADJACENCY = auto()
     NEXTHOP = auto()
+    POLICY = auto()
     SOURCE = auto()
     ROUTE = auto()
     RULE = auto()
+    SID = auto()
     INTERFACE = auto()
 
 
@@ -53,6 +76,24 @@ class Table:
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Shape(Enum):
+    """What follows an IPv6 header, as far as an SRv6 endpoint cares.
+
+    An SRH counts only if it comes first, has no TLV and holds up to MAX_PARSED_SEGMENTS. One that
+    is truncated or contradicts itself makes the packet MALFORMED, wherever it is going.
+    """
+
+    OTHER = 0
+    MORE_SEGMENTS = 1  # two or more are left
+    LAST_SEGMENT = 2
+    IPV4 = 3  # at once, or after an SRH with no segment left
+    IPV6 = 4
+
+
+def sid_scope(view: int, shape: Shape) -> int:
+    return shape.value * Pool.VIEW.size + view
 
 
 class InterfaceKey(NamedTuple):
@@ -105,11 +146,26 @@ BUCKETS = _table("buckets", Layer.NEXTHOP, Pool.NEXTHOP, HASH_BYTES)
 NEIGHBOURS = _by_family("{}_neighbours", Layer.NEXTHOP, Pool.INTERFACE)
 ADJACENCIES = _table("adjacencies", Layer.ADJACENCY, Pool.ADJACENCY)
 
+# Searched before the rules, by the destination that the packet came with. A SID's own route punts,
+# so a packet that misses here is safe. Its scope is a `sid_scope`.
+LOCAL_SIDS = _table("local_sids", Layer.SID, Pool.VIEW, 16)
+# A Group of Push for a route's nexthop id, keyed by the view. The entry of that id in NEXTHOPS
+# punts, so here too a miss is safe.
+POLICIES = _table("policies", Layer.POLICY, Pool.NEXTHOP, 2)
+# These two never change while their id is in use. A tunnel with no SRH has no segment list.
+TUNNELS = _table("tunnels", Layer.ADJACENCY, Pool.TUNNEL)
+SEGMENT_LISTS = _table("segment_lists", Layer.ADJACENCY, Pool.TUNNEL)
+
 # Only for a target that can look a route up twice. The last is keyed by nexthop id, and its
 # scope 0 holds the nexthops that lead to any interface at all.
 RP_FILTERS = _table("rp_filters", Layer.RULE, Pool.INTERFACE)
 REVERSE_PATHS = _table("reverse_paths", Layer.RULE, Pool.INTERFACE)
 REVERSE_HOPS = _table("reverse_hops", Layer.NEXTHOP, Pool.INTERFACE, 2)
+
+
+def id_key(number: int) -> Prefix:
+    """An id as the rest of a key: a view in POLICIES, and a nexthop in REVERSE_HOPS."""
+    return prefixes.host((number & 0xFFFF).to_bytes(2, "big"))
 
 
 def describe(section: Section, key: Key) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from fibmirror.kernel.state import KernelState
+from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
 
@@ -22,18 +23,30 @@ class Health:
     memory: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass
+class Traffic:
+    """Forwarded packets by id. A count runs on when its id is given to something else."""
+
+    by_interface: dict[int, int] = field(default_factory=dict)  # that they came in on
+    by_sid: dict[int, int] = field(default_factory=dict)
+
+
 class Device(Protocol):
     """The tables. A method that raises TargetError leaves them unknown until the next `connect`."""
 
     name: str
     max_group_weight: int
     checks_reverse_path: bool
+    features: Feature
 
     async def reach(self) -> None:
         """Changes nothing, and raises TargetError if the device is not there."""
 
     async def connect(self, on_loss: Callable[[str], None]) -> None:
-        """Returns with every table empty, so that every packet is punted."""
+        """Leaves the tables as they are if the device runs this very pipeline, else loads it."""
+
+    async def read(self) -> Entries:
+        """What the pipeline's own tables hold now, which is nothing once it has been loaded."""
 
     async def close(self) -> None:
         """Lets go of the device, and leaves it forwarding."""
@@ -48,6 +61,8 @@ class Device(Protocol):
         """Reads the device back."""
 
     async def counters(self) -> dict[Reason, int]: ...
+
+    async def traffic(self) -> Traffic: ...
 
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         """Those that a packet has used since they were last asked about."""
@@ -77,6 +92,9 @@ class Ports(Protocol):
 
     def tend(self, state: KernelState, filled: bool) -> None:
         """Keeps the links set up and `state.ports` true. `filled` says the tables are ready."""
+
+    def set_carrier(self, name: str, up: bool) -> None:
+        """For a switch that cannot report its links. Raises FibmirrorError for any other port."""
 
     def describe(self, state: KernelState) -> list[dict[str, object]]: ...
 

@@ -38,7 +38,9 @@ _WHOLE = prefix.everything(tables.HASH_BYTES)
 _HASHES = 1 << 8 * tables.HASH_BYTES
 _INTERFACE_KEY_BITS = 25
 _FIRST_ROOTS = {
-    table: getattr(lib, table.name.upper().replace(".", "_")) for table in tables.TABLES
+    table: getattr(lib, name)
+    for table in tables.TABLES
+    if hasattr(lib, name := table.name.upper().replace(".", "_"))
 }
 
 

@@ -1,0 +1,23 @@
+"""What a pipeline may leave out. The translation punts whatever needs a feature that is absent."""
+
+from enum import Flag, auto
+
+
+class Feature(Flag):
+    RULES = auto()  # selectors other than iif and l3mdev
+    OTHER_TABLES = auto()  # any routing table but main, and so VRFs
+    SOURCE_ROUTES = auto()
+    RESILIENT_GROUPS = auto()
+    HEADEND = auto()  # encap and encap.red
+    INLINE = auto()
+    ENDPOINTS = auto()  # End, End.X, End.T and decapsulation
+    PSP = auto()
+    NEXT_CSID = auto()
+    BINDING_SIDS = auto()  # End.B6.Encaps
+
+    @property
+    def label(self) -> str:
+        return str(self.name).lower()
+
+
+EVERY_FEATURE = ~Feature(0)
