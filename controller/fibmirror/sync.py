@@ -25,9 +25,21 @@ class Sync:
 
     def restart(self, wanted: Entries) -> None:
         """For a device that has just been emptied."""
-        self.installed = {}
+        self.adopt({}, wanted)
+
+    def adopt(self, installed: Entries, wanted: Entries) -> None:
+        """For a device that holds `installed`, which Sync keeps. `apply` writes the difference."""
+        self.installed = {section: entries for section, entries in installed.items() if entries}
         self.used.clear()
-        self._pending = {section: dict(entries) for section, entries in wanted.items()}
+        self._pending = {}
+        for section, entries in self.installed.items():
+            self.used[section[0]] += len(entries)
+            self._pending[section] = dict.fromkeys(entries.keys() - wanted.get(section, {}).keys())
+        for section, entries in wanted.items():
+            held = self.installed.get(section, {})
+            self._pending.setdefault(section, {}).update(
+                (key, action) for key, action in entries.items() if held.get(key) != action
+            )
 
     async def apply(
         self, changes: Changes, *, behind: bool = False, no_ids: Pool | None = None

@@ -74,3 +74,16 @@ def test_running_out_of_ids_punts_until_the_rest_would_fit(model):
     fates = fates_during(model, lambda: [model.step() for _ in range(2)], "198.18.0.1")
     assert fates == [{"table_full": 1}, {2: 1}]
     assert model.sync.installed == {s: e for s, e in model.fib.entries().items() if e}
+
+
+def test_adopting_a_device_writes_only_the_difference(model):
+    model.add("0.0.0.0/0", 1)
+    gone = model.add("198.18.0.0/16", 1)
+    model.step()
+    held = {section: dict(entries) for section, entries in model.sync.installed.items()}
+    model.state.routes.remove(*gone)
+    model.add("198.19.0.0/16", 1)
+    model.fib.update()
+    model.sync.adopt(held, model.fib.entries())
+    assert model.step() == 2
+    assert model.sync.installed == {s: e for s, e in model.fib.entries().items() if e}
