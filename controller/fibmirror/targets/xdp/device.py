@@ -6,19 +6,21 @@ an earlier controller left keeps forwarding until the moment that it is replaced
 
 import asyncio
 import errno
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import cast
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.linux.netlink import U32
+from fibmirror.options import Options
 from fibmirror.pipeline import reasons, tables
 from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Pool, Section, Table
 from fibmirror.prefix import Prefix
-from fibmirror.targets.base import Difference, Health
+from fibmirror.targets.base import Difference, Health, Traffic
 from fibmirror.targets.xdp import encoding, libbpf, native, readback
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.records import Records
@@ -39,8 +41,17 @@ class XdpDevice:
     name = "xdp"
     max_group_weight = 1 << 8 * tables.HASH_BYTES
     checks_reverse_path = True
+    features = EVERY_FEATURE
 
-    def __init__(self, trie_bytes: int, path: Path | None = None) -> None:
+    def __init__(
+        self,
+        trie_bytes: int,
+        path: Path | None = None,
+        *,
+        ports: Sequence[str] = (),
+        stale_after: float = 0,
+        punt_rate: int | None = None,
+    ) -> None:
         self._trie_bytes = trie_bytes
         self._path = path or native.OBJECT
         self._resources = ExitStack()
@@ -49,6 +60,16 @@ class XdpDevice:
         self._vacated: set[tuple[Pool | None, int]] = set()
         self._used_at_last_retry = 0
         self.program_fd = -1
+
+    @classmethod
+    def from_options(cls, options: Options) -> "XdpDevice":
+        return cls(
+            options.trie_mib << 20,
+            options.xdp_object,
+            ports=options.ports,
+            stale_after=options.stale_after,
+            punt_rate=options.punt_rate,
+        )
 
     async def reach(self) -> None:
         if not self._path.is_file():
@@ -86,6 +107,12 @@ class XdpDevice:
             errno.ENOMEM: "lower --trie-mib",
         }.get(failure.errno or 0, "set FIBMIRROR_LIBBPF_LOG=1 to see why")
         raise FibmirrorError(f"cannot load {self._path.name}: {failure.strerror}; {remedy}")
+
+    async def read(self) -> Entries:
+        return {}
+
+    async def traffic(self) -> Traffic:
+        return Traffic()
 
     async def close(self) -> None:
         self._resources.close()

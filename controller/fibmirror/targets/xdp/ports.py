@@ -169,6 +169,9 @@ class XdpPorts:
             raise FibmirrorError(message)
         self._warnings.append(message)
 
+    def set_carrier(self, name: str, up: bool) -> None:
+        raise FibmirrorError(f"the carrier of {name} is its driver's to report; use `ip link set`")
+
     def describe(self, state: KernelState) -> list[dict[str, object]]:
         return [
             {"name": name, "up": state.is_live(name), "mode": self._modes.get(name)}
