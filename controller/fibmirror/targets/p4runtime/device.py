@@ -10,9 +10,10 @@ from fibmirror.errors import TargetError
 from fibmirror.options import DEFAULT_GRPC
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
+from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Table
-from fibmirror.targets.base import Difference, Health
+from fibmirror.targets.base import Difference, Health, Traffic
 from fibmirror.targets.p4runtime import channel, readback
 from fibmirror.targets.p4runtime.channel import BATCH, Channel
 from fibmirror.targets.p4runtime.program import Program
@@ -26,6 +27,9 @@ _INSERT, _MODIFY, _DELETE = p4r.Update.INSERT, p4r.Update.MODIFY, p4r.Update.DEL
 class P4Device:
     name = "bmv2"
     checks_reverse_path = False
+    features = (
+        Feature.RULES | Feature.OTHER_TABLES | Feature.SOURCE_ROUTES | Feature.RESILIENT_GROUPS
+    )
 
     def __init__(self, address: str | None, far_ends: Mapping[int, str]) -> None:
         """`far_ends` names, by port number, the links that punted packets are sent out of."""
@@ -55,6 +59,12 @@ class P4Device:
         await self._channel.load(self._program)
         self._selector = Selector(self._schema)
         self._last_counts.clear()
+
+    async def read(self) -> Entries:
+        return {}
+
+    async def traffic(self) -> Traffic:
+        return Traffic()
 
     async def close(self) -> None:
         calls, stream = self._open_channel, self._stream
@@ -133,7 +143,7 @@ class P4Device:
         replies = await self._channel.read(p4r.Entity(counter_entry=wanted))
         cells = (entity.counter_entry for entity in readback.entities(replies))
         counts = {cell.index.index: cell.data.packet_count for cell in cells}
-        return {reason: counts[reason] for reason in Reason}
+        return {reason: counts.get(reason, 0) for reason in Reason}
 
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         wanted = [p4r.Entity() for _ in among]

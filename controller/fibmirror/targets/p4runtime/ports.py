@@ -92,6 +92,9 @@ class SwitchPorts:
             if link is None
         ]
 
+    def set_carrier(self, name: str, up: bool) -> None:
+        raise FibmirrorError(f"port {name} has the carrier of its link")
+
     def describe(self, state: KernelState) -> list[dict[str, object]]:
         return [
             {"name": port.name, "up": state.is_live(port.name), "number": port.number}

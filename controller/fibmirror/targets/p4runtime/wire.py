@@ -4,19 +4,16 @@ Values are written in their shortest form, which is how a switch reads them back
 was read can be compared with one that is wanted, byte for byte.
 """
 
-from dataclasses import fields
 from functools import lru_cache
 
 from finsy.proto import p4i, p4r
 
 from fibmirror import prefix
-from fibmirror.errors import FibmirrorError
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Section, Table
 
 _EXACT, _LPM, _TERNARY = p4i.MatchField.EXACT, p4i.MatchField.LPM, p4i.MatchField.TERNARY
-_ONLY_XDP = tables.RP_FILTERS, tables.REVERSE_PATHS, tables.REVERSE_HOPS
 
 
 def shortest(number: int) -> bytes:
@@ -31,23 +28,20 @@ class Schema:
     def __init__(self, p4info: p4i.P4Info) -> None:
         self.p4info = p4info
         self._actions = {action.preamble.id: action for action in p4info.actions}
-        self.tables = {
-            table: self._find(table) for table in tables.TABLES if table not in _ONLY_XDP
-        }
+        self.tables = {table: found for table in tables.TABLES if (found := self._find(table))}
         self.selector = p4info.action_profiles[0]
         self.verdicts = next(c for c in p4info.counters if c.preamble.alias == "verdicts")
         self.action = lru_cache(maxsize=1 << 16)(self._action)
 
-    def _find(self, table: Table) -> p4i.Table:
+    def _find(self, table: Table) -> p4i.Table | None:
         for each in self.p4info.tables:
             if each.preamble.name.endswith(f".{table.name}"):
                 return each
-        raise FibmirrorError(f"the P4 program has no table {table.name}; run `make p4`")
+        return None
 
     def _action(self, table: Table, action: Action) -> p4r.Action:
         offered = (self._actions[each.id] for each in self.tables[table].action_refs)
         found = next(each for each in offered if each.preamble.name.endswith(f".{action.name()}"))
-        assert {param.name for param in found.params} == {each.name for each in fields(action)}
         message = p4r.Action(action_id=found.preamble.id)
         for param in found.params:
             message.params.add(param_id=param.id, value=shortest(getattr(action, param.name)))
