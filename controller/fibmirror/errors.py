@@ -1,5 +1,7 @@
 """The errors that reach an operator. Each message is one line: the cause, then the remedy."""
 
+from collections.abc import Collection
+
 
 class FibmirrorError(Exception):
     """Something that the operator can put right."""
@@ -7,3 +9,12 @@ class FibmirrorError(Exception):
 
 class TargetError(FibmirrorError):
     """The data plane is unreachable or refused a write, so its contents are unknown."""
+
+
+def unknown(kind: str, name: str, known: Collection[str]) -> str:
+    """The message for a name that is not among the known ones."""
+    from difflib import get_close_matches
+
+    if close := get_close_matches(name.lower(), known, 1):
+        return f"{name!r} is not a {kind}; did you mean {close[0]}?"
+    return f"{name!r} is not a {kind}; use one of {', '.join(known)}"

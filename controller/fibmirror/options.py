@@ -1,21 +1,38 @@
 """The flags of `run` and `detach`, checked."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from fibmirror.api import address
-from fibmirror.errors import FibmirrorError
+from fibmirror.errors import FibmirrorError, unknown
 
 TARGETS = "xdp", "bmv2", "tofino"
 XDP_MODES = "auto", "native", "generic"
+SERVERS = "stratum", "sde"
 DEFAULT_GRPC = "127.0.0.1:9559"
 DEFAULT_TRIE_MIB = 48
 DEFAULT_EVENT_BUFFER_KIB = 256 << 10
 CPU_PORT = 255
-_TRIE_MIB = range(4, 2049)
 _SWITCH_PORTS = range(511)
 _NAME = r"[^\s/=@:]+"
+_RANGES = {
+    "trie_mib": (4, 2048),
+    "event_buffer_kib": (4, 1 << 19),
+    "punt_rate": (0, 100_000_000),
+    "stale_after": (0, 86400),
+    "audit_every": (0, 30 * 86400),
+    "device_id": (0, (1 << 64) - 1),
+    "cpu_port": (0, _SWITCH_PORTS[-1]),
+}
+_FILES = "entries", "tls_ca", "tls_cert", "tls_key", "api_cert", "api_key", "token_file"
+_P4 = "bmv2", "tofino"
+_ONLY_FOR = {
+    **dict.fromkeys(("xdp_mode", "xdp_object", "trie_mib", "stale_after"), ("xdp",)),
+    **dict.fromkeys(("grpc", "pipeline", "entries", "device_id", "cpu_port"), _P4),
+    **dict.fromkeys(("tls_ca", "tls_cert", "tls_key"), _P4),
+    "server": ("tofino",),
+}
 
 
 @dataclass(frozen=True)
@@ -50,28 +67,82 @@ class Options:
     tls_ca: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    token_file: Path | None = None
+    api_cert: Path | None = None
+    api_key: Path | None = None
+    metrics: str | None = None  # where the metrics and health checks are served alone
 
     def __post_init__(self) -> None:
         _one_of("--target", self.target, TARGETS)
         _one_of("--xdp-mode", self.xdp_mode, XDP_MODES)
-        if self.trie_mib not in _TRIE_MIB:
-            raise FibmirrorError(f"--trie-mib must be from {_TRIE_MIB[0]} to {_TRIE_MIB[-1]}")
+        _one_of("--server", self.server, SERVERS)
+        self._check_targets()
+        self._check_ranges()
+        self._check_files()
+        self._check_capacities()
+        if self.metrics and not address.host_and_port(self.metrics):
+            raise FibmirrorError(f"--metrics {self.metrics} is not HOST:PORT; write 127.0.0.1:9750")
         if self.target == "xdp":
             self._check_xdp()
         else:
             self._check_switch()
 
+    def _check_targets(self) -> None:
+        for field in fields(self):
+            targets = _ONLY_FOR.get(field.name, TARGETS)
+            if self.target not in targets and getattr(self, field.name) != field.default:
+                kind = "P4 targets" if targets == _P4 else targets[0]
+                raise FibmirrorError(
+                    f"{flag(field.name)} is for {kind}; leave it out, or use --target {targets[0]}"
+                )
+
+    def _check_ranges(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not least <= value <= most:
+                raise FibmirrorError(f"{flag(name)} must be from {least} to {most}")
+        if self.target == "bmv2" and self.cpu_port == 0:
+            raise FibmirrorError(f"BMv2 cannot have --cpu-port 0; use {CPU_PORT}")
+
+    def _check_files(self) -> None:
+        for name in _FILES:
+            if (path := getattr(self, name)) and not path.is_file():
+                raise FibmirrorError(f"{flag(name)} {path} is not a file; check the path")
+        if self.pipeline and not self.pipeline.is_dir():
+            raise FibmirrorError(
+                f"--pipeline {self.pipeline} is not a folder; give the one that p4c wrote"
+            )
+        needs = (
+            ("tls_cert", "tls_key"),
+            ("tls_key", "tls_cert"),
+            ("tls_cert", "tls_ca"),
+            ("api_cert", "api_key"),
+            ("api_key", "api_cert"),
+        )
+        for given, needed in needs:
+            if getattr(self, given) and not getattr(self, needed):
+                raise FibmirrorError(f"{flag(given)} needs {flag(needed)}; give both")
+
+    def _check_capacities(self) -> None:
+        if not self.capacities:
+            return
+        from fibmirror.pipeline.tables import TABLES
+
+        known = [table.name for table in TABLES]
+        names = [name for name, _ in self.capacities]
+        for name in names:
+            if name not in known:
+                raise FibmirrorError("--capacity: " + unknown("table", name, known))
+            if names.count(name) > 1:
+                raise FibmirrorError(f"two --capacity flags name {name}; give each table once")
+
     def _check_xdp(self) -> None:
-        if self.grpc:
-            raise FibmirrorError("--grpc is for P4 targets; leave it out, or use --target bmv2")
         for port in self.ports:
             if not re.fullmatch(_NAME, port):
                 raise FibmirrorError(f"--port {port} is not a link's name; write --port eth0")
         _no_repeats("link", list(self.ports))
 
     def _check_switch(self) -> None:
-        if (self.xdp_mode, self.xdp_object, self.trie_mib) != ("auto", None, DEFAULT_TRIE_MIB):
-            raise FibmirrorError("--xdp-mode, --xdp-object and --trie-mib are for --target xdp")
         if self.grpc and not address.host_and_port(self.grpc):
             raise FibmirrorError(f"--grpc {self.grpc} is not an address; write {DEFAULT_GRPC}")
         ports = self.switch_ports()
@@ -79,11 +150,26 @@ class Options:
         _no_repeats("number", [str(port.number) for port in ports])
 
     def switch_ports(self) -> list[SwitchPort]:
-        return [_switch_port(text) for text in self.ports]
+        usual = CPU_PORT if self.target == "bmv2" else None
+        cpu_port = usual if self.cpu_port is None else self.cpu_port
+        return [_switch_port(text, cpu_port) for text in self.ports]
 
 
-def _switch_port(text: str) -> SwitchPort:
-    match = re.fullmatch(rf"({_NAME})=([0-9]+)(?:@(?:([^\s/]+)/)?({_NAME}))?", text)
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def capacity(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"([^=\s]+)=([0-9]{1,10})", text)
+    if not match:
+        raise FibmirrorError(
+            f"--capacity {text} is not TABLE=N; write --capacity main.ipv4_routes=1000"
+        )
+    return match[1], int(match[2])
+
+
+def _switch_port(text: str, cpu_port: int | None) -> SwitchPort:
+    match = re.fullmatch(rf"({_NAME})=([0-9]{{1,9}})(?:@(?:([^\s/]+)/)?({_NAME}))?", text)
     if not match:
         raise FibmirrorError(
             f"--port {text} is not NAME=NUMBER[@[NETNS/]IFACE]; write --port swp1=1@s1-eth1"
@@ -91,9 +177,11 @@ def _switch_port(text: str) -> SwitchPort:
     port = SwitchPort(match[1], int(match[2]), match[4] or "", match[3] or "")
     if len(port.name.encode()) > 15:
         raise FibmirrorError(f"--port {text}: a link's name has at most 15 bytes; shorten it")
-    if port.number not in _SWITCH_PORTS or port.number == CPU_PORT:
+    if port.number not in _SWITCH_PORTS:
+        raise FibmirrorError(f"--port {text}: use a number up to {_SWITCH_PORTS[-1]}")
+    if port.number == cpu_port:
         raise FibmirrorError(
-            f"--port {text}: use a number up to {_SWITCH_PORTS[-1]} other than {CPU_PORT}, "
+            f"--port {text}: use a number up to {_SWITCH_PORTS[-1]} other than {cpu_port}, "
             "which is the CPU port"
         )
     if port.name == port.link and not port.namespace:

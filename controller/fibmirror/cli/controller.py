@@ -1,0 +1,154 @@
+"""`run` and `detach`. Each parameter is named as its field of Options."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from fibmirror import options
+from fibmirror.cli.flags import Api
+from fibmirror.options import DEFAULT_EVENT_BUFFER_KIB, DEFAULT_GRPC, DEFAULT_TRIE_MIB, Options
+
+
+def _read_settings(context: typer.Context, path: Path | None) -> None:
+    if path and not context.resilient_parsing:
+        from fibmirror import settings
+
+        context.default_map = settings.read(path)
+
+
+def _file(text: str) -> Any:
+    return Option(metavar="FILE", help=text)
+
+
+Config = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        is_eager=True,
+        callback=_read_settings,
+        help="Settings in TOML, named as these flags. A flag overrides the file.",
+    ),
+]
+Target = Annotated[str, Option(metavar="xdp|bmv2|tofino", help="The data plane.")]
+Ports = Annotated[
+    list[str] | None,
+    Option(
+        "--port",
+        metavar="PORT",
+        help="Once for each port. XDP: a link. P4: NAME=NUMBER[@[NETNS/]IFACE].",
+    ),
+]
+Grpc = Annotated[
+    str | None, Option(metavar="HOST:PORT", help=f"P4: the switch. Default: {DEFAULT_GRPC}.")
+]
+Pipeline = Annotated[
+    Path | None, Option(metavar="DIR", help="P4: the folder that p4c wrote for your own build.")
+]
+DeviceId = Annotated[int | None, Option(metavar="N", help="P4: the switch's device id.")]
+CpuPort = Annotated[int | None, Option(metavar="N", help="P4: the port that leads to the CPU.")]
+Server = Annotated[str, Option(metavar="stratum|sde", help="Tofino: the P4Runtime server.")]
+TlsCa = Annotated[Path | None, _file("P4: the CA that signed the switch's certificate.")]
+TlsCert = Annotated[Path | None, _file("P4: the certificate to show the switch.")]
+TlsKey = Annotated[Path | None, _file("P4: that certificate's key.")]
+
+
+def run(
+    config: Config = None,
+    target: Target = "xdp",
+    ports: Ports = None,
+    no_offload: Annotated[
+        list[str] | None, Option(metavar="DEV", help="Keep a VLAN or a VRF in the kernel.")
+    ] = None,
+    bypass_netfilter: Annotated[
+        bool,
+        Option(
+            "--bypass-netfilter", help="Offload although netfilter, IPsec or tc would be bypassed."
+        ),
+    ] = False,
+    capacities: Annotated[
+        list[str] | None,
+        Option("--capacity", metavar="TABLE=N", help="Use at most N entries of a table."),
+    ] = None,
+    punt_rate: Annotated[
+        int | None,
+        Option(metavar="PPS", help="The limit for each policed class of punts; 0 for none."),
+    ] = None,
+    audit_every: Annotated[
+        float | None, Option(metavar="SECONDS", help="How often to repair drift; 0 for never.")
+    ] = None,
+    event_buffer_kib: Annotated[
+        int, Option(metavar="N", help="Room for netlink events that wait to be read.")
+    ] = DEFAULT_EVENT_BUFFER_KIB,
+    api: Api = None,
+    token_file: Annotated[Path | None, _file("The API's token, which TCP needs.")] = None,
+    api_cert: Annotated[Path | None, _file("The API's certificate, needed off loopback.")] = None,
+    api_key: Annotated[Path | None, _file("That certificate's key.")] = None,
+    metrics: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz here, alone."),
+    ] = None,
+    xdp_mode: Annotated[
+        str, Option(metavar="auto|native|generic", help="XDP: only auto falls back.")
+    ] = "auto",
+    trie_mib: Annotated[
+        int, Option(metavar="N", help="XDP: memory for the tables.")
+    ] = DEFAULT_TRIE_MIB,
+    xdp_object: Annotated[Path | None, _file("XDP: your own build of the program.")] = None,
+    stale_after: Annotated[
+        float,
+        Option(
+            metavar="SECONDS",
+            help="XDP: punt everything after this long without a controller; 0 for never.",
+        ),
+    ] = 0,
+    grpc: Grpc = None,
+    pipeline: Pipeline = None,
+    entries: Annotated[Path | None, _file("P4: entries for the tables that you added.")] = None,
+    device_id: DeviceId = None,
+    cpu_port: CpuPort = None,
+    server: Server = "stratum",
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+) -> None:
+    """Mirror this network namespace until stopped. The data plane then keeps forwarding."""
+    checked = _options(locals())
+    from fibmirror import daemon  # slow to import, and the other commands must start fast
+
+    # The journal stamps each line itself.
+    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
+    logging.basicConfig(level=logging.INFO, format=stamp + "%(levelname)s %(message)s")
+    daemon.run(checked)
+
+
+def detach(
+    config: Config = None,
+    target: Target = "xdp",
+    ports: Ports = None,
+    api: Api = None,
+    grpc: Grpc = None,
+    pipeline: Pipeline = None,
+    device_id: DeviceId = None,
+    cpu_port: CpuPort = None,
+    server: Server = "stratum",
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+) -> None:
+    """Take the data plane away: from the given ports, or with no --port from all."""
+    checked = _options(locals())
+    from fibmirror import daemon
+
+    print("\n".join(daemon.detach(checked)) or "nothing was attached")
+
+
+def _options(flags: dict[str, Any]) -> Options:
+    given = {name: value for name, value in flags.items() if name != "config"}
+    for name in ("ports", "no_offload"):
+        given[name] = tuple(given.get(name) or ())
+    given["capacities"] = tuple(map(options.capacity, given.get("capacities") or ()))
+    return Options(**given)

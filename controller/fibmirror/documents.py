@@ -1,0 +1,35 @@
+"""Reading the files that users write, with errors that name the file."""
+
+import codecs
+import sys
+from pathlib import Path
+from typing import Any
+
+from fibmirror.errors import FibmirrorError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def read_text(path: Path) -> str:
+    """Takes UTF-8, and UTF-16 with a byte order mark, as Windows tools write it."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise FibmirrorError(f"cannot read {path}: {error.strerror}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FibmirrorError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise FibmirrorError(f"{path} is not valid TOML: {error}") from None
