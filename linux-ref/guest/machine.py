@@ -24,6 +24,12 @@ MEMORY_MIB = 4096
 BOOT_SECONDS = {"kvm": 15, "tcg": 300}
 
 _PASSED_ON = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "TERM")
+# Hardening costs an emulator dearly, and with fixed addresses it translates a library only once.
+_KERNEL_FLAGS = (
+    "console=ttyS0 quiet panic=-1 mitigations=off nokaslr norandmaps init_on_alloc=0"
+    " randomize_kstack_offset=off hardened_usercopy=off audit=0 lsm=capability cryptomgr.notests"
+    " nowatchdog tsc=reliable"
+)
 _KVM_FAILED = image.HOME / "kvm-failed"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -122,7 +128,7 @@ def _start(
         *("-accel", accelerator, "-cpu", "host" if accelerator == "kvm" else "Nehalem"),
         *("-smp", str(cpus), "-m", str(MEMORY_MIB)),
         *("-kernel", str(files.kernel), "-initrd", str(files.initramfs)),
-        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off nokaslr init_on_alloc=0"),
+        *("-append", _KERNEL_FLAGS),
         *("-serial", f"file:{job / 'console'}", "-device", "virtio-rng-pci"),
         *("-device", "virtio-serial-pci", "-chardev", "stdio,id=output,signal=off"),
         *("-device", "virtserialport,chardev=output"),

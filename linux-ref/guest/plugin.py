@@ -1,0 +1,85 @@
+"""The pytest mark `guest`: an ordinary test that runs in the guest if this kernel cannot hold it.
+
+    @pytest.mark.guest("srv6", "vrf")     in the guest if one of these features is missing here
+    @pytest.mark.guest                    always in the guest
+
+All such tests of a session share one boot and one pytest, which start before the first native test.
+They come last in the order, where their reports are passed on as if they had run here.
+"""
+
+from collections.abc import Generator
+
+import pytest
+
+from guest import features, image, machine
+from guest.relay import Recorder, Relay
+
+_RELAYED = pytest.StashKey[bool]()
+_RELAY = pytest.StashKey[Relay]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--no-guest", action="store_true", help="skip tests that need the guest")
+    parser.addoption("--guest-folder", help="set by the outer pytest for the one in the guest")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "guest(*features): runs in the guest if one is missing")
+    if folder := config.getoption("--guest-folder"):
+        config.pluginmanager.register(Recorder(config, folder))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, None, None]:
+    yield
+    for item in items:
+        if marks := list(item.iter_markers("guest")):
+            _place(config, item, {feature for mark in marks for feature in mark.args})
+    items.sort(key=lambda item: _RELAYED in item.stash)
+
+
+def _place(config: pytest.Config, item: pytest.Item, needed: set[str]) -> None:
+    if unknown := needed - features.ALL:
+        known = ", ".join(sorted(features.ALL))
+        raise pytest.UsageError(f"{item.nodeid}: no feature {unknown.pop()} (there are {known})")
+    missing = ", ".join(sorted(needed - features.present())) if needed else ""
+    if machine.inside():
+        if missing:
+            item.add_marker(pytest.mark.skip(f"even the guest's kernel lacks {missing}"))
+    elif missing or not needed:
+        if reason := "--no-guest" if config.getoption("--no-guest") else image.obstacle():
+            item.add_marker(pytest.mark.skip(f"needs the guest: {reason}"))
+        else:
+            item.stash[_RELAYED] = True
+            # Its own limit applies in the guest. Here it also waits for those before it.
+            item.add_marker(pytest.mark.timeout(0), append=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> None:
+    relayed = [item for item in session.items if _RELAYED in item.stash]
+    if relayed and not session.config.option.collectonly and not session.testsfailed:
+        relay = session.config.stash[_RELAY] = Relay(session.config, relayed)
+        session.config.add_cleanup(relay.close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
+    if _RELAYED not in item.stash:
+        return None
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    for report in item.config.stash[_RELAY].reports(item):
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
+
+
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
+    if _RELAY in config.stash:
+        terminalreporter.section("seconds in the guest")
+        for name, seconds in config.stash[_RELAY].seconds.items():
+            terminalreporter.line(f"{seconds:6.0f}  {name}")
