@@ -45,8 +45,21 @@ class Fib:
     def must_renumber(self) -> bool:
         return self.graph.ids.exhausted() is not None and self.graph.ids.would_fit_renumbered()
 
+    def fail_over(self) -> Changes:
+        """The changes to nexthops and adjacencies alone, in a time that no route adds to.
+
+        It consumes nothing, so `update` must follow.
+        """
+        self.graph.refresh_urgent(self.state.changed)
+        return self._take_changes()
+
+    def _take_changes(self) -> Changes:
+        changes, self.graph.changes = self.graph.changes, defaultdict(dict)
+        return changes
+
     def update(self, limit: int = _ALL) -> Changes:
         """Translates every change but those of routes, and up to `limit` of those."""
+        self.state.routes.catch_up()
         if self.must_renumber:
             self._renumber()
         graph = self.graph
@@ -72,9 +85,7 @@ class Fib:
         for node in graph.collect():
             if holder := self._table_of(node):
                 holder.forget(cast(Choice, node.recipe))
-
-        changes, graph.changes = graph.changes, defaultdict(dict)
-        return changes
+        return self._take_changes()
 
     def entries(self) -> Entries:
         """All that the tables should hold, as far as it has been translated."""

@@ -27,6 +27,7 @@ R = TypeVar("R", bound="Recipe")
 @dataclass(frozen=True)
 class Recipe:
     pool: ClassVar[Pool | None] = None
+    urgent: ClassVar[bool] = False  # on the path of a failover, and so reads no route
 
     def build(self, build: "Build") -> Action | None:
         """Puts this thing's entries. The result is the node's value."""
@@ -112,6 +113,11 @@ class Graph:
         """Rebuilds the readers of these topics, and returns those whose value changed."""
         stale = {node for topic in topics for node in self.readers.get(topic, ())}
         return {node for node in stale if node.value != self._rebuild(node)}
+
+    def refresh_urgent(self, topics: Iterable[Topic]) -> None:
+        readers = (node for topic in topics for node in self.readers.get(topic, ()))
+        for node in {node for node in readers if node.recipe.urgent}:
+            self._rebuild(node)
 
     def collect(self) -> list[Node]:
         removed = []

@@ -46,6 +46,7 @@ class Path(Recipe):
     """Its value is the Stop that all its packets meet, if there is one."""
 
     pool = tables.Pool.NEXTHOP
+    urgent = True
     family: Family  # of the packets, which need not be that of the gateways
     nexthop: int
     hops: tuple[Hop, ...]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
+from fibmirror.kernel.srv6 import Encapsulation
 from fibmirror.kernel.values import Family, Hop, Route
 
 Routes = tuple[Route, ...]
@@ -69,7 +70,7 @@ def removed(family: Family, routes: Routes, gone: Route) -> Routes:
 
 def with_hops(route: Route, hops: Iterable[Hop]) -> Route | None:
     """An IPv6 route with these siblings, in the one form that dumps and events both reduce to."""
-    kept = sorted(hops)
+    kept = sorted(hops, key=lambda hop: (hop.link, hop.gateway, repr(hop.encapsulation)))
     if len(kept) == 1:
         kept = [replace(kept[0], weight=1)]
     return replace(route, hops=tuple(kept)) if kept else None
@@ -93,11 +94,11 @@ def _has_gateway(route: Route) -> bool:
     return any(hop.gateway for hop in route.hops)
 
 
-def _end(hop: Hop) -> tuple[int, bytes, bytes]:
+def _end(hop: Hop) -> tuple[int, bytes, Encapsulation]:
     return hop.link, hop.gateway, hop.encapsulation
 
 
-def _ends(route: Route) -> set[tuple[int, bytes, bytes]]:
+def _ends(route: Route) -> set[tuple[int, bytes, Encapsulation]]:
     return {_end(hop) for hop in route.hops}
 
 

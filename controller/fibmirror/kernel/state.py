@@ -26,6 +26,7 @@ from fibmirror.kernel.values import (
     Route,
     Rule,
     Settings,
+    TunnelSettings,
 )
 
 
@@ -41,6 +42,8 @@ class KernelState:
         self.diverters: Store[int, frozenset[int]] = self._store("diverters")
         self.link_settings: Store[tuple[int, Family], LinkSettings] = self._store("link_settings")
         self.settings: Store[Family, Settings] = self._store("settings")
+        # Under IPv6, unless the kernel has no SRv6 or does not tell.
+        self.tunnel_settings: Store[Family, TunnelSettings] = self._store("tunnel_settings")
         self.addresses: Store[tuple[int, Family], frozenset[Address]] = self._store("addresses")
         # Links that are up, on which inline multipath hops may still be marked dead.
         self.dead_hops: Store[tuple[int, Family], bool] = self._store("dead_hops")
@@ -170,16 +173,20 @@ class KernelState:
             return route
 
         self.routes.rewrite(Family.IPV4, survivor)
+        self.routes.catch_up()
 
     def add_address(self, index: int, address: Address) -> None:
         key = index, Family.of(address.local)
-        self.addresses.put(key, self.addresses.get(key, frozenset()) | {address})
+        self.addresses.put(key, self._other_addresses(key, address) | {address})
         if key in self.dead_hops:
             self.recheck_dead_hops(index)
 
+    def _other_addresses(self, key: tuple[int, Family], address: Address) -> frozenset[Address]:
+        return frozenset(each for each in self.addresses.get(key, ()) if not each.is_same(address))
+
     def remove_address(self, index: int, address: Address) -> None:
         key = index, Family.of(address.local)
-        left = self.addresses.get(key, frozenset()) - {address}
+        left = self._other_addresses(key, address)
         self.addresses.put(key, left or None)
         if key[1] is not Family.IPV4:
             return
@@ -244,6 +251,7 @@ class KernelState:
             return replace(route, lapsed=True)
 
         self.routes.rewrite(Family.IPV6, aged)
+        self.routes.catch_up()
         return min(deadlines, default=None)
 
 

@@ -11,18 +11,29 @@ from fibmirror.prefix import Prefix
 
 TableKey = tuple[Family, int]
 RoutingTable = dict[Prefix, RouteSet]
+Change = Callable[[Route], Route | None]
 
 
 class RoutingTables:
     def __init__(self) -> None:
         self.tables: defaultdict[TableKey, RoutingTable] = defaultdict(dict)
         self.changed: defaultdict[TableKey, list[Prefix]] = defaultdict(list)
+        # A rewrite scans every prefix, which a failover should not have to wait for.
+        self.postpones = False
+        self.postponed: list[tuple[Family, Change]] = []
+
+    def catch_up(self) -> None:
+        """Does the postponed rewrites. The methods do so first; a reader of `tables` must too."""
+        while self.postponed:
+            self._rewrite(*self.postponed.pop(0))
 
     def get(self, key: TableKey, prefix: Prefix) -> Routes:
+        self.catch_up()
         held = self.tables[key].get(prefix) if key in self.tables else None
         return held.routes if held else ()
 
     def put(self, key: TableKey, prefix: Prefix, routes: Routes) -> None:
+        self.catch_up()
         table = self.tables[key]
         new = RouteSet.of(routes) if routes else None
         if table.get(prefix) is new:
@@ -43,13 +54,19 @@ class RoutingTables:
 
     def distinct(self, family: Family) -> Iterator[Route]:
         """Every route value in use, without its repeats inside a table."""
+        self.catch_up()
         for key, table in self.tables.items():
             if key[0] is family:
                 for held in set(table.values()):
                     yield from held.routes
 
-    def rewrite(self, family: Family, change: Callable[[Route], Route | None]) -> None:
+    def rewrite(self, family: Family, change: Change) -> None:
         """Changes or removes routes by their value, asking once for all the prefixes of a set."""
+        self.postponed.append((family, change))
+        if not self.postpones:
+            self.catch_up()
+
+    def _rewrite(self, family: Family, change: Change) -> None:
         for key, table in self.tables.items():
             if key[0] is not family:
                 continue
@@ -74,6 +91,7 @@ class RoutingTables:
 
     def become(self, other: "RoutingTables") -> None:
         """Takes over the other's dictionaries."""
+        self.catch_up()
         for key in self.tables.keys() | other.tables.keys():
             old, new = self.tables[key], other.tables[key]
             if not old:

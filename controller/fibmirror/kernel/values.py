@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
+from fibmirror.kernel.srv6 import Encapsulation
 from fibmirror.prefix import Prefix
 
 MAIN_TABLE = 254
 LOCAL_TABLE = 255
+LOOPBACK = 1  # its index, in every namespace
 SCOPE_HOST = 254
 PROTOCOL_KERNEL = 2
 
@@ -62,6 +64,9 @@ class LinkSettings:
     ignore_linkdown: bool = False
     rp_filter: int = 0
     mtu: int = 0  # IPv6 keeps one of its own
+    hop_limit: int = 64
+    requires_hmac: bool = False
+    own_sources_only: bool = False  # use_oif_addrs_only
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +86,29 @@ class Address:
     local: bytes
     length: int
     peer: bytes = b""
+    # IPv6 only, for the choice of a source.
+    tentative: bool = False
+    deprecated: bool = False
+    unusual: bool = False  # temporary, optimistic or a home address
+
+    def is_same(self, other: "Address") -> bool:
+        """Whatever their state."""
+        return (self.local, self.length, self.peer) == (other.local, other.length, other.peer)
+
+
+@dataclass(frozen=True, slots=True)
+class AddressLabel:
+    prefix: Prefix
+    link: int  # 0 for any
+    label: int
+
+
+@dataclass(frozen=True, slots=True)
+class TunnelSettings:
+    source: bytes = b""  # `ip sr tunsrc`
+    flow_label: int = 0  # seg6_flowlabel
+    hooks: bool = False  # nf_hooks_lwtunnel
+    labels: tuple[AddressLabel, ...] = ()  # `ip addrlabel`, which matters only with no source
 
 
 class Reachability(Enum):
@@ -97,11 +125,11 @@ class Neighbour:
     external: bool = False  # managed or externally learned: flags that a probe request would clear
 
 
-@dataclass(frozen=True, slots=True, order=True)
+@dataclass(frozen=True, slots=True)
 class Hop:
     link: int
     gateway: bytes = b""
-    encapsulation: bytes = b""  # the kernel's own attribute
+    encapsulation: Encapsulation = b""
     weight: int = 1
     onlink: bool = False
 
@@ -148,6 +176,7 @@ class Route:
     source: Prefix = b""
     tos: int = 0
     mtu: int = 0
+    hop_limit: int = 0
     preference: int = 0
     deadline: float = 0  # on the monotonic clock
     lapsed: bool = False  # our clock passed the deadline, which the kernel may have moved silently

@@ -10,7 +10,7 @@ from fibmirror.kernel.values import (
     Reachability,
     Rule,
 )
-from fibmirror.linux import links, neighbours, nexthops, routes, rules, sysctls
+from fibmirror.linux import links, neighbours, nexthops, routes, rules, sysctls, tunnels
 from fibmirror.linux.netlink import Netlink
 from fibmirror.linux.reader import Reader
 
@@ -68,6 +68,7 @@ def settings(state: KernelState) -> None:
         if state.dead_hops and new != state.settings.get(family):
             state.doubt = "a setting that can revive dead hops may have changed"
         state.settings.put(family, new)
+    state.tunnel_settings.put(Family.IPV6, tunnels.settings())
 
 
 def stale(channel: Netlink, reader: Reader) -> bool:

@@ -27,11 +27,13 @@ _VRF_TABLE = 1
 _MACVLAN_MODE, _PASSTHRU_OR_SOURCE = 1, (8, 16)
 _BOND_SLAVE_STATE = 1
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_DEPRECATED, _TENTATIVE, _TEMPORARY_OPTIMISTIC_OR_HOME = 0x20, 0x40, 0x15
 _SKIP_STATISTICS = netlink.pack(IFLA_EXT_MASK, 1 << 3)
 _INET_CONF, _INET6_CONF = 1, 2
 # Positions in the two devconf arrays.
 _V4_FORWARDING, _V4_RP_FILTER, _V4_IGNORE_LINKDOWN = 0, 7, 28
-_V6_MTU, _V6_DISABLED, _V6_IGNORE_LINKDOWN = 2, 26, 39
+_V6_HOP_LIMIT, _V6_MTU, _V6_DISABLED = 1, 2, 26
+_V6_OWN_SOURCES, _V6_IGNORE_LINKDOWN, _V6_REQUIRE_HMAC = 37, 39, 45
 
 
 def dump(channel: Netlink) -> list[bytes]:
@@ -130,14 +132,19 @@ def decode_settings(body: bytes) -> dict[Family, LinkSettings]:
                 forwarding=False,
                 ignore_linkdown=bool(values[_V6_IGNORE_LINKDOWN]),
                 mtu=values[_V6_MTU],
+                hop_limit=values[_V6_HOP_LIMIT],
+                requires_hmac=values[_V6_REQUIRE_HMAC] > 0,
+                own_sources_only=bool(values[_V6_OWN_SOURCES]),
             )
     return settings
 
 
 def decode_address(body: bytes) -> tuple[int, Address] | None:
-    family, length, _, _, index = IFADDR.unpack_from(body)
+    family, length, flags, _, index = IFADDR.unpack_from(body)
     if family not in (Family.IPV4, Family.IPV6):
         return None
     found = attributes(body, IFADDR.size)
     peer = found.get(_IFA_ADDRESS, b"")
-    return index, Address(found.get(_IFA_LOCAL, peer), length, peer)
+    masks = _TENTATIVE, _DEPRECATED, _TEMPORARY_OPTIMISTIC_OR_HOME
+    marks = (bool(flags & mask) and family == Family.IPV6 for mask in masks)
+    return index, Address(found.get(_IFA_LOCAL, peer), length, peer, *marks)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 
 HEADER = struct.Struct("=IHHII")
+GENERIC_HEADER = struct.Struct("=BBxx")  # command and version
 U32 = struct.Struct("=I")
 
 NETLINK_XFRM = 6
@@ -25,6 +26,7 @@ _NESTED = 0x8000
 _SOL_NETLINK = 270
 _ADD_MEMBERSHIP, _CAP_ACK, _EXT_ACK, _STRICT_CHECK = 1, 10, 11, 12
 _SO_RCVBUFFORCE = 33
+_GENERIC_CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 3, 1, 2
 _DATAGRAM = 1 << 16
 _PATIENCE = 60
 
@@ -109,6 +111,12 @@ class Netlink:
                     _raise_for(payload, reply_flags, 4 + HEADER.size)
                     return replies
                 replies.append(payload)
+
+    def generic_family(self, name: str) -> int:
+        """The message type of a generic netlink family. Raises FileNotFoundError if it is absent."""
+        request = GENERIC_HEADER.pack(_GET_FAMILY, 1) + pack(_FAMILY_NAME, name)
+        reply = self.request(_GENERIC_CONTROLLER, request)[0]
+        return number(attributes(reply, GENERIC_HEADER.size), _FAMILY_ID)
 
     def dump_raw(self, kind: int, body: bytes, size: int = _DATAGRAM) -> list[bytes]:
         """A dump's datagrams, undecoded so that the window for a concurrent change stays short.

@@ -3,7 +3,7 @@
 import struct
 
 from fibmirror.kernel.values import SCOPE_HOST, Hop, Nexthop
-from fibmirror.linux import netlink
+from fibmirror.linux import encapsulations, netlink
 from fibmirror.linux.netlink import Netlink, attributes, number
 
 NEW_NEXTHOP, DEL_NEXTHOP, GET_NEXTHOP = 104, 105, 106
@@ -32,7 +32,7 @@ def decode(body: bytes) -> Nexthop:
         return Nexthop(None, members, number(found, _GROUP_TYPE) == _RESILIENT, unsupported)
     if _BLACKHOLE in found:
         return Nexthop()
-    encapsulation = found.get(_ENCAP_TYPE, b"") + found.get(_ENCAP, b"")
+    encapsulation = encapsulations.decode(number(found, _ENCAP_TYPE), found.get(_ENCAP, b""))
     # An IPv4 gateway that was our own address gives the hop host scope, and is then ignored.
     gateway = b"" if NHMSG.unpack_from(body)[1] == SCOPE_HOST else found.get(_GATEWAY, b"")
     hop = Hop(number(found, _OIF), gateway, encapsulation)

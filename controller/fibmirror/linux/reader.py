@@ -47,7 +47,10 @@ class Reader:
         """Must be called when the state's tables are replaced."""
         self._decoded.clear()
 
-    def apply(self, data: bytes, *, dumped: bool = False) -> None:
+    def apply(self, data: bytes, *, dumped: bool = False) -> bytes:
+        """Returns the rest, from the first route message that follows a postponed rewrite."""
+        self.state.routes.catch_up()
+        postponed = self.state.routes.postponed
         offset, size = 0, len(data)
         data += bytes(_START.size)
         unpack, decoded, changed = _START.unpack_from, self._decoded, self.state.routes.changed
@@ -55,7 +58,9 @@ class Reader:
             length, kind, flags, _, bits, marker = unpack(data, offset)
             end = offset + length
             if length < netlink.HEADER.size or end > size:
-                return
+                break
+            if postponed and kind in (routes.NEW_ROUTE, routes.DEL_ROUTE):
+                return data[offset:size]
             if kind == routes.NEW_ROUTE and marker in _DESTINATION_ENDS:
                 rest = offset + _DESTINATION_ENDS[marker]
                 shape = data[offset + _RTMSG_AT + 2 : offset + _DESTINATION_AT] + data[rest:end]
@@ -77,6 +82,7 @@ class Reader:
             else:
                 self.other(kind, body)
             offset = end + 3 & ~3
+        return b""
 
     def _route(self, kind: int, flags: int, body: bytes, shape: bytes) -> None:
         message = routes.decode(body)

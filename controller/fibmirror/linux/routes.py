@@ -10,7 +10,7 @@ from fibmirror import prefix as prefixes
 from fibmirror.kernel import routeset
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import Family, Hop, Route, RouteType
-from fibmirror.linux import netlink
+from fibmirror.linux import encapsulations, netlink
 from fibmirror.linux.netlink import Attributes, Netlink, attributes, number
 from fibmirror.prefix import Prefix
 
@@ -24,7 +24,7 @@ _NEWEST_KNOWN = 31
 _HOP = struct.Struct("=HBBi")
 _DEAD, _ONLINK = 0x1, 0x4
 _CLONED, _MATCH_FIB, _SHOW_TABLE = 0x200, 0x2000, 0x1000
-_METRIC_MTU = 2
+_METRIC_MTU, _METRIC_HOP_LIMIT = 2, 10
 _PREFERENCES = {1: 1, 3: -1}  # RFC 4191 §2.1
 _TYPES = {each.value: each for each in RouteType}
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -52,6 +52,7 @@ def decode(body: bytes) -> RouteMessage | None:
     flagged = [] if nexthop else list(_hops(found, flags, family))
     ticks = struct.unpack_from("=i", found[_CACHE_INFO], 8)[0] if _CACHE_INFO in found else 0
     ipv4 = family is Family.IPV4
+    metrics = attributes(found.get(_METRICS, b""))
     route = Route(
         type=_TYPES.get(kind, RouteType.OTHER),
         hops=tuple(hop for hop, _ in flagged),
@@ -59,7 +60,8 @@ def decode(body: bytes) -> RouteMessage | None:
         metric=number(found, _METRIC),
         source=prefixes.make(found[_SOURCE], source_length) if source_length else b"",
         tos=tos,
-        mtu=number(attributes(found.get(_METRICS, b"")), _METRIC_MTU),
+        mtu=number(metrics, _METRIC_MTU),
+        hop_limit=number(metrics, _METRIC_HOP_LIMIT) if ipv4 else 0,
         preference=_PREFERENCES.get(number(found, _PREFERENCE), 0),
         # The kernel rounds down, so the route has certainly expired two ticks after that.
         deadline=time.monotonic() + (ticks + 2) / _TICKS if ticks > 0 else 0,
@@ -96,7 +98,7 @@ def _hop(found: Attributes, index: int, weight: int, flags: int, family: Family)
     return Hop(
         link=index,
         gateway=found.get(_GATEWAY) or found.get(_VIA, b"")[2:],
-        encapsulation=found.get(_ENCAP_TYPE, b"") + found.get(_ENCAP, b""),
+        encapsulation=encapsulations.decode(number(found, _ENCAP_TYPE), found.get(_ENCAP, b"")),
         weight=weight,
         onlink=family is Family.IPV4 and bool(flags & _ONLINK),
     )
