@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,9 @@ def test_every_case_passes(target, tmp_path):
     print(run.stdout)
     assert run.returncode == 0, f"ptf failed; its log and capture are in {tmp_path}"
     if not chosen:
-        assert re.search(rf"^Ran {cases_in_the_source()} tests in .*\n\nOK$", run.stdout, re.M)
+        assert re.search(rf"^Ran {cases_in_the_source()} tests in .*\n\nOK", run.stdout, re.M)
+        if "skipped" in run.stdout:
+            warnings.warn("captured packets were not tried: set FIBMIRROR_DATA", stacklevel=1)
         counted = set(re.findall(r"counted (\w+)$", log.read_text(), re.M))
-        assert counted == {reason.label for reason in Reason}
+        # Only the absence of a controller makes a packet stale.
+        assert counted == {reason.label for reason in Reason} - {"stale"}

@@ -11,11 +11,23 @@ from fibmirror.kernel.values import Family
 from fibmirror.pipeline.reasons import Reason
 from harness.kernel import Change
 from harness.packets import Packet
-from harness.steps import FromLinux, Out, Send, Spread, Together, outcome
-from harness.wire import Wire
+from harness.steps import (
+    PUNTED,
+    Counted,
+    Flood,
+    FromLinux,
+    Labelled,
+    Out,
+    Send,
+    Spread,
+    Together,
+    outcome,
+)
+from harness.wire import Wire, punted
 
 # The hashes are seeded, so this margin is for the choice of flows and not for luck.
 _DEVIATIONS = 4
+_PUNT_RATE, _FLOOD = 20, 320
 _LAST = Send(Packet(ether_type=0x88B5), Reason.NOT_IP)
 
 
@@ -38,7 +50,14 @@ class Case(BaseTest):
 
     def run_steps(self):
         self.assertTrue(any(not isinstance(step, Change) for step in self.steps), "sends nothing")
-        senders = {Spread: self._spread, Together: self._together, FromLinux: self._from_linux}
+        senders = {
+            Spread: self._spread,
+            Together: self._together,
+            Labelled: self._labelled,
+            Counted: self._counted,
+            Flood: self._flood,
+            FromLinux: self._from_linux,
+        }
         # The last packet flushes out any frame that should not have come.
         for kind, run in groupby((*self.steps, _LAST), type):
             steps = list(run)
@@ -71,12 +90,17 @@ class Case(BaseTest):
             else:
                 by_reason[expected].append((step.packet, []))
         for reason, sent in by_reason.items():
-            self.wire.exchange(family, sent, reason)
+            if reason == PUNTED:
+                packets = [packet for packet, _ in sent]
+                risen, received = self.wire.observe(family, packets)
+                self.assertEqual(received, Counter(punted(family, p) for p in packets), risen)
+            else:
+                self.wire.exchange(family, sent, reason)
 
     def _links_taken(self, family, packets, links):
-        outs = [Out(link) for link in links]
+        outs = {outcome(link): link for link in links}
         taken = self.wire.exchange(family, [(each, outs) for each in packets], Reason.FORWARDED)
-        return [out.link for out in taken]
+        return [outs[out] for out in taken]
 
     def _spread(self, family, step):
         taken = self._links_taken(family, step.packets, step.weights)
@@ -97,6 +121,32 @@ class Case(BaseTest):
         for each in step.sets:
             self.assertEqual(len({taken[packet] for packet in each}), 1, f"{family!r} {each[0]}")
         self.assertEqual(set(taken.values()), set(step.links))
+
+    def _labelled(self, family, step):
+        labels = [{self.wire.label(family, p, step.expected) for p in each} for each in step.sets]
+        self.assertEqual({len(each) for each in labels}, {1}, f"{family!r} {labels}")
+        self.assertGreaterEqual(len(set().union(*labels) - {0}), len(labels) - 1, labels)
+
+    def _counted(self, family, step):
+        before = self.router.traffic()
+        self._send(family, step.sends)
+        by_link, by_sid = (
+            new - old for new, old in zip(self.router.traffic(), before, strict=True)
+        )
+        self.assertEqual(by_link, {self.router.link_id(x): n for x, n in step.by_link.items()})
+        self.assertEqual(by_sid, {self.router.sid_id(x): n for x, n in step.by_sid.items()})
+
+    def _flood(self, family, step):
+        sends = [step.flood] * _FLOOD
+        for position, spared in enumerate(step.spared):
+            sends.insert(_FLOOD - 10 * position, spared)
+        with self.router.policed(_PUNT_RATE):
+            risen, received = self.wire.observe(family, [each.packet for each in sends])
+        policed = risen.pop(Reason.POLICED, 0)
+        self.assertTrue(0 < policed < _FLOOD, f"{policed} of {_FLOOD} were policed")
+        passed = [step.flood] * (_FLOOD - policed) + list(step.spared)
+        self.assertEqual(risen, Counter(each.expected for each in passed))
+        self.assertEqual(received, Counter(punted(family, each.packet) for each in passed))
 
     def _from_linux(self, family, step):
         self.wire.from_linux(family, step.packet)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import wraps
 
 from fibmirror.kernel import routeset
+from fibmirror.kernel.srv6 import Encapsulation
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
     LOCAL_TABLE,
@@ -27,7 +28,7 @@ from fibmirror.kernel.values import (
     Settings,
 )
 from harness import names
-from harness.names import GATEWAY, OWN
+from harness.names import GATEWAY, OWN, V6
 
 MAIN_PRIORITY = 32766
 
@@ -39,7 +40,7 @@ class Change:
     apply: Callable[[KernelState, Family], None]
 
 
-def _change(function):
+def change(function):
     """Makes a function of a state and a family into one that describes a step."""
 
     @wraps(function)
@@ -49,13 +50,18 @@ def _change(function):
     return describe
 
 
+def only(family, step):
+    """The step for that family, whichever its case has."""
+    return Change(lambda state, _: step.apply(state, family))
+
+
 @dataclass(frozen=True)
 class Via:
     link: str
     weight: int = 1
     host: int | None = GATEWAY  # None for no gateway
     family: Family | None = None  # of the gateway, if not that of the route
-    encapsulation: bytes = b""
+    encapsulation: Encapsulation = b""
 
     def hop(self, family):
         gateway = b""
@@ -84,7 +90,7 @@ def baseline():
     return state
 
 
-@_change
+@change
 def link(state, family, name, vrf=0, **fields):
     """A port or a VLAN on one, with its address, its routes and its neighbour."""
     index, (port, vlan) = names.index(name), names.port_and_vlan(name)
@@ -93,6 +99,8 @@ def link(state, family, name, vrf=0, **fields):
     if vrf:
         master = names.index(f"vrf{vrf}")
         state.links.put(master, Link(master, f"vrf{vrf}", kind="vrf", vrf_table=vrf))
+        for each in Family:
+            state.link_settings.put((master, each), LinkSettings())
         fields |= {"master": master, "master_kind": "vrf"}
     state.links.put(index, Link(index, name, names.mac(name), **fields))
     state.link_settings.put((index, family), LinkSettings())
@@ -104,36 +112,37 @@ def link(state, family, name, vrf=0, **fields):
         route(f"{own}/24", Via(name, host=None), table=vrf or MAIN_TABLE).apply(state, family)
 
 
-@_change
+@change
 def set_link(state, family, name, /, **fields):
     state.set_link(replace(state.links[names.index(name)], **fields))
 
 
-@_change
+@change
 def delete_link(state, family, name):
     state.remove_link(names.index(name))
 
 
-@_change
+@change
 def link_sysctl(state, family, name, **fields):
     state.link_settings.put((names.index(name), family), LinkSettings(**fields))
 
 
-@_change
+@change
 def sysctl(state, family, **fields):
     state.settings.put(family, replace(state.settings[family], **fields))
 
 
-@_change
+@change
 def neighbour(state, family, name, host=GATEWAY, *, mac_of=None, failed=False):
     key = names.index(name), names.address(family, names.host_on(name, host))
     resolved = Neighbour(names.mac(name, mac_of or host))
     state.neighbours.put(key, Neighbour(b"", Reachability.FAILED) if failed else resolved)
 
 
-@_change
+@change
 def route(state, family, to, *vias, table=MAIN_TABLE, source="", nexthop=0, **fields):
     """As `ip route replace`."""
+    family = V6 if ":" in to else family
     value = Route(
         hops=tuple(_hop(via, family) for via in vias),
         source=names.prefix(family, source) if source else b"",
@@ -143,21 +152,22 @@ def route(state, family, to, *vias, table=MAIN_TABLE, source="", nexthop=0, **fi
     state.routes.add((family, table), names.prefix(family, to), value, routeset.NLM_F_REPLACE)
 
 
-@_change
+@change
 def delete_route(state, family, to, *, table=MAIN_TABLE, source="", metric=0):
+    family = V6 if ":" in to else family
     key, prefix = (family, table), names.prefix(family, to)
     gone = names.prefix(family, source) if source else b"", metric
     kept = (each for each in state.routes.get(key, prefix) if (each.source, each.metric) != gone)
     state.routes.put(key, prefix, tuple(kept))
 
 
-@_change
+@change
 def nexthop(state, family, number, via=None):
     """With no hop it is a blackhole."""
     state.set_nexthop(_object_id(family, number), Nexthop(via and _hop(via, family)))
 
 
-@_change
+@change
 def group(state, family, number, weights, buckets=None):
     """With `buckets`, the member that each holds, the group is resilient."""
     members = tuple((_object_id(family, member), weight) for member, weight in weights.items())
@@ -166,12 +176,12 @@ def group(state, family, number, weights, buckets=None):
     state.buckets.put(number, tuple(_object_id(family, each) for each in buckets or ()) or None)
 
 
-@_change
+@change
 def delete_nexthop(state, family, number):
     state.remove_nexthops({_object_id(family, number)})
 
 
-@_change
+@change
 def rule(state, family, priority, target=0, *, source="", to="", suppress=-1, **fields):
     """`target` is a table to look up, or another action."""
     fields["action" if isinstance(target, RuleAction) else "table"] = target
@@ -185,20 +195,20 @@ def rule(state, family, priority, target=0, *, source="", to="", suppress=-1, **
     state.rules.put(family, tuple(sorted((*state.rules[family], new), key=lambda r: r.priority)))
 
 
-@_change
+@change
 def flush_rules(state, family):
     """Leaves only the rule for the local table."""
     state.rules.put(family, state.rules[family][:1])
 
 
-@_change
+@change
 def firewall(state, family, name=None, *, only=None, present=True):
     if only in (None, family):
         key = names.index(name) if name else 0, family
         state.filters.put(key, "a filter" if present else None)
 
 
-@_change
+@change
 def strip_vlans(state, family, name):
     index = names.index(name)
     state.ports.put(index, replace(state.ports[index], strips_vlans="its driver strips tags"))

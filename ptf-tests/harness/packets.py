@@ -5,14 +5,36 @@ from dataclasses import dataclass, replace
 
 from scapy.utils import checksum
 
+from fibmirror.kernel.values import Family
 from harness import names
-from harness.names import V4
+from harness.names import V4, V6
 
 ICMP, TCP, UDP, SCTP = 1, 6, 17, 132
+IPIP, IPV6, ROUTING, ETHERNET = 4, 41, 43, 143
 MORE_FRAGMENTS, DONT_FRAGMENT = 0x2000, 0x4000
 DOT1Q, DOT1AD = 0x8100, 0x88A8
 
 _FILLER = bytes(range(251)) * 40
+
+
+@dataclass(frozen=True)
+class Srh:
+    segments: tuple[str, ...]  # in the order that they are visited
+    left: int
+    flags: int = 0
+    tag: int = 0
+    tlvs: bytes = b""
+
+    type: int = 4
+    last_entry: int | None = None
+    claimed_words: int | None = None  # of 8 bytes, after the first 8
+
+    def packed(self, next_header):
+        body = b"".join(names.address(V6, each) for each in reversed(self.segments)) + self.tlvs
+        words = len(body) // 8 if self.claimed_words is None else self.claimed_words
+        last = len(self.segments) - 1 if self.last_entry is None else self.last_entry
+        fields = next_header, words, self.type, self.left, last, self.flags, self.tag
+        return struct.pack("!6BH", *fields) + body
 
 
 @dataclass(frozen=True)
@@ -41,42 +63,75 @@ class Packet:
     checksum_error: int = 0
     cut_to: int | None = None  # how many bytes of the IP packet are sent
 
+    srh: Srh | None = None  # comes on top of `length`
+    inner: "Packet | None" = None  # in place of `protocol`, `ports` and `length`
+    trailer: int = 0  # bytes inside this packet, after the inner one
+    only: Family | None = None  # in place of the family of the case
+
+    def family(self, of_case):
+        return self.only or (V6 if ":" in self.to else of_case)
+
     def arriving(self, family):
         own = self.mac or names.mac(self.on)
         tags = _tags(self.on) if self.tags is None else self.tags
-        header = _ethernet(own, names.mac(self.on, 99), tags, self.ether_type or _type(family))
-        return header + self._ip(family)[: self.cut_to] + b"\xee" * self.padding
+        ether_type = self.ether_type or _type(self.family(family))
+        header = _ethernet(own, names.mac(self.on, 99), tags, ether_type)
+        return header + self.ip(family) + b"\xee" * self.padding
 
-    def leaving(self, family, link, host):
-        """As Linux forwards it: without padding or priority, and with a fresh checksum."""
-        ip = bytearray(self._ip(family))
-        ip[8 if family is V4 else 7] -= 1
-        if family is V4:
-            ip[10:12] = bytes(2)
-            ip[10:12] = checksum(bytes(ip[:20])).to_bytes(2, "big")
-        return _ethernet(names.mac(link, host), names.mac(link), _tags(link), _type(family)) + ip
+    def ip(self, family):
+        own, protocol = self.family(family), self.protocol
+        size = 20 + len(self.options) if own is V4 else 40
+        if self.inner:
+            protocol = IPIP if self.inner.family(family) is V4 else IPV6
+            payload = self.inner.ip(family) + bytes(self.trailer)
+        else:
+            payload = (struct.pack("!HH", *self.ports) + _FILLER)[: max(self.length - size, 0)]
+        if self.srh:
+            protocol, payload = ROUTING, self.srh.packed(protocol) + payload
+        actual = size + len(payload) if self.inner or self.srh else self.length
+        length = actual if self.claimed_length is None else self.claimed_length
+        addresses = names.address(own, self.source) + names.address(own, self.to)
+        header = (self._ipv4 if own is V4 else self._ipv6)(length, protocol, addresses)
+        return (header + payload)[:actual][: self.cut_to]
 
-    def _ip(self, family):
-        addresses = names.address(family, self.source) + names.address(family, self.to)
-        length = self.length if self.claimed_length is None else self.claimed_length
-        header = self._ipv4(length, addresses) if family is V4 else self._ipv6(length, addresses)
-        return (header + struct.pack("!HH", *self.ports) + _FILLER)[: self.length]
-
-    def _ipv4(self, length, addresses):
+    def _ipv4(self, length, protocol, addresses):
         words = 5 + len(self.options) // 4 if self.header_words is None else self.header_words
         first = (4 if self.version is None else self.version) << 4 | words
 
         def header(identifier, check):
-            fields = first, self.tos, length, identifier, self.fragment, self.ttl, self.protocol
+            fields = first, self.tos, length, identifier, self.fragment, self.ttl, protocol
             return struct.pack("!BBHHHBBH", *fields, check) + addresses + self.options
 
         if self.checksum is None:
             return header(1, checksum(header(1, 0)) ^ self.checksum_error)
         return header(checksum(header(0, self.checksum)), self.checksum)
 
-    def _ipv6(self, length, addresses):
+    def _ipv6(self, length, protocol, addresses):
         first = (6 if self.version is None else self.version) << 28 | self.tos << 20 | self.label
-        return struct.pack("!IHBB", first, length - 40, self.protocol, self.ttl) + addresses
+        return struct.pack("!IHBB", first, length - 40, protocol, self.ttl) + addresses
+
+
+@dataclass(frozen=True)
+class Captured:
+    """An IP packet that something else made."""
+
+    packet: bytes
+    on: str = "eth1"
+
+    def arriving(self, family):
+        return _framed(names.mac(self.on), names.mac(self.on, 99), self.on, self.packet)
+
+    def ip(self, family):
+        return self.packet
+
+
+def leaving(ip, link, host):
+    """The frame as Linux sends it, without padding or priority."""
+    return _framed(names.mac(link, host), names.mac(link), link, ip)
+
+
+def _framed(to, source, link, ip):
+    return _ethernet(to, source, _tags(link), _type(V4 if ip[0] >> 4 == 4 else V6)) + ip
 
 
 def flows(count, like=None):

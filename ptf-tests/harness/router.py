@@ -3,11 +3,14 @@
 import asyncio
 import threading
 from collections import Counter
+from contextlib import contextmanager
 
 from fibmirror.fib.config import Config
 from fibmirror.fib.fib import Fib
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Port
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Endpoint, Routed
 from fibmirror.sync import Sync
 from harness import kernel, names
 
@@ -24,6 +27,7 @@ class Router:
         config = Config(
             max_group_weight=device.max_group_weight,
             checks_reverse_path=device.checks_reverse_path,
+            features=device.features,
             hash_seed=0x5EED,
             no_offload=NO_OFFLOAD,
         )
@@ -34,6 +38,8 @@ class Router:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.call(device.connect(self._losses.append))
+        if hasattr(device, "police"):
+            self.call(device.police(0))
 
     def call(self, coroutine):
         result = asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -55,6 +61,31 @@ class Router:
 
     def counters(self):
         return Counter(self.call(self.device.counters()))
+
+    def traffic(self):
+        traffic = self.call(self.device.traffic())
+        return Counter(traffic.by_interface), Counter(traffic.by_sid)
+
+    def link_id(self, link):
+        port, vlan = names.port_and_vlan(link)
+        section = tables.INTERFACES, self._ports[names.index(f"eth{port}")].number
+        found = (a for key, a in self.sync.installed[section].items() if key.vlan == vlan)
+        (number,) = {action.interface for action in found if isinstance(action, Routed)}
+        return number
+
+    def sid_id(self, sid):
+        key, installed = names.prefix(names.V6, sid), self.sync.installed.items()
+        found = (each.get(key) for (table, _), each in installed if table is tables.LOCAL_SIDS)
+        (number,) = {action.sid for action in found if isinstance(action, Endpoint)}
+        return number
+
+    @contextmanager
+    def policed(self, rate):
+        self.call(self.device.police(rate))
+        try:
+            yield
+        finally:
+            self.call(self.device.police(0))
 
     def differences(self):
         return self.call(self.device.differences(self._fib.entries()))

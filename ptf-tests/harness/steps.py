@@ -1,11 +1,12 @@
 """The steps that send packets, and what may become of a packet."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fibmirror.pipeline.reasons import Reason
 from harness.names import GATEWAY
 from harness.packets import Packet
+from harness.rewrites import Forwarded
 
 
 @dataclass(frozen=True)
@@ -14,15 +15,22 @@ class Out:
 
     link: str
     host: int = GATEWAY
+    rewrite: Callable = Forwarded()  # noqa: RUF009
+
+
+def out(link, rewrite, host=GATEWAY):
+    return Out(link, host, rewrite)
 
 
 # A Reason means that its counter rises, and that Linux gets the very frame, unless it is a drop.
 Outcome = Out | Reason
+# For a packet that must reach Linux, where more than one reason would be true.
+PUNTED = "punted"
 
 
 def outcome(short):
     """A link's name is short for its gateway."""
-    return Out(short) if isinstance(short, str) else short
+    return Out(short) if isinstance(short, str) and short != PUNTED else short
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Spread:
     """
 
     packets: Sequence[Packet]
-    weights: Mapping[str, int]
+    weights: Mapping[Out | str, int]
     moves: Collection[tuple[str, str]] | None = None
 
 
@@ -49,7 +57,32 @@ class Together:
     """Sets of packets that must each stay on one hop, and between them use every hop."""
 
     sets: Sequence[Sequence[Packet]]
-    links: Collection[str]
+    links: Collection[Out | str]
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Sets of packets whose outer flow label is a hash: one for each set, and seldom another's."""
+
+    sets: Sequence[Sequence[Packet]]
+    expected: Out
+
+
+@dataclass(frozen=True)
+class Counted:
+    """What these packets add to `traffic()`, by the link that they came in on and by SID."""
+
+    sends: Sequence[Send]
+    by_link: Mapping[str, int]
+    by_sid: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Flood:
+    """Punts beyond the rate of their class, among which others must all reach Linux."""
+
+    flood: Send
+    spared: Sequence[Send]
 
 
 @dataclass(frozen=True)
