@@ -21,9 +21,12 @@ BENCH_OBJECTS := $(patsubst %.c,%.o,$(wildcard linux-ref/bench/*.bpf.c))
 C_FILES = $(shell find linux-ref -name '*.[ch]')
 
 LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET)) \
-	$(if $(TOPO),--topology $(TOPO)) $(if $(PCAP),--pcap) $(if $(LOG),--log)
+	$(if $(TOPO),--topology $(TOPO)) $(if $(PCAP),--pcap) $(if $(LOG),--log) \
+	$(if $(GUEST),--guest) $(if $(P4),--p4 $(P4)) $(if $(ENTRIES),--entries $(ENTRIES))
+P4_FLAGS = --p4c $(P4C) $(if $(P4SRC),--source $(P4SRC)) $(if $(OUT),--out $(OUT))
 
-.PHONY: setup packages native demo lab shell stop test lint format p4 tofino bench soak chaos clean
+.PHONY: setup packages native demo lab shell stop test lint format p4 tofino bench soak chaos \
+	failover clean
 
 setup: .venv/ready native
 
@@ -71,7 +74,7 @@ lab: setup
 shell: setup .venv-shell/ready
 	$(AS_ROOT) python -m labs shell $(if $(ROUTER),--router $(ROUTER))
 
-stop: setup
+stop: .venv/ready
 	$(AS_ROOT) python -m labs stop
 
 test: lint $(if $(shell command -v simple_switch_grpc),.venv-shell/ready)
@@ -89,10 +92,11 @@ format: .venv/ready
 	$(BIN)/clang-format -i $(C_FILES)
 
 p4: .venv/ready
-	$(BIN)/python -m p4build bmv2 --p4c $(P4C)
+	$(BIN)/python -m p4build bmv2 $(P4_FLAGS)
 
 tofino: .venv/ready
-	$(BIN)/python -m p4build tofino --p4c $(P4C) $(TOFINO_FLAGS)
+	$(BIN)/python -m p4build tofino $(P4_FLAGS) $(if $(CHIP),--chip $(CHIP)) \
+		$(if $(PROFILE),--profile $(PROFILE)) $(TOFINO_FLAGS)
 
 bench: setup
 	$(AS_ROOT) python -m bench $(if $(TABLE),--table $(TABLE)) $(BENCH_FLAGS)
@@ -104,6 +108,9 @@ soak: setup
 chaos: setup
 	$(AS_ROOT) python -m chaos $(if $(TARGET),--target $(TARGET)) $(if $(SEED),--seed $(SEED)) \
 		$(if $(TABLE),--table $(TABLE)) $(CHAOS_FLAGS)
+
+failover: setup
+	$(AS_ROOT) python -m chaos.failover $(if $(TARGET),--target $(TARGET)) $(FAILOVER_FLAGS)
 
 clean:
 	rm -rf .venv .venv-shell build $(XDP)/*.o $(XDP)/*.so $(XDP)/*.h $(BENCH_OBJECTS)

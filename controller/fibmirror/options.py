@@ -38,9 +38,10 @@ _ONLY_FOR = {
 @dataclass(frozen=True)
 class SwitchPort:
     name: str
-    number: int
+    number: int  # -1 if `interface` names the port
     link: str = ""  # the link whose carrier the port has
     namespace: str = ""
+    interface: str = ""  # Stratum's name for the port
 
 
 @dataclass(frozen=True)
@@ -147,12 +148,15 @@ class Options:
             raise FibmirrorError(f"--grpc {self.grpc} is not an address; write {DEFAULT_GRPC}")
         ports = self.switch_ports()
         _no_repeats("name", [port.name for port in ports])
-        _no_repeats("number", [str(port.number) for port in ports])
+        _no_repeats("number", [port.interface or str(port.number) for port in ports])
+        if self.entries and not self.pipeline:
+            raise FibmirrorError("--entries is for the tables of your own build; give --pipeline")
 
     def switch_ports(self) -> list[SwitchPort]:
         usual = CPU_PORT if self.target == "bmv2" else None
         cpu_port = usual if self.cpu_port is None else self.cpu_port
-        return [_switch_port(text, cpu_port) for text in self.ports]
+        named = (self.target, self.server) == ("tofino", "stratum")
+        return [_switch_port(text, cpu_port, named) for text in self.ports]
 
 
 def flag(field: str) -> str:
@@ -168,16 +172,19 @@ def capacity(text: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def _switch_port(text: str, cpu_port: int | None) -> SwitchPort:
-    match = re.fullmatch(rf"({_NAME})=([0-9]{{1,9}})(?:@(?:([^\s/]+)/)?({_NAME}))?", text)
+def _switch_port(text: str, cpu_port: int | None, named: bool) -> SwitchPort:
+    number = r"[^\s@]{1,64}" if named else "[0-9]{1,9}"
+    match = re.fullmatch(rf"({_NAME})=({number})(?:@(?:([^\s/]+)/)?({_NAME}))?", text)
     if not match:
         raise FibmirrorError(
             f"--port {text} is not NAME=NUMBER[@[NETNS/]IFACE]; write --port swp1=1@s1-eth1"
         )
-    port = SwitchPort(match[1], int(match[2]), match[4] or "", match[3] or "")
+    interface = "" if re.fullmatch("[0-9]+", match[2]) else match[2]
+    link = match[4] or "", match[3] or ""
+    port = SwitchPort(match[1], -1 if interface else int(match[2]), *link, interface)
     if len(port.name.encode()) > 15:
         raise FibmirrorError(f"--port {text}: a link's name has at most 15 bytes; shorten it")
-    if port.number not in _SWITCH_PORTS:
+    if not interface and port.number not in _SWITCH_PORTS:
         raise FibmirrorError(f"--port {text}: use a number up to {_SWITCH_PORTS[-1]}")
     if port.number == cpu_port:
         raise FibmirrorError(
