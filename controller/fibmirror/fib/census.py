@@ -1,13 +1,18 @@
-"""Counting routes by what the data plane does with them."""
+"""What the data plane does with each route, and their count by that."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 from fibmirror.fib.choice import Choice, OwnRoute, Subtree
 from fibmirror.fib.graph import Graph, Node
-from fibmirror.kernel.values import Family
+from fibmirror.fib.nexthops import Path
+from fibmirror.fib.srv6.policies import Policies
+from fibmirror.fib.srv6.sids import SidId
+from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.pipeline.actions import Stop
+from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.prefix import Prefix
 
 
 @dataclass
@@ -20,24 +25,56 @@ class Census:
 def take(graph: Graph) -> Census:
     """Counts the routes of a prefix together, under the fate of the one in use."""
     census = Census()
+    sid_routes = 0
     for recipe, node in graph.nodes.items():
         if isinstance(recipe, Choice):
             count = node.users * len(recipe.routes.routes)
         elif isinstance(recipe, Subtree):
-            count = len(graph.state.routes.get((Family.IPV6, recipe.table), recipe.destination))
+            count = _count(graph, recipe.table, recipe.destination)
         else:
+            if isinstance(recipe, SidId):
+                sid_routes += _count(graph, recipe.table, recipe.route)
             continue
         if isinstance(recipe, OwnRoute):
             census.local += count
-        elif reason := _punt_reason(node):
+        elif reason := _punt_reason(graph, node):
             census.punted[reason] += count
         else:
             census.offloaded += count
+    # SIDs are translated ahead of their routes.
+    sid_routes = min(sid_routes, census.punted[Reason.ENCAPSULATION])
+    census.offloaded += sid_routes
+    census.punted -= Counter({Reason.ENCAPSULATION: sid_routes})
     return census
 
 
-def _punt_reason(node: Node) -> Reason | None:
-    paths = (child.value for child in node.built.held)
-    outcomes = (node.value, *node.built.entries.values(), *paths)
+def punt_reason(graph: Graph, table: int, destination: Prefix, node: Node) -> Reason | None:
+    """Why a prefix's packets go to Linux, given its node in the RouteTable. None if they do not."""
+    if isinstance(node.recipe, OwnRoute):
+        return Reason.LOCAL
+    return None if SidId(table, destination) in graph.nodes else _punt_reason(graph, node)
+
+
+def _count(graph: Graph, table: int, destination: Prefix) -> int:
+    return len(graph.state.routes.get((Family.IPV6, table), destination))
+
+
+def _punt_reason(graph: Graph, node: Node) -> Reason | None:
+    assert isinstance(node.recipe, Choice | Subtree)
+    if node.recipe.table != MAIN_TABLE and Feature.OTHER_TABLES not in graph.config.features:
+        return Reason.LONG_CHAIN
+    paths = {
+        child.recipe: child.value for child in node.built.held if isinstance(child.recipe, Path)
+    }
+    for child in node.built.held:
+        if isinstance(child.recipe, Policies):
+            for policy in child.built.held:
+                if policy.value is None:
+                    underlays = (e for e in policy.built.held if e.recipe != child.recipe.path)
+                    paths[child.recipe.path] = next(
+                        filter(None, (e.value for e in underlays)), None
+                    )
+                    break
+    outcomes = (node.value, *node.built.entries.values(), *paths.values())
     stops = (each.reason for each in outcomes if isinstance(each, Stop) and not each.reason.drops)
     return next(stops, None)

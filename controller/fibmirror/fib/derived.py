@@ -1,7 +1,9 @@
 """Summaries of the kernel's state that many recipes read, kept so that each is worked out once."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 
+from fibmirror.fib.nearby import Nearby
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import Store
 from fibmirror.kernel.tables import TableKey
@@ -38,3 +40,9 @@ class Derived:
         # The IPv6 prefixes of each table that have routes with a source, and whether there are any.
         self.sourced: defaultdict[int, set[Prefix]] = defaultdict(set)
         self.has_sources: Store[int, bool] = Store("has_sources", state.changed)
+
+        self.nearby = Nearby(state.routes)
+        self.vrfs: Store[int, int] = Store("vrfs", state.changed)  # links by their table
+        self.addressed_links: Store[Family, frozenset[int]] = Store("addressed", state.changed)
+        self.sids: Store[int, frozenset[Prefix]] = Store("sids", state.changed)
+        self.served_views: Store[TableKey, tuple[Hashable, ...]] = Store("served", state.changed)

@@ -13,6 +13,7 @@ from fibmirror.fib.ids import Ids
 from fibmirror.fib.interfaces import Interface
 from fibmirror.fib.routes import RouteTable
 from fibmirror.fib.screens import Martians, OwnAddresses
+from fibmirror.fib.srv6.index import Index
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import Family
@@ -33,6 +34,7 @@ class Fib:
         self.graph = Graph(self.state, config, ids)
         self.tables: dict[TableKey, RouteTable] = {}
         self._roots: dict[Recipe, Node] = {}
+        self._srv6 = Index(self.graph)
         self._busy: set[RouteTable] = set()
         self._set_root(Martians(), True)
 
@@ -68,12 +70,10 @@ class Fib:
             self._note_routes(key, prefixes)
         self.state.routes.changed.clear()
         self._note_rules()
-
-        topics = list(self.state.changed)
-        self.state.changed.clear()
-        self._revalue(graph.refresh(topics))
-        for name, subject in topics:
-            self._note_root(name, subject)
+        self._srv6.note(list(self.state.changed))
+        self._refresh()
+        self._srv6.serve()
+        self._refresh()
 
         for table in list(self._busy):
             if limit:
@@ -85,7 +85,15 @@ class Fib:
         for node in graph.collect():
             if holder := self._table_of(node):
                 holder.forget(cast(Choice, node.recipe))
+        graph.derived.nearby.prune(graph.readers.__contains__)
         return self._take_changes()
+
+    def _refresh(self) -> None:
+        topics = list(self.state.changed)
+        self.state.changed.clear()
+        self._revalue(self.graph.refresh(topics))
+        for name, subject in topics:
+            self._note_root(name, subject)
 
     def entries(self) -> Entries:
         """All that the tables should hold, as far as it has been translated."""
@@ -112,6 +120,8 @@ class Fib:
         derived = self.graph.derived
         kernel = self.state.routes.tables.get(key, {})
         derived.occupied.put(key, bool(kernel) or None)
+        self.state.changed.update(derived.nearby.note(key, prefixes))
+        self._srv6.note_routes(key, prefixes)
         family, number = key
         if family is Family.IPV4:
             return

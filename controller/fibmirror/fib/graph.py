@@ -16,7 +16,7 @@ from fibmirror.fib.derived import Derived
 from fibmirror.fib.ids import Ids
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import Store, Topic
-from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.actions import Action, Shadow
 from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section, Table
 
 K = TypeVar("K", bound=Hashable)
@@ -83,6 +83,7 @@ class Graph:
         self.warnings: Counter[str] = Counter()
         self.changes: Changes = defaultdict(dict)
         self.unused: set[Node] = set()
+        self.turnover: set[type[Recipe]] = set()  # the kinds that came or went
         # Several nodes may put one key, as an address and its local route do.
         self._claims: dict[tuple[Section, Key], dict[Node, Action]] = {}
 
@@ -93,6 +94,7 @@ class Graph:
             number = self.ids.take(recipe.pool, recipe) if recipe.pool else 0
             node = self.nodes[recipe] = Node(recipe, number, Build(self, number))
             self.unused.add(node)
+            self.turnover.add(type(recipe))
             self._rebuild(node)
         return node
 
@@ -108,6 +110,7 @@ class Graph:
         node.users -= 1
         if not node.users:
             self.unused.add(node)
+            self.turnover.add(type(node.recipe))
 
     def refresh(self, topics: Iterable[Topic]) -> set[Node]:
         """Rebuilds the readers of these topics, and returns those whose value changed."""
@@ -172,4 +175,7 @@ class Graph:
 
 
 def _winner(claims: dict[Node, Action]) -> Action:
-    return next(iter(claims.values())) if len(claims) == 1 else min(claims.values(), key=repr)
+    if len(claims) == 1:
+        return next(iter(claims.values()))
+    # A SID shadows every route inside it, and one of those may be a SID of its own.
+    return min(claims.values(), key=lambda action: (isinstance(action, Shadow), repr(action)))

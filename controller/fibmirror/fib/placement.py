@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from fibmirror.fib.graph import Build, Recipe
-from fibmirror.kernel.values import Family, Link, Port
+from fibmirror.kernel.values import Family, Link, Port, Settings
+from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Pool
 
@@ -46,6 +47,38 @@ def place(build: Build, index: int) -> Placement | None:
     if link.master and not (vrf and vrf.vrf_table):
         return None
     return Placement(link, base, port, vrf)
+
+
+def place_vrf(build: Build, table: int) -> Placement | None:
+    """A VRF device, as the way in of what SRv6 uncovers for its table."""
+    link = build.read(build.state.links, build.read(build.derived.vrfs, table) or 0)
+    return Placement(link, link, Port(0), link) if link else None
+
+
+def closed(build: Build, at: Placement, family: Family) -> Reason | None:
+    """Why none of this family's packets that come in on the link are offloaded."""
+    shared = build.read(build.state.settings, family) or Settings()
+    own = build.read(build.state.link_settings, (at.link.index, family))
+    if own is None or not (own.forwarding or (family is Family.IPV6 and shared.forwarding)):
+        return Reason.FORWARDING_OFF
+    if reason := barrier(build, at, family):
+        return reason
+    if at.vrf and Feature.OTHER_TABLES not in build.config.features:
+        return Reason.LONG_CHAIN
+    if at.port.strips_vlans:
+        build.warnings.add(f"{at.base.name} is punted, because {at.port.strips_vlans}")
+        return Reason.VLAN_STRIPPING
+    if shared.unsupported:
+        build.warnings.add(f"{family.label} is punted, because {shared.unsupported} is on")
+        return Reason.UNSUPPORTED_SETTING
+    unchecked = family is Family.IPV4 and not build.config.checks_reverse_path
+    if unchecked and rp_filter(build, at.link.index):
+        build.warnings.add(
+            f"IPv4 from {at.link.name} is punted, because this target cannot do rp_filter; run "
+            f"`sysctl net/ipv4/conf/all/rp_filter=0 net/ipv4/conf/{at.link.name}/rp_filter=0`"
+        )
+        return Reason.RP_FILTER
+    return None
 
 
 def barrier(build: Build, at: Placement, family: Family) -> Reason | None:

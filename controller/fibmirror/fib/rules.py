@@ -11,7 +11,8 @@ from fibmirror.fib.placement import Placement, TableId
 from fibmirror.fib.policy import Jump, Lookup, Plan, Step
 from fibmirror.kernel.values import ANY_PORT, LOCAL_TABLE, MAIN_TABLE, Family, Rule, RuleAction
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Search
+from fibmirror.pipeline.actions import Order, Search
+from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import RuleKey
 
@@ -41,6 +42,9 @@ class RuleSet(Recipe):
 
 
 def search(build: Build, plan: Plan) -> Search:
+    if plan.other and Feature.OTHER_TABLES not in build.config.features:
+        main_first = plan.order & (Order.MAIN_FIRST | Order.MAIN_SKIP)
+        plan = Plan(Order.MAIN_FIRST in plan.order, 0, main_first, Reason.LONG_CHAIN)
     return Search(
         main_table=build.refer(TableId(MAIN_TABLE)) if plan.main else 0,
         other_table=build.refer(TableId(plan.other)) if plan.other else 0,

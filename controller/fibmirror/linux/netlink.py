@@ -113,7 +113,7 @@ class Netlink:
                 replies.append(payload)
 
     def generic_family(self, name: str) -> int:
-        """The message type of a generic netlink family. Raises FileNotFoundError if it is absent."""
+        """The message type of a generic netlink family. FileNotFoundError if it is absent."""
         request = GENERIC_HEADER.pack(_GET_FAMILY, 1) + pack(_FAMILY_NAME, name)
         reply = self.request(_GENERIC_CONTROLLER, request)[0]
         return number(attributes(reply, GENERIC_HEADER.size), _FAMILY_ID)

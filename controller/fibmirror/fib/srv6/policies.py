@@ -1,0 +1,138 @@
+"""Headend routes: the headers to push, and the way to their first segment."""
+
+from dataclasses import dataclass
+
+from fibmirror.fib import hops, resolve
+from fibmirror.fib.graph import Build, Recipe
+from fibmirror.fib.nexthops import Path
+from fibmirror.fib.srv6 import source as sources
+from fibmirror.fib.srv6.view import View, ViewId
+from fibmirror.kernel.srv6 import Headend, Mode
+from fibmirror.kernel.values import LOOPBACK, Family
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import (
+    MAX_SEGMENTS,
+    Action,
+    Encapsulate,
+    Insert,
+    Label,
+    Push,
+    Segments,
+    Stop,
+)
+from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.reasons import Reason
+
+_IPV6_HEADER, _SRH, _SEGMENT = 40, 8, 16
+
+
+@dataclass(frozen=True)
+class Tunnel(Recipe):
+    """Never changes, so a packet cannot meet half of one."""
+
+    pool = tables.Pool.TUNNEL
+    header: Encapsulate | Insert
+    segments: tuple[int, ...]  # as the SRH lists them
+
+    @property
+    def overhead(self) -> int:
+        listed = _SRH + _SEGMENT * len(self.segments) if self.segments else 0
+        return listed + (_SEGMENT if isinstance(self.header, Insert) else _IPV6_HEADER)
+
+    def build(self, build: Build) -> None:
+        build.put(tables.TUNNELS, build.id, (), self.header)
+        if self.segments:
+            build.put(tables.SEGMENT_LISTS, build.id, (), Segments(*self.segments))
+
+
+@dataclass(frozen=True)
+class Policies(Recipe):
+    """A path's policy, for each view that may find it in this table."""
+
+    table: int
+    path: Path
+
+    def build(self, build: Build) -> None:
+        family = self.path.family
+        views = build.read(build.derived.served_views, (family, self.table)) or ()
+        settings = build.read(build.state.settings, family)
+        if settings and settings.rp_filter:
+            build.warnings.add(
+                "IPv4 routes with `encap seg6` are punted while rp_filter is on; run "
+                "`sysctl net/ipv4/conf/all/rp_filter=0`, and the same for the links"
+            )
+        for view in views:
+            assert isinstance(view, View)
+            build.refer(Policy(view, self.path))
+
+
+@dataclass(frozen=True)
+class Policy(Recipe):
+    """Its value is None once it is offloaded."""
+
+    view: View
+    path: Path
+
+    def build(self, build: Build) -> Stop | None:
+        family, way = self.path.family, self.path.way(build)
+        found = hops.select(build, family, way)
+        if isinstance(found, Stop):
+            return found
+        if not hops.can_spread(build, family, found):
+            return Stop(Reason.UNSUPPORTED_SETTING)
+        members: list[Action] = []
+        for hop in found.used:
+            headend = hop.encapsulation
+            if found.resilient or not isinstance(headend, Headend):
+                return Stop(Reason.ENCAPSULATION)
+            hop_limit = _outer_hop_limit(build, hop.link, way.hop_limit)
+            if family is Family.IPV4 and hop_limit < 1:
+                return Stop(Reason.ENCAPSULATION)
+            member = push(build, self.view, headend, hop.link, hop_limit * (family is Family.IPV4))
+            if member is None:
+                return Stop(Reason.ENCAPSULATION)
+            members.append(member)
+        group = hops.group(build, found.used, members)
+        if group is None:
+            return Stop(Reason.UNSUPPORTED_ROUTE)
+        key = tables.id_key(build.refer(ViewId(self.view)))
+        build.put(tables.POLICIES, build.refer(self.path), key, group)
+        return None
+
+
+def push(build: Build, view: View, headend: Headend, link: int, hop_limit: int = 0) -> Push | None:
+    """None if the packet is left to Linux. `link` is the route's `dev`."""
+    inline = headend.mode is Mode.INLINE
+    settings = build.read(build.state.tunnel_settings, Family.IPV6)
+    if (
+        settings is None
+        or link == LOOPBACK
+        or len(headend.segments) > MAX_SEGMENTS
+        or (Feature.INLINE if inline else Feature.HEADEND) not in build.config.features
+    ):
+        return None
+    first = headend.segments[0]
+    source = b"" if inline else sources.choose(build, settings, link, first)
+    nexthop = 0 if source is None else resolve.toward(build, view.ipv6, first, source)
+    if source is None or not nexthop:
+        return None
+
+    listed = tuple(_number(each) for each in reversed(headend.segments))
+    header: Encapsulate | Insert = Insert(listed[-1], len(listed))
+    if not inline:
+        left = len(listed) - 1
+        listed = listed[:-1] if headend.mode is Mode.ENCAP_RED else listed
+        label = {-1: Label.ZERO, 0: Label.COPY, 1: Label.HASH}[max(-1, min(settings.flow_label, 1))]
+        header = Encapsulate(_number(source), _number(first), hop_limit, label, len(listed), left)
+    tunnel = Tunnel(header, listed)
+    return Push(build.refer(tunnel), nexthop, tunnel.overhead)
+
+
+def _outer_hop_limit(build: Build, link: int, of_route: int) -> int:
+    """As it leaves, around IPv4."""
+    settings = build.read(build.state.link_settings, (link, Family.IPV6))
+    return (of_route or (settings.hop_limit if settings else 0)) - 1
+
+
+def _number(address: bytes) -> int:
+    return int.from_bytes(address, "big")
