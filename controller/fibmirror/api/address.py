@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import IO
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.linux import netns
@@ -14,6 +15,16 @@ Address = Path | tuple[str, int]
 def namespace_file(suffix: str) -> Path:
     """A file that belongs to the caller's network namespace."""
     return RUN_DIRECTORY / f"{netns.OWN.stat().st_ino}{suffix}"
+
+
+def lock_file(suffix: str) -> IO[str]:
+    try:
+        RUN_DIRECTORY.mkdir(mode=0o700, exist_ok=True)
+        return namespace_file(suffix).open("w")
+    except OSError as error:
+        raise FibmirrorError(
+            f"cannot write in {RUN_DIRECTORY}: {error.strerror}; run as root or with sudo"
+        ) from None
 
 
 def host_and_port(text: str) -> tuple[str, int] | None:

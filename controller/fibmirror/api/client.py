@@ -21,18 +21,18 @@ class Client:
         self.address = address.parse(api)
 
     def status(self) -> dict[str, Any]:
-        return self._call("GET", "status")
+        return self.call("GET", "status")
 
     def counters(self) -> dict[str, Any]:
-        return self._call("GET", "counters")
+        return self.call("GET", "counters")
 
     def verify(self) -> dict[str, Any]:
-        return self._call("POST", "verify", patience=1800)
+        return self.call("POST", "verify", patience=1800)
 
     def lookup(
         self, destination: str, source: str | None = None, iif: str | None = None
     ) -> dict[str, Any]:
-        return self._call("GET", "lookup", destination=destination, source=source, iif=iif)
+        return self.call("GET", "lookup", destination=destination, source=source, iif=iif)
 
     def wait(self, timeout: float) -> None:
         """Returns once the controller is up and has mirrored what the kernel holds now."""
@@ -40,7 +40,7 @@ class Client:
         while True:
             left = max(deadline - time.monotonic(), 0)
             try:
-                self._call("POST", "wait", patience=left + 10, timeout=left)
+                self.call("POST", "wait", patience=left + 10, timeout=left)
                 return
             except NoController:
                 if time.monotonic() >= deadline:
@@ -59,17 +59,20 @@ class Client:
             raise
         return stream
 
-    def _call(
-        self, method: str, path: str, patience: float = 60, **query: object
+    def call(
+        self, method: str, path: str, body: object = None, patience: float = 120, **query: object
     ) -> dict[str, Any]:
         where = address.show(self.address)
         given = urlencode({name: value for name, value in query.items() if value is not None})
         connection = http.client.HTTPConnection("localhost")
         try:
             connection.sock = self._connect(patience)
-            connection.request(method, f"/v1/{path}?{given}")
+            sent = None if body is None else json.dumps(body)
+            connection.request(
+                method, f"/v1/{path}?{given}", sent, {"Content-Type": "application/json"}
+            )
             response = connection.getresponse()
-            body: dict[str, Any] = json.loads(response.read())
+            answer: dict[str, Any] = json.loads(response.read())
         except PermissionError:
             raise FibmirrorError(f"no permission to open {where}; run as root") from None
         except TimeoutError:
@@ -88,5 +91,5 @@ class Client:
         finally:
             connection.close()
         if response.status != http.HTTPStatus.OK:
-            raise FibmirrorError(str(body.get("detail", body)))
-        return body
+            raise FibmirrorError(str(answer.get("detail", answer)))
+        return answer

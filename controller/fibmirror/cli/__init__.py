@@ -1,15 +1,13 @@
 """The `fibmirror` command."""
 
-import json
 import os
 import sys
-from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
 
 from fibmirror.api.client import Client
-from fibmirror.cli import controller, display
+from fibmirror.cli import apply, controller, display
 from fibmirror.cli.flags import Api, Json
 from fibmirror.errors import FibmirrorError
 
@@ -29,6 +27,7 @@ def _before_any_command(api: Api = None) -> None:
 
 app.command()(controller.run)
 app.command()(controller.detach)
+app.command()(apply.apply)
 
 
 @app.command()
@@ -43,14 +42,14 @@ def wait(
 @app.command()
 def status(as_json: Json = False, api: Api = None) -> None:
     """Show what is offloaded, what is punted and why."""
-    _show(Client(api).status(), as_json, display.status)
+    display.show(Client(api).status(), as_json, display.status)
 
 
 @app.command()
 def verify(as_json: Json = False, api: Api = None) -> None:
     """Read the device back and compare it with the kernel. Exit 1 on drift."""
     answer = Client(api).verify()
-    _show(answer, as_json, display.verify)
+    display.show(answer, as_json, display.verify)
     raise typer.Exit(0 if answer["clean"] else 1)
 
 
@@ -63,13 +62,7 @@ def lookup(
     api: Api = None,
 ) -> None:
     """Show what Linux and the data plane each do with a packet."""
-    _show(Client(api).lookup(destination, source, iif), as_json, display.lookup)
-
-
-def _show(
-    answer: display.Answer, as_json: bool, lines: Callable[[display.Answer], Iterator[str]]
-) -> None:
-    print(json.dumps(answer, indent=2) if as_json else "\n".join(lines(answer)))
+    display.show(Client(api).lookup(destination, source, iif), as_json, display.lookup)
 
 
 def main() -> None:

@@ -1,9 +1,24 @@
 """The API's answers as text for people."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Answer = dict[str, Any]
+
+
+def show(answer: Answer, as_json: bool, lines: Callable[[Answer], Iterator[str]]) -> None:
+    print(json.dumps(answer, indent=2) if as_json else "\n".join(lines(answer)))
+
+
+def changes(answer: Answer) -> Iterator[str]:
+    yield from answer["changes"] or ["nothing changed"]
+    if answer.get("waiting_for"):
+        yield f"the kernel has it, and the data plane is waiting for {answer['waiting_for']}"
+
+
+def would_change(answer: Answer) -> Iterator[str]:
+    yield from [f"would have {each}" for each in answer["changes"]] or ["nothing would change"]
 
 
 def _counts(by_name: dict[str, int]) -> str:

@@ -1,0 +1,1 @@
+"""Gateway tenants: a VLAN, a VRF, a SID and routes, closed against every other tenant."""
