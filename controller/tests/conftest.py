@@ -94,6 +94,24 @@ class Model:
         asyncio.run(self.sync.apply(changes, behind=self.fib.behind, no_ids=no_ids))
         return self.sync.writes - before
 
+    def check_against_a_fresh_translation(self):
+        state = KernelState()
+        for mine, theirs in zip(state.dumped_stores(), self.state.dumped_stores(), strict=True):
+            mine.become(theirs)
+        state.ports.become(self.state.ports)
+        state.routes.tables.update((key, dict(t)) for key, t in self.state.routes.tables.items())
+        state.routes.mark_all_changed()
+        fresh = Fib(state, self.config, self.fib.graph.ids.clone())
+        fresh.update()
+        assert self.sync.installed == {s: e for s, e in fresh.entries().items() if e}
+        assert self.fib.graph.nodes.keys() == fresh.graph.nodes.keys()
+        assert self.fib.graph.warnings == fresh.graph.warnings
+
+    def without(self, features):
+        """Must come before the first step."""
+        self.config = dataclasses.replace(self.config, features=self.config.features & ~features)
+        self.fib = Fib(self.state, self.config)
+
     def fate(self, destination, source="", link=4):
         """The share of each egress port or reason, by the entries that are installed."""
         to = packed(destination)

@@ -6,8 +6,6 @@ import pytest
 
 from fibmirror import prefix
 from fibmirror.fib import census
-from fibmirror.fib.fib import Fib
-from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
     MAIN_TABLE,
     Family,
@@ -156,18 +154,6 @@ def random_change(model, rng, added):
             model.set_rules(family, *rules)
 
 
-def from_nothing(model):
-    fresh = KernelState()
-    for mine, theirs in zip(fresh.dumped_stores(), model.state.dumped_stores(), strict=True):
-        mine.become(theirs)
-    fresh.ports.become(model.state.ports)
-    fresh.routes.tables.update((key, dict(t)) for key, t in model.state.routes.tables.items())
-    fresh.routes.mark_all_changed()
-    fib = Fib(fresh, model.config, model.fib.graph.ids.clone())
-    fib.update()
-    return fib
-
-
 @pytest.mark.parametrize("seed", range(8))
 def test_incremental_changes_end_where_a_fresh_translation_does(model, seed):
     rng, added = random.Random(seed), []
@@ -177,10 +163,7 @@ def test_incremental_changes_end_where_a_fresh_translation_does(model, seed):
             if rng.random() < 0.3:
                 model.step(limit=1)
         model.step()
-        fresh = from_nothing(model)
-        assert model.sync.installed == {s: e for s, e in fresh.entries().items() if e}
-        assert model.fib.graph.nodes.keys() == fresh.graph.nodes.keys()
-        assert model.fib.graph.warnings == fresh.graph.warnings
+        model.check_against_a_fresh_translation()
 
 
 def test_a_table_that_falls_through_to_main_holds_no_copy_of_it(model):

@@ -61,8 +61,9 @@ def actions(build: Build, view: View, sid: LocalSid, link: int, *, shift: bool) 
         return {}
     if shift:
         form = _FORMATS.get(sid.csid or (0, 0))
-        able = form is not None and Feature.NEXT_CSID in features
-        return dict.fromkeys(Shape, ShiftSid(*onward, 0, form)) if able and form is not None else {}
+        if form is None or Feature.NEXT_CSID not in features:
+            return {}
+        return dict.fromkeys(Shape, ShiftSid(*onward, 0, form))
     plain = NextSegment(*onward, 0, pop=False)
     # Linux overlooks psp on a SID that has next-csid too.
     if not sid.psp or sid.csid:

@@ -54,12 +54,12 @@ class Index:
             self._derived.addressed_links.put(Family.IPV6, addressed)
 
     def _note_nexthops(self, numbers: list[int]) -> None:
-        """An object that becomes a SID makes SIDs of its routes, with no event for them."""
+        """When an object becomes a SID or ceases to be one, its routes do too, with no event."""
         hops = {n: found.hop for n in numbers if (found := self._state.nexthops.get(n))}
         sids = {number for number, hop in hops.items() if hop and _is_sid(hop)}
-        new = sids - self._sid_objects
+        turned = sids ^ (self._sid_objects & hops.keys())
         self._sid_objects = self._sid_objects.difference(numbers) | sids
-        for (family, number), table in self._state.routes.tables.items() if new else ():
+        for (family, number), table in self._state.routes.tables.items() if turned else ():
             if family is Family.IPV6:
                 self._find_sids(number, list(table))
 
