@@ -2,7 +2,6 @@
 
 import argparse
 import fnmatch
-import json
 import os
 import shlex
 import sys
@@ -71,7 +70,6 @@ def _parser() -> argparse.ArgumentParser:
     cases = commands.add_parser("cases", parents=[shared], help="run the written cases")
     cases.set_defaults(action=_cases)
     cases.add_argument("patterns", nargs="*", default=["*"], metavar="NAME", help="as rules/*")
-    cases.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     return parser
 
 
@@ -142,8 +140,6 @@ def _cases(options: argparse.Namespace, subject: Subject) -> int:
     for name, result in casebook.run(subject, [name for name in names if name not in later]):
         print(f"{time.monotonic() - started:5.0f} s  {name}: {result}", flush=True)
         results[name] = result
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1))
     failed = any(not r.startswith((casebook.PASSED, casebook.LACKS)) for r in results.values())
     missing = {feature for name in later for feature in casebook.lacking(name)}
     return max(failed, _in_guest(options, missing, ["cases", *later], []) if later else 0)

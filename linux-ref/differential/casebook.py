@@ -1,4 +1,7 @@
-"""The written cases in cases/, each a script under a line `case NAME`."""
+"""The written cases in cases/, each a script under a line `case NAME`.
+
+Lines under `part NAME` are no case. They stand in for `use NAME` further down the file.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -20,12 +23,29 @@ def load() -> dict[str, Script]:
     """Cases that can share routers come one after another."""
     cases = {}
     for path in sorted(FOLDER.glob("*.txt")):
-        _, *parts = re.split(r"^case (\w+)$", path.read_text(), flags=re.M)
-        for name, text in zip(parts[::2], parts[1::2], strict=True):
+        for name, text in split(path.read_text()):
             if f"{path.stem}/{name}" in cases:
                 raise BadScript(f"{path.name} has two cases named {name}")
             cases[f"{path.stem}/{name}"] = script.parse(text)
     return dict(sorted(cases.items(), key=lambda c: (repr(c[1].setup), not c[1].fresh)))
+
+
+def split(text: str) -> Iterator[tuple[str, str]]:
+    """The name and the script of each case in a file's text."""
+    parts: dict[str, str] = {}
+
+    def part(line: re.Match[str]) -> str:
+        if line[1] not in parts:
+            raise BadScript(f"{line[0]}: no part above has that name")
+        return parts[line[1]]
+
+    _, *pieces = re.split(r"^(case|part) (\w+)$", text, flags=re.M)
+    for kind, name, body in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        whole = re.sub(r"^use (\w+)$", part, body, flags=re.M)
+        if kind == "part":
+            parts[name] = whole
+        else:
+            yield name, whole
 
 
 def names(target: str | None) -> list[str]:
@@ -40,11 +60,13 @@ def run(subject: Subject, chosen: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each case's name with PASSED, with LACKS and the features, or with what went wrong."""
     with Player(subject) as player:
         for name in chosen:
+            faults: list[Exception] = []
+            player.on_culprit = faults.append
             try:
                 if missing := lacking(name):
                     yield name, LACKS + ", ".join(missing)
-                else:
-                    player.play(load()[name], strict=True)
-                    yield name, PASSED
+                    continue
+                player.play(load()[name], strict=True)
             except (Difference, BadScript) as error:
-                yield name, str(error)
+                faults.append(error)
+            yield name, "\n".join(map(str, faults)) or PASSED

@@ -48,7 +48,10 @@ def _compare_frames(
 
     def same(linux: Outcome, other: Outcome) -> bool:
         redirects = linux.probe in with_redirects
-        return linux.comparable(redirects) == other.comparable(redirects)
+        if linux.frames == other.frames:
+            return True
+        masks = redirects, pair.hashes_labels
+        return linux.comparable(*masks) == other.comparable(*masks)
 
     suspects = {n: seen for n, seen in mirrored.items() if not same(plain[n], seen)}
     for serial, seen in list(suspects.items()):
@@ -64,8 +67,8 @@ def _compare_frames(
 
 def _is_up_to_the_clock(pair: Pair, send: Send, linux: Outcome, other: Outcome) -> bool:
     """Two kernels that are handed the same packet can still differ, in these two ways."""
-    if linux.probe.family == 4 and any(
-        {linux.words(), other.words()} == {error, "nothing"} for error in RATIONED
+    if any({linux.words(), other.words()} == {error, "nothing"} for error in RATIONED) and any(
+        layer.family == 4 for layer in linux.probe.layers
     ):
         return True
     return not send.expected and pair.oracle.has_unresolved_choice
@@ -79,6 +82,8 @@ def _meets(pair: Pair, send: Send, expected: Expectation, linux: Outcome, other:
             raise Culprit("output", send, f"{name} gave {outcome}")
         if expected.mac and macs != {expected.mac}:
             raise Culprit("output", send, f"{name} sent it to {', '.join(macs)}")
+        if wrong := outcome.contradicts(expected.details):
+            raise Culprit("output", send, f"{name} gave {wrong}: {outcome}")
     if pair.target and expected.handler(pair.target) not in ("either", other.who):
         raise Culprit("who", send, f"it was handled by the {other.who}; {_own_reason(pair, send)}")
 

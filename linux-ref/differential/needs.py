@@ -15,8 +15,8 @@ _SIGNS = {
     **{kind: rf"type {kind}\b" for kind in ("dummy", "vlan", "vrf")},
     **{selector: rf"rule add .*\b{selector}\b" for selector in new_rules.SELECTORS},
     "bond": rf"type bond\b|{BOND}",
-    "hash-seed": r"\bgroup \d|nexthop (via|dev)|^spread|-6 route (append|prepend)",
-    "srv6": r"encap seg6",
+    "hash-seed": r"\bgroup \d|nexthop (via|dev|encap)|^spread|-6 route (append|prepend)",
+    "srv6": r"encap seg6|^ip sr |seg6_",
 }
 
 

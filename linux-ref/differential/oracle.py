@@ -47,6 +47,12 @@ class Oracle:
         choices = [hops for hops in map(self._hops, routes) if len(hops) > 1]
         return any(hop[1] and hop not in self._neighbours for hops in choices for hop in hops)
 
+    @cached_property
+    def hashes_labels(self) -> bool:
+        with self._side.namespace.entered():
+            setting = Path("/proc/sys/net/ipv6/seg6_flowlabel")
+            return setting.exists() and int(setting.read_text()) > 0
+
     def _reasons(self, probe: Probe) -> Iterator[str]:
         if not self._is_port(probe.into):
             yield "came in by a link that is not a port"

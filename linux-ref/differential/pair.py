@@ -39,6 +39,8 @@ class Tally:
     not_compared: int = 0
     verified: int = 0
     kernel_faults: int = 0
+    sent_alone: int = 0
+    by_behaviour: Counter[str] = field(default_factory=Counter)
     punted_because: Counter[str] = field(default_factory=Counter)
 
 
@@ -46,6 +48,7 @@ class Pair:
     def __init__(self, subject: Subject, setup: Setup, tally: Tally) -> None:
         self.target, self.setup, self.tally = subject.target, setup, tally
         self.draws = DRAWS
+        self.has_tunnels = False
         self.serials = itertools.count(1)
         with ExitStack() as stack:
             self.plain = Side(None, setup)
@@ -67,6 +70,7 @@ class Pair:
         """Brings both to the router of plan.py, and says whether that was possible."""
         if not all(side.reset() for side in self.sides):
             return False
+        self.has_tunnels = False
         self._seed(1, self.sides)
         self.settle()
         for side in self.sides:
@@ -82,6 +86,7 @@ class Pair:
             raise Difference("command", f"{line}: Linux said {plain}, the other {mirrored}")
         if {"link", "address"} & set(line.split()[:3]) or "disable_ipv6" in line:
             self.settle()
+        self.has_tunnels |= "encap seg6 " in line
         self.changed()
         self.tally.changes += plain.ok
         return None if plain.ok else plain.text.strip()
@@ -103,11 +108,18 @@ class Pair:
                     side.shell.run("ip neigh flush nud incomplete")
                 self.changed()
         if not self._in_step:
+            if self.has_tunnels:
+                for side in self.sides:
+                    side.forget_first_segments()
             if self.router:
                 self.router.wait(120)
             for side in self.sides:
                 side.cables.flush()
             self._in_step = True
+
+    @property
+    def hashes_labels(self) -> bool:
+        return self.oracle.hashes_labels
 
     def verify(self) -> None:
         if self.router:
@@ -137,6 +149,8 @@ class Pair:
         if left and "hash-seed" in features.present():
             for seed in range(2, 2 + self.draws):
                 self._seed(seed, [self.plain])
+                if self.has_tunnels:
+                    self.plain.forget_first_segments()
                 again = self.plain.cables.exchange({n: seen.probe for n, seen in left.items()})
                 left = {n: seen for n, seen in left.items() if not same(again[n], seen)}
                 if not left:

@@ -2,10 +2,10 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from differential import spread
+from differential import needs, spread
 from differential.cables import PATIENCE_SECONDS
 from differential.difference import Difference
 from differential.judge import Culprit, judge
@@ -26,7 +26,9 @@ class Player:
         self.draws = DRAWS
         self.verifies = True
         self._pair: Pair | None = None
-        self._stream: Stream | None = None
+        # If set, gets each packet that differs, and the script goes on.
+        self.on_culprit: Callable[[Culprit], None] | None = None
+        self._streams: list[Stream] = []
         self._paths: spread.Paths | None = None
         self._strict = False
         self._hosts = itertools.cycle(range(100, 250))
@@ -50,7 +52,8 @@ class Player:
         a refusal is a mistake in the script.
         """
         pair = self._prepare(script)
-        pair.draws, self._strict, self._paths = self.draws, strict, None
+        pair.draws = self.draws if "hash-seed" in needs.of(script) else 0
+        self._strict, self._paths = strict, None
         try:
             for batch in _batches(script.steps):
                 self._step(pair, batch)
@@ -60,9 +63,13 @@ class Player:
             log = pair.router.log()[-3000:] if pair.router else ""
             raise Difference("controller", f"{error}\n{log}") from None
         finally:
-            if self._stream:
-                self._stream.abandon()
-                self._stream = None
+            self._end_streams()
+
+    def _end_streams(self) -> list[Stream]:
+        ended, self._streams = self._streams, []
+        for stream in ended:
+            stream.end()
+        return ended
 
     def _prepare(self, script: Script) -> Pair:
         if self._pair and not script.fresh and self._pair.setup == script.setup:
@@ -94,23 +101,37 @@ class Player:
         elif isinstance(step, Spread):
             self._paths = spread.spread(pair, step, self._paths)
         elif isinstance(step, Traffic):
-            self._stream = Stream(pair, step)
+            self._streams.append(Stream(pair, step))
         elif step.verb == "stop":
-            if not self._stream:
+            if not self._streams:
                 raise BadScript("stop: no traffic is running")
-            self._stream.finish()
-            self._stream = None
+            pair.synchronise()
+            for stream in self._end_streams():
+                stream.check()
         else:
             _check(pair, step)
 
     def _send(self, pair: Pair, sends: list[Send]) -> None:
         try:
-            judge(pair, sends, count=not self._stream)
+            judge(pair, sends, count=not self._streams)
         except Culprit as culprit:
-            if culprit.send.expected or not mend_source_routes(pair, culprit.send.probe):
+            generated = not culprit.send.expected
+            rest = [send for send in sends if send is not culprit.send]
+            pair.forget_counters()
+            if generated and pair.has_tunnels and rest:
+                # A packet from another link may have filled the cache of the same SRv6 route.
+                self.tally.sent_alone += 1
+                for batch in ([culprit.send], rest):
+                    pair.changed()
+                    self._send(pair, batch)
+            elif generated and mend_source_routes(pair, culprit.send.probe):
+                self.tally.kernel_faults += 1
+                self._send(pair, sends)
+            elif self.on_culprit:
+                self.on_culprit(culprit)
+                self._send(pair, rest)
+            else:
                 raise
-            self.tally.kernel_faults += 1
-            self._send(pair, sends)
 
     def _with_own_sender(self, pair: Pair, send: Send) -> Send:
         """A packet that must draw a rationed error comes from a host that has had none lately."""

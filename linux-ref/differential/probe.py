@@ -9,17 +9,21 @@ import struct
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from differential import srh
 from differential.plan import LINKS, NEIGHBOURS, ROUTER, Interface
 
 MAGIC = b"\xf1\xb3\x1d\x1f"
 IPV4, IPV6, VLAN = 0x0800, 0x86DD, 0x8100
 PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17}
 ICMPV6 = 58
+# The protocol that announces an inner packet of each family.
+CARRIED = {4: 4, 6: 41}
 
 _CHOICES = {
     "fragment": ("first", "later"),
     "extra": ("options", "hop-by-hop", "destination-options"),
     "damage": ("checksum", "length", "version"),
+    "srh": srh.ODDITIES,
 }
 _SHORTEST_PAYLOAD = 16
 
@@ -44,11 +48,18 @@ class Probe:
     priority: int = 0  # in the VLAN tag
     mac: str = ""  # by default the router's
     via: str = ""  # a device at the far end, which then adds the VLAN tag itself
+    segs: str = ""  # an SRH with these segments, in the order of their visits
+    left: int = -1  # by default those after `to`, or all if it is not among them
+    srh: str = ""
+    inner: "Probe | None" = None  # after `carrying` in a script; takes the transport's place
 
     @classmethod
     def parse(cls, words: list[str]) -> "Probe":
-        kinds = {field.name: field.type for field in fields(cls)}
+        kinds = {field.name: field.type for field in fields(cls)[1:-1]}
         values: dict[str, Any] = {}
+        if "carrying" in words:
+            at = words.index("carrying")
+            words, values["inner"] = words[:at], cls.parse([words[0], *words[at + 1 :]])
         for word in words[1:]:
             name, _, text = word.partition("=")
             name = "source" if name == "from" else name
@@ -58,6 +69,8 @@ class Probe:
         if "to" not in values or Interface(words[0]).link not in LINKS:
             raise ValueError(f"a packet needs one of {', '.join(LINKS)} and to=ADDRESS")
         probe = cls(words[0], **values)
+        if (probe.segs and probe.family == 4) or (probe.srh and not probe.segs):
+            raise ValueError("an SRH needs segs= and an IPv6 destination")
         try:
             probe.frame(0)
         except (OSError, struct.error) as error:
@@ -67,19 +80,40 @@ class Probe:
     def __str__(self) -> str:
         given = [
             f"{'from' if field.name == 'source' else field.name}={getattr(self, field.name)}"
-            for field in fields(self)[1:]
+            for field in fields(self)[1:-1]
             if getattr(self, field.name) != field.default
         ]
+        if self.inner:
+            given += ["carrying", *str(self.inner).split()[1:]]
         return " ".join([self.into, *given])
 
     def simpler(self) -> list["Probe"]:
         """This probe with each of its optional fields in turn put back to its default."""
         defaults: dict[str, Any] = {field.name: field.default for field in fields(self)[2:]}
+        if self.srh:
+            del defaults["segs"]
+        inside = self.inner.simpler() if self.inner else []
         return [
             replace(self, **{name: default})
             for name, default in defaults.items()
             if getattr(self, name) != default
-        ]
+        ] + [replace(self, inner=inner) for inner in inside]
+
+    @property
+    def layers(self) -> list["Probe"]:
+        """This packet and those inside it."""
+        return [self, *self.inner.layers] if self.inner else [self]
+
+    @property
+    def segments(self) -> list[str]:
+        return self.segs.split(",") if self.segs else []
+
+    @property
+    def segments_left(self) -> int:
+        if self.left >= 0:
+            return self.left
+        segments = self.segments
+        return segments[::-1].index(self.to) if self.to in segments else len(segments)
 
     @property
     def family(self) -> int:
@@ -95,6 +129,8 @@ class Probe:
 
     @property
     def protocol(self) -> int:
+        if self.inner:
+            return CARRIED[self.inner.family]
         if self.proto == "icmp" and self.family == 6:
             return ICMPV6
         return PROTOCOLS.get(self.proto) or int(self.proto)
@@ -110,9 +146,11 @@ class Probe:
         head = bytes.fromhex(macs.replace(":", ""))
         if interface.vlan is not None and not self.via:
             head += struct.pack("!HH", VLAN, self.priority << 13 | interface.vlan)
-        packet = self._ipv4(serial) if self.family == 4 else self._ipv6(serial)
         kind = struct.pack("!H", IPV4 if self.family == 4 else IPV6)
-        return head + kind + packet + b"\xee" * self.pad
+        return head + kind + self.packet(serial) + b"\xee" * self.pad
+
+    def packet(self, serial: int = 0) -> bytes:
+        return self._ipv4(serial) if self.family == 4 else self._ipv6(serial)
 
     def _ipv4(self, serial: int) -> bytes:
         options = b"\x01\x01\x01\x00" if self.extra else b""
@@ -133,6 +171,9 @@ class Probe:
         if self.fragment:
             offset = 1 if self.fragment == "first" else 100 << 3
             following, headers = 44, struct.pack("!BxHI", following, offset, serial)
+        if self.segs:
+            routing = srh.build(self.segments, self.segments_left, following, self.srh)
+            following, headers = srh.ROUTING, routing + headers
         if self.extra:
             headers = struct.pack("!BxBB4x", following, 1, 4) + headers
             following = 60 if self.extra == "destination-options" else 0
@@ -143,6 +184,8 @@ class Probe:
         return struct.pack("!IHBB", first, length, following, self.ttl) + self.addresses() + body
 
     def _transport(self, serial: int, size: int) -> bytes:
+        if self.inner:
+            return self.inner.packet(serial) + b"\xee" * self.inner.pad
         header_size = 20 if self.proto == "tcp" else 8
         length = max(size - header_size, _SHORTEST_PAYLOAD)
         payload = ((MAGIC + struct.pack("!I", serial)) * (length // 8 + 1))[:length]

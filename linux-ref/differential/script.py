@@ -8,6 +8,7 @@ from differential.probe import Probe
 TARGETS = ("xdp", "bmv2")
 WHO = ("dataplane", "kernel", "either")
 PROGRAMS = ("ip", "sysctl", "nft", "iptables", "ip6tables", "iptables-legacy", "ethtool")
+_DETAILS = ("to", "from", "grown", "back")
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,20 @@ class Expectation:
     who: tuple[str, ...]
     outputs: tuple[str, ...]
     mac: str = ""
+    # Of each frame passed on: `to`, `from` and the bytes that it has `grown` by. And the interface
+    # by which any answer goes `back`.
+    details: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def parse(cls, words: list[str]) -> "Expectation":
-        if len(words) not in (2, 3):
-            raise ValueError("write => WHO OUTPUT [MAC]")
+        details = tuple((w.partition("=")[0], w.partition("=")[2]) for w in words if "=" in w)
+        words = [word for word in words if "=" not in word]
+        if len(words) not in (2, 3) or not set(dict(details)) <= set(_DETAILS):
+            raise ValueError(f"write => WHO OUTPUT [MAC] [{'=|'.join(_DETAILS)}=]")
         who = tuple(words[0].split("/"))
         if not set(who) <= set(WHO) or len(who) > len(TARGETS):
             raise ValueError(f"who is one of {', '.join(WHO)}, or one for XDP/one for BMv2")
-        return cls(who, tuple(words[1].split("|")), *words[2:])
+        return cls(who, tuple(words[1].split("|")), "".join(words[2:]), details)
 
     def handler(self, target: str) -> str:
         return self.who[TARGETS.index(target) % len(self.who)]
@@ -35,7 +41,8 @@ class Expectation:
         return any("redirect" in output for output in self.outputs)
 
     def __str__(self) -> str:
-        return f"{'/'.join(self.who)} {'|'.join(self.outputs)} {self.mac}".strip()
+        words = ["/".join(self.who), "|".join(self.outputs), self.mac, *map("=".join, self.details)]
+        return " ".join(filter(None, words))
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,7 @@ class Spread:
     shares: tuple[tuple[str, float], ...]  # none: all on one path
     moves: tuple[str, ...] | None  # since the last spread, as `e1>e2`
     line: str = field(compare=False)
+    pinned: bool = False  # Linux keeps the flows on one path, and only fibmirror must share them
 
     def __str__(self) -> str:
         return self.line
@@ -182,12 +190,13 @@ def _step(verb: str, rest: list[str], line: str) -> Step:
 
 def _spread(packet: list[str], result: list[str], line: str) -> Spread:
     vary = packet.pop().removeprefix("vary=")
-    if vary not in ("from", "to", "sport", "label"):
-        raise ValueError("end the packet with vary=from, to, sport or label")
+    if vary.removeprefix("inner-") not in ("from", "to", "sport", "label"):
+        raise ValueError("end the packet with vary=from, to, sport or label, or inner-to and so on")
     moves = None
     if result[-1].startswith("moves="):
         moves = tuple(result.pop().removeprefix("moves=").split(","))
-    who, *rest = result
+    who, *rest = (word for word in result if word != "linux-pins")
     pairs = [] if rest == ["one-path"] else [word.split(":") for word in rest]
     shares = tuple((name, float(percent) / 100) for name, percent in pairs)
-    return Spread(Probe.parse(packet), vary, Expectation.parse([who, "any"]), shares, moves, line)
+    expected = Expectation.parse([who, "any"])
+    return Spread(Probe.parse(packet), vary, expected, shares, moves, line, "linux-pins" in result)

@@ -69,6 +69,15 @@ class Side:
             self._take_out_chance()
         return result
 
+    def forget_first_segments(self) -> None:
+        """Empties the cache in which each SRv6 route keeps the way to its first segment.
+
+        Any new IPsec policy does so. Unlike a rule or an address, this one is nothing that the
+        controller mirrors, so it cannot set right what the controller has missed.
+        """
+        policy = "src ::1/128 dst ::1/128 dir in"
+        self.shell.must(f"ip xfrm policy add {policy}", f"ip xfrm policy delete {policy}")
+
     def links(self) -> dict[str, frozenset[str]]:
         return _links(self.shell)
 
@@ -98,7 +107,7 @@ class Side:
         for condition in (carriers_announced, addresses_usable):
             soon(condition, condition.__name__.replace("_", " "))
             # The kernel shows the new state first, and acts on it under the lock that this takes.
-            self.shell.must("ip link set lo up")
+            self.shell.must("ip link set lo arp on")
         self.cables.live = frozenset(n for n in LINKS if "LOWER_UP" in links.get(n, ()))
 
     def reset(self) -> bool:
@@ -139,6 +148,8 @@ class Side:
             self.namespace.run("nft flush ruleset")
         if "xfrm" in self._used:
             self.shell.must("ip xfrm policy flush")
+        if "sr" in self._used:
+            self.shell.must("ip sr tunsrc set ::")
         if "ethtool" in self._used:
             for link in LINKS:
                 self._wire_namespace.act_as_wire(far_end(link))

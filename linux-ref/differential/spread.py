@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from differential.difference import Difference
 from differential.judge import judge
+from differential.outcome import Outcome
 from differential.pair import Pair
 from differential.probe import Probe
 from differential.script import Send, Spread
@@ -16,6 +17,7 @@ FLOWS = 2000
 FLOWS_EVENLY_SHARED, FLOWS_ON_ONE_PATH = 400, 48
 # fibmirror may round weights by a point. Beyond that, chance gets 4.5 standard deviations.
 _ROUNDING, _DEVIATIONS = 0.01, 4.5
+_DISTINCT_LABELS, _FLOWS_SENT_AGAIN = 0.9, 8
 
 # The way out of each flow, on plain Linux and under fibmirror.
 Paths = tuple[list[str], list[str]]
@@ -23,9 +25,11 @@ _NAMES = ("Linux", "the router under fibmirror")
 
 
 def spread(pair: Pair, step: Spread, before: Paths | None) -> Paths:
-    flows = [_flow(step, n) for n in range(_flow_count(step))]
+    flows = [_flow(step.probe, step.vary, n) for n in range(_flow_count(step))]
     paths = _paths(pair, step, flows)
     for name, taken in zip(_NAMES, paths, strict=True):
+        if step.pinned and (name == _NAMES[0] or not pair.target):
+            continue
         if problem := wrong_shares(taken, dict(step.shares)):
             raise Difference("shares", f"{step}\n  on {name}, {problem}")
     if step.probe.fragment:
@@ -65,15 +69,34 @@ def _flow_count(step: Spread) -> int:
 
 def _paths(pair: Pair, step: Spread, flows: list[Probe]) -> Paths:
     both = judge(pair, [Send(flow, step.who) for flow in flows])
+    if pair.hashes_labels:
+        _check_labels(pair, step, [other for _, other in both])
     return [linux.words() for linux, _ in both], [other.words() for _, other in both]
 
 
-def _flow(step: Spread, number: int) -> Probe:
-    probe = step.probe
-    if step.vary == "from":
+def _check_labels(pair: Pair, step: Spread, outcomes: list[Outcome]) -> None:
+    """A hashed label cannot be compared with Linux's. It must tell flows apart, and only flows."""
+
+    def labels(seen: list[Outcome]) -> list[int]:
+        return [f.label for each in seen for f in each.frames if f.was_encapsulated(each.probe)]
+
+    first = labels(outcomes)
+    if len(set(first)) < _DISTINCT_LABELS * len(first):
+        problem = f"{len(first)} flows got {len(set(first))} labels"
+        raise Difference("labels", f"{step}\n  {problem}")
+    few = outcomes[:_FLOWS_SENT_AGAIN]
+    again = judge(pair, [Send(replace(seen.probe, size=200), step.who) for seen in few])
+    if labels([other for _, other in again]) != labels(few):
+        raise Difference("labels", f"{step}\n  two packets of a flow got different labels")
+
+
+def _flow(probe: Probe, vary: str, number: int) -> Probe:
+    if vary.startswith("inner-") and probe.inner:
+        return replace(probe, inner=_flow(probe.inner, vary.removeprefix("inner-"), number))
+    if vary == "from":
         return replace(probe, source=str(ipaddress.ip_address(probe.sender) + number))
-    if step.vary == "to":
+    if vary == "to":
         return replace(probe, to=str(ipaddress.ip_address(probe.to) + number))
-    if step.vary == "sport":
+    if vary == "sport":
         return replace(probe, sport=probe.sport + number)
     return replace(probe, label=probe.label + number)

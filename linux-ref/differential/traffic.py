@@ -12,10 +12,12 @@ from differential.outcome import RATIONED, Outcome
 from differential.pair import Pair
 from differential.probe import Probe
 from differential.script import Traffic
+from guest import machine
 
 _MOST_PACKETS = 4000
 # Slow enough for BMv2 on a busy machine, whose queues would otherwise lose packets.
 _GAP_SECONDS = {"xdp": 0.002, "bmv2": 0.01, None: 0.002}
+_GUEST_SLOWNESS = 10
 
 
 class Stream:
@@ -27,14 +29,13 @@ class Stream:
         self._thread = threading.Thread(target=self._send)
         self._thread.start()
 
-    def abandon(self) -> None:
+    def end(self) -> None:
         self._stopping.set()
         self._thread.join()
 
-    def finish(self) -> None:
+    def check(self) -> None:
+        """Once every stream has ended."""
         pair, expected = self._pair, self._step.expected
-        pair.synchronise()
-        self.abandon()
         pair.mirrored.cables.flush()
         pair.forget_counters()
         outcomes = pair.mirrored.cables.collect(self._sent).values()
@@ -45,15 +46,19 @@ class Stream:
         seen = {outcome.words() for outcome in outcomes if outcome.frames or not rationed(outcome)}
         if strays := seen - set(expected.outputs):
             raise Difference("traffic", f"{self._step}\n  some packets gave {sorted(strays)}")
+        for outcome in outcomes:
+            if wrong := outcome.contradicts(expected.details):
+                raise Difference("traffic", f"{self._step}\n  a packet gave {wrong}")
         who = expected.handler(pair.target) if pair.target else "either"
         if who != "either" and not any(outcome.who == who for outcome in outcomes):
             raise Difference("traffic", f"{self._step}\n  the {who} handled none")
 
     def _send(self) -> None:
         probe = self._step.probe
+        gap = _GAP_SECONDS[self._pair.target] * (_GUEST_SLOWNESS if machine.inside() else 1)
         for number in range(_MOST_PACKETS):
             serial = next(self._pair.serials)
             self._sent[serial] = replace(probe, sport=probe.sport + number)
             self._pair.mirrored.cables.inject(serial, self._sent[serial])
-            if self._stopping.wait(_GAP_SECONDS[self._pair.target]):
+            if self._stopping.wait(gap):
                 return
