@@ -6,12 +6,14 @@ import gc
 import logging
 import signal
 import socket
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from fibmirror.api import address, server
+from fibmirror.audit import Audit
 from fibmirror.errors import FibmirrorError
 from fibmirror.fib.config import Config
 from fibmirror.linux import links
@@ -75,13 +77,11 @@ def _parts(options: Options) -> tuple[Device, Ports]:
         from fibmirror.targets.xdp.device import XdpDevice
         from fibmirror.targets.xdp.ports import XdpPorts
 
-        xdp = XdpDevice(options.trie_mib << 20, options.xdp_object)
+        xdp = XdpDevice.from_options(options)
         return xdp, XdpPorts(options.ports, options.xdp_mode, xdp)
-    from fibmirror.targets.p4runtime.device import P4Device
-    from fibmirror.targets.p4runtime.ports import SwitchPorts
+    from fibmirror.targets.p4runtime import switch
 
-    ports = SwitchPorts(options.switch_ports())
-    return P4Device(options.grpc, ports.far_ends), ports
+    return switch.parts(options)
 
 
 def _hash_seed(first_port: str) -> int:
@@ -94,6 +94,9 @@ def _hash_seed(first_port: str) -> int:
 async def _serve(options: Options, listener: socket.socket) -> None:
     # The tables are millions of long-lived objects without cycles, which a collection only rescans.
     gc.set_threshold(50_000, 20, 1000)
+    # A failover gives up the interpreter's lock at each system call, and must get it back from
+    # whichever thread is decoding a dump.
+    sys.setswitchinterval(0.0003)
     device, ports = _parts(options)
     with ExitStack() as stack:
         watcher = stack.enter_context(closing(Watcher(options.event_buffer_kib << 10)))
@@ -103,13 +106,15 @@ async def _serve(options: Options, listener: socket.socket) -> None:
         config = Config(
             max_group_weight=device.max_group_weight,
             checks_reverse_path=device.checks_reverse_path,
+            features=device.features,
             hash_seed=_hash_seed(options.ports[0]),
             bypass_netfilter=options.bypass_netfilter,
             no_offload=frozenset(options.no_offload),
         )
         mirror = Mirror(watcher, device, ports, config)
+        mirror.background.append(Audit(mirror, options.audit_every).run)
         try:
-            await mirror.connect()
+            await mirror.connection.open()
             await _until_stopped(mirror, listener)
         finally:
             await device.close()

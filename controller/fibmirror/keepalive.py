@@ -1,9 +1,12 @@
 """Keeping neighbours resolved and fresh although their traffic never passes the kernel."""
 
 import time
+from functools import partial
 
+from fibmirror.chores import Chore
 from fibmirror.fib.adjacencies import Adjacency
 from fibmirror.fib.fib import Fib
+from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family, Reachability
 from fibmirror.linux import neighbours
 from fibmirror.linux.netlink import Netlink
@@ -15,19 +18,19 @@ _PROBES_AT_ONCE = 500
 
 
 class Keepalive:
-    def __init__(self, fib: Fib, device: Device, channel: Netlink) -> None:
-        self._fib = fib
+    def __init__(self, state: KernelState, device: Device, channel: Netlink) -> None:
+        self._state = state
         self._device = device
         self._channel = channel
         self._not_before: dict[Adjacency, float] = {}
 
-    async def run(self) -> None:
-        """Resolves the gateways of routes, and probes the stale neighbours that packets use."""
+    async def due(self, fib: Fib) -> list[Chore]:
+        """Resolving the gateways of routes, and probing the stale neighbours that packets use."""
         now = time.monotonic()
         self._not_before = {each: due for each, due in self._not_before.items() if due > now}
-        state = self._fib.state
+        state = self._state
         unresolved, stale = [], {}
-        for recipe, node in self._fib.graph.instances(Adjacency):
+        for recipe, node in fib.graph.instances(Adjacency):
             if recipe in self._not_before or not self._can_probe(recipe):
                 continue
             neighbour = state.neighbours.get((recipe.link, recipe.address))
@@ -36,12 +39,12 @@ class Keepalive:
             elif neighbour.reachability is Reachability.STALE:
                 stale[node.id] = recipe
         used = [stale[number] for number in await self._device.used_adjacencies(stale)]
-        for each in (used + unresolved)[:_PROBES_AT_ONCE]:
-            neighbours.probe(self._channel, each.link, each.address)
-            self._not_before[each] = now + _RETRY_SECONDS
+        chosen = (used + unresolved)[:_PROBES_AT_ONCE]
+        self._not_before |= dict.fromkeys(chosen, now + _RETRY_SECONDS)
+        return [partial(neighbours.probe, self._channel, x.link, x.address) for x in chosen]
 
     def _can_probe(self, adjacency: Adjacency) -> bool:
-        state = self._fib.state
+        state = self._state
         link = state.links.get(adjacency.link)
         own = state.addresses.get((adjacency.link, Family.of(adjacency.address)), ())
         live = link is not None and link.up and link.carrier

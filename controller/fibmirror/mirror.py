@@ -1,26 +1,38 @@
-"""The controller's one loop: read the kernel's changes, translate them, write them."""
+"""The controller's one loop: read the kernel's changes, translate them, write them.
+
+A round is short, and each of its steps is followed by a look for failures, which are written before
+anything else is done.
+"""
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 
+from fibmirror import adoption
+from fibmirror.chores import Chore, Chores, await_rtnl
+from fibmirror.connection import Connection
 from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.failover import Failover
 from fibmirror.fib.config import Config
 from fibmirror.fib.fib import Fib
+from fibmirror.figures import Figures
 from fibmirror.keepalive import Keepalive
-from fibmirror.linux.filters import Filters
 from fibmirror.linux.watcher import Watcher
+from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.sync import Sync
 from fibmirror.targets.base import Device, Ports
 
 log = logging.getLogger(__name__)
 
-# Between rounds of this many routes, nexthops and neighbours get their turn.
-_ROUTES_IN_A_ROUND = 10_000
+# A failure waits for one round at the most. While the device is first filled it forwards nothing.
+_ROUTES_IN_A_ROUND = 300
+_ROUTES_IN_A_FILLING_ROUND = 2500
+_EVENTS_IN_A_ROUND = 250
+# Beyond this, fewer events are read than routes are written, and the rest wait in the kernel.
+_MAX_BACKLOG = 2_000_000
 _TICK_SECONDS = 1
-_THOROUGH_SECONDS = 5
-_LONGEST_BACKOFF = 5
 _PAUSE_BETWEEN_DUMPS = 0.2
 
 
@@ -32,28 +44,47 @@ class Mirror:
         self.ports = ports
         self.fib = Fib(self.state, config)
         self.sync = Sync(device)
-        self.lost = ""  # why the device cannot be written to
-        self._filters = Filters()
-        self._keepalive = Keepalive(self.fib, device, watcher.channel)
+        self.figures = Figures()
+        self.filled = asyncio.Event()  # the device has been in sync once
+        self.background: list[Callable[[], Coroutine[None, None, None]]] = []
         self._wake = asyncio.Event()
+        self.connection = Connection(device, self.figures, self._wake.set)
+        watcher.wake = self._wake.set
+        self._chores = Chores(watcher, ports)
+        self._failover = Failover(self.state)
+        self._keepalive = Keepalive(self.state, device, watcher.channel)
         self._doubt = asyncio.Event()
         self._asked: list[asyncio.Future[None]] = []
         self._polled_for: list[asyncio.Future[None]] = []
-        self._caught_up = False
-        self._filled = False
-        self._next_tick = self._next_thorough = 0.0
+        self._caught_up = self._filling = self._translated_all = self._rtnl_was_free = False
+        self._in_sync_at = self._looked_at = time.monotonic()
+        self._next_tick = 0.0
         self._logged: set[str] = set()
+
+    @property
+    def lost(self) -> str:
+        return self.connection.lost
+
+    @property
+    def _backlog(self) -> int:
+        return sum(len(table.backlog) for table in self.fib.tables.values())
 
     @property
     def waiting_for(self) -> str:
         """Empty when the device holds what the kernel held at the last look."""
-        backlog = sum(len(table.backlog) for table in self.fib.tables.values())
+        backlog = self._backlog
         return (
             self.lost
             or self.watcher.waiting_for
+            or ("" if self.connection.in_use else "the device's entries to be adopted")
             or (f"{backlog} routes to be written" if backlog else "")
             or ("" if self._caught_up else "changes to be written")
         )
+
+    @property
+    def sync_lag(self) -> float:
+        """For how many seconds the device has been behind the kernel."""
+        return time.monotonic() - self._in_sync_at if self.waiting_for else 0
 
     def warnings(self) -> list[str]:
         overflow = [f"every packet is punted, because {self.sync.overflow}; remove some"]
@@ -69,7 +100,7 @@ class Mirror:
     async def wait(self, timeout: float) -> None:
         """Returns once all that the kernel holds now is mirrored."""
         done = asyncio.get_running_loop().create_future()
-        self._asked.append(done)
+        self._asked = [each for each in self._asked if not each.done()] + [done]
         self._wake.set()
         try:
             # Even no patience at all must allow for one look at the kernel.
@@ -79,31 +110,20 @@ class Mirror:
                 f"not in sync after {timeout:.3g} s; waiting for {self.waiting_for or 'a round'}"
             ) from None
 
-    async def connect(self) -> None:
-        await self.device.connect(self._lose)
-        self.sync.restart(self.fib.entries())
-        self.lost = ""
-
-    def _lose(self, cause: str) -> None:
-        if not self.lost:
-            log.error("%s", cause)
-        self.lost = f"the device: {cause}"
-        self._wake.set()
-
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
         self.ports.start(self._ports_changed)
-        tasks = [loop.create_task(self._rounds()), loop.create_task(self._dumps())]
+        jobs = self._rounds, self._dumps, self.connection.run, *self.background
+        tasks = [asyncio.create_task(job()) for job in jobs]
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            self._filters.close()
+            self._chores.filters.close()
 
     def _ports_changed(self) -> None:
-        self.ports.tend(self.state, self._filled)
+        self._chores.ports_changed = True
         self._wake.set()
 
     async def _dumps(self) -> None:
@@ -112,111 +132,187 @@ class Mirror:
             self._doubt.clear()
             if self.state.doubt:
                 await self.watcher.resync()
-                self._wake.set()
             if self.state.doubt:
                 await asyncio.sleep(_PAUSE_BETWEEN_DUMPS)
 
     async def _rounds(self) -> None:
-        backoff, next_attempt = 0.1, 0.0
         while True:
+            self._wake.clear()
             try:
-                if self.lost and time.monotonic() >= next_attempt:
-                    backoff = min(2 * backoff, _LONGEST_BACKOFF)
-                    next_attempt = time.monotonic() + backoff
-                    await self.connect()
-                    log.info("reconnected; reloaded the pipeline and am refilling it")
                 await self._round()
-                if not self.waiting_for:
-                    backoff = 0.1
             except TargetError as error:
-                self._lose(str(error))
-            await self._rest()
+                self.connection.lose(str(error))
+            unfinished = self.connection.in_use and not self._caught_up
+            unread = not self.watcher.drained or self._chores.ports_changed
+            if unfinished or self.fib.behind or (unread and self.watcher.ready):
+                await asyncio.sleep(0)
+            else:
+                due = min(self._next_tick, self.watcher.next_deadline or self._next_tick)
+                await self._rest(self._chores.filters.filenos(), due - time.monotonic())
 
-    async def _rest(self) -> None:
-        if not self._caught_up and self.watcher.ready and not self.lost:
-            await asyncio.sleep(0)
-            return
+    async def _rest(self, more_sources: Iterable[int], seconds: float) -> None:
         loop = asyncio.get_running_loop()
-        sources = self.watcher.fileno(), *self._filters.filenos()
+
+        def readable() -> None:
+            self._looked_at = time.monotonic()
+            self._wake.set()
+
+        sources = self.watcher.fileno(), *more_sources
         for source in sources:
-            loop.add_reader(source, self._wake.set)
-        due = min(self._next_tick, self.watcher.next_deadline or self._next_tick)
-        timer = loop.call_later(max(due - time.monotonic(), 0), self._wake.set)
+            loop.add_reader(source, readable)
+        timer = loop.call_later(max(seconds, 0), self._wake.set)
+        self._looked_at = 0
         try:
             await self._wake.wait()
         finally:
+            self._looked_at = self._looked_at or time.monotonic()
             timer.cancel()
             for source in sources:
                 loop.remove_reader(source)
 
     async def _round(self) -> None:
-        self._wake.clear()
         now = time.monotonic()
-        tick = now >= self._next_tick
-        if tick:
+        if tick := now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
-        try:
-            drained = self._look(tick)
-        except OSError as error:
-            log.warning("could not read the kernel, and will try again: %s", error)
-            self.state.doubt, drained = "a request failed", False
-            await asyncio.sleep(_PAUSE_BETWEEN_DUMPS)
+        self._rtnl_was_free = False
+        await self._hear()
+        if self.watcher.ready:
+            await self._look(tick)
         if self.state.doubt:
             self._doubt.set()
         if not self.watcher.ready:
             return
 
-        self._caught_up = False
+        connection = self.connection
+        if connection.held is not None and self._can_adopt(connection.held):
+            await self._adopt(connection.held)
         exact = not self.watcher.waiting_for
-        changes = self.fib.update(_ROUTES_IN_A_ROUND)
-        if self.lost:
+        quick = connection.in_use and not self._filling
+        changes = self.fib.update(_ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND)
+        self._failover.translated()
+        self._translated_all = self.watcher.whole and not self.fib.behind
+        if not await self._write(changes):
+            if connection.held is not None and self._translated_all:
+                self._wake.set()
             return
-        await self.sync.apply(
-            changes, behind=self.fib.behind, no_ids=self.fib.graph.ids.exhausted()
-        )
-        if drained and not self.fib.behind:
+        if self.watcher.drained and not (self.fib.behind or self.watcher.must_fetch):
             self._settle(exact)
         if tick and not self.sync.overflow:
             self.device.tidy()
-            await self._keepalive.run()
+            await self._do(await self._keepalive.due(self.fib))
+
+    async def _hear(self) -> None:
+        """Reads some events, and writes at once what a failure among them calls for."""
+        state, since, self._looked_at = self.state, self._looked_at, time.monotonic()
+        if not self.waiting_for:
+            self._in_sync_at = self._looked_at
+        pace = _EVENTS_IN_A_ROUND if self._backlog < _MAX_BACKLOG else _EVENTS_IN_A_ROUND // 10
+        drained = self.watcher.read(pace)
+        self.figures.overruns = self.watcher.overruns
+        if not drained or state.changed or state.routes.changed or self.watcher.must_fetch:
+            self._caught_up = False
+        if not self.connection.in_use:
+            return
+        if changes := self._failover.changes(self.fib, self._chores.failing_ports()):
+            self._rtnl_was_free, writes = False, self.sync.writes
+            await self._write(changes)
+            if self.sync.writes > writes:
+                self.figures.failovers += 1
+                self.figures.last_failover_writes = self.sync.writes - writes
+                self.figures.last_failover_seconds = time.monotonic() - since
+
+    async def _look(self, tick: bool) -> None:
+        """Brings up to date what events do not carry."""
+        asked = bool(self._asked)
+        self._polled_for = [done for done in self._polled_for + self._asked if not done.done()]
+        self._asked = []
+        await self._do(self._chores.due(tick=tick, asked=asked))
+        # An update before the kernel's own word on a failed port would undo the failover.
+        while self._chores.failing_ports():
+            await self._do([self._chores.tend] if self._chores.ports_changed else [])
+            await asyncio.sleep(0)
+            await self._hear()
+        self.watcher.lapse()
+
+    async def _do(self, chores: Iterable[Chore]) -> None:
+        try:
+            for chore in chores:
+                if not self._rtnl_was_free:
+                    await self._await_rtnl()
+                chore()
+                await asyncio.sleep(0)
+                await self._hear()
+        except OSError as error:
+            log.warning("could not read the kernel, and will try again: %s", error)
+            self.state.doubt = "a request failed"
+            await asyncio.sleep(_PAUSE_BETWEEN_DUMPS)
+
+    async def _await_rtnl(self) -> None:
+        """Goes on hearing while the kernel is too busy to answer."""
+        free = asyncio.get_running_loop().run_in_executor(None, await_rtnl)
+        free.add_done_callback(lambda _: self._wake.set())
+        while not free.done():
+            self._wake.clear()
+            await self._rest((), _TICK_SECONDS if self.watcher.drained else 0)
+            await self._hear()
+        self._rtnl_was_free = True
+        free.result()
+        # Whoever asked for a round meanwhile still needs one.
+        self._wake.set()
+
+    async def _write(self, changes: Changes) -> bool:
+        """False if the device is not in use. It gets all that it missed when it is adopted."""
+        if not self.connection.in_use:
+            return False
+        if any(changes.values()):
+            self._caught_up = False
+        async with self.connection.writing:
+            if self.connection.in_use:
+                no_ids = self.fib.graph.ids.exhausted()
+                await self.sync.apply(changes, behind=self.fib.behind, no_ids=no_ids)
+        return self.connection.in_use
+
+    def _can_adopt(self, held: Entries) -> bool:
+        """What the translation does not have yet would be deleted from the device."""
+        return self._translated_all or not any(held.values())
+
+    async def _adopt(self, held: Entries) -> None:
+        connection, count = self.connection, sum(map(len, held.values()))
+        self._caught_up, self._filling = False, not count
+        if not count:
+            self.fib = Fib(self.state, self.fib.graph.config)
+            self.state.mark_all_changed()
+        elif not connection.keeps_ids:
+            self.fib = await adoption.retranslate(self.fib, held)
+        if not connection.keeps_ids:
+            self.figures.adopted_entries = count
+        await asyncio.to_thread(lambda: self.sync.adopt(held, self.fib.entries() if count else {}))
+        if connection.held is held:
+            connection.held, connection.in_use = None, True
 
     def _settle(self, exact: bool) -> None:
         """Follows a round that left nothing to do."""
-        if not self._filled:
-            self._filled = True
-            self.ports.tend(self.state, filled=True)
-            log.info("mirroring %d entries into %s", self.sync.used.total(), self.device.name)
+        self._filling = False
+        self.fib.graph.ids.end_inheritance()
+        self.connection.proved()
+        if not self.filled.is_set():
+            self._chores.filled = True
+            self._chores.tend()
+            self.filled.set()
+            log.info(
+                "mirroring %d entries into %s, which had %d and took %d writes",
+                *(self.sync.used.total(), self.device.name),
+                *(self.figures.adopted_entries, self.sync.writes),
+            )
             return
         self._caught_up = not (self.state.changed or self.fib.must_renumber)
         self._log_warnings()
         if exact and self._caught_up:
+            self._in_sync_at = time.monotonic()
             for done in self._polled_for:
                 with suppress(asyncio.InvalidStateError):
                     done.set_result(None)
             self._polled_for.clear()
-
-    def _look(self, tick: bool) -> bool:
-        """Brings the kernel's state up to date. False if there are more events to read."""
-        if not self.watcher.ready:
-            return self.watcher.drain()
-        asked = bool(self._asked)
-        self._polled_for = [done for done in self._polled_for + self._asked if not done.done()]
-        self._asked.clear()
-        began = time.monotonic()
-        thorough = asked or began >= self._next_thorough
-        if tick or thorough:
-            self.watcher.poll(thorough=thorough)
-        drained = self.watcher.drain()
-        links_changed = any(name == self.state.links.name for name, _ in self.state.changed)
-        if tick or thorough or links_changed:
-            self.ports.tend(self.state, self._filled)
-            drained = self.watcher.drain()
-        if self._filters.changed() or tick or thorough or links_changed:
-            self.state.filters.become(self._filters.scan(self.state.links))
-        if thorough:
-            # With thousands of links it takes long, so it is done less often.
-            self._next_thorough = began + max(_THOROUGH_SECONDS, 20 * (time.monotonic() - began))
-        return drained
 
     def _log_warnings(self) -> None:
         current = self.warnings()

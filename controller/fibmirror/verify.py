@@ -1,13 +1,13 @@
 """Comparing the device with a fresh dump of the kernel, translated from nothing."""
 
 import asyncio
-from collections import defaultdict
 from dataclasses import dataclass
 
+from fibmirror.audit import touches
 from fibmirror.errors import FibmirrorError
 from fibmirror.fib.fib import Fib
 from fibmirror.mirror import Mirror
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section
+from fibmirror.pipeline.tables import Entries, Key, Section
 from fibmirror.targets.base import Difference
 
 _ATTEMPTS = 3
@@ -27,7 +27,10 @@ async def verify(mirror: Mirror) -> Verdict:
         await mirror.wait(_PATIENCE)
         if mirror.sync.overflow:
             raise FibmirrorError(f"nothing is offloaded, because {mirror.sync.overflow}")
+        fib = mirror.fib
         verdict, disturbed = await _compare(mirror)
+        if mirror.fib is not fib:
+            raise FibmirrorError("the device was reconnected during the comparison; try again")
         if suspects is not None:
             verdict.differences = [each for each in verdict.differences if each[:2] in suspects]
         if not (verdict.differences and disturbed):
@@ -37,15 +40,7 @@ async def verify(mirror: Mirror) -> Verdict:
 
 
 async def _compare(mirror: Mirror) -> tuple[Verdict, bool]:
-    touched: defaultdict[Section, set[Key]] = defaultdict(set)
-
-    def note(changes: Changes) -> None:
-        for section, entries in changes.items():
-            if entries:
-                touched[section].update(entries)
-
-    mirror.sync.observers.append(note)
-    try:
+    with touches(mirror.sync) as touched:
         snapshot = await mirror.watcher.snapshot()
         fresh, ids = snapshot.state, mirror.fib.graph.ids.clone()
         fresh.ports.become(mirror.state.ports)
@@ -58,15 +53,14 @@ async def _compare(mirror: Mirror) -> tuple[Verdict, bool]:
             return fib.entries()
 
         expected = await asyncio.to_thread(translate)
-        # Taking the snapshot may have read events that the mirror has not acted on yet.
+        await asyncio.to_thread(snapshot.discard)
+        # The snapshot may show events that the mirror has yet to write.
         await mirror.wait(_PATIENCE)
         for section, keys in touched.items():
             installed = mirror.sync.installed.get(section, {})
             settled = {k: a for k, a in expected.get(section, {}).items() if k not in keys}
             expected[section] = settled | {key: installed[key] for key in keys & installed.keys()}
         found = await mirror.device.differences(expected)
-    finally:
-        mirror.sync.observers.remove(note)
     differences = [each for each in found if each.key not in touched.get(each.section, ())]
     disturbed = bool(touched) or not snapshot.exact
     return Verdict(sum(map(len, expected.values())), differences), disturbed

@@ -1,25 +1,56 @@
+"""Correcting the live state by dumps that may lack routes which are there."""
+
+import pytest
+
 from fibmirror import prefix
-from fibmirror.kernel.tables import RoutingTables
+from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import MAIN_TABLE, Family, Route
 from fibmirror.linux.gaps import Gaps
+from fibmirror.linux.reader import Reader
+from fibmirror.linux.snapshot import Snapshot
 
-MAIN = Family.IPV6, MAIN_TABLE
 
-
-def table(*numbers):
-    routes = RoutingTables()
+def state(family, *numbers, metrics=(0,)):
+    made = KernelState()
     for n in numbers:
-        routes.add(MAIN, prefix.parse(f"2001:db8:{n}::/48"), Route())
-    return routes
+        text = f"2001:db8:{n}::/48" if family is Family.IPV6 else f"198.18.{n}.0/24"
+        for metric in metrics:
+            made.routes.add((family, MAIN_TABLE), prefix.parse(text), Route(metric=metric))
+    made.routes.changed.clear()
+    return made
 
 
-def test_only_a_route_that_three_dumps_in_a_row_lack_is_deleted():
-    gaps, live = Gaps(), table(1, 2, 3, 4)
-    for dumped, settled, held in (
-        (table(3), False, table(1, 2, 3, 4)),
-        (table(2, 5), False, table(1, 2, 3, 4, 5)),
-        (table(1), True, table(1, 2, 3, 5)),
-    ):
-        assert gaps.fill(live, dumped) == settled
-        live.become(dumped)
-        assert live.tables[MAIN] == held.tables[MAIN]
+def correct(live, dumped, gaps, *, flaw="", ipv6_deletions=False):
+    snapshot = Snapshot(Reader(dumped), flaw)
+    snapshot.reader.ipv6_deletions = ipv6_deletions
+    snapshot.find_suspects(live.routes)
+    return snapshot.correct(live, gaps)
+
+
+@pytest.mark.parametrize(
+    ("family", "doubt"),
+    [
+        (Family.IPV6, {"ipv6_deletions": True}),
+        (Family.IPV6, {"flaw": "events were lost"}),
+        (Family.IPV4, {"flaw": "events were lost"}),
+    ],
+)
+def test_only_a_route_that_three_doubtful_dumps_in_a_row_lack_is_deleted(family, doubt):
+    gaps, live = Gaps(), state(family, 1, 2, 3, 4)
+    for dumped, held in (((3,), (1, 2, 3, 4)), ((2, 5), (1, 2, 3, 4, 5)), ((1,), (1, 2, 3, 5))):
+        correct(live, state(family, *dumped), gaps, **doubt)
+        assert live.routes.tables == state(family, *held).routes.tables
+
+
+def test_a_doubtful_dump_does_not_take_one_of_the_routes_of_a_prefix():
+    live = state(Family.IPV6, 1, metrics=(1, 2))
+    assert correct(live, state(Family.IPV6, 1, metrics=(2,)), Gaps(), flaw="raced") == (0, True)
+    assert live.routes.tables == state(Family.IPV6, 1, metrics=(1, 2)).routes.tables
+
+
+@pytest.mark.parametrize("family", Family)
+def test_an_exact_dump_is_believed_at_once_and_only_the_difference_is_translated(family):
+    live = state(family, 1, 2, 3)
+    assert correct(live, state(family, 2, 3, 4), Gaps()) == (2, False)
+    assert live.routes.tables == state(family, 2, 3, 4).routes.tables
+    assert len(live.routes.changed[family, MAIN_TABLE]) == 2

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fibmirror.api.client import Client, NoController
 from rig import bmv2
@@ -23,7 +23,13 @@ class Router:
     """
 
     def __init__(
-        self, namespace: Namespace, target: str, ports: Mapping[str, str], flags: Sequence[str] = ()
+        self,
+        namespace: Namespace,
+        target: str,
+        ports: Mapping[str, str],
+        flags: Sequence[str] = (),
+        *,
+        log: Path | None = None,
     ) -> None:
         self.namespace = namespace
         self.target = target
@@ -31,7 +37,7 @@ class Router:
         self.flags = list(flags)
         self.switch: subprocess.Popen[bytes] | None = None
         self.controller: subprocess.Popen[bytes] | None = None
-        self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115 (closed in close)
+        self._log: IO[bytes] = log.open("ab+") if log else tempfile.TemporaryFile("ab+")  # noqa: SIM115
         with namespace.entered():
             self.api = Client()
 
@@ -56,13 +62,17 @@ class Router:
 
     def start(self) -> None:
         """Starts whatever is not running, and returns once the kernel is mirrored."""
+        self.launch()
+        until(self._answers, "the controller to answer", 300)
+        self.wait()
+
+    def launch(self) -> None:
+        """Starts whatever is not running, and does not wait for the controller."""
         if self.target == "bmv2" and (self.switch is None or self.switch.poll() is not None):
             self.switch = bmv2.start(self.namespace, list(self.ports.values()), self._log)
         if self.controller is None or self.controller.poll() is not None:
             command = [str(FIBMIRROR), "run", *self.target_flags(), *self.flags]
             self.controller = self.namespace.start(command, self._log)
-        until(self._answers, "the controller to answer", 300)
-        self.wait()
 
     def _answers(self) -> bool:
         if self.controller and self.controller.poll() is not None:
@@ -75,6 +85,11 @@ class Router:
     def stop_controller(self) -> None:
         if self.controller:
             stop(self.controller)
+
+    def kill_controller(self) -> None:
+        if self.controller:
+            self.controller.kill()
+            self.controller.wait()
 
     def close(self) -> None:
         self.stop_controller()

@@ -1,7 +1,7 @@
 """Small numbers for the things that table entries refer to."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Set
 
 from fibmirror.pipeline.tables import Pool
 
@@ -18,11 +18,40 @@ class Ids:
         self._free: dict[Pool, deque[int]] = {pool: deque() for pool in Pool}
         self._highest = dict.fromkeys(Pool, 0)
         self._released: list[tuple[Pool, int]] = []
+        self._promised: dict[Pool, dict[Hashable, int]] = {pool: {} for pool in Pool}
+        self._reserved: list[tuple[Pool, int]] = []
+
+    @classmethod
+    def inherit(
+        cls, promised: Mapping[Pool, Mapping[Hashable, int]], in_use: Mapping[Pool, Set[int]]
+    ) -> "Ids":
+        """For a device with entries. Of the ids `in_use` there, only the promised are given out."""
+        ids = cls()
+        for pool, numbers in in_use.items():
+            ids._promised[pool] = dict(promised.get(pool, {}))
+            valid = {number for number in numbers if 0 < number < pool.size}
+            ids._highest[pool] = highest = max(valid, default=0)
+            ids._free[pool].extend(n for n in range(1, highest) if n not in valid)
+            ids._reserved += ((pool, n) for n in valid - set(ids._promised[pool].values()))
+        return ids
+
+    def end_inheritance(self) -> None:
+        """Frees the inherited ids that nothing took, once their entries have left the device."""
+        self._released += self._reserved
+        self._reserved.clear()
+        for pool, promised in self._promised.items():
+            self._released += ((pool, number) for number in promised.values())
+            promised.clear()
+
+    def given(self, pool: Pool) -> Mapping[Hashable, int]:
+        return self._given[pool]
 
     def take(self, pool: Pool, key: Hashable) -> int:
         given, free = self._given[pool], self._free[pool]
         if key not in given:
-            if len(free) > _QUARANTINE or (free and self._highest[pool] + 1 >= pool.size):
+            if key in self._promised[pool]:
+                given[key] = self._promised[pool].pop(key)
+            elif len(free) > _QUARANTINE or (free and self._highest[pool] + 1 >= pool.size):
                 given[key] = free.popleft()
             else:
                 given[key] = self._highest[pool] = self._highest[pool] + 1

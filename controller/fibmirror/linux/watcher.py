@@ -1,63 +1,63 @@
 """Keeping a KernelState equal to the kernel: events for speed, and dumps wherever there is doubt.
 
 Events go on changing the live state while a dump runs. They are also kept, and replayed over the
-dump before it replaces the live state.
+dump before it corrects the live state. Once there is a live state only the owner calls `read`, so
+that it can act on a failure before anything else is done.
 """
 
 import asyncio
 import itertools
 import logging
 import time
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
 
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family, Reachability
 from fibmirror.linux import fetch, links
-from fibmirror.linux.gaps import DATAGRAM_SIZES, Gaps
+from fibmirror.linux.gaps import DATAGRAM_SIZES, DUMPS_NEEDED, Gaps
 from fibmirror.linux.netlink import Events, Netlink
 from fibmirror.linux.reader import Reader
+from fibmirror.linux.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
 # Links, neighbours, IPv4 and IPv6 addresses, routes, rules and netconf, and nexthops.
 _GROUPS = 1, 3, 5, 7, 8, 9, 11, 19, 24, 25, 32
-_EVENTS_AT_ONCE = 20_000
+_EVENTS_AT_ONCE = 2000
 _MAX_JOURNAL = 256 << 20
+_REPLAY_SECONDS = 0.002
 _MAY_HAVE_GAPS = "IPv6 routes were deleted during the last one"
-
-
-@dataclass
-class Snapshot:
-    reader: Reader
-    flaw: str  # why it may be wrong, other than by gaps
-
-    @property
-    def exact(self) -> bool:
-        return not (self.flaw or self.reader.ipv6_deletions)
-
-    @property
-    def state(self) -> KernelState:
-        return self.reader.state
+_RACED = "changes raced with the last one"
+_TOO_MUCH = "too much changed during the last one"
 
 
 class Watcher:
     def __init__(self, buffer: int) -> None:
         self.state = KernelState()
+        self.state.routes.postpones = True
+        self.state.doubt = "the first dump"
         self.channel = Netlink()
-        self.resyncs = 0
+        self.resyncs = self.overruns = self.reads_drained = 0
         self.ready = False
+        self.drained = False  # the last `read` left no event
+        self.whole = False  # the state lacks no route merely because a dump skipped it
         self.next_deadline: float | None = None
+        self.wake: Callable[[], None] = lambda: None  # asks the owner to call `read`
         self._events = Events(_GROUPS, buffer=buffer)
         self._reader = Reader(self.state)
-        self._journal: list[bytes] | None = None
+        self._unread = b""
+        self._overrun = False
+        self._drained = asyncio.Event()
+        self._journal: deque[bytes] | None = None
         self._journal_size = 0
         self._journal_flaw = ""
         self._one_dump = asyncio.Lock()
         self._dumping_for = ""
         self._gaps = Gaps()
+        self._flawless_dumps = 0
         self._datagram_sizes = itertools.cycle(DATAGRAM_SIZES)
         self._has_expired = False
-        self.state.doubt = "the first dump"
 
     def fileno(self) -> int:
         return self._events.fileno()
@@ -72,40 +72,53 @@ class Watcher:
         cause = self._dumping_for or self.state.doubt
         return f"a dump of the kernel ({cause})" if cause else ""
 
-    def drain(self) -> bool:
-        """Applies a bounded number of events. True if none is left."""
-        for _ in range(3):
-            if not self._read():
-                return False
-            # What is fetched may be ahead of the events, so the events are read once more.
-            if not (self.ready and self._fetch_stale()):
-                self._lapse()
-                return True
-        return False
+    def read(self, limit: int = _EVENTS_AT_ONCE) -> bool:
+        """Applies up to `limit` events, and asks the kernel nothing. True if none is left."""
+        data, empty = (self._unread, False) if self._unread else self._receive(limit)
+        if self.ready and data:
+            self._unread = self._reader.apply(data)
+        self.drained = empty and not self._unread
+        if self.drained:
+            self.reads_drained += 1
+            self._drained.set()
+        return self.drained
 
-    def _read(self) -> bool:
-        data, empty = self._events.read(_EVENTS_AT_ONCE)
-        if self.ready:
-            self._reader.apply(data)
+    def _receive(self, limit: int) -> tuple[bytes, bool]:
+        data, empty = self._events.read(limit)
         if self._journal is not None and data:
             self._journal_size += len(data)
             if self._journal_size < _MAX_JOURNAL:
                 self._journal.append(data)
             else:
-                self._journal_flaw = "too much changed during the last one"
+                self._journal_flaw = _TOO_MUCH
         # After an overrun the kernel drops events, with no new error, until the queue is empty.
         if self._events.overrun:
-            self.state.doubt = self._journal_flaw = "events were lost"
-            self._events.overrun = not empty
-        return empty
+            self.overruns += not self._overrun
+            self.state.doubt = "events were lost"
+            self._journal_flaw = self._journal_flaw or self.state.doubt
+            self._overrun = self._events.overrun = not empty
+        return data, empty
 
-    def _fetch_stale(self) -> bool:
+    @property
+    def must_fetch(self) -> bool:
+        """Whether events have pointed at something that they do not carry."""
+        reader = self._reader
+        return bool(
+            reader.stale_links
+            or reader.stale_buckets
+            or reader.stale_rules
+            or reader.stale_settings
+        )
+
+    def fetch_stale(self) -> None:
+        """What is fetched may be ahead of the events, so `read` must follow."""
         try:
-            return fetch.stale(self.channel, self._reader)
+            fetch.stale(self.channel, self._reader)
         except InterruptedError:
-            return True
+            log.debug("changes interrupted a request, which the next round repeats")
 
-    def _lapse(self) -> None:
+    def lapse(self) -> None:
+        """Marks the routes whose time is up."""
         now = time.monotonic()
         if self._reader.has_deadlines or (self.next_deadline and self.next_deadline <= now):
             self._reader.has_deadlines = False
@@ -113,8 +126,6 @@ class Watcher:
 
     def poll(self, *, thorough: bool) -> None:
         """Looks at what changes without an event. Thorough costs time for each link."""
-        if not self.ready:
-            return
         fetch.settings(self.state)
         if thorough:
             self._reader.stale_settings = True
@@ -126,17 +137,29 @@ class Watcher:
             if self._has_expired:
                 self.state.doubt = "an expired IPv6 route may have been renewed"
 
-    async def snapshot(self) -> Snapshot:
+    async def _drain(self) -> None:
+        """Returns once the events that were sent before the call have been read."""
+        self._drained.clear()
+        while not (self.ready or self.read()):
+            await asyncio.sleep(0)
+        self.wake()
+        await self._drained.wait()
+
+    async def snapshot(self, *, compared: bool = False) -> Snapshot:
         """A state from a fresh dump, as of the same event as the live state when it returns."""
         async with self._one_dump:
-            while not self._read():
-                await asyncio.sleep(0)
-            self._journal, self._journal_size, self._journal_flaw = [], 0, ""
+            await self._drain()
+            self._journal, self._journal_size, self._journal_flaw = deque(), 0, ""
             try:
                 dump = await self._dump()
-                while not self._read():
-                    await asyncio.sleep(0)
-                return self._replay(dump, self._journal)
+                snapshot = Snapshot(dump.reader)
+                ipv6 = snapshot.state.routes.distinct(Family.IPV6)
+                snapshot.has_expired = await asyncio.to_thread(any, (r.expired for r in ipv6))
+                if compared:
+                    await asyncio.to_thread(snapshot.find_suspects, self.state.routes)
+                await self._drain()
+                snapshot.flaw = await self._replay(dump, self._journal)
+                return snapshot
             finally:
                 self._journal = None
 
@@ -154,7 +177,8 @@ class Watcher:
                 log.warning("could not dump the kernel, and will try again: %s", error)
                 await asyncio.sleep(1)
 
-    def _replay(self, dump: fetch.Dump, journal: list[bytes]) -> Snapshot:
+    async def _replay(self, dump: fetch.Dump, journal: deque[bytes]) -> str:
+        """Returns why the outcome may be wrong."""
         reader, fresh = dump.reader, dump.reader.state
         # A failed neighbour that is being tried again has not been announced as anything else.
         for key in dump.resolving:
@@ -162,37 +186,73 @@ class Watcher:
             if known and known.reachability is Reachability.FAILED:
                 fresh.neighbours.put(key, known)
         silent_changes = fresh.silent_changes
-        for data in journal:
-            reader.apply(data)
+        while journal or self._unread:
+            await asyncio.sleep(0)
+            pause = time.monotonic() + _REPLAY_SECONDS
+            # Two pieces a turn outpace the reading, which adds one.
+            for count in itertools.count():
+                if not journal or (count > 1 and time.monotonic() > pause):
+                    break
+                reader.apply(journal.popleft())
         flaw = self._journal_flaw or fresh.doubt
         # Where the order of a replay could matter, the live state must have come to the same end.
         contested = reader.contested or ()
         disputed = any(fresh.routes.get(*at) != self.state.routes.get(*at) for at in contested)
         if disputed or fresh.silent_changes != silent_changes:
-            flaw = flaw or "changes raced with the last one"
+            flaw = flaw or _RACED
         try:
             fetch.stale(self.channel, reader)
         except OSError:
-            flaw = "changes raced with the last one"
-        return Snapshot(reader, flaw)
+            flaw = flaw or _RACED
+        return flaw
 
     async def resync(self) -> None:
-        """Replaces the live state by a fresh one."""
+        """Corrects the live state by one dump, and leaves a doubt if it takes more."""
+        await self._drain()
         self._dumping_for, self.state.doubt = self.state.doubt, ""
         try:
-            snapshot = await self.snapshot()
-            if self._dumping_for != _MAY_HAVE_GAPS or snapshot.flaw:
-                self._gaps = Gaps()
-            whole = snapshot.exact or self._gaps.fill(self.state.routes, snapshot.state.routes)
-            self.state.become(snapshot.state)
-            again = snapshot.flaw or ("" if whole else _MAY_HAVE_GAPS)
-            self.state.doubt = self.state.doubt or again
-            self._reader.forget()
-            self._reader.has_deadlines = True
-            self._has_expired = any(r.expired for r in self.state.routes.distinct(Family.IPV6))
-            if self.ready:
+            snapshot = await self.snapshot(compared=self.ready)
+            if self._dumping_for != _MAY_HAVE_GAPS:
+                self._flawless_dumps = 0
+            self._flawless_dumps = 0 if snapshot.flaw else self._flawless_dumps + 1
+            settled = snapshot.exact or self._flawless_dumps >= DUMPS_NEEDED
+            first = not self.ready
+            if first:
+                self.state.become(snapshot.state)
+            # With part of the journal missing, the dump is older than the live state.
+            elif snapshot.flaw != _TOO_MUCH:
+                snapshot.correct(self.state, self._gaps)
                 self.resyncs += 1
                 log.debug("read the kernel again, because %s", self._dumping_for)
+            if settled:
+                self._gaps = Gaps()
+            self.state.doubt = self.state.doubt or snapshot.flaw
+            self.state.doubt = self.state.doubt or ("" if settled else _MAY_HAVE_GAPS)
+            self.whole |= settled or self.resyncs + 1 >= DUMPS_NEEDED
             self.ready = True
+            self._after_dump(snapshot)
         finally:
             self._dumping_for = ""
+        if not first:
+            await asyncio.to_thread(snapshot.discard)
+
+    async def audit(self) -> int:
+        """Corrects a state that was not in doubt, and returns how many things were wrong."""
+        gaps, total = Gaps(), 0
+        for _ in range(DUMPS_NEEDED):
+            snapshot = await self.snapshot(compared=True)
+            unsure = False
+            if not (snapshot.flaw or self.waiting_for):
+                wrong, unsure = snapshot.correct(self.state, gaps)
+                total += wrong
+                self._after_dump(snapshot)
+            await asyncio.to_thread(snapshot.discard)
+            if not unsure:
+                break
+        return total
+
+    def _after_dump(self, snapshot: Snapshot) -> None:
+        self._reader.forget()
+        self._reader.has_deadlines |= snapshot.reader.has_deadlines
+        self._has_expired |= snapshot.has_expired
+        self.wake()

@@ -1,0 +1,96 @@
+"""A state from a fresh dump, and correcting the live state by it.
+
+Only the places where the two may differ are visited on the event loop, so a dump that finds nothing
+wrong holds nothing up.
+"""
+
+from dataclasses import dataclass, field
+
+from fibmirror.kernel.routeset import RouteSet
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.tables import RoutingTables
+from fibmirror.kernel.values import Family
+from fibmirror.linux.gaps import Gaps, Places
+from fibmirror.linux.reader import Reader
+
+
+@dataclass
+class Snapshot:
+    reader: Reader
+    flaw: str = ""  # why it may be wrong, other than by gaps
+    suspects: Places = field(default_factory=dict)
+    has_expired: bool = False  # whether it holds an IPv6 route that has
+
+    @property
+    def exact(self) -> bool:
+        return not (self.flaw or self.reader.ipv6_deletions)
+
+    @property
+    def state(self) -> KernelState:
+        return self.reader.state
+
+    def find_suspects(self, live: RoutingTables) -> None:
+        """For a thread, before the replay. `live` may change meanwhile, by events to be replayed.
+
+        A prefix that is equal now, and that the replay leaves alone, is then still equal.
+        """
+        fresh = self.state.routes.tables
+        for key in {*live.tables, *fresh}:
+            old, new = live.tables.get(key, {}), fresh.get(key, {})
+            self.suspects[key] = {p for p, held in new.items() if old.get(p) is not held}
+            self.suspects[key].update([p for p in list(old) if p not in new])
+
+    def correct(self, live: KernelState, gaps: Gaps) -> tuple[int, bool]:
+        """Returns how many things were wrong, and whether routes that it lacks were kept."""
+        live.routes.catch_up()
+        fresh = self.state.routes
+        for key, prefixes in fresh.changed.items():
+            self.suspects.setdefault(key, set()).update(prefixes)
+        kept = gaps.unconfirmed(self._doubtfully_lacking(live.routes))
+        wrong = _wrong_objects(live, self.state)
+        for mine, theirs in zip(live.dumped_stores(), self.state.dumped_stores(), strict=True):
+            mine.become(theirs)
+        for key, suspects in self.suspects.items():
+            old, new = live.routes.tables[key], fresh.tables[key]
+            for prefix in suspects - kept.get(key, set()):
+                if (held := new.get(prefix)) is old.get(prefix):
+                    continue
+                # A deadline is read a little differently each time.
+                wrong += not (held and any(route.deadline for route in held.routes))
+                if held:
+                    old[prefix] = held
+                else:
+                    del old[prefix]
+                live.routes.changed[key].append(prefix)
+        return wrong, any(kept.values())
+
+    def _doubtfully_lacking(self, live: RoutingTables) -> Places:
+        fresh = self.state.routes.tables
+        return {
+            key: {p for p in suspects if _lacks(fresh[key].get(p), live.tables[key].get(p))}
+            for key, suspects in self.suspects.items()
+            if self.flaw or (key[0] is Family.IPV6 and not self.exact)
+        }
+
+    def discard(self) -> None:
+        """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""
+        for table in self.state.routes.tables.values():
+            while table:
+                table.popitem()
+
+
+def _lacks(new: RouteSet | None, old: RouteSet | None) -> bool:
+    return old is not None and (new is None or set(new.routes) < set(old.routes))
+
+
+def _wrong_objects(live: KernelState, fresh: KernelState) -> int:
+    """Leaves out what changes without an event, such as settings and a neighbour's freshness."""
+
+    def announced(state: KernelState) -> dict[object, object]:
+        stores = state.links, state.nexthops, state.rules
+        found: dict[object, object] = {(x.name, k): v for x in stores for k, v in x.items()}
+        found.update((key, each.mac) for key, each in state.neighbours.items() if each.mac)
+        return found
+
+    mine, theirs = announced(live), announced(fresh)
+    return sum(mine.get(key) != theirs.get(key) for key in mine.keys() | theirs.keys())
