@@ -3,6 +3,7 @@
 import shutil
 import socket
 import subprocess
+import sys
 from collections.abc import Sequence
 from typing import IO
 
@@ -18,12 +19,15 @@ def installed() -> bool:
     return shutil.which(PROGRAM) is not None
 
 
-def start(namespace: Namespace, links: Sequence[str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+def start(
+    namespace: Namespace, links: Sequence[str], log: IO[bytes], *, trace: bool = False
+) -> subprocess.Popen[bytes]:
     """Starts a switch with no program, whose ports 1, 2, ... are on `links`."""
     ports = " ".join(f"-i {number}@{link}" for number, link in enumerate(links, 1))
     options = f"--grpc-server-addr {ADDRESS} --cpu-port 255"
+    logging = "--log-console -L trace" if trace else "-L warn"
     # BMv2 reads its links' state from /sys, which shows the namespace that it was mounted in.
-    script = f"mount -t sysfs sysfs /sys; exec {PROGRAM} --no-p4 -L warn {ports} -- {options}"
+    script = f"mount -t sysfs sysfs /sys; exec {PROGRAM} --no-p4 {logging} {ports} -- {options}"
     switch = namespace.start(["unshare", "--mount", "sh", "-c", script], log)
 
     def listening() -> bool:
@@ -34,3 +38,29 @@ def start(namespace: Namespace, links: Sequence[str], log: IO[bytes]) -> subproc
 
     until(listening, "BMv2 to listen", 120)
     return switch
+
+
+def tamper(namespace: Namespace, request: bytes) -> None:
+    """Sends a serialised WriteRequest under the controller's election id, behind its back.
+
+    From a process of its own, since gRPC's threads stay in the namespace that they began in.
+    """
+    namespace.run([sys.executable, "-m", __name__], stdin=request.hex())
+
+
+def _write_input() -> None:
+    import asyncio
+
+    from fibmirror.targets.p4runtime.channel import Channel
+    from fibmirror.targets.p4runtime.endpoint import Endpoint
+
+    async def write() -> None:
+        channel = Channel(Endpoint(ADDRESS))
+        await channel.write_batches([bytes.fromhex(sys.stdin.read())])
+        await channel.close()
+
+    asyncio.run(write())
+
+
+if __name__ == "__main__":
+    _write_input()

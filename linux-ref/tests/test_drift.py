@@ -1,6 +1,5 @@
 """`verify` must fail when someone else changes the device."""
 
-import asyncio
 import mmap
 
 from finsy.proto import p4r
@@ -11,7 +10,6 @@ from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.targets.p4runtime.channel import Channel
 from fibmirror.targets.p4runtime.program import Program
 from fibmirror.targets.p4runtime.wire import Schema
 from fibmirror.targets.xdp import encoding
@@ -34,13 +32,7 @@ def test_verify_finds_an_entry_that_was_added_to_the_switch_or_taken_from_it(bmv
         schema.set_key(entry, (screen, 0), prefix.parse(text))
         entry.action.action.CopyFrom(schema.action(screen, Stop(Reason.BLACKHOLE)))
 
-    async def tamper():
-        channel = Channel(bmv2.ADDRESS)
-        await channel.write(request)
-        await channel.close()
-
-    with bmv2_net.namespace.entered():
-        asyncio.run(tamper())
+    bmv2.tamper(bmv2_net.namespace, request.SerializeToString())
     assert_drift(
         bmv2_net,
         "198.18.0.0/15: expected nothing, found stop(reason=64)",

@@ -4,7 +4,7 @@ import sys
 from contextlib import closing
 
 from fibmirror.linux.netlink import Netlink
-from fibmirror.options import SwitchPort
+from fibmirror.options import Options, SwitchPort
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.ports import SwitchPorts
 from fibmirror.targets.xdp import attach
@@ -55,7 +55,9 @@ def _bmv2(namespace):
     for port in ports:
         namespace.ip(f"link set dev {port.name} mtu {MTU}")
     bmv2.start(namespace, [port.link for port in ports], sys.stderr.buffer)
-    router = Router(P4Device(bmv2.ADDRESS, netdevs.far_ends), {port: port for port in PORTS})
+    router = Router(
+        P4Device(Options("bmv2", (), bmv2.ADDRESS), netdevs), {port: port for port in PORTS}
+    )
     return router, {port.number: port.name for port in ports}
 
 

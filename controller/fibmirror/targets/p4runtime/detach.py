@@ -18,9 +18,9 @@ async def detach(options: Options) -> list[str]:
                 raise FibmirrorError(f"{min(strangers)} is not a port that fibmirror made here")
             ports = [port for port in ports if port.name in named]
 
-        device = P4Device(options.grpc, {})
+        device = P4Device(options)
         try:
-            await device.connect(lambda cause: None)
+            await device.connect(lambda cause: None, empty=True)
         except TargetError as error:
             raise FibmirrorError(f"nothing was changed, because {error}") from None
         finally:

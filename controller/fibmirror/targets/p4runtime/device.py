@@ -1,179 +1,226 @@
 """A P4Runtime switch's tables."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import islice
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection
 
 from finsy.proto import p4r
 
-from fibmirror.errors import TargetError
-from fibmirror.options import DEFAULT_GRPC
+from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.options import Options
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
-from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Table
 from fibmirror.targets.base import Difference, Health, Traffic
-from fibmirror.targets.p4runtime import channel, readback
-from fibmirror.targets.p4runtime.channel import BATCH, Channel
+from fibmirror.targets.p4runtime import arbitration, counters, program, readback
+from fibmirror.targets.p4runtime.batches import batches
+from fibmirror.targets.p4runtime.channel import Channel, Refused
+from fibmirror.targets.p4runtime.endpoint import Endpoint
+from fibmirror.targets.p4runtime.ports import SwitchPorts
 from fibmirror.targets.p4runtime.program import Program
-from fibmirror.targets.p4runtime.selector import Selector
+from fibmirror.targets.p4runtime.punt import Wiring
+from fibmirror.targets.p4runtime.punt_setup import PuntSetup
+from fibmirror.targets.p4runtime.selection import Selection
+from fibmirror.targets.p4runtime.selector import Place
 from fibmirror.targets.p4runtime.stream import Stream
+from fibmirror.targets.p4runtime.user_tables import UserTables
 from fibmirror.targets.p4runtime.wire import Schema
 
-_INSERT, _MODIFY, _DELETE = p4r.Update.INSERT, p4r.Update.MODIFY, p4r.Update.DELETE
+log = logging.getLogger(__name__)
+
+_USUAL_GROUP_WEIGHT = 256
 
 
 class P4Device:
-    name = "bmv2"
     checks_reverse_path = False
-    features = (
-        Feature.RULES | Feature.OTHER_TABLES | Feature.SOURCE_ROUTES | Feature.RESILIENT_GROUPS
-    )
 
-    def __init__(self, address: str | None, far_ends: Mapping[int, str]) -> None:
-        """`far_ends` names, by port number, the links that punted packets are sent out of."""
-        self._address = address or DEFAULT_GRPC
-        self._far_ends = far_ends
-        self._program = Program.load()
-        self._schema = Schema(self._program.p4info)
-        self.max_group_weight = self._schema.selector.max_group_size
-        self._selector = Selector(self._schema)
+    def __init__(self, options: Options, ports: SwitchPorts | None = None) -> None:
+        """Without `ports`, punted packets are dropped."""
+        if options.target == "tofino" and options.pipeline is None:
+            raise FibmirrorError(
+                "--target tofino needs the compiled pipeline; add --pipeline with a folder "
+                "that `make tofino` wrote"
+            )
+        self.name = options.target
+        self._endpoint = Endpoint.of(options)
+        self._ports = ports
+        self._program = Program.load(options.pipeline or program.BMV2, self._endpoint.server)
+        self._schema = schema = Schema(self._program.p4info)
+        self._wiring = Wiring.of(schema.p4info)
+        self._punt_setup = PuntSetup(schema, self._program.chip, options)
+        self._user_tables = UserTables(schema, options.entries)
+        self.features = schema.features
+        self.max_group_weight = min(
+            each.max_group_size or _USUAL_GROUP_WEIGHT for each in schema.selectors.values()
+        )
         self._open_channel: Channel | None = None
         self._stream: Stream | None = None
-        self._last_counts: dict[int, int] = {}
+        self._selections: dict[Table, Selection] = {}
+        self._adjacency_use = counters.AdjacencyUse(schema)
+        self._tidying: asyncio.Task[None] | None = None
+        # What was written, for the entries that the pipeline holds less exactly.
+        self._written: dict[Place, Action] = {}
+        # Hashed and algorithmic tables can be full before they reach their size.
+        self._refusals: Counter[Table] = Counter()
+        self._limits: dict[Table, int] = {}
 
     @property
     def _channel(self) -> Channel:
         if self._open_channel is None:
-            raise TargetError(f"not connected to the switch at {self._address}; see `status`")
+            address = self._endpoint.address
+            raise TargetError(f"not connected to the switch at {address}; see `status`")
         return self._open_channel
 
     async def reach(self) -> None:
-        await channel.reach(self._address)
+        await asyncio.to_thread(arbitration.check_vacant, self._endpoint)
+        if self._ports:
+            await self._ports.resolve(self._punt_setup.cpu_port)
 
-    async def connect(self, on_loss: Callable[[str], None]) -> None:
-        await self.close()
-        self._stream = await Stream.open(self._address, self._far_ends, on_loss)
-        self._open_channel = Channel(self._address)
-        await self._channel.load(self._program)
-        self._selector = Selector(self._schema)
-        self._last_counts.clear()
+    async def connect(self, on_loss: Callable[[str], None], *, empty: bool = False) -> None:
+        """A stream that is still the primary's is kept, so that punting goes on meanwhile."""
+        sound = self._open_channel is not None and not self._open_channel.cut
+        await self._hang_up(keep_stream=sound and self._stream is not None and self._stream.alive)
+        if self._stream is None:
+            far_ends = self._ports.far_ends if self._ports else {}
+            self._stream = await Stream.open(self._endpoint, self._wiring, far_ends)
+        self._stream.on_loss = on_loss
+        self._open_channel = channel = Channel(self._endpoint, self._stream.election_id)
+        self._selections = {t: Selection(channel, self._schema, t) for t in self._schema.selectors}
+        self._adjacency_use = counters.AdjacencyUse(self._schema)
 
-    async def read(self) -> Entries:
-        return {}
+        cookie = await channel.cookie()
+        if empty or cookie != self._program.cookie:
+            await channel.load(self._program)
+            self._written.clear()
+            self._limits.clear()
+            if cookie is None:
+                log.info("loaded the pipeline into the switch, which had none")
+            elif not empty:
+                log.warning("the switch ran another pipeline; reloaded it, and will refill it")
+        await channel.write(self._punt_setup.updates())
+        await self._user_tables.fill(channel)
 
-    async def traffic(self) -> Traffic:
-        return Traffic()
+    async def police(self, rate: int) -> None:
+        self._punt_setup.rate = rate
+        await self._channel.write(self._punt_setup.updates())
 
     async def close(self) -> None:
-        calls, stream = self._open_channel, self._stream
-        self._open_channel = self._stream = None
-        if stream:
+        await self._hang_up(keep_stream=False)
+
+    async def _hang_up(self, *, keep_stream: bool) -> None:
+        calls, self._open_channel = self._open_channel, None
+        if self._tidying:
+            self._tidying.cancel()
+            await asyncio.wait([self._tidying])
+            self._tidying = None
+        if self._stream and not keep_stream:
+            stream, self._stream = self._stream, None
             await stream.close()
         if calls:
             await calls.close()
 
     def capacity(self, table: Table) -> int | None:
-        return self._schema.tables[table].size if table in self._schema.tables else 0
+        described = self._schema.tables.get(table)
+        return self._limits.get(table, described.size) if described else 0
+
+    async def read(self) -> Entries:
+        channel, held = self._channel, Entries()
+        for table in self._schema.tables:
+            if selection := self._selections.get(table):
+                found = await selection.read()
+            else:
+                found = await readback.entries(channel, self._schema, table)
+            if self._refusals[table] > 1:
+                self._limits[table] = sum(map(len, found.values()))
+                del self._refusals[table]
+            if table is tables.ADJACENCIES:
+                self._adjacency_use.keep_only({number for _, number in found})
+            held.update(found)
+        for (section, key), action in self._written.items():
+            if held.get(section, {}).get(key) == self._schema.as_held(section[0], action):
+                held[section][key] = action
+        return held
 
     async def write(self, changes: Changes, installed: Entries) -> None:
-        new, old = [], []
+        channel, plain = self._channel, Changes()
+        selected: dict[Table, dict[Place, Group | None]] = {}
         for section, entries in changes.items():
-            if section[0] is tables.NEXTHOPS:
-                new += _groups(entries.values())
-                old += _groups(installed.get(section, {}).values())
-        for updates in self._selector.acquire(new):
-            await self._send(_batches(updates))
-        await self._send(self._entry_batches(changes, installed))
-        for updates in self._selector.release(old):
-            await self._send(_batches(updates))
+            table = section[0]
+            if table not in self._schema.tables:
+                raise TargetError(f"the pipeline has no table {table.name}")
+            if table not in self._selections:
+                plain[section] = entries
+            for key, action in entries.items() if table in self._schema.lossy else ():
+                held = self._note_written((section, key), action)
+                if table in self._selections:
+                    assert held is None or isinstance(held, Group)
+                    selected.setdefault(table, {})[section, key] = held
+        try:
+            for table, groups in selected.items():
+                await self._selections[table].write(groups)
+            await channel.write_batches(batches(self._schema, plain, installed))
+        except Refused as refusal:
+            self._note_refusal(refusal)
+            raise
+        for (table, scope), entries in changes.items():
+            if table is tables.ADJACENCIES and entries:
+                self._adjacency_use.note(scope, entries[()] is not None)
 
-    async def _send(self, requests: Iterator[p4r.WriteRequest]) -> None:
-        """Makes each request while the switch is at work on the one before."""
-        request = next(requests, None)
-        while request:
-            writing = asyncio.ensure_future(self._channel.write(request))
-            try:
-                more = len(request.updates) == BATCH
-                request = await asyncio.to_thread(next, requests, None) if more else None
-            finally:
-                await writing
+    def _note_written(self, place: Place, action: Action | None) -> Action | None:
+        held = action and self._schema.as_held(place[0][0], action)
+        if action is None or held == action:
+            self._written.pop(place, None)
+        else:
+            self._written[place] = action
+        return held
 
-    def _entry_batches(self, changes: Changes, installed: Entries) -> Iterator[p4r.WriteRequest]:
-        request = p4r.WriteRequest()
-        for section, entries in changes.items():
-            present = installed.get(section, {})
-            for key, action in entries.items():
-                update = request.updates.add()
-                entry = update.entity.table_entry
-                self._schema.set_key(entry, section, key)
-                update.type = _DELETE if action is None else _MODIFY if key in present else _INSERT
-                if isinstance(action, Group):
-                    self._selector.point(entry.action, action)
-                elif action:
-                    entry.action.action.CopyFrom(self._schema.action(section[0], action))
-                if len(request.updates) == BATCH:
-                    yield request
-                    request = p4r.WriteRequest()
-        if request.updates:
-            yield request
+    def _note_refusal(self, refusal: Refused) -> None:
+        """PI's word for a full table is UNKNOWN, which is believed the second time."""
+        certainty = {"RESOURCE_EXHAUSTED": 2, "UNKNOWN": 1}.get(refusal.code, 0)
+        table_id = refusal.update.entity.table_entry.table_id
+        for table, described in self._schema.tables.items():
+            if described.preamble.id == table_id and refusal.update.type == p4r.Update.INSERT:
+                self._refusals[table] += certainty
 
     async def differences(self, expected: Entries) -> list[Difference]:
-        found: list[Difference] = []
-        for table, described in self._schema.tables.items():
-            wanted = [p4r.Entity(table_entry=p4r.TableEntry(table_id=described.preamble.id))]
-            if profile := described.implementation_id:
-                wanted += (
-                    p4r.Entity(
-                        action_profile_member=p4r.ActionProfileMember(action_profile_id=profile)
-                    ),
-                    p4r.Entity(
-                        action_profile_group=p4r.ActionProfileGroup(action_profile_id=profile)
-                    ),
-                )
-            replies = await self._channel.read(*wanted)
-            found += await asyncio.to_thread(
-                readback.differences, self._schema, table, expected, replies
-            )
-        return found
+        return await readback.differences(expected, await self.read())
 
     async def counters(self) -> dict[Reason, int]:
-        wanted = p4r.CounterEntry(counter_id=self._schema.verdicts.preamble.id)
-        replies = await self._channel.read(p4r.Entity(counter_entry=wanted))
-        cells = (entity.counter_entry for entity in readback.entities(replies))
-        counts = {cell.index.index: cell.data.packet_count for cell in cells}
+        counts = await counters.indexed(self._channel, self._schema, counters.VERDICTS)
         return {reason: counts.get(reason, 0) for reason in Reason}
 
+    async def traffic(self) -> Traffic:
+        return Traffic(
+            await counters.indexed(self._channel, self._schema, counters.BY_INTERFACE),
+            await counters.indexed(self._channel, self._schema, counters.BY_SID),
+        )
+
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
-        wanted = [p4r.Entity() for _ in among]
-        for entity, number in zip(wanted, among, strict=True):
-            entry = entity.direct_counter_entry.table_entry
-            self._schema.set_key(entry, (tables.ADJACENCIES, number), ())
-        used = set()
-        for entity in readback.entities(await self._channel.read(*wanted) if wanted else ()):
-            counter = entity.direct_counter_entry
-            (_, number), _ = self._schema.key_of(tables.ADJACENCIES, counter.table_entry)
-            if counter.data.packet_count != self._last_counts.get(number, 0):
-                used.add(number)
-            self._last_counts[number] = counter.data.packet_count
-        return used
+        return await self._adjacency_use.used(self._channel, among)
 
     def tidy(self) -> None:
-        """A switch has nothing to tidy."""
+        """Deletes the selectors' unused members and groups, a killed controller's among them."""
+        untidy = [each for each in self._selections.values() if each.untidy]
+        if untidy and self._open_channel and (self._tidying is None or self._tidying.done()):
+            self._tidying = asyncio.ensure_future(self._tidy(untidy))
+
+    async def _tidy(self, selections: list[Selection]) -> None:
+        try:
+            for selection in selections:
+                await selection.tidy()
+        except TargetError as error:
+            if self._stream:
+                self._stream.on_loss(str(error))
 
     def routes_left_out(self) -> int:
         return 0
 
     def health(self) -> Health:
-        return Health()
-
-
-def _groups(actions: Iterable[Action | None]) -> list[Group]:
-    return [action for action in actions if isinstance(action, Group)]
-
-
-def _batches(updates: list[p4r.Update]) -> Iterator[p4r.WriteRequest]:
-    remaining = iter(updates)
-    while batch := list(islice(remaining, BATCH)):
-        yield p4r.WriteRequest(updates=batch)
+        full = [
+            f"the switch's table {table.name} was full at {limit} entries, "
+            f"of the {self._schema.tables[table].size} that its P4Info states"
+            for table, limit in self._limits.items()
+        ]
+        return Health([*full, *(w for each in self._selections.values() for w in each.warnings())])

@@ -39,12 +39,13 @@ def check(channel: Netlink, name: str) -> None:
         )
 
 
-def ensure(channel: Netlink, name: str) -> None:
-    """Creates a port's pair, unless an earlier controller did. The far end is left as it is."""
-    if links.get(channel, name) is None:
+def ensure(channel: Netlink, name: str) -> bool:
+    """Creates a port's pair with its far end down. False if an earlier controller made it."""
+    if new := links.get(channel, name) is None:
         _create(channel, name)
     for offload in _OFFLOADS:
         ethtool.turn_off(name, offload)
+    return new
 
 
 def _create(channel: Netlink, name: str) -> None:

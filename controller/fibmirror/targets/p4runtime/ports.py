@@ -3,24 +3,46 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from fibmirror.errors import FibmirrorError
+from fibmirror.errors import FibmirrorError, unknown
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Link, Port
 from fibmirror.linux import ethtool, links
 from fibmirror.linux.netlink import Netlink
 from fibmirror.options import SwitchPort
 from fibmirror.targets.p4runtime import netdevs
+from fibmirror.targets.p4runtime.gnmi import Gnmi
 from fibmirror.targets.p4runtime.side import Side
 
 
 class SwitchPorts:
-    def __init__(self, ports: Sequence[SwitchPort]) -> None:
-        self._ports = ports
-        self.far_ends = {port.number: netdevs.far_end(port.name) for port in ports}
+    """A port has the carrier of its `@IFACE`, or else what gNMI says, or else what it was set to.
+
+    The carrier is the state of the far end, and so outlasts the controller.
+    """
+
+    def __init__(self, ports: Sequence[SwitchPort], gnmi: Gnmi | None = None) -> None:
+        self._ports = list(ports)
+        self._gnmi = gnmi
         self._channel = Netlink()
         self._sides = {port.namespace: Side(port.namespace) for port in ports if port.link}
         self._prepared: dict[SwitchPort, int] = {}
         self._warnings: list[str] = []
+        self._live: dict[str, bool] = {}  # the carriers as they were last set
+        self._asked: dict[str, bool] = {}  # those that the next `tend` is to set
+        self._wake: Callable[[], None] = self._follow_carriers
+
+    @property
+    def far_ends(self) -> dict[int, str]:
+        """By port number, the links that punted packets are sent out of."""
+        return {port.number: netdevs.far_end(port.name) for port in self._ports}
+
+    async def resolve(self, cpu_port: int | None) -> None:
+        """Asks the switch for the numbers of the ports that were given by name."""
+        if self._gnmi:
+            self._ports = await self._gnmi.resolve(self._ports)
+        for port in self._ports:
+            if port.number == cpu_port:
+                raise FibmirrorError(f"--port {port.name} is the CPU port, {cpu_port}; remove it")
 
     def check(self) -> None:
         for port in self._ports:
@@ -36,7 +58,8 @@ class SwitchPorts:
 
     def open(self) -> None:
         for port in self._ports:
-            netdevs.ensure(self._channel, port.name)
+            if netdevs.ensure(self._channel, port.name) and self._source(port) == "api":
+                self._set_far_end(port, True)
         self._follow_carriers()
 
     def _prepare_wire(self, port: SwitchPort, wire: Link) -> None:
@@ -49,38 +72,59 @@ class SwitchPorts:
         self._prepared[port] = wire.index
 
     def start(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
         for side in self._sides.values():
             side.watch(wake)
+        if self._gnmi:
+            self._gnmi.watch(wake)
 
     def close(self) -> None:
         for side in self._sides.values():
             side.close()
+        if self._gnmi:
+            self._gnmi.close()
         self._channel.close()
 
+    def _source(self, port: SwitchPort) -> str:
+        return "link" if port.link else "gnmi" if self._gnmi and port.interface else "api"
+
     def _follow_carriers(self) -> None:
-        """A veth has carrier while its far end is up."""
         self._warnings = []
         for port in self._ports:
-            there = self._sides[port.namespace].channel() if port.link else None
-            wire = _find(there, port.link) if there else None
-            if wire is None:
-                self._prepared.pop(port, None)
-            if wire and wire.index != self._prepared.get(port):
-                with suppress(OSError):
-                    self._prepare_wire(port, wire)
-            if wire and not wire.up:
-                self._warnings.append(
-                    f"{wire.name} is set down, and BMv2 reads no port until it is up again; "
-                    f"to close a port, set {port.name} or the far end of the cable down"
-                )
-            live = not port.link or (wire is not None and wire.up and wire.carrier)
-            far = _find(self._channel, self.far_ends[port.number])
-            if far and far.up != live:
-                on, off = (links.IFF_UP, 0) if live else (0, links.IFF_UP)
-                with suppress(OSError):
-                    links.change(self._channel, far.index, on=on, off=off)
-                # Asking makes the kernel act on the carrier now, and not within a second.
-                links.get(self._channel, port.name)
+            if port.link:
+                self._set_far_end(port, self._follow_wire(port))
+            elif (live := self._reported(port)) is not None:
+                self._set_far_end(port, live)
+        self._asked.clear()
+        for side in self._sides.values():
+            side.dead.clear()
+
+    def _follow_wire(self, port: SwitchPort) -> bool:
+        there = self._sides[port.namespace].channel()
+        wire = _find(there, port.link) if there else None
+        if wire is None:
+            self._prepared.pop(port, None)
+            return False
+        if wire.index != self._prepared.get(port):
+            with suppress(OSError):
+                self._prepare_wire(port, wire)
+        if not wire.up:
+            self._warnings.append(
+                f"{wire.name} is set down, and BMv2 reads no port until it is up again; "
+                f"to close a port, set {port.name} or the far end of the cable down"
+            )
+        return wire.up and wire.carrier
+
+    def _set_far_end(self, port: SwitchPort, live: bool) -> None:
+        """A veth has carrier while its far end is up."""
+        self._live[port.name] = live
+        far = _find(self._channel, netdevs.far_end(port.name))
+        if far and far.up != live:
+            on, off = (links.IFF_UP, 0) if live else (0, links.IFF_UP)
+            with suppress(OSError):
+                links.change(self._channel, far.index, on=on, off=off)
+            # Asking makes the kernel act on the carrier now, and not within a second.
+            links.get(self._channel, port.name)
 
     def tend(self, state: KernelState, filled: bool) -> None:
         self._follow_carriers()
@@ -93,16 +137,41 @@ class SwitchPorts:
         ]
 
     def set_carrier(self, name: str, up: bool) -> None:
-        raise FibmirrorError(f"port {name} has the carrier of its link")
+        by_name = {port.name: port for port in self._ports}
+        if (port := by_name.get(name)) is None:
+            raise FibmirrorError(unknown("port", name, by_name))
+        if self._source(port) != "api":
+            source = f"its link, {port.link}" if port.link else "gNMI"
+            raise FibmirrorError(f"port {name} takes its carrier from {source}")
+        self._asked[name] = up
+        self._wake()
+
+    def failing(self) -> set[str]:
+        """The ports that are known to be dead, and whose netdevs still have carrier."""
+        return {p.name for p in self._ports if self._live.get(p.name, True) and self._is_dead(p)}
+
+    def _is_dead(self, port: SwitchPort) -> bool:
+        if port.link:
+            return port.link in self._sides[port.namespace].dead
+        return self._reported(port) is False
+
+    def _reported(self, port: SwitchPort) -> bool | None:
+        carriers = self._gnmi.carriers if self._gnmi else {}
+        return carriers.get(port.interface, self._asked.get(port.name))
 
     def describe(self, state: KernelState) -> list[dict[str, object]]:
         return [
-            {"name": port.name, "up": state.is_live(port.name), "number": port.number}
+            {
+                "name": port.name,
+                "up": state.is_live(port.name),
+                "number": port.number,
+                "carrier_from": self._source(port),
+            }
             for port in self._ports
         ]
 
     def warnings(self) -> list[str]:
-        return self._warnings
+        return [*self._warnings, *(self._gnmi.warnings() if self._gnmi else ())]
 
 
 def _find(channel: Netlink, name: str) -> Link | None:

@@ -1,9 +1,15 @@
 """The punt process: packet-in to the port netdevs, and what Linux sends on them to packet-out.
 
 It is a process of its own so that no bulk route work can delay ARP, BFD or BGP. It prints PRIMARY
-once it is that, or else one line on why it ended, and it ends when its input closes.
+and its election id once it is that, and then one line on why it ended. It ends when its input
+closes, as that does however the controller dies.
+
+It has no queue of its own. Packet-in waits in the stream's window, which is fixed, and then in the
+switch. Packet-out waits in each port's socket buffer, from which gRPC pulls at the switch's pace.
 """
 
+import errno
+import json
 import os
 import selectors
 import socket
@@ -12,14 +18,15 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import grpc
-from finsy.proto import p4r, p4r_grpc, rpc_code
+from finsy.proto import p4i, p4r, rpc_code
 
-from fibmirror.targets.p4runtime import channel
-from fibmirror.targets.p4runtime.program import Program
-from fibmirror.targets.p4runtime.wire import shortest
+from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.targets.p4runtime import arbitration
+from fibmirror.targets.p4runtime.endpoint import Endpoint
+from fibmirror.targets.p4runtime.matches import number, shortest
 
 PRIMARY = "primary"
 
@@ -28,12 +35,18 @@ _SOL_PACKET, _AUXDATA, _IGNORE_OUTGOING = 263, 8, 23
 _AUX = struct.Struct("=I12xHH")
 _HAS_TAG = 1 << 4
 _MACS = 12
+_QUEUE_BYTES = 256 << 10
+_FIXED_WINDOW = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", _QUEUE_BYTES)
+_SO_RCVBUFFORCE = 33
 
 
 def _open(link: str) -> socket.socket:
     handle = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
     handle.setsockopt(_SOL_PACKET, _AUXDATA, 1)
     handle.setsockopt(_SOL_PACKET, _IGNORE_OUTGOING, 1)
+    # The kernel charges a frame about a kilobyte more than its length.
+    with suppress(PermissionError):
+        handle.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 4 * _QUEUE_BYTES)
     handle.bind((link, _ETH_P_ALL))
     handle.setblocking(False)
     return handle
@@ -48,68 +61,80 @@ def _receive(handle: socket.socket) -> bytes:
     return frame
 
 
-class Bridge:
-    def __init__(self, far_ends: dict[int, str]) -> None:
-        self._handles = {number: _open(link) for number, link in far_ends.items()}
-        self._fields = {
+class Wiring(NamedTuple):
+    """The ids of the fields in the pipeline's packet-in and packet-out headers."""
+
+    in_port: int
+    out_port: int
+    out_fields: list[int]
+
+    @staticmethod
+    def of(p4info: p4i.P4Info) -> "Wiring":
+        ids = {
             (header.preamble.name, field.name): field.id
-            for header in Program.load().p4info.controller_packet_metadata
+            for header in p4info.controller_packet_metadata
             for field in header.metadata
         }
+        for header in ("packet_in", "packet_out"):
+            if (header, "port") not in ids:
+                raise FibmirrorError(f"the pipeline has no {header} header with a field `port`")
+        every = [field for (header, _), field in ids.items() if header == "packet_out"]
+        return Wiring(ids["packet_in", "port"], ids["packet_out", "port"], every)
+
+
+class Bridge:
+    def __init__(self, wiring: Wiring, far_ends: dict[int, str]) -> None:
+        self._wiring = wiring
+        self._handles: dict[int, socket.socket] = {}
+        for port, link in far_ends.items():
+            try:
+                self._handles[port] = _open(link)
+            except OSError as error:
+                # A port that someone deleted must not keep the others from working.
+                if error.errno != errno.ENODEV:
+                    raise
+
+    def _packet_out(self, port: int) -> p4r.StreamMessageRequest:
+        request = p4r.StreamMessageRequest()
+        for field in self._wiring.out_fields:
+            value = port if field == self._wiring.out_port else 0
+            request.packet.metadata.add(metadata_id=field, value=shortest(value))
+        return request
 
     def requests(self) -> Iterator[p4r.StreamMessageRequest]:
-        """gRPC pulls from this at the switch's pace, so the sockets' buffers are the only queue."""
-        bid = p4r.MasterArbitrationUpdate(
-            device_id=channel.DEVICE_ID, election_id=channel.ELECTION_ID
-        )
-        yield p4r.StreamMessageRequest(arbitration=bid)
+        """Takes one frame from each port in turn. gRPC serialises one before it takes the next."""
         selector = selectors.DefaultSelector()
-        for number, handle in self._handles.items():
-            selector.register(handle, selectors.EVENT_READ, number)
+        for port, handle in self._handles.items():
+            selector.register(handle, selectors.EVENT_READ, (handle, self._packet_out(port)))
         while True:
             for ready, _ in selector.select():
-                # A socket reports once that its link went down, and works again when it is up.
-                with suppress(OSError):
-                    packet = p4r.PacketOut(payload=_receive(self._handles[ready.data]))
-                    for name, value in (("padding", 0), ("port", ready.data)):
-                        field = self._fields["packet_out", name]
-                        packet.metadata.add(metadata_id=field, value=shortest(value))
-                    yield p4r.StreamMessageRequest(packet=packet)
+                handle, request = ready.data
+                try:
+                    request.packet.payload = _receive(handle)
+                except OSError:
+                    continue  # A socket reports once that its link went down, and then works again.
+                yield request
 
     def deliver(self, packet: p4r.PacketIn) -> None:
         """A port that is unknown, down or backed up drops the frame, as a NIC would."""
-        field = self._fields["packet_in", "port"]
-        port = next((each.value for each in packet.metadata if each.metadata_id == field), None)
-        if port and (handle := self._handles.get(int.from_bytes(port, "big"))):
-            with suppress(OSError):
-                handle.send(packet.payload)
+        for each in packet.metadata:
+            if each.metadata_id == self._wiring.in_port:
+                with suppress(OSError, KeyError):
+                    self._handles[number(each.value)].send(packet.payload)
+                return
 
 
-def _serve(address: str, bridge: Bridge) -> str:
+def _serve(endpoint: Endpoint, bridge: Bridge) -> str:
     """Returns why it ended."""
-    connection = grpc.insecure_channel(address, channel.OPTIONS)
-    try:
-        grpc.channel_ready_future(connection).result(channel.CONNECT_SECONDS)
-    except grpc.FutureTimeoutError:
-        return channel.unreachable(address)
-    primary = False
-    try:
-        for reply in p4r_grpc.P4RuntimeStub(connection).StreamChannel(bridge.requests()):
+    primacy = arbitration.claim(endpoint, endpoint.dial(_FIXED_WINDOW), bridge.requests)
+    print(PRIMARY, primacy.election_id, flush=True)
+    with suppress(grpc.RpcError):
+        for reply in primacy.replies:
             if reply.HasField("packet"):
                 bridge.deliver(reply.packet)
-            elif reply.HasField("arbitration"):
-                if reply.arbitration.status.code != rpc_code.OK:
-                    return (
-                        f"a client with a higher election id controls the switch at {address}; "
-                        "stop it, or have it join with election id 0,1"
-                    )
-                if not primary:
-                    print(PRIMARY, flush=True)
-                primary = True
-    except grpc.RpcError as error:
-        if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
-            return f"another fibmirror controls the switch at {address}; stop it first"
-    return channel.unreachable(address)
+            elif reply.HasField("arbitration") and reply.arbitration.status.code != rpc_code.OK:
+                return arbitration.outbid(endpoint)
+    return endpoint.unreachable()
 
 
 def _leave() -> NoReturn:
@@ -123,12 +148,16 @@ def main() -> None:
         _leave()
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    address, *ports = sys.argv[1:]
-    far_ends = {int(number): link for number, _, link in (each.partition("=") for each in ports)}
+    endpoint, wiring, far_ends = map(json.loads, sys.argv[1:])
     try:
-        print(_serve(address, Bridge(far_ends)), flush=True)
+        bridge = Bridge(Wiring(*wiring), {int(port): link for port, link in far_ends.items()})
+        cause = _serve(Endpoint(**endpoint), bridge)
+    except TargetError as error:
+        cause = str(error)
     except OSError as error:
-        print(f"cannot open the port netdevs: {error.strerror}; CAP_NET_RAW is needed", flush=True)
+        cause = f"cannot open the port netdevs: {error.strerror}; CAP_NET_RAW is needed"
+    with suppress(OSError):
+        print(cause, flush=True)
     _leave()
 
 

@@ -1,76 +1,223 @@
-"""The action selector's members and groups, which the nexthops table points at.
+"""An action selector's members and groups, and the entries of the table that points at them.
 
-A group is never modified: BMv2 would show traffic every step, an empty group among them. A new one
-is made, the entry is repointed, and the old one is deleted once nothing uses it.
+A group is never modified: a switch would show traffic every step, an empty group among them. A new
+one is made and the entry is repointed. What is no longer used stays until it is collected, which
+keeps deletions off the path of a failover. This file plans the updates, and does no I/O.
 """
 
+import re
 from collections import Counter
-from itertools import count
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from finsy.proto import p4r
 
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Action, Group
-from fibmirror.targets.p4runtime.wire import Schema
+from fibmirror.pipeline.actions import Action, Group, Stop
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import Key, Section, Table
+from fibmirror.targets.p4runtime.batches import update_type
+from fibmirror.targets.p4runtime.wire import Foreign, Schema
+
+Place = tuple[Section, Key]
+
+_FULL = Stop(Reason.TABLE_FULL)
+_MISSING = Foreign("no member")
+_LAST_ID = (1 << 24) - 1
+
+
+class Ref(NamedTuple):
+    is_group: bool
+    id: int
+
+
+class Plan(NamedTuple):
+    """Each list of updates needs the ones before it."""
+
+    members: list[p4r.Update]
+    groups: list[p4r.Update]
+    entries: list[p4r.Update]
+    no_room: dict[Place, Group]
+
+
+def group_limit(schema: Schema, table: Table) -> int:
+    """P4Info has no field for it, so a selector with fewer groups than entries is annotated."""
+    described = schema.selectors[table].preamble.annotations
+    stated = re.search(r"@max_groups\(\s*([0-9]+)\s*\)", " ".join(described))
+    return int(stated[1]) if stated else schema.tables[table].size
 
 
 class Selector:
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
-        self._profile = schema.selector.preamble.id
-        self._ids: dict[Action, int] = {}
-        self._users: Counter[Action] = Counter()
-        self._numbers = count(1)
+    """Takes its own plans as carried out. If one is not, it must be told what the switch holds."""
 
-    def point(self, target: p4r.TableAction, group: Group) -> None:
-        if len(group.members) == 1:
-            target.action_profile_member_id = self._ids[group.members[0][0]]
+    def __init__(self, schema: Schema, table: Table, *, takes_weights: bool) -> None:
+        self._schema, self._table, self._takes_weights = schema, table, takes_weights
+        self.profile = schema.selectors[table]
+        self._most_groups = group_limit(schema, table)
+        # What an entry that found no room holds instead. A miss in POLICIES punts by itself.
+        self.stand_in = Group.of({_FULL: 1}) if table is tables.NEXTHOPS else None
+        self._contents: dict[Ref, Action] = {}
+        self._copies: dict[Action, list[Ref]] = {}
+        self._members_of: dict[Ref, list[Ref]] = {}
+        self._points: dict[Place, Ref] = {}
+        self._users: Counter[Ref] = Counter()
+        self.unused: set[Ref] = set()
+        self._last_id = 0
+
+    def learn(self, entity: p4r.Entity) -> None:
+        """Takes over what a switch holds: first its members, then its groups, then its entries."""
+        if entity.HasField("action_profile_member"):
+            member = entity.action_profile_member
+            self._add(Ref(False, member.member_id), self._schema.action_of(member.action), [])
+        elif entity.HasField("action_profile_group"):
+            group = entity.action_profile_group
+            refs = [Ref(False, each.member_id) for each in group.members]
+            weights: Counter[Action] = Counter()
+            for ref, each in zip(refs, group.members, strict=True):
+                weights[self._contents.get(ref, _MISSING)] += each.weight or 1
+            self._add(Ref(True, group.group_id), Group.of(weights), refs)
         else:
-            target.action_profile_group_id = self._ids[group]
+            entry = entity.table_entry
+            group_id = entry.action.action_profile_group_id
+            ref = Ref(bool(group_id), group_id or entry.action.action_profile_member_id)
+            self._points[self._schema.key_of(self._table, entry)] = ref
+            self._use(ref, 1)
 
-    def acquire(self, groups: list[Group]) -> list[list[p4r.Update]]:
-        """The batches, in order, that create what these groups need and the switch lacks."""
-        new = []
-        for part in (part for group in groups for part in _parts(group)):
-            self._users[part] += 1
-            if part not in self._ids:
-                self._ids[part] = next(self._numbers)
-                new.append(part)
-        return self._updates(p4r.Update.INSERT, new)
+    def held(self) -> Iterable[tuple[Place, Group]]:
+        for place, ref in self._points.items():
+            content = self._contents.get(ref, _MISSING)
+            yield place, content if isinstance(content, Group) else Group(((content, 1),))
 
-    def release(self, groups: list[Group]) -> list[list[p4r.Update]]:
-        """The batches, in order, that delete what only these groups were using."""
-        unused = []
-        for part in (part for group in groups for part in _parts(group)):
-            self._users[part] -= 1
-            if not self._users[part]:
-                unused.append(part)
-        batches = self._updates(p4r.Update.DELETE, unused)
-        for part in unused:
-            del self._users[part], self._ids[part]
-        return batches[::-1]
+    @property
+    def use(self) -> str:
+        groups = len(self._members_of)
+        members = len(self._contents) - groups
+        return f"{members} of {self.profile.size} members, {groups} of {self._most_groups} groups"
 
-    def _updates(
-        self, kind: p4r.Update.Type.ValueType, parts: list[Action]
-    ) -> list[list[p4r.Update]]:
-        members, groups = [], []
-        for part in parts:
-            update = p4r.Update(type=kind)
+    def has_room(self, groups: Iterable[Group | None]) -> bool:
+        """Errs on the side of no, since these groups may share what they lack."""
+        lacking = [part for group in groups if group for part in self._lacking(group)]
+        new_groups = sum(isinstance(part, Group) for part in lacking)
+        members = len(self._contents) - len(self._members_of) + len(lacking) - new_groups
+        fits = len(self._members_of) + new_groups <= self._most_groups
+        return not lacking or (fits and members <= self.profile.size)
+
+    def plan(self, changes: Mapping[Place, Group | None], *, may_grow: bool) -> Plan:
+        plan = Plan([], [], [], {})
+        if self.stand_in:
+            self._obtain(self.stand_in, plan)
+        for place, wanted in changes.items():
+            if wanted and not (self.has_room([wanted]) if may_grow else not self._lacking(wanted)):
+                plan.no_room[place], wanted = wanted, self.stand_in
+            self._point(place, self._obtain(wanted, plan) if wanted else None, plan)
+        return plan
+
+    def collect(self) -> Plan:
+        """Deletes what is unused. Here the groups go before the members."""
+        plan = Plan([], [], [], {})
+        for is_group, updates in ((True, plan.groups), (False, plan.members)):
+            for ref in [ref for ref in self.unused if ref.is_group == is_group]:
+                updates.append(self._update(p4r.Update.DELETE, ref))
+                self._remove(ref)
+        return plan
+
+    def _needs(self, group: Group) -> list[tuple[Action, int]]:
+        """How many members each action must have."""
+        return [(action, 1 if self._takes_weights else n) for action, n in group.members]
+
+    def _lacking(self, group: Group) -> list[Action]:
+        """A single hop needs no group: its entry points at the member."""
+        if len(group.members) > 1 and group in self._copies:
+            return []
+        lacking = [
+            action
+            for action, count in self._needs(group)
+            for _ in range(count - len(self._copies.get(action, ())))
+        ]
+        return [*lacking, group] if len(group.members) > 1 else lacking
+
+    def _obtain(self, group: Group, plan: Plan) -> Ref:
+        for part in self._lacking(group):
+            ref = self._fresh(isinstance(part, Group))
+            update = self._update(p4r.Update.INSERT, ref)
             if isinstance(part, Group):
-                group = update.entity.action_profile_group
-                group.action_profile_id, group.group_id = self._profile, self._ids[part]
-                for action, weight in part.members:
-                    group.members.add(member_id=self._ids[action], weight=weight)
-                groups.append(update)
+                self._add(ref, part, self._fill(update.entity.action_profile_group, part))
+                plan.groups.append(update)
             else:
-                member = update.entity.action_profile_member
-                member.action_profile_id, member.member_id = self._profile, self._ids[part]
-                member.action.CopyFrom(self._schema.action(tables.NEXTHOPS, part))
-                members.append(update)
-        return [members, groups]
+                action = self._schema.action(self._table, part)
+                update.entity.action_profile_member.action.CopyFrom(action)
+                self._add(ref, part, [])
+                plan.members.append(update)
+        return self._copies[group if len(group.members) > 1 else group.members[0][0]][0]
 
+    def _fill(self, message: p4r.ActionProfileGroup, group: Group) -> list[Ref]:
+        refs = []
+        for (action, count), (_, weight) in zip(self._needs(group), group.members, strict=True):
+            for ref in self._copies[action][:count]:
+                message.members.add(member_id=ref.id, weight=weight // count)
+                refs.append(ref)
+        message.max_size = sum(weight for _, weight in group.members)
+        return refs
 
-def _parts(group: Group) -> list[Action]:
-    """A single hop needs no group: its entry points at the member."""
-    members = [action for action, _ in group.members]
-    return [*members, group] if len(members) > 1 else members
+    def _point(self, place: Place, ref: Ref | None, plan: Plan) -> None:
+        old = self._points.get(place)
+        if ref == old:
+            return
+        update = p4r.Update(type=update_type(ref is not None, old is not None))
+        entry = update.entity.table_entry
+        self._schema.set_key(entry, *place)
+        if ref is None:
+            del self._points[place]
+        else:
+            self._points[place] = ref
+            self._use(ref, 1)
+            if ref.is_group:
+                entry.action.action_profile_group_id = ref.id
+            else:
+                entry.action.action_profile_member_id = ref.id
+        if old:
+            self._use(old, -1)
+        plan.entries.append(update)
+
+    def _fresh(self, is_group: bool) -> Ref:
+        while True:
+            self._last_id = self._last_id % _LAST_ID + 1
+            if (ref := Ref(is_group, self._last_id)) not in self._contents:
+                return ref
+
+    def _add(self, ref: Ref, content: Action, members: list[Ref]) -> None:
+        self._contents[ref] = content
+        self._copies.setdefault(content, []).append(ref)
+        if ref.is_group:
+            self._members_of[ref] = members
+        for member in members:
+            self._use(member, 1)
+        # The stand-in is kept, so that it is there when there is no room to make it.
+        self._use(ref, 1 if content == _FULL and len(self._copies[content]) == 1 else 0)
+
+    def _remove(self, ref: Ref) -> None:
+        content = self._contents.pop(ref)
+        self._copies[content].remove(ref)
+        if not self._copies[content]:
+            del self._copies[content]
+        self.unused.remove(ref)
+        del self._users[ref]
+        for member in self._members_of.pop(ref, ()):
+            self._use(member, -1)
+
+    def _use(self, ref: Ref, change: int) -> None:
+        self._users[ref] += change
+        if self._users[ref]:
+            self.unused.discard(ref)
+        elif ref in self._contents:
+            self.unused.add(ref)
+
+    def _update(self, kind: p4r.Update.Type.ValueType, ref: Ref) -> p4r.Update:
+        update = p4r.Update(type=kind)
+        if ref.is_group:
+            group = update.entity.action_profile_group
+            group.action_profile_id, group.group_id = self.profile.preamble.id, ref.id
+        else:
+            member = update.entity.action_profile_member
+            member.action_profile_id, member.member_id = self.profile.preamble.id, ref.id
+        return update

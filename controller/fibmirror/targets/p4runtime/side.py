@@ -1,10 +1,11 @@
 """The namespace that holds the links which a switch's ports are attached to."""
 
 import asyncio
+import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 
-from fibmirror.linux import netns
+from fibmirror.linux import links, netlink, netns
 from fibmirror.linux.netlink import Events, Netlink
 
 _LINK_EVENTS = (1,)
@@ -16,6 +17,7 @@ class Side:
     def __init__(self, name: str) -> None:
         """An empty name is our own namespace."""
         self._path = netns.NAMED / name if name else None
+        self.dead: set[str] = set()  # links that events have shown to be so; the owner clears it
         self._wake: Callable[[], None] | None = None
         self._sockets = ExitStack()
         self._open: tuple[int, Netlink] | None = None
@@ -47,7 +49,14 @@ class Side:
         events = self._sockets.enter_context(closing(Events(_LINK_EVENTS)))
 
         def heard() -> None:
-            events.read(1000)
+            for kind, _, body in netlink.messages(events.read(1000)[0]):
+                # A bridge announces its ports under a family of its own.
+                if kind in (links.NEW_LINK, links.DEL_LINK) and body[0] == socket.AF_UNSPEC:
+                    link = links.decode_link(body)
+                    if kind == links.NEW_LINK and link.up and link.carrier:
+                        self.dead.discard(link.name)
+                    else:
+                        self.dead.add(link.name)
             wake()
 
         loop = asyncio.get_running_loop()

@@ -1,48 +1,66 @@
 """The controller's handle on the punt process, which holds the P4Runtime stream."""
 
 import asyncio
+import json
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from fibmirror.errors import TargetError
-from fibmirror.targets.p4runtime import channel, punt
+from fibmirror.targets.p4runtime import punt
+from fibmirror.targets.p4runtime.endpoint import Endpoint
 
 _START_SECONDS = 120
+_END_SECONDS = 5
 
 
 class Stream:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self.election_id = 0
+        self.on_loss: Callable[[str], None] = lambda cause: None
         self._process = process
         self._watch: asyncio.Task[None] | None = None
 
     @classmethod
     async def open(
-        cls, address: str, far_ends: Mapping[int, str], on_loss: Callable[[str], None]
+        cls, endpoint: Endpoint, wiring: punt.Wiring, far_ends: Mapping[int, str]
     ) -> "Stream":
         """Returns once we are the switch's primary controller."""
-        ports = (f"{number}={link}" for number, link in far_ends.items())
+        arguments = endpoint.to_json(), json.dumps(wiring), json.dumps(far_ends)
         pipe = asyncio.subprocess.PIPE
         stream = cls(
             await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", punt.__name__, address, *ports),
+                *(sys.executable, "-m", punt.__name__, *arguments),
                 stdin=pipe,
                 stdout=pipe,
                 start_new_session=True,
             )
         )
         try:
-            report = await asyncio.wait_for(stream._report(), _START_SECONDS)
-        except asyncio.TimeoutError:
-            report = channel.unreachable(address)
-        if report != punt.PRIMARY:
+            await stream._await_primacy(endpoint)
+        except BaseException:
             await stream.close()
-            raise TargetError(report)
-
-        async def watch() -> None:
-            on_loss(await stream._report())
-
-        stream._watch = asyncio.create_task(watch())
+            raise
         return stream
+
+    async def _await_primacy(self, endpoint: Endpoint) -> None:
+        try:
+            report = await asyncio.wait_for(self._report(), _START_SECONDS)
+        except asyncio.TimeoutError:
+            report = endpoint.unreachable()
+        word, _, election_id = report.partition(" ")
+        if word != punt.PRIMARY:
+            raise TargetError(report)
+        self.election_id = int(election_id)
+        self._watch = asyncio.create_task(self._await_end())
+
+    async def _await_end(self) -> None:
+        cause = await self._report()
+        self.on_loss(cause)
+
+    @property
+    def alive(self) -> bool:
+        return self._watch is not None and not self._watch.done()
 
     async def _report(self) -> str:
         assert self._process.stdout
@@ -54,4 +72,9 @@ class Stream:
             self._watch.cancel()
         assert self._process.stdin
         self._process.stdin.close()
-        await self._process.wait()
+        try:
+            await asyncio.wait_for(self._process.wait(), _END_SECONDS)
+        except asyncio.TimeoutError:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            await self._process.wait()

@@ -2,9 +2,17 @@
 
 from fibmirror.options import Options
 from fibmirror.targets.p4runtime.device import P4Device
+from fibmirror.targets.p4runtime.endpoint import STRATUM, Endpoint
+from fibmirror.targets.p4runtime.gnmi import Gnmi
 from fibmirror.targets.p4runtime.ports import SwitchPorts
 
 
 def parts(options: Options) -> tuple[P4Device, SwitchPorts]:
-    ports = SwitchPorts(options.switch_ports())
-    return P4Device(options.grpc, ports.far_ends), ports
+    endpoint = Endpoint.of(options)
+    gnmi = Gnmi(endpoint) if endpoint.server == STRATUM else None
+    ports = SwitchPorts(options.switch_ports(), gnmi)
+    try:
+        return P4Device(options, ports), ports
+    except BaseException:
+        ports.close()
+        raise

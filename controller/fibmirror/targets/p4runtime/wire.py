@@ -1,128 +1,172 @@
-"""Table entries as P4Runtime messages, with the ids and widths that a P4Info gives them.
+"""What a P4Info offers of our tables and actions, and their P4Runtime messages."""
 
-Values are written in their shortest form, which is how a switch reads them back. So an entry that
-was read can be compared with one that is wanted, byte for byte.
-"""
-
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from functools import lru_cache
+from typing import Any, Protocol, TypeVar
 
 from finsy.proto import p4i, p4r
 
-from fibmirror import prefix
-from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Section, Table
+from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.kernel.values import Family
+from fibmirror.pipeline import actions, tables
+from fibmirror.pipeline.actions import Action, Group
+from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.tables import Key, Section, Table
+from fibmirror.targets.p4runtime.matches import Keys, number, shortest
 
-_EXACT, _LPM, _TERNARY = p4i.MatchField.EXACT, p4i.MatchField.LPM, p4i.MatchField.TERNARY
+_NEEDED = tables.INTERFACES, tables.MAIN_ROUTES[Family.IPV4], tables.NEXTHOPS, tables.ADJACENCIES
+_KINDS: dict[str, Any] = {
+    kind.name(): kind
+    for kind in vars(actions).values()
+    if isinstance(kind, type) and issubclass(kind, Action) and kind is not Group
+}
 
 
-def shortest(number: int) -> bytes:
-    return number.to_bytes((number.bit_length() + 7) // 8 or 1, "big")
+@dataclass(frozen=True, slots=True)
+class Foreign(Action):
+    """What an entry does when that is no action of ours."""
+
+    text: str
 
 
-def _number(value: bytes) -> int:
-    return int.from_bytes(value, "big")
+class _Described(Protocol):
+    @property
+    def preamble(self) -> p4i.Preamble: ...
+
+
+D = TypeVar("D", bound=_Described)
+
+
+def named(among: Iterable[D], name: str) -> list[D]:
+    """Those whose full name is this, or ends in it after a dot."""
+    return [each for each in among if f".{each.preamble.name}".endswith(f".{name}")]
+
+
+def first_named(among: Iterable[D], name: str) -> D | None:
+    return next(iter(named(among, name)), None)
+
+
+def last_word(described: _Described) -> str:
+    return described.preamble.name.rpartition(".")[2]
 
 
 class Schema:
     def __init__(self, p4info: p4i.P4Info) -> None:
         self.p4info = p4info
-        self._actions = {action.preamble.id: action for action in p4info.actions}
+        self.actions = {action.preamble.id: action for action in p4info.actions}
         self.tables = {table: found for table in tables.TABLES if (found := self._find(table))}
-        self.selector = p4info.action_profiles[0]
-        self.verdicts = next(c for c in p4info.counters if c.preamble.alias == "verdicts")
+        self.keys = {table: Keys(table, described) for table, described in self.tables.items()}
+        self._offered = {table: self._offers(table) for table in self.tables}
+        profiles = {profile.preamble.id: profile for profile in p4info.action_profiles}
+        self.selectors = {
+            table: profiles[described.implementation_id]
+            for table, described in self.tables.items()
+            if described.implementation_id in profiles
+        }
+        self._check_selectors()
+        # The tables that may read an entry back otherwise than it was written.
+        self.lossy = {table for table in self.tables if self._loses(table)} | self.selectors.keys()
         self.action = lru_cache(maxsize=1 << 16)(self._action)
+        self.as_held = lru_cache(maxsize=1 << 16)(self._as_held)
 
     def _find(self, table: Table) -> p4i.Table | None:
-        for each in self.p4info.tables:
-            if each.preamble.name.endswith(f".{table.name}"):
-                return each
-        return None
+        found = named(self.p4info.tables, table.name)
+        if len(found) > 1:
+            raise FibmirrorError(f"the pipeline has two tables named {table.name}; rename yours")
+        if not found and table in _NEEDED:
+            raise FibmirrorError(
+                f"the pipeline has no table {table.name}; build it from fibmirror's p4src"
+            )
+        return found[0] if found else None
+
+    def _offers(self, table: Table) -> dict[str, p4i.Action]:
+        offered = (self.actions[each.id] for each in self.tables[table].action_refs)
+        ours = {last_word(each): each for each in offered if last_word(each) in _KINDS}
+        for name, action in ours.items():
+            if strange := _params(action) - {field.name for field in fields(_KINDS[name])}:
+                raise FibmirrorError(
+                    f"the pipeline's action {action.preamble.name} has a parameter {min(strange)} "
+                    "that fibmirror cannot fill; put it in a table of your own"
+                )
+        return ours
+
+    def _check_selectors(self) -> None:
+        for table in (tables.NEXTHOPS, tables.POLICIES):
+            profile = self.selectors.get(table)
+            if table in self.tables and (profile is None or len(profile.table_ids) != 1):
+                raise FibmirrorError(
+                    f"the pipeline's table {table.name} needs an action selector of its own; "
+                    "for Tofino, compile with --p4runtime-force-std-externs"
+                )
+
+    def _loses(self, table: Table) -> bool:
+        return table is tables.INTERFACES or any(
+            len(action.params) < len(fields(_KINDS[name]))
+            for name, action in self._offered[table].items()
+        )
+
+    @property
+    def features(self) -> Feature:
+        """Those that a table or an action is annotated with."""
+        described: list[_Described] = [*self.p4info.tables, *self.p4info.actions]
+        notes = " ".join(note for each in described for note in each.preamble.annotations)
+        labels = set(re.findall(r'@feature\(\s*"(\w+)"\s*\)', notes))
+        if not labels and tables.BUCKETS in self.tables:
+            labels = {"rules", "other_tables", "source_routes", "resilient_groups"}
+        return Feature(sum(feature.value for feature in Feature if feature.label in labels))
 
     def _action(self, table: Table, action: Action) -> p4r.Action:
-        offered = (self._actions[each.id] for each in self.tables[table].action_refs)
-        found = next(each for each in offered if each.preamble.name.endswith(f".{action.name()}"))
+        """A parameter that the pipeline lacks is left out."""
+        found = self._offered.get(table, {}).get(action.name())
+        if found is None:
+            raise TargetError(f"the pipeline's table {table.name} has no action {action.name()}")
         message = p4r.Action(action_id=found.preamble.id)
         for param in found.params:
-            message.params.add(param_id=param.id, value=shortest(getattr(action, param.name)))
+            value = getattr(action, param.name)
+            if param.name == "hash_seed":
+                value %= 1 << param.bitwidth
+            message.params.add(param_id=param.id, value=shortest(value))
         return message
 
-    def show_action(self, message: p4r.Action) -> str:
-        found = self._actions[message.action_id]
-        names = {param.id: param.name for param in found.params}
-        params = sorted((each.param_id, _number(each.value)) for each in message.params)
-        shown = ", ".join(f"{names[number]}={value}" for number, value in params)
-        return f"{found.preamble.name.rpartition('.')[2]}({shown})"
+    def action_of(self, message: p4r.Action) -> Action:
+        """The reverse of `action`, with zero for a parameter that the pipeline lacks."""
+        found = self.actions.get(message.action_id)
+        if found is None:
+            return Foreign(f"action {message.action_id}")
+        given = {each.param_id: number(each.value) for each in message.params}
+        values = {param.name: given.get(param.id, 0) for param in found.params}
+        name = last_word(found)
+        try:
+            kind = _KINDS[name]
+            types: dict[str, Any] = {field.name: field.type for field in fields(kind)}
+            action: Action = kind(**{f: make(values.get(f, 0)) for f, make in types.items()})
+        except (KeyError, ValueError):
+            return Foreign(show_call(name, values))
+        return action
+
+    def _as_held(self, table: Table, action: Action) -> Action:
+        """How an entry that was written with this action reads back."""
+        if not isinstance(action, Group):
+            return self.action_of(self.action(table, action))
+        weights: Counter[Action] = Counter()
+        for member, weight in action.members:
+            weights[self.as_held(table, member)] += weight
+        return Group.of(weights if len(weights) > 1 else dict.fromkeys(weights, 1))
 
     def set_key(self, entry: p4r.TableEntry, section: Section, key: Key) -> None:
-        table, scope = section
-        described = self.tables[table]
-        entry.table_id = described.preamble.id
-        parts: list[int | bytes | tuple[int, int]] = [key] if isinstance(key, bytes) else [*key]
-        if isinstance(key, RuleKey):
-            entry.priority = key.priority
-            parts.pop()
-        if len(described.match_fields) > len(parts):
-            parts.insert(0, scope)
-        for field, part in zip(described.match_fields, parts, strict=True):
-            _add_match(entry, field, part)
+        self.keys[section[0]].write(entry, section[1], key)
 
     def key_of(self, table: Table, entry: p4r.TableEntry) -> tuple[Section, Key]:
-        """The reverse of `set_key`."""
-        given = {match.field_id: match for match in entry.match}
-        parts = [_read_match(f, given.get(f.id)) for f in self.tables[table].match_fields]
-        scope = parts.pop(0)[0] if table.scope or table is tables.INTERFACES else 0
-        key: Key = ()
-        if table.address_bytes:
-            key = _prefix(parts[0], table.address_bytes)
-        elif table is tables.INTERFACES:
-            key = InterfaceKey(*(value for value, _ in parts))
-        elif parts:
-            size = self.tables[table].match_fields[1].bitwidth // 8
-            source, destination, tos, protocol, from_ports, to_ports = parts
-            addresses = _prefix(source, size), _prefix(destination, size)
-            key = RuleKey(*addresses, tos, protocol, from_ports, to_ports, entry.priority)
+        scope, key = self.keys[table].read(entry)
         return (table, scope), key
 
 
-def _add_match(
-    entry: p4r.TableEntry, field: p4i.MatchField, part: int | bytes | tuple[int, int]
-) -> None:
-    """A field that matches everything is left out, as P4Runtime requires."""
-    kind, ones = field.match_type, (1 << field.bitwidth) - 1
-    if kind == _EXACT:
-        assert not isinstance(part, tuple)
-        value = part if isinstance(part, int) else _number(part[:-1])
-        entry.match.add(field_id=field.id).exact.value = shortest(value)
-    elif kind == _LPM:
-        assert isinstance(part, bytes)
-        if part[-1]:
-            lpm = entry.match.add(field_id=field.id).lpm
-            lpm.value, lpm.prefix_len = part[:-2].lstrip(b"\0") + part[-2:-1], part[-1]
-    else:
-        assert not isinstance(part, int)
-        pair = (_number(part[:-1]), ones ^ ones >> part[-1]) if isinstance(part, bytes) else part
-        if kind == _TERNARY and pair[1]:
-            ternary = entry.match.add(field_id=field.id).ternary
-            ternary.value, ternary.mask = map(shortest, pair)
-        elif kind != _TERNARY and pair != (0, ones):
-            span = entry.match.add(field_id=field.id).range
-            span.low, span.high = map(shortest, pair)
+def show_call(name: str, values: dict[str, int]) -> str:
+    return f"{name}({', '.join(f'{param}={value}' for param, value in values.items())})"
 
 
-def _read_match(field: p4i.MatchField, match: p4r.FieldMatch | None) -> tuple[int, int]:
-    """A value and a mask, or for a range its two ends."""
-    kind, ones = field.match_type, (1 << field.bitwidth) - 1
-    if match is None:
-        return 0, 0 if kind in (_LPM, _TERNARY) else ones
-    if kind == _EXACT:
-        return _number(match.exact.value), ones
-    if kind == _LPM:
-        return _number(match.lpm.value), ones ^ ones >> match.lpm.prefix_len
-    if kind == _TERNARY:
-        return _number(match.ternary.value), _number(match.ternary.mask)
-    return _number(match.range.low), _number(match.range.high)
-
-
-def _prefix(pair: tuple[int, int], size: int) -> prefix.Prefix:
-    return pair[0].to_bytes(size, "big") + bytes((pair[1].bit_count(),))
+def _params(action: p4i.Action) -> set[str]:
+    return {param.name for param in action.params}

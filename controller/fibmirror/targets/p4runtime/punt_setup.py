@@ -1,0 +1,72 @@
+"""The switch's side of the punt path: its CPU port, and the meter that polices each class."""
+
+from finsy.proto import p4r
+
+from fibmirror.errors import FibmirrorError
+from fibmirror.options import CPU_PORT, Options
+from fibmirror.pipeline.reasons import PuntClass
+from fibmirror.targets.p4runtime.endpoint import BMV2
+from fibmirror.targets.p4runtime.matches import shortest
+from fibmirror.targets.p4runtime.wire import Schema, first_named
+
+# Together well below what the punt process carries, which leaves the rest to the control class.
+DEFAULT_RATES = {PuntClass.TRANSIT: 2000, PuntClass.EXCEPTION: 500}
+CPU_PORT_TABLE = "cpu_port"
+# The first is the usual one: PCIe, on a chip with two pipes.
+_CPU_PORTS = {"tofino": (192, 320, 64, 65, 66, 67), "tofino2": (0, 2, 3, 4, 5)}
+_LEAST_BURST, _MOST_BURST = 10, 100_000
+
+
+class PuntSetup:
+    def __init__(self, schema: Schema, chip: str, options: Options) -> None:
+        self._schema = schema
+        self._meter = first_named(schema.p4info.meters, "punts")
+        self._table = first_named(schema.p4info.tables, CPU_PORT_TABLE)
+        if options.punt_rate and self._meter is None:
+            raise FibmirrorError("the pipeline has no meter `punts`; leave --punt-rate out")
+        self.rate = options.punt_rate
+        possible = _CPU_PORTS.get(chip, (CPU_PORT,))
+        self.cpu_port = possible[0] if options.cpu_port is None else options.cpu_port
+        if chip == BMV2 and self.cpu_port != CPU_PORT and not options.pipeline:
+            raise FibmirrorError(
+                f"the packaged pipeline has CPU port {CPU_PORT}; start BMv2 with that, or "
+                "change CPU_PORT in a copy of p4src and give its build as --pipeline"
+            )
+        if chip != BMV2 and self.cpu_port not in possible:
+            raise FibmirrorError(
+                f"--cpu-port {self.cpu_port} is not a CPU port of {chip}; "
+                f"use one of {', '.join(map(str, possible))}"
+            )
+
+    def updates(self) -> list[p4r.Update]:
+        """They may be written any number of times."""
+        return [*self._set_cpu_port(), *self._set_meter()]
+
+    def _set_cpu_port(self) -> list[p4r.Update]:
+        if self._table is None:
+            return []
+        offered = (self._schema.actions[each.id] for each in self._table.action_refs)
+        action = next(each for each in offered if each.params)
+        update = p4r.Update(type=p4r.Update.MODIFY)
+        entry = update.entity.table_entry
+        entry.table_id, entry.is_default_action = self._table.preamble.id, True
+        entry.action.action.action_id = action.preamble.id
+        entry.action.action.params.add(param_id=action.params[0].id, value=shortest(self.cpu_port))
+        return [update]
+
+    def _set_meter(self) -> list[p4r.Update]:
+        if self._meter is None:
+            return []
+        rates = DEFAULT_RATES if self.rate is None else dict.fromkeys(DEFAULT_RATES, self.rate)
+        updates = []
+        for each in PuntClass:
+            update = p4r.Update(type=p4r.Update.MODIFY)
+            entry = update.entity.meter_entry
+            entry.meter_id, entry.index.index = self._meter.preamble.id, each.value
+            # A cell with no configuration passes everything.
+            if rate := rates.get(each):
+                entry.config.cir = entry.config.pir = rate
+                burst = min(max(rate // 2, _LEAST_BURST), _MOST_BURST)
+                entry.config.cburst = entry.config.pburst = burst
+            updates.append(update)
+        return updates
