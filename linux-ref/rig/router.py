@@ -60,11 +60,11 @@ class Router:
         ports = [f"--port={name}={number}@{link}" for number, (name, link) in numbered]
         return ["--target=bmv2", f"--grpc={bmv2.ADDRESS}", *ports]
 
-    def start(self) -> None:
+    def start(self, timeout: float = 300) -> None:
         """Starts whatever is not running, and returns once the kernel is mirrored."""
         self.launch()
         until(self._answers, "the controller to answer", 300)
-        self.wait()
+        self.wait(timeout)
 
     def launch(self) -> None:
         """Starts whatever is not running, and does not wait for the controller."""

@@ -1,0 +1,1 @@
+"""Faults under traffic: the chaos run, and the benchmark of failover."""

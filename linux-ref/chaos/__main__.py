@@ -1,0 +1,151 @@
+"""Replays a day of BGP updates on a full table, under traffic, while it causes faults."""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+
+from bench import generated, options
+from bench.loading import _proc_bytes
+from bench.testbed import WrongAnswer
+from bench.workload import Workload
+from chaos import updates
+from chaos.arena import Arena
+from chaos.episode import Episode, Tally
+from chaos.faults import Fault
+from chaos.updates import Update
+from fibmirror.errors import FibmirrorError
+from rig import bmv2
+
+MIB = 1 << 20
+_FAULTS_IN_AN_EPISODE = 20
+_SMALL_FAULTS = Fault.CABLE, Fault.LINK, Fault.OVERRUN
+# What an allocator keeps of a dump's memory differs from one dump to the next.
+_LEVEL_RATIO, _LEVEL_SLACK = 1.2, 16 * MIB
+
+
+def scripts(count: int, chance: Random) -> list[list[Fault]]:
+    """The last fifth of the episodes end no process, so that a leak has time to show."""
+    episodes = max(math.ceil(count / _FAULTS_IN_AN_EPISODE), 3)
+    found = []
+    for number in range(episodes):
+        size = len(range(number, count, episodes))
+        endings = []
+        if number < episodes - max(episodes // 5, 1):
+            endings = [Fault.SIGKILL, Fault.SIGTERM, Fault.SIGKILL, Fault.SIGKILL][: size // 2]
+        script = endings + [_SMALL_FAULTS[n % 3] for n in range(size - len(endings))]
+        chance.shuffle(script)
+        # Losses are excused from a switch's restart until the sync, so that comes late.
+        if endings and number % 2:
+            small = [n for n, each in enumerate(script) if each in _SMALL_FAULTS]
+            script[chance.choice(small[len(small) * 2 // 3 :])] = Fault.SWITCH
+        found.append(script)
+    return found
+
+
+def _resident(pid: int) -> int:
+    return _proc_bytes(Path(f"/proc/{pid}/status"), "VmRSS")
+
+
+def _memory(arena: Arena) -> dict[str, int]:
+    router = arena.router
+    assert router.controller
+    found = {"controller": _resident(router.controller.pid)}
+    if router.switch:
+        return found | {"switch": _resident(router.switch.pid)}
+    return found | {"trie": router.status()["memory"]["trie_bytes"]}
+
+
+def _show(memory: dict[str, int]) -> str:
+    return ", ".join(f"{name} {size / MIB:.0f} MiB" for name, size in memory.items())
+
+
+def run(arena: Arena, day: Sequence[Update], count: int) -> Tally:
+    """Raises WrongAnswer at the first thing that does not hold."""
+    tally, plan = Tally(), scripts(count, arena.chance)
+    with Episode(arena, tally) as first:
+        arena.router.stop_controller()
+    print(f"  a restart takes {first.recovery:.1f} s; {_show(_memory(arena))}", flush=True)
+    readings = []
+    for number, script in enumerate(plan):
+        began = time.monotonic()
+        part = day[number * len(day) // len(plan) : (number + 1) * len(day) // len(plan)]
+        with Episode(arena, tally, part) as episode:
+            # So a controller is ended at any point of its start, and sometimes after it.
+            episode.play(script, 1.5 * first.recovery)
+        readings.append(_memory(arena))
+        print(
+            f"  episode {number + 1} of {len(plan)}: {len(script)} faults, {len(part):,} updates, "
+            f"{time.monotonic() - began:.0f} s; {_show(readings[-1])}",
+            flush=True,
+        )
+    arena.verify()
+    for name, size in readings[-1].items():
+        usual = max(each[name] for each in readings[: -max(len(plan) // 5, 1)])
+        if size > usual * _LEVEL_RATIO + _LEVEL_SLACK:
+            raise WrongAnswer(f"the {name} grew from {usual / MIB:.0f} to {size / MIB:.0f} MiB")
+    return tally
+
+
+def _inputs(arguments: argparse.Namespace) -> tuple[Workload, list[Update]]:
+    files = arguments.updates
+    if not (arguments.table or arguments.routes):
+        for table in sorted(arguments.data.glob("table-*")):
+            date = table.name.removeprefix("table-").partition(".")[0]
+            if same_day := sorted(arguments.data.glob(f"updates-{date}*")):
+                arguments.table, files = table, arguments.updates or same_day
+    arguments.routes = arguments.routes or generated.FULL_SIZE
+    day = updates.read(files)
+    workload = options.workload(arguments)
+    day = day or updates.generate(workload.routes, arguments.seed)
+    source = " and ".join(path.name for path in files) or "generated"
+    print(f"{workload.describe()}\n{source}: {len(day):,} updates", flush=True)
+    return workload, day
+
+
+def _job(arguments: argparse.Namespace) -> None:
+    if arguments.target == "bmv2" and not bmv2.installed():
+        raise FibmirrorError(f"{bmv2.PROGRAM} is not on PATH; install BMv2, or use --target xdp")
+    if not (arguments.target or bmv2.installed()):
+        print(f"{bmv2.PROGRAM} is not on PATH, so only XDP is run.")
+    workload, day = _inputs(arguments)
+    for target in (
+        [arguments.target] if arguments.target else ["xdp", "bmv2"][: 1 + bmv2.installed()]
+    ):
+        print(f"{target}, seed {arguments.seed}:", flush=True)
+        flags = options.controller_flags(arguments) if target == "xdp" else []
+        with Arena(target, workload, arguments.seed, flags) as arena:
+            try:
+                tally = run(arena, day, arguments.faults)
+            except (WrongAnswer, FibmirrorError, TimeoutError):
+                print(*arena.router.log().splitlines()[-30:], sep="\n", file=sys.stderr)
+                raise
+        kinds = ", ".join(f"{tally.faults[fault]} {fault.value}" for fault in Fault)
+        print(
+            f"  {tally.faults.total()} faults ({kinds}) during {tally.updates:,} updates\n"
+            f"  {tally.packets:,} packets, none by a wrong route; {tally.punted:,} punted and "
+            f"{tally.lost:,} lost, none of the {tally.protected:,} on unchanged routes\n"
+            f"Everything held on {target}: verify is clean and memory is level.",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = options.parser("chaos", __doc__)
+    parser.set_defaults(routes=None)
+    parser.add_argument("--target", choices=("xdp", "bmv2"), help="both unless given")
+    parser.add_argument("--faults", type=options.positive, default=200, metavar="N")
+    parser.add_argument(
+        "--updates", type=Path, nargs="+", default=[], metavar="FILE", help="A or W, and a prefix"
+    )
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=Path("../shared/data"),
+        metavar="DIR",
+        help="where to look for table-DATE and updates-DATE files (%(default)s)",
+    )
+    sys.exit(options.run(_job, parser.parse_args()))

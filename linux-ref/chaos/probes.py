@@ -1,0 +1,150 @@
+"""Steady traffic through the testbed, and what became of each packet."""
+
+import random
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+from bench import frames
+from bench.table import Family
+from bench.testbed import GATEWAYS, ROUTER_MAC, Testbed
+
+Destination = tuple[Family, int]
+
+_MARK = b"chaos!"
+_NUMBER_BYTES = 8
+_SO_RCVBUFFORCE = 33
+_BUFFER = 16 << 20
+# Half of one of BMv2's egress queues, which drop silently when a starved switch wakes up.
+_IN_FLIGHT = 32
+_GIVE_UP_SECONDS = 0.5
+_MOST_PROBES = 20_000_000
+
+
+@dataclass(slots=True)
+class Probe:
+    family: Family
+    address: int
+    sent: float
+    gateways: list[int] = field(default_factory=list)  # one for each copy that came out
+    punted: bool = False
+    mangled: bytes = b""  # a frame that came out other than as it should
+
+    def __str__(self) -> str:
+        return f"a packet to {self.family.show(self.address)}"
+
+
+class Traffic:
+    """Sends from a thread for as long as the block lasts.
+
+    If `patient`, it holds back while packets are missing. Otherwise it keeps its rate.
+    """
+
+    def __init__(
+        self, bed: Testbed, destinations: Sequence[Destination], rate: int, *, patient: bool = True
+    ) -> None:
+        self.probes: list[Probe] = []
+        self._bed = bed
+        self._destinations = destinations
+        self._rate = rate
+        self._patient = patient
+        self._mark = _MARK + random.randbytes(4)
+        self._in_flight: deque[Probe] = deque()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._gateways = {
+            (gateway.sink, bytes.fromhex(gateway.mac.replace(":", ""))): number
+            for number in range(GATEWAYS)
+            for gateway in (bed.gateway(Family.IPV4, number),)
+        }
+
+    def __enter__(self) -> "Traffic":
+        bed = self._bed
+        with ExitStack() as stack:
+            self._sender = stack.enter_context(frames.sender(bed.wire, "gen0"))
+            # Linux sees on its own port only what the data plane hands to it.
+            links = [(bed.router, "in0"), *((bed.wire, f"sink{n}") for n in range(bed.exits))]
+            self._taps = {stack.enter_context(frames.tap(*link)): link[1] for link in links}
+            for tap in self._taps:
+                tap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER)
+                tap.setblocking(False)
+            self._sockets = stack.pop_all()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+        self._sockets.close()
+
+    def covered(self) -> bool:
+        """Whether every destination has been sent to."""
+        return len(self.probes) >= len(self._destinations)
+
+    def _run(self) -> None:
+        due = time.monotonic()
+        while not self._stop.is_set() and len(self.probes) < _MOST_PROBES:
+            now = time.monotonic()
+            due = max(due, now - 0.01)
+            while due <= now:
+                due += 1 / self._rate
+                if self._has_room(now):
+                    self._send(now)
+            self._receive(max(due - now, 0.002))
+        # Once the last packets are out, those before them have had their chance.
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline and not any(p.gateways for p in self.probes[-1:]):
+            self._receive(0.05)
+        while self._receive(0.2) and time.monotonic() < deadline:
+            pass
+
+    def _has_room(self, now: float) -> bool:
+        if self._patient and len(self._in_flight) >= _IN_FLIGHT:
+            missing = (x for x in self._in_flight if not x.gateways)
+            self._in_flight = deque(x for x in missing if now - x.sent < _GIVE_UP_SECONDS)
+        return not self._patient or len(self._in_flight) < _IN_FLIGHT
+
+    def _payload(self, number: int) -> bytes:
+        return self._mark + number.to_bytes(_NUMBER_BYTES, "big")
+
+    def _send(self, now: float) -> None:
+        number = len(self.probes)
+        destination = self._destinations[number % len(self._destinations)]
+        self.probes.append(Probe(*destination, now))
+        self._in_flight.append(self.probes[-1])
+        # A veth refuses a frame while the program on its peer is being replaced.
+        with suppress(OSError):
+            self._sender.send(frames.udp(*destination, self._payload(number)))
+
+    def _receive(self, timeout: float) -> bool:
+        ready, _, _ = select.select(list(self._taps), [], [], timeout)
+        for tap in ready:
+            # Ends with nothing to read, or with the one report that the link went down.
+            with suppress(OSError):
+                while True:
+                    self._take(self._taps[tap], tap.recv(2048))
+        return bool(ready)
+
+    def _take(self, link: str, frame: bytes) -> None:
+        if frame[-_NUMBER_BYTES - len(self._mark) : -_NUMBER_BYTES] != self._mark:
+            return
+        number = int.from_bytes(frame[-_NUMBER_BYTES:], "big")
+        probe = self.probes[number]
+        if link == "in0":
+            probe.punted = True
+            return
+        right = frames.udp(
+            *(probe.family, probe.address, self._payload(number)),
+            to_mac=frame[:6].hex(),
+            from_mac=ROUTER_MAC,
+            ttl=frames.TTL - 1,
+        )
+        if frame == right and (link, frame[:6]) in self._gateways:
+            probe.gateways.append(self._gateways[link, frame[:6]])
+        else:
+            probe.mangled = frame
