@@ -39,41 +39,11 @@ def test_new_rules_wait_for_the_routes_that_came_with_them(model):
     assert fates == [{1: 1}, {"syncing": 1}, {3: 1}]
 
 
-def test_a_route_that_does_not_fit_never_falls_to_a_shorter_one(model):
-    model.device.capacities[tables.MAIN_ROUTES[V4]] = 2
-    model.add("0.0.0.0/0", 1)
-    spare = model.add("198.19.0.0/16", 3)
-    model.step()
-    model.add("198.18.0.0/16", 2)
-    assert fates_during(model, model.step, "198.18.0.1") == [{1: 1}, {"table_full": 1}]
-    assert "main.ipv4_routes holds 2 entries, and 3 are needed" in model.sync.overflow
-
-    model.state.routes.remove(*spare)
-    assert fates_during(model, model.step, "198.18.0.1") == [{"table_full": 1}, {2: 1}]
-    assert not model.sync.overflow
-
-
 def test_a_change_that_undoes_itself_writes_nothing(model):
     model.add("0.0.0.0/0", 1)
     model.step()
     model.state.routes.remove(*model.add("198.18.0.0/16", 2))
     assert model.step() == 0
-
-
-def test_running_out_of_ids_punts_until_the_rest_would_fit(model):
-    model.add("0.0.0.0/0", 1)
-    model.step()
-    added = [model.add("198.18.0.0/16", 2, table=1000 + n) for n in range(4200)]
-    model.set_rules(V4, Rule(5, table=5199))
-    model.step()
-    assert model.fate("198.18.0.1") == {"table_full": 1}
-    assert model.sync.overflow == "all 4095 table ids are in use"
-
-    for route in added[:4000]:
-        model.state.routes.remove(*route)
-    fates = fates_during(model, lambda: [model.step() for _ in range(2)], "198.18.0.1")
-    assert fates == [{"table_full": 1}, {2: 1}]
-    assert model.sync.installed == {s: e for s, e in model.fib.entries().items() if e}
 
 
 def test_adopting_a_device_writes_only_the_difference(model):
@@ -87,3 +57,51 @@ def test_adopting_a_device_writes_only_the_difference(model):
     model.sync.adopt(held, model.fib.entries())
     assert model.step() == 2
     assert model.sync.installed == {s: e for s, e in model.fib.entries().items() if e}
+
+
+def test_nested_prefixes_take_no_detour_in_or_out(model):
+    model.add("0.0.0.0/0", 1)
+    model.step()
+    added = [model.add("198.18.0.0/16", 2), model.add("198.18.0.0/24", 3)]
+    assert fates_during(model, model.step, "198.18.0.1") == [{1: 1}, {3: 1}]
+    for route in added:
+        model.state.routes.remove(*route)
+    assert fates_during(model, model.step, "198.18.0.1") == [{3: 1}, {1: 1}]
+
+
+def test_a_closed_table_never_opens_onto_a_route_that_left_main_with_its_default(model):
+    model.set_rules(V4, Rule(5, table=7))
+    model.add("203.0.113.0/24", 2, table=7)
+    closed = model.add("0.0.0.0/0", table=7, type=RouteType.UNREACHABLE)
+    shared = [model.add(f"198.18.{n}.0/24", 1) for n in range(3)]
+    model.step()
+    for route in (closed, *shared):
+        model.state.routes.remove(*route)
+    fates = fates_during(model, lambda: [model.step(limit=1) for _ in range(4)], "198.18.2.1")
+    assert {name for fate in fates for name in fate} - {"syncing"} == {"unreachable", "no_route"}
+
+
+def test_a_route_that_leaves_a_nexthop_does_not_follow_its_new_hop(model):
+    model.state.set_nexthop(1, Nexthop(model.hop(1)))
+    model.add("198.19.0.0/16", nexthop=1)
+    leaving = model.add("198.18.0.0/16", nexthop=1)
+    model.step()
+    model.state.set_nexthop(1, Nexthop(model.hop(2)))
+    model.state.routes.remove(*leaving)
+    model.add("198.18.0.0/16", 3)
+    assert fates_during(model, model.step, "198.18.0.1") == [{1: 1}, {"syncing": 1}, {3: 1}]
+
+
+def test_a_nexthop_is_written_before_the_routes_of_a_backlog(model):
+    model.state.set_nexthop(1, Nexthop(model.hop(1)))
+    model.add("198.19.0.0/16", nexthop=1)
+    model.add("198.20.0.0/16", 2)
+    model.step()
+    model.device.batches.clear()
+    model.state.set_nexthop(1, Nexthop(model.hop(2)))
+    for n in range(10):
+        model.add(f"198.18.{n}.0/24", nexthop=1)
+    model.step(limit=5)
+    written = [table for batch in model.device.batches for table, _ in batch]
+    assert written.index(tables.NEXTHOPS) < written.index(tables.MAIN_ROUTES[V4])
+    assert written.count(tables.MAIN_ROUTES[V4]) == 1

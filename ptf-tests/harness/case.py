@@ -34,6 +34,7 @@ _LAST = Send(Packet(ether_type=0x88B5), Reason.NOT_IP)
 class Case(BaseTest):
     families = tuple(Family)
     steps = ()
+    capacities = ()
 
     def __init_subclass__(cls):
         super().__init_subclass__()
@@ -45,6 +46,7 @@ class Case(BaseTest):
         self.dataplane = ptf.dataplane_instance
         self.router = ptf.config["router"]
         self.router.reset()
+        self.router.limit(dict(self.capacities))
         self.wire = Wire(self, self.router)
         self._placed = {}
 
@@ -77,6 +79,8 @@ class Case(BaseTest):
             for family in self.families:
                 step.apply(self.router.state, family)
         self.router.mirror()
+        if not self.capacities:
+            self.assertEqual(self.router.sync.room.warnings(), [])
 
     def _send(self, family, steps):
         """Sends the packets of each reason apart, so that every count is tied to its packets."""

@@ -33,6 +33,7 @@ class Router:
         )
         self._fib = Fib(self.state, config)
         self.sync = Sync(device)
+        self._limits = {}
         self._losses = []
         # A device may have tasks of its own, which must go on while a case waits for packets.
         self._loop = asyncio.new_event_loop()
@@ -55,9 +56,16 @@ class Router:
         self.state.ports.become(self._ports)
         self.mirror()
 
+    def limit(self, capacities):
+        """As a restart with other --capacity flags."""
+        if capacities != self._limits:
+            installed, self._limits = self.sync.installed, capacities
+            self.sync = Sync(self.device, capacities)
+            self.sync.adopt(installed, self._fib.entries())
+            self.mirror()
+
     def mirror(self):
         self.call(self.sync.apply(self._fib.update()))
-        assert not self.sync.overflow, self.sync.overflow
 
     def counters(self):
         return Counter(self.call(self.device.counters()))
@@ -88,4 +96,4 @@ class Router:
             self.call(self.device.police(0))
 
     def differences(self):
-        return self.call(self.device.differences(self._fib.entries()))
+        return self.call(self.device.differences(self.sync.fitted(self._fib.entries())))
