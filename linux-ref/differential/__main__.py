@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help=f"for features that this kernel lacks (default: one change in {GUEST_SHARE})",
     )
+    soaking.add_argument("--srv6", action="store_true", help="SRv6 in every episode, not in half")
     soaking.add_argument("--first-episode", type=int, default=0, metavar="N")
     soaking.add_argument("--shrink-seconds", type=float, default=600, metavar="S")
     soaking.add_argument("--failures", type=Path, default=PROJECT / "build" / "differential")
@@ -91,7 +92,7 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
         changes = 2000 if subject.target == "bmv2" else 20000
     features = needs.GENERATED & needs.met()
     print(f"{options.target}, seed {options.seed}, Linux {os.uname().release}")
-    settings = (options.failures, options.shrink_seconds, options.first_episode)
+    settings = (options.failures, options.shrink_seconds, options.first_episode, options.srv6)
     try:
         if changes:
             tally = soak.soak(soak.Options(subject, options.seed, changes, features, *settings))
@@ -108,6 +109,7 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
     options.failures.mkdir(parents=True, exist_ok=True)
     passed_on = ("seed", "first_episode", "shrink_seconds", "failures")
     words = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in passed_on]
+    words += ["--srv6"] * options.srv6
     return _in_guest(options, missing, ["soak", f"--changes={more}", *words], [options.failures])
 
 

@@ -14,10 +14,12 @@ from differential.plan import ROUTER
 from differential.probe import Probe
 from differential.routing_changes import RoutingChanges
 from differential.script import Check, Command, Script, Send, Step
+from differential.srv6_changes import Srv6Changes
 from differential.world import ROOMY, TOS, TRANSPORT_PORTS, World
 
 PACKETS_PER_CHANGE = 10
 _CHANGES_BETWEEN_VERIFIES = 100
+_AIMED_AT_SRV6 = 0.75
 
 
 def episode(seed: str, changes: int, features: Collection[str]) -> Script:
@@ -26,7 +28,13 @@ def episode(seed: str, changes: int, features: Collection[str]) -> Script:
     # Each episode leaves some kinds of change out, so that none always hides another's faults.
     with_rules = world.chance(0.6)
     routing = RoutingChanges(world, other_tables=with_rules or bool(world.vrfs))
-    links = LinkChanges(world, routing.forget)
+    srv6 = Srv6Changes(world, other_tables=with_rules or bool(world.vrfs))
+
+    def went_down(link: str) -> None:
+        routing.forget(link)
+        srv6.forget(link)
+
+    links = LinkChanges(world, went_down)
     optional = {
         routing.nexthop: 16,
         links.neighbour: 8,
@@ -38,25 +46,35 @@ def episode(seed: str, changes: int, features: Collection[str]) -> Script:
     weights.update({routing.route: 50, routing.rule: 12 * with_rules})
 
     steps: list[Step] = [*map(Command, links.opening() + routing.opening())]
+    if world.srv6:
+        weights.update({routing.route: 25, routing.rule: 6 * with_rules, srv6.removal: 8})
+        weights.update({srv6.policy: 18, srv6.sid: 24, srv6.nexthop: 8, srv6.setting: 4})
+        steps += map(Command, srv6.opening())
+
+    def probe(latest: list[str]) -> Probe:
+        if world.srv6 and world.chance(_AIMED_AT_SRV6):
+            return srv6.aim(lambda family: _probe(world, [], family))
+        return _probe(world, latest, world.family())
+
     made = len(steps)
     while made < changes:
         lines = links.repair()
         for kind in rng.choices(list(weights), list(weights.values()), k=rng.randint(1, 9)):
             lines += kind()
         steps += map(Command, lines)
-        steps += (Send(_probe(world, lines)) for _ in range(len(lines) * PACKETS_PER_CHANGE))
+        steps += (Send(probe(lines)) for _ in range(len(lines) * PACKETS_PER_CHANGE))
         if made // _CHANGES_BETWEEN_VERIFIES != (made + len(lines)) // _CHANGES_BETWEEN_VERIFIES:
             steps.append(Check("verify"))
         made += len(lines)
     return Script(steps)
 
 
-def _probe(world: World, latest: list[str]) -> Probe:
+def _probe(world: World, latest: list[str], family: int) -> Probe:
     rng = world.rng
-    family, interface = world.family(), world.interface()
+    interface = world.interface()
     prefix = world.destination(family)
-    words = rng.choice(latest).split()
-    if words[2] == "route" and world.chance(0.4):
+    words = rng.choice(latest).split() if latest else []
+    if words[2:3] == ["route"] and world.chance(0.4):
         prefix = ip_network(next(word for word in words if "/" in word))
         family = prefix.version
     to, source = prefixes.near(rng, prefix), prefixes.near(rng, world.source(family))

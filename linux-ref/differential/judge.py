@@ -25,7 +25,7 @@ def judge(pair: Pair, sends: Sequence[Send], count: bool = True) -> list[tuple[O
     sent = dict(zip(plain, sends, strict=True))
     counted = pair.counted() if count else None
     _compare_frames(pair, sent, plain, mirrored)
-    excuses = []
+    excuses, behaviours = [], []
     for serial, send in sent.items():
         linux, other = plain[serial], mirrored[serial]
         if other.delivered not in (None, linux.delivered):
@@ -34,9 +34,12 @@ def judge(pair: Pair, sends: Sequence[Send], count: bool = True) -> list[tuple[O
             _meets(pair, send, send.expected, linux, other)
         elif pair.target and linux.delivered is not None:
             excuses.append(_excuse(pair, send, other))
+            if pair.has_srv6 and other.who == "dataplane" and other.frames:
+                behaviours.append(pair.oracle.behaviour(send.probe))
     both = [(plain[serial], mirrored[serial]) for serial in sent]
     if counted:
         _check_counters(pair, both, *counted)
+    pair.tally.by_behaviour.update(filter(None, behaviours))
     pair.tally.punted_because.update(filter(None, excuses))
     return both
 
@@ -93,7 +96,8 @@ def _excuse(pair: Pair, send: Send, other: Outcome) -> str | None:
     if other.who == "dataplane" and not other.frames and not pair.oracle.may_drop(send.probe):
         raise Culprit("lost", send, "the data plane kept it from Linux, which has no blackhole")
     if other.who == "kernel" and other.passed_on:
-        if all(len(frame.packet) < send.probe.size for frame in other.passed_on):
+        size = max((layer.size for layer in send.probe.layers if layer.family == 4), default=0)
+        if all(len(frame.packet) < size for frame in other.passed_on):
             return "fragmented"
         reason = pair.oracle.why_punt(send.probe)
         if reason is None:

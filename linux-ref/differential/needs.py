@@ -9,7 +9,7 @@ from differential.script import Script
 from guest import features
 
 # What generated scripts use where the kernel has it.
-GENERATED = frozenset({"hash-seed", "vlan", "vrf"})
+GENERATED = frozenset({"hash-seed", "srv6", "vlan", "vrf"})
 
 _SIGNS = {
     **{kind: rf"type {kind}\b" for kind in ("dummy", "vlan", "vrf")},

@@ -63,13 +63,17 @@ class Oracle:
         # `ip` cannot describe an odd packet, but then the rules that would tell have an excuse.
         routes = self._routes_taken(probe)
         for route in routes:
-            yield from self._route_reasons(probe, route)
+            yield from self._hop_reasons(probe, route)
+            yield from self._prefix_reasons(probe, route)
         for found in routes or [{"table": 0}]:
             yield from self._rule_reasons(probe, int(found.get("table", MAIN)))
         if probe.family == 4 and self._filters_reverse_path(probe.into):
             yield from self._reverse_path_reasons(probe, routes)
-        back = self._covering(probe.sender)
-        if probe.family == 4 and any(route.get("type") in _LOCAL_OR_BROADCAST for route in back):
+        if probe.family == 4:
+            yield from self._own_source(probe)
+
+    def _own_source(self, probe: Probe) -> Iterator[str]:
+        if any(r.get("type") in _LOCAL_OR_BROADCAST for r in self._covering(probe.sender)):
             yield "from an address of the router's own"
 
     def _reverse_path_reasons(self, probe: Probe, routes: list[Listed]) -> Iterator[str]:
@@ -125,7 +129,7 @@ class Oracle:
         if len(searched - {MAIN, LOCAL}) > 1:
             yield "a long chain of tables"
 
-    def _route_reasons(self, probe: Probe, route: Listed) -> Iterator[str]:
+    def _hop_reasons(self, probe: Probe, route: Listed) -> Iterator[str]:
         hops = self._hops(route)
         for device, gateway in hops:
             if device == probe.into:
@@ -140,9 +144,13 @@ class Oracle:
                 yield "too big for one of the hops"
         if any(self._may_be_dead(hop, probe.family) for hop in route.get("nexthops", ())):
             yield _MAY_BE_DEAD
+
+    def _prefix_reasons(self, probe: Probe, route: Listed) -> Iterator[str]:
         covering = self._covering(probe.to)
-        table, length = route.get("table", "254"), _length(route)
-        tried = [r for r in covering if r.get("table", "254") != table or _length(r) >= length]
+        table, length = route.get("table", "254"), prefix_length(route)
+        tried = [
+            r for r in covering if r.get("table", "254") != table or prefix_length(r) >= length
+        ]
         if any("tos" in other for other in tried):
             yield _TOS
         if any(other.get("type") in _LOCAL_OR_BROADCAST for other in covering):
@@ -171,23 +179,25 @@ class Oracle:
 
     def _hops(self, route: Listed) -> list[tuple[str, str | None]]:
         """Each as its device and its gateway."""
+        return [
+            (hop["dev"], hop.get("gateway") or hop.get("via", {}).get("host"))
+            for hop in self._listed_hops(route)
+        ]
+
+    def _listed_hops(self, route: Listed) -> list[Listed]:
         if "nhid" in route:
             named = self._nexthops[route["nhid"]]
             hops = [self._nexthops[member["id"]] for member in named.get("group", [named])]
         else:
             hops = route.get("nexthops", [route])
-        return [
-            (hop["dev"], hop.get("gateway") or hop.get("via", {}).get("host"))
-            for hop in hops
-            if "dev" in hop and "dead" not in hop.get("flags", ())
-        ]
+        return [hop for hop in hops if "dev" in hop and "dead" not in hop.get("flags", ())]
 
     def _is_port(self, device: str) -> bool:
         return Interface(device).link in self._side.ports
 
     def _vrf(self, device: str) -> tuple[str, int] | None:
-        master = self._links.get(device, {}).get("master", "")
-        info = self._links[master]["linkinfo"] if master else {}
+        master = self._links.get(device, {}).get("master", device)
+        info = self._links.get(master, {}).get("linkinfo", {})
         return (master, info["info_data"]["table"]) if info.get("info_kind") == "vrf" else None
 
     def _filters_reverse_path(self, device: str) -> bool:
@@ -216,6 +226,8 @@ class Oracle:
 def route_get(probe: Probe) -> str:
     words = f"route get fibmatch {probe.to} from {probe.sender} iif {probe.into}"
     words += f" tos {probe.tos & 0xFC:#x}"
+    if probe.segs or probe.inner:
+        return words
     if probe.proto in ("tcp", "udp"):
         return f"{words} ipproto {probe.protocol} sport {probe.sport} dport {probe.dport}"
     return f"{words} ipproto {probe.protocol}" if probe.proto == "icmp" else words
@@ -230,7 +242,7 @@ def _is_dead(route: Listed) -> bool:
     return all("dead" in hop.get("flags", ()) for hop in route.get("nexthops", [route]))
 
 
-def _length(route: Listed) -> int:
+def prefix_length(route: Listed) -> int:
     if route["dst"] == "default":
         return 0
     return int(route["dst"].partition("/")[2] or 128)

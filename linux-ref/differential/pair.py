@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from differential.difference import Difference
-from differential.oracle import Oracle
 from differential.outcome import Outcome
 from differential.probe import Probe
 from differential.script import Setup
 from differential.side import Side
+from differential.srv6_oracle import Srv6Oracle
 from guest import features
 
 # With these draws, a hop that gets one flow in 800 is missed once in 20,000 times.
@@ -40,6 +40,7 @@ class Tally:
     verified: int = 0
     kernel_faults: int = 0
     sent_alone: int = 0
+    # Of generated packets that were offloaded.
     by_behaviour: Counter[str] = field(default_factory=Counter)
     punted_because: Counter[str] = field(default_factory=Counter)
 
@@ -48,7 +49,7 @@ class Pair:
     def __init__(self, subject: Subject, setup: Setup, tally: Tally) -> None:
         self.target, self.setup, self.tally = subject.target, setup, tally
         self.draws = DRAWS
-        self.has_tunnels = False
+        self.has_srv6 = self.has_tunnels = False
         self.serials = itertools.count(1)
         with ExitStack() as stack:
             self.plain = Side(None, setup)
@@ -61,7 +62,7 @@ class Pair:
         self._in_step = False
         self._silent = 0
         self._counted: tuple[int, int, int] | None = None
-        self.oracle = Oracle(self.plain, self.target)
+        self.oracle = Srv6Oracle(self.plain, self.target)
 
     def close(self) -> None:
         self._stack.close()
@@ -70,7 +71,7 @@ class Pair:
         """Brings both to the router of plan.py, and says whether that was possible."""
         if not all(side.reset() for side in self.sides):
             return False
-        self.has_tunnels = False
+        self.has_srv6 = self.has_tunnels = False
         self._seed(1, self.sides)
         self.settle()
         for side in self.sides:
@@ -86,6 +87,7 @@ class Pair:
             raise Difference("command", f"{line}: Linux said {plain}, the other {mirrored}")
         if {"link", "address"} & set(line.split()[:3]) or "disable_ipv6" in line:
             self.settle()
+        self.has_srv6 |= "encap seg6" in line
         self.has_tunnels |= "encap seg6 " in line
         self.changed()
         self.tally.changes += plain.ok
@@ -98,7 +100,7 @@ class Pair:
 
     def changed(self) -> None:
         self._in_step = False
-        self.oracle = Oracle(self.plain, self.target)
+        self.oracle = Srv6Oracle(self.plain, self.target)
 
     def synchronise(self) -> None:
         if self._silent > _UNRESOLVED_LIMIT:

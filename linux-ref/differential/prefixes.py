@@ -9,6 +9,8 @@ Network = IPv4Network | IPv6Network
 DESTINATIONS = {4: ip_network("198.18.0.0/15"), 6: ip_network("2001:db8::/32")}
 CONNECTED = {4: ip_network("10.0.0.0/8"), 6: ip_network("fc00::/7")}
 SOURCES = {4: ip_network("172.16.0.0/12"), 6: ip_network("fd00::/16")}
+# The halves of the IPv6 destinations, in an episode with SRv6.
+STEERED, SEGMENTS = DESTINATIONS[6].subnets()
 
 
 def cluster(rng: random.Random, within: Network, count: int) -> list[Network]:

@@ -36,7 +36,8 @@ def tables(rules: list[Listed], probe: Probe, vrf: tuple[str, int] | None) -> It
 
 def _has_plain_transport(probe: Probe) -> bool:
     """Of other packets, what counts as protocol and ports is up to Linux's flow dissector."""
-    return probe.proto in ("tcp", "udp", "icmp") and not probe.fragment and not probe.extra
+    between = probe.fragment or probe.extra or probe.segs or probe.inner
+    return probe.proto in ("tcp", "udp", "icmp") and not between
 
 
 def covers(prefix: str, address: str) -> bool:

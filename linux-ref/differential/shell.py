@@ -18,6 +18,10 @@ from rig.namespace import Namespace
 
 # No such object exists, so `ip` complains of it by name once the line before it is done.
 _MARK = "end-of-command"
+_ENCAP_KEYS = {
+    *("mode", "segs", "hmac", "action", "nh4", "nh6", "table", "vrftable", "oif"),
+    *("flavors", "lblen", "nflen", "stats64"),
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,11 @@ class Shell:
     def query(self, words: str, family: int | None = None) -> list[dict[str, Any]]:
         """The objects that `ip` lists, with numbers for names; none if it fails."""
         result = self.run(f"ip -json -Numeric {f'-{family}' if family else ''} {words}")
-        return json.loads(result.text) if result.ok and result.text.strip() else []
+        if not (result.ok and result.text.strip()):
+            return []
+        hook = _nest_encap if '"encap"' in result.text else None
+        listed: list[dict[str, Any]] = json.loads(result.text, object_pairs_hook=hook)
+        return listed
 
     def undo_settings(self) -> None:
         while self._old_settings:
@@ -122,3 +130,21 @@ class Shell:
         except OSError as error:
             return Result(False, str(error))
         return Result(True, "")
+
+
+def _nest_encap(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Older versions of `ip` mix an encapsulation's fields with the route's, `table` included."""
+    listed: dict[str, Any] = {}
+    encap: dict[str, Any] | None = None
+    for key, value in pairs:
+        if key == "encap" and isinstance(value, str):
+            listed[key] = encap = {}
+        elif encap is not None and key in _ENCAP_KEYS and _belongs(key, encap):
+            encap[key] = value
+        else:
+            listed[key], encap = value, None
+    return listed
+
+
+def _belongs(key: str, encap: dict[str, Any]) -> bool:
+    return key != "table" or encap in ({"action": "End.T"}, {"action": "End.DT6"})

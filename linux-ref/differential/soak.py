@@ -30,6 +30,7 @@ class Options:
     failures: Path
     shrink_seconds: float = 600
     first_episode: int = 0
+    only_srv6: bool = False
 
 
 class Failed(Exception):
@@ -44,7 +45,10 @@ def soak(options: Options) -> Tally:
         for number in itertools.count(options.first_episode):
             if tally.changes >= options.changes and tally.packets >= packets:
                 break
-            script = generate.episode(f"{options.seed}/{number}", EPISODE_CHANGES, options.features)
+            # Every other episode leaves SRv6 out, unless that is what the soak is for.
+            plain = {"srv6"} if number % 2 and not options.only_srv6 else set()
+            features = set(options.features) - plain
+            script = generate.episode(f"{options.seed}/{number}", EPISODE_CHANGES, features)
             script.fresh = number % _EPISODES_ON_ONE_PAIR == 0
             try:
                 player.play(script)
@@ -67,12 +71,14 @@ def summary(tally: Tally) -> str:
         f"clean verifies: {tally.verified}",
         f"times that Linux overlooked a source route of its own: {tally.kernel_faults}",
         f"packets: {tally.packets}",
+        f"  sent again alone, for the cache of an SRv6 route: {tally.sent_alone}",
         f"  dropped by the data plane: {share(tally.dropped, tally.packets)}",
         f"  by another of Linux's hops: {share(tally.other_hop, tally.packets)}",
         f"  punted, output not compared: {share(tally.not_compared, tally.packets)}",
         f"  passed on: {share(tally.passed_on, tally.packets)}",
         f"    offloaded: {share(tally.offloaded, tally.passed_on)}",
     ]
+    lines += [f"      {name}: {count}" for name, count in sorted(tally.by_behaviour.items())]
     punts = tally.punted_because.most_common()
     lines += [f"    punted, {why}: {share(count, tally.passed_on)}" for why, count in punts]
     return "\n".join(lines)

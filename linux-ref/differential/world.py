@@ -28,6 +28,11 @@ class World:
         count = rng.choice((4, 12, 40))
         self.destinations = {family: self._destinations(family, count) for family in FAMILIES}
         self.sources = {f: prefixes.cluster(rng, prefixes.SOURCES[f], 4) for f in FAMILIES}
+        self.srv6 = "srv6" in features
+        if self.srv6:
+            self.steered = prefixes.cluster(rng, prefixes.STEERED, 16)
+            self.segments = prefixes.cluster(rng, prefixes.SEGMENTS, 6)
+            self.destinations[6][:count] = [*self.steered[:8], *self.segments]
 
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
