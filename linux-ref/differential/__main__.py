@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from differential import casebook, needs, script, soak
+from differential import capped, casebook, needs, script, soak
 from differential.difference import Difference
 from differential.pair import Subject
 from differential.player import Player
@@ -60,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
         help=f"for features that this kernel lacks (default: one change in {GUEST_SHARE})",
     )
     soaking.add_argument("--srv6", action="store_true", help="SRv6 in every episode, not in half")
+    soaking.add_argument(
+        "--capped", action="store_true", help="with tables a tenth of the size that they need"
+    )
     soaking.add_argument("--first-episode", type=int, default=0, metavar="N")
     soaking.add_argument("--shrink-seconds", type=float, default=600, metavar="S")
     soaking.add_argument("--failures", type=Path, default=PROJECT / "build" / "differential")
@@ -90,13 +93,18 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
     changes = options.changes
     if changes is None:
         changes = 2000 if subject.target == "bmv2" else 20000
+    if options.capped and not subject.target:
+        raise script.BadScript("--capped needs a data plane; use --target xdp or bmv2")
     features = needs.GENERATED & needs.met()
     print(f"{options.target}, seed {options.seed}, Linux {os.uname().release}")
     settings = (options.failures, options.shrink_seconds, options.first_episode, options.srv6)
     try:
-        if changes:
-            tally = soak.soak(soak.Options(subject, options.seed, changes, features, *settings))
-            print(f"No difference.\n{soak.summary(tally)}")
+        chosen = soak.Options(subject, options.seed, changes, features, *settings)
+        if changes and options.capped:
+            for which, tally in capped.run(chosen).items():
+                print(f"No difference with {which} capped.\n{soak.summary(tally)}")
+        elif changes:
+            print(f"No difference.\n{soak.summary(soak.soak(chosen))}")
     except soak.Failed as failure:
         print(failure)
         return 1
@@ -109,7 +117,7 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
     options.failures.mkdir(parents=True, exist_ok=True)
     passed_on = ("seed", "first_episode", "shrink_seconds", "failures")
     words = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in passed_on]
-    words += ["--srv6"] * options.srv6
+    words += ["--srv6"] * options.srv6 + ["--capped"] * options.capped
     return _in_guest(options, missing, ["soak", f"--changes={more}", *words], [options.failures])
 
 

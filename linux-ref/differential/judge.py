@@ -8,6 +8,8 @@ from differential.outcome import RATIONED, Outcome
 from differential.pair import Pair
 from differential.script import Expectation, Send
 
+TABLE_FULL = "a table is full"
+
 
 class Culprit(Difference):
     """A difference that one packet shows."""
@@ -99,7 +101,7 @@ def _excuse(pair: Pair, send: Send, other: Outcome) -> str | None:
         size = max((layer.size for layer in send.probe.layers if layer.family == 4), default=0)
         if all(len(frame.packet) < size for frame in other.passed_on):
             return "fragmented"
-        reason = pair.oracle.why_punt(send.probe)
+        reason = pair.oracle.why_punt(send.probe) or (TABLE_FULL if pair.lacks_room else None)
         if reason is None:
             raise Culprit(
                 "punted", send, f"{_own_reason(pair, send)}; Linux has {_route(pair, send)}"

@@ -42,6 +42,8 @@ class Tally:
     sent_alone: int = 0
     # Of generated packets that were offloaded.
     by_behaviour: Counter[str] = field(default_factory=Counter)
+    # The most entries that each table held, if the pair measures that.
+    needs: Counter[str] = field(default_factory=Counter)
     punted_because: Counter[str] = field(default_factory=Counter)
 
 
@@ -49,6 +51,9 @@ class Pair:
     def __init__(self, subject: Subject, setup: Setup, tally: Tally) -> None:
         self.target, self.setup, self.tally = subject.target, setup, tally
         self.draws = DRAWS
+        self.measures = False
+        self._capped = any("--capacity" in flag for flag in (*setup.flags, *subject.flags))
+        self._lacks_room: bool | None = None
         self.has_srv6 = self.has_tunnels = False
         self.serials = itertools.count(1)
         with ExitStack() as stack:
@@ -99,7 +104,7 @@ class Pair:
         self.changed()
 
     def changed(self) -> None:
-        self._in_step = False
+        self._in_step, self._lacks_room = False, None
         self.oracle = Srv6Oracle(self.plain, self.target)
 
     def synchronise(self) -> None:
@@ -115,9 +120,19 @@ class Pair:
                     side.forget_first_segments()
             if self.router:
                 self.router.wait(120)
+                if self.measures:
+                    tables = self.router.status()["tables"]
+                    self.tally.needs |= Counter({name: t["used"] for name, t in tables.items()})
             for side in self.sides:
                 side.cables.flush()
             self._in_step = True
+
+    @property
+    def lacks_room(self) -> bool:
+        """Whether the tables are capped, and `status` owns up to having left something out."""
+        if self._lacks_room is None and self._capped and self.router:
+            self._lacks_room = any(t["left_out"] for t in self.router.status()["tables"].values())
+        return bool(self._lacks_room)
 
     @property
     def hashes_labels(self) -> bool:

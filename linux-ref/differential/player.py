@@ -24,7 +24,7 @@ class Player:
         self.subject = subject
         self.tally = Tally()
         self.draws = DRAWS
-        self.verifies = True
+        self.verifies, self.measures = True, False
         self._pair: Pair | None = None
         # If set, gets each packet that differs, and the script goes on.
         self.on_culprit: Callable[[Culprit], None] | None = None
@@ -53,7 +53,7 @@ class Player:
         """
         pair = self._prepare(script)
         pair.draws = self.draws if "hash-seed" in needs.of(script) else 0
-        self._strict, self._paths = strict, None
+        pair.measures, self._strict, self._paths = self.measures, strict, None
         try:
             for batch in _batches(script.steps):
                 self._step(pair, batch)

@@ -19,7 +19,7 @@ from rig.namespace import Namespace
 # No such object exists, so `ip` complains of it by name once the line before it is done.
 _MARK = "end-of-command"
 _ENCAP_KEYS = {
-    *("mode", "segs", "hmac", "action", "nh4", "nh6", "table", "vrftable", "oif"),
+    *("mode", "segs", "srh", "hmac", "action", "nh4", "nh6", "table", "vrftable", "oif"),
     *("flavors", "lblen", "nflen", "stats64"),
 }
 

@@ -31,6 +31,7 @@ class Options:
     shrink_seconds: float = 600
     first_episode: int = 0
     only_srv6: bool = False
+    episode_changes: int = EPISODE_CHANGES
 
 
 class Failed(Exception):
@@ -45,21 +46,28 @@ def soak(options: Options) -> Tally:
         for number in itertools.count(options.first_episode):
             if tally.changes >= options.changes and tally.packets >= packets:
                 break
-            # Every other episode leaves SRv6 out, unless that is what the soak is for.
-            plain = {"srv6"} if number % 2 and not options.only_srv6 else set()
-            features = set(options.features) - plain
-            script = generate.episode(f"{options.seed}/{number}", EPISODE_CHANGES, features)
-            script.fresh = number % _EPISODES_ON_ONE_PAIR == 0
-            try:
-                player.play(script)
-            except Difference as fault:
-                print(f"episode {number} differs, shrinking it: {fault}", flush=True)
-                raise Failed(_explain(player, script, fault, options, number)) from None
+            play(player, episode(options, number), options, number)
             elapsed = time.monotonic() - started
             print(f"{elapsed:5.0f} s  {tally.changes} changes, {tally.packets} packets", flush=True)
     if options.subject.target and tally.offloaded < LEAST_OFFLOADED * tally.passed_on:
         raise Failed(f"too little was offloaded\n{summary(tally)}")
     return tally
+
+
+def episode(options: Options, number: int) -> Script:
+    """Every other one leaves SRv6 out, unless that is what the soak is for."""
+    features = set(options.features) - ({"srv6"} if number % 2 and not options.only_srv6 else set())
+    script = generate.episode(f"{options.seed}/{number}", options.episode_changes, features)
+    script.fresh = number % _EPISODES_ON_ONE_PAIR == 0
+    return script
+
+
+def play(player: Player, script: Script, options: Options, number: int) -> None:
+    try:
+        player.play(script)
+    except Difference as fault:
+        print(f"episode {number} differs, shrinking it: {fault}", flush=True)
+        raise Failed(_explain(player, script, fault, options, number)) from None
 
 
 def summary(tally: Tally) -> str:

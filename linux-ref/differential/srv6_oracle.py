@@ -207,7 +207,7 @@ def _name(encap: Listed) -> str:
 
 def _segments(encap: Listed) -> list[str]:
     """`inline` lists a blank, where the packet's own destination will go."""
-    return [segment for segment in encap.get("segs", ()) if segment != "::"]
+    return [segment for segment in encap.get("srh", encap).get("segs", ()) if segment != "::"]
 
 
 def _csid(encap: Listed) -> tuple[int, int] | None:

@@ -28,7 +28,7 @@ _PASSED_ON = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "TERM")
 _KERNEL_FLAGS = (
     "console=ttyS0 quiet panic=-1 mitigations=off nokaslr norandmaps init_on_alloc=0"
     " randomize_kstack_offset=off hardened_usercopy=off audit=0 lsm=capability cryptomgr.notests"
-    " nowatchdog tsc=reliable"
+    " nowatchdog"
 )
 _KVM_FAILED = image.HOME / "kvm-failed"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")

@@ -1,0 +1,56 @@
+"""Generated episodes on tables that are far too small for them.
+
+Each episode is played with room to spare, which shows what each table needs. It is then played
+with every table capped at a tenth of that, and again with only a few tables so capped, since with
+all of them little gets past the first stages.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from differential import soak
+from differential.judge import TABLE_FULL
+from differential.pair import Tally
+from differential.player import Player
+from differential.script import Script
+
+SHARE = 0.1
+# These hold a dozen entries. A tenth of that stops nearly every packet before any other table.
+_FIRST_STAGES = ("interfaces", "_screen")
+_FEW = 3
+
+
+def run(options: soak.Options) -> dict[str, Tally]:
+    """The tallies of the runs with all tables capped, and with a few."""
+    with (
+        Player(options.subject) as roomy,
+        Player(options.subject) as all_capped,
+        Player(options.subject) as few_capped,
+    ):
+        roomy.measures = True
+        for number in itertools.count(options.first_episode):
+            if all_capped.tally.changes >= options.changes:
+                break
+            script = soak.episode(options, number)
+            roomy.tally.needs.clear()
+            soak.play(roomy, script, options, number)
+            needs = +roomy.tally.needs
+            later = sorted(table for table in needs if not table.endswith(_FIRST_STAGES))
+            few = random.Random(f"{options.seed}/{number}").sample(later, min(_FEW, len(later)))
+            for player, tables in ((all_capped, needs), (few_capped, few)):
+                soak.play(player, with_caps(script, needs, tables), options, number)
+                player.close()
+    tallies = {"all tables": all_capped.tally, "a few tables": few_capped.tally}
+    if not sum(tally.offloaded for tally in tallies.values()):
+        raise soak.Failed("with small tables, nothing at all was offloaded")
+    if not all_capped.tally.punted_because[TABLE_FULL]:
+        raise soak.Failed("the caps had no effect")
+    return tallies
+
+
+def with_caps(script: Script, needs: Mapping[str, int], tables: Iterable[str]) -> Script:
+    caps = (f"--capacity={table}={math.ceil(needs[table] * SHARE)}" for table in sorted(tables))
+    return replace(script, setup=replace(script.setup, flags=(*script.setup.flags, *caps)))
