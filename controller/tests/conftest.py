@@ -90,8 +90,8 @@ class Model:
         """One round. Returns how many entries it wrote."""
         before = self.sync.writes
         changes = self.fib.update(limit)
-        no_ids = self.fib.graph.ids.exhausted()
-        asyncio.run(self.sync.apply(changes, behind=self.fib.behind, no_ids=no_ids))
+        afresh = self.fib.take_renumbered()
+        asyncio.run(self.sync.apply(changes, behind=self.fib.behind, afresh=afresh))
         return self.sync.writes - before
 
     def check_against_a_fresh_translation(self):

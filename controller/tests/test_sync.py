@@ -105,3 +105,15 @@ def test_a_nexthop_is_written_before_the_routes_of_a_backlog(model):
     written = [table for batch in model.device.batches for table, _ in batch]
     assert written.index(tables.NEXTHOPS) < written.index(tables.MAIN_ROUTES[V4])
     assert written.count(tables.MAIN_ROUTES[V4]) == 1
+
+
+def test_a_table_is_closed_before_main_gains_the_routes_that_came_with_its_default(model):
+    model.set_rules(V4, Rule(5, table=7))
+    model.add("203.0.113.0/24", 2, table=7)
+    model.add("192.0.2.0/24", 2)
+    model.step()
+    for n in range(3):
+        model.add(f"198.18.{n}.0/24", 1)
+    model.add("0.0.0.0/0", table=7, type=RouteType.UNREACHABLE)
+    fates = fates_during(model, lambda: [model.step(limit=1) for _ in range(4)], "198.18.0.1")
+    assert {name for fate in fates for name in fate} - {"syncing"} == {"no_route", "unreachable"}

@@ -16,7 +16,7 @@ from fibmirror.fib.screens import Martians, OwnAddresses
 from fibmirror.fib.srv6.index import Index
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import TableKey
-from fibmirror.kernel.values import Family
+from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.prefix import Prefix
 
@@ -28,6 +28,7 @@ class Fib:
 
     def __init__(self, state: KernelState, config: Config, ids: Ids | None = None) -> None:
         self.state = state
+        self._renumbered = False
         self._begin(config, ids or Ids())
 
     def _begin(self, config: Config, ids: Ids) -> None:
@@ -46,6 +47,11 @@ class Fib:
     @property
     def must_renumber(self) -> bool:
         return self.graph.ids.exhausted() is not None and self.graph.ids.would_fit_renumbered()
+
+    def take_renumbered(self) -> bool:
+        """Whether ids have changed their meanings since this was last asked."""
+        renumbered, self._renumbered = self._renumbered, False
+        return renumbered
 
     def fail_over(self) -> Changes:
         """The changes to nexthops and adjacencies alone, in a time that no route adds to.
@@ -75,7 +81,8 @@ class Fib:
         self._srv6.serve()
         self._refresh()
 
-        for table in list(self._busy):
+        # A VRF must be closed before main gains a route that it could fall through to.
+        for table in sorted(self._busy, key=lambda each: each.key[1] == MAIN_TABLE):
             if limit:
                 limit -= table.advance(limit)
             if not table.backlog:
@@ -103,7 +110,8 @@ class Fib:
         return found
 
     def _renumber(self) -> None:
-        """Starts again from nothing. Every interface punts for as long as an id is too wide."""
+        """Starts again from nothing. Every interface must punt until all is written again."""
+        self._renumbered = True
         old = self.entries()
         self._begin(self.graph.config, Ids())
         for section, entries in old.items():

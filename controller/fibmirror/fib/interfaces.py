@@ -6,7 +6,7 @@ from fibmirror.fib.graph import Build, Recipe
 from fibmirror.fib.placement import InterfaceId, Placement, TableId, closed, place, rp_filter
 from fibmirror.fib.routing import Routing
 from fibmirror.fib.srv6.sids import Sids
-from fibmirror.fib.srv6.view import Viewer, ViewId, view_of
+from fibmirror.fib.srv6.view import Viewer, view_id, view_of
 from fibmirror.kernel.values import Family, Settings
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, ReversePath, Routed, RpFilter, Stop
@@ -60,5 +60,5 @@ class Interface(Recipe):
         if view and family is Family.IPV6:
             build.refer(Sids(view))
         hash_ports = (build.read(build.state.settings, family) or Settings()).hash_policy == 1
-        seed, view_id = build.config.hash_seed, build.refer(ViewId(view)) if view else 0
-        return Routed(*search, interface, vrf, rule_set, hash_ports, seed, view_id)
+        seed, number = build.config.hash_seed, view_id(build, view) if view else 0
+        return Routed(*search, interface, vrf, rule_set, hash_ports, seed, number)

@@ -95,6 +95,8 @@ class Path(Recipe):
         """Lets sources that are routed here pass rp_filter: on any link, and on the hops' own."""
         if self.family is not Family.IPV4 or not build.config.checks_reverse_path:
             return
+        if build.id >= tables.Pool.NEXTHOP.size:  # its key would be another's
+            return
         key = tables.id_key(build.id)
         build.put(tables.REVERSE_HOPS, 0, key, Accept())
         for link in {hop.link for hop in listed}:

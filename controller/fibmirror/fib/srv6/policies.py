@@ -6,7 +6,7 @@ from fibmirror.fib import hops, resolve
 from fibmirror.fib.graph import Build, Recipe
 from fibmirror.fib.nexthops import Path
 from fibmirror.fib.srv6 import source as sources
-from fibmirror.fib.srv6.view import View, ViewId
+from fibmirror.fib.srv6.view import View, view_id
 from fibmirror.kernel.srv6 import Headend, Mode
 from fibmirror.kernel.values import LOOPBACK, Family
 from fibmirror.pipeline import tables
@@ -95,8 +95,9 @@ class Policy(Recipe):
         group = hops.group(build, found.used, members)
         if group is None:
             return Stop(Reason.UNSUPPORTED_ROUTE)
-        key = tables.id_key(build.refer(ViewId(self.view)))
-        build.put(tables.POLICIES, build.refer(self.path), key, group)
+        if not (view := view_id(build, self.view)):
+            return Stop(Reason.TABLE_FULL)
+        build.put(tables.POLICIES, build.refer(self.path), tables.id_key(view), group)
         return None
 
 

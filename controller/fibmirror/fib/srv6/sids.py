@@ -7,7 +7,7 @@ from fibmirror.fib import hops, resolve
 from fibmirror.fib.graph import Build, Recipe
 from fibmirror.fib.srv6 import behaviours
 from fibmirror.fib.srv6.behaviours import Actions
-from fibmirror.fib.srv6.view import View, ViewId
+from fibmirror.fib.srv6.view import View, view_id
 from fibmirror.kernel.srv6 import LocalSid
 from fibmirror.kernel.values import LOCAL_TABLE, LOOPBACK, MAIN_TABLE, Family
 from fibmirror.pipeline import tables
@@ -64,7 +64,8 @@ class Sid(Recipe):
             build.topics.add(build.derived.nearby.watch(key, self.destination))
             for inner in build.derived.nearby.inside(key, self.destination):
                 found.setdefault(inner, {})
-        view = build.refer(ViewId(self.view))
+        if not (view := view_id(build, self.view)):
+            return
         for region, actions in found.items():
             for shape in shapes:
                 action = actions.get(shape, Shadow())

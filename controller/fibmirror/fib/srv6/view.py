@@ -39,6 +39,12 @@ class Viewer(Recipe):
     routing: Routing
 
 
+def view_id(build: Build, view: View) -> int:
+    """0 in place of an id that is too wide, which in a key would pass for another."""
+    number = build.refer(ViewId(view))
+    return number if number < Pool.VIEW.size else 0
+
+
 def view_of(build: Build, at: Placement, routings: dict[Family, Routing]) -> View | None:
     """None if the link's packets get no SRv6 in the data plane."""
     state = build.state
