@@ -5,14 +5,15 @@ import fcntl
 import gc
 import logging
 import signal
-import socket
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
-from fibmirror.api import address, server
+from fibmirror import systemd
+from fibmirror.api import address, listening, server
 from fibmirror.audit import Audit
 from fibmirror.errors import FibmirrorError
 from fibmirror.fib.config import Config
@@ -32,9 +33,8 @@ def run(options: Options) -> None:
     if not options.ports:
         example = "eth0" if options.target == "xdp" else "swp1=1@s1-eth1"
         raise FibmirrorError(f"no ports were given; add --port {example} for each")
-    where = address.parse(options.api)
-    with _sole_controller(), server.listen(where) as listener:
-        asyncio.run(_serve(options, listener))
+    with _sole_controller(), listening.listen(options) as listeners:
+        asyncio.run(_serve(options, listeners))
 
 
 def detach(options: Options) -> list[str]:
@@ -54,14 +54,7 @@ def _sole_controller() -> Iterator[None]:
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     if not int(fields["CapEff"], 16) >> _CAP_NET_ADMIN & 1:
         raise FibmirrorError("changing a data plane needs CAP_NET_ADMIN; run as root or with sudo")
-    try:
-        address.RUN_DIRECTORY.mkdir(mode=0o700, exist_ok=True)
-        lock = address.namespace_file(".lock").open("w")
-    except OSError as error:
-        raise FibmirrorError(
-            f"cannot write in {address.RUN_DIRECTORY}: {error.strerror}; run as root or with sudo"
-        ) from None
-    with lock:
+    with address.lock_file(".lock") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -91,7 +84,7 @@ def _hash_seed(first_port: str) -> int:
     return zlib.crc32(links.decode_link(body).mac if body else b"")
 
 
-async def _serve(options: Options, listener: socket.socket) -> None:
+async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
     # The tables are millions of long-lived objects without cycles, which a collection only rescans.
     gc.set_threshold(50_000, 20, 1000)
     # A failover gives up the interpreter's lock at each system call, and must get it back from
@@ -115,22 +108,31 @@ async def _serve(options: Options, listener: socket.socket) -> None:
         mirror.background.append(Audit(mirror, options.audit_every).run)
         try:
             await mirror.connection.open()
-            await _until_stopped(mirror, listener)
+            await _until_stopped(mirror, listeners)
         finally:
             await device.close()
     log.info("stopped; the data plane keeps forwarding until `fibmirror detach`")
 
 
-async def _until_stopped(mirror: Mirror, listener: socket.socket) -> None:
+async def _until_stopped(mirror: Mirror, listeners: list[listening.Listener]) -> None:
     loop = asyncio.get_running_loop()
-    api = server.Server(mirror)
-    mirroring, serving = loop.create_task(mirror.run()), loop.create_task(api.serve([listener]))
+    servers = [server.Server(mirror, listener) for listener in listeners]
+    mirror.background.append(partial(_announce, mirror))
+    mirroring = loop.create_task(mirror.run())
+    serving = [loop.create_task(each.answer()) for each in servers]
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, mirroring.cancel)
-    await asyncio.wait((mirroring, serving), return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait((mirroring, *serving), return_when=asyncio.FIRST_COMPLETED)
+    systemd.notify("STOPPING=1")
     mirroring.cancel()
-    api.should_exit = api.force_exit = True
-    await asyncio.wait((mirroring, serving))
-    serving.result()
+    for each in servers:
+        each.stop()
+    await asyncio.wait((mirroring, *serving))
+    await asyncio.gather(*serving)
     if not mirroring.cancelled():
         mirroring.result()
+
+
+async def _announce(mirror: Mirror) -> None:
+    await mirror.filled.wait()
+    systemd.notify("READY=1")

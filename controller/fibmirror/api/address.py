@@ -1,6 +1,8 @@
 """Where the API is: `unix:PATH` or `HOST:PORT`."""
 
+import ipaddress
 import os
+import re
 from pathlib import Path
 from typing import IO
 
@@ -29,7 +31,7 @@ def lock_file(suffix: str) -> IO[str]:
 
 def host_and_port(text: str) -> tuple[str, int] | None:
     host, _, port = text.rpartition(":")
-    if host and port.isascii() and port.isdigit() and 0 < int(port) < 65536:
+    if host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536:
         return host.strip("[]"), int(port)
     return None
 
@@ -41,10 +43,19 @@ def parse(text: str | None) -> Address:
         return namespace_file(".sock")
     if text.startswith("unix:") and text != "unix:":
         return Path(text.removeprefix("unix:"))
-    if address := host_and_port(text):
+    if address := host_and_port(re.sub("^https?://|/$", "", text)):
         return address
     raise FibmirrorError(f"{text!r} is not an API address; write unix:PATH or HOST:PORT")
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def show(address: Address) -> str:
-    return f"unix:{address}" if isinstance(address, Path) else "{}:{}".format(*address)
+    if isinstance(address, Path):
+        return f"unix:{address}"
+    return ("[{}]:{}" if ":" in address[0] else "{}:{}").format(*address)

@@ -2,72 +2,78 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fibmirror.api.client import Client
-from fibmirror.cli import apply, controller, display
-from fibmirror.cli.flags import Api, Json
+from fibmirror.cli import apply, controller, questions
+from fibmirror.cli.flags import Api
 from fibmirror.errors import FibmirrorError
 
-app = typer.Typer(
-    help="Mirror Linux's routes into a P4 switch or an XDP router.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+_COMMANDS = (
+    controller.run,
+    controller.detach,
+    questions.wait,
+    questions.status,
+    questions.lookup,
+    questions.verify,
+    questions.metrics,
+    controller.doctor,
+    apply.apply,
 )
 
 
-@app.callback()
-def _before_any_command(api: Api = None) -> None:
-    if api:
-        os.environ["FIBMIRROR_API"] = api
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("fibmirror", version("fibmirror"))
+        raise typer.Exit
 
 
-app.command()(controller.run)
-app.command()(controller.detach)
-app.command()(apply.apply)
-
-
-@app.command()
-def wait(
-    timeout: Annotated[float, typer.Option(min=0, max=86400, help="In seconds.")] = 60,
+def _before_any_command(
     api: Api = None,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The API's token, for TCP. Default: FIBMIRROR_TOKEN."),
+    ] = None,
+    ca: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The CA of the API's certificate. Default: FIBMIRROR_CA."
+        ),
+    ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
 ) -> None:
-    """Exit 0 once all that the kernel holds now is mirrored."""
-    Client(api).wait(timeout)
+    """Mirror Linux's routes into a P4 switch or an XDP router."""
+    for name, value in (("API", api), ("TOKEN_FILE", token_file), ("CA", ca)):
+        if value:
+            os.environ[f"FIBMIRROR_{name}"] = str(value)
 
 
-@app.command()
-def status(as_json: Json = False, api: Api = None) -> None:
-    """Show what is offloaded, what is punted and why."""
-    display.show(Client(api).status(), as_json, display.status)
+def _app(first_word: str) -> typer.Typer:
+    """Building every command takes longer than running `wait`, so a known one is built alone."""
+    alone = [command for command in _COMMANDS if command.__name__ == first_word]
+    app = typer.Typer(
+        add_completion=not alone, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(_before_any_command)
+    for command in alone or _COMMANDS:
+        app.command()(command)
+    if not alone:
+        from fibmirror.cli import nouns
 
-
-@app.command()
-def verify(as_json: Json = False, api: Api = None) -> None:
-    """Read the device back and compare it with the kernel. Exit 1 on drift."""
-    answer = Client(api).verify()
-    display.show(answer, as_json, display.verify)
-    raise typer.Exit(0 if answer["clean"] else 1)
-
-
-@app.command()
-def lookup(
-    destination: Annotated[str, typer.Argument(metavar="DST")],
-    source: Annotated[str | None, typer.Option("--from", metavar="SRC")] = None,
-    iif: Annotated[str | None, typer.Option(metavar="DEV", help="The way in.")] = None,
-    as_json: Json = False,
-    api: Api = None,
-) -> None:
-    """Show what Linux and the data plane each do with a packet."""
-    display.show(Client(api).lookup(destination, source, iif), as_json, display.lookup)
+        nouns.add_to(app)
+    return app
 
 
 def main() -> None:
+    words = sys.argv[1:] or ["--help"]
     try:
-        sys.exit(app(args=sys.argv[1:] or ["--help"], standalone_mode=False))
+        sys.exit(_app(words[0])(args=words, standalone_mode=False))
     except FibmirrorError as error:
         print(f"fibmirror: {error}", file=sys.stderr)
         sys.exit(1)
@@ -77,6 +83,7 @@ def main() -> None:
         # Typer does not export the class of its usage errors.
         if not hasattr(error, "format_message"):
             raise
-        cause = error.format_message().rstrip(".")
-        print(f"fibmirror: {cause}; see `fibmirror COMMAND --help`", file=sys.stderr)
+        cause = error.format_message().rstrip(".?")
+        command = getattr(getattr(error, "ctx", None), "command_path", "fibmirror COMMAND")
+        print(f"fibmirror: {cause}; see `{command} --help`", file=sys.stderr)
         sys.exit(2)

@@ -1,4 +1,4 @@
-"""`run` and `detach`. Each parameter is named as its field of Options."""
+"""`run`, `detach` and `doctor`. Each parameter is named as its field of Options."""
 
 import logging
 import os
@@ -9,7 +9,8 @@ import typer
 from typer import Option
 
 from fibmirror import options
-from fibmirror.cli.flags import Api
+from fibmirror.cli import display
+from fibmirror.cli.flags import Api, Json
 from fibmirror.options import DEFAULT_EVENT_BUFFER_KIB, DEFAULT_GRPC, DEFAULT_TRIE_MIB, Options
 
 
@@ -146,8 +147,33 @@ def detach(
     print("\n".join(daemon.detach(checked)) or "nothing was attached")
 
 
+def doctor(
+    config: Config = None,
+    target: Target = "xdp",
+    ports: Ports = None,
+    api: Api = None,
+    grpc: Grpc = None,
+    pipeline: Pipeline = None,
+    device_id: DeviceId = None,
+    cpu_port: CpuPort = None,
+    server: Server = "stratum",
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    as_json: Json = False,
+) -> None:
+    """Check the kernel, its settings, the ports, the tools and the switch. Exit 1 on an error."""
+    checked = _options(locals())
+    from fibmirror.doctor import examine
+    from fibmirror.doctor.finding import ERROR
+
+    found = examine(checked)
+    display.show({"findings": [each._asdict() for each in found]}, as_json, display.findings)
+    raise typer.Exit(int(any(each.level == ERROR for each in found)))
+
+
 def _options(flags: dict[str, Any]) -> Options:
-    given = {name: value for name, value in flags.items() if name != "config"}
+    given = {name: value for name, value in flags.items() if name not in ("config", "as_json")}
     for name in ("ports", "no_offload"):
         given[name] = tuple(given.get(name) or ())
     given["capacities"] = tuple(map(options.capacity, given.get("capacities") or ()))

@@ -41,6 +41,11 @@ def status(answer: Answer) -> Iterator[str]:
         yield f"packets  {packets['forwarded']:,} forwarded"
         for fate in ("punted", "dropped"):
             yield f"         {sum(packets[fate].values()):,} {fate}{_counts(packets[fate])}"
+    tables = [each for each in answer["tables"].items() if each[1]["used"] or each[1]["left_out"]]
+    for position, (name, use) in enumerate(tables):
+        room = "" if use["capacity"] is None else f" of {use['capacity']:,}"
+        left_out = f", {use['left_out']:,} left out" if use["left_out"] else ""
+        yield f"{'' if position else 'tables':9}{name} {use['used']:,}{room}{left_out}"
     for warning in answer["warnings"]:
         yield f"warning  {warning}"
 
@@ -51,27 +56,51 @@ def verify(answer: Answer) -> Iterator[str]:
     if answer["clean"]:
         yield f"clean: the device matches the kernel in all {answer['entries']:,} entries"
     else:
-        yield f"drift: {answer['drift']:,} differences; restart `fibmirror run` to refill"
+        yield f"drift: {answer['drift']:,} differences; the next audit, or a restart, repairs them"
 
 
 def lookup(answer: Answer) -> Iterator[str]:
     linux, plane = answer["linux"], answer["data_plane"]
-    if answer["source"]:
-        yield f"from        {answer['source']}"
-    yield f"linux       {linux['type']}{_route(linux)}"
-    yield from _hops(linux["hops"])
-    yield f"data plane  in on {plane['iif']}{_route(plane)}"
-    yield from _hops(plane["hops"])
+    sender = f" from {answer['source']}" if answer["source"] else ""
+    yield f"packet to {answer['destination']}{sender}"
+    yield "linux"
+    route = f" {linux['route']} in table {table_name(linux['table'])}" if "route" in linux else ""
+    yield _line(1, "route", linux["type"] + route)
+    for each in linux["hops"]:
+        yield _line(1, "hop", hop(each) + (f", {each['share']:.0%}" if each["share"] < 1 else ""))
+    yield "data plane"
+    yield from (_line(1, step["stage"], step["detail"]) for step in plane["steps"])
+    for branch in plane["hops"]:
+        depth = 1 if len(plane["hops"]) == 1 else 2
+        if depth == 2:
+            yield f"  {branch['share']:.0%} of flows"
+        yield from (_line(depth, step["stage"], step["detail"]) for step in branch["steps"])
+        if "reason" in branch:
+            yield _line(depth, "verdict", "{verdict} ({reason}): {meaning}".format(**branch))
+        else:
+            yield _line(depth, "verdict", f"forward {hop(branch)}")
 
 
-def _route(side: Answer) -> str:
-    return f", route {side['route']} in table {side['table']}" if side.get("route") else ""
+def _line(depth: int, name: str, text: str) -> str:
+    return f"{'  ' * depth + name:14}{text}"
 
 
-def _hops(hops: list[Answer]) -> Iterator[str]:
-    for hop in hops:
-        words = [f"{hop['share']:.0%}"] if len(hops) > 1 else []
-        if "verdict" in hop:
-            words.append(hop["verdict"] + (f" ({hop['reason']})" if "reason" in hop else ""))
-        words += [f"{name} {hop[name]}" for name in ("via", "dev", "mac") if hop.get(name)]
-        yield " " * 12 + " ".join(words)
+def table_name(number: int) -> str:
+    return {254: "main", 255: "local"}.get(number, str(number))
+
+
+def hop(shown: Answer) -> str:
+    """Much as `ip route` writes one."""
+    words = [shown.get("mode") or shown.get("behaviour") or "encap"] if "encap" in shown else []
+    words += [f"segs {','.join(shown['segments'])}"] if "segments" in shown else []
+    labels = {"behaviour_via": "nh", "lookup_table": "table", "flavour": "flavour"}
+    for key in (*labels, "via", "dev"):
+        words += [f"{labels.get(key, key)} {shown[key]}"] if key in shown else []
+    return " ".join(words)
+
+
+def findings(answer: Answer) -> Iterator[str]:
+    for each in answer["findings"]:
+        yield f"{each['level']:8}{each['finding']}"
+        if each["remedy"]:
+            yield f"{'':8}remedy: {each['remedy']}"

@@ -12,3 +12,7 @@ Api = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the API's answer as JSON.")]
+
+
+def segment_list(text: str | None) -> list[str] | None:
+    return [segment.strip() for segment in text.split(",")] if text else None

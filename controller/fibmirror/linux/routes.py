@@ -104,12 +104,17 @@ def _hop(found: Attributes, index: int, weight: int, flags: int, family: Family)
     )
 
 
-def ask(channel: Netlink, destination: bytes, source: bytes, iif: int) -> RouteMessage:
-    """The route that the kernel itself picks for a packet. Raises OSError if it refuses one."""
+def ask(
+    channel: Netlink, destination: bytes, source: bytes, iif: int, tos: int = 0, flow: bytes = b""
+) -> RouteMessage:
+    """The route that the kernel itself picks for a packet. Raises OSError if it refuses one.
+
+    `flow` holds the attributes of its protocol and ports.
+    """
     bits = 8 * len(destination)
     family = Family.of(destination)
     flags = _MATCH_FIB | (_SHOW_TABLE if family is Family.IPV4 else 0)
-    request = RTMSG.pack(family, bits, bits if source else 0, 0, 0, 0, 0, 0, flags)
+    request = RTMSG.pack(family, bits, bits if source else 0, tos, 0, 0, 0, 0, flags) + flow
     request += netlink.pack(DESTINATION, destination)
     request += netlink.pack(_SOURCE, source) if source else b""
     request += netlink.pack(_IIF, iif) if iif else b""

@@ -1,27 +1,38 @@
-"""Following an address through the installed entries, stage by stage, as a packet would go."""
+"""Following a packet through the installed entries, stage by stage, as a data plane would."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
-from fibmirror import prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import (
+    Accept,
     Action,
+    Bind,
     Connected,
+    Csid,
+    Decapsulate,
+    Endpoint,
     Forward,
     Group,
-    Order,
+    Push,
+    ReversePath,
     Routed,
-    Search,
+    RpFilter,
+    ShiftSid,
     Stop,
     UseAdjacency,
     UseNexthop,
-    UseSubtree,
     Via,
 )
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Entries, RuleKey, Table
-from fibmirror.prefix import Prefix
+from fibmirror.pipeline.search import Packet, Searcher, Stage, Step
+from fibmirror.pipeline.tables import Entries, Shape
+
+_CSID_BYTES = {Csid.F32_16: (4, 2), Csid.F32_32: (4, 4), Csid.F48_16: (6, 2)}
+_IPV6_HEADER = 40
+_CHANGING = Stop(Reason.SYNCING)
 
 
 @dataclass
@@ -29,99 +40,142 @@ class Branch:
     share: float
     outcome: Forward | Stop
     adjacency: int = 0
+    steps: tuple[Step, ...] = ()  # those after the ones that all branches share
 
 
-@dataclass
-class Trace:
-    """For a packet with no DSCP, protocol or ports, that is small and has TTL to spare."""
+class Trace(Searcher):
+    """`packet` ends as a SID leaves it."""
 
-    entries: Entries
-    destination: bytes
-    source: bytes  # may be empty, and then matches only what any source would
-    table: int = 0
-    route: Prefix = b""
-    branches: list[Branch] = field(default_factory=list)
+    def __init__(self, entries: Entries, destination: bytes, source: bytes, **more: Any) -> None:
+        """`more` gives the other fields of Packet."""
+        super().__init__(entries)
+        self.packet = Packet(destination, source, **more)
+        self.branches: list[Branch] = []
+        self._interface = self._view = self._overhead = 0
 
     def follow(self, admitted: Action) -> None:
+        self.steps.append(Step(Stage.INTERFACE, admitted))
         found = self._route(admitted) if isinstance(admitted, Routed) else admitted
         if not isinstance(found, UseNexthop):
-            self.branches = [Branch(1, found if isinstance(found, Stop) else Stop(Reason.SYNCING))]
+            self.branches = [Branch(1, found if isinstance(found, Stop) else _CHANGING)]
             return
-        weights = self._members(found.nexthop)
-        total = sum(weights.values())
-        self.branches = [self._resolve(hop, weight / total) for hop, weight in weights.items()]
-
-    @property
-    def _family(self) -> Family:
-        return Family.of(self.destination)
-
-    def _longest(self, table: Table, scope: int, address: bytes) -> tuple[Prefix, Action | None]:
-        section = self.entries.get((table, scope), {})
-        start = prefix.host(address) if address else prefix.everything(table.address_bytes)
-        return next(((p, section[p]) for p in prefix.enclosing(start) if p in section), (b"", None))
+        policy = self.only(tables.POLICIES, found.nexthop, tables.id_key(self._view))
+        if not isinstance(policy, Group):
+            self.branches = list(self._spread(found.nexthop, 1, self._overhead, ()))
+            return
+        for member, share in _shares(dict(policy.members)):
+            step = Step(Stage.POLICY, member)
+            if isinstance(member, Push):
+                self.branches += self._spread(member.nexthop, share, member.overhead, (step,))
+            elif isinstance(member, Stop):
+                self.branches.append(Branch(share, member, steps=(step,)))
 
     def _route(self, admitted: Routed) -> Action:
-        screens = [
-            (tables.DESTINATION_SCREEN[self._family], 0, self.destination),
-            (tables.SOURCE_SCREEN[self._family], 0, self.source),
-        ]
-        if self._family is Family.IPV4:
-            screens.append((tables.VRF_SCREEN, admitted.vrf, self.source))
-        for screen in screens:
-            if stop := self._longest(*screen)[1]:
-                return stop
+        self._interface, self._view = admitted.interface, admitted.view
+        sid = self._local_sid()
+        if isinstance(sid, Stop):
+            return sid
+        vrf = sid.vrf if isinstance(sid, Decapsulate) else admitted.vrf
+        if stop := self.screen(self.packet, vrf):
+            return stop
+        if sid and sid.fallback is Reason.FORWARDED:
+            return UseNexthop(sid.nexthop)
+        return self.find(self.packet, sid or admitted, (sid or admitted).rule_set)
 
-        search = self._search(admitted)
-        main = search.main_table, tables.MAIN_ROUTES, tables.MAIN_SOURCES
-        other = search.other_table, tables.OTHER_ROUTES, tables.OTHER_SOURCES
-        turns = [(main, Order.MAIN_SKIP in search.order), (other, Order.OTHER_SKIP in search.order)]
-        if Order.MAIN_FIRST not in search.order:
-            turns.reverse()
-        lasts = (main, Order.MAIN_LAST), (other, Order.OTHER_LAST)
-        turns += [(each, False) for each, last in lasts if last in search.order]
-        for (scope, routes, sources), skip_short in turns:
-            route, found = self._longest(routes[self._family], scope, self.destination)
-            if isinstance(found, UseSubtree):
-                found = self._longest(sources, found.subtree, self.source)[1]
-            usable = isinstance(found, UseNexthop) and not (skip_short and found.is_short)
-            if found and (usable or isinstance(found, Stop)):
-                self.table, self.route = scope, route
-                return found
-        return Stop(search.fallback)
+    def _local_sid(self) -> Endpoint | Stop | None:
+        packet = self.packet
+        if not self._view or packet.family is Family.IPV4:
+            return None
+        scope = tables.sid_scope(self._view, _shape(packet))
+        key, sid = self.longest(tables.LOCAL_SIDS, scope, packet.destination)
+        if not isinstance(sid, Endpoint | Stop):
+            return None
+        self.steps.append(Step(Stage.SID, sid, key))
+        self._view = 0
+        if isinstance(sid, Decapsulate) and packet.inner:
+            self.packet, self._overhead = replace(packet.inner, size=packet.size), -_IPV6_HEADER
+        elif isinstance(sid, ShiftSid):
+            block, function = _CSID_BYTES[sid.format]
+            rest = packet.destination[block + function :] + bytes(function)
+            self.packet = replace(packet, destination=packet.destination[:block] + rest)
+        elif isinstance(sid, Endpoint):
+            self.packet = replace(packet, destination=packet.segments[0])
+            self._overhead = sid.overhead if isinstance(sid, Bind) else 0
+        return sid
 
-    def _search(self, admitted: Routed) -> Search:
-        rules = self.entries.get((tables.RULES[self._family], admitted.rule_set), {})
-        source = prefix.host(self.source) if self.source else prefix.everything(self._family.size)
-        matching = [
-            (key.priority, action)
-            for key, action in rules.items()
-            if isinstance(key, RuleKey)
-            and isinstance(action, Search)
-            and prefix.covers(key.source, source)
-            and prefix.covers(key.destination, prefix.host(self.destination))
-            and not (key.tos[0] or key.protocol[0])
-            and not (key.source_ports[0] or key.destination_ports[0])
-        ]
-        return max(matching, key=lambda match: match[0])[1] if matching else admitted
-
-    def _members(self, nexthop: int) -> dict[Action, int]:
-        group = self.entries.get((tables.NEXTHOPS, nexthop), {}).get(())
-        if isinstance(group, Group):
-            return dict(group.members)
-        weights: dict[Action, int] = {}
-        for span, hop in self.entries.get((tables.BUCKETS, nexthop), {}).items():
+    def _spread(
+        self, nexthop: int, share: float, overhead: int, steps: tuple[Step, ...]
+    ) -> Iterator[Branch]:
+        group = self.only(tables.NEXTHOPS, nexthop)
+        weights = dict(group.members) if isinstance(group, Group) else {}
+        for span, hop in () if group else self.entries.get((tables.BUCKETS, nexthop), {}).items():
             assert isinstance(span, bytes)
             weights[hop] = weights.get(hop, 0) + (1 << 8 * tables.HASH_BYTES - span[-1])
-        return weights or {Stop(Reason.SYNCING): 1}
+        if len(weights) > 1 and not steps:
+            self.steps.append(Step(Stage.GROUP, Group.of(weights)))
+        for hop, part in _shares(weights or {_CHANGING: 1}):
+            outcome, adjacency, own = self._resolve(hop, overhead)
+            yield Branch(share * part, outcome, adjacency, (*steps, *own))
 
-    def _resolve(self, hop: Action, share: float) -> Branch:
+    def _resolve(self, hop: Action, overhead: int) -> tuple[Forward | Stop, int, list[Step]]:
+        if not isinstance(hop, Via | Connected):
+            return hop if isinstance(hop, Stop) else _CHANGING, 0, []
+        steps = [Step(Stage.HOP, hop)]
+        known: Action | None = hop
         if isinstance(hop, Connected):
-            neighbours = tables.NEIGHBOURS[self._family]
-            found = self._longest(neighbours, hop.interface, self.destination)[1]
-            hop = found or Stop(Reason.UNRESOLVED)
-        if isinstance(hop, Stop):
-            return Branch(share, hop)
-        assert isinstance(hop, Via | UseAdjacency)
-        found = self.entries.get((tables.ADJACENCIES, hop.adjacency), {}).get(())
-        outcome = found if isinstance(found, Forward | Stop) else Stop(Reason.SYNCING)
-        return Branch(share, outcome, hop.adjacency)
+            neighbours = tables.NEIGHBOURS[self.packet.family]
+            known = self.longest(neighbours, hop.interface, self.packet.destination)[1]
+        if not isinstance(known, Via | UseAdjacency):
+            return known if isinstance(known, Stop) else Stop(Reason.UNRESOLVED), 0, steps
+        outcome = self.only(tables.ADJACENCIES, known.adjacency)
+        if not isinstance(outcome, Forward):
+            outcome = outcome if isinstance(outcome, Stop) else _CHANGING
+        elif outcome.interface == self._interface:
+            outcome = Stop(Reason.SAME_LINK)
+        elif self.packet.size + overhead > hop.mtu:
+            outcome = Stop(Reason.TOO_BIG)
+        elif overhead >= 0 and not self._passes_rp_filter(outcome.interface):
+            outcome = Stop(Reason.RP_FILTER)
+            steps.append(Step(Stage.RP_FILTER, outcome))
+        else:
+            steps.append(Step(Stage.REWRITE, outcome))
+        return outcome, known.adjacency, steps
+
+    def _passes_rp_filter(self, way_out: int) -> bool:
+        packet, mode = self.packet, self.only(tables.RP_FILTERS, self._interface)
+        if mode is None or packet.family is Family.IPV6 or not packet.source:
+            return True
+        near, far = (self.only(tables.REVERSE_PATHS, each) for each in (self._interface, way_out))
+        if not (
+            isinstance(mode, RpFilter)
+            and isinstance(near, ReversePath)
+            and isinstance(far, ReversePath)
+        ):
+            return False
+        leaks = near.vrf not in (0, far.vrf)
+        if leaks and (near.named_by_rules or far.named_by_rules):
+            return False
+        reply = replace(
+            packet,
+            destination=packet.source,
+            source=packet.destination,
+            source_port=packet.destination_port,
+            destination_port=packet.source_port,
+        )
+        path = near if leaks else far
+        back = Searcher(self.entries).find(reply, path, path.rule_set)
+        scope = self._interface if mode.strict else 0
+        return isinstance(back, UseNexthop) and isinstance(
+            self.only(tables.REVERSE_HOPS, scope, tables.id_key(back.nexthop)), Accept
+        )
+
+
+def _shape(packet: Packet) -> Shape:
+    if packet.segments:
+        return Shape.MORE_SEGMENTS if len(packet.segments) > 1 else Shape.LAST_SEGMENT
+    return Shape[packet.inner.family.name] if packet.inner else Shape.OTHER
+
+
+def _shares(weights: dict[Action, int]) -> list[tuple[Action, float]]:
+    total = sum(weights.values())
+    return [(member, weight / total) for member, weight in weights.items()]

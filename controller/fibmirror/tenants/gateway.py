@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
+from fibmirror.kernel.values import LOOPBACK
 from fibmirror.linux.netlink import Netlink
 from fibmirror.tenants import clashes
 from fibmirror.tenants.host import Host
@@ -32,7 +33,7 @@ def apply(
         if wanted or gateway.tunnel_source:
             host.set_tunnel_source(gateway.tunnel_source)
         if wanted:
-            host.check_forwarding()
+            host.check(survey.links[LOOPBACK])
             ours = {link for held in survey.tenants.values() for link in held.link_names}
             host.free_rp_filter(x.name for x in survey.links.values() if x.name not in ours)
         if not check:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from fibmirror.kernel.values import Family
+from fibmirror.kernel.values import Family, Link
 from fibmirror.linux import netlink, rules, sysctls, tunnels
 from fibmirror.writes.fields import packed
 from fibmirror.writes.session import SRV6, Refused, Session
@@ -27,7 +27,10 @@ class Host:
             old, what = found.source or bytes(16), f"set the tunnel source to {wanted}"
             self._change(what, _set_tunnel_source, old, packed(wanted))
 
-    def check_forwarding(self) -> None:
+    def check(self, loopback: Link) -> None:
+        # Linux keeps IPv6 unreachable routes on lo, and deletes them when it goes down.
+        if not loopback.up:
+            raise Refused("tenants are closed only while lo is up; run `ip link set lo up`")
         if not sysctls.read("ipv6/conf/all/forwarding"):
             raise Refused("a gateway forwards IPv6; run `sysctl net.ipv6.conf.all.forwarding=1`")
 

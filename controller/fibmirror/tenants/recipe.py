@@ -54,7 +54,7 @@ class Recipe:
         held, link = self.held, tenant.link_name
         wanted = {route.destination: route for route in tenant.routes}
         for destination in held.routes.keys() - wanted.keys():
-            self._unroute(f"remove the route to {destination}", destination)
+            self._withdraw_route(destination)
         if not held.link:
             vlan = pack(_VLAN_ID, struct.pack("=H", tenant.vlan))
             related = {links.IFLA_LINK: tenant.port, links.IFLA_MASTER: held.name}
@@ -88,6 +88,10 @@ class Recipe:
             del self.held.sids[sid]
 
     def withdraw_throws(self, segments: set[str]) -> None:
+        """Without its throw, a route that covers its own first segment would loop in the kernel."""
+        for route in list(self.held.routes.values()) if segments else ():
+            if route.segments and route.segments[0] in segments:
+                self._withdraw_route(route.destination)
         for segment in sorted(segments):
             self._unroute(f"close the way to {segment}", segment)
             self.held.throws.remove(segment)
@@ -159,6 +163,11 @@ class Recipe:
     def _tenant_route(self, route: TenantRoute, **way: Any) -> None:
         flags = REPLACE if route.destination in self.held.routes else CREATE
         self._route(f"set the route to {route.destination}", route.destination, flags, **way)
+        self.held.routes[route.destination] = route
+
+    def _withdraw_route(self, destination: str) -> None:
+        self._unroute(f"remove the route to {destination}", destination)
+        del self.held.routes[destination]
 
     def _route(self, what: str, destination: str, flags: int = CREATE, **way: Any) -> None:
         spec = Route(destination=destination, table=self.held.table, **way)

@@ -22,7 +22,7 @@ def write(batch: specs.Batch) -> list[str]:
     with transaction() as session:
         writer = _Writer(session)
         doomed = [number for number in batch.delete_nexthops if writer.nexthop(number)]
-        for nexthop in (*batch.nexthops, *batch.groups):
+        for nexthop in batch.nexthops + batch.groups:
             writer.put_nexthop(nexthop)
         for sid in batch.sids:
             writer.put_route("SID", sid.key, encode.sid(sid, session.index, PROTOCOL_STATIC))

@@ -1,5 +1,6 @@
 """The controller's state, as `status` shows it."""
 
+from dataclasses import asdict
 from typing import Any
 
 from fibmirror.errors import TargetError
@@ -7,6 +8,7 @@ from fibmirror.fib import census
 from fibmirror.mirror import Mirror
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import TABLES
+from fibmirror.targets.base import Traffic
 
 
 async def counters(mirror: Mirror) -> dict[str, Any]:
@@ -16,6 +18,25 @@ async def counters(mirror: Mirror) -> dict[str, Any]:
         "forwarded": counts[Reason.FORWARDED],
         "punted": {reason.label: count for reason, count in stopped.items() if not reason.drops},
         "dropped": {reason.label: count for reason, count in stopped.items() if reason.drops},
+    }
+
+
+async def traffic(mirror: Mirror) -> Traffic | None:
+    try:
+        return None if mirror.lost else await mirror.device.traffic()
+    except TargetError:
+        return None
+
+
+def tables(mirror: Mirror) -> dict[str, dict[str, int | None]]:
+    sync = mirror.sync
+    return {
+        table.name: {
+            "used": sync.used[table],
+            "capacity": mirror.device.capacity(table),
+            "left_out": 0,
+        }
+        for table in TABLES
     }
 
 
@@ -33,6 +54,8 @@ async def status(mirror: Mirror) -> dict[str, Any]:
         "target": mirror.device.name,
         "in_sync": not mirror.waiting_for,
         "waiting_for": mirror.waiting_for or None,
+        "sync_lag": mirror.sync_lag,
+        "backlog": sum(len(table.backlog) for table in mirror.fib.tables.values()),
         "routes": {
             "total": routes.offloaded + routes.punted.total(),
             "offloaded": routes.offloaded,
@@ -42,12 +65,10 @@ async def status(mirror: Mirror) -> dict[str, Any]:
         },
         "ports": mirror.ports.describe(mirror.state),
         "packets": packets,
-        "tables": {
-            table.name: {"used": mirror.sync.used[table], "capacity": mirror.device.capacity(table)}
-            for table in TABLES
-        },
+        "tables": tables(mirror),
         "memory": mirror.device.health().memory,
         "writes": mirror.sync.writes,
         "resyncs": mirror.watcher.resyncs,
+        "faults": asdict(mirror.figures),
         "warnings": mirror.warnings(),
     }

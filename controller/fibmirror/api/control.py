@@ -1,0 +1,78 @@
+"""The calls about the controller as a whole."""
+
+import asyncio
+import importlib
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import PlainTextResponse
+
+from fibmirror import verify
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline import tables
+from fibmirror.report import status
+
+_DIFFERENCES_SHOWN = 100
+
+
+def router(mirror: Mirror) -> APIRouter:
+    api = APIRouter(prefix="/v1", tags=["controller"])
+    one_verify = asyncio.Lock()
+
+    @api.get("/status")
+    async def get_status() -> dict[str, Any]:
+        """Whether the device is in sync, and its routes, ports, tables and packet counts."""
+        return await status.status(mirror)
+
+    @api.get("/counters")
+    async def get_counters() -> dict[str, Any]:
+        """Packets forwarded, and those punted and dropped by reason."""
+        return await status.counters(mirror)
+
+    @api.post("/wait")
+    async def wait(timeout: Annotated[float, Query(ge=0, le=86400)] = 60) -> dict[str, Any]:
+        """Answers once all that the kernel holds now is mirrored, or 409 with the reason."""
+        await mirror.wait(timeout)
+        return {"in_sync": True}
+
+    @api.post("/verify")
+    async def verify_device() -> dict[str, Any]:
+        """Reads the device back and compares it with a fresh dump of the kernel."""
+        async with one_verify:
+            verdict = await verify.verify(mirror)
+        return {
+            "clean": not verdict.differences,
+            "entries": verdict.entries,
+            "drift": len(verdict.differences),
+            "differences": [
+                {"entry": tables.describe(section, key), "expected": expected, "found": found}
+                for section, key, expected, found in verdict.differences[:_DIFFERENCES_SHOWN]
+            ],
+        }
+
+    return api
+
+
+def monitoring(mirror: Mirror) -> APIRouter:
+    api = APIRouter(tags=["monitoring"], default_response_class=PlainTextResponse)
+
+    @api.get("/healthz")
+    async def health() -> str:
+        """200 while the controller runs."""
+        return "ok\n"
+
+    @api.get("/readyz", responses={503: {"description": "Not ready; the body says why."}})
+    async def readiness(response: Response) -> str:
+        """200 once the device has been filled, for as long as it is connected."""
+        if mirror.filled.is_set() and not mirror.lost:
+            return "ready\n"
+        response.status_code = 503
+        return f"waiting for {mirror.waiting_for}\n"
+
+    @api.get("/metrics")
+    async def metrics() -> Response:
+        """For Prometheus."""
+        module = await asyncio.to_thread(importlib.import_module, "fibmirror.report.metrics")
+        return Response(await module.render(mirror), media_type=module.MEDIA_TYPE)
+
+    return api

@@ -1,0 +1,142 @@
+"""The calls that list objects, and `lookup`."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Query
+
+from fibmirror.api.queries import (
+    OfInterfaces,
+    OfNeighbours,
+    OfNexthops,
+    OfRoutes,
+    OfRules,
+    OfTenants,
+    Paged,
+    Question,
+)
+from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.srv6 import Headend, LocalSid
+from fibmirror.kernel.values import Family
+from fibmirror.mirror import Mirror
+from fibmirror.report import answers, lookup, objects, routes, rules, status, tenants
+from fibmirror.report.answers import Page
+from fibmirror.report.meanings import MEANINGS
+from fibmirror.tenants import gateway
+from fibmirror.writes.fields import (
+    with_length,
+)
+
+
+def router(mirror: Mirror) -> APIRouter:
+    api = APIRouter(prefix="/v1", tags=["read"])
+
+    @api.get("/ports")
+    async def list_ports(paged: Annotated[Paged, Query()]) -> Page[answers.Port]:
+        return await objects.page(objects.ports(mirror), **paged.model_dump())
+
+    @api.get("/interfaces")
+    async def list_interfaces(paged: Annotated[OfInterfaces, Query()]) -> Page[answers.Interface]:
+        """The ports and their VLANs, with the packets that were forwarded from each."""
+        traffic = await status.traffic(mirror)
+        found = objects.interfaces(mirror, traffic.by_interface if traffic else None)
+        return await objects.page(found, **paged.model_dump())
+
+    @api.get("/neighbours")
+    async def list_neighbours(paged: Annotated[OfNeighbours, Query()]) -> Page[answers.Neighbour]:
+        return await objects.page(objects.neighbours(mirror), **paged.model_dump())
+
+    @api.get("/nexthops")
+    async def list_nexthops(paged: Annotated[OfNexthops, Query()]) -> Page[answers.Nexthop]:
+        found = objects.nexthops(mirror, await objects.nexthop_reasons(mirror))
+        return await objects.page(found, **paged.model_dump())
+
+    @api.get("/groups")
+    async def list_groups(paged: Annotated[OfNexthops, Query()]) -> Page[answers.Group]:
+        found = objects.groups(mirror, await objects.nexthop_reasons(mirror))
+        return await objects.page(found, **paged.model_dump())
+
+    @api.get("/rules")
+    async def list_rules(paged: Annotated[OfRules, Query()]) -> Page[answers.Rule]:
+        return await objects.page(rules.rules(mirror), **paged.model_dump())
+
+    @api.get("/vrfs")
+    async def list_vrfs(paged: Annotated[Paged, Query()]) -> Page[answers.Vrf]:
+        return await objects.page(objects.vrfs(mirror), **paged.model_dump())
+
+    @api.get("/routes")
+    async def list_routes(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Route]:
+        """In the order of table, family and prefix. `limit` counts prefixes."""
+        return await _routes(mirror, paged)
+
+    @api.get("/policies")
+    async def list_policies(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Route]:
+        """The routes with `encap seg6`."""
+        return await _routes(mirror, paged, Headend)
+
+    @api.get("/sids")
+    async def list_sids(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Sid]:
+        """The routes with `encap seg6local`, with the packets that each has forwarded."""
+        found = await _routes(mirror, paged.model_copy(update={"family": "ipv6"}), LocalSid)
+        traffic = await status.traffic(mirror)
+        counts = objects.sid_packets(mirror, traffic) if traffic else {}
+        items: list[answers.Sid] = [
+            {**route, "packets": counts.get((route["table"], route["destination"]))}
+            for route in found["items"]
+        ]
+        return {"items": items, "next": found["next"]}
+
+    @api.get("/tenants")
+    async def list_tenants(paged: Annotated[OfTenants, Query()]) -> Page[answers.Tenant]:
+        """With their routes. A filter may leave a page short, or empty, before the last."""
+        held = await asyncio.to_thread(gateway.read, None, paged.after or "", paged.limit)
+        found = [await tenants.describe(mirror, each) for each in held]
+        keyed = ((each["name"], each) for each in found)
+        page = await objects.page(keyed, **paged.model_dump())
+        return {**page, "next": held[-1].name if len(held) == paged.limit else None}
+
+    @api.get("/tenants/{name}")
+    async def get_tenant(name: str) -> answers.Tenant:
+        for held in await asyncio.to_thread(gateway.read, name):
+            return await tenants.describe(mirror, held)
+        raise HTTPException(404, f"there is no tenant {name!r}; see `fibmirror tenant list`")
+
+    @api.get("/tables")
+    async def list_tables() -> Page[answers.Table]:
+        """The pipeline's tables, with the entries that each holds and those that did not fit."""
+        found: list[Any] = [{"name": name, **use} for name, use in status.tables(mirror).items()]
+        return {"items": found, "next": None}
+
+    @api.get("/reasons")
+    async def list_reasons() -> Page[answers.Meaning]:
+        """Why packets are punted or dropped, and objects not offloaded."""
+        return {"items": [{"reason": r, "meaning": m} for r, m in MEANINGS.items()], "next": None}
+
+    @api.get("/lookup")
+    async def look_up(question: Annotated[Question, Query()]) -> dict[str, Any]:
+        """What Linux does with a packet, beside each step that the data plane takes."""
+        return await lookup.lookup(mirror, question.packet(), question.iif)
+
+    return api
+
+
+async def _routes(
+    mirror: Mirror, paged: OfRoutes, encapsulation: type | None = None
+) -> Page[answers.Route]:
+    table = paged.table
+    if paged.vrf:
+        link = mirror.state.link_named(paged.vrf)
+        if not (link and link.vrf_table):
+            raise FibmirrorError(f"there is no VRF {paged.vrf!r}; see `fibmirror vrf list`")
+        table = link.vrf_table
+    wanted = routes.Filter(
+        table=table,
+        family=Family[paged.family.upper()] if paged.family else None,
+        within=with_length(paged.within) if paged.within else None,
+        dev=paged.dev,
+        protocol=paged.protocol,
+        encapsulation=encapsulation,
+        offloaded=paged.offloaded,
+        reason=paged.reason,
+    )
+    return await routes.page(mirror, wanted, paged.after, paged.limit)

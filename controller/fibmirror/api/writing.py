@@ -1,0 +1,149 @@
+"""The calls that write. Each may be repeated safely, and is answered once the device has it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query, Response
+from pydantic import ValidationError
+
+from fibmirror.api.queries import Parameters
+from fibmirror.errors import FibmirrorError
+from fibmirror.mirror import Mirror
+from fibmirror.report.answers import Written
+from fibmirror.tenants import gateway
+from fibmirror.tenants.specs import Gateway, OneTenant
+from fibmirror.writes import batch, specs
+from fibmirror.writes.fields import Id, LinkName, Spec, explain
+from fibmirror.writes.specs import Batch
+
+log = logging.getLogger(__name__)
+
+_MAX_WAITING = 64
+_PATIENCE = 60
+
+
+class Carrier(Spec):
+    up: bool
+
+
+class DoomedRoute(Parameters, specs.RouteKey):
+    model_config = Parameters.model_config
+
+
+class _Writer:
+    """One write at a time, in a thread, since the kernel may take seconds over one."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._turn = asyncio.Lock()
+        self._waiting = 0
+
+    async def write(self, response: Response, job: Callable[[], list[str]]) -> Written:
+        changes = await self.run(job)
+        if changes:
+            more = f" and {len(changes) - 1} more" if len(changes) > 1 else ""
+            log.info("API: %s%s", changes[0], more)
+        return await self.answer(response, changes)
+
+    async def run(self, job: Callable[[], list[str]]) -> list[str]:
+        if self._waiting >= _MAX_WAITING:
+            raise HTTPException(429, f"{_MAX_WAITING} writes are waiting; use /v1/batch")
+        self._waiting += 1
+        try:
+            async with self._turn:
+                return await asyncio.to_thread(job)
+        finally:
+            self._waiting -= 1
+
+    async def answer(self, response: Response, changes: list[str]) -> Written:
+        waiting_for = None
+        try:
+            await self._mirror.wait(0 if self._mirror.lost else _PATIENCE)
+        except FibmirrorError:
+            response.status_code, waiting_for = 202, self._mirror.waiting_for or "a round"
+        return {"changed": bool(changes), "changes": changes, "waiting_for": waiting_for}
+
+
+def router(mirror: Mirror) -> APIRouter:
+    late = {"model": Written, "description": "The kernel has it, and the device not yet."}
+    api = APIRouter(prefix="/v1", tags=["write"], responses={202: late})
+    writer = _Writer(mirror)
+
+    @api.post("/batch")
+    async def write_batch(changes: Batch, response: Response) -> Written:
+        """Many objects, wholly or not at all."""
+        return await writer.write(response, partial(batch.write, changes))
+
+    @api.put("/routes")
+    async def put_route(route: specs.Route, response: Response) -> Written:
+        """Adds it, or replaces the static route of that destination, table and metric."""
+        return await write_batch(Batch(routes=[route]), response)
+
+    @api.put("/policies")
+    async def put_policy(policy: specs.Policy, response: Response) -> Written:
+        return await write_batch(Batch(policies=[policy]), response)
+
+    @api.put("/sids")
+    async def put_sid(sid: specs.Sid, response: Response) -> Written:
+        return await write_batch(Batch(sids=[sid]), response)
+
+    @api.delete("/routes", name="delete_route")
+    @api.delete("/policies", name="delete_policy")
+    @api.delete("/sids", name="delete_sid")
+    async def delete_route(key: Annotated[DoomedRoute, Query()], response: Response) -> Written:
+        """Deletes the static route of that destination, table and metric, if there is one."""
+        return await write_batch(Batch(delete_routes=[key]), response)
+
+    @api.put("/nexthops")
+    async def put_nexthop(nexthop: specs.Nexthop, response: Response) -> Written:
+        return await write_batch(Batch(nexthops=[nexthop]), response)
+
+    @api.put("/groups")
+    async def put_group(group: specs.Group, response: Response) -> Written:
+        return await write_batch(Batch(groups=[group]), response)
+
+    @api.delete("/nexthops/{id}", name="delete_nexthop")
+    @api.delete("/groups/{id}", name="delete_group")
+    async def delete_nexthop(id: Id, response: Response) -> Written:
+        """As in Linux, the routes that use it go too, and it leaves its groups."""
+        return await write_batch(Batch(delete_nexthops=[id]), response)
+
+    @api.put("/tenants")
+    async def put_tenants(
+        wanted: Gateway, response: Response, check: bool = False, prune: bool = False
+    ) -> Written:
+        """As `fibmirror apply`. `check` changes nothing, and `prune` removes all other tenants."""
+        job = partial(gateway.apply, wanted, check=check, prune=prune)
+        if not check:
+            return await writer.write(response, job)
+        changes = await writer.run(job)
+        return {"changed": bool(changes), "changes": changes, "waiting_for": None}
+
+    @api.put("/tenants/{name}")
+    async def put_tenant(name: LinkName, tenant: OneTenant, response: Response) -> Written:
+        """Makes or changes its VLAN, VRF, SID and routes."""
+        fields = {**dict(tenant), "name": name}
+        source = fields.pop("tunnel_source")
+        try:
+            wanted = Gateway.model_validate({"tunnel_source": source, "tenants": [fields]})
+        except ValidationError as error:
+            raise HTTPException(422, explain(error.errors())) from None
+        return await put_tenants(wanted, response)
+
+    @api.delete("/tenants/{name}")
+    async def delete_tenant(name: LinkName, response: Response) -> Written:
+        return await writer.write(response, partial(gateway.apply, Gateway(), remove=[name]))
+
+    @api.put("/ports/{name}/carrier")
+    async def put_carrier(name: LinkName, carrier: Carrier, response: Response) -> Written:
+        """For a P4 port whose link state neither gNMI nor a link of Linux reports."""
+        was_up = mirror.state.is_live(name)
+        mirror.ports.set_carrier(name, carrier.up)
+        change = f"set the carrier of {name} {'up' if carrier.up else 'down'}"
+        log.info("API: %s", change)
+        return await writer.answer(response, [change] * (was_up != carrier.up))
+
+    return api

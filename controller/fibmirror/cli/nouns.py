@@ -1,0 +1,36 @@
+"""The commands of the form NOUN VERB."""
+
+from collections.abc import Callable
+
+import typer
+
+from fibmirror.cli import editing as edit
+from fibmirror.cli.listing import counters, paged, routes, show_tenant, whole
+
+
+def add_to(app: typer.Typer) -> None:
+    def noun(
+        name: str, meaning: str, listing: Callable[..., None], **verbs: Callable[..., None]
+    ) -> None:
+        group = typer.Typer(help=meaning, rich_markup_mode=None)
+        group.command("list", help="List them.")(listing)
+        for verb, command in verbs.items():
+            group.command(verb)(command)
+        app.add_typer(group, name=name)
+
+    gone, unused = edit.delete_route, edit.delete_nexthop
+    noun("port", "The data plane's ports.", paged("ports"), carrier=edit.set_carrier)
+    noun("interface", "The ports and their VLANs.", paged("interfaces"))
+    noun("neighbour", "ARP and ND entries.", paged("neighbours"))
+    noun("nexthop", "Nexthop objects.", paged("nexthops"), add=edit.add_nexthop, delete=unused)
+    noun("group", "Nexthop groups.", paged("groups"), add=edit.add_group, delete=unused)
+    noun("route", "Routes.", routes("routes"), add=edit.add_route, delete=gone)
+    noun("rule", "Policy routing rules.", paged("rules"))
+    noun("vrf", "VRFs.", paged("vrfs"))
+    noun("policy", "SRv6 policies.", routes("policies"), add=edit.add_policy, delete=gone)
+    noun("sid", "Local SRv6 SIDs.", routes("sids"), add=edit.add_sid, delete=gone)
+    tenants = "Gateway tenants, which `apply` adds."
+    noun("tenant", tenants, paged("tenants"), show=show_tenant, delete=edit.delete_tenant)
+    noun("table", "The pipeline's tables and their use.", whole("tables"))
+    noun("counter", "Packets by verdict and reason.", counters)
+    noun("reason", "What each reason for a punt or a drop means.", whole("reasons"))

@@ -1,0 +1,36 @@
+"""`wait` at a terminal: a bar while there are routes to be written."""
+
+import threading
+from contextlib import suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from fibmirror.api.client import Client
+from fibmirror.errors import FibmirrorError
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def wait(client: Client, timeout: float) -> None:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    done = threading.Event()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        threading.Thread(target=_follow, args=(client, bar, done), daemon=True).start()
+        try:
+            client.wait(timeout)
+        finally:
+            done.set()
+
+
+def _follow(client: Client, bar: Progress, done: threading.Event) -> None:
+    task = bar.add_task("waiting for a controller", total=None, visible=False)
+    while not done.wait(_SECONDS_BETWEEN_LOOKS):
+        with suppress(FibmirrorError):
+            status = client.status()
+            written, backlog = status["routes"]["total"], status["backlog"]
+            doing = (
+                "writing routes" if backlog else f"waiting for {status['waiting_for'] or 'a round'}"
+            )
+            bar.update(task, description=doing, completed=written, total=written + backlog or None)
+        bar.update(task, visible=True)

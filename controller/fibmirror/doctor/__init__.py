@@ -1,0 +1,84 @@
+"""`doctor`: what would keep this namespace from being offloaded. It changes nothing there."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from fibmirror.api.client import Client, NoController
+from fibmirror.doctor import kernel, settings
+from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
+from fibmirror.errors import FibmirrorError
+from fibmirror.linux.netlink import Netlink
+from fibmirror.options import Options
+
+_P4_PACKAGES = "install it from the P4 project's packages, if the switch is to run here"
+_TOOLS = {"ip": "install iproute2", "ethtool": "install ethtool"}
+_SMALLEST_TRIE = 4 << 20
+
+
+def examine(options: Options) -> list[Finding]:
+    """If a controller runs, it is asked for its target and ports."""
+    found = list(kernel.check())
+    try:
+        status = Client(options.api).status()
+    except FibmirrorError as error:
+        status = None
+        found.append(Finding.of(NOTE if isinstance(error, NoController) else ERROR, error))
+    target = status["target"] if status else options.target
+    ports = status["ports"] if status else [{"name": p.partition("=")[0]} for p in options.ports]
+    names = [port["name"] for port in ports]
+    with Netlink() as channel:
+        found += settings.check(channel, target, names)
+        found += _tools(target)
+        try:
+            found += _controller(status) if status else [asyncio.run(_data_plane(options))]
+            found += settings.xdp_offloads(channel, names) if target == "xdp" else ()
+        except FibmirrorError as error:
+            found.append(Finding.of(ERROR, error))
+    return found
+
+
+def _tools(target: str) -> Iterator[Finding]:
+    tools = _TOOLS | ({"simple_switch_grpc": _P4_PACKAGES} if target == "bmv2" else {})
+    path = os.pathsep.join((os.environ.get("PATH", ""), "/usr/sbin", "/sbin"))
+    for tool, remedy in tools.items():
+        if shutil.which(tool, path=path):
+            yield Finding(OK, f"{tool} is installed")
+        else:
+            yield Finding(NOTE, f"{tool} is not on PATH", remedy)
+
+
+def _controller(status: dict[str, Any]) -> Iterator[Finding]:
+    if status["in_sync"]:
+        yield Finding(OK, f"the controller runs, and {status['target']} is in sync")
+    else:
+        level = ERROR if status["packets"] is None else NOTE
+        yield Finding.of(level, f"the controller is waiting for {status['waiting_for']}")
+    yield from (Finding.of(WARNING, warning) for warning in status["warnings"])
+
+
+async def _data_plane(options: Options) -> Finding:
+    """Takes the first steps of `run`, short of any that would change a link or a switch."""
+    if options.target != "xdp":
+        from fibmirror.targets.p4runtime import switch
+
+        device, ports = switch.parts(options)
+        with closing(ports):
+            ports.check()
+            await device.reach()
+        return Finding(OK, "the switch answers, and has no other controller")
+    from fibmirror.targets.xdp.device import XdpDevice
+    from fibmirror.targets.xdp.ports import XdpPorts
+
+    xdp = XdpDevice(_SMALLEST_TRIE)
+    with closing(XdpPorts(options.ports, options.xdp_mode, xdp)) as links:
+        links.check()
+    await xdp.reach()
+    try:
+        await xdp.connect(lambda cause: None)
+    finally:
+        await xdp.close()
+    return Finding(OK, "libbpf is installed, and the kernel takes the XDP program")

@@ -1,0 +1,18 @@
+"""What one check found."""
+
+from typing import NamedTuple
+
+# An error keeps packets from being forwarded, and a warning from being forwarded fast.
+OK, NOTE, WARNING, ERROR = "ok", "note", "warning", "error"
+
+
+class Finding(NamedTuple):
+    level: str
+    finding: str
+    remedy: str | None = None
+
+    @staticmethod
+    def of(level: str, message: object) -> "Finding":
+        """From an error or a warning of the controller, which gives the cause and then a remedy."""
+        cause, _, remedy = str(message).partition("; ")
+        return Finding(level, cause, remedy or "see `fibmirror status` and the controller's log")

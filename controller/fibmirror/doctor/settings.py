@@ -1,0 +1,112 @@
+"""The namespace's sysctls and filters, and its ports' offloads."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+
+from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
+from fibmirror.kernel.values import LOOPBACK, Family, Link
+from fibmirror.linux import ethtool, links, neighbours, sysctls
+from fibmirror.linux.filters import Filters
+from fibmirror.linux.netlink import Netlink
+
+
+def _set(name: str, value: int) -> str:
+    return f"sysctl -w net/{name}={value}"
+
+
+def check(channel: Netlink, target: str, names: Sequence[str]) -> list[Finding]:
+    every = {link.index: link for link in map(links.decode_link, links.dump(channel))}
+    ports = [link for link in every.values() if link.name in names]
+    return [
+        *(list(_forwarding(ports)) or [Finding(OK, "forwarding is on")]),
+        *(list(_sysctls(target, ports, every)) or [Finding(OK, "no sysctl prevents offload")]),
+        *_neighbour_room(channel),
+        *_links(ports),
+        *_filters(every),
+    ]
+
+
+def _forwarding(ports: list[Link]) -> Iterator[Finding]:
+    off = [port.name for port in ports if not sysctls.read(f"ipv4/conf/{port.name}/forwarding")]
+    ipv4 = len(off) < len(ports) if ports else sysctls.read("ipv4/ip_forward")
+    ipv6 = sysctls.read("ipv6/conf/all/forwarding")
+    level = WARNING if ipv4 or ipv6 else ERROR
+    if not ipv4:
+        yield Finding(level, "IPv4 forwarding is off", _set("ipv4/conf/all/forwarding", 1))
+    for name in off if ipv4 else ():
+        remedy = _set(f"ipv4/conf/{name}/forwarding", 1)
+        yield Finding(WARNING, f"IPv4 forwarding is off on {name}", remedy)
+    if not ipv6:
+        yield Finding(level, "IPv6 forwarding is off", _set("ipv6/conf/all/forwarding", 1))
+
+
+def _sysctls(target: str, ports: list[Link], every: dict[int, Link]) -> Iterator[Finding]:
+    for family in Family:
+        found, folder = sysctls.settings(family), family.name.lower()
+        if found.unsupported:
+            finding = f"{family.label} is punted while {found.unsupported} is on"
+            yield Finding(WARNING, finding, f"sysctl -w {found.unsupported}=0")
+        if found.hash_policy > 1:
+            finding = f"{family.label} multipath is punted under hash policy {found.hash_policy}"
+            yield Finding(WARNING, finding, _set(f"{folder}/fib_multipath_hash_policy", 1))
+    for name in () if target == "xdp" else ("all", *(port.name for port in ports)):
+        if sysctls.read(setting := f"ipv4/conf/{name}/rp_filter"):
+            finding = f"a P4 target punts IPv4 while rp_filter is on for {name}"
+            yield Finding(WARNING, finding, _set(setting, 0))
+    if not any(link.vrf_table for link in every.values()):
+        return
+    if not every[LOOPBACK].up:
+        finding = "lo is down, so no VRF has an IPv6 unreachable route and tenants are not closed"
+        yield Finding(ERROR, finding, "ip link set lo up, and `fibmirror apply` again")
+    if sysctls.read("vrf/strict_mode") and sysctls.read("ipv6/seg6_flowlabel") != 1:
+        finding = "each SRv6 tunnel takes one path through the fabric, and one receive queue"
+        yield Finding(NOTE, finding, _set("ipv6/seg6_flowlabel", 1))
+
+
+def _neighbour_room(channel: Netlink) -> Iterator[Finding]:
+    """Only the first namespace shows the limit."""
+    for family in Family:
+        name = f"{family.name.lower()}/neigh/default/gc_thresh3"
+        request = neighbours.NDMSG.pack(family, 0, 0, 0, 0)
+        count, most = len(channel.dump(neighbours.GET_NEIGHBOUR, request)), sysctls.read(name)
+        if 0 < most < 2 * count:
+            finding = f"the kernel holds {count} {family.label} neighbours, of at most {most}"
+            yield Finding(WARNING, finding, _set(name, 8 * most))
+
+
+def _links(ports: list[Link]) -> Iterator[Finding]:
+    for port in ports:
+        if not port.up:
+            yield Finding(WARNING, f"port {port.name} is down", f"ip link set {port.name} up")
+        elif not port.carrier:
+            yield Finding(WARNING, f"port {port.name} has no carrier", "check its far end")
+        else:
+            yield Finding(OK, f"port {port.name} is up")
+
+
+def xdp_offloads(channel: Netlink, names: Sequence[str]) -> Iterator[Finding]:
+    from fibmirror.targets.xdp.peers import Peers
+
+    peers = Peers(channel)
+    for link in map(links.decode_link, filter(None, (links.get(channel, n) for n in names))):
+        with suppress(OSError):
+            if ethtool.is_on(link.name, ethtool.Offload.RX_VLAN):
+                finding = f"{link.name} strips VLAN tags, which XDP must see"
+                yield Finding(NOTE, finding, f"`run` does `ethtool -K {link.name} rxvlan off`")
+        if link.kind == "veth" and (peer := peers.of(link.index)):
+            if peer.defers_checksums or not peer.takes_redirects:
+                finding = f"the veth peer of {link.name} forces generic XDP, which is slower"
+                yield Finding(WARNING, finding, f"there, ethtool -K {peer.name} gro on tx off")
+            if peer.defers_tags:
+                finding = f"the veth peer of {link.name} would hide VLAN tags from XDP"
+                yield Finding(NOTE, finding, f"there, ethtool -K {peer.name} txvlan off")
+
+
+def _filters(every: dict[int, Link]) -> Iterator[Finding]:
+    with closing(Filters()) as filters:
+        found = sorted(set(filters.scan(every).values()))
+    for each in found:
+        remedy = "remove it, or give --bypass-netfilter to offload unfiltered"
+        yield Finding(WARNING, f"the packets that {each} could affect are punted", remedy)
+    if not found:
+        yield Finding(OK, "no firewall, IPsec policy or tc filter")

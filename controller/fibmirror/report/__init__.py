@@ -1,0 +1,1 @@
+"""What the controller knows, as the API's answers. Nothing here changes it or holds it up."""

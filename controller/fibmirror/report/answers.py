@@ -1,0 +1,147 @@
+"""The shapes of the objects that the API lists. OpenAPI is made from these."""
+
+from typing import Generic, TypeVar
+
+# Before Python 3.12, Pydantic cannot read those of `typing`.
+from typing_extensions import TypedDict
+
+T = TypeVar("T")
+
+
+class Page(TypedDict, Generic[T]):
+    """If `next` is not null, pass it as `after` to get more."""
+
+    items: list[T]
+    next: str | None
+
+
+class Fate(TypedDict):
+    """`reason` says why an object is not offloaded. GET /v1/reasons explains each."""
+
+    offloaded: bool
+    reason: str | None
+
+
+class Hop(TypedDict, total=False):
+    via: str
+    dev: str
+    weight: int
+    encap: str
+    segments: list[str]
+    mode: str
+    behaviour: str
+    behaviour_via: str
+    lookup_table: int
+    flavour: str
+
+
+class Route(Fate):
+    """The routes of one prefix all have the fate of the one in use."""
+
+    destination: str
+    source: str | None
+    table: int
+    type: str
+    protocol: str
+    metric: int
+    nexthop: int | None
+    hops: list[Hop]
+
+
+class Sid(Route):
+    packets: int | None
+
+
+class Port(Fate):
+    name: str
+    up: bool
+    mode: str | None
+    number: int | None
+    carrier_from: str | None
+
+
+class Interface(Fate):
+    """A port or a VLAN on one. It is offloaded if every family that it forwards is."""
+
+    name: str
+    port: str
+    vlan: int | None
+    vrf: str | None
+    addresses: list[str]
+    packets: int | None
+
+
+class Neighbour(Fate):
+    address: str
+    dev: str
+    mac: str | None
+    state: str
+
+
+class Nexthop(Fate):
+    id: int
+    blackhole: bool
+    hops: list[Hop]
+
+
+class Member(TypedDict):
+    id: int
+    weight: int
+
+
+class Group(Fate):
+    id: int
+    members: list[Member]
+    buckets: int | None
+
+
+class Rule(Fate):
+    family: str
+    priority: int
+    selector: str
+    action: str
+
+
+class Vrf(Fate):
+    name: str
+    table: int
+    links: list[str]
+    prefixes: int
+
+
+class TenantRoute(TypedDict):
+    destination: str
+    segments: list[str] | None
+    via: str | None
+
+
+class Tenant(Fate):
+    name: str
+    table: int
+    port: str | None
+    vlan: int | None
+    link: str | None
+    sid: str | None
+    ipv4_only: bool
+    addresses: list[str]
+    routes: list[TenantRoute]
+
+
+class Table(TypedDict):
+    name: str
+    used: int
+    capacity: int | None
+    left_out: int
+
+
+class Meaning(TypedDict):
+    reason: str
+    meaning: str
+
+
+class Written(TypedDict):
+    """With status 202 the kernel has the change, and `waiting_for` says why the device has not."""
+
+    changed: bool
+    changes: list[str]
+    waiting_for: str | None

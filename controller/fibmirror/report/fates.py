@@ -1,0 +1,73 @@
+"""Whether an object is offloaded: the translation allows it, and the device holds its entries."""
+
+from fibmirror.fib import census
+from fibmirror.fib.graph import Node
+from fibmirror.fib.interfaces import Interface
+from fibmirror.fib.nexthops import Path
+from fibmirror.fib.srv6.policies import Policies, Policy
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import Family
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action, Stop
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.prefix import Prefix
+from fibmirror.report.answers import Fate
+
+
+def fate(reason: Reason | str | None) -> Fate:
+    label = reason.label if isinstance(reason, Reason) else reason
+    return {"offloaded": label is None, "reason": label}
+
+
+class Fates:
+    """Each method gives a reason or None. It remembers, so one serves one answer."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._missing = Reason.SYNCING if mirror.waiting_for else Reason.TABLE_FULL
+        self._of_nodes: dict[Node, Reason | None] = {}
+
+    def route(self, key: TableKey, destination: Prefix) -> Reason | None:
+        table = self._mirror.fib.tables.get(key)
+        node = table.nodes.get(destination) if table else None
+        if table is None or node is None:
+            return Reason.SYNCING
+        if node not in self._of_nodes:
+            self._of_nodes[node] = self.choice(key[1], node)
+        reason = self._of_nodes[node]
+        if reason is Reason.ENCAPSULATION:
+            reason = census.punt_reason(self._mirror.fib.graph, key[1], destination, node)
+        held = self._mirror.sync.installed.get(table.section, {}).get(destination)
+        return reason or (None if held is node.value or held == node.value else self._missing)
+
+    def choice(self, table: int, node: Node) -> Reason | None:
+        """For all the prefixes that share a node, SIDs aside."""
+        reason = census.punt_reason(self._mirror.fib.graph, table, b"", node)
+        return reason or (self.entries(node) if node.value else Reason.LINK_DOWN)
+
+    def entries(self, node: Node) -> Reason | None:
+        """Looks for those of a node, and of the nexthops and policies that it leads to."""
+        installed = self._mirror.sync.installed
+        for (section, key), action in node.built.entries.items():
+            if installed.get(section, {}).get(key) != action:
+                return self._missing
+        onward = (n for n in node.built.held if isinstance(n.recipe, Path | Policies | Policy))
+        return next(filter(None, map(self.entries, onward)), None)
+
+    def admission(self, link: int, family: Family) -> Action:
+        """The installed entry for a link's packets."""
+        node = self._mirror.fib.graph.nodes.get(Interface(link))
+        for section, key in node.built.entries if node else ():
+            if (
+                isinstance(key, tables.InterfaceKey)
+                and key.ether_type == tables.ETHER_TYPES[family]
+            ):
+                return self._mirror.sync.installed.get(section, {}).get(key, Stop(self._missing))
+        return Stop(Reason.NOT_ROUTED)
+
+    def interface(self, link: int) -> Reason | None:
+        actions = (self.admission(link, family) for family in Family)
+        reasons = [each.reason if isinstance(each, Stop) else None for each in actions]
+        wanted = [each for each in reasons if each is not Reason.FORWARDING_OFF]
+        return next(filter(None, wanted), None) if wanted else Reason.FORWARDING_OFF

@@ -1,0 +1,145 @@
+"""What Linux does with a packet, beside each step that the data plane takes."""
+
+import asyncio
+import errno
+from dataclasses import replace
+from typing import Any
+
+from fibmirror import prefix
+from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.values import Family, Link
+from fibmirror.linux import netlink, routes
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline.actions import Forward, Routed, Stop
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.search import Packet
+from fibmirror.pipeline.trace import Branch, Trace
+from fibmirror.report.fates import Fates
+from fibmirror.report.hops import describe_hop, hops_of, link_name
+from fibmirror.report.meanings import MEANINGS
+from fibmirror.report.narration import Narrator, mac
+
+_STRANGERS = {Family.IPV4: "192.0.2.1", Family.IPV6: "2001:db8::1"}
+_PROTOCOL, _SOURCE_PORT, _DESTINATION_PORT = 27, 28, 29
+_WAYS_TRIED = 16
+_WRONG_WAY = Stop(Reason.SAME_LINK), Stop(Reason.RP_FILTER)
+_REFUSALS = {
+    errno.ENETUNREACH: "no route",
+    errno.EHOSTUNREACH: "unreachable, or forwarding is off",
+    errno.EACCES: "prohibit",
+    errno.EINVAL: "blackhole, or a martian address",
+    errno.EXDEV: "dropped by rp_filter",
+}
+
+
+async def lookup(mirror: Mirror, packet: Packet, iif: str | None) -> dict[str, Any]:
+    _check(packet)
+    link = mirror.state.link_named(iif) if iif else None
+    if iif and link is None:
+        raise FibmirrorError(f"link {iif} does not exist in this namespace; see `ip link`")
+    if link and not packet.source and packet.family is Family.IPV4:
+        packet = replace(packet, source=_likely_sender(mirror, link, packet.destination))
+    if packet.inner:
+        packet = replace(packet, inner=replace(packet.inner, source=_stranger(packet.inner.family)))
+    answer = _data_plane(mirror, packet, link)
+    # For its own packets IPv4 refuses a source that is not local.
+    if link is None and packet.family is Family.IPV4 and packet.source:
+        link = mirror.state.link_named(answer["iif"] or "")
+    return {
+        "destination": prefix.show_address(packet.destination),
+        "source": prefix.show_address(packet.source) if packet.source else None,
+        "linux": await _linux(mirror, packet, link),
+        "data_plane": answer,
+    }
+
+
+def _check(packet: Packet) -> None:
+    if packet.source and len(packet.source) != len(packet.destination):
+        both = " and ".join(map(prefix.show_address, (packet.source, packet.destination)))
+        raise FibmirrorError(f"{both} are of different families")
+    if (packet.segments or packet.inner) and packet.family is Family.IPV4:
+        raise FibmirrorError("segments and an inner packet need an IPv6 destination: the SID")
+    if (packet.source_port or packet.destination_port) and not packet.protocol:
+        raise FibmirrorError("ports need a protocol; give tcp or udp")
+
+
+def _stranger(family: Family) -> bytes:
+    return prefix.parse(_STRANGERS[family])[:-1]
+
+
+def _likely_sender(mirror: Mirror, link: Link, to: bytes) -> bytes:
+    """Linux routes an incoming IPv4 packet only with a source: a neighbour's, if there is one."""
+    known = (address for index, address in mirror.state.neighbours if index == link.index)
+    others = (each for each in known if len(each) == len(to) and each != to)
+    return min(others, default=_stranger(Family.IPV4))
+
+
+async def _linux(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str, Any]:
+    flow = netlink.pack(_PROTOCOL, bytes((packet.protocol,))) if packet.protocol else b""
+    for kind, port in (
+        (_SOURCE_PORT, packet.source_port),
+        (_DESTINATION_PORT, packet.destination_port),
+    ):
+        flow += netlink.pack(kind, port.to_bytes(2, "big")) if port else b""
+    question = packet.destination, packet.source, link.index if link else 0, packet.tos, flow
+    try:
+        # The kernel answers only once it is done with other changes, which can take seconds.
+        with netlink.Netlink() as channel:
+            answer = await asyncio.to_thread(routes.ask, channel, *question)
+    except OSError as error:
+        return {"type": _REFUSALS.get(error.errno or 0, str(error.strerror)), "hops": []}
+    hops = hops_of(mirror.state, answer.route)
+    total = sum(hop.weight for hop in hops)
+    return {
+        "type": answer.route.type.name.lower(),
+        "table": answer.table[1],
+        "route": prefix.show(answer.destination),
+        "hops": [{**describe_hop(mirror.state, hop), "share": hop.weight / total} for hop in hops],
+    }
+
+
+def _follow(mirror: Mirror, packet: Packet, link: Link | None) -> Trace:
+    trace = Trace(mirror.sync.installed, **vars(packet))
+    trace.follow(Fates(mirror).admission(link.index if link else 0, packet.family))
+    return trace
+
+
+def _likely_way_in(mirror: Mirror, packet: Packet) -> Link | None:
+    """An offloaded interface outside any VRF that the packet does not leave by, or else a port."""
+    fates, ports = Fates(mirror), mirror.state.ports
+    links = [x for x in mirror.state.links.values() if (x.parent or x.index) in ports]
+    routed = [
+        x
+        for x in links
+        if not x.master and isinstance(fates.admission(x.index, packet.family), Routed)
+    ]
+    for link in routed[:_WAYS_TRIED]:
+        outcomes = (branch.outcome for branch in _follow(mirror, packet, link).branches)
+        if not any(each in _WRONG_WAY for each in outcomes):
+            return link
+    return next(iter(routed or links), None)
+
+
+def _data_plane(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str, Any]:
+    link = link or _likely_way_in(mirror, packet)
+    trace = _follow(mirror, packet, link)
+    narrator = Narrator(mirror, trace, link.name if link else None)
+
+    def describe(branch: Branch) -> dict[str, Any]:
+        outcome = branch.outcome
+        shown = {"share": branch.share, "steps": list(map(narrator.tell, branch.steps))}
+        if hop := narrator.adjacencies.get(branch.adjacency):
+            via = prefix.show_address(hop.address)
+            shown |= {"dev": link_name(mirror.state, hop.link), "via": via}
+        if isinstance(outcome, Forward):
+            return shown | {"verdict": "forward", "mac": mac(outcome.destination_mac)}
+        verdict, label = "drop" if outcome.reason.drops else "punt", outcome.reason.label
+        return shown | {"verdict": verdict, "reason": label, "meaning": MEANINGS[label]}
+
+    return {
+        "iif": link.name if link else None,
+        "table": narrator.tables.get(trace.table),
+        "route": prefix.show(trace.route) if trace.route else None,
+        "steps": list(map(narrator.tell, trace.steps)),
+        "hops": list(map(describe, trace.branches)),
+    }

@@ -1,0 +1,102 @@
+"""The metrics, in Prometheus's text format."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.report import objects, status
+
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Rows = Iterable[Sequence[Any]]  # each holds its labels, and then its value
+
+
+def _metric(name: str, meaning: str, labels: str, rows: Rows) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"fibmirror_{name}", meaning, labels=labels.split())
+    for *names, value in rows:
+        if value is not None:
+            family.add_metric(list(map(str, names)), value)
+    return family
+
+
+def _single(name: str, meaning: str, value: float) -> Metric:
+    return _metric(name, meaning, "", [[value]])
+
+
+@dataclass(eq=False)
+class _Snapshot:
+    status: dict[str, Any]
+    interfaces: Rows
+    sids: Rows
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._sync()
+        yield from self._contents()
+        if self.status["packets"]:
+            yield from self._packets()
+
+    def _sync(self) -> Iterator[Metric]:
+        now, faults = self.status, self.status["faults"]
+        yield _metric("info", "The target.", "target", [(now["target"], 1)])
+        yield _single("in_sync", "Whether the device holds all that Linux does.", now["in_sync"])
+        yield _single("sync_lag_seconds", "How long the device has been behind.", now["sync_lag"])
+        yield _single("warnings", "Those that `fibmirror status` shows.", len(now["warnings"]))
+        yield _single("device_writes_total", "Entries written to the device.", now["writes"])
+        yield _single("resyncs_total", "Dumps of the kernel.", now["resyncs"])
+        yield _single("overruns_total", "Times that netlink events were lost.", faults["overruns"])
+        yield _single("reconnects_total", "Reconnections to the device.", faults["reconnects"])
+        yield _single("audits_total", "Searches for drift.", faults["audits"])
+        yield _single("failovers_total", "Failures moved ahead of routes.", faults["failovers"])
+        drift = ((side, faults[f"{side}_drift_repaired"]) for side in ("device", "kernel"))
+        yield _metric("drift_repaired_total", "Entries that an audit put right.", "side", drift)
+
+    def _contents(self) -> Iterator[Metric]:
+        routes, tables, ports = (self.status[key] for key in ("routes", "tables", "ports"))
+        states = ((state, routes[state]) for state in ("offloaded", "punted", "local"))
+        yield _metric("routes", "The kernel's routes.", "state", states)
+        reasons = routes["punted_by_reason"].items()
+        yield _metric("punted_routes", "Routes that are left to Linux.", "reason", reasons)
+        for name, key, meaning in (
+            ("table_entries", "used", "Entries in the device."),
+            ("table_capacity", "capacity", "Absent for a table with no limit of its own."),
+            ("table_left_out", "left_out", "Entries that did not fit."),
+        ):
+            yield _metric(name, meaning, "table", ((t, use[key]) for t, use in tables.items()))
+        memory = self.status["memory"].items()
+        yield _metric("device_memory_bytes", "The memory of XDP's tables.", "kind", memory)
+        live = ((port["name"], port["up"]) for port in ports)
+        yield _metric("port_up", "Whether it is up and has carrier.", "port", live)
+        modes = ((port["name"], port["mode"] or "none", 1) for port in ports if "mode" in port)
+        yield _metric("port_xdp_mode", "native, generic or none.", "port mode", modes)
+
+    def _packets(self) -> Iterator[Metric]:
+        packets = self.status["packets"]
+        yield _single("forwarded_packets_total", "By the data plane.", packets["forwarded"])
+        for fate, drops in (("punted", False), ("dropped", True)):
+            labels = (reason.label for reason in Reason if reason and reason.drops == drops)
+            counts = ((label, packets[fate].get(label, 0)) for label in labels)
+            yield _metric(f"{fate}_packets_total", "By the data plane.", "reason", counts)
+        meaning = "Packets forwarded, by where they came in. VLAN 0 is untagged."
+        yield _metric("interface_packets_total", meaning, "port vlan interface", self.interfaces)
+        yield _metric("sid_packets_total", "Packets that a SID forwarded.", "table sid", self.sids)
+
+
+async def render(mirror: Mirror) -> bytes:
+    snapshot = _Snapshot(await status.status(mirror), [], [])
+    if traffic := await status.traffic(mirror):
+        snapshot.interfaces = [
+            (port, link.vlan, link.name, traffic.by_interface.get(number, 0))
+            for link, port, number in await objects.paced(objects.routed_links(mirror))
+        ]
+        snapshot.sids = [(*sid, n) for sid, n in objects.sid_packets(mirror, traffic).items()]
+    registry = CollectorRegistry()
+    registry.register(snapshot)
+    ProcessCollector(registry=registry)
+    return await asyncio.to_thread(generate_latest, registry)

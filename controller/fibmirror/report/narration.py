@@ -1,0 +1,122 @@
+"""The steps of a trace in the operator's words: the kernel's names, in place of ids."""
+
+from fibmirror import prefix
+from fibmirror.fib.adjacencies import Adjacency
+from fibmirror.fib.placement import InterfaceId, TableId
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline import actions as act
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.search import Stage, Step
+from fibmirror.pipeline.trace import Trace
+from fibmirror.report.hops import link_name
+from fibmirror.report.rules import selectors, table_name
+
+
+class Narrator:
+    def __init__(self, mirror: Mirror, trace: Trace, way_in: str | None) -> None:
+        self._state = mirror.state
+        self._trace = trace
+        self._way_in = way_in or "no port"
+        self.tables: dict[int, int] = {}
+        self.adjacencies: dict[int, Adjacency] = {}
+        self._links: dict[int, int] = {}
+        for recipe, node in mirror.fib.graph.nodes.items():
+            if not node.id:
+                continue
+            if isinstance(recipe, TableId):
+                self.tables[node.id] = recipe.table
+            elif isinstance(recipe, Adjacency):
+                self.adjacencies[node.id] = recipe
+            elif isinstance(recipe, InterfaceId):
+                self._links[node.id] = recipe.link
+
+    def tell(self, step: Step) -> dict[str, str]:
+        return {"stage": step.stage.name.lower(), "detail": self._detail(step)}
+
+    def _detail(self, step: Step) -> str:
+        key = prefix.show(step.key) if step.key and isinstance(step.key, bytes) else ""
+        match step.stage, step.action:
+            case Stage.INTERFACE, act.Routed(vrf=vrf):
+                return self._way_in + (f", in the VRF of table {self._table(vrf)}" if vrf else "")
+            case Stage.INTERFACE, _:
+                return f"{self._way_in} is not offloaded"
+            case Stage.SID, act.Endpoint() as endpoint:
+                return f"{key}: {self._endpoint(endpoint)}"
+            case Stage.SCREEN, _:
+                return f"an address is in {key}"
+            case Stage.RULE, act.Search() as search:
+                tests = selectors(step.key) if isinstance(step.key, tables.RuleKey) else ()
+                return (" ".join(tests) + ": " if tests else "") + self._search(search)
+            case Stage.TABLE, found:
+                return f"{self._table(step.scope)}: {_found(key, found)}"
+            case Stage.POLICY, act.Push(tunnel=tunnel, overhead=overhead):
+                return f"{self._tunnel(tunnel)}, {overhead} bytes more"
+            case Stage.GROUP, act.Group(members=members):
+                return f"{len(members)} hops, by the flow's hash"
+            case Stage.HOP, act.Via(adjacency=number, mtu=mtu) if number in self.adjacencies:
+                hop = self.adjacencies[number]
+                dev = link_name(self._state, hop.link)
+                return f"via {prefix.show_address(hop.address)} dev {dev}, MTU {mtu}"
+            case Stage.HOP, act.Connected(interface=number, mtu=mtu):
+                return f"on link {link_name(self._state, self._links.get(number, 0))}, MTU {mtu}"
+            case Stage.RP_FILTER, _:
+                return f"the route back to the source does not allow {self._way_in}"
+            case Stage.REWRITE, act.Forward() as out:
+                tag = f", VLAN {out.vlan}" if out.vlan else ""
+                return f"MACs {mac(out.source_mac)} to {mac(out.destination_mac)}{tag}"
+        return f"{key} is not offloaded".strip()
+
+    def _table(self, number: int) -> str:
+        return table_name(self.tables.get(number, 0))
+
+    def _search(self, search: act.Search) -> str:
+        order = [each for each in (search.other_table, search.main_table) if each]
+        if act.Order.MAIN_FIRST in search.order:
+            order.reverse()
+        steps = [f"lookup {self._table(each)}" for each in order]
+        if search.fallback is not Reason.NO_ROUTE or not steps:
+            steps.append(search.fallback.label)
+        return ", then ".join(steps)
+
+    def _endpoint(self, sid: act.Endpoint) -> str:
+        onward = prefix.show_address(self._trace.packet.destination)
+        match sid:
+            case act.Decapsulate():
+                return f"decapsulate, which uncovers {onward}"
+            case act.ShiftSid():
+                return f"shift the uSID, to {onward}"
+            case act.Bind(tunnel=tunnel):
+                return f"next segment {onward}, then {self._tunnel(tunnel)}"
+            case act.NextSegment(pop=True):
+                return f"next segment {onward}, and pop the SRH"
+        return f"next segment {onward}"
+
+    def _tunnel(self, number: int) -> str:
+        header = self._trace.only(tables.TUNNELS, number)
+        if not isinstance(header, act.Encapsulate | act.Insert):
+            return "a tunnel that is being written"
+        listed = self._trace.only(tables.SEGMENT_LISTS, number)
+        left = header.segments_left if isinstance(header, act.Encapsulate) else header.count - 1
+        later = [getattr(listed, f"s{place}", 0) for place in reversed(range(left))]
+        path = ",".join(map(_address, (header.destination, *later)))
+        if isinstance(header, act.Insert):
+            return f"insert segs {path}"
+        return f"encapsulate from {_address(header.source)} segs {path}"
+
+
+def mac(value: int) -> str:
+    return value.to_bytes(6, "big").hex(":")
+
+
+def _address(value: int) -> str:
+    return prefix.show_address(value.to_bytes(16, "big"))
+
+
+def _found(route: str, action: Action | None) -> str:
+    if not route:
+        return "no route"
+    if action is None:
+        return f"route {route} is suppressed, or is not for this source"
+    return f"route {route}" + (", throw" if isinstance(action, act.Throw) else "")

@@ -1,0 +1,179 @@
+"""The objects that are few beside routes. Each comes with a key that orders it for paging."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from fibmirror import prefix
+from fibmirror.fib.adjacencies import NeighbourEntry
+from fibmirror.fib.choice import Choice
+from fibmirror.fib.placement import InterfaceId
+from fibmirror.fib.srv6.sids import SidId
+from fibmirror.kernel.values import Family, Link
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.report import answers
+from fibmirror.report.fates import Fates, fate
+from fibmirror.report.hops import describe_hop, link_name
+from fibmirror.report.meanings import UNUSED
+from fibmirror.targets.base import Traffic
+
+T = TypeVar("T")
+Keyed = Iterator[tuple[str, T]]
+
+_AT_ONCE = 128
+
+
+async def paced(values: Iterable[T]) -> list[T]:
+    """Lets the mirror run meanwhile, so the iterable must be over a copy."""
+    taken = []
+    for value in values:
+        taken.append(value)
+        if len(taken) % _AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return taken
+
+
+async def page(
+    objects: Keyed[T], after: str | None, limit: int, **wanted: object
+) -> answers.Page[T]:
+    """`wanted` gives the value that a field must have, or None for any."""
+    tests = {name: value for name, value in wanted.items() if value is not None}
+    every: dict[str, Any] = dict(await paced(objects))
+    keys = sorted(
+        key
+        for key, item in every.items()
+        if key > (after or "") and (not tests or tests.items() <= item.items())
+    )
+    more = keys[limit - 1] if len(keys) > limit else None
+    return {"items": [every[key] for key in keys[:limit]], "next": more}
+
+
+def ports(mirror: Mirror) -> Keyed[answers.Port]:
+    fates = Fates(mirror)
+    described: list[dict[str, Any]] = mirror.ports.describe(mirror.state)
+    for position, port in enumerate(described):
+        link = mirror.state.link_named(port["name"])
+        shown: answers.Port = {
+            "name": port["name"],
+            "up": port["up"],
+            "mode": port.get("mode"),
+            "number": port.get("number"),
+            "carrier_from": port.get("carrier_from"),
+            **fate(fates.interface(link.index) if link else Reason.NOT_ROUTED),
+        }
+        yield f"{position:04}", shown
+
+
+def routed_links(mirror: Mirror) -> Iterator[tuple[Link, str, int]]:
+    """The ports and their VLANs, each with its port's name and its id in the data plane."""
+    state = mirror.state
+    for link in list(state.links.values()):
+        if (base := link.parent or link.index) in state.ports:
+            node = mirror.fib.graph.nodes.get(InterfaceId(link.index))
+            yield link, link_name(state, base), node.id if node else 0
+
+
+def interfaces(mirror: Mirror, packets: dict[int, int] | None) -> Keyed[answers.Interface]:
+    state, fates = mirror.state, Fates(mirror)
+    for link, port, number in routed_links(mirror):
+        own = (a for family in Family for a in state.addresses.get((link.index, family), ()))
+        shown: answers.Interface = {
+            "name": link.name,
+            "port": port,
+            "vlan": link.vlan or None,
+            "vrf": link_name(state, link.master) if link.master_kind == "vrf" else None,
+            "addresses": sorted(f"{prefix.show_address(a.local)}/{a.length}" for a in own),
+            "packets": None if packets is None else packets.get(number, 0),
+            **fate(fates.interface(link.index)),
+        }
+        yield f"{port},{link.vlan:04}", shown
+
+
+def neighbours(mirror: Mirror) -> Keyed[answers.Neighbour]:
+    fates = Fates(mirror)
+    for (index, address), neighbour in list(mirror.state.neighbours.items()):
+        node = mirror.fib.graph.nodes.get(NeighbourEntry(index, address))
+        reason = Reason.FOREIGN_LINK if neighbour.mac else Reason.UNRESOLVED
+        shown: answers.Neighbour = {
+            "address": prefix.show_address(address),
+            "dev": link_name(mirror.state, index),
+            "mac": neighbour.mac.hex(":") or None,
+            "state": neighbour.reachability.name.lower(),
+            **fate(fates.entries(node) if node and node.built.entries else reason),
+        }
+        yield f"{index:010},{address.hex():0>32}", shown
+
+
+async def nexthop_reasons(mirror: Mirror) -> dict[int, Reason | None]:
+    """By id, for the objects in use. One that any route uses in the data plane is offloaded."""
+    state, fates = mirror.state, Fates(mirror)
+
+    def uses() -> Iterator[list[tuple[int, Reason | None]]]:
+        for node in list(mirror.fib.graph.nodes.values()):
+            recipe = node.recipe
+            if isinstance(recipe, Choice):
+                numbers = [route.nexthop for route in recipe.routes.routes if route.nexthop]
+                yield [(number, fates.choice(recipe.table, node)) for number in numbers]
+            elif isinstance(recipe, SidId):
+                held = state.routes.get((Family.IPV6, recipe.table), recipe.route)
+                yield [(route.nexthop, None) for route in held]
+
+    reasons: dict[int, Reason | None] = {}
+    for number, reason in {use for found in await paced(uses()) for use in found}:
+        group = state.nexthops.get(number)
+        for each in (number, *(member for member, _ in (group.members if group else ()))):
+            if reasons.get(each, reason):
+                reasons[each] = reason
+            reasons.setdefault(each, reason)
+    return reasons
+
+
+def nexthops(mirror: Mirror, reasons: dict[int, Reason | None]) -> Keyed[answers.Nexthop]:
+    for number, found in list(mirror.state.nexthops.items()):
+        if not found.members:
+            shown: answers.Nexthop = {
+                "id": number,
+                "blackhole": found.blackhole,
+                "hops": [describe_hop(mirror.state, found.hop)] if found.hop else [],
+                **fate(reasons.get(number, UNUSED)),
+            }
+            yield f"{number:010}", shown
+
+
+def groups(mirror: Mirror, reasons: dict[int, Reason | None]) -> Keyed[answers.Group]:
+    for number, found in list(mirror.state.nexthops.items()):
+        if found.members:
+            shown: answers.Group = {
+                "id": number,
+                "members": [{"id": member, "weight": weight} for member, weight in found.members],
+                "buckets": len(mirror.state.buckets.get(number, ())) or None,
+                **fate(reasons.get(number, UNUSED)),
+            }
+            yield f"{number:010}", shown
+
+
+def vrfs(mirror: Mirror) -> Keyed[answers.Vrf]:
+    state, fates = mirror.state, Fates(mirror)
+    members = defaultdict(list)
+    for link in state.links.values():
+        members[link.master].append(link)
+    for vrf in [link for link in state.links.values() if link.vrf_table]:
+        reasons = [fates.interface(link.index) for link in members[vrf.index]]
+        shown: answers.Vrf = {
+            "name": vrf.name,
+            "table": vrf.vrf_table,
+            "links": sorted(link.name for link in members[vrf.index]),
+            "prefixes": sum(len(state.routes.tables.get((f, vrf.vrf_table), ())) for f in Family),
+            **fate(None if None in reasons else next(iter(reasons), Reason.NOT_ROUTED)),
+        }
+        yield vrf.name, shown
+
+
+def sid_packets(mirror: Mirror, traffic: Traffic) -> dict[tuple[int, str], int]:
+    """By table and prefix, for the SIDs that are offloaded."""
+    return {
+        (sid.table, prefix.show(sid.route)): traffic.by_sid.get(node.id, 0)
+        for sid, node in mirror.fib.graph.instances(SidId)
+    }

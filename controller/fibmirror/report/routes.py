@@ -1,0 +1,166 @@
+"""Pages of routes. The tables have no order, so a page is picked from a scan, in short slices."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from fibmirror import prefix
+from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.routeset import RouteSet
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import LOCAL_TABLE, Family, Route
+from fibmirror.mirror import Mirror
+from fibmirror.prefix import Prefix
+from fibmirror.report import answers
+from fibmirror.report.fates import Fates, fate
+from fibmirror.report.hops import describe_hop, hops_of, link_name
+
+_SCANNED_AT_ONCE = 2048
+_SHOWN_AT_ONCE = 64
+_PROTOCOLS = {
+    2: "kernel",
+    3: "boot",
+    4: "static",
+    9: "ra",
+    11: "zebra",
+    12: "bird",
+    16: "dhcp",
+    102: "tenant",
+    186: "bgp",
+    187: "isis",
+    188: "ospf",
+    189: "rip",
+    196: "frr-static",
+}
+
+
+@dataclass(frozen=True)
+class Filter:
+    table: int | None = None  # None for all but the local table
+    family: Family | None = None
+    within: Prefix | None = None
+    dev: str | None = None
+    protocol: str | None = None
+    encapsulation: type | None = None
+    offloaded: bool | None = None
+    reason: str | None = None
+
+    def takes_table(self, key: TableKey) -> bool:
+        families = self.family, Family.of(self.within[:-1]) if self.within else None
+        right = key[1] == self.table if self.table else key[1] != LOCAL_TABLE
+        return right and all(family in (None, key[0]) for family in families)
+
+    def takes_route(self, state: KernelState, route: Route) -> bool:
+        hops, kind = hops_of(state, route), self.encapsulation
+        return (
+            self.protocol in (None, _protocol(route), str(route.protocol))
+            and (not self.dev or any(link_name(state, hop.link) == self.dev for hop in hops))
+            and (not kind or any(isinstance(hop.encapsulation, kind) for hop in hops))
+        )
+
+
+async def page(
+    mirror: Mirror, wanted: Filter, after: str | None, limit: int
+) -> answers.Page[answers.Route]:
+    """In the order of table, family and prefix. The routes of one prefix stay together."""
+    state, fates = mirror.state, Fates(mirror)
+    start = _cursor(after) if after else (0, 0, b"")
+    items: list[answers.Route] = []
+    keys = filter(wanted.takes_table, state.routes.tables)
+    for number, family in sorted((number, family) for family, number in keys):
+        if (number, family) < start[:2]:
+            continue
+        key, low = (family, number), start[2] if (number, family) == start[:2] else b""
+        found = await _smallest(state, key, wanted, _test(state, fates, key, wanted), low, limit)
+        for position, destination in enumerate(found, 1):
+            held = state.routes.tables.get(key, {}).get(destination)
+            for route in held.routes if held else ():
+                if wanted.takes_route(state, route):
+                    items.append(_describe(state, fates, key, destination, route))
+            if position % _SHOWN_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        if not (limit := limit - len(found)):
+            return {"items": items, "next": f"{number},{prefix.show(found[-1])}"}
+    return {"items": items, "next": None}
+
+
+def _cursor(text: str) -> tuple[int, int, Prefix]:
+    table, _, shown = text.partition(",")
+    try:
+        last = prefix.parse(shown)
+        return int(table), Family.of(last[:-1]), last
+    except ValueError:
+        raise FibmirrorError(f"after={text!r} is not the `next` of a page of routes") from None
+
+
+def _test(
+    state: KernelState, fates: Fates, key: TableKey, wanted: Filter
+) -> Callable[[Prefix], bool] | None:
+    by_route = bool(wanted.dev or wanted.protocol or wanted.encapsulation)
+    by_fate = wanted.offloaded is not None or bool(wanted.reason)
+
+    @cache
+    def takes_set(held: RouteSet | None) -> bool:
+        return held is not None and any(wanted.takes_route(state, each) for each in held.routes)
+
+    def test(destination: Prefix) -> bool:
+        if by_route and not takes_set(state.routes.tables.get(key, {}).get(destination)):
+            return False
+        if not by_fate:
+            return True
+        if reason := fates.route(key, destination):
+            return not wanted.offloaded and wanted.reason in (None, reason.label)
+        return bool(wanted.offloaded) and not wanted.reason
+
+    return test if by_route or by_fate else None
+
+
+async def _smallest(
+    state: KernelState,
+    key: TableKey,
+    wanted: Filter,
+    test: Callable[[Prefix], bool] | None,
+    low: bytes,
+    limit: int,
+) -> list[Prefix]:
+    """The first prefixes above `low` that pass."""
+    high = b"\xff" * 18
+    if within := wanted.within:
+        # Prefixes sort by address and then by length, so those inside one lie together.
+        size, spare = len(within) - 1, 8 * (len(within) - 1) - within[-1]
+        last = int.from_bytes(within[:-1], "big") | (1 << spare) - 1
+        high = last.to_bytes(size, "big") + b"\xff"
+        if within[-1]:
+            low = max(low, within[:-1] + bytes((within[-1] - 1,)))
+    left = list(reversed(state.routes.tables.get(key, {})))
+    best: list[Prefix] = []
+    while left:
+        found = [each for each in left[-_SCANNED_AT_ONCE:] if low < each < high]
+        del left[-_SCANNED_AT_ONCE:]
+        if found := list(filter(test, found)):
+            best = sorted(best + found)[:limit]
+            high = best[-1] if len(best) == limit else high
+        await asyncio.sleep(0)
+    return best
+
+
+def _describe(
+    state: KernelState, fates: Fates, key: TableKey, destination: Prefix, route: Route
+) -> answers.Route:
+    return {
+        "destination": prefix.show(destination),
+        "source": prefix.show(route.source) if route.source else None,
+        "table": key[1],
+        "type": route.type.name.lower(),
+        "protocol": _protocol(route),
+        "metric": route.metric,
+        "nexthop": route.nexthop or None,
+        "hops": [describe_hop(state, hop) for hop in hops_of(state, route)],
+        **fate(fates.route(key, destination)),
+    }
+
+
+def _protocol(route: Route) -> str:
+    return _PROTOCOLS.get(route.protocol, str(route.protocol))

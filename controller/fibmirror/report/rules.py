@@ -1,0 +1,67 @@
+"""Rules in the words of `ip rule`."""
+
+from fibmirror import prefix
+from fibmirror.kernel.values import ANY_PORT, LOCAL_TABLE, MAIN_TABLE, Family, Rule, RuleAction
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import RuleKey
+from fibmirror.report import answers
+from fibmirror.report.fates import fate
+from fibmirror.report.objects import Keyed
+
+_TABLE_NAMES = {253: "default", MAIN_TABLE: "main", LOCAL_TABLE: "local"}
+_REJECTS = {RuleAction.UNREACHABLE: Reason.UNREACHABLE, RuleAction.PROHIBIT: Reason.PROHIBIT}
+
+
+def table_name(number: int) -> str:
+    return _TABLE_NAMES.get(number, str(number))
+
+
+def selectors(match: Rule | RuleKey) -> list[str]:
+    """Those that test the packet."""
+    ends = ("from", match.source), ("to", match.destination)
+    words = [f"{name} {prefix.show(each)}" for name, each in ends if each and each[-1]]
+    protocol = match.protocol if isinstance(match, Rule) else match.protocol[0]
+    words += [f"tos {match.tos[0]:#x}"] * bool(match.tos[1])
+    words += [f"ipproto {protocol}"] * bool(protocol)
+    for name, (first, last) in (("sport", match.source_ports), ("dport", match.destination_ports)):
+        if (first, last) != ANY_PORT:
+            words.append(f"{name} {first}" + f"-{last}" * (first != last))
+    return words
+
+
+def rules(mirror: Mirror) -> Keyed[answers.Rule]:
+    graph = mirror.fib.graph
+    doubted = {warning.partition(" uses ")[0] for warning in graph.warnings}
+    for family in Family:
+        for position, rule in enumerate(mirror.state.rules.get(family, ())):
+            tests = selectors(rule)
+            reason = _REJECTS.get(rule.action)
+            if (
+                rule.unjudged
+                or f"{family.label} rule {rule.priority}" in doubted
+                or (tests and Feature.RULES not in graph.config.features)
+            ):
+                reason = Reason.UNSUPPORTED_RULE
+            links = [
+                f"{name} {each}" for name, each in (("iif", rule.iif), ("oif", rule.oif)) if each
+            ]
+            words = filter(None, ("not" * rule.invert, *tests, *links, rule.unjudged))
+            shown: answers.Rule = {
+                "family": family.name.lower(),
+                "priority": rule.priority,
+                "selector": " ".join(words) or "all",
+                "action": _action(rule),
+                **fate(reason),
+            }
+            yield f"{family.name.lower()},{rule.priority:010},{position:06}", shown
+
+
+def _action(rule: Rule) -> str:
+    if rule.action is RuleAction.GOTO:
+        return f"goto {rule.goto}"
+    if rule.action is not RuleAction.LOOKUP:
+        return rule.action.name.lower()
+    suppress = f" suppress_prefixlength {rule.suppress_length}" * (rule.suppress_length >= 0)
+    return f"lookup {'l3mdev' if rule.l3mdev else table_name(rule.table)}{suppress}"

@@ -1,0 +1,44 @@
+"""Tenants as the kernel holds them, with their fate in the data plane."""
+
+from collections.abc import Iterator
+
+from fibmirror.kernel.values import MAIN_TABLE, Family
+from fibmirror.mirror import Mirror
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.report import answers
+from fibmirror.report.fates import Fates, fate
+from fibmirror.report.meanings import UNFINISHED
+from fibmirror.report.objects import paced
+from fibmirror.tenants.recipe import DEFAULTS
+from fibmirror.tenants.survey import Held
+from fibmirror.writes.fields import with_length
+
+
+async def describe(mirror: Mirror, held: Held) -> answers.Tenant:
+    """It is offloaded if its link, its SID and all its routes are."""
+    reasons = await paced(_reasons(Fates(mirror), held))
+    return {
+        "name": held.name,
+        "table": held.table,
+        "port": held.port or None,
+        "vlan": held.link.vlan if held.link else None,
+        "link": held.link.name if held.link else None,
+        "sid": min(held.sids, default=None),
+        "ipv4_only": held.ipv4_only,
+        "addresses": sorted(held.addresses),
+        "routes": [
+            {"destination": route.destination, "segments": route.segments, "via": route.via}
+            for route in held.routes.values()
+        ],
+        **fate(next(filter(None, reasons), None)),
+    }
+
+
+def _reasons(fates: Fates, held: Held) -> Iterator[Reason | str | None]:
+    if not (held.link and held.sids and held.closed.issuperset(DEFAULTS)):
+        yield UNFINISHED
+        return
+    yield fates.interface(held.link.index)
+    for table, shown in ((MAIN_TABLE, held.sids), (held.table, held.routes)):
+        for destination in map(with_length, shown):
+            yield fates.route((Family.of(destination[:-1]), table), destination)
