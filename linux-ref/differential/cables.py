@@ -120,7 +120,7 @@ def _listen(namespace: Namespace) -> socket.socket:
 def _drain(tap: socket.socket) -> Iterator[tuple[str, bytes]]:
     while True:
         try:
-            data, ancillary, _, address = tap.recvmsg(4096, 64)
+            data, ancillary, _, address = tap.recvmsg(16384, 64)
         except BlockingIOError:
             return
         # The kernel takes a VLAN tag out of the frame before any tap sees it.

@@ -1,15 +1,19 @@
 """The written cases and a short seeded soak, on each target."""
 
+from dataclasses import replace
+
 import pytest
 
-from differential import casebook, needs, soak
+from differential import capped, casebook, needs, soak
+from differential.judge import TABLE_FULL
 from differential.pair import Subject
 from differential.player import Player
 from guest import machine
 from rig import bmv2
 
 NATIVE_CHANGES = {"xdp": 2500, "bmv2": 500}
-GUEST_CHANGES = 200
+GUEST_CHANGES = {"xdp": 180, "bmv2": 120}
+CAPPED_CHANGES = {"xdp": 250, "bmv2": 80}
 SEED = 1
 
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
@@ -34,18 +38,26 @@ def player():
         yield for_target
 
 
-@pytest.mark.parametrize(
-    ("target", "name"),
-    [
-        on(target, name, lacking=casebook.lacking(name))
-        for target in ("xdp", "bmv2")
-        for name in casebook.names(target)
-    ],
-)
+def cases(target):
+    return [on(target, name, lacking=casebook.lacking(name)) for name in casebook.names(target)]
+
+
+@pytest.mark.parametrize(("target", "name"), cases("xdp") + cases("bmv2"))
 def test_written_case(target, name, player):
     if machine.inside() and (missing := casebook.lacking(name)):
         pytest.skip(f"even in the guest, {casebook.LACKS}{', '.join(missing)}")
     player(target).play(casebook.load()[name], strict=True)
+
+
+@pytest.mark.guest(*needs.GENERATED)
+@pytest.mark.parametrize("target", [on("bmv2"), on("xdp")])
+def test_generated_srv6_vrfs_and_vlans_show_no_difference(target, player, tmp_path):
+    options = soak.Options(Subject(target), SEED, 0, needs.GENERATED, tmp_path, 0)
+    script = soak.episode(replace(options, episode_changes=GUEST_CHANGES[target]), 0)
+    kept = player(target)
+    kept.tally.by_behaviour.clear()
+    soak.play(kept, replace(script, fresh=False), options, 0)
+    assert len(kept.tally.by_behaviour) >= 5, kept.tally.by_behaviour
 
 
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
@@ -57,8 +69,11 @@ def test_generated_changes_show_no_difference(target, tmp_path):
     assert tally.verified > 0
 
 
-@pytest.mark.guest("vlan", "vrf")
-def test_generated_changes_to_vrfs_and_vlans_show_no_difference(tmp_path):
+@pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
+def test_tables_a_tenth_of_their_need_punt_and_never_misroute(target, tmp_path):
     features = needs.GENERATED & needs.met()
-    tally = soak.soak(soak.Options(Subject("xdp"), SEED, GUEST_CHANGES, features, tmp_path, 0))
-    assert tally.offloaded > GUEST_CHANGES
+    options = soak.Options(Subject(target), SEED, CAPPED_CHANGES[target], features, tmp_path, 120)
+    all_capped, few_capped = capped.run(replace(options, episode_changes=120)).values()
+    assert all_capped.punted_because[TABLE_FULL] > 0
+    assert few_capped.punted_because[TABLE_FULL] > 0
+    assert few_capped.offloaded > 0
