@@ -1,6 +1,6 @@
 // From a hop to the port, tag and MACs with which the packet leaves.
 
-control Adjacencies(in Headers hdr, inout Metadata meta) {
+control Adjacencies(inout Metadata meta) {
     // Tells the controller which neighbours to keep fresh.
     DECLARE_DIRECT_COUNTER(adjacency_use)
 
@@ -14,8 +14,8 @@ control Adjacencies(in Headers hdr, inout Metadata meta) {
 
     table ipv4_neighbours {
         key = {
-            meta.egress_interface: exact @name("interface");
-            hdr.ipv4.destination: exact @name("address");
+            meta.connected_interface: exact @name("interface");
+            meta.flow.ipv4.destination: exact @name("address");
         }
         actions = { use_adjacency; @defaultonly unresolved; }
         const default_action = unresolved();
@@ -24,8 +24,8 @@ control Adjacencies(in Headers hdr, inout Metadata meta) {
 
     table ipv6_neighbours {
         key = {
-            meta.egress_interface: exact @name("interface");
-            hdr.ipv6.destination: exact @name("address");
+            meta.connected_interface: exact @name("interface");
+            meta.flow.ipv6.destination: exact @name("address");
         }
         actions = { use_adjacency; @defaultonly unresolved; }
         const default_action = unresolved();
@@ -36,7 +36,7 @@ control Adjacencies(in Headers hdr, inout Metadata meta) {
                    Mac destination_mac) {
         adjacency_use.count();
         meta.egress_port = port;
-        meta.egress_interface = interface;
+        meta.other_link = meta.interface ^ interface;
         meta.egress_vlan = vlan;
         meta.source_mac = source_mac;
         meta.destination_mac = destination_mac;
@@ -56,8 +56,8 @@ control Adjacencies(in Headers hdr, inout Metadata meta) {
     }
 
     apply {
-        if (meta.connected) {
-            if (hdr.ipv4.isValid()) {
+        if (meta.connected == 1) {
+            if (meta.flow.is_ipv4 == 1) {
                 ipv4_neighbours.apply();
             } else {
                 ipv6_neighbours.apply();

@@ -1,4 +1,4 @@
-// The headers, and the metadata that the stages share.
+// The headers.
 
 typedef bit<9> Port;
 typedef bit<48> Mac;
@@ -9,14 +9,25 @@ typedef bit<13> RuleSetId;
 typedef bit<13> SubtreeId;
 typedef bit<16> NexthopId;
 typedef bit<16> AdjacencyId;
+typedef bit<16> ViewId;
+typedef bit<16> TunnelId;
+typedef bit<13> SidId;
+
+#define INTERFACE_IDS 8192
+#define SID_IDS 8192
 
 const bit<16> ETHER_IPV4 = 0x0800;
 const bit<16> ETHER_VLAN = 0x8100;
 const bit<16> ETHER_IPV6 = 0x86dd;
 
 const bit<8> PROTOCOL_HOP_BY_HOP = 0;
+const bit<8> PROTOCOL_IPV4 = 4;
 const bit<8> PROTOCOL_TCP = 6;
 const bit<8> PROTOCOL_UDP = 17;
+const bit<8> PROTOCOL_IPV6 = 41;
+const bit<8> PROTOCOL_ROUTING = 43;
+
+const bit<8> ROUTING_TYPE_SRH = 4;
 
 @controller_header("packet_in")
 header PacketIn {
@@ -69,65 +80,72 @@ header Ipv6 {
     bit<128> destination;
 }
 
+// RFC 8754 §2, up to the segment list.
+header Srh {
+    bit<8> next_header;
+    bit<8> length;  // of the rest, in units of 8 bytes
+    bit<8> routing_type;
+    bit<8> segments_left;
+    bit<8> last_entry;
+    bit<8> flags;
+    bit<16> tag;
+}
+
+header Segment {
+    bit<128> address;
+}
+
 header Ports {
     bit<16> source;
     bit<16> destination;
 }
 
+// All that the rewrite needs to know. Tofino sends it to egress ahead of the frame.
+header Departure {
+    TunnelId tunnel;
+    bit<16> tunnel_hash;
+    bit<16> last_byte;
+    bit<4> padding;
+    VlanId vlan;
+}
+
+// What a tunnel adds.
+struct Pushed {
+    Ipv6 ipv6;
+    Srh srh;
+    Segment old_destination;
+    Segment s0;
+    Segment s1;
+    Segment s2;
+    Segment s3;
+    Segment s4;
+    Segment s5;
+}
+
+// Segments that the parser steps over. To step over n of them, it begins at n.
+struct Passed {
+    Segment n8;
+    Segment n7;
+    Segment n6;
+    Segment n5;
+    Segment n4;
+    Segment n3;
+    Segment n2;
+    Segment n1;
+}
+
 struct Headers {
+    Departure departure;
     PacketIn packet_in;
     PacketOut packet_out;
     Ethernet ethernet;
     Vlan vlan;
+    Pushed pushed;
     Ipv4 ipv4;
     Ipv6 ipv6;
+    Srh srh;
+    Passed passed;
+    Ipv4 inner_ipv4;
+    Ipv6 inner_ipv6;
     Ports ports;
-}
-
-// What one routing table says about a packet.
-struct Route {
-    bit<1> found;
-    bit<1> is_short;  // a rule's suppress_prefixlength would suppress it
-    Reason reason;
-    NexthopId nexthop;
-}
-
-struct Metadata {
-    // From the target and the parser.
-    Port ingress_port;
-    bool malformed;
-    bool bad_checksum;
-    VlanId vlan;
-    bit<16> ether_type;
-    bit<16> source_port;  // 0 in a fragment, as for Linux
-    bit<16> destination_port;
-
-    // Why the packet is not ours to route. It outranks whatever the lookups say.
-    Reason refusal;
-    Reason screened;
-
-    InterfaceId interface;
-    TableId vrf;
-    RuleSetId rule_set;
-    bit<1> hash_ports;
-    bit<32> hash_seed;
-    bit<16> flow_hash;
-
-    TableId main_table;
-    TableId other_table;
-    bit<5> order;
-    Reason fallback;
-
-    // The verdict so far.
-    Reason reason;
-    NexthopId nexthop;
-    bool connected;
-    AdjacencyId adjacency;
-    bit<16> mtu;
-
-    InterfaceId egress_interface;
-    Port egress_port;
-    VlanId egress_vlan;
-    Mac source_mac;
-    Mac destination_mac;
 }

@@ -3,7 +3,7 @@
 control Interfaces(in Headers hdr, inout Metadata meta) {
     action routed(TableId main_table, TableId other_table, bit<5> order, Reason fallback,
                   InterfaceId interface, TableId vrf, RuleSetId rule_set, bit<1> hash_ports,
-                  bit<32> hash_seed) {
+                  bit<32> hash_seed, ViewId view) {
         meta.main_table = main_table;
         meta.other_table = other_table;
         meta.order = order;
@@ -13,6 +13,7 @@ control Interfaces(in Headers hdr, inout Metadata meta) {
         meta.rule_set = rule_set;
         meta.hash_ports = hash_ports;
         meta.hash_seed = hash_seed;
+        meta.view = view;
     }
 
     action stop(Reason reason) {

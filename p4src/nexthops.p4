@@ -1,7 +1,7 @@
 // From a nexthop id to one hop, chosen by the flow's hash.
 
 control Nexthops(inout Metadata meta) {
-    DECLARE_SELECTOR(nexthop_selector)
+    DECLARE_SELECTOR(nexthop_selector, MEMBERS_SIZE, GROUPS_SIZE)
 
     action via(AdjacencyId adjacency, bit<16> mtu) {
         meta.adjacency = adjacency;
@@ -9,8 +9,8 @@ control Nexthops(inout Metadata meta) {
     }
 
     action connected(InterfaceId interface, bit<16> mtu) {
-        meta.connected = true;
-        meta.egress_interface = interface;
+        meta.connected = 1;
+        meta.connected_interface = interface;
         meta.mtu = mtu;
     }
 
@@ -29,8 +29,10 @@ control Nexthops(inout Metadata meta) {
         size = NEXTHOPS_SIZE;
     }
 
+#if WITH_RESILIENT_GROUPS
     // Resilient groups. A selector would move other flows too when a member changes, so each of
     // the kernel's buckets owns a range of hashes.
+    @feature("resilient_groups")
     table buckets {
         key = {
             meta.nexthop: exact @name("nexthop");
@@ -40,10 +42,16 @@ control Nexthops(inout Metadata meta) {
         const default_action = stop(Reason.SYNCING);
         size = BUCKETS_SIZE;
     }
+#endif
 
     apply {
-        if (nexthops.apply().miss) {
-            buckets.apply();
+        // A miss leaves adjacency 0, which has no entry.
+        if (meta.reason == Reason.FORWARDED) {
+#if WITH_RESILIENT_GROUPS
+            if (nexthops.apply().miss) { buckets.apply(); }
+#else
+            nexthops.apply();
+#endif
         }
     }
 }

@@ -1,7 +1,11 @@
-// From Ethernet to the ports. What is not parsed stays in the payload, untouched.
+// From Ethernet to the ports, through an SRH and one inner header. What is not parsed stays in the
+// payload, untouched.
 
 parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
-    DECLARE_IPV4_VERIFIER
+    DECLARE_IPV4_VERIFIER(outer_sum)
+#if WITH_ENDPOINTS
+    DECLARE_IPV4_VERIFIER(inner_sum)
+#endif
 
     state start {
         packet.extract(hdr.ethernet);
@@ -26,8 +30,10 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
 
     state ipv4 {
         meta.ether_type = ETHER_IPV4;
+        meta.flow.is_ipv4 = 1;
         packet.extract(hdr.ipv4);
-        VERIFY_IPV4
+        VERIFY_IPV4(outer_sum, hdr.ipv4, meta.outer)
+        meta.flow.ipv4 = { hdr.ipv4.tos, hdr.ipv4.protocol, hdr.ipv4.source, hdr.ipv4.destination };
         transition select(hdr.ipv4.ihl, hdr.ipv4.fragment, hdr.ipv4.protocol) {
             (5, 0, PROTOCOL_TCP): ports;
             (5, 0, PROTOCOL_UDP): ports;
@@ -38,28 +44,161 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
     state ipv6 {
         meta.ether_type = ETHER_IPV6;
         packet.extract(hdr.ipv6);
+        meta.flow.ipv6 = { hdr.ipv6.traffic_class, hdr.ipv6.flow_label, hdr.ipv6.next_header,
+                           hdr.ipv6.source, hdr.ipv6.destination };
+#if WITH_NEXT_CSID
+        // Tofino's parser can copy from any byte, and its stages move only whole words with ease.
+        meta.last_80 = hdr.ipv6.destination[79:0];
+        meta.last_64 = hdr.ipv6.destination[63:0];
+#endif
         transition select(hdr.ipv6.next_header) {
             PROTOCOL_TCP: ports;
             PROTOCOL_UDP: ports;
+#if WITH_ENDPOINTS
+            PROTOCOL_ROUTING: routing;
+            PROTOCOL_IPV4: inner_ipv4;
+            PROTOCOL_IPV6: inner_ipv6;
+#endif
             default: accept;
         }
     }
 
     state ports {
+        meta.outer.has_ports = 1;
         packet.extract(hdr.ports);
-        meta.source_port = hdr.ports.source;
-        meta.destination_port = hdr.ports.destination;
+        meta.flow.source_port = hdr.ports.source;
+        meta.flow.destination_port = hdr.ports.destination;
         transition accept;
     }
+
+#if WITH_ENDPOINTS
+    state routing {
+        transition select(packet.lookahead<bit<24>>()[7:0]) {
+            ROUTING_TYPE_SRH: srh;
+            default: accept;
+        }
+    }
+
+    // Only an SRH of up to eight segments and no TLV gets a shape.
+    state srh {
+        meta.srh_bytes = packet.lookahead<bit<16>>();  // SrhLength makes bytes of it
+        packet.extract(hdr.srh);
+        transition select(hdr.srh.length, hdr.srh.last_entry) {
+            (2, 0): segments;
+            (4, 1): segments;
+            (6, 2): segments;
+            (8, 3): segments;
+            (10, 4): segments;
+            (12, 5): segments;
+            (14, 6): segments;
+            (16, 7): segments;
+            default: accept;
+        }
+    }
+
+    // With two or more left, the SRH stays, so the parser need only reach the next segment.
+    state segments {
+        transition select(hdr.srh.segments_left) {
+            0: whole_list;
+            1: last_segment;
+            2: pass_1;
+            3: pass_2;
+            4: pass_3;
+            5: pass_4;
+            6: pass_5;
+            7: pass_6;
+            8: pass_7;
+            default: accept;
+        }
+    }
+
+    state last_segment {
+        meta.shape = Shape.LAST_SEGMENT;
+        meta.next_segment = packet.lookahead<bit<128>>();
+        transition whole_list;
+    }
+
+    state whole_list {
+        transition select(hdr.srh.last_entry) {
+            0: pass_1;
+            1: pass_2;
+            2: pass_3;
+            3: pass_4;
+            4: pass_5;
+            5: pass_6;
+            6: pass_7;
+            default: pass_8;
+        }
+    }
+
+    state pass_8 { packet.extract(hdr.passed.n8); transition pass_7; }
+    state pass_7 { packet.extract(hdr.passed.n7); transition pass_6; }
+    state pass_6 { packet.extract(hdr.passed.n6); transition pass_5; }
+    state pass_5 { packet.extract(hdr.passed.n5); transition pass_4; }
+    state pass_4 { packet.extract(hdr.passed.n4); transition pass_3; }
+    state pass_3 { packet.extract(hdr.passed.n3); transition pass_2; }
+    state pass_2 { packet.extract(hdr.passed.n2); transition pass_1; }
+
+    state pass_1 {
+        packet.extract(hdr.passed.n1);
+        transition select(hdr.srh.segments_left, hdr.srh.next_header) {
+            (0, PROTOCOL_IPV4): inner_ipv4;
+            (0, PROTOCOL_IPV6): inner_ipv6;
+            (0, _): accept;
+            (1, _): accept;
+            default: more_segments;
+        }
+    }
+
+    state more_segments {
+        meta.shape = Shape.MORE_SEGMENTS;
+        meta.next_segment = packet.lookahead<bit<128>>();
+        transition accept;
+    }
+
+    state inner_ipv4 {
+        meta.shape = Shape.IPV4;
+        meta.inner_is_ipv4 = 1;
+        packet.extract(hdr.inner_ipv4);
+        VERIFY_IPV4(inner_sum, hdr.inner_ipv4, meta.inner)
+        transition select(hdr.inner_ipv4.ihl, hdr.inner_ipv4.fragment, hdr.inner_ipv4.protocol) {
+            (5, 0, PROTOCOL_TCP): inner_ports;
+            (5, 0, PROTOCOL_UDP): inner_ports;
+            default: accept;
+        }
+    }
+
+    state inner_ipv6 {
+        meta.shape = Shape.IPV6;
+        packet.extract(hdr.inner_ipv6);
+        transition select(hdr.inner_ipv6.next_header) {
+            PROTOCOL_TCP: inner_ports;
+            PROTOCOL_UDP: inner_ports;
+            default: accept;
+        }
+    }
+
+    state inner_ports {
+        meta.inner.has_ports = 1;
+        packet.extract(hdr.ports);
+        meta.inner_source_port = hdr.ports.source;
+        meta.inner_destination_port = hdr.ports.destination;
+        transition accept;
+    }
+#endif
 }
 
-control FrameDeparser(packet_out packet, in Headers hdr) {
+// The headers that came after the Ethernet header and its tag.
+control PacketDeparser(packet_out packet, in Headers hdr) {
     apply {
-        packet.emit(hdr.packet_in);
-        packet.emit(hdr.ethernet);
-        packet.emit(hdr.vlan);
         packet.emit(hdr.ipv4);
         packet.emit(hdr.ipv6);
+#if WITH_ENDPOINTS
+        packet.emit(hdr.srh);
+        packet.emit(hdr.passed);
+        packet.emit(hdr.inner_ipv4);
+        packet.emit(hdr.inner_ipv6);
+#endif
         packet.emit(hdr.ports);
     }
 }

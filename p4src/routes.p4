@@ -1,67 +1,84 @@
 // The routes. The main table and one other are searched side by side, so that a VRF or a rule can
 // fall through to a full main table without a copy of it.
 
-control RouteLookup(in Headers hdr, in TableId table_id, inout Route route)
-                   (bit<32> ipv4_size, bit<32> ipv6_size, bit<32> sources_size) {
-    SubtreeId subtree_id = 0;
-
-    action use_nexthop(NexthopId nexthop, bit<1> is_short) {
-        route.found = 1;
-        route.is_short = is_short;
-        route.nexthop = nexthop;
-    }
-
-    action stop(Reason reason) {
-        route.found = 1;
-        route.reason = reason;
-    }
-
-    action use_subtree(SubtreeId subtree) {
-        subtree_id = subtree;
-    }
-
+#define ROUTE_ACTIONS \
+    action use_nexthop(NexthopId nexthop, bit<1> is_short) { \
+        route.found = 1; \
+        route.is_short = is_short; \
+        route.nexthop = nexthop; \
+    } \
+    action stop(Reason reason) { \
+        route.found = 1; \
+        route.reason = reason; \
+    } \
     action throw() {}
+
+control Ipv4Lookup(in Ipv4Flow flow, in TableId table_id, inout Route route)
+                  (bit<32> routes, bit<32> partitions) {
+    ROUTE_ACTIONS
 
     table ipv4_routes {
         key = {
             table_id: exact @name("table");
-            hdr.ipv4.destination: lpm @name("destination");
+            flow.destination: lpm @name("destination");
         }
         actions = { use_nexthop; stop; throw; }
         const default_action = throw();
-        size = ipv4_size;
+        size = routes;
+        LARGE_IPV4_TABLE(partitions)
+    }
+
+    apply {
+        ipv4_routes.apply();
+    }
+}
+
+control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
+                  (bit<32> routes, bit<32> subtrees) {
+    SubtreeId subtree_id = 0;
+
+    ROUTE_ACTIONS
+
+    @feature("source_routes")
+    action use_subtree(SubtreeId subtree) {
+        subtree_id = subtree;
     }
 
     table ipv6_routes {
         key = {
             table_id: exact @name("table");
-            hdr.ipv6.destination: lpm @name("destination");
+            flow.destination: lpm @name("destination");
         }
-        actions = { use_nexthop; use_subtree; stop; throw; }
+        actions = {
+            use_nexthop; stop; throw;
+#if WITH_SOURCE_ROUTES
+            use_subtree;
+#endif
+        }
         const default_action = throw();
-        size = ipv6_size;
+        size = routes;
+        LARGE_IPV6_TABLE(subtrees)
     }
 
+#if WITH_SOURCE_ROUTES
     // A table has one LPM key, so the source takes a second step. The controller fills each subtree
     // with the routes of shorter destinations that Linux would back off to.
     table ipv6_sources {
         key = {
             subtree_id: exact @name("subtree");
-            hdr.ipv6.source: lpm @name("source");
+            flow.source: lpm @name("source");
         }
         actions = { use_nexthop; stop; throw; }
         const default_action = throw();
-        size = sources_size;
+        size = SOURCES_SIZE;
     }
+#endif
 
     apply {
-        if (hdr.ipv4.isValid()) {
-            ipv4_routes.apply();
-        } else {
-            switch (ipv6_routes.apply().action_run) {
-                use_subtree: { ipv6_sources.apply(); }
-            }
-        }
+        ipv6_routes.apply();
+#if WITH_SOURCE_ROUTES
+        if (subtree_id != 0) { ipv6_sources.apply(); }
+#endif
     }
 }
 
@@ -72,9 +89,13 @@ const bit<5> MAIN_LAST = 4;
 const bit<5> OTHER_SKIP = 8;
 const bit<5> OTHER_LAST = 16;
 
-control Routes(in Headers hdr, inout Metadata meta) {
-    @name("main") RouteLookup(MAIN_IPV4_SIZE, MAIN_IPV6_SIZE, SOURCES_SIZE) main_lookup;
-    @name("other") RouteLookup(OTHER_IPV4_SIZE, OTHER_IPV6_SIZE, SOURCES_SIZE) other_lookup;
+control Routes(inout Metadata meta) {
+    @name("ipv4.main") Ipv4Lookup(MAIN_IPV4_SIZE, MAIN_IPV4_PARTITIONS) main_ipv4;
+    @name("ipv6.main") Ipv6Lookup(MAIN_IPV6_SIZE, MAIN_IPV6_SUBTREES) main_ipv6;
+#if WITH_OTHER_TABLES
+    @name("ipv4.other") Ipv4Lookup(OTHER_IPV4_SIZE, OTHER_IPV4_PARTITIONS) other_ipv4;
+    @name("ipv6.other") Ipv6Lookup(OTHER_IPV6_SIZE, OTHER_IPV6_SUBTREES) other_ipv6;
+#endif
 
     Route from_main = { 0, 0, Reason.FORWARDED, 0 };
     Route from_other = { 0, 0, Reason.FORWARDED, 0 };
@@ -84,11 +105,15 @@ control Routes(in Headers hdr, inout Metadata meta) {
         meta.nexthop = from_main.nexthop;
     }
 
+#if WITH_OTHER_TABLES
+    @feature("other_tables")
+#endif
     action take_other() {
         meta.reason = from_other.reason;
         meta.nexthop = from_other.nexthop;
     }
 
+    // A SID that names its own nexthop searches no table, and falls back to FORWARDED.
     action fall_back() {
         meta.reason = meta.fallback;
     }
@@ -116,8 +141,18 @@ control Routes(in Headers hdr, inout Metadata meta) {
     }
 
     apply {
-        main_lookup.apply(hdr, meta.main_table, from_main);
-        other_lookup.apply(hdr, meta.other_table, from_other);
+        // One test for all four lookups: Tofino 1 ends an `if` before it begins the next.
+        if (meta.flow.is_ipv4 == 1) {
+            main_ipv4.apply(meta.flow.ipv4, meta.main_table, from_main);
+#if WITH_OTHER_TABLES
+            other_ipv4.apply(meta.flow.ipv4, meta.other_table, from_other);
+#endif
+        } else {
+            main_ipv6.apply(meta.flow.ipv6, meta.main_table, from_main);
+#if WITH_OTHER_TABLES
+            other_ipv6.apply(meta.flow.ipv6, meta.other_table, from_other);
+#endif
+        }
         precedence.apply();
     }
 }

@@ -1,66 +1,51 @@
-// Packets that need Linux whatever their route. The first test that fails names the reason.
+// Packets that need Linux whatever their route.
 
-control Screen(in Headers hdr, inout Metadata meta) {
-    action stop(Reason reason) {
-        meta.screened = reason;
+control Screen(inout Metadata meta) {
+    Reason source_fault = Reason.FORWARDED;
+    Reason vrf_fault = Reason.FORWARDED;
+
+    // Each screen has a result of its own, so that none waits for another.
+    @name("destination.stop")
+    action stop_destination(Reason reason) {
+        meta.destination_fault = reason;
     }
 
-    // Lengths too small for the headers that were parsed, and other versions.
-    table ipv4_sanity {
-        key = {
-            hdr.ipv4.version: ternary @name("version");
-            hdr.ipv4.ihl: range @name("ihl");
-            hdr.ipv4.total_length: range @name("total_length");
-            hdr.ports.isValid(): ternary @name("has_ports");
-        }
-        actions = { stop; NoAction; }
-        const entries = {
-            (4, 5..15, 24..65535, _): NoAction();
-            (4, 5..15, 20..23, false): NoAction();
-        }
-        const default_action = stop(Reason.MALFORMED);
+    @name("source.stop")
+    action stop_source(Reason reason) {
+        source_fault = reason;
     }
 
-    table ipv6_sanity {
-        key = {
-            hdr.ipv6.version: ternary @name("version");
-            hdr.ipv6.payload_length: ternary @name("payload_length");
-            hdr.ports.isValid(): ternary @name("has_ports");
-        }
-        actions = { stop; NoAction; }
-        const entries = {
-            (6, 0 &&& 0xfffc, true): stop(Reason.MALFORMED);
-            (6, _, _): NoAction();
-        }
-        const default_action = stop(Reason.MALFORMED);
+    @name("vrf.stop")
+    action stop_in_vrf(Reason reason) {
+        vrf_fault = reason;
     }
 
     // Martians, multicast, link-local addresses and the kernel's local table.
     table ipv4_destination_screen {
-        key = { hdr.ipv4.destination: lpm @name("destination"); }
-        actions = { stop; NoAction; }
+        key = { meta.flow.ipv4.destination: lpm @name("destination"); }
+        actions = { stop_destination; NoAction; }
         const default_action = NoAction();
         size = SCREEN_SIZE;
     }
 
     table ipv6_destination_screen {
-        key = { hdr.ipv6.destination: lpm @name("destination"); }
-        actions = { stop; NoAction; }
+        key = { meta.flow.ipv6.destination: lpm @name("destination"); }
+        actions = { stop_destination; NoAction; }
         const default_action = NoAction();
         size = SCREEN_SIZE;
     }
 
     // Martians, and for IPv4 our own addresses.
     table ipv4_source_screen {
-        key = { hdr.ipv4.source: lpm @name("source"); }
-        actions = { stop; NoAction; }
+        key = { meta.flow.ipv4.source: lpm @name("source"); }
+        actions = { stop_source; NoAction; }
         const default_action = NoAction();
         size = SCREEN_SIZE;
     }
 
     table ipv6_source_screen {
-        key = { hdr.ipv6.source: lpm @name("source"); }
-        actions = { stop; NoAction; }
+        key = { meta.flow.ipv6.source: lpm @name("source"); }
+        actions = { stop_source; NoAction; }
         const default_action = NoAction();
         size = 16;
     }
@@ -69,46 +54,55 @@ control Screen(in Headers hdr, inout Metadata meta) {
     table ipv4_vrf_screen {
         key = {
             meta.vrf: exact @name("table");
-            hdr.ipv4.source: lpm @name("source");
+            meta.flow.ipv4.source: lpm @name("source");
         }
-        actions = { stop; NoAction; }
+        actions = { stop_in_vrf; NoAction; }
         const default_action = NoAction();
         size = SCREEN_SIZE;
     }
 
-    apply {
-        if (meta.malformed) {
-            stop(Reason.MALFORMED);
-        } else if (hdr.ipv4.isValid()) {
-            switch (ipv4_sanity.apply().action_run) {
-                NoAction: {
-                    if (hdr.ipv4.ihl == 5 && meta.bad_checksum) {
-                        stop(Reason.BAD_CHECKSUM);
-                    } else if (ipv4_destination_screen.apply().miss) {
-                        if (hdr.ipv4.ihl != 5) {
-                            stop(Reason.IP_OPTIONS);
-                        } else if (ipv4_source_screen.apply().miss) {
-                            if (ipv4_vrf_screen.apply().miss) {
-                                // RFC 1812 §5.3.1: Linux sends the Time Exceeded.
-                                if (hdr.ipv4.ttl[7:1] == 0) { stop(Reason.TTL_EXPIRED); }
-                            }
-                        }
-                    }
-                }
-            }
-        } else if (hdr.ipv6.isValid()) {
-            switch (ipv6_sanity.apply().action_run) {
-                NoAction: {
-                    if (ipv6_destination_screen.apply().miss) {
-                        if (hdr.ipv6.next_header == PROTOCOL_HOP_BY_HOP) {
-                            stop(Reason.IP_OPTIONS);
-                        } else if (ipv6_source_screen.apply().miss) {
-                            // RFC 8200 §3.
-                            if (hdr.ipv6.hop_limit[7:1] == 0) { stop(Reason.TTL_EXPIRED); }
-                        }
-                    }
-                }
-            }
+    action blame_interface() { meta.screened = meta.refusal; }
+    action blame_frame() { meta.screened = Reason.MALFORMED; }
+    action blame_header() { meta.screened = meta.header_fault; }
+    action blame_destination() { meta.screened = meta.destination_fault; }
+    action blame_source() { meta.screened = source_fault; }
+    action blame_vrf() { meta.screened = vrf_fault; }
+
+    // The order is: interface, broken header, destination, options, source, VRF, TTL.
+    table first_fault {
+        key = {
+            meta.refusal: ternary @name("interface");
+            meta.malformed: ternary @name("malformed");
+            meta.header_fault: ternary @name("header");
+            meta.destination_fault: ternary @name("destination");
+            source_fault: ternary @name("source");
+            vrf_fault: ternary @name("vrf");
         }
+        actions = {
+            blame_interface; blame_frame; blame_header; blame_destination; blame_source; blame_vrf;
+        }
+#define NONE Reason.FORWARDED
+        const entries = {
+            (NONE, 1, _, _, _, _): blame_frame();
+            (NONE, _, _, NONE, NONE, NONE): blame_header();
+            (NONE, _, Reason.MALFORMED, _, _, _): blame_header();
+            (NONE, _, Reason.BAD_CHECKSUM, _, _, _): blame_header();
+            (NONE, _, Reason.MARTIAN, _, _, _): blame_header();
+            (NONE, _, Reason.IP_OPTIONS, NONE, _, _): blame_header();
+            (NONE, _, _, NONE, NONE, _): blame_vrf();
+            (NONE, _, _, NONE, _, _): blame_source();
+            (NONE, _, _, _, _, _): blame_destination();
+        }
+#undef NONE
+        const default_action = blame_interface();
+    }
+
+    apply {
+        if (meta.flow.is_ipv4 == 1) { ipv4_destination_screen.apply(); }
+        else { ipv6_destination_screen.apply(); }
+        if (meta.flow.is_ipv4 == 1) { ipv4_source_screen.apply(); }
+        else { ipv6_source_screen.apply(); }
+        if (meta.flow.is_ipv4 == 1) { ipv4_vrf_screen.apply(); }
+        first_fault.apply();
     }
 }

@@ -2,23 +2,60 @@
 
 import argparse
 import sys
+import tempfile
+from pathlib import Path
 
 from fibmirror.errors import FibmirrorError
-from p4build import bmv2, reasons, tofino
+from fibmirror.targets.p4runtime import program
+from p4build import bmv2, reasons, report, sources, tofino
 
-parser = argparse.ArgumentParser(prog="p4build", description=__doc__)
-parser.add_argument("target", choices=("bmv2", "tofino"))
-parser.add_argument("--p4c", default="p4c")
-arguments = parser.parse_args()
 
-reasons.write()
-work = reasons.ROOT / "build" / arguments.target
-try:
-    if arguments.target == "bmv2":
-        bmv2.build(arguments.p4c, work)
-    else:
-        report = tofino.build(arguments.p4c, work)
-        tofino.REPORT.write_text(report)
-        print(report)
-except FibmirrorError as error:
-    sys.exit(f"p4build: {error}")
+def _for_tofino(arguments: argparse.Namespace, own: bool) -> None:
+    builds = [
+        each
+        for each in tofino.BUILDS
+        if arguments.chip in (None, each.chip) and arguments.profile in (None, each.profile)
+    ]
+    for each in builds:
+        out = (arguments.out or reasons.ROOT / "build") / each.name
+        fit = tofino.build(arguments.p4c, each, out, arguments.source)
+        print(f"{each.name} fits, and is in {out}\n{report.summary(fit)}")
+        if own:
+            tofino.record(each, out, fit)
+            report.write()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="p4build", description=__doc__)
+    parser.add_argument("target", choices=("bmv2", "tofino"))
+    parser.add_argument("--p4c", default="p4c")
+    parser.add_argument("--source", type=Path, default=sources.P4SRC, help="a copy of p4src")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        help="the folder for `run --pipeline`; for Tofino it gets one folder for each build",
+    )
+    parser.add_argument("--chip", choices=tofino.CHIPS, help="default: both")
+    parser.add_argument("--profile", choices=tofino.PROFILES, help="default: both")
+    arguments = parser.parse_args()
+
+    is_p4src = arguments.source.resolve() == sources.P4SRC
+    if not (is_p4src or arguments.out):
+        parser.error("--source needs --out, so that the shipped pipeline is not overwritten")
+    if arguments.target == "bmv2" and (arguments.chip or arguments.profile):
+        parser.error("--chip and --profile are for tofino")
+    try:
+        if is_p4src:
+            reasons.write()
+        if arguments.target == "tofino":
+            _for_tofino(arguments, own=not arguments.out)
+        else:
+            with tempfile.TemporaryDirectory() as work:
+                out = arguments.out or program.BMV2
+                bmv2.build(arguments.p4c, Path(work), out, arguments.source)
+    except (FibmirrorError, OSError) as error:
+        sys.exit(f"p4build: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,48 +1,105 @@
-"""Compiling and assembling for Tofino, and reporting what the program takes of the chip."""
+"""Compiling and assembling for Tofino, and measuring what the program takes of the chip."""
 
 import json
+import shutil
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.targets.p4runtime import program
 from p4build import sources
-from p4build.reasons import ROOT
 
-REPORT = ROOT / "docs/tofino-fit.md"
+CHIPS = "tofino1", "tofino2"
+PROFILES = "fabric", "edge"
+FITTED = program.BMV2.parent / "fitted"
+_FIT = "fit.json"
+
+
+@dataclass(frozen=True)
+class Build:
+    chip: str
+    profile: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.chip}-{self.profile}"
+
+    @property
+    def target(self) -> str:
+        """The compiler's name for the chip."""
+        return self.chip.removesuffix("1")
+
+    @property
+    def arch(self) -> str:
+        return "tna" if self.chip == "tofino1" else "t2na"
+
+    @property
+    def defines(self) -> tuple[str, str]:
+        """The compiler defines the second itself."""
+        return f"-D{self.profile.upper()}", f"-D__TARGET_TOFINO__={self.chip[-1]}"
+
+    @property
+    def folder(self) -> Path:
+        """Where its P4Info and its fit are committed."""
+        return FITTED / self.name
+
+    def digest(self, tree: Path = sources.P4SRC) -> str:
+        return sources.digest("tofino", tree, self.defines)
+
+
+BUILDS = [Build(chip, profile) for chip in CHIPS for profile in PROFILES]
+
+
+@dataclass(frozen=True)
+class Fit:
+    compiler: str
+    resources: dict[str, list[int]]  # how many are used, and how many the chip has
 
 
 def available(p4c: str) -> bool:
     return "tofino-tna" in sources.targets_of(p4c)
 
 
-def build(p4c: str, work: Path) -> str:
-    """Returns the report."""
+def build(p4c: str, which: Build, out: Path, tree: Path = sources.P4SRC) -> Fit:
+    """Replaces `out` with a folder that `run --pipeline` loads."""
     if not available(p4c):
         raise FibmirrorError(f"{p4c} has no Tofino back end; name one that has with P4C=")
-    flags = "--target", "tofino", "--arch", "tna", "-g", "--p4runtime-force-std-externs"
-    sources.compile_for(p4c, "tofino", work, *flags, "--p4runtime-files", work / "p4info.txtpb")
+    out = out.resolve()
+    sources.compile_for(
+        *(p4c, "tofino", tree, out),
+        *("--target", which.target, "--arch", which.arch, which.defines[0], "-g"),
+        *("--p4runtime-force-std-externs", "--p4runtime-files", out / program.P4INFO),
+        *("--bf-rt-schema", out / "bfrt.json"),
+    )
     # The compiler alone accepts a program that needs more stages than the chip has.
-    if not (work / "pipe/tofino.bin").is_file():
-        raise FibmirrorError("the assembler wrote no binary, so the program does not fit")
-    return _report(work / "pipe/logs")
+    if not (out / f"pipe/{which.target}.bin").is_file():
+        raise FibmirrorError(f"the assembler wrote no binary, so {which.name} does not fit")
+    (out / program.SOURCE_HASH).write_text(which.digest(tree) + "\n")
+    return _measure(out / "pipe/logs")
 
 
-def _report(logs: Path) -> str:
-    resources = json.loads((logs / "resources.json").read_text())
-    pipeline = resources["resources"]["mau"]
+def record(which: Build, out: Path, fit: Fit) -> None:
+    which.folder.mkdir(parents=True, exist_ok=True)
+    for name in (program.P4INFO, program.SOURCE_HASH):
+        shutil.copyfile(out / name, which.folder / name)
+    (which.folder / _FIT).write_text(json.dumps(asdict(fit)) + "\n")
+
+
+def recorded(which: Build) -> Fit | None:
+    path = which.folder / _FIT
+    return Fit(**json.loads(path.read_text())) if path.exists() else None
+
+
+def _measure(logs: Path) -> Fit:
+    log = json.loads((logs / "resources.json").read_text())
+    pipeline = log["resources"]["mau"]
     stages, most = pipeline["mau_stages"], pipeline["nStages"]
-    rows = [("Stages", len(stages), most)]
+    resources = {"Stages": [len(stages), most]}
     for name, kind, units in (("SRAM blocks", "rams", "srams"), ("TCAM blocks", "tcams", "tcams")):
         each = stages[0][kind]["nRows"] * stages[0][kind]["nColumns"]
-        rows.append((name, sum(len(stage[kind][units]) for stage in stages), each * most))
+        resources[name] = [sum(len(stage[kind][units]) for stage in stages), each * most]
     containers = json.loads((logs / "phv.json").read_text())["containers"]
-    normal = resources["resources"]["phv_containers"]["normal"]
+    normal = log["resources"]["phv_containers"]["normal"]
     used = sum(each["container_type"] == "normal" for each in containers)
-    rows.append(("PHV containers, without tagalong", used, sum(each["units"] for each in normal)))
-    table = "".join(f"| {name} | {used} | {whole} |\n" for name, used, whole in rows)
-    return (
-        "# The fit on Tofino 1\n\n"
-        f"Written by `make tofino`, with compiler {resources['compiler_version']}, for the sizes\n"
-        "in `p4src/tofino/sizes.p4`. The program is compiled and assembled, but was not run.\n\n"
-        f"| Resource | Used | Of |\n|---|---|---|\n{table}\n"
-        f"Source hash: `{sources.digest('tofino')}`\n"
-    )
+    resources["Normal PHV containers"] = [used, sum(each["units"] for each in normal)]
+    return Fit(log["compiler_version"], resources)

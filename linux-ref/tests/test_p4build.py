@@ -1,16 +1,68 @@
 import shutil
+import subprocess
+import sys
+from dataclasses import fields
 
 import pytest
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.pipeline import actions
+from fibmirror.pipeline.features import EVERY_FEATURE, Feature
+from fibmirror.pipeline.tables import Pool
 from fibmirror.targets.p4runtime import program
-from p4build import bmv2, reasons, sources, tofino
+from p4build import bmv2, reasons, report, sources, tofino
+from p4build.tofino import Build
 
 HAS_P4C = shutil.which("p4c") is not None
 needs_p4c = pytest.mark.skipif(not HAS_P4C, reason="p4c is not on PATH")
 needs_tofino = pytest.mark.skipif(
     not (HAS_P4C and tofino.available("p4c")), reason="no p4c with the Tofino back end is on PATH"
 )
+every_build = pytest.mark.parametrize("build", tofino.BUILDS, ids=lambda build: build.name)
+
+FABRIC = {
+    "main.ipv4_routes": 64_000,
+    "main.ipv6_routes": 16_000,
+    "nexthops": 4_000,
+    "adjacencies": 4_000,
+    "policies": 1_000,
+    "tunnels": 1_000,
+}
+PROMISED = {
+    "tofino1-fabric": (
+        FABRIC,
+        Feature.OTHER_TABLES | Feature.SOURCE_ROUTES | Feature.HEADEND | Feature.ENDPOINTS,
+    ),
+    "tofino2-fabric": (FABRIC, EVERY_FEATURE),
+    "tofino1-edge": ({"main.ipv4_routes": 400_000}, Feature(0)),
+    "tofino2-edge": ({"main.ipv4_routes": 1_000_000}, Feature(0)),
+}
+
+ACL = """
+control Custom(in Headers hdr, inout Metadata meta) {
+    action deny() { meta.screened = Reason.BLACKHOLE; }
+    table acl {
+        key = { meta.flow.destination_port: exact @name("port"); }
+        actions = { deny; NoAction; }
+    }
+    apply { acl.apply(); }
+}
+"""
+
+
+@pytest.fixture
+def tree(tmp_path):
+    return shutil.copytree(sources.P4SRC, tmp_path / "my tree")
+
+
+def replace(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def p4build(*words):
+    command = [sys.executable, "-m", "p4build", *words]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_the_generated_reasons_are_current():
@@ -23,25 +75,121 @@ def test_the_shipped_pipeline_was_compiled_from_this_source():
     assert shipped == sources.digest("bmv2"), "run `make p4`"
 
 
-def test_the_tofino_report_is_for_this_source():
-    assert sources.digest("tofino") in tofino.REPORT.read_text(), "run `make tofino`"
+@every_build
+def test_the_tofino_fit_was_measured_on_this_source(build):
+    recorded = (build.folder / program.SOURCE_HASH).read_text().strip()
+    assert recorded == build.digest(), "run `make tofino`"
+
+
+def test_the_tofino_report_is_current():
+    assert report.PATH.read_text() == report.text(), "run `make tofino`"
+
+
+def test_a_hash_follows_the_code_that_its_build_compiles(tree):
+    fabric, edge = Build("tofino1", "fabric"), Build("tofino1", "edge")
+    replace(tree / "verdict.p4", "// The one reason", "\n// The only reason")
+    assert (fabric.digest(tree), edge.digest(tree)) == (fabric.digest(), edge.digest())
+    replace(tree / "policies.p4", "meta.view != 0", "meta.view != 1")
+    assert fabric.digest(tree) != fabric.digest()
+    assert edge.digest(tree) == edge.digest()
+    replace(tree / "verdict.p4", "meta.colour != 0", "meta.colour != 1")
+    assert edge.digest(tree) != edge.digest()
+
+
+@pytest.mark.parametrize(
+    ("target", "defines"),
+    [("bmv2", ()), *(("tofino", build.defines) for build in tofino.BUILDS)],
+    ids=["bmv2", *(build.name for build in tofino.BUILDS)],
+)
+def test_most_lines_that_a_target_compiles_are_shared(target, defines):
+    shared, lines = sources.shared_lines(target, defines=defines)
+    assert 0.7 <= shared / lines < 1
+
+
+def test_only_lines_of_code_that_are_compiled_count_as_shared(tree):
+    shared, lines = sources.shared_lines("bmv2", tree)
+    with (tree / "custom.p4").open("a") as file:
+        file.write("// A comment.\n\n#if 0\nconst bit A = 0;\n#endif\nconst bit B = 0;\n")
+    with (tree / "bmv2/profile.p4").open("a") as file:
+        file.write("#define C 0\n")
+    assert sources.shared_lines("bmv2", tree) == (shared + 1, lines + 2)
+
+
+@every_build
+def test_a_profile_has_the_sizes_and_features_that_it_promises(build):
+    sizes, features = PROMISED[build.name]
+    p4info = report.p4info_of(build)
+    assert {table: n for table, n in sizes.items() if report.size(p4info, table) < n} == {}
+    assert report.features(p4info) == features
+
+
+def test_bmv2_has_every_feature_and_room_for_a_thousand_tenants():
+    p4info = program.Program.load().p4info
+    assert report.features(p4info) == EVERY_FEATURE
+    for table in ("other.ipv4_routes", "other.ipv6_routes", "policies"):
+        assert report.size(p4info, table) >= 102_000
+    for table in ("interfaces", "local_sids", "ipv4_vrf_screen"):
+        assert report.size(p4info, table) >= 4_000
+    cells = {counter.preamble.alias: counter.size for counter in p4info.counters}
+    assert cells["interface_packets"] == Pool.INTERFACE.size
+    assert cells["sid_packets"] == Pool.SID.size
+
+
+@every_build
+def test_tofino_has_the_actions_that_the_controller_writes(build):
+    kinds = [each for each in vars(actions).values() if isinstance(each, type)]
+    known = {kind.name(): kind for kind in kinds if issubclass(kind, actions.Action)}
+    checked = set()
+    for action in report.p4info_of(build).actions:
+        if kind := known.get(action.preamble.name.rpartition(".")[2]):
+            assert {param.name for param in action.params} == {each.name for each in fields(kind)}
+            checked.add(kind)
+    assert {actions.Routed, actions.UseNexthop, actions.Via, actions.Forward} <= checked
 
 
 @needs_p4c
-def test_p4c_gives_the_tables_and_actions_that_are_shipped(tmp_path):
-    bmv2.build("p4c", tmp_path / "work", tmp_path)
-    built, shipped = program.Program.load(tmp_path).p4info, program.Program.load().p4info
-    assert (built.tables, built.actions) == (shipped.tables, shipped.actions)
+def test_a_users_tree_compiles_to_the_shipped_tables_and_its_own(tree, tmp_path):
+    (tree / "custom.p4").write_text(ACL)
+    done = p4build("bmv2", "--source", tree, "--out", tmp_path / "new/out")
+    assert done.returncode == 0, done.stderr
+    built, shipped = program.Program.load(tmp_path / "new/out"), program.Program.load()
+    added = [table for table in built.p4info.tables if table not in shipped.p4info.tables]
+    assert [table.preamble.alias for table in added] == ["acl"]
+    assert len(built.p4info.tables) == len(shipped.p4info.tables) + 1
+    assert all(action in built.p4info.actions for action in shipped.p4info.actions)
+    assert built.cookie != shipped.cookie
+
+
+@needs_p4c
+def test_a_tree_that_does_not_compile_leaves_the_last_build(tree, tmp_path):
+    out = shutil.copytree(program.BMV2, tmp_path / "out")
+    (tree / "custom.p4").write_text("control Custom(")
+    with pytest.raises(FibmirrorError, match="could not compile"):
+        bmv2.build("p4c", tmp_path / "work", out, tree)
+    assert program.Program.load(out) == program.Program.load()
 
 
 @needs_tofino
 def test_the_same_stages_fit_tofino(tmp_path):
-    report = tofino.build("p4c", tmp_path)
-    (stages,) = (line.split("|")[2:4] for line in report.splitlines() if "| Stages" in line)
-    assert int(stages[0]) <= int(stages[1]) == 12
-    assert (tmp_path / "pipe/tofino.bin").stat().st_size > 0
+    build = Build("tofino1", "edge")
+    used, stages = tofino.build("p4c", build, tmp_path).resources["Stages"]
+    assert used <= stages == 12
+    for name in ("pipe/tofino.bin", "pipe/context.json", "bfrt.json"):
+        assert (tmp_path / name).stat().st_size > 0
+    assert (tmp_path / program.P4INFO).read_text() == (build.folder / program.P4INFO).read_text()
+
+
+def test_a_users_tree_never_overwrites_the_shipped_pipeline(tree):
+    done = p4build("bmv2", "--source", tree)
+    assert done.returncode == 2
+    assert "--source needs --out" in done.stderr
+
+
+def test_a_folder_that_is_not_a_tree_is_named(tmp_path):
+    with pytest.raises(FibmirrorError, match=r"has no bmv2/fibmirror\.p4"):
+        bmv2.build("p4c", tmp_path / "work", tmp_path / "out", tmp_path)
 
 
 def test_a_missing_compiler_is_named(tmp_path):
     with pytest.raises(FibmirrorError, match="no-such-p4c is not on PATH"):
-        tofino.build("no-such-p4c", tmp_path)
+        tofino.build("no-such-p4c", tofino.BUILDS[0], tmp_path)

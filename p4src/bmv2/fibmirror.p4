@@ -1,52 +1,19 @@
-// The pipeline on BMv2's simple_switch_grpc.
+// The pipeline on BMv2's simple_switch_grpc, all of it in ingress.
 
 #include <core.p4>
 #include <v1model.p4>
 
+#include "profile.p4"
 #include "../reasons.p4"
 #include "../headers.p4"
-#include "sizes.p4"
+#include "../metadata.p4"
+#include "externs.p4"
+#include "../pipeline.p4"
 
 const Port CPU_PORT = 255;
 
-#define DECLARE_SELECTOR(name) \
-    @max_group_size(MAX_GROUP_SIZE) action_selector(HashAlgorithm.identity, MEMBERS_SIZE, 16) name;
-#define DECLARE_DIRECT_COUNTER(name) direct_counter(CounterType.packets) name;
-// The checksum is verified in ingress.
-#define DECLARE_IPV4_VERIFIER
-#define VERIFY_IPV4
-
-// The fields of fib_multipath_hash_policy 0 or 1.
-control FlowHash(in Headers hdr, inout Metadata meta) {
-    apply {
-        bit<8> protocol = 0;
-        bit<32> rest = 0;
-        if (meta.hash_ports == 1) {
-            rest = meta.source_port ++ meta.destination_port;
-        }
-        bit<32> crc;
-        if (hdr.ipv4.isValid()) {
-            if (meta.hash_ports == 1) { protocol = hdr.ipv4.protocol; }
-            hash(crc, HashAlgorithm.crc32, 32w0,
-                 { hdr.ipv4.source, hdr.ipv4.destination, protocol, rest }, 64w1 << 32);
-        } else {
-            if (meta.hash_ports == 0) { rest = (bit<32>)hdr.ipv6.flow_label; }
-            hash(crc, HashAlgorithm.crc32, 32w0,
-                 { hdr.ipv6.source, hdr.ipv6.destination, hdr.ipv6.next_header, rest }, 64w1 << 32);
-        }
-        // A CRC is linear, so a seed inside it would leave two routers splitting flows alike.
-        bit<32> mixed = (crc ^ meta.hash_seed) * 0x9e3779b1;
-        mixed = (mixed ^ mixed >> 15) * 0x85ebca6b;
-        meta.flow_hash = mixed[31:16];
-    }
-}
-
-#include "../pipeline.p4"
-
 parser SwitchParser(packet_in packet, out Headers hdr, inout Metadata meta,
                     inout standard_metadata_t standard) {
-    FrameParser() frame;
-
     state start {
         transition select(standard.ingress_port) {
             CPU_PORT: from_linux;
@@ -60,55 +27,76 @@ parser SwitchParser(packet_in packet, out Headers hdr, inout Metadata meta,
     }
 
     state from_wire {
-        frame.apply(packet, hdr, meta);
+        FrameParser.apply(packet, hdr, meta);
         transition accept;
     }
 }
 
-control NoChecksum(inout Headers hdr, inout Metadata meta) {
-    apply {}
+// What Tofino's parser finds by itself, and the frame's length, which only BMv2 knows.
+control Arrive(in Headers hdr, inout Metadata meta, in standard_metadata_t standard) {
+    apply {
+        meta.ingress_port = standard.ingress_port;
+        bit<32> length = meta.vlan == 0 ? 32w14 : 32w18;
+        // verify_checksum compares, and so would refuse 0xffff where the sum gives 0.
+        bit<16> sum;
+        if (hdr.ipv4.isValid()) {
+            length = length + (bit<32>)hdr.ipv4.total_length;
+            hash(sum, HashAlgorithm.csum16, 16w0, { hdr.ipv4 }, 32w1 << 16);
+            meta.outer.bad_checksum = sum != 0;
+        } else if (hdr.ipv6.isValid()) {
+            length = length + (bit<32>)hdr.ipv6.payload_length + 40;
+        }
+        if (hdr.inner_ipv4.isValid()) {
+            hash(sum, HashAlgorithm.csum16, 16w0, { hdr.inner_ipv4 }, 32w1 << 16);
+            meta.inner.bad_checksum = sum != 0;
+        }
+        // A broken inner packet matters only if it is decapsulated, and then InnerSanity finds it.
+        bool reached_inner = meta.shape == Shape.IPV4 || meta.shape == Shape.IPV6;
+        if (standard.packet_length < length ||
+            (standard.parser_error != error.NoError && !reached_inner)) {
+            meta.malformed = 1;
+        }
+    }
 }
 
 control SwitchIngress(inout Headers hdr, inout Metadata meta, inout standard_metadata_t standard) {
-    Decide() decide;
-    Rewrite() rewrite;
-    Punt() punt;
-    counter(REASON_COUNT, CounterType.packets) verdicts;
+    Pushed pushed = hdr.pushed;
+    Tunnel tunnel = { 0, 0, 0, 0 };
 
     apply {
         if (standard.ingress_port == CPU_PORT) {
             standard.egress_spec = hdr.packet_out.port;
-            hdr.packet_out.setInvalid();
-            return;
-        }
-
-        bit<32> ip_length = 0;
-        if (hdr.ipv4.isValid()) {
-            ip_length = (bit<32>)hdr.ipv4.total_length;
-        } else if (hdr.ipv6.isValid()) {
-            ip_length = (bit<32>)hdr.ipv6.payload_length + 40;
-        }
-        meta.ingress_port = standard.ingress_port;
-        // verify_checksum compares, and so would refuse 0xffff where the sum gives 0.
-        bit<16> sum;
-        hash(sum, HashAlgorithm.csum16, 16w0, { hdr.ipv4 }, 32w1 << 16);
-        meta.bad_checksum = sum != 0;
-        meta.malformed = standard.parser_error != error.NoError ||
-            standard.packet_length < ip_length + (meta.vlan == 0 ? 32w14 : 32w18);
-
-        decide.apply(hdr, meta);
-
-        verdicts.count((bit<32>)(bit<8>)meta.reason);
-        if (meta.reason == Reason.FORWARDED) {
-            rewrite.apply(hdr, meta);
-            // Linux trims a frame to the length that its IP header gives.
-            truncate(ip_length + (meta.egress_vlan == 0 ? 32w14 : 32w18));
-            standard.egress_spec = meta.egress_port;
-        } else if (DROPS(meta.reason)) {
-            mark_to_drop(standard);
         } else {
-            punt.apply(hdr, meta);
-            standard.egress_spec = CPU_PORT;
+            Arrive.apply(hdr, meta, standard);
+            Decide.apply(hdr, meta);
+            // Ahead of the verdict, so that a packet whose tunnel has just gone can be punted.
+            if (meta.tunnel != 0 && meta.reason == Reason.FORWARDED) {
+                Tunnels.apply(meta.tunnel, pushed, tunnel);
+                if (tunnel.missing == 1) { meta.reason = Reason.SYNCING; }
+            }
+            Verdict.apply(meta);
+            Tally.apply(meta);
+
+            if (meta.reason == Reason.FORWARDED) {
+                Depart.apply(hdr, meta);
+                // What Tofino's egress finds by parsing the packet again.
+                if (meta.edit == Edit.DECAPSULATE) {
+                    hdr.ipv4 = hdr.inner_ipv4;
+                    hdr.ipv6 = hdr.inner_ipv6;
+                    hdr.inner_ipv4.setInvalid();
+                    hdr.inner_ipv6.setInvalid();
+                }
+                if (meta.tunnel != 0) { hdr.pushed = pushed; }
+                Rewrite.apply(hdr, tunnel);
+                // Linux trims a frame to the length that its IP header gives.
+                truncate((bit<32>)meta.last_byte + (meta.egress_vlan == 0 ? 32w15 : 32w19));
+                standard.egress_spec = meta.egress_port;
+            } else if (IS_DROPPED(meta)) {
+                mark_to_drop(standard);
+            } else {
+                Punt.apply(hdr, meta);
+                standard.egress_spec = CPU_PORT;
+            }
         }
     }
 }
@@ -117,5 +105,19 @@ control SwitchEgress(inout Headers hdr, inout Metadata meta, inout standard_meta
     apply {}
 }
 
+control NoChecksum(inout Headers hdr, inout Metadata meta) {
+    apply {}
+}
+
+control SwitchDeparser(packet_out packet, in Headers hdr) {
+    apply {
+        packet.emit(hdr.packet_in);
+        packet.emit(hdr.ethernet);
+        packet.emit(hdr.vlan);
+        packet.emit(hdr.pushed);
+        PacketDeparser.apply(packet, hdr);
+    }
+}
+
 V1Switch(SwitchParser(), NoChecksum(), SwitchIngress(), SwitchEgress(), NoChecksum(),
-         FrameDeparser()) main;
+         SwitchDeparser()) main;

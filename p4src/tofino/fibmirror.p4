@@ -1,65 +1,32 @@
-// The pipeline on Tofino, all of it in ingress.
+// The pipeline on Tofino 1 and 2. Only forwarded packets pass through egress.
 
 #include <core.p4>
+#if __TARGET_TOFINO__ == 2
+#include <t2na.p4>
+#define PCIE_PORT 0
+#define CPU_PORTS(next) 0: next; 2 &&& 0x1fe: next; 4 &&& 0x1fe: next;
+#else
 #include <tna.p4>
-
-#include "../reasons.p4"
-#include "../headers.p4"
-#include "sizes.p4"
-
-#ifndef CPU_PORT
-#define CPU_PORT 192  // PCIe on a two-pipe chip; 320 on one with four
+#define PCIE_PORT 192  // 320 on a chip with four pipes
+#define CPU_PORTS(next) 192: next; 320: next; 64 &&& 0x1fc: next;
 #endif
 
-#define DECLARE_SELECTOR(name) \
-    Hash<bit<16>>(HashAlgorithm_t.IDENTITY) name##_hash; \
-    ActionProfile(MEMBERS_SIZE) name##_members; \
-    ActionSelector(name##_members, name##_hash, SelectorMode_t.FAIR, MAX_GROUP_SIZE, \
-                   NEXTHOPS_SIZE) name;
-#define DECLARE_DIRECT_COUNTER(name) DirectCounter<bit<32>>(CounterType_t.PACKETS) name;
-#define DECLARE_IPV4_VERIFIER Checksum() checksum;
-#define VERIFY_IPV4 checksum.add(hdr.ipv4); meta.bad_checksum = checksum.verify();
-
-// The fields of fib_multipath_hash_policy 0 or 1.
-control FlowHash(in Headers hdr, inout Metadata meta) {
-    Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv4_layer3;
-    Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv4_layer4;
-    Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv6_layer3;
-    Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv6_layer4;
-
-    apply {
-        if (hdr.ipv4.isValid()) {
-            if (meta.hash_ports == 1) {
-                meta.flow_hash = ipv4_layer4.get({ hdr.ipv4.source, hdr.ipv4.destination,
-                    hdr.ipv4.protocol, meta.source_port, meta.destination_port });
-            } else {
-                meta.flow_hash = ipv4_layer3.get({ hdr.ipv4.source, hdr.ipv4.destination });
-            }
-        } else if (meta.hash_ports == 1) {
-            meta.flow_hash = ipv6_layer4.get({ hdr.ipv6.source, hdr.ipv6.destination,
-                hdr.ipv6.next_header, meta.source_port, meta.destination_port });
-        } else {
-            meta.flow_hash = ipv6_layer3.get({ hdr.ipv6.source, hdr.ipv6.destination,
-                hdr.ipv6.next_header, hdr.ipv6.flow_label });
-        }
-        // A CRC is linear, and the carries of an addition are not.
-        meta.flow_hash = meta.flow_hash + meta.hash_seed[15:0];
-    }
-}
-
+#include "profile.p4"
+#include "../reasons.p4"
+#include "../headers.p4"
+#include "../metadata.p4"
+#include "externs.p4"
 #include "../pipeline.p4"
 
 parser SwitchIngressParser(packet_in packet, out Headers hdr, out Metadata meta,
                            out ingress_intrinsic_metadata_t intrinsic) {
-    FrameParser() frame;
-
     state start {
         meta = ...;
         packet.extract(intrinsic);
         packet.advance(PORT_METADATA_SIZE);
         meta.ingress_port = intrinsic.ingress_port;
         transition select(intrinsic.ingress_port) {
-            CPU_PORT: from_linux;
+            CPU_PORTS(from_linux)
             default: from_wire;
         }
     }
@@ -70,7 +37,7 @@ parser SwitchIngressParser(packet_in packet, out Headers hdr, out Metadata meta,
     }
 
     state from_wire {
-        frame.apply(packet, hdr, meta);
+        FrameParser.apply(packet, hdr, meta);
         transition accept;
     }
 }
@@ -79,68 +46,100 @@ control SwitchIngress(inout Headers hdr, inout Metadata meta,
                       in ingress_intrinsic_metadata_t intrinsic,
                       in ingress_intrinsic_metadata_from_parser_t from_parser,
                       inout ingress_intrinsic_metadata_for_deparser_t for_deparser,
-                      inout ingress_intrinsic_metadata_for_tm_t for_traffic_manager) {
-    Decide() decide;
-    Rewrite() rewrite;
-    Punt() punt;
-    Counter<bit<64>, bit<8>>(REASON_COUNT, CounterType_t.PACKETS) verdicts;
+                      inout ingress_intrinsic_metadata_for_tm_t for_queue) {
+    Port cpu = 0;
+
+    action use_cpu_port(Port port) {
+        cpu = port;
+    }
+
+    // The controller says which of the ports that can lead to the CPU does.
+    table cpu_port {
+        actions = { use_cpu_port; }
+        default_action = use_cpu_port(PCIE_PORT);
+        size = 1;
+    }
 
     apply {
-        for_traffic_manager.bypass_egress = 1;
-        if (hdr.packet_out.isValid()) {
-            for_traffic_manager.ucast_egress_port = hdr.packet_out.port;
-            hdr.packet_out.setInvalid();
-        } else {
-            if (from_parser.parser_err != 0) {
-                meta.malformed = true;
-            }
-
-            decide.apply(hdr, meta);
-
-            verdicts.count((bit<8>)meta.reason);
+        cpu_port.apply();
+        if (!hdr.packet_out.isValid()) {
+            if (from_parser.parser_err != 0) { meta.malformed = 1; }
+            Decide.apply(hdr, meta);
+            Verdict.apply(meta);
+            Tally.apply(meta);
             if (meta.reason == Reason.FORWARDED) {
-                rewrite.apply(hdr, meta);
-                for_traffic_manager.ucast_egress_port = meta.egress_port;
-            } else if (DROPS(meta.reason)) {
+                Depart.apply(hdr, meta);
+                for_queue.ucast_egress_port = meta.egress_port;
+            } else if (IS_DROPPED(meta)) {
                 for_deparser.drop_ctl = 1;
             } else {
-                punt.apply(hdr, meta);
-                for_traffic_manager.ucast_egress_port = CPU_PORT;
+                Punt.apply(hdr, meta);
+                for_queue.ucast_egress_port = cpu;
+                for_queue.bypass_egress = 1;
             }
+        } else if (meta.ingress_port == cpu) {
+            for_queue.ucast_egress_port = hdr.packet_out.port;
+            for_queue.bypass_egress = 1;
+        } else {
+            for_deparser.drop_ctl = 1;
         }
     }
 }
 
 control SwitchIngressDeparser(packet_out packet, inout Headers hdr, in Metadata meta,
                               in ingress_intrinsic_metadata_for_deparser_t for_deparser) {
-    FrameDeparser() frame;
-
     apply {
-        frame.apply(packet, hdr);
+        packet.emit(hdr.departure);
+        packet.emit(hdr.packet_in);
+        packet.emit(hdr.ethernet);
+        packet.emit(hdr.vlan);
+        PacketDeparser.apply(packet, hdr);
     }
 }
 
-struct Nothing {}
-
-parser SwitchEgressParser(packet_in packet, out Nothing hdr, out Nothing meta,
+parser SwitchEgressParser(packet_in packet, out Headers hdr, out Tunnel tunnel,
                           out egress_intrinsic_metadata_t intrinsic) {
     state start {
+        tunnel = ...;
         packet.extract(intrinsic);
-        transition accept;
+        packet.extract(hdr.departure);
+        packet.extract(hdr.ethernet);
+        transition select(hdr.ethernet.ether_type) {
+            ETHER_IPV4: ipv4;
+            default: ipv6;
+        }
     }
+
+    state ipv4 { packet.extract(hdr.ipv4); transition accept; }
+    state ipv6 { packet.extract(hdr.ipv6); transition accept; }
 }
 
-control SwitchEgress(inout Nothing hdr, inout Nothing meta,
+control SwitchEgress(inout Headers hdr, inout Tunnel tunnel,
                      in egress_intrinsic_metadata_t intrinsic,
                      in egress_intrinsic_metadata_from_parser_t from_parser,
                      inout egress_intrinsic_metadata_for_deparser_t for_deparser,
                      inout egress_intrinsic_metadata_for_output_port_t for_port) {
-    apply {}
+    apply {
+#if WITH_HEADEND
+        if (hdr.departure.tunnel != 0) { Tunnels.apply(hdr.departure.tunnel, hdr.pushed, tunnel); }
+        // It is too late to punt.
+        if (tunnel.missing == 1) { for_deparser.drop_ctl = 1; }
+#endif
+        Rewrite.apply(hdr, tunnel);
+    }
 }
 
-control SwitchEgressDeparser(packet_out packet, inout Nothing hdr, in Nothing meta,
+control SwitchEgressDeparser(packet_out packet, inout Headers hdr, in Tunnel tunnel,
                              in egress_intrinsic_metadata_for_deparser_t for_deparser) {
-    apply {}
+    apply {
+        packet.emit(hdr.ethernet);
+        packet.emit(hdr.vlan);
+#if WITH_HEADEND
+        packet.emit(hdr.pushed);
+#endif
+        packet.emit(hdr.ipv4);
+        packet.emit(hdr.ipv6);
+    }
 }
 
 Pipeline(SwitchIngressParser(), SwitchIngress(), SwitchIngressDeparser(),

@@ -1,0 +1,47 @@
+// What the shared stages need of v1model.
+
+#define DECLARE_SELECTOR(name, members, groups) \
+    @max_group_size(MAX_GROUP_SIZE) action_selector(HashAlgorithm.identity, members, 16) name;
+#define DECLARE_DIRECT_COUNTER(name) direct_counter(CounterType.packets) name;
+#define DECLARE_COUNTER(name, size, index_type) counter(size, CounterType.packets) name;
+#define COUNT(name, index) name.count((bit<32>)index)
+#define DECLARE_METER(name, size) meter(size, MeterType.packets) name;
+#define METER(name, index, colour) name.execute_meter((bit<32>)index, colour)
+#define LARGE_IPV4_TABLE(partitions)
+#define LARGE_IPV6_TABLE(subtrees)
+// Checksums are verified in ingress.
+#define DECLARE_IPV4_VERIFIER(name)
+#define VERIFY_IPV4(name, ipv4, noted)
+
+// A CRC is linear, so a seed inside it would leave two routers splitting flows alike.
+bit<16> mix(in bit<32> crc, in bit<32> seed) {
+    bit<32> mixed = (crc ^ seed) * 0x9e3779b1;
+    mixed = (mixed ^ mixed >> 15) * 0x85ebca6b;
+    return mixed[31:16];
+}
+
+// The flow hash has the fields of fib_multipath_hash_policy 0 or 1.
+control Hashes(inout Metadata meta) {
+    apply {
+        Ipv4Flow v4 = meta.flow.ipv4;
+        Ipv6Flow v6 = meta.flow.ipv6;
+        bit<32> ports = meta.flow.source_port ++ meta.flow.destination_port;
+        bit<32> layer3;
+        bit<32> layer4;
+        bit<32> finest;
+        if (meta.flow.is_ipv4 == 1) {
+            hash(layer3, HashAlgorithm.crc32, 32w0, { v4.source, v4.destination }, 64w1 << 32);
+            hash(layer4, HashAlgorithm.crc32, 32w0,
+                 { v4.source, v4.destination, v4.protocol, ports }, 64w1 << 32);
+            finest = layer4;
+        } else {
+            hash(layer3, HashAlgorithm.crc32, 32w0,
+                 { v6.source, v6.destination, v6.next_header, (bit<32>)v6.flow_label }, 64w1 << 32);
+            hash(layer4, HashAlgorithm.crc32, 32w0,
+                 { v6.source, v6.destination, v6.next_header, ports }, 64w1 << 32);
+            finest = ports == 0 ? layer3 : layer4;
+        }
+        meta.flow_hash = mix(meta.hash_ports == 1 ? layer4 : layer3, meta.hash_seed);
+        meta.tunnel_hash = mix(finest, meta.hash_seed ^ 0x5bd1e995);
+    }
+}

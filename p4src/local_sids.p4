@@ -1,0 +1,108 @@
+// SRv6 endpoints (RFC 8986 §4). A SID changes only the flow that the later stages look up, and
+// notes the edit that would make the packet match it.
+
+// The bits of a compressed SID's locator block and of its function (RFC 9800).
+const bit<2> F32_16 = 0;
+const bit<2> F32_32 = 1;
+const bit<2> F48_16 = 2;
+
+// Every endpoint takes the place of the interface's search, and leaves the packet no view.
+#define ENDPOINT_PARAMETERS \
+    TableId main_table, TableId other_table, bit<5> order, Reason fallback, RuleSetId rule_set, \
+    NexthopId nexthop, SidId sid
+#define ENDPOINT(what) \
+    meta.main_table = main_table; \
+    meta.other_table = other_table; \
+    meta.order = order; \
+    meta.fallback = fallback; \
+    meta.rule_set = rule_set; \
+    meta.nexthop = nexthop; \
+    meta.sid = sid; \
+    meta.view = 0; \
+    meta.edit = what
+
+control LocalSids(in Headers hdr, inout Metadata meta) {
+    action shadow() {}
+
+    action stop(Reason reason) {
+        meta.main_table = 0;
+        meta.other_table = 0;
+        meta.rule_set = 0;
+        meta.fallback = reason;
+    }
+
+    action next_segment(ENDPOINT_PARAMETERS, bit<1> pop) {
+        ENDPOINT(Edit.NEXT_SEGMENT);
+        meta.flow.ipv6.destination = meta.next_segment;
+        meta.pop = pop;
+    }
+
+    @feature("binding_sids")
+    action bind(ENDPOINT_PARAMETERS, TunnelId tunnel, bit<16> overhead) {
+        ENDPOINT(Edit.NEXT_SEGMENT);
+        meta.flow.ipv6.destination = meta.next_segment;
+        meta.tunnel = tunnel;
+        meta.overhead = overhead;
+    }
+
+    @feature("next_csid")
+    action shift_sid(ENDPOINT_PARAMETERS, bit<2> format) {
+        ENDPOINT(Edit.SHIFT);
+        meta.csid = format;
+    }
+
+    action decapsulate(ENDPOINT_PARAMETERS, TableId vrf, bit<1> hash_ports) {
+        ENDPOINT(Edit.DECAPSULATE);
+        meta.vrf = vrf;
+        meta.hash_ports = hash_ports;
+        meta.flow.is_ipv4 = meta.inner_is_ipv4;
+        meta.flow.ipv4 = { hdr.inner_ipv4.tos, hdr.inner_ipv4.protocol, hdr.inner_ipv4.source,
+                           hdr.inner_ipv4.destination };
+        meta.flow.ipv6 = { hdr.inner_ipv6.traffic_class, hdr.inner_ipv6.flow_label,
+                           hdr.inner_ipv6.next_header, hdr.inner_ipv6.source,
+                           hdr.inner_ipv6.destination };
+        meta.flow.source_port = meta.inner_source_port;
+        meta.flow.destination_port = meta.inner_destination_port;
+    }
+
+    @feature("endpoints")
+    table local_sids {
+        key = {
+            meta.view: exact @name("view");
+            meta.shape: exact @name("shape");
+            meta.flow.ipv6.destination: lpm @name("destination");
+        }
+        actions = {
+            shadow; stop; next_segment; decapsulate;
+#if WITH_BINDING_SIDS
+            bind;
+#endif
+#if WITH_NEXT_CSID
+            shift_sid;
+#endif
+        }
+        const default_action = shadow();
+        size = LOCAL_SIDS_SIZE;
+    }
+
+    apply {
+        if (hdr.ipv6.isValid()) { local_sids.apply(); }
+#if WITH_PSP
+        if (meta.pop == 1) { meta.flow.ipv6.next_header = hdr.srh.next_header; }
+#endif
+#if WITH_NEXT_CSID
+        if (meta.edit == Edit.SHIFT) {
+            if (meta.csid == F32_32) {
+                meta.flow.ipv6.destination[95:32] = meta.last_64;
+                meta.flow.ipv6.destination[31:0] = 0;
+            } else if (meta.csid == F32_16) {
+                meta.flow.ipv6.destination[95:16] = meta.last_80;
+                meta.flow.ipv6.destination[15:0] = 0;
+            } else if (meta.csid == F48_16) {
+                meta.flow.ipv6.destination[79:16] = meta.last_80[63:0];
+                meta.flow.ipv6.destination[15:0] = 0;
+            }
+        }
+#endif
+    }
+}

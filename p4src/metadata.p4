@@ -1,0 +1,124 @@
+// What the stages tell each other. Every field starts at 0.
+
+// What follows an IPv6 header, as far as an SRv6 endpoint cares.
+enum bit<3> Shape {
+    OTHER = 0,
+    MORE_SEGMENTS = 1,
+    LAST_SEGMENT = 2,
+    IPV4 = 3,
+    IPV6 = 4
+}
+
+// What a local SID does to the packet, if it is forwarded.
+enum bit<2> Edit {
+    NONE = 0,
+    NEXT_SEGMENT = 1,
+    SHIFT = 2,
+    DECAPSULATE = 3
+}
+
+struct Ipv4Flow {
+    bit<8> tos;
+    bit<8> protocol;
+    bit<32> source;
+    bit<32> destination;
+}
+
+struct Ipv6Flow {
+    bit<8> traffic_class;
+    bit<20> flow_label;
+    bit<8> next_header;
+    bit<128> source;
+    bit<128> destination;
+}
+
+// The packet that is routed: the one that came, and after a local SID the one that it leaves.
+struct Flow {
+    bit<1> is_ipv4;
+    Ipv4Flow ipv4;
+    Ipv6Flow ipv6;
+    bit<16> source_port;  // 0 in a fragment, as for Linux
+    bit<16> destination_port;
+}
+
+// What the parser notes about one IP header.
+struct Noted {
+    bit<1> has_ports;
+    bool bad_checksum;
+}
+
+// What one routing table says about a packet.
+struct Route {
+    bit<1> found;
+    bit<1> is_short;  // a rule's suppress_prefixlength would suppress it
+    Reason reason;
+    NexthopId nexthop;
+}
+
+struct Metadata {
+    // From the target and the parser.
+    Port ingress_port;
+    bit<1> malformed;
+    VlanId vlan;
+    bit<16> ether_type;
+    Flow flow;
+    Noted outer;
+
+    // From the parser, for local SIDs.
+    Shape shape;
+    Noted inner;
+    bit<1> inner_is_ipv4;
+    bit<16> inner_source_port;
+    bit<16> inner_destination_port;
+    bit<128> next_segment;
+    bit<80> last_80;  // of the destination
+    bit<64> last_64;
+
+    InterfaceId interface;
+    TableId vrf;
+    RuleSetId rule_set;
+    ViewId view;
+    bit<1> hash_ports;
+    bit<32> hash_seed;
+    bit<16> flow_hash;
+    bit<16> tunnel_hash;  // always has the ports, and is independent of flow_hash
+
+    TableId main_table;
+    TableId other_table;
+    bit<5> order;
+    Reason fallback;
+
+    SidId sid;
+    Edit edit;
+    bit<1> pop;
+    bit<2> csid;
+    TunnelId tunnel;
+
+    bit<16> srh_bytes;
+    bit<16> after_srh;  // the rest of the IPv6 payload
+    bit<16> overhead;
+    bit<16> last_byte;  // the length of the IP packet that leaves, less 1
+    bit<16> mtu;
+    bit<16> room;  // 0 if the packet is too big
+
+    // Why the packet is not ours to route. `screened` sums the others up, and outranks the lookups.
+    Reason refusal;
+    Reason header_fault;
+    Reason destination_fault;
+    Reason screened;
+
+    // What the lookups say, and in the end the verdict.
+    Reason reason;
+    bit<8> colour;  // of a punt: 0 within the rate of its class
+
+    NexthopId nexthop;
+    bit<1> connected;
+    InterfaceId connected_interface;
+    AdjacencyId adjacency;
+
+    InterfaceId other_link;  // 0 if the packet would leave by the interface that it came in on
+    Port egress_port;
+    VlanId egress_vlan;
+    Mac source_mac;
+    Mac destination_mac;
+}

@@ -1,0 +1,60 @@
+// What the shared stages need of TNA.
+
+#define DECLARE_SELECTOR(name, members, groups) \
+    Hash<bit<16>>(HashAlgorithm_t.IDENTITY) name##_hash; \
+    ActionProfile(members) name##_members; \
+    ActionSelector(name##_members, name##_hash, SelectorMode_t.FAIR, MAX_GROUP_SIZE, groups) name;
+#define DECLARE_DIRECT_COUNTER(name) DirectCounter<bit<32>>(CounterType_t.PACKETS) name;
+#define DECLARE_COUNTER(name, size, index_type) \
+    Counter<bit<64>, index_type>(size, CounterType_t.PACKETS) name;
+#define COUNT(name, index) name.count(index)
+#define DECLARE_METER(name, size) Meter<bit<8>>(size, MeterType_t.PACKETS) name;
+#define METER(name, index, colour) colour = name.execute(index)
+#define DECLARE_IPV4_VERIFIER(name) Checksum() name;
+#define VERIFY_IPV4(name, ipv4, noted) name.add(ipv4); noted.bad_checksum = name.verify();
+
+// Algorithmic LPM: a TCAM finds the subtree, and SRAM holds its routes. Of an IPv4 route it holds
+// only the 18 bits below the subtree's root, so that two routes share a word.
+#define LARGE_IPV4_TABLE(partitions) \
+    implementation = Alpm(number_partitions = partitions, subtrees_per_partition = 2, \
+                          atcam_subset_width = 18, shift_granularity = 1);
+#define LARGE_IPV6_TABLE(subtrees) \
+    implementation = Alpm(number_partitions = 1024, subtrees_per_partition = subtrees);
+
+// The flow hash has the fields of fib_multipath_hash_policy 0 or 1.
+control Hashes(inout Metadata meta) {
+    Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv4_layer3;
+    Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv4_layer4;
+    Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv6_layer3;
+    Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv6_layer4;
+    Hash<bit<16>>(HashAlgorithm_t.CRC32) ipv4_tunnel;
+    Hash<bit<16>>(HashAlgorithm_t.CRC32) ipv6_tunnel;
+
+#define IPV4 meta.flow.ipv4.source, meta.flow.ipv4.destination
+#define IPV6 meta.flow.ipv6.source, meta.flow.ipv6.destination, meta.flow.ipv6.next_header
+#define PORTS meta.flow.source_port, meta.flow.destination_port
+    apply {
+        if (meta.flow.is_ipv4 == 1) {
+            if (meta.hash_ports == 1) {
+                meta.flow_hash = ipv4_layer4.get({ IPV4, meta.flow.ipv4.protocol, PORTS });
+            } else {
+                meta.flow_hash = ipv4_layer3.get({ IPV4 });
+            }
+        } else if (meta.hash_ports == 1) {
+            meta.flow_hash = ipv6_layer4.get({ IPV6, PORTS });
+        } else {
+            meta.flow_hash = ipv6_layer3.get({ IPV6, meta.flow.ipv6.flow_label });
+        }
+        // A CRC is linear, and the carries of an addition are not.
+        meta.flow_hash = meta.flow_hash + meta.hash_seed[15:0];
+#if WITH_HEADEND
+        if (meta.flow.is_ipv4 == 1) {
+            meta.tunnel_hash = ipv4_tunnel.get({ IPV4, meta.flow.ipv4.protocol, PORTS });
+        } else {
+            meta.tunnel_hash = ipv6_tunnel.get({ IPV6, meta.flow.ipv6.flow_label, PORTS });
+        }
+#endif
+    }
+#undef IPV4
+#undef IPV6
+}

@@ -1,0 +1,91 @@
+// The one reason that a packet ends with, the policing of punts, and the counters.
+
+#define DROPS(reason) (((bit<8>)reason)[REASON_DROP_POSITION:REASON_DROP_POSITION] == 1)
+#define IS_DROPPED(meta) (meta.colour != 0 || DROPS(meta.reason))
+
+control Verdict(inout Metadata meta) {
+    // A bucket for each class, so that a flood of one takes nothing from another.
+    DECLARE_METER(punts, PUNT_CLASS_COUNT)
+
+    action obey_lookups() {}
+
+    action obey_screen() {
+        meta.reason = meta.screened;
+    }
+
+    action punt_for_lookups(bit<8> punt_class) {
+        METER(punts, punt_class, meta.colour);
+    }
+
+    action punt_for_screen(bit<8> punt_class) {
+        meta.reason = meta.screened;
+        METER(punts, punt_class, meta.colour);
+    }
+
+    action punt_for(Reason reason, bit<8> punt_class) {
+        meta.reason = reason;
+        METER(punts, punt_class, meta.colour);
+    }
+
+#define NONE ((bit<8>)Reason.FORWARDED)
+#define A_DROP 8w1 << REASON_DROP_POSITION &&& 8w1 << REASON_DROP_POSITION
+#define BY_LOOKUPS(reason, class) (NONE, _, (bit<8>)reason, _, _): punt_for_lookups(class);
+#define BY_SCREEN(reason, class) ((bit<8>)reason, _, _, _, _): punt_for_screen(class);
+#define BY_DESTINATION(reason, class) (_, (bit<8>)reason, _, _, _): punt_for_screen(class);
+
+    table verdict {
+        key = {
+            (bit<8>)meta.screened: ternary @name("screened");
+            (bit<8>)meta.destination_fault: ternary @name("destination");
+            (bit<8>)meta.reason: ternary @name("lookups");
+            meta.other_link: ternary @name("other_link");
+            meta.room: ternary @name("room");
+        }
+        actions = { obey_lookups; obey_screen; punt_for_lookups; punt_for_screen; punt_for; }
+        const entries = {
+            // RFC 1812 §5.2.7.2, RFC 4861 §8.2: Linux may have a redirect to send.
+            (NONE, _, NONE, 0, _): punt_for(Reason.SAME_LINK, CLASS_OF_SAME_LINK);
+            (NONE, _, NONE, _, 0): punt_for(Reason.TOO_BIG, CLASS_OF_TOO_BIG);
+            (NONE, _, NONE, _, _): obey_lookups();
+            (NONE, _, A_DROP, _, _): obey_lookups();
+            CONTROL_REASONS(BY_LOOKUPS)
+            EXCEPTION_REASONS(BY_LOOKUPS)
+            (NONE, _, _, _, _): punt_for_lookups(CLASS_TRANSIT);
+
+            (A_DROP, _, _, _, _): obey_screen();
+            // What is for the router itself is control traffic, whichever test stopped it first:
+            // a neighbour solicitation is NOT_ROUTED, and eBGP to a VRF's address TTL_EXPIRED.
+            CONTROL_REASONS(BY_DESTINATION)
+            (_, _, (bit<8>)Reason.LOCAL, _, _): punt_for_screen(CLASS_CONTROL);
+            CONTROL_REASONS(BY_SCREEN)
+            EXCEPTION_REASONS(BY_SCREEN)
+            (_, _, _, _, _): punt_for_screen(CLASS_TRANSIT);
+        }
+        const default_action = obey_screen();
+    }
+#undef NONE
+
+    apply {
+        verdict.apply();
+    }
+}
+
+control Tally(in Metadata meta) {
+    DECLARE_COUNTER(verdicts, REASON_COUNT, bit<8>)
+    DECLARE_COUNTER(interface_packets, INTERFACE_IDS, InterfaceId)
+#if WITH_ENDPOINTS
+    DECLARE_COUNTER(sid_packets, SID_IDS, SidId)
+#endif
+
+    apply {
+        if (meta.colour != 0) {
+            COUNT(verdicts, (bit<8>)Reason.POLICED);
+        } else {
+            COUNT(verdicts, (bit<8>)meta.reason);
+        }
+        if (meta.reason == Reason.FORWARDED) { COUNT(interface_packets, meta.interface); }
+#if WITH_ENDPOINTS
+        if (meta.reason == Reason.FORWARDED && meta.sid != 0) { COUNT(sid_packets, meta.sid); }
+#endif
+    }
+}
