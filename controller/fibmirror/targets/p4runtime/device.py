@@ -165,6 +165,7 @@ class P4Device:
             self._note_refusal(refusal)
             raise
         for (table, scope), entries in changes.items():
+            self._refusals.pop(table, None)
             if table is tables.ADJACENCIES and entries:
                 self._adjacency_use.note(scope, entries[()] is not None)
 
@@ -177,7 +178,7 @@ class P4Device:
         return held
 
     def _note_refusal(self, refusal: Refused) -> None:
-        """PI's word for a full table is UNKNOWN, which is believed the second time."""
+        """PI's word for a full table is UNKNOWN, which is believed the second time in a row."""
         certainty = {"RESOURCE_EXHAUSTED": 2, "UNKNOWN": 1}.get(refusal.code, 0)
         table_id = refusal.update.entity.table_entry.table_id
         for table, described in self._schema.tables.items():

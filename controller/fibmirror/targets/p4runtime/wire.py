@@ -114,8 +114,6 @@ class Schema:
         described: list[_Described] = [*self.p4info.tables, *self.p4info.actions]
         notes = " ".join(note for each in described for note in each.preamble.annotations)
         labels = set(re.findall(r'@feature\(\s*"(\w+)"\s*\)', notes))
-        if not labels and tables.BUCKETS in self.tables:
-            labels = {"rules", "other_tables", "source_routes", "resilient_groups"}
         return Feature(sum(feature.value for feature in Feature if feature.label in labels))
 
     def _action(self, table: Table, action: Action) -> p4r.Action:

@@ -1,0 +1,140 @@
+"""The P4Runtime service, on loopback, with the faults that a test can ask of it."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import grpc
+from finsy.proto import U128, gnmi_grpc, p4r, p4r_grpc, rpc_status
+from grpc import StatusCode
+
+from double import configs
+from double.checks import Refusal, require
+from double.elections import Elections
+from double.ports import Ports
+from double.store import Store
+from rig.namespace import Namespace
+
+
+class Double:
+    """With `ports` it is Stratum, device 1, with gNMI. Without, the SDE's server, device 0."""
+
+    def __init__(
+        self,
+        ports: Mapping[str, int] | None = None,
+        namespace: Namespace | None = None,
+        credentials: grpc.ServerCredentials | None = None,
+    ) -> None:
+        self.device_id = 0 if ports is None else 1
+        self.elections = Elections(self.device_id)
+        self.ports = Ports(ports or {})
+        self.room: dict[str, int] = {}
+        self.loads: list[configs.Unpacked] = []
+        self.cookie = 0
+        self.writes: list[p4r.WriteRequest] = []
+        self.refusals: list[str] = []
+        # Either may raise Refusal: the first for one update, the second in place of the reply.
+        self.before_update: Callable[[p4r.Update], None] = lambda update: None
+        self.before_reply: Callable[[p4r.WriteRequest], None] = lambda request: None
+        self._store: Store | None = None
+        self._lock = threading.Lock()
+        self._server = grpc.server(
+            ThreadPoolExecutor(16), options=[("grpc.max_receive_message_length", 256 << 20)]
+        )
+        service: Any = self
+        p4r_grpc.add_P4RuntimeServicer_to_server(service, self._server)
+        if ports is not None:
+            gnmi_grpc.add_gNMIServicer_to_server(self.ports, self._server)
+        with namespace.entered() if namespace else nullcontext():
+            if credentials:
+                number = self._server.add_secure_port("127.0.0.1:0", credentials)
+            else:
+                number = self._server.add_insecure_port("127.0.0.1:0")
+        self.address = f"127.0.0.1:{number}"
+        self._server.start()
+
+    def close(self) -> None:
+        self._server.stop(0).wait()
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise Refusal(StatusCode.FAILED_PRECONDITION, "no pipeline")
+        return self._store
+
+    @contextmanager
+    def _call(self, request: Any, context: grpc.ServicerContext) -> Iterator[None]:
+        try:
+            with self._lock:
+                require(request.device_id == self.device_id, "no such device", StatusCode.NOT_FOUND)
+                if hasattr(request, "election_id"):
+                    primary = U128.decode(request.election_id) == self.elections.primary
+                    require(primary, "not the primary", StatusCode.PERMISSION_DENIED)
+                yield
+        except Refusal as refusal:
+            context.abort(refusal.code, str(refusal))
+
+    def StreamChannel(
+        self, requests: Iterator[p4r.StreamMessageRequest], context: grpc.ServicerContext
+    ) -> Iterator[p4r.StreamMessageResponse]:
+        try:
+            yield from self.elections.serve(requests)
+        except Refusal as refusal:
+            context.abort(refusal.code, str(refusal))
+
+    def SetForwardingPipelineConfig(
+        self, request: p4r.SetForwardingPipelineConfigRequest, context: grpc.ServicerContext
+    ) -> p4r.SetForwardingPipelineConfigResponse:
+        with self._call(request, context):
+            require(request.action == request.VERIFY_AND_COMMIT, "", StatusCode.UNIMPLEMENTED)
+            unpack = configs.for_stratum if self.device_id else configs.for_sde
+            self.loads.append(unpack(request.config.p4_device_config))
+            self._store = Store(request.config.p4info, self.room)
+            self.cookie = request.config.cookie.cookie
+        return p4r.SetForwardingPipelineConfigResponse()
+
+    def GetForwardingPipelineConfig(
+        self, request: p4r.GetForwardingPipelineConfigRequest, context: grpc.ServicerContext
+    ) -> p4r.GetForwardingPipelineConfigResponse:
+        reply = p4r.GetForwardingPipelineConfigResponse()
+        with self._call(request, context):
+            require(self.store and request.response_type == request.COOKIE_ONLY, "only the cookie")
+            reply.config.cookie.cookie = self.cookie
+        return reply
+
+    def Write(self, request: p4r.WriteRequest, context: grpc.ServicerContext) -> p4r.WriteResponse:
+        with self._call(request, context):
+            require(request.atomicity == request.CONTINUE_ON_ERROR, "", StatusCode.UNIMPLEMENTED)
+            self.writes.append(request)
+            # A server may reorder a batch, so this one does.
+            outcomes = [self._attempt(self.store, each) for each in reversed(request.updates)][::-1]
+            self.before_reply(request)
+            if any(outcome.canonical_code for outcome in outcomes):
+                status = rpc_status.Status(code=StatusCode.UNKNOWN.value[0])
+                for outcome in outcomes:
+                    status.details.add().Pack(outcome)
+                details = "grpc-status-details-bin", status.SerializeToString()
+                context.set_trailing_metadata((details,))
+                raise Refusal(StatusCode.UNKNOWN, "one or more updates failed")
+        return p4r.WriteResponse()
+
+    def _attempt(self, store: Store, update: p4r.Update) -> p4r.Error:
+        try:
+            self.before_update(update)
+            store.write(update)
+        except Refusal as refusal:
+            self.refusals.append(str(refusal))
+            return p4r.Error(canonical_code=refusal.code.value[0], message=str(refusal))
+        return p4r.Error()
+
+    def Read(
+        self, request: p4r.ReadRequest, context: grpc.ServicerContext
+    ) -> Iterator[p4r.ReadResponse]:
+        with self._call(request, context):
+            replies = [p4r.ReadResponse(entities=self.store.read(e)) for e in request.entities]
+        yield from replies
+
+    def Capabilities(self, request: Any, context: grpc.ServicerContext) -> Any:
+        return p4r.CapabilitiesResponse(p4runtime_api_version="1.3.0")
