@@ -22,6 +22,7 @@ from fibmirror.linux.netlink import Netlink
 from fibmirror.linux.watcher import Watcher
 from fibmirror.mirror import Mirror
 from fibmirror.options import Options
+from fibmirror.sync import Sync
 from fibmirror.targets.base import Device, Ports
 
 log = logging.getLogger(__name__)
@@ -104,7 +105,7 @@ async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
             bypass_netfilter=options.bypass_netfilter,
             no_offload=frozenset(options.no_offload),
         )
-        mirror = Mirror(watcher, device, ports, config)
+        mirror = Mirror(watcher, Sync(device, dict(options.capacities)), ports, config)
         mirror.background.append(Audit(mirror, options.audit_every).run)
         try:
             await mirror.connection.open()

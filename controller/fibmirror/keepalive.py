@@ -10,6 +10,7 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family, Reachability
 from fibmirror.linux import neighbours
 from fibmirror.linux.netlink import Netlink
+from fibmirror.pipeline.tables import ADJACENCIES, Entries
 from fibmirror.targets.base import Device
 
 # The kernel needs three seconds to give up on a neighbour.
@@ -24,7 +25,7 @@ class Keepalive:
         self._channel = channel
         self._not_before: dict[Adjacency, float] = {}
 
-    async def due(self, fib: Fib) -> list[Chore]:
+    async def due(self, fib: Fib, installed: Entries) -> list[Chore]:
         """Resolving the gateways of routes, and probing the stale neighbours that packets use."""
         now = time.monotonic()
         self._not_before = {each: due for each, due in self._not_before.items() if due > now}
@@ -36,7 +37,9 @@ class Keepalive:
             neighbour = state.neighbours.get((recipe.link, recipe.address))
             if neighbour is None or neighbour.reachability is Reachability.FAILED:
                 unresolved.append(recipe)
-            elif neighbour.reachability is Reachability.STALE:
+            elif (
+                neighbour.reachability is Reachability.STALE and (ADJACENCIES, node.id) in installed
+            ):
                 stale[node.id] = recipe
         used = [stale[number] for number in await self._device.used_adjacencies(stale)]
         chosen = (used + unresolved)[:_PROBES_AT_ONCE]

@@ -22,7 +22,7 @@ from fibmirror.keepalive import Keepalive
 from fibmirror.linux.watcher import Watcher
 from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.sync import Sync
-from fibmirror.targets.base import Device, Ports
+from fibmirror.targets.base import Ports
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,13 @@ _PAUSE_BETWEEN_DUMPS = 0.2
 
 
 class Mirror:
-    def __init__(self, watcher: Watcher, device: Device, ports: Ports, config: Config) -> None:
+    def __init__(self, watcher: Watcher, sync: Sync, ports: Ports, config: Config) -> None:
         self.watcher = watcher
         self.state = watcher.state
-        self.device = device
+        self.device = device = sync.device
         self.ports = ports
         self.fib = Fib(self.state, config)
-        self.sync = Sync(device)
+        self.sync = sync
         self.figures = Figures()
         self.filled = asyncio.Event()  # the device has been in sync once
         self.background: list[Callable[[], Coroutine[None, None, None]]] = []
@@ -87,10 +87,9 @@ class Mirror:
         return time.monotonic() - self._in_sync_at if self.waiting_for else 0
 
     def warnings(self) -> list[str]:
-        overflow = [f"every packet is punted, because {self.sync.overflow}; remove some"]
         absent = (n for n in self.fib.graph.config.no_offload if not self.state.link_named(n))
         return [
-            *(overflow if self.sync.overflow else ()),
+            *self.sync.room.warnings(),
             *(f"--no-offload {name} names no link yet" for name in sorted(absent)),
             *sorted(self.fib.graph.warnings),
             *self.ports.warnings(),
@@ -191,15 +190,15 @@ class Mirror:
         changes = self.fib.update(_ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND)
         self._failover.translated()
         self._translated_all = self.watcher.whole and not self.fib.behind
-        if not await self._write(changes):
+        if not await self._write(changes, behind=self.fib.behind):
             if connection.held is not None and self._translated_all:
                 self._wake.set()
             return
         if self.watcher.drained and not (self.fib.behind or self.watcher.must_fetch):
             self._settle(exact)
-        if tick and not self.sync.overflow:
+        if tick:
             self.device.tidy()
-            await self._do(await self._keepalive.due(self.fib))
+            await self._do(await self._keepalive.due(self.fib, self.sync.installed))
 
     async def _hear(self) -> None:
         """Reads some events, and writes at once what a failure among them calls for."""
@@ -215,7 +214,7 @@ class Mirror:
             return
         if changes := self._failover.changes(self.fib, self._chores.failing_ports()):
             self._rtnl_was_free, writes = False, self.sync.writes
-            await self._write(changes)
+            await self._write(changes, behind=True)
             if self.sync.writes > writes:
                 self.figures.failovers += 1
                 self.figures.last_failover_writes = self.sync.writes - writes
@@ -260,7 +259,7 @@ class Mirror:
         # Whoever asked for a round meanwhile still needs one.
         self._wake.set()
 
-    async def _write(self, changes: Changes) -> bool:
+    async def _write(self, changes: Changes, *, behind: bool) -> bool:
         """False if the device is not in use. It gets all that it missed when it is adopted."""
         if not self.connection.in_use:
             return False
@@ -268,8 +267,7 @@ class Mirror:
             self._caught_up = False
         async with self.connection.writing:
             if self.connection.in_use:
-                no_ids = self.fib.graph.ids.exhausted()
-                await self.sync.apply(changes, behind=self.fib.behind, no_ids=no_ids)
+                await self.sync.apply(changes, behind=behind, afresh=self.fib.take_renumbered())
         return self.connection.in_use
 
     def _can_adopt(self, held: Entries) -> bool:

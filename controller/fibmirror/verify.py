@@ -25,8 +25,6 @@ async def verify(mirror: Mirror) -> Verdict:
     suspects: set[tuple[Section, Key]] | None = None
     for _ in range(_ATTEMPTS):
         await mirror.wait(_PATIENCE)
-        if mirror.sync.overflow:
-            raise FibmirrorError(f"nothing is offloaded, because {mirror.sync.overflow}")
         fib = mirror.fib
         verdict, disturbed = await _compare(mirror)
         if mirror.fib is not fib:
@@ -56,6 +54,8 @@ async def _compare(mirror: Mirror) -> tuple[Verdict, bool]:
         await asyncio.to_thread(snapshot.discard)
         # The snapshot may show events that the mirror has yet to write.
         await mirror.wait(_PATIENCE)
+        async with mirror.connection.writing:
+            expected = await asyncio.to_thread(mirror.sync.fitted, expected)
         for section, keys in touched.items():
             installed = mirror.sync.installed.get(section, {})
             settled = {k: a for k, a in expected.get(section, {}).items() if k not in keys}
