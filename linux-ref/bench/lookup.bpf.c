@@ -45,8 +45,8 @@ static __always_inline __u64 number_at(const __be32 *words) {
 
 static __always_inline __u32 by_fibmirror(struct xdp_md *ctx, const __be32 *address, bool ipv6) {
     (void)ctx;
-    __u32 found = ipv6 ? lookup(state.root, number_at(address), number_at(address + 2))
-                       : lookup(state.root, (__u64)bpf_ntohl(address[0]) << 32, 0);
+    __u32 found = ipv6 ? lookup(state.root, number_at(address), number_at(address + 2), 128)
+                       : lookup(state.root, (__u64)bpf_ntohl(address[0]) << 32, 0, 32);
     return tag_of(found) == TAG_NEXTHOP ? id_of(found) : NO_ANSWER;
 }
 

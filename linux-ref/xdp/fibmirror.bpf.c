@@ -1,92 +1,100 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 // The XDP data plane: the stages of the P4 pipeline, in its order and with its reasons.
 
-#include "nexthops.h"
+#include "endpoints.h"
+#include "punts.h"
 #include "reverse.h"
-#include "rewrite.h"
-#include "screen.h"
 
 // bpf_xdp_get_buff_len, which the headers of libbpf before 0.7 do not declare.
 static __u64 (*const whole_length)(struct xdp_md *context) = (void *)188;
 
-// Readies the packet for `*port` and returns REASON_FORWARDED, or leaves it alone and says why.
-static __always_inline __u32 route(struct xdp_md *context, const struct ethhdr *ethernet,
-                                   const void *ip, __u32 vlan, bool ipv6, bool multi_buffer,
-                                   __u32 *port) {
-    const void *end = (void *)(long)context->data_end;
-    const struct interface *in = find_interface(ethernet, context->ingress_ifindex, vlan, ipv6);
-    if (!in)
-        return REASON_NOT_ROUTED;
-    if (in->stop)
-        return in->stop;
-
-    struct flow flow = {};
-    __u32 reason = ipv6 ? parse_ipv6(&flow, ip, end) : parse_ipv4(&flow, ip, end);
-    if (reason == REASON_MALFORMED)
-        return reason;
-    __u32 expected = sizeof(*ethernet) + (vlan ? sizeof(struct vlan_tag) : 0) + flow.length;
-    __u32 length = end - (const void *)ethernet;
-    if (multi_buffer && length != expected)
-        length = whole_length(context);
-    if (length < expected)
-        return REASON_MALFORMED;
-    if (reason || (reason = screen(&flow, in, ipv6)))
-        return reason;
-
-    __u32 found = find_route(&flow, in->search, in->rule_set, ipv6);
+static __always_inline __u32 route(struct arrival *arrival, const struct flow *flow, bool ipv6) {
+    const struct interface *in = arrival->in;
+    __u32 found = judge(flow, in->search, in->rule_set, in->vrf, ipv6);
     if (tag_of(found) == TAG_STOP)
-        return id_of(found);
-    __u32 hop = select_hop(id_of(found), &flow, in, ipv6);
-    found = resolve(hop, &flow, ipv6);
-    const union record *record = record_at(found);
-    if (!record)
-        return tag_of(found) == TAG_STOP ? id_of(found) : REASON_SYNCING;
+        return reason_in(found);
+    __u32 hop = select_hop(id_of(found), flow, in->hash_seed, in->hash_ports, ipv6);
+    if (hop == stop(REASON_ENCAPSULATION))
+        return apply_policy(arrival, flow, id_of(found), ipv6);
 
-    const struct adjacency *out = &record->adjacency;
-    if (out->interface == in->interface)
-        return REASON_SAME_LINK;
-    if (flow.length > extra_of(hop))
-        return REASON_TOO_BIG;
+    const struct adjacency *out;
+    __u32 reason = find_exit(arrival, hop, flow->destination, flow->length, ipv6, &out);
+    if (reason)
+        return reason;
     if (!ipv6) {
         __u32 mode = lookup_scope(RP_FILTERS + in->interface);
-        if (mode != RP_OFF && !source_is_routed(&flow, mode, in->interface, out->interface))
+        if (mode != RP_OFF && !source_is_routed(flow, mode, in->interface, out->interface))
             return REASON_RP_FILTER;
     }
-    *port = out->port;
-    return rewrite(context, out, vlan, length - expected, ipv6) ? REASON_FORWARDED : REASON_TOO_BIG;
+    return rewrite(arrival, out, 0, ipv6);
 }
 
-static __always_inline __u32 receive(struct xdp_md *context, bool multi_buffer, __u32 *port) {
+// Readies the packet for its port and returns REASON_FORWARDED, or leaves it alone and says why.
+static __always_inline __u32 receive_ip(struct arrival *arrival, const struct ethhdr *ethernet,
+                                        __u32 vlan, bool ipv6, bool multi_buffer) {
+    const void *end = (void *)(long)arrival->context->data_end;
+    __u32 reason = admit(arrival, ethernet, vlan, ipv6);
+    if (reason)
+        return reason;
+
+    struct flow flow;
+    const void *ip = (void *)(ethernet + 1) + bounded(arrival->tag_bytes);
+    reason = parse(arrival, &flow, ip, end, ipv6);
+    if (reason == REASON_MALFORMED)
+        return reason;
+    __u32 expected = sizeof(*ethernet) + arrival->tag_bytes + flow.length;
+    __u32 length = end - (const void *)ethernet;
+    if (multi_buffer && length != expected)
+        length = whole_length(arrival->context);
+    if (length < expected)
+        return REASON_MALFORMED;
+    if (reason)
+        return reason;
+    arrival->padding = length - expected;
+
+    __u32 sid = ipv6 ? find_sid(&flow, arrival->in->view) : 0;
+    return sid ? apply_sid(arrival, &flow, sid, ip, end) : route(arrival, &flow, ipv6);
+}
+
+static __always_inline __u32 receive(struct arrival *arrival, bool multi_buffer) {
+    const struct xdp_md *context = arrival->context;
     const struct ethhdr *ethernet = (void *)(long)context->data;
     const struct vlan_tag *tag = (const void *)(ethernet + 1);
     const void *end = (void *)(long)context->data_end;
     if ((void *)(ethernet + 1) > end)
         return REASON_NOT_IP;
-    const void *ip = tag;
+    __u32 vlan = 0, tag_bytes = 0;
     __be16 ether_type = ethernet->h_proto;
-    __u32 vlan = 0;
     if (ether_type == bpf_htons(ETH_P_8021Q)) {
         // A priority tag would pass for no tag.
         if ((void *)(tag + 1) > end || !(vlan = bpf_ntohs(tag->control) & 0xfff))
             return REASON_NOT_IP;
         ether_type = tag->ether_type;
-        ip = tag + 1;
+        tag_bytes = sizeof(*tag);
     }
+    arrival->tag_bytes = forgotten(context, tag_bytes);
+    vlan = forgotten(context, vlan);
     if (ether_type == bpf_htons(ETH_P_IP))
-        return route(context, ethernet, ip, vlan, false, multi_buffer, port);
+        return receive_ip(arrival, ethernet, vlan, false, multi_buffer);
     if (ether_type == bpf_htons(ETH_P_IPV6))
-        return route(context, ethernet, ip, vlan, true, multi_buffer, port);
+        return receive_ip(arrival, ethernet, vlan, true, multi_buffer);
     return REASON_NOT_IP;
 }
 
 static __always_inline int run(struct xdp_md *context, bool multi_buffer) {
-    __u32 zero = 0, port = 0;
-    __u32 reason = receive(context, multi_buffer, &port) % REASON_COUNT;
-    struct verdicts *counts = bpf_map_lookup_elem(&verdicts, &zero);
-    if (counts)
-        counts->packets[reason]++;
-    if (reason == REASON_FORWARDED)
-        return bpf_redirect(port, 0);
+    __u32 zero = 0;
+    struct control *settings = bpf_map_lookup_elem(&control, &zero);
+    if (!settings)
+        return XDP_PASS;
+    struct arrival arrival = {.context = context};
+    __u32 reason =
+        is_stale(settings, multi_buffer) ? REASON_STALE : receive(&arrival, multi_buffer);
+    if (reason == REASON_FORWARDED) {
+        count(INTERFACE_COUNTS + arrival.interface);
+        return bpf_redirect(arrival.port, 0);
+    }
+    reason = is_policed(settings, reason) ? REASON_POLICED : reason % REASON_COUNT;
+    count(REASON_COUNTS + reason);
     return reason & REASON_DROP_BIT ? XDP_DROP : XDP_PASS;
 }
 

@@ -15,10 +15,24 @@ enum {
     SUBTREE_IDS = 1 << 13,
     NEXTHOP_IDS = 1 << 16,
     ADJACENCY_IDS = 1 << 16,
-    RECORDS = 1 << 17,
+    VIEW_IDS = 1 << 13,
+    TUNNEL_IDS = 1 << 16,
+    SID_IDS = 1 << 13,
+    RECORDS = 1 << 18,
     MAX_RULES_IN_SET = 256,
+    MAX_PARSED_SEGMENTS = 8,
+    SEGMENTS_IN_RECORD = 3, // a tunnel's segments take one record or two
     // An ifindex's low 16 bits are its scope, and the key has room for 12 more.
     MAX_IFINDEX = (1 << 28) - 1,
+};
+
+enum shape {
+    SHAPE_OTHER,
+    SHAPE_MORE_SEGMENTS,
+    SHAPE_LAST_SEGMENT,
+    SHAPE_IPV4,
+    SHAPE_IPV6,
+    SHAPES,
 };
 
 // The trie array starts with the roots. A table's root for scope n is at its constant plus n.
@@ -44,11 +58,26 @@ enum directory {
     NEXTHOPS = REVERSE_HOPS + INTERFACE_IDS,
     BUCKETS = NEXTHOPS + NEXTHOP_IDS,
     ADJACENCIES = BUCKETS + NEXTHOP_IDS,
-    INTERFACES = ADJACENCIES + ADJACENCY_IDS,
+    LOCAL_SIDS = ADJACENCIES + ADJACENCY_IDS,
+    POLICIES = LOCAL_SIDS + SHAPES * VIEW_IDS,
+    TUNNELS = POLICIES + NEXTHOP_IDS,
+    SEGMENT_LISTS = TUNNELS + TUNNEL_IDS,
+    INTERFACES = SEGMENT_LISTS + TUNNEL_IDS,
     DIRECTORY_WORDS = INTERFACES + PORT_SCOPES,
 };
 
+// The bits of the keys that are not addresses. An interface's is its VLAN, the top of its port and
+// whether it is for IPv6. A policy's is the view, which one skip matches, and then the flow's hash.
+enum {
+    INTERFACE_KEY_BITS = 25,
+    VIEW_BITS = 15,
+    HASH_BITS = 16,
+};
+
 // A value's top two bits are its tag, and most keep an id in their low 16 bits.
+//
+// A policy's member needs all 32: its nexthop above its tunnel, with the tag's bits inverted. No
+// nexthop is 0, so no member looks like a stop.
 enum {
     TAG_SHIFT = 30,
     ID_MASK = 0xffff,
@@ -62,7 +91,7 @@ enum tag {
     TAG_SUBTREE = 2,   // in routes
     TAG_VIA = 1,       // in nexthops: the adjacency, and as extra the MTU
     TAG_CONNECTED = 2, // in nexthops: the interface, and as extra the MTU
-    TAG_STOP = 3,      // anywhere: a reason
+    TAG_STOP = 3,      // anywhere: a reason; in local_sids, FORWARDED is a shadow
 };
 
 enum order {
@@ -95,6 +124,7 @@ struct interface {
     __u16 rule_set;
     __u16 hash_ports;
     __u32 hash_seed;
+    __u16 view;
 };
 
 // Addresses are numbers, left-aligned in 128 bits, and ports are in host order.
@@ -108,7 +138,6 @@ struct rule {
     __u16 source_ports[2]; // first and last
     __u16 destination_ports[2];
     struct search search;
-    __u32 next; // 0 ends the set
 };
 
 struct reverse_path {
@@ -126,10 +155,93 @@ struct adjacency {
     __u32 port;
 };
 
+enum behaviour {
+    NEXT_SEGMENT,
+    POP_SEGMENT,
+    BIND,
+    SHIFT_SID,
+    DECAPSULATE,
+};
+
+struct endpoint {
+    struct search search;
+    __u16 rule_set;
+    __u16 nexthop;
+    __u16 sid;
+    __u16 tunnel;
+    __u16 vrf;
+    __u8 hash_ports;
+    __u8 behaviour;
+    __u8 block_bits;
+    __u8 function_bits;
+};
+
+enum label {
+    LABEL_ZERO,
+    LABEL_COPY,
+    LABEL_HASH,
+};
+
+// From here on, addresses are as they go on the wire.
+struct tunnel {
+    __u64 source[2];
+    __u64 destination[2];
+    __u8 inserts;
+    __u8 hop_limit;
+    __u8 label;
+    __u8 count;
+    __u8 segments_left;
+};
+
+struct segments {
+    __u64 list[SEGMENTS_IN_RECORD][2];
+};
+
+// The rules of a set, and the segments of a tunnel, are chains of records.
+struct chain {
+    __u32 record[15];
+    __u32 next; // 0 ends it
+};
+
 union record {
     struct interface interface;
     struct rule rule;
     struct reverse_path reverse_path;
     struct adjacency adjacency;
-    __u64 cache_line[8];
+    struct endpoint endpoint;
+    struct tunnel tunnel;
+    struct segments segments;
+    struct chain chain;
+};
+
+// Times are nanoseconds of the monotonic clock. What is written often has a cache line to itself.
+struct control {
+    __u64 stale_at; // from when everything is punted; 0 for never
+    __u64 policed;  // a bit for each reason
+    __u64 punt_gap; // between policed punts
+    __u64 punt_burst;
+    __u8 identity[32]; // of the program, the layout and the namespace
+    __u64 next_punt;
+    __u64 gap[7];
+    __u64 ledger_start; // the program never reads these three
+    __u64 ledger_end;
+    __u64 ledger_whole;
+    __u64 another_gap[5];
+    // Set by each packet and cleared by the controller, which keeps the neighbours in use fresh.
+    __u8 used[ADJACENCY_IDS];
+};
+
+// Packet counts, in blocks that are small enough to be per-CPU values. A forwarded packet counts
+// for its interface, and not for a reason as well.
+enum {
+    COUNTS_IN_BLOCK = 2048,
+    REASON_COUNTS = 0,
+    INTERFACE_COUNTS = COUNTS_IN_BLOCK,
+    SID_COUNTS = INTERFACE_COUNTS + INTERFACE_IDS,
+    COUNTS = SID_COUNTS + SID_IDS,
+};
+
+enum {
+    LEDGER_PAGE_BYTES = 3968, // with the kernel's header, just under its largest allocation
+    LEDGER_PAGES = 1 << 16,
 };

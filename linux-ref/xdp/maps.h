@@ -27,29 +27,33 @@ struct {
     __type(value, union record);
 } records SEC(".maps");
 
-// Set by each packet and cleared by the controller, which keeps the neighbours in use fresh.
-struct adjacency_use {
-    __u8 used[ADJACENCY_IDS];
-};
-
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(map_flags, BPF_F_MMAPABLE);
     __uint(max_entries, 1);
     __type(key, __u32);
-    __type(value, struct adjacency_use);
-} adjacency_use SEC(".maps");
+    __type(value, struct control);
+} control SEC(".maps");
 
-struct verdicts {
-    __u64 packets[REASON_COUNT];
+struct counts {
+    __u64 packets[COUNTS_IN_BLOCK];
 };
 
 struct {
     __uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
-    __uint(max_entries, 1);
+    __uint(max_entries, COUNTS / COUNTS_IN_BLOCK);
     __type(key, __u32);
-    __type(value, struct verdicts);
-} verdicts SEC(".maps");
+    __type(value, struct counts);
+} counts SEC(".maps");
+
+// What the controller has written, for the next controller. No packet reads it.
+struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
+    __uint(max_entries, LEDGER_PAGES);
+    __uint(key_size, sizeof(__u64));
+    __uint(value_size, LEDGER_PAGE_BYTES);
+} ledger SEC(".maps");
 
 // Writing to a map of maps waits for every running program to finish. That is this one's only use:
 // after a write, no packet can still be in a node that was unlinked before it.
@@ -89,14 +93,38 @@ static __always_inline __u64 load_word(const void *map, __u32 index) {
     return word ? *word : 0;
 }
 
-// Inline, because with the kernel's return mitigations a call costs more than a short lookup.
-static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low) {
-    return trie_follow(load_word, &trie, word, high, low);
+// With the kernel's return mitigations a call costs more than a short lookup, so lookups are
+// inline. But the verifier walks every level of every copy, so the levels that few keys reach are
+// not.
+#define INLINE_LEVELS 10
+
+__noinline int follow_to_the_end(__u64 word, __u64 high, __u64 low) {
+    struct trie_key key = {high, low};
+    return trie_payload(trie_follow(load_word, &trie, word, &key, TRIE_MAX_LEVELS));
 }
 
-static __always_inline __u32 lookup(__u32 root, __u64 high, __u64 low) {
+static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_bits) {
+    struct trie_key key = {high, low};
+    int levels = (key_bits + TRIE_STRIDE - 1) / TRIE_STRIDE;
+    word =
+        trie_follow(load_word, &trie, word, &key, levels < INLINE_LEVELS ? levels : INLINE_LEVELS);
+    if (levels > INLINE_LEVELS && trie_kind(word) != TRIE_LEAF)
+        return follow_to_the_end(word, key.high, key.low);
+    return trie_payload(word);
+}
+
+static __always_inline __u32 lookup(__u32 root, __u64 high, __u64 low, int key_bits) {
     __u64 word = load_word(&trie, root);
-    return trie_kind(word) == TRIE_LEAF ? trie_payload(word) : follow(word, high, low);
+    return trie_kind(word) == TRIE_LEAF ? trie_payload(word) : follow(word, high, low, key_bits);
+}
+
+static __always_inline __u32 lookup_address(__u32 root, const __u64 *address, bool ipv6) {
+    return lookup(root, address[0], ipv6 ? address[1] : 0, ipv6 ? 128 : 32);
+}
+
+// For the lookups that few packets need.
+static __always_inline __u32 lookup_by_call(__u32 root, const __u64 *address) {
+    return follow_to_the_end(load_word(&trie, root), address[0], address[1]);
 }
 
 // For a table whose whole key is the scope.
@@ -104,6 +132,19 @@ static __always_inline __u32 lookup_scope(__u32 root) {
     return trie_payload(load_word(&trie, root));
 }
 
+// NULL for a miss or a stop.
 static __always_inline const union record *record_at(__u32 index) {
-    return bpf_map_lookup_elem(&records, &index);
+    return index ? bpf_map_lookup_elem(&records, &index) : NULL;
+}
+
+// The reason that a value gives in place of what a packet needs.
+static __always_inline __u32 reason_in(__u32 value) {
+    return tag_of(value) == TAG_STOP && id_of(value) ? id_of(value) : REASON_SYNCING;
+}
+
+static __always_inline void count(__u32 counter) {
+    __u32 index = counter / COUNTS_IN_BLOCK;
+    struct counts *block = bpf_map_lookup_elem(&counts, &index);
+    if (block)
+        block->packets[counter % COUNTS_IN_BLOCK]++;
 }

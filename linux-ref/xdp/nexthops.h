@@ -9,45 +9,67 @@ static __always_inline __u64 mix(__u64 hash, __u64 value) {
     return hash ^ hash >> 29;
 }
 
-// The fields of fib_multipath_hash_policy 0 or 1. The trie reads the top 16 bits.
-static __always_inline __u64 flow_hash(const struct flow *flow, const struct interface *in,
-                                       bool ipv6) {
-    __u64 hash = mix(in->hash_seed, flow->source[0] ^ (ipv6 ? 0 : flow->destination[0] >> 32));
+static __always_inline __u64 hash_fields(__u64 seed, const struct flow *flow, __u64 rest,
+                                         bool ipv6) {
+    __u64 hash = mix(seed, flow->source[0] ^ (ipv6 ? 0 : flow->destination[0] >> 32));
     if (ipv6)
         hash = mix(mix(mix(hash, flow->source[1]), flow->destination[0]), flow->destination[1]);
-    __u64 rest = ipv6 ? (__u64)flow->protocol << 32 | flow->label : 0;
-    if (in->hash_ports)
-        rest =
-            (__u64)flow->protocol << 32 | (__u32)flow->source_port << 16 | flow->destination_port;
     return mix(mix(hash, rest), 0);
 }
 
-static __always_inline __u32 select_hop(__u32 nexthop, const struct flow *flow,
-                                        const struct interface *in, bool ipv6) {
+static __always_inline __u64 protocol_and_ports(const struct flow *flow) {
+    return (__u64)flow->protocol << 32 | (__u32)flow->source_port << 16 | flow->destination_port;
+}
+
+// The fields of fib_multipath_hash_policy 0 or 1. The trie reads the top bits.
+static __always_inline __u64 flow_hash(const struct flow *flow, __u32 seed, bool ports, bool ipv6) {
+    __u64 rest = ipv6 ? (__u64)flow->protocol << 32 | flow->label : 0;
+    return hash_fields(seed, flow, ports ? protocol_and_ports(flow) : rest, ipv6);
+}
+
+// The trie word of a nexthop, which is a leaf unless there is a choice.
+static __always_inline __u64 group_of(__u32 nexthop) {
     __u64 group = load_word(&trie, NEXTHOPS + nexthop);
-    if (!group)
-        group = load_word(&trie, BUCKETS + nexthop);
-    __u32 hop = trie_kind(group) == TRIE_LEAF ? trie_payload(group)
-                                              : follow(group, flow_hash(flow, in, ipv6), 0);
-    return hop ? hop : stop(REASON_SYNCING);
+    return group ? group : load_word(&trie, BUCKETS + nexthop);
+}
+
+static __always_inline __u32 select_hop(__u32 nexthop, const struct flow *flow, __u32 seed,
+                                        bool ports, bool ipv6) {
+    __u64 group = group_of(nexthop);
+    return trie_kind(group) == TRIE_LEAF
+               ? trie_payload(group)
+               : follow(group, flow_hash(flow, seed, ports, ipv6), 0, HASH_BITS);
 }
 
 // The index of the hop's adjacency record, or a stop.
-static __always_inline __u32 resolve(__u32 hop, const struct flow *flow, bool ipv6) {
+static __always_inline __u32 resolve(__u32 hop, const __u64 *destination, bool ipv6) {
     if (tag_of(hop) == TAG_CONNECTED) {
-        hop = lookup((ipv6 ? IPV6_NEIGHBOURS : IPV4_NEIGHBOURS) + id_of(hop), flow->destination[0],
-                     flow->destination[1]);
+        hop = lookup_address((ipv6 ? IPV6_NEIGHBOURS : IPV4_NEIGHBOURS) + id_of(hop), destination,
+                             ipv6);
         if (!hop)
             return stop(REASON_UNRESOLVED);
     }
-    if (tag_of(hop) == TAG_STOP)
+    if (!hop || tag_of(hop) == TAG_STOP)
         return hop;
 
     __u32 zero = 0, adjacency = id_of(hop);
-    struct adjacency_use *use = bpf_map_lookup_elem(&adjacency_use, &zero);
+    struct control *use = bpf_map_lookup_elem(&control, &zero);
     // Read before writing, so that cores do not fight over the cache line.
     if (use && !use->used[adjacency])
         use->used[adjacency] = 1;
-    __u32 found = lookup_scope(ADJACENCIES + adjacency);
-    return found ? found : stop(REASON_SYNCING);
+    return lookup_scope(ADJACENCIES + adjacency);
+}
+
+// Finds the adjacency for a packet that is to leave with this destination and length.
+static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
+                                       const __u64 *destination, __u32 length, bool ipv6,
+                                       const struct adjacency **out) {
+    __u32 found = resolve(hop, destination, ipv6);
+    const union record *record = record_at(found);
+    if (!record)
+        return reason_in(found);
+    *out = &record->adjacency;
+    if (record->adjacency.interface == arrival->interface)
+        return REASON_SAME_LINK;
+    return length > extra_of(hop) ? REASON_TOO_BIG : REASON_FORWARDED;
 }

@@ -6,31 +6,56 @@
 #include <linux/in.h>
 #include <linux/ip.h>
 #include <linux/ipv6.h>
+#include <linux/seg6.h>
 
 #include "maps.h"
 
 #include <bpf/bpf_endian.h>
 
 #define IPV4_FRAGMENT_BITS 0x3fff
+#define LABEL_MASK 0xfffff
+#define SEGMENT_BYTES 16
 
 struct vlan_tag {
     __be16 control;
     __be16 ether_type;
 };
 
-// Addresses are numbers, left-aligned in 128 bits, as the trie takes them.
+// What is known of a frame whatever becomes of its IP packet.
+struct arrival {
+    struct xdp_md *context;
+    const struct interface *in;
+    __u32 interface;
+    __u32 tag_bytes;
+    __u32 padding; // after the IP packet
+    __u32 port;    // the way out, once it is forwarded
+};
+
+// Addresses are numbers, left-aligned in 128 bits, as the trie takes them. A field that only some
+// packets set must not start an 8-byte word, where the verifier would keep track of it.
 struct flow {
     __u64 source[2];
     __u64 destination[2];
     __u32 length; // of the IP packet, by its own header
     __u32 label;
-    __u16 source_port;
-    __u16 destination_port;
     __u8 protocol;
     __u8 tos;
     __u8 ttl;
-    bool options;
+    __u8 options;
+    __u16 source_port;
+    __u16 destination_port;
+    __u8 unused;
+    __u8 shape;
+    __u8 srh_bytes; // 0 unless it has an SRH that gives it its shape
 };
+
+// The same number, of which the verifier knows nothing. Older kernels walk all that follows
+// again for each thing that it knows, such as that a packet has no tag or no ports.
+static __always_inline __u32 forgotten(const struct xdp_md *context, __u32 number) {
+    __u32 zero = context->ingress_ifindex;
+    asm("%0 -= %0" : "+w"(zero));
+    return number + zero;
+}
 
 static __always_inline __u32 parse_ports(struct flow *flow, const __be16 *ports, const void *end,
                                          __u32 header_length) {
@@ -70,6 +95,32 @@ static __always_inline __u32 parse_ipv4(struct flow *flow, const struct iphdr *i
     return (sum & 0xffff) + (sum >> 16) == 0xffff ? REASON_FORWARDED : REASON_BAD_CHECKSUM;
 }
 
+static __always_inline __u8 shape_of(__u8 protocol) {
+    return protocol == IPPROTO_IPIP   ? SHAPE_IPV4
+           : protocol == IPPROTO_IPV6 ? SHAPE_IPV6
+                                      : SHAPE_OTHER;
+}
+
+// The checks of RFC 8754 §4.3.1.1.
+static __always_inline __u32 parse_srh(struct flow *flow, const struct ipv6_sr_hdr *srh,
+                                       const void *end) {
+    if ((void *)(srh + 1) > end || flow->length < sizeof(struct ipv6hdr) + sizeof(*srh))
+        return REASON_MALFORMED;
+    if (srh->type != IPV6_SRCRT_TYPE_4)
+        return REASON_FORWARDED;
+    __u32 bytes = 8 * (srh->hdrlen + 1), segments = srh->first_segment + 1;
+    __u32 least = sizeof(*srh) + SEGMENT_BYTES * segments, left = srh->segments_left;
+    if (sizeof(struct ipv6hdr) + bytes > flow->length || bytes < least || left > segments)
+        return REASON_MALFORMED;
+    if (bytes > least || segments > MAX_PARSED_SEGMENTS)
+        return REASON_FORWARDED;
+    flow->srh_bytes = bytes;
+    flow->shape = left > 1 ? SHAPE_MORE_SEGMENTS
+                  : left   ? SHAPE_LAST_SEGMENT
+                           : shape_of(srh->nexthdr);
+    return REASON_FORWARDED;
+}
+
 static __always_inline __u32 parse_ipv6(struct flow *flow, const struct ipv6hdr *ip,
                                         const void *end) {
     if ((void *)(ip + 1) > end || ip->version != 6)
@@ -81,10 +132,31 @@ static __always_inline __u32 parse_ipv6(struct flow *flow, const struct ipv6hdr 
     flow->destination[0] = bpf_be64_to_cpu(addresses[2]);
     flow->destination[1] = bpf_be64_to_cpu(addresses[3]);
     flow->length = sizeof(*ip) + bpf_ntohs(ip->payload_len);
-    flow->label = first & 0xfffff;
+    flow->label = first & LABEL_MASK;
     flow->tos = first >> 20;
     flow->protocol = ip->nexthdr;
     flow->ttl = ip->hop_limit;
     flow->options = ip->nexthdr == IPPROTO_HOPOPTS;
+    if (flow->protocol == IPPROTO_ROUTING)
+        return parse_srh(flow, (void *)(ip + 1), end);
+    flow->shape = shape_of(flow->protocol);
     return parse_ports(flow, (void *)(ip + 1), end, sizeof(*ip));
+}
+
+static __always_inline __u32 parse(const struct arrival *arrival, struct flow *flow, const void *ip,
+                                   const void *end, bool ipv6) {
+    __u32 zero = forgotten(arrival->context, 0);
+    *flow = (struct flow){.source_port = zero, .destination_port = zero, .srh_bytes = zero};
+    __u32 reason = ipv6 ? parse_ipv6(flow, ip, end) : parse_ipv4(flow, ip, end);
+    flow->options += zero;
+    flow->shape += zero;
+    asm volatile("" : : "r"(flow) : "memory");
+    return reason;
+}
+
+// An offset into a frame's headers. Without the barrier the compiler drops a mask that it can prove
+// idle, and the verifier cannot.
+static __always_inline __u64 bounded(__u64 offset) {
+    asm volatile("" : "+r"(offset));
+    return offset & 0xff;
 }

@@ -5,8 +5,7 @@
 #include "routes.h"
 
 static __always_inline const struct reverse_path *reverse_path_of(__u32 interface) {
-    __u32 index = lookup_scope(REVERSE_PATHS + interface);
-    const union record *record = index ? record_at(index) : NULL;
+    const union record *record = record_at(lookup_scope(REVERSE_PATHS + interface));
     return record ? &record->reverse_path : NULL;
 }
 
@@ -33,6 +32,7 @@ __noinline int source_is_routed(const struct flow *flow, __u32 mode, __u32 in, _
     __u32 route = find_route(&reverse, path->search, path->rule_set, false);
     if (tag_of(route) != TAG_NEXTHOP)
         return false;
-    __u32 found = lookup(REVERSE_HOPS + (mode == RP_STRICT ? in : 0), (__u64)id_of(route) << 48, 0);
+    __u32 found =
+        lookup(REVERSE_HOPS + (mode == RP_STRICT ? in : 0), (__u64)id_of(route) << 48, 0, 16);
     return found && tag_of(found) == TAG_PLAIN;
 }

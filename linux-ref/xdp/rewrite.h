@@ -16,39 +16,70 @@ static __always_inline void decrement_ttl(void *header, bool ipv6) {
     ip->ttl--;
 }
 
-// False if the frame could not be resized, in which case it is as it arrived.
-static __always_inline bool rewrite(struct xdp_md *context, const struct adjacency *out,
-                                    bool was_tagged, __u32 padding, bool ipv6) {
+static __always_inline __be32 first_word(__u32 traffic_class, __u32 label) {
+    return bpf_htonl(6 << 28 | traffic_class << 20 | label);
+}
+
+// Writes the header that a flow was parsed from, with whatever has changed in the flow since.
+static __always_inline void write_ipv6(struct ipv6hdr *ip, const struct flow *flow) {
+    __be64 *addresses = (void *)&ip->saddr;
+    *(__be32 *)ip = first_word(flow->tos, flow->label);
+    ip->payload_len = bpf_htons(flow->length - sizeof(*ip));
+    ip->nexthdr = flow->protocol;
+    ip->hop_limit = flow->ttl;
+    addresses[0] = bpf_cpu_to_be64(flow->source[0]);
+    addresses[1] = bpf_cpu_to_be64(flow->source[1]);
+    addresses[2] = bpf_cpu_to_be64(flow->destination[0]);
+    addresses[3] = bpf_cpu_to_be64(flow->destination[1]);
+}
+
+static __always_inline bool holds(const struct arrival *arrival, const void *start, __u32 bytes) {
+    return start + bytes <= (void *)(long)arrival->context->data_end;
+}
+
+// Moves the start of the IP packet back by `growth`, and gives the frame its new Ethernet header.
+// Returns that start, or NULL if the frame could not be resized and is as it arrived.
+//
+// Nothing can fail after the resizing: what is written later lies in the headers that were parsed
+// or in the new room, and is checked again only for the verifier.
+static __always_inline void *reframe(struct arrival *arrival, const struct adjacency *out,
+                                     int growth, bool ipv6) {
+    struct xdp_md *context = arrival->context;
     __u16 vlan = out->vlan;
-    int shift = ((int)was_tagged - (vlan != 0)) * (int)sizeof(struct vlan_tag);
+    int shift = arrival->tag_bytes - (vlan ? sizeof(struct vlan_tag) : 0) - growth;
     if (shift && bpf_xdp_adjust_head(context, shift))
-        return false;
+        return NULL;
     // Linux trims a frame to the length that its IP header gives.
-    if (padding)
-        bpf_xdp_adjust_tail(context, -(int)padding);
+    if (arrival->padding)
+        bpf_xdp_adjust_tail(context, -(int)arrival->padding);
 
     struct ethhdr *ethernet = (void *)(long)context->data;
-    const void *end = (void *)(long)context->data_end;
-    __be16 ether_type = bpf_htons(ipv6 ? ETH_P_IPV6 : ETH_P_IP);
-    __u32 ip_length = ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
-    if (vlan) {
-        struct vlan_tag *tag = (void *)(ethernet + 1);
-        if ((void *)(tag + 1) + ip_length > end)
-            return false;
-        ethernet->h_proto = bpf_htons(ETH_P_8021Q);
-        tag->control = bpf_htons(vlan);
-        tag->ether_type = ether_type;
-        decrement_ttl(tag + 1, ipv6);
-    } else {
-        if ((void *)(ethernet + 1) + ip_length > end)
-            return false;
-        ethernet->h_proto = ether_type;
-        decrement_ttl(ethernet + 1, ipv6);
-    }
+    struct vlan_tag *tag = (void *)(ethernet + 1);
+    if (!holds(arrival, tag, sizeof(*tag)))
+        return NULL;
     __u32 *macs = (void *)ethernet;
     const __u32 *new_macs = (const void *)out;
     macs[0] = new_macs[0];
     macs[1] = new_macs[1];
     macs[2] = new_macs[2];
-    return true;
+    arrival->port = out->port;
+    __be16 ether_type = bpf_htons(ipv6 ? ETH_P_IPV6 : ETH_P_IP);
+    if (!vlan) {
+        ethernet->h_proto = ether_type;
+        return tag;
+    }
+    ethernet->h_proto = bpf_htons(ETH_P_8021Q);
+    tag->control = bpf_htons(vlan);
+    tag->ether_type = ether_type;
+    return tag + 1;
+}
+
+// Forwards the IP packet that starts `skipped` bytes into the one that arrived.
+static __always_inline __u32 rewrite(struct arrival *arrival, const struct adjacency *out,
+                                     __u32 skipped, bool ipv6) {
+    void *ip = reframe(arrival, out, -(int)skipped, ipv6);
+    if (!ip || !holds(arrival, ip, ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr)))
+        return REASON_TOO_BIG;
+    decrement_ttl(ip, ipv6);
+    return REASON_FORWARDED;
 }

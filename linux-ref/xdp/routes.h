@@ -3,6 +3,10 @@
 #pragma once
 
 #include "rules.h"
+#include "screen.h"
+
+// Beside a reason: the packet is for the router itself, and so is never policed.
+#define SPARED REASON_COUNT
 
 // 0 if the table has no route for the flow, or throws it.
 static __always_inline __u32 lookup_table(const struct flow *flow, const struct search *search,
@@ -12,10 +16,10 @@ static __always_inline __u32 lookup_table(const struct flow *flow, const struct 
         return 0;
     __u32 roots = in_main ? (ipv6 ? MAIN_IPV6_ROUTES : MAIN_IPV4_ROUTES)
                           : (ipv6 ? OTHER_IPV6_ROUTES : OTHER_IPV4_ROUTES);
-    __u32 found = lookup(roots + table, flow->destination[0], flow->destination[1]);
+    __u32 found = lookup_address(roots + table, flow->destination, ipv6);
     if (ipv6 && tag_of(found) == TAG_SUBTREE)
-        found = lookup((in_main ? MAIN_IPV6_SOURCES : OTHER_IPV6_SOURCES) + id_of(found),
-                       flow->source[0], flow->source[1]);
+        found = lookup_by_call((in_main ? MAIN_IPV6_SOURCES : OTHER_IPV6_SOURCES) + id_of(found),
+                               flow->source);
     return tag_of(found) == TAG_PLAIN ? 0 : found;
 }
 
@@ -42,4 +46,18 @@ static __always_inline __u32 find_route(const struct flow *flow, struct search s
     if (takes(from_main, (search.order & (MAIN_SKIP | MAIN_LAST)) == MAIN_SKIP))
         return from_main;
     return from_other && search.order & OTHER_LAST ? from_other : stop(search.fallback);
+}
+
+// The screens, the rules and the routes.
+static __always_inline __u32 judge(const struct flow *flow, struct search search, __u32 rule_set,
+                                   __u32 vrf, bool ipv6) {
+    __u32 found = screen(flow, vrf, ipv6);
+    if (found)
+        return stop(reason_in(found));
+    found = find_route(flow, search, rule_set, ipv6);
+    // RFC 1812 §5.3.1, RFC 8200 §3: Linux sends the Time Exceeded. But eBGP comes with a TTL of 1,
+    // and only the routes know the addresses of a VRF.
+    if (flow->ttl <= 1)
+        return stop(REASON_TTL_EXPIRED | (found == stop(REASON_LOCAL) ? SPARED : 0));
+    return found;
 }

@@ -30,19 +30,18 @@ __noinline int apply_rules(__u32 root, const struct flow *flow, struct search *s
     __u32 index = lookup_scope(root);
     if (!search)
         return 0;
-    if (!index) {
-        *search = (struct search){.fallback = REASON_SYNCING};
-        return 0;
-    }
-    for (int tried = 0; tried < MAX_RULES_IN_SET && index; tried++) {
+    for (int tried = 0; tried < MAX_RULES_IN_SET; tried++) {
         const union record *record = record_at(index);
-        if (!record)
+        if (!record) {
+            *search = (struct search){.fallback = reason_in(index)};
             break;
+        }
         if (rule_matches(flow, &record->rule)) {
             *search = record->rule.search;
             break;
         }
-        index = record->rule.next;
+        if (!(index = record->chain.next))
+            break;
     }
     return 0;
 }

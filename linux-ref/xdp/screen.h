@@ -4,35 +4,39 @@
 
 #include "parse.h"
 
-// The record of the routed interface that has this port, VLAN and destination MAC, if there is one.
-static __always_inline const struct interface *find_interface(const struct ethhdr *ethernet,
-                                                              __u32 port, __u32 vlan, bool ipv6) {
-    __u64 key = (__u64)(port >> 16) << 52 | (__u64)ipv6 << 51 | (__u64)vlan << 39;
-    __u32 index = lookup(INTERFACES + port % PORT_SCOPES, key, 0);
-    const union record *record = index ? record_at(index) : NULL;
+// Finds the routed interface that has this port, VLAN and destination MAC.
+static __always_inline __u32 admit(struct arrival *arrival, const struct ethhdr *ethernet,
+                                   __u32 vlan, bool ipv6) {
+    __u32 port = arrival->context->ingress_ifindex;
+    __u64 key = (__u64)(vlan << 13 | port / PORT_SCOPES << 1 | ipv6);
+    __u32 found = lookup(INTERFACES + port % PORT_SCOPES, key << (64 - INTERFACE_KEY_BITS), 0,
+                         INTERFACE_KEY_BITS);
+    const union record *record = record_at(found);
     if (!record)
-        return NULL;
+        return found ? reason_in(found) : REASON_NOT_ROUTED;
     const __u8 *own = record->interface.mac, *wanted = ethernet->h_dest;
     if (*(const __u32 *)own != *(const __u32 *)wanted ||
         *(const __u16 *)(own + 4) != *(const __u16 *)(wanted + 4))
-        return NULL;
-    return &record->interface;
+        return REASON_NOT_ROUTED;
+    arrival->in = &record->interface;
+    arrival->interface = record->interface.interface;
+    return record->interface.stop;
 }
 
-static __always_inline __u32 screen(const struct flow *flow, const struct interface *in,
-                                    bool ipv6) {
-    __u32 found = lookup(ipv6 ? IPV6_DESTINATION_SCREEN : IPV4_DESTINATION_SCREEN,
-                         flow->destination[0], flow->destination[1]);
+static __always_inline __u32 screen_source(const struct flow *flow, bool ipv6) {
+    return lookup_address(ipv6 ? IPV6_SOURCE_SCREEN : IPV4_SOURCE_SCREEN, flow->source, ipv6);
+}
+
+// A stop, or 0 for a flow that may be routed.
+static __always_inline __u32 screen(const struct flow *flow, __u32 vrf, bool ipv6) {
+    __u32 found = lookup_address(ipv6 ? IPV6_DESTINATION_SCREEN : IPV4_DESTINATION_SCREEN,
+                                 flow->destination, ipv6);
     if (found)
-        return id_of(found);
+        return found;
     if (flow->options)
-        return REASON_IP_OPTIONS;
-    found =
-        lookup(ipv6 ? IPV6_SOURCE_SCREEN : IPV4_SOURCE_SCREEN, flow->source[0], flow->source[1]);
-    if (!found && !ipv6 && in->vrf)
-        found = lookup(IPV4_VRF_SCREEN + in->vrf, flow->source[0], 0);
-    if (found)
-        return id_of(found);
-    // RFC 1812 §5.3.1, RFC 8200 §3: Linux sends the Time Exceeded.
-    return flow->ttl <= 1 ? REASON_TTL_EXPIRED : REASON_FORWARDED;
+        return stop(REASON_IP_OPTIONS);
+    found = screen_source(flow, ipv6);
+    if (!found && !ipv6 && vrf)
+        found = lookup_address(IPV4_VRF_SCREEN + vrf, flow->source, false);
+    return found;
 }

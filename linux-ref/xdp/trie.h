@@ -53,31 +53,42 @@ TRIE_INLINE __u32 trie_run(__u32 starts, __u32 slot) {
     return (((bits + (bits >> 4)) & 0x0f0f0f0f) * 0x01010101 >> 24) - 1;
 }
 
-// Follows a 128-bit key, left-aligned, from a word down to its value. `load` reads `words`.
-TRIE_INLINE __u32 trie_follow(__u64 (*load)(const void *, __u32), const void *words, __u64 word,
-                              __u64 high, __u64 low) {
+// What is left of a key, left-aligned in 128 bits.
+struct trie_key {
+    __u64 high, low;
+};
+
+TRIE_INLINE void trie_consume(struct trie_key *key, __u32 bits) {
+    key->high = key->high << bits | key->low >> (64 - bits);
+    key->low <<= bits;
+}
+
+// Follows a key down from a word, and gives the leaf, or the word reached after so many levels
+// below a wide root. `load` reads `words`.
+TRIE_INLINE __u64 trie_follow(__u64 (*load)(const void *, __u32), const void *words, __u64 word,
+                              struct trie_key *key, int levels) {
     if (trie_kind(word) == TRIE_WIDE) {
         __u32 bits = trie_payload(word) & 31;
-        word = load(words, trie_base(word) + (high >> (64 - bits)));
-        high = high << bits | low >> (64 - bits);
-        low <<= bits;
+        word = load(words, trie_base(word) + (key->high >> (64 - bits)));
+        trie_consume(key, bits);
     }
-    for (int level = 0; level < TRIE_MAX_LEVELS && trie_kind(word) != TRIE_LEAF; level++) {
+#ifdef __clang__
+#pragma nounroll
+#endif
+    for (int level = 0; level < levels && trie_kind(word) != TRIE_LEAF; level++) {
         __u32 payload = trie_payload(word);
         if (trie_kind(word) == TRIE_SKIP) {
             __u32 bits = payload & 31;
-            __u32 difference = (payload ^ (__u32)(high >> 32)) >> (32 - bits);
+            __u32 difference = (payload ^ (__u32)(key->high >> 32)) >> (32 - bits);
             word = load(words, trie_base(word) + (difference == 0));
-            high = high << bits | low >> (64 - bits);
-            low <<= bits;
+            trie_consume(key, bits);
             continue;
         }
-        __u32 run = trie_run(payload, high >> (64 - TRIE_STRIDE));
+        __u32 run = trie_run(payload, key->high >> (64 - TRIE_STRIDE));
         if (trie_kind(word) == TRIE_TWIG)
-            return load(words, trie_base(word) + run / 2) >> run % 2 * 32;
+            return load(words, trie_base(word) + run / 2) >> run % 2 * 32 << 32;
         word = load(words, trie_base(word) + run);
-        high = high << TRIE_STRIDE | low >> (64 - TRIE_STRIDE);
-        low <<= TRIE_STRIDE;
+        trie_consume(key, TRIE_STRIDE);
     }
-    return trie_payload(word);
+    return word;
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The trie builder, as the controller calls it. The controller reads this file as C declarations.
+// The trie builder and the heartbeat. The controller reads this file as C declarations.
 //
 // A prefix is `key_bytes` of address and one byte of length. The value 0 means no route.
 #pragma once
@@ -14,9 +14,9 @@ struct range {
     __u64 value;
 };
 
-// Builds in `words`, which must be zero and whose first `roots` are the tables' roots. `grace` must
-// return only when every lookup that was under way has ended. Addresses that find no room get the
-// value `full`.
+// Builds in `words`, which must be zero or claimed, and whose first `roots` are the tables' roots.
+// `grace` must return only when every lookup that was under way has ended. Addresses that find no
+// room get the value `full`.
 struct builder *builder_new(__u64 *words, __u32 size, __u32 roots, __u32 full, void (*grace)(void));
 void builder_free(struct builder *builder);
 
@@ -32,8 +32,38 @@ __u32 builder_left_out(const struct builder *builder, __u32 root);
 void builder_retry(struct builder *builder, __u32 root);
 
 __u32 builder_used_words(const struct builder *builder);
+__u64 builder_prefixes(const struct builder *builder);
+
+// Writes up to `room` of a table's prefixes in order, from the one that follows `after`, or from
+// the first if that is NULL. Returns how many.
+__u32 builder_list(const struct builder *builder, __u32 root, const char *after, char *prefixes,
+                   __u32 *values, __u32 room);
+// The first table from `root` on that has prefixes or a root, or the number of roots if none has.
+__u32 builder_next_table(const struct builder *builder, __u32 root);
+
+// Taking over words that are being read. `builder_recall` sets prefixes and writes no word.
+// `builder_claim` waits for a grace period, and then takes the words that a root leads to as used
+// and all others as free.
+int builder_recall(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
+                   const __u32 *values, __u32 count);
+void builder_claim(struct builder *builder);
+// Compares some of a table's words with its prefixes, starting at the place 0. Returns the place to
+// go on from, or one of these.
+enum {
+    CHECK_AGREES = 0,
+    CHECK_DIFFERS = -1,
+};
+long builder_check(struct builder *builder, __u32 root, long place);
+// Builds a table with no regard to its old words, which stay taken until `builder_claim`.
+void builder_replace(struct builder *builder, __u32 root);
 
 // These read `words` alone, which may be corrupt. `trie_ranges` writes up to `room` ranges, and
 // returns how many there are.
 __u32 trie_lookup(const __u64 *words, __u32 size, __u32 root, __u64 high, __u64 low);
 __u64 trie_ranges(const __u64 *words, __u32 size, __u32 root, struct range *ranges, __u64 room);
+
+// A thread that keeps `*deadline` at least that many nanoseconds ahead of the monotonic clock. It
+// needs no interpreter lock, so it beats however busy the controller is. NULL if it cannot start.
+struct heartbeat;
+struct heartbeat *heartbeat_start(__u64 *deadline, __u64 patience);
+void heartbeat_stop(struct heartbeat *heartbeat);

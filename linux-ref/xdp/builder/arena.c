@@ -12,14 +12,30 @@
 #define RECLAIM_SHARE 16
 
 bool arena_open(struct arena *arena, __u32 size, __u32 reserved, void (*grace)(void)) {
-    *arena = (struct arena){.groups = size / GROUP, .used = reserved, .grace = grace};
-    __u32 reserved_groups = (reserved + GROUP - 1) / GROUP;
-    if (!reserved || reserved_groups > arena->groups)
+    *arena = (struct arena){.groups = size / GROUP, .reserved = reserved, .grace = grace};
+    if (!reserved || reserved > arena->groups * GROUP)
         return false;
-    arena->taken = calloc(arena->groups, sizeof(__u64));
+    arena->taken = malloc((arena->groups + 1) * sizeof(__u64));
     if (arena->taken)
-        memset(arena->taken, 0xff, reserved_groups * sizeof(__u64));
+        arena_clear(arena);
     return arena->taken;
+}
+
+void arena_clear(struct arena *arena) {
+    memset(arena->taken, 0, (arena->groups + 1) * sizeof(__u64));
+    memset(arena->taken, 0xff, (arena->reserved + GROUP - 1) / GROUP * sizeof(__u64));
+    memset(arena->first_fit, 0, sizeof(arena->first_fit));
+    arena->used = arena->reserved;
+    arena->retired_count = arena->unlinked = arena->retired_words = 0;
+}
+
+bool arena_claim(struct arena *arena, struct block block) {
+    __u32 before = arena->used;
+    for (__u32 word = block.base; word < block.base + block.size; word++) {
+        arena->used += !(arena->taken[word / GROUP] >> word % GROUP & 1);
+        arena->taken[word / GROUP] |= 1ULL << word % GROUP;
+    }
+    return arena->used > before;
 }
 
 void arena_close(struct arena *arena) {

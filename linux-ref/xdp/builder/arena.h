@@ -15,7 +15,7 @@ struct block {
 struct arena {
     __u64 *taken; // a bit for each word
     __u32 groups; // of 64 words
-    __u32 used;
+    __u32 reserved, used;
     __u32 first_fit[TRIE_SLOTS + 1]; // by size: no earlier group has room
     struct block *retired;
     size_t retired_count, retired_room;
@@ -26,6 +26,11 @@ struct arena {
 
 bool arena_open(struct arena *arena, __u32 size, __u32 reserved, void (*grace)(void));
 void arena_close(struct arena *arena);
+
+// Forgets every block. Those that are still in use must be claimed before another is taken.
+void arena_clear(struct arena *arena);
+// False if all of it was taken already.
+bool arena_claim(struct arena *arena, struct block block);
 
 // A block of up to 32 words, or of a multiple of 64. Returns 0 if there is no room.
 __u32 arena_take(struct arena *arena, __u32 size);

@@ -7,63 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api.h"
-#include "nodes.h"
-#include "prefixes.h"
-
-struct table {
-    __u32 tree;
-    __u32 count;
-    __u8 key_bytes;
-    bool starved;
-};
-
-struct builder {
-    struct nodes nodes;
-    struct prefixes prefixes;
-    struct table *tables;
-    __u32 size;
-};
-
-enum staleness {
-    ONLY_DIRTY,     // the words are right except under dirty prefixes
-    VALUE_CHANGED,  // and except where they inherit from a shorter prefix
-    NOTHING_STANDS, // the words say nothing
-};
-
-// The addresses that share their first `depth` bits.
-struct region {
-    const struct prefix *top; // the shortest prefix inside it, if any
-    int depth;
-    __u32 value; // that of the longest prefix around it
-    enum staleness staleness;
-};
-
-static const struct prefix *prefix_at(const struct builder *builder, __u32 index) {
-    return index ? &builder->prefixes.pool[index] : NULL;
-}
-
-// Takes in the prefix that is the region itself, if there is one.
-static struct region enter(struct region region) {
-    const struct prefix *top = region.top;
-    if (!top || top->length != region.depth)
-        return region;
-    if (top->value)
-        region.value = top->value;
-    if (region.staleness != NOTHING_STANDS && (top->changed || top->value))
-        region.staleness = top->changed ? VALUE_CHANGED : ONLY_DIRTY;
-    return region;
-}
-
-static struct region half(const struct builder *builder, struct region region, int side) {
-    const struct prefix *top = region.top;
-    if (top && top->length == region.depth)
-        region.top = prefix_at(builder, top->child[side]);
-    else if (top && key_bit(top->key, region.depth) != side)
-        region.top = NULL;
-    region.depth++;
-    return enter(region);
-}
+#include "builder.h"
 
 static __u64 rebuild(struct builder *builder, __u64 old, struct region region);
 
@@ -83,8 +27,7 @@ static void refresh(struct builder *builder, __u64 *slots, int bits, struct regi
 }
 
 static __u64 rebuild(struct builder *builder, __u64 old, struct region region) {
-    const struct prefix *top = region.top;
-    if (!top || (top->length == region.depth && !top->child[0] && !top->child[1])) {
+    if (is_uniform(region)) {
         nodes_drop(&builder->nodes, old);
         return make_leaf(region.value);
     }
@@ -101,9 +44,9 @@ static int root_bits(__u64 count, int key_bytes) {
 }
 
 // Replaces the whole table by one with a root of another width. False if there is no room for it.
-static bool regrow(struct builder *builder, __u64 *root, int bits, struct region all) {
+static bool regrow(struct builder *builder, __u64 *root, __u64 old, int bits, struct region all) {
     struct nodes *nodes = &builder->nodes;
-    __u64 old = *root, new = make_leaf(0), *slots = &new;
+    __u64 new = make_leaf(0), *slots = &new;
     if (bits) {
         __u32 base = arena_take(&nodes->arena, 1u << bits);
         if (!base)
@@ -122,40 +65,65 @@ static bool regrow(struct builder *builder, __u64 *root, int bits, struct region
 static void publish(struct builder *builder, __u32 index, enum staleness staleness) {
     struct table *table = &builder->tables[index];
     __u64 *root = &builder->nodes.words[index];
-    struct region all = enter((struct region){prefix_at(builder, table->tree), 0, 0, staleness});
-    int bits = trie_kind(*root) == TRIE_WIDE ? trie_payload(*root) : 0;
+    struct region all = whole(builder, index, staleness);
+    int bits = nodes_root_bits(&builder->nodes, *root);
     int wanted = root_bits(table->count, table->key_bytes);
     // A root narrows only once the table is well below its size, so that one route cannot flap it.
     bool resize = wanted > bits || root_bits(4ULL * table->count, table->key_bytes) < bits;
 
     builder->nodes.starved = table->starved && table->count && staleness != NOTHING_STANDS;
-    if (!((resize || !table->count) && regrow(builder, root, wanted, all)))
+    if (!((resize || !table->count) && regrow(builder, root, *root, wanted, all)))
         refresh(builder, bits ? &builder->nodes.words[trie_base(*root)] : root, bits, all, true);
     table->starved = builder->nodes.starved;
     prefixes_settle(&builder->prefixes, &table->tree);
 }
 
-int builder_update(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
-                   const __u32 *values, __u32 count) {
+static int note(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
+                const __u32 *values, __u32 count) {
     struct table *table = &builder->tables[root];
     if (!prefixes_reserve(&builder->prefixes, count))
         return -1;
     table->key_bytes = key_bytes;
     for (__u32 i = 0; i < count; i++) {
         const __u8 *bytes = (const __u8 *)prefixes + (size_t)i * (key_bytes + 1);
-        key128 key = 0;
-        for (__u32 byte = 0; byte < key_bytes; byte++)
-            key |= (key128)bytes[byte] << (120 - 8 * byte);
+        key128 key = key_of(bytes, key_bytes);
         __u32 old =
             prefixes_set(&builder->prefixes, &table->tree, key, bytes[key_bytes], values[i]);
-        table->count += (values[i] != 0) - (old != 0);
+        int gained = (values[i] != 0) - (old != 0);
+        table->count += gained;
+        builder->count += gained;
     }
+    return 0;
+}
+
+int builder_recall(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
+                   const __u32 *values, __u32 count) {
+    if (note(builder, root, key_bytes, prefixes, values, count))
+        return -1;
+    prefixes_settle(&builder->prefixes, &builder->tables[root].tree);
+    return 0;
+}
+
+int builder_update(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
+                   const __u32 *values, __u32 count) {
+    if (note(builder, root, key_bytes, prefixes, values, count))
+        return -1;
     publish(builder, root, ONLY_DIRTY);
     return 0;
 }
 
 void builder_retry(struct builder *builder, __u32 root) {
     publish(builder, root, NOTHING_STANDS);
+}
+
+void builder_replace(struct builder *builder, __u32 index) {
+    struct table *table = &builder->tables[index];
+    __u64 *root = &builder->nodes.words[index];
+    struct region all = whole(builder, index, NOTHING_STANDS);
+    builder->nodes.starved = false;
+    if (!regrow(builder, root, make_leaf(0), root_bits(table->count, table->key_bytes), all))
+        regrow(builder, root, make_leaf(0), 0, all);
+    table->starved = builder->nodes.starved;
 }
 
 int builder_starved(const struct builder *builder, __u32 root) {
@@ -167,7 +135,7 @@ static __u32 count_left_out(const struct builder *builder, __u32 root, __u32 ind
     if (!prefix)
         return 0;
     const struct nodes *nodes = &builder->nodes;
-    __u32 found = trie_lookup(nodes->words, builder->size, root, prefix->key >> 64, prefix->key);
+    __u32 found = trie_lookup(nodes->words, nodes->size, root, prefix->key >> 64, prefix->key);
     return (prefix->value && found == nodes->full) +
            count_left_out(builder, root, prefix->child[0]) +
            count_left_out(builder, root, prefix->child[1]);
@@ -181,12 +149,17 @@ __u32 builder_used_words(const struct builder *builder) {
     return builder->nodes.arena.used;
 }
 
+__u64 builder_prefixes(const struct builder *builder) {
+    return builder->count;
+}
+
 struct builder *builder_new(__u64 *words, __u32 size, __u32 roots, __u32 full,
                             void (*grace)(void)) {
     struct builder *builder = calloc(1, sizeof(*builder));
     if (!builder)
         return NULL;
-    builder->size = size;
+    builder->nodes.size = size;
+    builder->nodes.roots = roots;
     builder->nodes.words = words;
     builder->nodes.full = full;
     builder->tables = calloc(roots, sizeof(struct table));

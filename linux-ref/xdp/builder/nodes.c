@@ -6,56 +6,81 @@
 
 #define SKIP_LENGTH 31u
 #define SLOT_SHIFT (32 - TRIE_STRIDE)
+#define WIDEST_ROOT 24
 
-static void unpack_skip(struct nodes *nodes, __u64 word, __u64 *slots) {
-    __u32 base = trie_base(word), payload = trie_payload(word), length = payload & SKIP_LENGTH;
+static __u32 block_size(__u64 word) {
+    __u32 payload = trie_payload(word), length = payload & SKIP_LENGTH;
+    __u32 runs = payload & 1 ? trie_run(payload, TRIE_SLOTS - 1) + 1 : 0;
+    switch (trie_kind(word)) {
+    case TRIE_BRANCH:
+        return runs;
+    case TRIE_TWIG:
+        return (runs + 1) / 2;
+    case TRIE_SKIP:
+        return length && length <= TRIE_MAX_SKIP && length % TRIE_STRIDE == 0 ? 2 : 0;
+    case TRIE_WIDE:
+        return payload > TRIE_STRIDE && payload <= WIDEST_ROOT ? 1u << payload : 0;
+    default:
+        return 0;
+    }
+}
+
+struct block nodes_block(const struct nodes *nodes, __u64 word) {
+    struct block block = {trie_base(word), block_size(word)};
+    bool inside = block.base >= nodes->roots && block.base + block.size <= nodes->size;
+    return inside ? block : (struct block){};
+}
+
+int nodes_root_bits(const struct nodes *nodes, __u64 word) {
+    return trie_kind(word) == TRIE_WIDE && nodes_block(nodes, word).size ? trie_payload(word) : 0;
+}
+
+static void fill(__u64 *slots, __u64 word) {
     for (int slot = 0; slot < TRIE_SLOTS; slot++)
-        slots[slot] = nodes->words[base];
-    __u64 *match = &slots[payload >> SLOT_SHIFT];
-    if (length == TRIE_STRIDE) {
-        *match = nodes->words[base + 1];
-        arena_retire(&nodes->arena, base, 2);
-    } else {
-        // The rest of the skip inherits the block.
-        __u32 rest = (payload & ~SKIP_LENGTH) << TRIE_STRIDE | (length - TRIE_STRIDE);
-        *match = make_word(TRIE_SKIP, base, rest);
+        slots[slot] = word;
+}
+
+// The rest of a skip inherits its block.
+static bool skips_on(__u64 word) {
+    return trie_kind(word) == TRIE_SKIP && (trie_payload(word) & SKIP_LENGTH) != TRIE_STRIDE;
+}
+
+void nodes_expand(const struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]) {
+    __u32 kind = trie_kind(word), base = trie_base(word), payload = trie_payload(word);
+    if (kind == TRIE_LEAF || kind == TRIE_WIDE || !nodes_block(nodes, word).size) {
+        fill(slots, kind == TRIE_LEAF ? word : make_leaf(nodes->full));
+        return;
+    }
+    const __u64 *block = &nodes->words[base];
+    if (kind == TRIE_SKIP) {
+        __u32 rest =
+            (payload & ~SKIP_LENGTH) << TRIE_STRIDE | ((payload & SKIP_LENGTH) - TRIE_STRIDE);
+        fill(slots, block[0]);
+        slots[payload >> SLOT_SHIFT] = skips_on(word) ? make_word(TRIE_SKIP, base, rest) : block[1];
+        return;
+    }
+    int run = -1;
+    for (int slot = 0; slot < TRIE_SLOTS; slot++) {
+        run += payload >> slot & 1;
+        slots[slot] = kind == TRIE_TWIG ? make_leaf(block[run / 2] >> run % 2 * 32) : block[run];
     }
 }
 
 void nodes_unpack(struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]) {
-    if (trie_kind(word) == TRIE_LEAF) {
-        for (int slot = 0; slot < TRIE_SLOTS; slot++)
-            slots[slot] = word;
-        return;
-    }
-    if (trie_kind(word) == TRIE_SKIP) {
-        unpack_skip(nodes, word, slots);
-        return;
-    }
-    const __u64 *block = &nodes->words[trie_base(word)];
-    bool twig = trie_kind(word) == TRIE_TWIG;
-    int run = -1;
-    for (int slot = 0; slot < TRIE_SLOTS; slot++) {
-        run += trie_payload(word) >> slot & 1;
-        slots[slot] = twig ? make_leaf(block[run / 2] >> run % 2 * 32) : block[run];
-    }
-    arena_retire(&nodes->arena, trie_base(word), twig ? run / 2 + 1 : run + 1);
+    nodes_expand(nodes, word, slots);
+    struct block block = nodes_block(nodes, word);
+    if (block.size && !skips_on(word))
+        arena_retire(&nodes->arena, block.base, block.size);
 }
 
 void nodes_drop(struct nodes *nodes, __u64 word) {
-    __u64 slots[TRIE_SLOTS];
-    const __u64 *below = slots;
-    __u32 count = TRIE_SLOTS;
     if (trie_kind(word) == TRIE_LEAF)
         return;
-    if (trie_kind(word) == TRIE_WIDE) {
-        below = &nodes->words[trie_base(word)];
-        count = 1u << trie_payload(word);
-        arena_retire(&nodes->arena, trie_base(word), count);
-    } else {
-        nodes_unpack(nodes, word, slots);
-    }
-    for (__u32 slot = 0; slot < count; slot++)
+    __u64 slots[TRIE_SLOTS];
+    int bits = nodes_root_bits(nodes, word);
+    const __u64 *below = bits ? &nodes->words[trie_base(word)] : slots;
+    nodes_unpack(nodes, word, slots);
+    for (__u32 slot = 0; slot < (bits ? 1u << bits : TRIE_SLOTS); slot++)
         nodes_drop(nodes, below[slot]);
 }
 

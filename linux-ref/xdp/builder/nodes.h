@@ -6,6 +6,7 @@
 
 struct nodes {
     __u64 *words;
+    __u32 size, roots;
     struct arena arena;
     __u32 full;
     bool starved; // set when a node found no room
@@ -19,6 +20,12 @@ static inline __u64 make_leaf(__u32 value) {
     return make_word(TRIE_LEAF, 0, value);
 }
 
+// The block that a word leads to. It is empty for a leaf, and for a word that we cannot have made.
+struct block nodes_block(const struct nodes *nodes, __u64 word);
+// How wide a root is, or 0 if it is an ordinary word.
+int nodes_root_bits(const struct nodes *nodes, __u64 word);
+// The slots of a word. For a wide one, or one that we cannot have made, they are `full`.
+void nodes_expand(const struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]);
 // Takes a word apart. Its own block is retired, and the slots own what was below it.
 void nodes_unpack(struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]);
 // The smallest word for these slots. With no room, it drops them and gives the leaf `full`.

@@ -27,6 +27,13 @@ static inline int key_bit(key128 key, int position) {
     return key >> (127 - position) & 1;
 }
 
+static inline key128 key_of(const __u8 *address, __u32 bytes) {
+    key128 key = 0;
+    for (__u32 byte = 0; byte < bytes; byte++)
+        key |= (key128)address[byte] << (120 - 8 * byte);
+    return key;
+}
+
 // Makes sure that `count` calls of `prefixes_set` will find memory.
 bool prefixes_reserve(struct prefixes *prefixes, __u32 count);
 // Returns the prefix's old value.

@@ -25,7 +25,8 @@ static __u64 load(const void *opaque, __u32 index) {
 
 __u32 trie_lookup(const __u64 *words, __u32 size, __u32 root, __u64 high, __u64 low) {
     struct view view = {words, size};
-    return trie_follow(load, &view, load(&view, root), high, low);
+    struct trie_key key = {high, low};
+    return trie_payload(trie_follow(load, &view, load(&view, root), &key, TRIE_MAX_LEVELS));
 }
 
 static void emit(struct listing *listing, key128 start, __u32 value) {

@@ -1,40 +1,45 @@
-"""The XDP program and its maps.
+"""The XDP program as a target.
 
-Each controller loads a program of its own, fills it, and only then attaches it. So a program that
-an earlier controller left keeps forwarding until the moment that it is replaced.
+A controller adopts the program that it finds attached, if that is the very one that it would load.
+Otherwise it loads its own, fills it, and only then attaches it, so that the old one keeps
+forwarding until the moment that it is replaced.
 """
 
-import asyncio
-import errno
+import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import cast
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.linux.netlink import U32
 from fibmirror.options import Options
-from fibmirror.pipeline import reasons, tables
-from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline import tables
 from fibmirror.pipeline.features import EVERY_FEATURE
-from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Pool, Section, Table
-from fibmirror.prefix import Prefix
+from fibmirror.pipeline.reasons import PuntClass, Reason
+from fibmirror.pipeline.tables import Changes, Entries, Layer, Pool, Table
 from fibmirror.targets.base import Difference, Health, Traffic
-from fibmirror.targets.xdp import encoding, libbpf, native, readback
-from fibmirror.targets.xdp.native import lib
+from fibmirror.targets.xdp import encoding, libbpf, native, program, readback
+from fibmirror.targets.xdp.bookkeeper import Bookkeeper
+from fibmirror.targets.xdp.ledger import Ledger, Unreadable
+from fibmirror.targets.xdp.native import ffi, lib
+from fibmirror.targets.xdp.program import Program
 from fibmirror.targets.xdp.records import Records
+from fibmirror.targets.xdp.store import Store, batch_of
 from fibmirror.targets.xdp.trie import WORD, Tries
 
-PROGRAMS = "fibmirror", "fibmirror_flat"
+log = logging.getLogger(__name__)
 
-# Together these leave room in the records for those that wait for a grace period.
+DEFAULT_PUNT_RATE = 50_000
+
+# These keep any one table from taking all the records.
 _CAPACITIES = {
     tables.INTERFACES: 1 << 15,
     tables.ADJACENCIES: Pool.ADJACENCY.size - 1,
     **dict.fromkeys(tables.RULES.values(), 1 << 13),
 }
-_ZERO = U32.pack(0)
+_SMALLEST_TRIE: int = WORD * lib.DIRECTORY_WORDS + (1 << 20)
+_SECOND = 10**9
+_BURSTS_IN_A_SECOND = 10
 
 
 class XdpDevice:
@@ -51,14 +56,18 @@ class XdpDevice:
         ports: Sequence[str] = (),
         stale_after: float = 0,
         punt_rate: int | None = None,
+        records: int = lib.RECORDS,
     ) -> None:
-        self._trie_bytes = trie_bytes
+        self._trie_bytes = max(trie_bytes, _SMALLEST_TRIE)
         self._path = path or native.OBJECT
+        self._ports = ports
+        self._stale_after = stale_after
+        self._punt_rate = DEFAULT_PUNT_RATE if punt_rate is None else punt_rate
+        self._records = records
         self._resources = ExitStack()
-        self._held_records: dict[tuple[int, Prefix], list[int]] = {}
-        # Ids that went out of use since the last grace period, so that a packet may still hold one.
-        self._vacated: set[tuple[Pool | None, int]] = set()
-        self._used_at_last_retry = 0
+        self._vouched = False
+        self._written_while_reading: dict[int, list[Changes]] = {}
+        self.adopted = False
         self.program_fd = -1
 
     @classmethod
@@ -76,121 +85,139 @@ class XdpDevice:
             raise FibmirrorError(f"the XDP program {self._path} does not exist; run `make setup`")
 
     async def connect(self, on_loss: Callable[[str], None]) -> None:
+        await self.close()
+        await self.reach()
+        self.adopted = self._adopt()
+        if not self.adopted:
+            await self.close()
+            self._open(program.load(self._path, self._trie_bytes))
+        await self.police(self._punt_rate)
+
+    def _adopt(self) -> bool:
+        if not (found := program.attached(self._ports, self._path, self._trie_bytes)):
+            return False
+        self._open(found)
+        try:
+            self._bookkeeper.adopt()
+        except Unreadable as error:
+            log.warning("cannot adopt the attached program's ledger, as %s; replacing it", error)
+            return False
+        log.info("adopted the attached program and its tables")
+        return True
+
+    def _open(self, opened: Program) -> None:
         keep = self._resources.enter_context
-        self._object = keep(closing(self._load()))
-        self._words = keep(self._object.map_memory("trie", self._trie_bytes))
-        self._record_memory = keep(
-            self._object.map_memory("records", lib.RECORDS * encoding.RECORD)
-        )
-        self._use = keep(self._object.map_memory("adjacency_use", lib.ADJACENCY_IDS))
-        self._tries = keep(
-            closing(Tries(self._words, lib.DIRECTORY_WORDS, readback.FULL, self._grace))
-        )
-        self._records = Records(self._record_memory, self._grace)
-
-    def _load(self) -> libbpf.Object:
-        for name, other in (PROGRAMS, reversed(PROGRAMS)):
-            with ExitStack() as undo:
-                try:
-                    loaded = undo.enter_context(closing(libbpf.Object(self._path)))
-                    loaded.resize("trie", self._trie_bytes // WORD)
-                    loaded.leave_out(other)
-                    loaded.load()
-                except OSError as error:
-                    failure = error
-                    continue
-                undo.pop_all()
-            self.program_fd = loaded.program_fd(name)
-            return loaded
-        remedy = {
-            errno.EPERM: "run as root, or with CAP_BPF and CAP_PERFMON",
-            errno.ENOMEM: "lower --trie-mib",
-        }.get(failure.errno or 0, "set FIBMIRROR_LIBBPF_LOG=1 to see why")
-        raise FibmirrorError(f"cannot load {self._path.name}: {failure.strerror}; {remedy}")
-
-    async def read(self) -> Entries:
-        return {}
-
-    async def traffic(self) -> Traffic:
-        return Traffic()
+        self._program = keep(closing(opened))
+        self.program_fd = opened.fd
+        tries = keep(closing(Tries(opened.words, lib.DIRECTORY_WORDS, encoding.FULL, opened.grace)))
+        records = Records(opened.maps["records"], self._records, opened.grace)
+        self._store = Store(tries, records, opened.grace)
+        self._ledger = Ledger(opened.maps["ledger"], opened.control)
+        self._bookkeeper = Bookkeeper(self._ledger, self._store)
 
     async def close(self) -> None:
         self._resources.close()
+        self._vouched = False
+
+    def vouch(self) -> None:
+        """Says that the tables follow the kernel, and will for as long as the device is open."""
+        if self._vouched:
+            return
+        self._vouched = True
+        if not self._stale_after:
+            self._program.control.stale_at = 0
+            return
+        deadline = ffi.addressof(self._program.control, "stale_at")
+        heartbeat = lib.heartbeat_start(deadline, int(min(self._stale_after, _SECOND) * _SECOND))
+        if not heartbeat:
+            raise FibmirrorError("cannot start the thread that --stale-after needs")
+        self._resources.callback(lib.heartbeat_stop, heartbeat)
+
+    async def police(self, rate: int) -> None:
+        """Limits the exceptions that reach Linux to so many a second. 0 is no limit."""
+        control, self._punt_rate = self._program.control, rate
+        policed = (each for each in Reason if each.punt_class is PuntClass.EXCEPTION)
+        control.punt_gap = _SECOND // rate if rate else 0
+        control.punt_burst = control.punt_gap * max(rate // _BURSTS_IN_A_SECOND - 1, 0)
+        control.next_punt = 0
+        control.policed = sum(1 << each for each in policed) if rate else 0
 
     def capacity(self, table: Table) -> int | None:
         return _CAPACITIES.get(table)
 
-    def _grace(self) -> None:
-        token = U32.pack(self._object.map_fd("grace_token"))
-        libbpf.update(self._object.map_fd("grace"), _ZERO, token)
-        self._vacated.clear()
-
     async def write(self, changes: Changes, installed: Entries) -> None:
-        for section, entries in changes.items():
-            table, scope = section
-            before = installed.get(section, {})
-            if table.scope and not before and (table.scope, scope) in self._vacated:
-                self._grace()
-            if table.address_bytes:
-                values = encoding.values(list(entries.values()))
-                self._tries.update(encoding.root(section), cast(list[Prefix], entries), values)
-            else:
-                self._write_expanded(section, entries, before)
-            if len(entries) == len(before) and not any(entries.values()):
-                self._vacated.add((table.scope, scope))
+        self._bookkeeper.write(batch_of(changes))
+        for written in self._written_while_reading.values():
+            written.append({section: dict(entries) for section, entries in changes.items()})
 
-    def _write_expanded(
-        self, section: Section, entries: dict[Key, Action | None], before: dict[Key, Action]
-    ) -> None:
-        """For the tables whose entries are not simply prefixes."""
-        if section[0] is tables.INTERFACES:
-            before = {key: before[key] for key in entries if key in before}
-        after = {key: action for key, action in (before | entries).items() if action}
-        root = encoding.root(section)
-        values = dict.fromkeys(encoding.contents(section, before), 0)
-        replaced = [self._held_records.pop((root, each), []) for each in values]
-        for each, content in encoding.contents(section, after).items():
-            if isinstance(content, tuple):
-                indexes = self._held_records[root, each] = self._records.store(content)
-                content = indexes[0]
-            values[each] = content
-        self._tries.update(root, values, values.values())
-        for indexes in replaced:
-            self._records.retire(indexes)
+    async def read(self) -> Entries:
+        """Also repairs what someone else has changed, and gives the entries there as stops."""
+        damaged = await readback.damaged_roots(self._store)
+        self._store.repair(damaged)
+        written: list[Changes] = []
+        self._written_while_reading[id(written)] = written
+        try:
+            found = await readback.entries(self._store)
+        finally:
+            del self._written_while_reading[id(written)]
+        readback.mark_repaired(found, damaged)
+        for changes in written:
+            readback.overlay(found, changes)
+        return found
 
     async def differences(self, expected: Entries) -> list[Difference]:
-        copies = self._words[:], self._record_memory[:]
-        starved = set(self._tries.starved)
-        return await asyncio.to_thread(readback.differences, *copies, expected, starved)
+        return await readback.differences(self._store, expected)
+
+    def _counts(self, first: int, size: int) -> list[int]:
+        totals: list[int] = []
+        for start in range(first, first + size, lib.COUNTS_IN_BLOCK):
+            key, length = U32.pack(start // lib.COUNTS_IN_BLOCK), 8 * lib.COUNTS_IN_BLOCK
+            per_cpu = libbpf.read_per_cpu(self._program.maps["counts"], key, length)
+            used = [memoryview(each).cast("Q") for each in per_cpu if each != bytes(length)]
+            totals += map(sum, zip(*used, strict=True)) if used else [0] * lib.COUNTS_IN_BLOCK
+        return totals
 
     async def counters(self) -> dict[Reason, int]:
-        raw = libbpf.read_per_cpu(self._object.map_fd("verdicts"), _ZERO, 8 * reasons.COUNT)
-        per_cpu = [memoryview(each).cast("Q") for each in raw]
-        return {reason: sum(counts[reason] for counts in per_cpu) for reason in Reason}
+        counts = self._counts(lib.REASON_COUNTS, len(Reason))
+        counts[Reason.FORWARDED] = sum(self._counts(lib.INTERFACE_COUNTS, lib.INTERFACE_IDS))
+        return {reason: counts[reason] for reason in Reason}
+
+    async def traffic(self) -> Traffic:
+        ranges = (lib.INTERFACE_COUNTS, lib.INTERFACE_IDS), (lib.SID_COUNTS, lib.SID_IDS)
+        return Traffic(*({n: c for n, c in enumerate(self._counts(*each)) if c} for each in ranges))
 
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
-        used = {number for number in among if number < len(self._use) and self._use[number]}
+        marks = self._program.control.used
+        used = {number for number in among if number < len(marks) and marks[number]}
         for number in used:
-            self._use[number] = 0
+            marks[number] = 0
         return used
 
     def tidy(self) -> None:
-        """Moves in what was left out, once there is more room than at the last try."""
-        tries = self._tries
-        if tries.starved and tries.used_bytes < self._used_at_last_retry:
-            tries.retry_starved()
-        self._used_at_last_retry = tries.used_bytes if tries.starved else self._trie_bytes
+        self._store.move_in()
+        self._bookkeeper.step()
 
     def routes_left_out(self) -> int:
-        routes = (r for r in self._tries.starved if encoding.section_at(r)[0].layer is Layer.ROUTE)
-        return sum(map(self._tries.left_out, routes))
+        tries = self._store.tries
+        routes = (r for r in tries.starved if encoding.section_at(r)[0].layer is Layer.ROUTE)
+        return sum(map(tries.left_out, routes))
 
     def health(self) -> Health:
-        memory = {"trie_bytes": self._tries.used_bytes, "trie_capacity": self._trie_bytes}
-        if not self._tries.starved:
-            return Health(memory=memory)
-        warning = (
-            f"the trie's {self._trie_bytes >> 20} MiB are full, and what does not fit is punted; "
-            "raise --trie-mib"
-        )
-        return Health([warning], memory)
+        store = self._store
+        memory = {
+            "trie_bytes": store.tries.used_bytes,
+            "trie_capacity": self._trie_bytes,
+            "ledger_bytes": self._ledger.size,
+        }
+        warnings = []
+        if store.tries.starved:
+            warnings.append(
+                f"the trie's {self._trie_bytes >> 20} MiB are full, and what does not fit is "
+                "punted; raise --trie-mib"
+            )
+        if store.wanting:
+            names = ", ".join(sorted({table.name for table, _ in store.wanting}))
+            warnings.append(f"all {self._records} records are in use, so some {names} are punted")
+        if not self._ledger.whole:
+            warnings.append("the kernel has no room for the ledger, so a restart would refill XDP")
+        return Health(warnings, memory)

@@ -1,7 +1,7 @@
 """Table entries in the form that layout.h gives them."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 
 from fibmirror import prefix
@@ -11,12 +11,10 @@ from fibmirror.pipeline.actions import (
     Accept,
     Action,
     Connected,
-    Forward,
     Group,
-    ReversePath,
-    Routed,
+    Push,
     RpFilter,
-    Search,
+    Shadow,
     Stop,
     Throw,
     UseAdjacency,
@@ -24,35 +22,56 @@ from fibmirror.pipeline.actions import (
     UseSubtree,
     Via,
 )
-from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Section
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Section, Table
 from fibmirror.prefix import Prefix
-from fibmirror.targets.xdp.native import ffi, lib
+from fibmirror.targets.xdp import structs
+from fibmirror.targets.xdp.native import lib
+from fibmirror.targets.xdp.structs import Chain
 
-RECORD = ffi.sizeof("union record")
-NEXT_OFFSET = ffi.offsetof("struct rule", "next")
+# A value that fits the trie itself, or records.
+Content = int | Chain
 
-# A value that fits the trie itself, or records. Each of a rule set's leads to the next.
-Content = int | tuple[bytes, ...]
+# The tables whose entries are a trie's prefixes and values as they stand.
+PLAIN = {t for t in tables.TABLES if t.address_bytes} - {tables.LOCAL_SIDS, tables.POLICIES}
+RULES = set(tables.RULES.values())
+# The tables whose values, unless they are stops, are the indexes of records.
+WITH_RECORDS = RULES | {
+    tables.INTERFACES,
+    tables.ADJACENCIES,
+    tables.REVERSE_PATHS,
+    tables.LOCAL_SIDS,
+    tables.TUNNELS,
+    tables.SEGMENT_LISTS,
+}
 
 _WHOLE = prefix.everything(tables.HASH_BYTES)
-_HASHES = 1 << 8 * tables.HASH_BYTES
-_INTERFACE_KEY_BITS = 25
-_FIRST_ROOTS = {
-    table: getattr(lib, name)
-    for table in tables.TABLES
-    if hasattr(lib, name := table.name.upper().replace(".", "_"))
+_HASHES = 1 << lib.HASH_BITS
+_FIRST_ROOTS: dict[Table, int] = {
+    table: getattr(lib, table.name.upper().replace(".", "_")) for table in tables.TABLES
 }
+_IN_ORDER = sorted(_FIRST_ROOTS, key=_FIRST_ROOTS.__getitem__)
+_STARTS = sorted(_FIRST_ROOTS.values())
 
 
 def root(section: Section) -> int:
     table, scope = section
-    first: int = _FIRST_ROOTS[table]
-    return first + (scope % int(lib.PORT_SCOPES) if table is tables.INTERFACES else scope)
+    return _FIRST_ROOTS[table] + (
+        scope % int(lib.PORT_SCOPES) if table is tables.INTERFACES else scope
+    )
 
 
 def section_at(index: int) -> Section:
-    first, table = max((at, table) for table, at in _FIRST_ROOTS.items() if at <= index)
-    return table, index - first
+    """Of the ports that share a root, the lowest."""
+    table = _IN_ORDER[bisect_right(_STARTS, index) - 1]
+    return table, index - _FIRST_ROOTS[table]
+
+
+def key_bytes(table: Table) -> int:
+    """Of the prefixes in its tries."""
+    if table in (tables.INTERFACES, tables.POLICIES):
+        return 4
+    return table.address_bytes or tables.HASH_BYTES
 
 
 def _tagged(tag: int, number: int, extra: int = 0) -> int:
@@ -75,11 +94,19 @@ def value(action: Action | None) -> int:
             return _tagged(lib.TAG_CONNECTED, interface, mtu)
         case UseAdjacency(adjacency):
             return _tagged(lib.TAG_PLAIN, adjacency)
+        case Push(tunnel, nexthop):
+            member = _tagged(lib.TAG_PLAIN, tunnel, nexthop) ^ _tagged(lib.TAG_STOP, 0)
+            return member if nexthop else _tagged(lib.TAG_STOP, Reason.SYNCING)
+        case Shadow():
+            return _tagged(lib.TAG_STOP, Reason.FORWARDED)
         case RpFilter(strict):
             return _tagged(lib.TAG_PLAIN, lib.RP_STRICT if strict else lib.RP_LOOSE)
         case Throw() | Accept():
             return _tagged(lib.TAG_PLAIN, 1)
     raise TypeError(f"{action} does not fit in a trie")
+
+
+FULL = value(Stop(Reason.TABLE_FULL))
 
 
 def values(actions: list[Action | None]) -> list[int]:
@@ -91,84 +118,71 @@ def values(actions: list[Action | None]) -> list[int]:
     return list(map(known.__getitem__, identities))
 
 
-def interface_prefix(port: int, key: InterfaceKey) -> Prefix:
-    ipv6 = key.ether_type == tables.ETHER_TYPES[Family.IPV6]
-    bits = (port >> 16) << 13 | ipv6 << 12 | key.vlan
-    return (bits << 32 - _INTERFACE_KEY_BITS).to_bytes(4, "big") + bytes((_INTERFACE_KEY_BITS,))
+def action_of(table: Table, number: int) -> Action:
+    """The reverse of `value`, for a plain table."""
+    tag, low = number >> lib.TAG_SHIFT, number & lib.ID_MASK
+    extra = number >> lib.EXTRA_SHIFT & lib.EXTRA_MASK
+    if tag == lib.TAG_STOP:
+        return Stop(Reason(low))
+    if table is tables.BUCKETS:
+        return Via(low, extra) if tag == lib.TAG_VIA else Connected(low, extra)
+    if tag != lib.TAG_PLAIN:
+        return UseNexthop(low, bool(extra)) if tag == lib.TAG_NEXTHOP else UseSubtree(low)
+    if table in tables.NEIGHBOURS.values():
+        return UseAdjacency(low)
+    return Accept() if table is tables.REVERSE_HOPS else Throw()
 
 
 def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Content]:
-    """What a trie holds for these entries. A rule set must be given whole."""
+    """What a trie holds for a table that is not plain. A rule set must be given whole."""
     table, scope = section
-    if table.address_bytes:
-        keys = [key for key in entries if isinstance(key, bytes)]
-        return dict(zip(keys, values(list(entries.values())), strict=True))
-    if table in tables.RULES.values():
-        rules = {
-            k: a for k, a in entries.items() if isinstance(k, RuleKey) and isinstance(a, Search)
-        }
-        ordered = sorted(rules, key=lambda key: -key.priority)
-        return {_WHOLE: tuple(_rule(key, rules[key]) for key in ordered)} if rules else {}
+    if table in RULES:
+        rules = sorted((k for k in entries if isinstance(k, RuleKey)), key=lambda k: -k.priority)
+        return {_WHOLE: tuple(structs.rule(key, entries[key]) for key in rules)} if rules else {}
     found: dict[Prefix, Content] = {}
     for key, action in entries.items():
         if isinstance(key, InterfaceKey):
-            found[interface_prefix(scope, key)] = (_interface(key, action),)
+            found[_interface_prefix(scope, key)] = (structs.interface(key, action),)
+        elif table is tables.POLICIES:
+            assert isinstance(key, bytes)
+            found |= _group(action, _in_view(key))
         elif isinstance(action, Group):
-            found |= _group(action)
-        elif isinstance(action, ReversePath):
-            found[_WHOLE] = (_reverse_path(action),)
+            found |= _group(action, lambda span: span)
         else:
-            found[_WHOLE] = (_adjacency(action),) if isinstance(action, Forward) else value(action)
+            found[key if isinstance(key, bytes) else _WHOLE] = structs.chain(action) or value(
+                action
+            )
     return found
 
 
-def _group(group: Group) -> dict[Prefix, Content]:
+def _short_prefix(bits: int, width: int, length: int) -> Prefix:
+    return (bits << 32 - width).to_bytes(4, "big") + bytes((length,))
+
+
+def _interface_prefix(port: int, key: InterfaceKey) -> Prefix:
+    ipv6 = key.ether_type == tables.ETHER_TYPES[Family.IPV6]
+    bits = key.vlan << 13 | port // lib.PORT_SCOPES << 1 | ipv6
+    return _short_prefix(bits, lib.INTERFACE_KEY_BITS, lib.INTERFACE_KEY_BITS)
+
+
+def _in_view(key: Prefix) -> Callable[[Prefix], Prefix]:
+    """Puts a view before a span of hashes."""
+    view = int.from_bytes(key[:-1], "big")
+    assert key == tables.id_key(view)
+    return lambda span: _short_prefix(
+        view << lib.HASH_BITS | int.from_bytes(span[:-1], "big"),
+        lib.VIEW_BITS + lib.HASH_BITS,
+        lib.VIEW_BITS + span[-1],
+    )
+
+
+def _group(action: Action, place: Callable[[Prefix], Prefix]) -> dict[Prefix, Content]:
     """Gives each member a range of hashes as wide as its weight."""
-    sums = [0, *accumulate(weight for _, weight in group.members)]
+    members = action.members if isinstance(action, Group) else ((action, 1),)
+    sums = [0, *accumulate(weight for _, weight in members)]
     edges = [each * _HASHES // sums[-1] for each in sums]
     return {
-        span: value(action)
-        for (action, _), start, end in zip(group.members, edges, edges[1:], strict=False)
+        place(span): value(member)
+        for (member, _), start, end in zip(members, edges, edges[1:], strict=False)
         for span in prefix.spanning(start, end, tables.HASH_BYTES)
     }
-
-
-def _record(kind: str, fields: Mapping[str, object]) -> bytes:
-    return bytes(ffi.buffer(ffi.new("union record *", {kind: fields})))
-
-
-def _mac(number: int) -> list[int]:
-    return list(number.to_bytes(6, "big"))
-
-
-def _search(search: Search) -> list[int]:
-    return [search.main_table, search.other_table, search.order, search.fallback]
-
-
-def _interface(key: InterfaceKey, action: Action) -> bytes:
-    if isinstance(action, Stop):
-        return _record("interface", {"mac": _mac(key.mac), "stop": action.reason})
-    assert isinstance(action, Routed)
-    names = "interface", "vrf", "rule_set", "hash_ports", "hash_seed"
-    fields = {name: getattr(action, name) for name in names}
-    return _record("interface", fields | {"mac": _mac(key.mac), "search": _search(action)})
-
-
-def _reverse_path(action: ReversePath) -> bytes:
-    fields = {name: getattr(action, name) for name in ("vrf", "rule_set", "named_by_rules")}
-    return _record("reverse_path", fields | {"search": _search(action)})
-
-
-def _adjacency(action: Forward) -> bytes:
-    macs = {"source_mac": _mac(action.source_mac), "destination_mac": _mac(action.destination_mac)}
-    return _record("adjacency", asdict(action) | macs)
-
-
-def _rule(key: RuleKey, search: Search) -> bytes:
-    fields: dict[str, object] = {"search": _search(search)}
-    for name, each in (("source", key.source), ("destination", key.destination)):
-        fields[name] = divmod(int.from_bytes(each[:-1].ljust(16, b"\0"), "big"), 1 << 64)
-        fields[f"{name}_length"] = each[-1]
-    for name in ("tos", "protocol", "source_ports", "destination_ports"):
-        fields[name] = getattr(key, name)
-    return _record("rule", fields)

@@ -3,9 +3,11 @@
 import errno
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cffi
 
@@ -26,13 +28,18 @@ _ffi.cdef("""
     int bpf_map__reuse_fd(struct bpf_map *, int fd);
     int bpf_map_update_elem(int fd, const void *key, const void *value, uint64_t flags);
     int bpf_map_lookup_elem(int fd, const void *key, void *value);
+    int bpf_map_delete_elem(int fd, const void *key);
+    int bpf_map_get_fd_by_id(uint32_t id);
+    int bpf_prog_bind_map(int program_fd, int map_fd, const void *options);
     int bpf_prog_get_fd_by_id(uint32_t id);
     int bpf_obj_get_info_by_fd(int fd, void *info, uint32_t *length);
     int libbpf_num_possible_cpus(void);
     long libbpf_get_error(const void *);
     void *libbpf_set_print(void *);
 
-    struct program_info { uint32_t type, id; char unused[56]; char name[16]; };
+    struct program_info { uint32_t type, id; char unused[44]; uint32_t maps; uint64_t map_ids;
+                          char name[16]; };
+    struct map_info { uint32_t type, id, key_size, value_size, entries, flags; char name[16]; };
 """)
 
 
@@ -106,19 +113,65 @@ def update(map_fd: int, key: bytes, value: bytes) -> None:
     _checked(_library().bpf_map_update_elem(map_fd, key, value, 0))
 
 
+def lookup(map_fd: int, key: bytes, size: int) -> bytes:
+    value = _ffi.new("char[]", size)
+    _checked(_library().bpf_map_lookup_elem(map_fd, key, value))
+    return bytes(_ffi.buffer(value))
+
+
+def delete(map_fd: int, key: bytes) -> bool:
+    """False if it was not there."""
+    return bool(_library().bpf_map_delete_elem(map_fd, key) == 0)
+
+
+def bind(program_fd: int, map_fd: int) -> None:
+    """Makes a map that the program does not use live as long as it, and be found through it."""
+    _checked(_library().bpf_prog_bind_map(program_fd, map_fd, _ffi.NULL))
+
+
 def read_per_cpu(map_fd: int, key: bytes, size: int) -> list[bytes]:
     cpus = _checked(_library().libbpf_num_possible_cpus())
-    values = bytearray(size * cpus)
-    _checked(_library().bpf_map_lookup_elem(map_fd, key, _ffi.from_buffer(values)))
-    return [bytes(values[cpu * size : (cpu + 1) * size]) for cpu in range(cpus)]
+    values = lookup(map_fd, key, size * cpus)
+    return [values[cpu * size : (cpu + 1) * size] for cpu in range(cpus)]
+
+
+def _info(fd: int, kind: str, **asked: object) -> Any:
+    info = _ffi.new(f"struct {kind}_info *", asked)
+    length = _ffi.new("uint32_t *", _ffi.sizeof(f"struct {kind}_info"))
+    _checked(_library().bpf_obj_get_info_by_fd(fd, info, length))
+    return info
+
+
+def _name(info: Any) -> str:
+    return bytes(_ffi.buffer(info.name)).partition(b"\0")[0].decode()
 
 
 def program_identity(fd: int) -> tuple[int, str]:
     """A loaded program's id and name."""
-    info: Any = _ffi.new("struct program_info *")
-    length = _ffi.new("uint32_t *", _ffi.sizeof("struct program_info"))
-    _checked(_library().bpf_obj_get_info_by_fd(fd, info, length))
-    return info.id, bytes(_ffi.buffer(info.name)).partition(b"\0")[0].decode()
+    info = _info(fd, "program")
+    return info.id, _name(info)
+
+
+class Map(NamedTuple):
+    fd: int
+    value_size: int
+
+
+@contextmanager
+def opened_program(program_id: int) -> Iterator[tuple[int, dict[str, Map]]]:
+    """Descriptors for a loaded program, and for its maps by name."""
+    with ExitStack() as stack:
+        fd = _checked(_library().bpf_prog_get_fd_by_id(program_id))
+        stack.callback(os.close, fd)
+        ids = _ffi.new("uint32_t[]", _info(fd, "program").maps)
+        _info(fd, "program", maps=len(ids), map_ids=int(_ffi.cast("uintptr_t", ids)))
+        maps = {}
+        for number in ids:
+            map_fd = _checked(_library().bpf_map_get_fd_by_id(number))
+            stack.callback(os.close, map_fd)
+            info = _info(map_fd, "map")
+            maps[_name(info)] = Map(map_fd, info.value_size)
+        yield fd, maps
 
 
 def program_name(program_id: int) -> str:

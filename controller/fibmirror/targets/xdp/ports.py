@@ -84,6 +84,7 @@ class XdpPorts:
         found = {name for port in ports for name in (port.name, *port.altnames)}
         self._warnings = [f"port {name} is gone" for name in self._names if name not in found]
         if filled:
+            self._device.vouch()
             self._attach_all(carriers, peers)
             if not self._ever_attached:
                 self._remove_leftovers(state.links.keys() - wanted.keys())

@@ -1,68 +1,138 @@
-"""Comparing a copy of the maps with the entries that they should hold.
+"""Reading the tables back, in steps short enough for the controller to go on working between them.
 
-A trie does not give its prefixes back, so both sides are reduced to ranges of addresses.
+The entries are the ones that were written. Each trie and record is then checked against them, so
+that together they say what a packet would find.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
-from itertools import compress
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from functools import cache
+from typing import TypeVar
 
 from fibmirror import prefix
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Stop
+from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Entries, Layer
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section
 from fibmirror.prefix import Prefix
 from fibmirror.targets.base import Difference
-from fibmirror.targets.xdp import encoding, records, trie
-from fibmirror.targets.xdp.encoding import Content
-from fibmirror.targets.xdp.native import lib
+from fibmirror.targets.xdp import encoding
+from fibmirror.targets.xdp.store import Store, section_of
+from fibmirror.targets.xdp.trie import Packed, Ranges
 
-FULL = encoding.value(Stop(Reason.TABLE_FULL))
+T = TypeVar("T")
+
 _END = 1 << 128
-_RECORD_TABLES = {
-    tables.INTERFACES,
-    tables.ADJACENCIES,
-    tables.REVERSE_PATHS,
-    *tables.RULES.values(),
-}
-
-Ranges = list[tuple[int, Content]]
+_TURN_SECONDS = 0.003
+_REPAIRED = Stop(Reason.SYNCING)
 
 
-def differences(
-    words: bytes, record_memory: bytes, expected: Entries, starved: Collection[int]
-) -> list[Difference]:
-    """In a starved table, a range that is punted for lack of room is as it should be."""
-    wanted: defaultdict[int, dict[Prefix, Content]] = defaultdict(dict)
-    for section, entries in expected.items():
-        wanted[encoding.root(section)].update(encoding.contents(section, entries))
-    directory = memoryview(words).cast("Q")[: lib.DIRECTORY_WORDS]
-    found = []
-    for root in sorted(wanted.keys() | compress(range(len(directory)), directory)):
-        section = table, _ = encoding.section_at(root)
-        held: Ranges = list(trie.read_ranges(words, root))
-        if table in _RECORD_TABLES:
-            held = [(start, _resolve(record_memory, value)) for start, value in held]
-        size = table.address_bytes or (4 if table.layer is Layer.INTERFACE else tables.HASH_BYTES)
-        for start, end, should, does in _mismatches(ranges(wanted[root]), held):
-            if not (does == FULL and root in starved):
-                spare = 128 - 8 * size
-                first = next(prefix.spanning(start >> spare, (end - 1 >> spare) + 1, size))
-                found.append(Difference(section, first, _show(should), _show(does)))
+async def _paced(steps: Iterable[T]) -> AsyncIterator[T]:
+    due = time.monotonic() + _TURN_SECONDS
+    for step in steps:
+        yield step
+        if time.monotonic() > due:
+            await asyncio.sleep(0)
+            due = time.monotonic() + _TURN_SECONDS
+
+
+def _pieces(store: Store) -> Iterator[tuple[Section, Iterable[tuple[Key, Action]]]]:
+    decode = cache(encoding.action_of)
+    for line in store.lines():
+        section = table, _ = section_of(line)
+        if isinstance(line.changes, Packed):
+            values = line.changes.numbers()
+            known = {value: decode(table, value) for value in set(values)}
+            yield section, zip(line.changes.prefixes(), map(known.__getitem__, values), strict=True)
+        else:
+            yield section, store.entries[section].items()
+
+
+async def damaged_roots(store: Store) -> list[int]:
+    steps = ((root, sound) for root in store.tries.roots() for sound in store.check(root))
+    return sorted({root async for root, sound in _paced(steps) if not sound})
+
+
+async def entries(store: Store) -> Entries:
+    found: Entries = {}
+    async for section, piece in _paced(_pieces(store)):
+        found.setdefault(section, {}).update(piece)
     return found
 
 
-def ranges(contents: dict[Prefix, Content]) -> Ranges:
+def mark_repaired(found: Entries, roots: list[int]) -> None:
+    """Makes the entries of these tries differ from what is wanted, so that the drift is counted."""
+    wanted = set(roots)
+    for section in found if wanted else ():
+        if encoding.root(section) in wanted:
+            found[section] = dict.fromkeys(found[section], _REPAIRED)
+
+
+def overlay(found: Entries, changes: Changes) -> None:
+    for section, changed in changes.items():
+        held = found.setdefault(section, {})
+        for key, action in changed.items():
+            if action:
+                held[key] = action
+            else:
+                held.pop(key, None)
+        if not held:
+            del found[section]
+
+
+async def differences(store: Store, expected: Entries) -> list[Difference]:
+    """A range that is punted for lack of room is as it should be."""
+    found: list[Difference] = []
+    unseen: Entries = {}
+    async for section, piece in _paced(_pieces(store)):
+        if section not in unseen:
+            unseen[section] = dict(expected.get(section, {}))
+        take = unseen[section].pop
+        found += (
+            Difference(section, key, str(wanted or "nothing"), str(action))
+            for key, action in piece
+            if (wanted := take(key, None)) is not action and wanted != action
+        )
+    async for section, rest in _paced((expected | unseen).items()):
+        found += (Difference(section, key, str(each), "nothing") for key, each in rest.items())
+    for root in await damaged_roots(store):
+        found += _damage(store, root)
+    return found
+
+
+def _damage(store: Store, root: int) -> list[Difference]:
+    """A trie does not give its prefixes back, so both sides are reduced to ranges of addresses."""
+    section = table, _ = encoding.section_at(root)
+    size = encoding.key_bytes(table)
+    spare = 128 - 8 * size
+    written: dict[Prefix, int] = {}
+    for piece in store.tries.prefixes(root, size):
+        written.update(zip(piece.prefixes(), piece.numbers(), strict=True))
+    found = [
+        (next(prefix.spanning(start >> spare, (end - 1 >> spare) + 1, size)), should, does)
+        for start, end, should, does in _mismatches(ranges(written), store.tries.ranges(root))
+    ]
+    shown = [Difference(section, key, _show(should), _show(does)) for key, should, does in found]
+    shown += (
+        Difference(section, key, f"record {chain[0].rstrip(bytes(1)).hex()}", "another")
+        for key, chain in store.chains.get(root, {}).items()
+        if not store.records.is_intact(chain)
+    )
+    whole = prefix.everything(table.address_bytes or tables.HASH_BYTES)
+    return shown or [Difference(section, whole, "a sound trie", "a broken node")]
+
+
+def ranges(contents: dict[Prefix, int]) -> Ranges:
     """What longest-prefix matching makes of the prefixes, with equal neighbours merged."""
     found: Ranges = [(0, 0)]
-    around: list[tuple[int, Content]] = [(_END, 0)]
+    around: Ranges = [(_END, 0)]
 
-    def begin(start: int, content: Content) -> None:
+    def begin(start: int, value: int) -> None:
         if found[-1][0] == start:
             found.pop()
-        if not found or found[-1][1] != content:
-            found.append((start, content))
+        if not found or found[-1][1] != value:
+            found.append((start, value))
 
     def leave_those_before(position: int) -> None:
         while around[-1][0] <= position:
@@ -78,24 +148,15 @@ def ranges(contents: dict[Prefix, Content]) -> Ranges:
     return found
 
 
-def _resolve(record_memory: bytes, value: Content) -> Content:
-    assert isinstance(value, int)
-    return records.read(record_memory, value, tables.MAX_RULES_IN_SET + 1) or value
-
-
-def _mismatches(one: Ranges, other: Ranges) -> Iterator[tuple[int, int, Content, Content]]:
-    if one == other:
-        return
+def _mismatches(one: Ranges, other: Ranges) -> Iterator[tuple[int, int, int, int]]:
     left, right = dict(one), dict(other)
     starts = sorted(left.keys() | right.keys())
     should, does = left[0], right[0]
     for start, end in zip(starts, [*starts[1:], _END], strict=True):
         should, does = left.get(start, should), right.get(start, does)
-        if should != does:
+        if does not in (should, encoding.FULL):
             yield start, end, should, does
 
 
-def _show(content: Content) -> str:
-    if isinstance(content, int):
-        return f"value {content:#x}" if content else "nothing"
-    return "record " + " ".join(record.rstrip(b"\0").hex() for record in content)
+def _show(value: int) -> str:
+    return f"value {value:#x}" if value else "nothing"

@@ -1,44 +1,112 @@
-"""The array of records. A record is never changed while a packet may be reading it."""
+"""The array of records. A record is never changed while a packet may be reading it.
 
-import mmap
+Equal chains are stored once, which is also how a new controller finds those that are there. The
+array is reached by system calls, so that it adds nothing to the controller's resident memory.
+"""
+
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from fibmirror.targets.xdp.encoding import NEXT_OFFSET, RECORD
+from fibmirror.linux.netlink import U32
+from fibmirror.pipeline import tables
+from fibmirror.targets.xdp import libbpf
+from fibmirror.targets.xdp.native import ffi
+from fibmirror.targets.xdp.structs import Chain
 
-_NEXT = struct.Struct("=I")
+_SIZE = ffi.sizeof("union record")
+_LINKED = struct.Struct(f"={ffi.offsetof('struct chain', 'next')}sI")
+# In a full array, a grace period for each few records freed would stall the controller.
+_WORTH_A_WAIT = 256
+
+
+@dataclass(slots=True)
+class _Stored:
+    indexes: list[int]
+    users: int = 0
 
 
 class Records:
-    def __init__(self, memory: mmap.mmap, grace: Callable[[], None]) -> None:
-        self._memory = memory
+    def __init__(self, fd: int, size: int, grace: Callable[[], None]) -> None:
+        self._fd = fd
+        self._size = size
         self._grace = grace
-        self._free = list(range(len(memory) // RECORD - 1, 0, -1))
+        self._stored: dict[Chain, _Stored] = {}
+        self._untouched = 1  # this one and all above it
+        self._free: list[int] = []
         self._retired: list[int] = []
+        self._strays: list[int] = []  # found in use at an adoption, but in no sound chain
 
-    def store(self, records: tuple[bytes, ...]) -> list[int]:
-        """Writes records that each lead to the next, and returns their indexes."""
-        if len(self._free) < len(records):
+    @property
+    def room(self) -> int:
+        return self._size - self._untouched + len(self._free)
+
+    def hold(self, chain: Chain) -> int | None:
+        """The index of the chain's first record, or None if there is no room."""
+        stored = self._stored.get(chain)
+        if stored is None:
+            if self.room < len(chain) and len(self._retired) >= _WORTH_A_WAIT:
+                self.reclaim()
+            if self.room < len(chain):
+                return None
+            stored = self._stored[chain] = _Stored([self._take() for _ in chain])
+            self.write(chain)
+        stored.users += 1
+        return stored.indexes[0]
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        self._untouched += 1
+        return self._untouched - 1
+
+    def write(self, chain: Chain) -> None:
+        indexes = self._stored[chain].indexes
+        for index, following, record in zip(indexes, [*indexes[1:], 0], chain, strict=True):
+            libbpf.update(self._fd, U32.pack(index), _LINKED.pack(record, following))
+
+    def release(self, chain: Chain) -> None:
+        """For a chain that its user no longer leads to."""
+        stored = self._stored[chain]
+        stored.users -= 1
+        if stored.users <= 0:
+            self._retired += self._stored.pop(chain).indexes
+
+    def reclaim(self) -> None:
+        if self._retired:
             self._grace()
             self._free += self._retired
             self._retired.clear()
-        indexes = [self._free.pop() for _ in records]
-        for index, following, record in zip(indexes, [*indexes[1:], 0], records, strict=True):
-            self._memory[index * RECORD : (index + 1) * RECORD] = record
-            _NEXT.pack_into(self._memory, index * RECORD + NEXT_OFFSET, following)
-        return indexes
 
-    def retire(self, indexes: list[int]) -> None:
-        """For records that nothing leads to any more."""
-        self._retired += indexes
+    def is_intact(self, chain: Chain) -> bool:
+        indexes = self._stored[chain].indexes
+        return self._read(indexes[0]) == (chain, indexes)
 
+    def _read(self, index: int) -> tuple[Chain, list[int]]:
+        found: dict[int, bytes] = {}
+        while 0 < index < self._size and len(found) <= tables.MAX_RULES_IN_SET:
+            if index in found:
+                return (), list(found)
+            record, following = _LINKED.unpack(libbpf.lookup(self._fd, U32.pack(index), _SIZE))
+            found[index], index = _LINKED.pack(record, 0), following
+        return tuple(found.values()), list(found)
 
-def read(memory: bytes, index: int, limit: int) -> tuple[bytes, ...]:
-    """The records from one on, as they were given to `store`."""
-    found: list[bytes] = []
-    while 0 < index < len(memory) // RECORD and len(found) < limit:
-        record = bytearray(memory[index * RECORD : (index + 1) * RECORD])
-        (index,) = _NEXT.unpack_from(record, NEXT_OFFSET)
-        _NEXT.pack_into(record, NEXT_OFFSET, 0)
-        found.append(bytes(record))
-    return tuple(found)
+    def adopt(self, reachable: Iterable[int]) -> None:
+        """Takes over the chains that start at these values. No packet may be in any other."""
+        taken: set[int] = set()
+        for first in reachable:
+            chain, indexes = self._read(first)
+            if chain and chain not in self._stored and taken.isdisjoint(indexes):
+                self._stored[chain] = _Stored(indexes)
+            else:
+                self._strays += set(indexes) - taken
+            taken.update(indexes)
+        self._untouched = max(taken, default=0) + 1
+        self._free = [index for index in range(1, self._untouched) if index not in taken]
+
+    def release_unheld(self) -> None:
+        """Ends an adoption, once nothing leads to what was not wanted."""
+        for chain in [chain for chain, stored in self._stored.items() if not stored.users]:
+            self.release(chain)
+        self._retired += self._strays
+        self._strays.clear()

@@ -3,7 +3,8 @@
 import mmap
 import struct
 from array import array
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from fibmirror.prefix import Prefix
 from fibmirror.targets.xdp.native import ffi, lib
@@ -11,6 +12,29 @@ from fibmirror.targets.xdp.native import ffi, lib
 WORD = 8
 Memory = mmap.mmap | bytes | bytearray
 Ranges = list[tuple[int, int]]  # where each starts, left-aligned in 128 bits, and its value
+_PREFIXES_IN_A_PIECE = 5000
+
+
+class Packed(NamedTuple):
+    """Prefixes of one size and their values, as the builder takes them. The value 0 removes."""
+
+    keys: bytes
+    values: bytes
+
+    @staticmethod
+    def of(prefixes: Collection[Prefix], values: Iterable[int]) -> "Packed":
+        return Packed(b"".join(prefixes), array("I", values).tobytes())
+
+    @property
+    def size(self) -> int:
+        return len(self.values) // 4
+
+    def numbers(self) -> list[int]:
+        return array("I", self.values).tolist()
+
+    def prefixes(self) -> list[Prefix]:
+        step = len(self.keys) // self.size
+        return [self.keys[at : at + step] for at in range(0, len(self.keys), step)]
 
 
 class Tries:
@@ -20,6 +44,8 @@ class Tries:
         self._builder = lib.builder_new(self._words, len(self._words), roots, full, self._grace)
         if not self._builder:
             raise MemoryError("no memory for the trie builder")
+        self._roots = roots
+        self.size_bytes = WORD * len(self._words)
         self.starved: set[int] = set()
 
     def close(self) -> None:
@@ -30,15 +56,71 @@ class Tries:
     def used_bytes(self) -> int:
         return WORD * int(lib.builder_used_words(self._builder))
 
+    @property
+    def count(self) -> int:
+        """The prefixes of all tables."""
+        return int(lib.builder_prefixes(self._builder))
+
+    def is_empty(self, root: int) -> bool:
+        return not self._words[root]
+
     def update(self, root: int, prefixes: Collection[Prefix], values: Iterable[int]) -> None:
-        """Sets each prefix's value, where 0 removes it."""
-        if not prefixes:
+        self.write(root, Packed.of(prefixes, values))
+
+    def write(self, root: int, changes: Packed) -> None:
+        self._set(lib.builder_update, root, changes)
+        self._note_starvation(root)
+
+    def recall(self, root: int, changes: Packed) -> None:
+        """For changes that an earlier builder made to these words."""
+        self._set(lib.builder_recall, root, changes)
+
+    def _set(self, function: Any, root: int, changes: Packed) -> None:
+        if not (size := changes.size):
             return
-        keys, numbers = b"".join(prefixes), ffi.from_buffer("__u32[]", array("I", values))
-        key_bytes = len(next(iter(prefixes))) - 1
-        assert len(keys) == len(numbers) * (key_bytes + 1)
-        if lib.builder_update(self._builder, root, key_bytes, keys, numbers, len(numbers)):
+        step, rest = divmod(len(changes.keys), size)
+        assert not rest
+        numbers = ffi.from_buffer("__u32[]", changes.values)
+        if function(self._builder, root, step - 1, changes.keys, numbers, size):
             raise MemoryError("no memory for the trie builder")
+
+    def claim(self) -> None:
+        """After a grace period, takes the words that no root leads to as free."""
+        lib.builder_claim(self._builder)
+
+    def roots(self) -> Iterator[int]:
+        """Of the tables that have prefixes or words."""
+        root = -1
+        while (root := lib.builder_next_table(self._builder, root + 1)) < self._roots:
+            yield root
+
+    def prefixes(self, root: int, key_bytes: int) -> Iterator[Packed]:
+        """A table in pieces, between which it may change."""
+        step, after, room = key_bytes + 1, ffi.NULL, 16
+        while True:
+            keys, values = ffi.new("char[]", room * step), ffi.new("__u32[]", room)
+            count = lib.builder_list(self._builder, root, after, keys, values, room)
+            piece = Packed(ffi.buffer(keys)[: count * step], ffi.buffer(values)[: count * 4])
+            if count:
+                yield piece
+            if count < room:
+                return
+            after, room = piece.keys[-step:], _PREFIXES_IN_A_PIECE
+
+    def check(self, root: int) -> Iterator[bool]:
+        """Whether a table's words agree with its prefixes, in steps between which it may change."""
+        place = 0
+        while (place := lib.builder_check(self._builder, root, place)) > 0:
+            yield True
+        self._note_starvation(root)
+        yield place == lib.CHECK_AGREES
+
+    def ranges(self, root: int) -> Ranges:
+        return _ranges(self._words, root)
+
+    def replace(self, root: int) -> None:
+        """Builds a table afresh. Its old words stay taken until `claim`."""
+        lib.builder_replace(self._builder, root)
         self._note_starvation(root)
 
     def retry_starved(self) -> None:
@@ -65,8 +147,12 @@ def lookup(memory: Memory, root: int, address: bytes) -> int:
 
 def read_ranges(memory: Memory, root: int) -> Ranges:
     with ffi.from_buffer("__u64[]", memory) as words:
-        count = lib.trie_ranges(words, len(words), root, ffi.NULL, 0)
-        ranges = ffi.new("struct range[]", count)
-        lib.trie_ranges(words, len(words), root, ranges, count)
+        return _ranges(words, root)
+
+
+def _ranges(words: Any, root: int) -> Ranges:
+    count = lib.trie_ranges(words, len(words), root, ffi.NULL, 0)
+    ranges = ffi.new("struct range[]", count)
+    lib.trie_ranges(words, len(words), root, ranges, count)
     found = struct.iter_unpack("=QQQ", ffi.buffer(ranges))
     return [(high << 64 | low, value) for high, low, value in found]

@@ -1,0 +1,67 @@
+"""Keeping the ledger short: everything is written to it again, and what came before is dropped.
+
+Each piece is true when it is appended, so other batches may come in between.
+"""
+
+from collections.abc import Iterator
+
+from fibmirror.targets.xdp.ledger import Batch, Ledger, Line
+from fibmirror.targets.xdp.store import Store
+from fibmirror.targets.xdp.trie import Packed
+
+_SLACK = 20_000
+_LEAST_STEP = 20_000
+# What an entry costs to write when it is an object, against one that is packed.
+_OBJECT_COST = 10
+
+
+def _size(line: Line) -> int:
+    return line.changes.size if isinstance(line.changes, Packed) else len(line.changes)
+
+
+def _cost(line: Line) -> int:
+    return _size(line) * (1 if isinstance(line.changes, Packed) else _OBJECT_COST)
+
+
+class Bookkeeper:
+    def __init__(self, ledger: Ledger, store: Store) -> None:
+        self._ledger = ledger
+        self._store = store
+        self._logged = 0  # the entries in the ledger
+        self._owed = 0  # the cost of what was logged since the last step
+        self._pieces: Iterator[Line] | None = None
+        self._start = self._logged_before_start = 0
+
+    def adopt(self) -> None:
+        self._store.adopt(map(self._counted, self._ledger.replay()))
+
+    def write(self, batch: Batch) -> None:
+        self._log(batch)
+        self._owed += sum(map(_cost, batch))
+        self._store.apply(batch)
+
+    def _counted(self, batch: Batch) -> Batch:
+        self._logged += sum(map(_size, batch))
+        return batch
+
+    def _log(self, batch: Batch) -> None:
+        if not self._ledger.append(self._counted(batch)):
+            self._pieces = None
+
+    def step(self) -> None:
+        """Goes twice as fast as the writes, so that a checkpoint ends however many there are."""
+        budget, self._owed = _LEAST_STEP + 2 * self._owed, 0
+        if self._pieces is None:
+            if self._ledger.whole and self._logged < 2 * self._store.tries.count + _SLACK:
+                return
+            self._pieces = self._store.lines()
+            self._start, self._logged_before_start = self._ledger.end, self._logged
+        batch = []
+        while budget > 0 and (line := next(self._pieces, None)):
+            batch.append(line)
+            budget -= _cost(line)
+        self._log(batch)
+        if budget > 0 and self._pieces:
+            self._ledger.begin_at(self._start)
+            self._logged -= self._logged_before_start
+            self._pieces = None

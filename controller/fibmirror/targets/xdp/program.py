@@ -1,0 +1,113 @@
+"""A loaded XDP program and its maps: a new one, or the one that an earlier controller attached."""
+
+import errno
+import hashlib
+import logging
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+from fibmirror.errors import FibmirrorError
+from fibmirror.linux import links
+from fibmirror.linux.netlink import U32, Netlink
+from fibmirror.pipeline import actions, tables
+from fibmirror.targets.xdp import attach, libbpf
+from fibmirror.targets.xdp.native import ffi
+from fibmirror.targets.xdp.trie import WORD
+
+log = logging.getLogger(__name__)
+
+_PROGRAMS = "fibmirror", "fibmirror_flat"
+_UNREAD_MAPS = "ledger", "grace", "grace_token"
+_MAPS = "trie", "records", "control", "counts", *_UNREAD_MAPS
+_CONTROL_BYTES = ffi.sizeof("struct control")
+# Raised when the ledger's format changes.
+_LEDGER_VERSION = 1
+
+
+class Program:
+    """Owns its descriptors. What is attached stays when they close."""
+
+    def __init__(self, fd: int, maps: dict[str, int], trie_bytes: int) -> None:
+        with ExitStack() as undo:
+            self.fd, *copies = (os.dup(each) for each in (fd, *maps.values()))
+            for each in (self.fd, *copies):
+                undo.callback(os.close, each)
+            self.maps = dict(zip(maps, copies, strict=True))
+            self.words = undo.enter_context(mmap.mmap(self.maps["trie"], trie_bytes))
+            memory = undo.enter_context(mmap.mmap(self.maps["control"], _CONTROL_BYTES))
+            self.control: Any = undo.enter_context(ffi.from_buffer("struct control *", memory))
+            self._resources = undo.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def grace(self) -> None:
+        """Returns once every packet that is in the program now has left it."""
+        libbpf.update(self.maps["grace"], U32.pack(0), U32.pack(self.maps["grace_token"]))
+
+
+def identity(path: Path, trie_bytes: int) -> bytes:
+    """Equal only where the maps mean the same.
+
+    A link keeps its program when it moves to another namespace, whose controller must not write to
+    maps that the first one still owns.
+    """
+    classes = (each for each in vars(actions).values() if isinstance(each, type))
+    fields = [(each.__name__, getattr(each, "__match_args__", ())) for each in classes]
+    keys = tables.InterfaceKey._fields, tables.RuleKey._fields
+    namespace = Path("/proc/thread-self/ns/net").stat().st_ino
+    meaning = _LEDGER_VERSION, fields, keys, tables.TABLES, trie_bytes, namespace
+    return hashlib.sha256(path.read_bytes() + repr(meaning).encode()).digest()
+
+
+def load(path: Path, trie_bytes: int) -> Program:
+    for name, other in (_PROGRAMS, reversed(_PROGRAMS)):
+        try:
+            with closing(libbpf.Object(path)) as loaded:
+                loaded.resize("trie", trie_bytes // WORD)
+                loaded.leave_out(other)
+                loaded.load()
+                maps = {each: loaded.map_fd(each) for each in _MAPS}
+                program = Program(loaded.program_fd(name), maps, trie_bytes)
+        except OSError as error:
+            failure = error
+            continue
+        # Kernels before 5.10 cannot, and there a restart always fills a new program.
+        with suppress(OSError):
+            for each in _UNREAD_MAPS:
+                libbpf.bind(program.fd, program.maps[each])
+        program.control.identity = list(identity(path, trie_bytes))
+        program.control.ledger_whole = True
+        return program
+    remedy = {
+        errno.EPERM: "run as root, or with CAP_BPF and CAP_PERFMON",
+        errno.ENOMEM: "lower --trie-mib",
+    }.get(failure.errno or 0, "set FIBMIRROR_LIBBPF_LOG=1 to see why")
+    raise FibmirrorError(f"cannot load {path.name}: {failure.strerror}; {remedy}")
+
+
+def attached(ports: Sequence[str], path: Path, trie_bytes: int) -> Program | None:
+    """The newest program of ours on these ports, if it is this very one."""
+    newest = max(_ids_on(ports), default=0)
+    if not newest:
+        return None
+    with libbpf.opened_program(newest) as (fd, maps):
+        if maps.keys() >= set(_MAPS) and maps["control"].value_size == _CONTROL_BYTES:
+            control = libbpf.lookup(maps["control"].fd, U32.pack(0), _CONTROL_BYTES)
+            if control.startswith(
+                identity(path, trie_bytes), ffi.offsetof("struct control", "identity")
+            ):
+                return Program(fd, {name: maps[name].fd for name in _MAPS}, trie_bytes)
+    log.info("the attached program is of another version or size; filling a new one to replace it")
+    return None
+
+
+def _ids_on(ports: Sequence[str]) -> Iterator[int]:
+    with Netlink() as channel:
+        for body in filter(None, (links.get(channel, name) for name in ports)):
+            if (current := attach.attached(body)) and current.is_ours:
+                yield current.program_id

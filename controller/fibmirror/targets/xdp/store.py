@@ -1,0 +1,185 @@
+"""The tables' entries in the tries and the records. What finds no room is punted until there is."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import cast
+
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action, Routed
+from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section
+from fibmirror.prefix import Prefix
+from fibmirror.targets.xdp import encoding
+from fibmirror.targets.xdp.ledger import Batch, Line
+from fibmirror.targets.xdp.records import Records
+from fibmirror.targets.xdp.structs import Chain
+from fibmirror.targets.xdp.trie import Packed, Tries
+
+_TABLES = {table.name: table for table in tables.TABLES}
+
+Id = tuple[Pool | None, int]
+Updates = Mapping[Key, Action | None]
+Setter = Callable[[int, Packed], None]
+
+
+def batch_of(changes: Changes) -> Batch:
+    batch = []
+    for (table, scope), entries in changes.items():
+        if table not in encoding.PLAIN:
+            batch.append(Line(table.name, scope, entries))
+        elif entries:
+            values = encoding.values(list(entries.values()))
+            batch.append(Line(table.name, scope, Packed.of(cast(list[Prefix], entries), values)))
+    return batch
+
+
+class Store:
+    def __init__(self, tries: Tries, records: Records, grace: Callable[[], None]) -> None:
+        self.tries = tries
+        self.records = records
+        # Of the tables that are not plain. The builder knows the entries of those that are.
+        self.entries: Entries = {}
+        self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
+        self.wanting: set[Section] = set()  # with entries for which there was no record
+        self._grace = grace
+        # Ids that went out of use since the last grace period, so that a packet may still hold one.
+        self._vacated: set[Id] = set()
+        self._views: Counter[int] = Counter()  # the interfaces in each
+        self._used_at_last_retry = 0
+
+    def apply(self, batch: Batch) -> None:
+        for name, scope, changes in batch:
+            section = table, _ = _TABLES[name], scope
+            root = encoding.root(section)
+            was_empty = self.tries.is_empty(root)
+            if self._vacated and not self._vacated.isdisjoint(
+                _revived(section, changes, was_empty)
+            ):
+                self._grace()
+                self._vacated.clear()
+            if isinstance(changes, Packed):
+                self.tries.write(root, changes)
+            else:
+                self._expand(section, changes, self.tries.write)
+            if table.scope and not was_empty and self.tries.is_empty(root):
+                self._vacated.add((table.scope, scope))
+
+    def _expand(self, section: Section, changes: Updates, set_prefixes: Setter) -> None:
+        held = self.entries.setdefault(section, {})
+        whole = section[0] in encoding.RULES
+        before = dict(held) if whole else {key: held[key] for key in changes if key in held}
+        after = {key: action for key, action in {**before, **changes}.items() if action}
+        for key in before.keys() - after.keys():
+            del held[key]
+        held.update(after)
+        if not held:
+            del self.entries[section]
+            self.wanting.discard(section)
+        if section[0] is tables.INTERFACES:
+            self._count_views(before.values(), after.values())
+
+        root = encoding.root(section)
+        chains = self.chains.setdefault(root, {})
+        old, new = encoding.contents(section, before), encoding.contents(section, after)
+        # An interface's new MAC may have taken the prefix before its old one is removed.
+        values = {each: 0 for each, content in old.items() if chains.get(each, content) == content}
+        replaced = [chains.pop(each) for each in values.keys() | new.keys() if each in chains]
+        for each, content in new.items():
+            if isinstance(content, int):
+                values[each] = content
+            elif index := self.records.hold(content):
+                values[each], chains[each] = index, content
+            else:
+                values[each] = encoding.FULL
+                self.wanting.add(section)
+        if not chains:
+            del self.chains[root]
+        set_prefixes(root, Packed.of(values, values.values()))
+        for chain in replaced:
+            self.records.release(chain)
+
+    def _count_views(self, before: Iterable[Action], after: Iterable[Action]) -> None:
+        self._views.update(each.view for each in after if isinstance(each, Routed))
+        for view in (each.view for each in before if isinstance(each, Routed)):
+            self._views[view] -= 1
+            if not self._views[view]:
+                self._vacated.add((Pool.VIEW, view))
+
+    def adopt(self, batches: Iterable[Batch]) -> None:
+        """Takes over live maps, and brings them level with the batches that were meant for them."""
+        expanded: defaultdict[Section, dict[Key, Action | None]] = defaultdict(dict)
+        for batch in batches:
+            for name, scope, changes in batch:
+                if isinstance(changes, Packed):
+                    self.tries.recall(encoding.root((_TABLES[name], scope)), changes)
+                else:
+                    expanded[_TABLES[name], scope].update(changes)
+        self.tries.claim()
+        self.records.adopt(
+            {
+                value
+                for root in self.tries.roots()
+                if encoding.section_at(root)[0] in encoding.WITH_RECORDS
+                for _, value in self.tries.ranges(root)
+            }
+        )
+        for section, entries in expanded.items():
+            self._expand(section, entries, self.tries.recall)
+        self.repair([root for root in self.tries.roots() if not all(self.check(root))])
+        self.records.release_unheld()
+        self.tries.retry_starved()
+
+    def check(self, root: int) -> Iterator[bool]:
+        """Whether a trie and its records are as they were written, a short step at a time."""
+        yield from self.tries.check(root)
+        for each, chain in list(self.chains.get(root, {}).items()):
+            yield self.chains.get(root, {}).get(each) != chain or self.records.is_intact(chain)
+
+    def repair(self, roots: list[int]) -> None:
+        for root in roots:
+            for chain in self.chains.get(root, {}).values():
+                self.records.write(chain)
+            self.tries.replace(root)
+        if roots:
+            self.tries.claim()
+            self.tries.retry_starved()
+
+    def move_in(self) -> None:
+        """Takes in what was left out, once there is more room than at the last try."""
+        if self.wanting:
+            self.records.reclaim()
+        for section in list(self.wanting):
+            if self.records.room:
+                self.wanting.discard(section)
+                self._expand(section, dict(self.entries[section]), self.tries.write)
+        tries = self.tries
+        if tries.starved and tries.used_bytes < self._used_at_last_retry:
+            tries.retry_starved()
+        self._used_at_last_retry = tries.used_bytes if tries.starved else tries.size_bytes
+
+    def lines(self) -> Iterator[Line]:
+        """Everything, in short pieces. Each piece is true at the moment when it is given."""
+        for root in self.tries.roots():
+            table, scope = encoding.section_at(root)
+            if table in encoding.PLAIN:
+                for piece in self.tries.prefixes(root, table.address_bytes):
+                    yield Line(table.name, scope, piece)
+        for section in list(self.entries):
+            if section in self.entries:
+                yield Line(section[0].name, section[1], dict(self.entries[section]))
+
+
+def section_of(line: Line) -> Section:
+    return _TABLES[line.table], line.scope
+
+
+def _revived(section: Section, changes: Packed | Updates, was_empty: bool) -> Iterator[Id]:
+    """The ids to which these changes may give a new meaning."""
+    table, scope = section
+    if was_empty:
+        yield table.scope, scope
+    if table is tables.LOCAL_SIDS:
+        yield Pool.VIEW, scope % Pool.VIEW.size
+    if table is tables.POLICIES and not isinstance(changes, Packed):
+        for key, action in changes.items():
+            if action and isinstance(key, bytes):
+                yield Pool.VIEW, int.from_bytes(key[:-1], "big")

@@ -1,0 +1,120 @@
+"""The actions that are too large for a trie's value, as the records of layout.h."""
+
+from collections.abc import Mapping
+
+from fibmirror.pipeline.actions import (
+    MAX_SEGMENTS,
+    Action,
+    Bind,
+    Csid,
+    Decapsulate,
+    Encapsulate,
+    Endpoint,
+    Forward,
+    Insert,
+    NextSegment,
+    Order,
+    ReversePath,
+    Routed,
+    Search,
+    Segments,
+    ShiftSid,
+    Stop,
+)
+from fibmirror.pipeline.tables import InterfaceKey, RuleKey
+from fibmirror.targets.xdp.native import ffi, lib
+
+# Records, each of which is to lead to the next.
+Chain = tuple[bytes, ...]
+
+_CSID_BITS = {Csid.F32_16: (32, 16), Csid.F32_32: (32, 32), Csid.F48_16: (48, 16)}
+_POINTER = ffi.typeof("union record *")
+
+
+def chain(action: Action) -> Chain:
+    """Empty for an action that fits in a trie."""
+    match action:
+        case Forward():
+            fields = _fields(action, "port", "interface", "vlan")
+            fields["source_mac"] = _mac(action.source_mac)
+            fields["destination_mac"] = _mac(action.destination_mac)
+            return (_record("adjacency", fields),)
+        case ReversePath():
+            fields = _searching(action, "vrf", "rule_set", "named_by_rules")
+            return (_record("reverse_path", fields),)
+        case Endpoint():
+            fields = _searching(action, "rule_set", "nexthop", "sid") | _behaviour(action)
+            return (_record("endpoint", fields),)
+        case Encapsulate():
+            fields = _fields(action, "hop_limit", "label", "count", "segments_left")
+            fields["source"] = _on_the_wire(action.source)
+            return (_record("tunnel", fields | {"destination": _on_the_wire(action.destination)}),)
+        case Insert(destination, count):
+            fields = {"inserts": True, "destination": _on_the_wire(destination), "count": count}
+            return (_record("tunnel", fields),)
+        case Segments():
+            return _segments(action)
+    return ()
+
+
+def interface(key: InterfaceKey, action: Action) -> bytes:
+    if isinstance(action, Stop):
+        return _record("interface", {"mac": _mac(key.mac), "stop": action.reason})
+    assert isinstance(action, Routed)
+    fields = _searching(action, "interface", "vrf", "rule_set", "hash_ports", "hash_seed", "view")
+    return _record("interface", fields | {"mac": _mac(key.mac)})
+
+
+def rule(key: RuleKey, action: Action) -> bytes:
+    if isinstance(action, Stop):
+        action = Search(0, 0, Order.OTHER_FIRST, action.reason)
+    assert isinstance(action, Search)
+    fields = _searching(action) | _fields(
+        key, "tos", "protocol", "source_ports", "destination_ports"
+    )
+    for name, each in (("source", key.source), ("destination", key.destination)):
+        fields[name] = divmod(int.from_bytes(each[:-1].ljust(16, b"\0"), "big"), 1 << 64)
+        fields[f"{name}_length"] = each[-1]
+    return _record("rule", fields)
+
+
+def _behaviour(action: Endpoint) -> dict[str, object]:
+    match action:
+        case NextSegment():
+            return {"behaviour": lib.POP_SEGMENT if action.pop else lib.NEXT_SEGMENT}
+        case Bind():
+            return {"behaviour": lib.BIND, "tunnel": action.tunnel}
+        case ShiftSid():
+            block, function = _CSID_BITS[action.format]
+            return {"behaviour": lib.SHIFT_SID, "block_bits": block, "function_bits": function}
+    assert isinstance(action, Decapsulate)
+    return {"behaviour": lib.DECAPSULATE} | _fields(action, "vrf", "hash_ports")
+
+
+def _segments(action: Segments) -> Chain:
+    """A record of zeros is left off the end, and the program takes the empty record for it."""
+    listed = [getattr(action, f"s{n}") for n in range(MAX_SEGMENTS)]
+    near, far = listed[: lib.SEGMENTS_IN_RECORD], listed[lib.SEGMENTS_IN_RECORD :]
+    parts = (near, far) if any(far) else (near,)
+    return tuple(_record("segments", {"list": list(map(_on_the_wire, part))}) for part in parts)
+
+
+def _record(kind: str, fields: Mapping[str, object]) -> bytes:
+    return bytes(ffi.buffer(ffi.new(_POINTER, {kind: fields})))
+
+
+def _fields(source: object, *names: str) -> dict[str, object]:
+    return {name: getattr(source, name) for name in names}
+
+
+def _searching(action: Search, *names: str) -> dict[str, object]:
+    search = [action.main_table, action.other_table, action.order, action.fallback]
+    return _fields(action, *names) | {"search": search}
+
+
+def _mac(number: int) -> list[int]:
+    return list(number.to_bytes(6, "big"))
+
+
+def _on_the_wire(address: int) -> list[int]:
+    return memoryview(address.to_bytes(16, "big")).cast("Q").tolist()

@@ -1,0 +1,72 @@
+// SPDX-License-Identifier: Apache-2.0
+// The builder's state, and the walk down a table's prefixes that building and checking share.
+#pragma once
+
+#include "api.h"
+#include "nodes.h"
+#include "prefixes.h"
+
+struct table {
+    __u32 tree;
+    __u32 count;
+    __u8 key_bytes;
+    bool starved;
+};
+
+struct builder {
+    struct nodes nodes;
+    struct prefixes prefixes;
+    struct table *tables;
+    __u64 count; // of the prefixes in all tables
+};
+
+enum staleness {
+    ONLY_DIRTY,     // the words are right except under dirty prefixes
+    VALUE_CHANGED,  // and except where they inherit from a shorter prefix
+    NOTHING_STANDS, // the words say nothing
+};
+
+// The addresses that share their first `depth` bits.
+struct region {
+    const struct prefix *top; // the shortest prefix inside it, if any
+    int depth;
+    __u32 value; // that of the longest prefix around it
+    enum staleness staleness;
+};
+
+static inline const struct prefix *prefix_at(const struct builder *builder, __u32 index) {
+    return index ? &builder->prefixes.pool[index] : NULL;
+}
+
+// Takes in the prefix that is the region itself, if there is one.
+static inline struct region enter(struct region region) {
+    const struct prefix *top = region.top;
+    if (!top || top->length != region.depth)
+        return region;
+    if (top->value)
+        region.value = top->value;
+    if (region.staleness != NOTHING_STANDS && (top->changed || top->value))
+        region.staleness = top->changed ? VALUE_CHANGED : ONLY_DIRTY;
+    return region;
+}
+
+static inline struct region half(const struct builder *builder, struct region region, int side) {
+    const struct prefix *top = region.top;
+    if (top && top->length == region.depth)
+        region.top = prefix_at(builder, top->child[side]);
+    else if (top && key_bit(top->key, region.depth) != side)
+        region.top = NULL;
+    region.depth++;
+    return enter(region);
+}
+
+static inline struct region whole(const struct builder *builder, __u32 root,
+                                  enum staleness staleness) {
+    return enter((struct region){prefix_at(builder, builder->tables[root].tree), 0, 0, staleness});
+}
+
+// Whether all its addresses have one value.
+static inline bool is_uniform(struct region region) {
+    const struct prefix *top = region.top;
+    return !top || (top->length == region.depth && !top->child[0] && !top->child[1]);
+}

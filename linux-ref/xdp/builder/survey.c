@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: Apache-2.0
+// Taking stock: which prefixes a table has, whether its words agree, and which words are in use.
+//
+// The words may have been left by a builder that was killed, or changed by someone else.
+
+#include "builder.h"
+
+#define PLACE_BITS 32
+// A few milliseconds' worth.
+#define NODES_IN_A_CHECK 10000
+
+struct check {
+    const struct builder *builder;
+    __u32 nodes;
+    bool starved;
+};
+
+static bool word_agrees(struct check *check, __u64 word, struct region region);
+
+static bool slots_agree(struct check *check, const __u64 *slots, int bits, struct region region) {
+    if (!bits)
+        return word_agrees(check, *slots, region);
+    return slots_agree(check, slots, bits - 1, half(check->builder, region, 0)) &&
+           slots_agree(check, slots + (1 << (bits - 1)), bits - 1, half(check->builder, region, 1));
+}
+
+static bool word_agrees(struct check *check, __u64 word, struct region region) {
+    const struct nodes *nodes = &check->builder->nodes;
+    if (is_uniform(region)) {
+        if (word == make_leaf(region.value))
+            return true;
+        check->starved = true;
+        return word == make_leaf(nodes->full);
+    }
+    if (trie_kind(word) == TRIE_WIDE ||
+        (trie_kind(word) != TRIE_LEAF && !nodes_block(nodes, word).size))
+        return false;
+    __u64 slots[TRIE_SLOTS];
+    nodes_expand(nodes, word, slots);
+    check->nodes++;
+    return slots_agree(check, slots, TRIE_STRIDE, region);
+}
+
+// A place is the first bits of an address, so it keeps its meaning if the root changes its width.
+long builder_check(struct builder *builder, __u32 root, long place) {
+    const __u64 *words = builder->nodes.words;
+    struct check check = {.builder = builder};
+    int bits = nodes_root_bits(&builder->nodes, words[root]);
+    const __u64 *slots = &words[bits ? trie_base(words[root]) : root];
+    long slot = place >> (PLACE_BITS - bits);
+    for (; slot < 1 << bits && check.nodes < NODES_IN_A_CHECK; slot++, check.nodes++) {
+        struct region region = whole(builder, root, ONLY_DIRTY);
+        for (int bit = bits; bit-- && region.top;)
+            region = half(builder, region, slot >> bit & 1);
+        if (!word_agrees(&check, slots[slot], region))
+            return CHECK_DIFFERS;
+    }
+    builder->tables[root].starved |= check.starved;
+    return slot < 1 << bits ? slot << (PLACE_BITS - bits) : CHECK_AGREES;
+}
+
+static void claim(struct nodes *nodes, __u64 word, int depth) {
+    struct block block = nodes_block(nodes, word);
+    // Only a corrupt trie is that deep, or meets a block twice.
+    if (!block.size || depth > 128 || !arena_claim(&nodes->arena, block))
+        return;
+    for (__u32 i = 0; i < block.size && trie_kind(word) != TRIE_TWIG; i++)
+        claim(nodes, nodes->words[block.base + i], depth + TRIE_STRIDE);
+}
+
+void builder_claim(struct builder *builder) {
+    struct nodes *nodes = &builder->nodes;
+    nodes->arena.grace();
+    arena_clear(&nodes->arena);
+    for (__u32 root = 0; root < nodes->roots; root++)
+        claim(nodes, nodes->words[root], 0);
+}
+
+__u32 builder_next_table(const struct builder *builder, __u32 root) {
+    const struct nodes *nodes = &builder->nodes;
+    while (root < nodes->roots && !nodes->words[root] && !builder->tables[root].tree)
+        root++;
+    return root;
+}
+
+struct page {
+    key128 after;
+    int after_length; // -1 before the first
+    __u32 key_bytes, count, room;
+    char *prefixes;
+    __u32 *values;
+};
+
+static void list(const struct builder *builder, struct page *page, __u32 index) {
+    const struct prefix *prefix = prefix_at(builder, index);
+    if (!prefix || page->count == page->room)
+        return;
+    key128 last = prefix->key | (prefix->length < 128 ? ~(key128)0 >> prefix->length : 0);
+    if (last < page->after)
+        return;
+    bool follows = prefix->key > page->after ||
+                   (prefix->key == page->after && prefix->length > page->after_length);
+    if (prefix->value && follows) {
+        char *bytes = page->prefixes + (size_t)page->count * (page->key_bytes + 1);
+        for (__u32 byte = 0; byte < page->key_bytes; byte++)
+            bytes[byte] = prefix->key >> (120 - 8 * byte);
+        bytes[page->key_bytes] = prefix->length;
+        page->values[page->count++] = prefix->value;
+    }
+    list(builder, page, prefix->child[0]);
+    list(builder, page, prefix->child[1]);
+}
+
+__u32 builder_list(const struct builder *builder, __u32 root, const char *after, char *prefixes,
+                   __u32 *values, __u32 room) {
+    const struct table *table = &builder->tables[root];
+    struct page page = {0, -1, table->key_bytes, 0, room, prefixes, values};
+    if (after) {
+        page.after = key_of((const __u8 *)after, table->key_bytes);
+        page.after_length = (__u8)after[table->key_bytes];
+    }
+    list(builder, &page, table->tree);
+    return page.count;
+}
