@@ -6,15 +6,16 @@ shares. It has no network device.
 
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
-from guest import image
+from guest import image, terminal
 from guest.image import NoGuest
 from rig.namespace import stop
 from rig.waiting import until
@@ -44,22 +45,26 @@ def run(
     shared: Sequence[Path] = (),
     output: IO[bytes] | None = None,
     timeout: float | None = None,
+    interactive: bool = False,
 ) -> int:
     """Runs `command` as root in the current directory of a new guest, and gives its exit status.
 
-    What it prints goes to `output`, or to our own standard output.
+    What it prints goes to `output`, or to our own standard output. Its input is empty, unless it
+    is `interactive` and gets ours.
     """
     if inside():
         raise NoGuest("this is the guest already")
     files = image.prepare()
     folders = [folder.resolve() for folder in shared]
     sys.stdout.flush()
-    with tempfile.TemporaryDirectory(prefix="guest-") as scratch:
+    keyboard, port = socket.socketpair()
+    with tempfile.TemporaryDirectory(prefix="guest-") as scratch, keyboard, port:
         job = Path(scratch)
-        (job / "script").write_text(_script(command, files, folders))
-        qemu = _boot(files, job, folders, output)
+        (job / "script").write_text(_script(command, files, folders, interactive))
+        qemu = _boot(files, job, folders, output, port)
         try:
-            qemu.wait(timeout)
+            with terminal.typing_into(keyboard) if interactive else nullcontext():
+                qemu.wait(timeout)
         except subprocess.TimeoutExpired:
             raise NoGuest(f"the guest ran for over {timeout} s:\n{_console(job)}") from None
         finally:
@@ -69,7 +74,11 @@ def run(
         return int((job / "status").read_text())
 
 
-def _script(command: Sequence[str | Path], files: image.Image, shared: Sequence[Path]) -> str:
+def _script(
+    command: Sequence[str | Path], files: image.Image, shared: Sequence[Path], interactive: bool
+) -> str:
+    source = "$(ls /dev/vport*p2)" if interactive else "/dev/null"
+    command = terminal.wrap(command) if interactive else command
     settings = [f"{name}={os.environ[name]}" for name in _PASSED_ON if name in os.environ]
     words = ["env", "-i", *settings, f"{INSIDE}=1", "PYTHONUNBUFFERED=1", *map(str, command)]
     mounts = [
@@ -88,8 +97,8 @@ def _script(command: Sequence[str | Path], files: image.Image, shared: Sequence[
         "status=0",
         # Only one process may open the port, so the command gets a pipe, which it can reopen.
         "mkfifo /run/output",
-        "cat /run/output > $(ls /dev/vport*) & copier=$!",
-        f"{shlex.join(words)} < /dev/null > /run/output 2>&1 || status=$?",
+        "cat /run/output > $(ls /dev/vport*p1) & copier=$!",
+        f"{shlex.join(words)} < {source} > /run/output 2>&1 || status=$?",
         # The copier ends when the last writer does, and the command may have left some behind.
         "timeout 5 tail --pid=$copier -s 0.05 -f /dev/null || true",
         "echo $status > /run/job/status",
@@ -99,16 +108,20 @@ def _script(command: Sequence[str | Path], files: image.Image, shared: Sequence[
 
 
 def _boot(
-    files: image.Image, job: Path, shared: Sequence[Path], output: IO[bytes] | None
+    files: image.Image,
+    job: Path,
+    shared: Sequence[Path],
+    output: IO[bytes] | None,
+    port: socket.socket,
 ) -> subprocess.Popen[bytes]:
     """Nested virtualisation may offer /dev/kvm and hang on it, so that gets a deadline."""
     known_bad = _KVM_FAILED.exists() and _KVM_FAILED.read_text() == _BOOT_ID.read_text()
     if os.access("/dev/kvm", os.R_OK | os.W_OK) and not known_bad:
         try:
-            return _start("kvm", files, job, shared, output)
+            return _start("kvm", files, job, shared, output, port)
         except NoGuest:
             _KVM_FAILED.write_text(_BOOT_ID.read_text())
-    return _start("tcg", files, job, shared, output)
+    return _start("tcg", files, job, shared, output, port)
 
 
 def _start(
@@ -117,6 +130,7 @@ def _start(
     job: Path,
     shared: Sequence[Path],
     output: IO[bytes] | None,
+    port: socket.socket,
 ) -> subprocess.Popen[bytes]:
     exports = {"host": Path("/"), "job": job, **{f"shared{n}": f for n, f in enumerate(shared)}}
     # With two emulated CPUs, one can run a breakpoint that the other has already patched away.
@@ -132,6 +146,8 @@ def _start(
         *("-serial", f"file:{job / 'console'}", "-device", "virtio-rng-pci"),
         *("-device", "virtio-serial-pci", "-chardev", "stdio,id=output,signal=off"),
         *("-device", "virtserialport,chardev=output"),
+        *("-chardev", f"socket,id=input,fd={port.fileno()}"),
+        *("-device", "virtserialport,chardev=input"),
     ]
     for tag, folder in exports.items():
         access = ",readonly=on" if tag == "host" else ""
@@ -140,7 +156,9 @@ def _start(
         words += ["-virtfs", f"local,path={path},{options}"]
     with (job / "errors").open("wb") as errors:
         # A pipe that stays open: at the end of its input QEMU closes the port's output too.
-        qemu = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=output, stderr=errors)
+        qemu = subprocess.Popen(
+            words, stdin=subprocess.PIPE, stdout=output, stderr=errors, pass_fds=[port.fileno()]
+        )
     booted = job / "booted"
     with suppress(TimeoutError):
         until(
