@@ -1,6 +1,6 @@
 """Running a lab's steps in order, and telling what each one proved."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -13,11 +13,14 @@ from labs.proof import Disproved, Proof
 
 @dataclass(frozen=True)
 class Lab:
-    """`warm_up` resolves the neighbours, since a packet to an unresolved one is rightly punted."""
+    """`warm_up` does what `ip` commands cannot, such as starting daemons. It also resolves the
+    neighbours, since a packet to an unresolved one is rightly punted. `hints` are for the prompt.
+    """
 
     plan: Plan
     warm_up: Callable[[Network], None]
     steps: Mapping[str, Callable[[Proof], None]]
+    hints: Sequence[str]
 
 
 def run(lab: Lab, network: Network, console: Console) -> bool:
@@ -33,9 +36,10 @@ def run(lab: Lab, network: Network, console: Console) -> bool:
             console.print(f"\n[bold red]Step {number} of {len(lab.steps)} failed.[/]")
             return False
         console.print("    [green]ok[/]")
+    targets = " and ".join(sorted({router.target for router in network.routers.values()}))
     console.print(
-        f"\n[bold green]All {len(lab.steps)} steps held on {network.target}:[/] "
-        "the data planes forwarded every packet, and the kernels none."
+        f"\n[bold green]All {len(lab.steps)} steps held on {targets}:[/] "
+        "the data planes forwarded every packet, and their kernels none."
     )
     return True
 

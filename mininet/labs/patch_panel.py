@@ -5,6 +5,7 @@ stops reading *all* of its ports until that one is up again. So each cable here 
 bridged in a namespace apart. Pulling it there leaves both ends up, and without carrier.
 """
 
+from pathlib import Path
 from typing import Any
 
 from mininet.link import Link
@@ -12,14 +13,16 @@ from mininet.log import error
 from mininet.net import Mininet
 
 from rig.namespace import Namespace
+from rig.waiting import until
 
 
-class Cable(Link):  # type: ignore[misc]
-    def __init__(self, *nodes: Any, panel: Namespace, number: int, **options: Any) -> None:
+class PatchCable(Link):  # type: ignore[misc]
+    def __init__(self, *nodes: Any, panel: Namespace, number: int, mtu: int, **rest: Any) -> None:
         self._panel = panel
+        self._mtu = mtu
         self._bridge = f"cable{number}"
         self._plugs = f"cable{number}a", f"cable{number}b"
-        super().__init__(*nodes, **options)
+        super().__init__(*nodes, **rest)
 
     def __str__(self) -> str:
         # Mininet's own leaves the nodes out, as its usual link names hold them.
@@ -29,16 +32,39 @@ class Cable(Link):  # type: ignore[misc]
         self, link1: str, link2: str, _mac1: str, _mac2: str, node1: Any, node2: Any, **_: Any
     ) -> None:
         # Without ageing or snooping, a bridge repeats every frame.
-        self._panel.ip(f"link add {self._bridge} up type bridge ageing_time 0 mcast_snooping 0")
+        script = [f"link add {self._bridge} up type bridge ageing_time 0 mcast_snooping 0"]
         for plug, link, node in zip(self._plugs, (link1, link2), (node1, node2), strict=True):
-            self._panel.ip(
-                f"link add {plug} master {self._bridge} type veth peer name {link} netns {node.pid}"
+            script.append(
+                f"link add {plug} mtu {self._mtu} master {self._bridge} "
+                f"type veth peer name {link} mtu {self._mtu} netns {node.pid}"
             )
+        self._panel.ip("\n".join(script))
+        for plug in self._plugs:
             self._panel.act_as_wire(plug)
         self.set("up")
 
     def set(self, state: str) -> None:
         self._panel.ip("\n".join(f"link set {plug} {state}" for plug in self._plugs))
+
+    def shape(self, netem: str) -> bool:
+        """Slows both directions. False if the kernel has no netem."""
+        script = "".join(f"qdisc add dev {plug} root netem {netem}\n" for plug in self._plugs)
+        return self._panel.run("tc -batch -", stdin=script, check=False).returncode == 0
+
+    def capture(self, path: Path) -> None:
+        """Writes both directions to a pcap file for as long as the lab runs."""
+        # XDP needs GRO on, but merged segments are not what was on the wire. Linux 5.17 and older
+        # have no such setting.
+        for plug in self._plugs:
+            self._panel.run(f"ip link set {plug} gro_max_size 1", check=False)
+        path.unlink(missing_ok=True)
+        # Had it given up root, tcpdump would no longer die with us.
+        command = ["tcpdump", "-Z", "root", "--immediate-mode", "-U", "-s", str(self._mtu + 22)]
+        with Path("/dev/null").open("wb") as quiet:
+            tcpdump = self._panel.start([*command, "-i", self._bridge, "-w", path], quiet)
+        until(lambda: path.exists() or tcpdump.poll() is not None, f"tcpdump to open {path}")
+        if not path.exists():
+            raise RuntimeError(f"tcpdump could not write {path}")
 
 
 class PatchedMininet(Mininet):  # type: ignore[misc]
@@ -50,11 +76,19 @@ class PatchedMininet(Mininet):  # type: ignore[misc]
         self._panel = panel
         panel.sysctl("ipv6/conf/default/disable_ipv6", 1)
 
-    def add_cable(self, links: dict[str, str]) -> None:
+    def add_cable(self, links: dict[str, str], mtu: int) -> PatchCable:
         """Joins two nodes, given with the name that each one's link is to have."""
         (near, near_link), (far, far_link) = links.items()
         names = {"intfName1": near_link, "intfName2": far_link}
-        self.addLink(near, far, cls=Cable, panel=self._panel, number=len(self.links), **names)
+        cable: PatchCable = self.addLink(
+            near, far, cls=PatchCable, panel=self._panel, number=len(self.links), mtu=mtu, **names
+        )
+        return cable
+
+    def add_spare(self, name: str, link: str) -> None:
+        """Gives a node a link with nothing plugged in."""
+        pid = self[name].pid
+        self._panel.ip(f"link add type veth peer name {link} netns {pid}")
 
     def configLinkStatus(self, near: str, far: str, state: str) -> None:
         """What `link NEAR FAR up|down` does at the prompt."""

@@ -1,8 +1,12 @@
 """Traffic between a lab's hosts. Each function raises Disproved unless all of it arrives intact."""
 
 import random
+import select
 import socket
+import struct
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from labs.proof import Disproved
 from rig.namespace import Namespace
@@ -10,6 +14,8 @@ from rig.namespace import Namespace
 PATIENCE = 20
 PORT = 5001
 FIRST_SOURCE_PORT = 20000
+_IPV4_INSIDE = 4
+_RECEIVED_MSS = struct.Struct("20xI")  # tcpi_rcv_mss in struct tcp_info
 
 
 def answers(host: Namespace, address: str) -> bool:
@@ -46,8 +52,39 @@ def send_flows(
                 raise Disproved(f"{address} received {arrived!r} in place of {message!r}")
 
 
-def transfer(sender: Namespace, source: str, receiver: Namespace, address: str, size: int) -> None:
-    """Sends `size` random bytes over TCP, and closes the connection from both ends."""
+@contextmanager
+def undisturbed(host: Namespace, name: str) -> Iterator[None]:
+    """Checks that none of the block's datagrams reaches this host, in either family."""
+    with _bound(host, socket.SOCK_DGRAM, "::", PORT) as sink:
+        yield
+        if select.select([sink], [], [], 0)[0]:
+            raise Disproved(f"{name} received {sink.recv(2048)!r}, which was not for it")
+
+
+@contextmanager
+def expecting_one(host: Namespace, address: str) -> Iterator[None]:
+    with _bound(host, socket.SOCK_DGRAM, address, PORT) as sink:
+        yield
+        if not select.select([sink], [], [], PATIENCE)[0]:
+            raise Disproved(f"no datagram reached {address}")
+
+
+def send_wrapped(sender: Namespace, sid: str, source: str, address: str) -> None:
+    """Sends a UDP datagram over IPv4 inside an IPv6 packet to `sid`, as a headend would."""
+    message = f"by way of {sid}".encode()
+    udp = struct.pack("!4H", FIRST_SOURCE_PORT, PORT, 8 + len(message), 0) + message
+    start = struct.pack("!BxH4xBB", 0x45, 20 + len(udp), 64, socket.IPPROTO_UDP)
+    addresses = socket.inet_aton(source) + socket.inet_aton(address)
+    checksum = -int.from_bytes(start + addresses, "big") % 0xFFFF
+    with sender.entered(), socket.socket(socket.AF_INET6, socket.SOCK_RAW, _IPV4_INSIDE) as raw:
+        raw.sendto(start + checksum.to_bytes(2, "big") + addresses + udp, (sid, 0))
+
+
+def transfer(sender: Namespace, source: str, receiver: Namespace, address: str, size: int) -> int:
+    """Sends `size` random bytes over TCP, and closes the connection from both ends.
+
+    Returns the size of the largest segments that arrived.
+    """
     sent = random.randbytes(size)
     with (
         _bound(receiver, socket.SOCK_STREAM, address, PORT) as listener,
@@ -60,19 +97,25 @@ def transfer(sender: Namespace, source: str, receiver: Namespace, address: str, 
             client.connect((address, PORT))
             client.sendall(sent)
             client.shutdown(socket.SHUT_WR)
-            received = receiving.result()
+            received, segment = receiving.result()
             client.recv(1)
         except OSError as error:
             raise Disproved(f"the TCP transfer to {address} failed: {error}") from None
     if received != sent:
         raise Disproved(f"the {len(received)} bytes received differ from the {size} sent")
+    return segment
 
 
-def _receive_all(listener: socket.socket) -> bytes:
+def _receive_all(listener: socket.socket) -> tuple[bytes, int]:
     connection, _ = listener.accept()
     connection.settimeout(PATIENCE)
-    with connection, connection.makefile("rb") as stream:
-        return stream.read()
+    received, largest = bytearray(), 0
+    with connection:
+        while more := connection.recv(65536):
+            received += more
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RECEIVED_MSS.size)
+            largest = max(largest, *_RECEIVED_MSS.unpack(info))
+    return bytes(received), largest
 
 
 def _bound(host: Namespace, kind: socket.SocketKind, address: str, port: int) -> socket.socket:

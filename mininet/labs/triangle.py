@@ -3,7 +3,7 @@
 from labs import traffic
 from labs.demo import Lab
 from labs.network import Network
-from labs.plan import Plan
+from labs.plan import Cable, Plan
 from labs.proof import Disproved, Proof
 from rig.waiting import until
 
@@ -28,7 +28,10 @@ def _on(link: str, subnet: int, node: int) -> str:
 
 PLAN = Plan(
     picture=PICTURE,
-    cables=[("h1", "r1"), ("h2", "r3"), ("r1", "r2"), ("r2", "r3"), ("r1", "r3")],
+    cables=[
+        Cable(*ends)
+        for ends in (("h1", "r1"), ("h2", "r3"), ("r1", "r2"), ("r2", "r3"), ("r1", "r3"))
+    ],
     hosts={
         "h1": f"""
             {_on("eth0", 1, 100)}
@@ -162,4 +165,5 @@ LAB = Lab(
         "A group with weights 1:3 splits the flows": weighted_split,
         "When a link fails, the group's other hop takes its flows": link_failure,
     },
+    hints=["h1 ping -c 3 h2", "r1 ip route"],
 )

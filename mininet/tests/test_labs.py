@@ -1,13 +1,9 @@
-"""The labs, run as a user runs them.
-
-Mininet is only ever imported in a child process: under pytest, this folder's parent hides it.
-"""
+"""The triangle lab, the prompt, and the commands around a lab."""
 
 import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,18 +11,8 @@ import pytest
 from rig import bmv2
 from rig.waiting import until
 
-LABS = [sys.executable, "-m", "labs"]
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not installed")
 TARGETS = ["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)]
-# Those of the settings raised by Mininet's own set-up that a container can read too.
-MACHINE_SETTINGS = ["kernel/pty/max", "net/ipv4/tcp_rmem", "net/ipv4/tcp_wmem"]
-
-
-@pytest.fixture(autouse=True)
-def private(tmp_path, monkeypatch):
-    """Keeps a test away from any lab that the user has open, and marks the test's processes."""
-    monkeypatch.setenv("FIBMIRROR_LABS", str(tmp_path / "labs"))
-    monkeypatch.setenv("HOME", str(tmp_path))
 
 
 @pytest.fixture
@@ -41,93 +27,34 @@ def without_bmv2(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(programs))
 
 
-def labs(*words):
-    return subprocess.run([*LABS, *words], input="", capture_output=True, text=True)
-
-
-def machine_state():
-    settings = [Path("/proc/sys", name).read_text() for name in MACHINE_SETTINGS]
-    return settings, subprocess.check_output(["ip", "-brief", "link"])
-
-
-def lab_processes():
-    mark = f"FIBMIRROR_LABS={os.environ['FIBMIRROR_LABS']}\0".encode()
-    found = []
-    for environment in Path("/proc").glob("[0-9]*/environ"):
-        try:
-            if mark in environment.read_bytes():
-                found.append(environment.parent.name)
-        except OSError:
-            continue
-    return found
-
-
-class Prompt:
-    """Types a line into a program, and returns what it prints before it prompts again."""
-
-    def __init__(self, process, prompt):
-        self.process = process
-        self._prompt = prompt
-        self._read()
-
-    def __call__(self, command):
-        self.process.stdin.write(f"{command}\n".encode())
-        return self._read()
-
-    def _read(self):
-        output = b""
-        while not output.endswith(self._prompt):
-            more = self.process.stdout.read(65536)
-            assert more, f"it ended:\n{output.decode()}"
-            output += more
-        return output.removesuffix(self._prompt).decode()
-
-
-@contextmanager
-def session(*words, prompt):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([*LABS, *words], bufsize=0, **pipes) as process:
-        try:
-            yield Prompt(process, prompt)
-        finally:
-            process.terminate()
-
-
-def opened(target):
-    return session("open", f"--target={target}", prompt=b"mininet> ")
-
-
-def assert_demo_holds(target):
-    before = machine_state()
-    done = labs("demo")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert f"All 7 steps held on {target}" in done.stdout
-    assert machine_state() == before
-    assert lab_processes() == []
-    return done.stdout
-
-
-def test_demo_runs_on_xdp_where_bmv2_is_missing_and_says_so(without_bmv2):
-    assert "is not installed, so the lab runs on XDP" in assert_demo_holds("xdp")
+def test_demo_runs_on_xdp_where_bmv2_is_missing_and_says_so(labs, without_bmv2):
+    printed = labs.demo()
+    assert "is not installed, so the lab runs on XDP" in printed
+    assert "All 7 steps held on xdp" in printed
 
 
 @NEEDS_BMV2
-def test_demo_runs_on_bmv2_where_it_is_installed():
-    assert_demo_holds("bmv2")
+def test_demo_runs_on_bmv2_where_it_is_installed(labs):
+    assert "All 7 steps held on bmv2" in labs.demo()
 
 
-def test_demo_fails_when_a_kernel_does_the_forwarding():
+def test_demo_fails_when_a_kernel_does_the_forwarding(labs):
     # No data plane knows a packet's mark, so with this rule r2 punts all IPv4. The pings arrive.
-    script = (
-        "from labs import __main__, triangle\n"
-        "triangle.PLAN.routers['r2'] += 'rule add fwmark 1 blackhole'\n"
-        "raise SystemExit(__main__.main())"
-    )
-    command = [sys.executable, "-c", script, "demo", "--target=xdp"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    patch = "__main__.triangle.PLAN.routers['r2'] += 'rule add fwmark 1 blackhole'"
+    done = labs.patched(patch, "demo", "--target=xdp")
     assert done.returncode == 1
     assert "FAILED: the kernel of r2 forwarded 10 packets" in done.stdout
-    assert lab_processes() == []
+
+
+def test_lab_that_the_kernel_cannot_hold_starts_again_in_the_guest(labs):
+    patch = (
+        "__main__.features.present = lambda: {'vlan'}\n"
+        "__main__.machine.run = lambda command, **how: print(*command[3:], how['interactive']) or 7"
+    )
+    done = labs.patched(patch, "open", "--lab=srv6", "--target=xdp")
+    assert done.returncode == 7
+    assert "This kernel lacks srv6, vrf." in done.stdout
+    assert done.stdout.endswith("-m labs open --lab=srv6 --target=xdp --target=xdp True\n")
 
 
 @pytest.mark.parametrize(
@@ -136,10 +63,12 @@ def test_demo_fails_when_a_kernel_does_the_forwarding():
         (["demo", "--lab=square"], "there is no lab 'square'; choose from: triangle"),
         (["open", "--target=asic"], "there is no target 'asic'; choose bmv2 or xdp"),
         (["demo", "--target=bmv2"], "simple_switch_grpc is not on PATH"),
+        (["open", "--lab=srv6", "--topology=x"], "LAB and TOPO each name a lab"),
+        (["open", "--entries=x"], "P4 and ENTRIES are for BMv2"),
         (["shell"], "no lab is open; run `make lab`"),
     ],
 )
-def test_mistake_gets_one_line(without_bmv2, words, complaint):
+def test_mistake_gets_one_line(labs, without_bmv2, words, complaint):
     done = labs(*words)
     assert (done.returncode, done.stdout) == (1, "")
     (line,) = done.stderr.splitlines()
@@ -147,8 +76,8 @@ def test_mistake_gets_one_line(without_bmv2, words, complaint):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_prompt_reaches_each_routers_kernel_and_controller(target):
-    with opened(target) as prompt:
+def test_prompt_reaches_each_routers_kernel_and_controller(labs, target):
+    with labs.opened(f"--target={target}") as prompt:
         assert "10.0.2.0/24 nhid 4" in prompt("r1 ip route")
         assert target in prompt("r1 fibmirror status")
         assert "0% dropped (2/2 received)" in prompt("pingall")
@@ -164,25 +93,45 @@ def test_prompt_reaches_each_routers_kernel_and_controller(target):
         until(lambda: " 1 received" in prompt("h1 ping -c 1 -W 1 h2"), "h2 to answer again")
 
         assert json.loads(prompt("r2 fibmirror status --json"))["packets"]["forwarded"] > 0
+        curl = ["curl", "-s", "--unix-socket", labs.registry / "r2.sock", "http://lab/v1/status"]
+        assert len(json.loads(subprocess.check_output(curl))["ports"]) == 2
         prompt.process.stdin.close()
         assert prompt.process.wait() == 0
-    assert lab_processes() == []
+    assert list(labs.registry.iterdir()) == []
 
 
-def test_killed_lab_leaves_nothing_behind():
-    with opened("xdp") as prompt:
+def test_killed_lab_leaves_only_what_ignores_hangups_and_stop_ends_that(labs):
+    with labs.opened("--target=xdp") as prompt:
         assert "has no P4 switch" in labs("shell").stderr
-        assert len(lab_processes()) > 5
+        prompt("h1 nohup sleep 300 > /dev/null 2>&1 &")
+        stubborn = int(prompt("h1 echo $!"))
+        until(lambda: Path(f"/proc/{stubborn}/comm").read_text() == "sleep\n", "sleep to start")
+        assert len(labs.processes()) > 5
         prompt.process.kill()
-    until(lambda: not lab_processes(), "the lab's processes to end")
+    until(lambda: labs.processes() == [stubborn], "the lab's own processes to end")
     assert "no lab is open" in labs("shell").stderr
+
+    assert f"Ended what it had left running: process {stubborn}." in labs("stop").stdout
+    assert list(labs.registry.iterdir()) == []
+
+
+def test_stop_spares_a_process_that_only_has_a_recorded_id(labs):
+    labs.registry.mkdir()
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
+        earlier = [stranger.pid, 1.0]
+        record = {"lab": earlier, "processes": [earlier], "routers": {}}
+        (labs.registry / f"{stranger.pid}.json").write_text(json.dumps(record))
+        assert "which had died" in labs("stop").stdout
+        stranger.communicate(b"\n")
+    assert stranger.returncode == 0
+    assert "No lab is running" in labs("stop").stdout
 
 
 @NEEDS_BMV2
-def test_shell_reads_what_the_controller_wrote_while_punts_keep_flowing():
-    with opened("bmv2") as prompt:
+def test_shell_reads_what_the_controller_wrote_while_punts_keep_flowing(labs):
+    with labs.opened("--target=bmv2") as prompt:
         assert "no switch 'r9' (it has r1, r2, r3)" in labs("shell", "--router=r9").stderr
-        with session("shell", "--router=r2", prompt=b"P4Runtime sh >>> ") as shell:
+        with labs.session("shell", "--router=r2", prompt=b"P4Runtime sh >>> ") as shell:
             read = 'print(*table_entry["main.ipv4_routes"].read())'
             route = r'value: "\\xc6\\x33\\x64\\x00" prefix_len: 25'
             assert route not in " ".join(shell(read).split())

@@ -1,0 +1,112 @@
+"""Reading topology.json, and the addresses and routes that it is given."""
+
+import json
+
+import pytest
+
+from fibmirror.errors import FibmirrorError
+from labs import topology
+from labs.layout import Layout
+
+SMALL = {"hosts": ["h1", "h2"], "switches": ["s1"], "links": [["h1", "s1"], ["s1", "h2"]]}
+
+
+@pytest.fixture
+def laid_out(tmp_path):
+    def read(content=None, **changes):
+        path = tmp_path / "topology.json"
+        path.write_bytes(content or json.dumps(SMALL | changes).encode())
+        return Layout(topology.read(path))
+
+    return read
+
+
+def with_h1(**settings):
+    return {"hosts": {"h1": settings, "h2": {"ip": "10.0.2.2/24"}}}
+
+
+def with_link(*link):
+    return {"links": [*SMALL["links"], list(link)], "switches": ["s1", "s2"]}
+
+
+def test_bare_names_get_addresses_ports_and_every_shortest_path(laid_out):
+    square = [["s1", "s2"], ["s1", "s3"], ["s4", "s2"], ["s3", "s4"], ["s2", "s3"]]
+    layout = laid_out(
+        switches=["s1", "s2", "s3", "s4"], links=[*square, ["s1", "h1"], ["h2", "s4"]]
+    )
+    assert list(layout.switch_commands("s1")) == [
+        "address add 172.16.0.5/30 dev swp2",
+        "address add 172.16.0.9/30 dev swp3",
+        "address add 10.0.1.254/24 dev swp1",
+        "route add 10.0.2.0/24 nexthop via 172.16.0.6 nexthop via 172.16.0.10",
+    ]
+    assert "route add 10.0.2.0/24 nexthop via 172.16.0.13" in layout.switch_commands("s2")
+
+
+def test_gateway_is_taken_from_the_commands_and_none_is_run(laid_out):
+    commands = ["route add default gw 10.0.1.0 dev eth0", "arp -s 10.0.1.0 02::1", "reboot"]
+    layout = laid_out(**with_h1(ip="10.0.1.1/31", mac="08-00-00-00-01-AA", commands=commands))
+    assert list(layout.host_commands("h1")) == [
+        "link set eth0 address 08:00:00:00:01:aa",
+        "address add 10.0.1.1/31 dev eth0",
+        "route add default via 10.0.1.0 dev eth0 onlink",
+    ]
+    assert layout.topology.ignored == ["the command 'reboot'"]
+
+
+def test_hosts_that_share_a_subnet_are_routed_one_by_one(laid_out):
+    assert list(laid_out(**with_h1(ip="10.0.2.1/24")).switch_commands("s1")) == [
+        "address add 10.0.2.254 peer 10.0.2.1/32 dev swp1",
+        "address add 10.0.2.254 peer 10.0.2.2/32 dev swp2",
+    ]
+
+
+def test_links_keep_out_of_the_hosts_subnets(laid_out):
+    layout = laid_out(**with_h1(ip="172.16.0.1/12"), **with_link("s1", "s2"))
+    assert "address add 100.64.0.6/30 dev swp1" in layout.switch_commands("s2")
+
+
+@pytest.mark.parametrize(
+    ("rest", "netem"),
+    [(["0", 0.5], "rate 500000bit"), ([5], "delay 5ms"), (["2.5 ms", None], "delay 2.5ms")],
+)
+def test_delay_and_bandwidth(laid_out, rest, netem):
+    assert laid_out(**with_link("s1", "s2", *rest)).topology.cables[-1].netem == netem
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_file_from_windows(laid_out, encoding):
+    content = json.dumps(SMALL, indent=2).replace("\n", "\r\n").encode(encoding)
+    assert laid_out(content).sites == laid_out().sites
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"content": b'{\n"hosts": [,]}'}, "line 2: not valid JSON"),
+        ({"content": b"[]"}, "a topology is an object"),
+        ({"content": b'{"hosts": {"h1": {}, "h1": {}}}'}, "the key 'h1' is given twice"),
+        ({"links": []}, "it has no 'links'"),
+        ({"hosts": ["h1", "h2", "h3"]}, "h3 has no link"),
+        ({"hosts": ["h1", "h 2"]}, "'h 2' is not a name"),
+        ({"hosts": ["h1", "h2", "s1"]}, "s1 is both a host and a switch"),
+        (with_h1(ip="10.0.1.300/24"), "host h1: '10.0.1.300/24' is not an address"),
+        (with_h1(ip="127.0.0.2/8"), "127.0.0.2 cannot be routed"),
+        (with_h1(ip="10.0.2.2/16"), "two hosts have the address 10.0.2.2"),
+        (with_h1(IP="10.0.1.1/24"), "did you mean ip?"),
+        (with_h1(mac="01:00:00:00:00:01"), "is not a unicast MAC"),
+        (with_h1(commands=["route add default gw 10.0.2.2"]), "gateway 10.0.2.2 is a host's"),
+        (with_link("s1", "s22"), "did you mean s2?"),
+        (with_link("s1-p1", "s1-p2"), "a link joins a switch to a host or to another switch"),
+        (with_link("h1", "s2"), "host h1 has more than one link"),
+        (with_link("s1-p0", "s2"), "ports are numbered from 1 to 64"),
+        (with_link("s1", "s2", "soon"), "'soon' is not a delay"),
+        (with_link("s1", "s2", 0, "fast"), "'fast' is not a bandwidth"),
+        ({"links": [["h1", "s1-p1"], ["h2", "s1-p1"]]}, "two links use the port s1-p1"),
+        ({"switches": ["s1", "s2"], "links": [["h1", "s1"], ["h2", "s2"]]}, "no path from s1"),
+    ],
+)
+def test_mistake_is_named(laid_out, changes, complaint):
+    with pytest.raises(FibmirrorError) as refusal:
+        laid_out(**changes)
+    assert complaint in str(refusal.value)
