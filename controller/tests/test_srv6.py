@@ -93,6 +93,18 @@ def test_a_policy_follows_the_route_to_its_first_segment(model):
     assert not model.sync.used[tables.POLICIES]
 
 
+def test_an_srh_is_not_inserted_into_ipv4(model):
+    inline = Headend(Mode.INLINE, (packed("fcbb::1"),))
+    model.state.set_nexthop(1, Nexthop(Hop(2, encapsulation=inline)))
+    model.add("fcbb::/32", 3)
+    model.add("198.18.0.0/16", nexthop=1)
+    model.step()
+    assert not model.sync.used[tables.POLICIES]
+    model.add("2001:db8::/32", nexthop=1)
+    model.step()
+    assert model.sync.used[tables.POLICIES] == 1
+
+
 @pytest.mark.parametrize(
     ("addresses", "expected"),
     [

@@ -86,7 +86,8 @@ class Policy(Recipe):
             if found.resilient or not isinstance(headend, Headend):
                 return Stop(Reason.ENCAPSULATION)
             hop_limit = _outer_hop_limit(build, hop.link, way.hop_limit)
-            if family is Family.IPV4 and hop_limit < 1:
+            # An IPv4 route can get `inline` from an IPv6 object. Linux drops its packets.
+            if family is Family.IPV4 and (hop_limit < 1 or headend.mode is Mode.INLINE):
                 return Stop(Reason.ENCAPSULATION)
             member = push(build, self.view, headend, hop.link, hop_limit * (family is Family.IPV4))
             if member is None:
