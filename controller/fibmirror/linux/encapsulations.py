@@ -4,7 +4,7 @@ import struct
 
 from fibmirror.kernel.srv6 import Behaviour, Encapsulation, Headend, LocalSid, Mode
 from fibmirror.linux import netlink
-from fibmirror.linux.netlink import Attributes, attributes, number
+from fibmirror.linux.netlink import Attributes, number, whole_attributes
 
 SEG6, SEG6_LOCAL = 5, 7
 
@@ -25,11 +25,11 @@ def decode(kind: int, data: bytes) -> Encapsulation:
     """What is not understood in every part stays as bytes."""
     if not (kind or data):
         return b""
-    found = attributes(data)
     try:
         if kind == SEG6:
-            return _headend(found)
+            return _headend(whole_attributes(data))
         if kind == SEG6_LOCAL:
+            found = whole_attributes(data)
             # Its packet counts would make the same route look new each time.
             found.pop(COUNTERS, None)
             data = b"".join(netlink.pack(*each) for each in found.items())
@@ -50,7 +50,7 @@ def _headend(found: Attributes) -> Headend:
 
 
 def _local_sid(found: Attributes) -> LocalSid:
-    flavours = attributes(found.get(FLAVOURS, b""))
+    flavours = whole_attributes(found.get(FLAVOURS, b""))
     bits = number(flavours, FLAVOUR_BITS)
     via = found.get(NH4) or found.get(NH6, b"")
     if found.keys() - _KNOWN or bits & ~(PSP | NEXT_CSID) or len(via) not in (0, 4, 16):

@@ -6,7 +6,7 @@ import struct
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.values import Address, Family, Link, LinkSettings
 from fibmirror.linux import netlink
-from fibmirror.linux.netlink import Netlink, attributes, number
+from fibmirror.linux.netlink import Netlink, attributes, number, sized, whole_attributes
 
 NEW_LINK, DEL_LINK, GET_LINK, SET_LINK = 16, 17, 18, 19
 NEW_ADDRESS, DEL_ADDRESS, GET_ADDRESS = 20, 21, 22
@@ -65,14 +65,16 @@ def change(channel: Netlink, index: int, *packed: bytes, on: int = 0, off: int =
 
 
 def link_attributes(body: bytes) -> netlink.Attributes:
-    return attributes(body, IFINFO.size)
+    return whole_attributes(body, IFINFO.size)
 
 
+@netlink.decoder
 def is_about_link(body: bytes) -> bool:
     """A bridge announces its ports with the same message types, under its own family."""
     return body[0] == socket.AF_UNSPEC
 
 
+@netlink.decoder
 def decode_link(body: bytes) -> Link:
     _, hardware, index, flags, _ = IFINFO.unpack_from(body)
     found = link_attributes(body)
@@ -87,6 +89,7 @@ def decode_link(body: bytes) -> Link:
         and IFLA_LINK_NETNSID not in found
         and data.get(_VLAN_PROTOCOL) == b"\x81\x00"
         and not data.get(_VLAN_EGRESS_QOS)
+        and number(data, _VLAN_ID) < 4096
     )
     diverting = IFLA_LINK_NETNSID not in found and (
         kind in ("ipvlan", "ipvtap")
@@ -96,7 +99,7 @@ def decode_link(body: bytes) -> Link:
     return Link(
         index=index,
         name=netlink.text(found.get(IFLA_IFNAME, b"")),
-        mac=found.get(IFLA_ADDRESS, b"") if hardware == _ARPHRD_ETHER else b"",
+        mac=sized(found.get(IFLA_ADDRESS, b""), 0, 6) if hardware == _ARPHRD_ETHER else b"",
         mtu=number(found, IFLA_MTU),
         up=bool(flags & IFF_UP),
         # The test by which the kernel flushes nexthops.
@@ -114,6 +117,7 @@ def decode_link(body: bytes) -> Link:
     )
 
 
+@netlink.decoder
 def decode_settings(body: bytes) -> dict[Family, LinkSettings]:
     """The link's sysctls, for the families that are switched on."""
     families = attributes(link_attributes(body).get(IFLA_AF_SPEC, b""))
@@ -139,12 +143,14 @@ def decode_settings(body: bytes) -> dict[Family, LinkSettings]:
     return settings
 
 
+@netlink.decoder
 def decode_address(body: bytes) -> tuple[int, Address] | None:
     family, length, flags, _, index = IFADDR.unpack_from(body)
     if family not in (Family.IPV4, Family.IPV6):
         return None
-    found = attributes(body, IFADDR.size)
-    peer = found.get(_IFA_ADDRESS, b"")
+    found = whole_attributes(body, IFADDR.size)
+    size = Family(family).size
+    peer = sized(found.get(_IFA_ADDRESS, b""), 0, size)
     masks = _TENTATIVE, _DEPRECATED, _TEMPORARY_OPTIMISTIC_OR_HOME
     marks = (bool(flags & mask) and family == Family.IPV6 for mask in masks)
-    return index, Address(found.get(_IFA_LOCAL, peer), length, peer, *marks)
+    return index, Address(sized(found.get(_IFA_LOCAL, peer), size), length, peer, *marks)

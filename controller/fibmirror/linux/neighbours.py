@@ -17,9 +17,10 @@ _VALID = 0x02 | _STALE | 0x08 | 0x10 | 0x40 | 0x80
 _USE, _PROXY, _EXTERNALLY_LEARNED = 0x01, 0x08, 0x10
 
 
+@netlink.decoder
 def decode(body: bytes) -> tuple[tuple[int, bytes], Neighbour] | None:
     family, index, state, flags, _ = NDMSG.unpack_from(body)
-    found = netlink.attributes(body, NDMSG.size)
+    found = netlink.whole_attributes(body, NDMSG.size)
     address, mac = found.get(_DESTINATION), found.get(_MAC, b"")
     if family not in (Family.IPV4, Family.IPV6) or flags & _PROXY or not address:
         return None
@@ -32,7 +33,7 @@ def decode(body: bytes) -> tuple[tuple[int, bytes], Neighbour] | None:
         neighbour = Neighbour(mac, reachability, external)
     else:
         neighbour = Neighbour(b"", Reachability.RESOLVING, external)
-    return (index, address), neighbour
+    return (index, netlink.sized(address, Family(family).size)), neighbour
 
 
 def probe(channel: Netlink, index: int, address: bytes) -> None:

@@ -5,7 +5,9 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import TypeVar
 
 HEADER = struct.Struct("=IHHII")
 GENERIC_HEADER = struct.Struct("=BBxx")  # command and version
@@ -31,6 +33,25 @@ _DATAGRAM = 1 << 16
 _PATIENCE = 60
 
 Attributes = dict[int, bytes]
+T = TypeVar("T")
+
+
+class MalformedError(OSError):
+    """A message that no kernel should send. As with a failed request, the cure is to ask again."""
+
+
+def decoder(decode: Callable[[bytes], T]) -> Callable[[bytes], T]:
+    """Makes whatever a message can provoke in a decoder into a MalformedError."""
+
+    @wraps(decode)
+    def checked(body: bytes) -> T:
+        try:
+            return decode(body)
+        except (struct.error, LookupError, TypeError, ValueError) as error:
+            kind = decode.__module__.rpartition(".")[2]
+            raise MalformedError(f"a netlink message about {kind} is malformed: {error}") from None
+
+    return checked
 
 
 def messages(data: bytes) -> Iterator[tuple[int, int, bytes]]:
@@ -55,6 +76,26 @@ def attribute_list(data: bytes, offset: int = 0) -> Iterator[tuple[int, bytes]]:
 
 def attributes(data: bytes, offset: int = 0) -> Attributes:
     return dict(attribute_list(data, offset))
+
+
+def whole_attributes(data: bytes, offset: int = 0) -> Attributes:
+    """For where a lost attribute would change the meaning. They must fill the data."""
+    found, size = {}, len(data)
+    if offset > size:
+        raise ValueError("it ends inside its header")
+    while offset < size:
+        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+        if not 4 <= length <= size - offset:
+            raise ValueError(f"attribute {kind & 0x3FFF} has the wrong length")
+        found[kind & 0x3FFF] = data[offset + 4 : offset + length]
+        offset += length + 3 & ~3
+    return found
+
+
+def sized(value: bytes, *sizes: int) -> bytes:
+    if len(value) not in sizes:
+        raise ValueError(f"an address has {len(value)} bytes")
+    return value
 
 
 def number(found: Attributes, kind: int, default: int = 0) -> int:

@@ -4,7 +4,7 @@ import struct
 
 from fibmirror.kernel.values import SCOPE_HOST, Hop, Nexthop
 from fibmirror.linux import encapsulations, netlink
-from fibmirror.linux.netlink import Netlink, attributes, number
+from fibmirror.linux.netlink import Netlink, attributes, number, sized, whole_attributes
 
 NEW_NEXTHOP, DEL_NEXTHOP, GET_NEXTHOP = 104, 105, 106
 NEW_BUCKET, GET_BUCKET = 116, 118
@@ -18,24 +18,28 @@ _RESILIENT = 1
 _BUCKET_INDEX, _BUCKET_MEMBER = 1, 3
 
 
+@netlink.decoder
 def identify(body: bytes) -> int:
-    return number(attributes(body, NHMSG.size), _ID)
+    return number(whole_attributes(body, NHMSG.size), _ID)
 
 
+@netlink.decoder
 def decode(body: bytes) -> Nexthop:
-    found = attributes(body, NHMSG.size)
+    found = whole_attributes(body, NHMSG.size)
     newer = max(found) > _NEWEST_KNOWN or number(found, _GROUP_TYPE) > _RESILIENT
     unsupported = newer or _FDB in found
     if _GROUP in found:
         entries = _MEMBER.iter_unpack(found[_GROUP])
         members = tuple((member, (high << 8 | low) + 1) for member, low, high in entries)
+        if any(member == number(found, _ID) for member, _ in members):
+            raise ValueError("a group is a member of itself")
         return Nexthop(None, members, number(found, _GROUP_TYPE) == _RESILIENT, unsupported)
     if _BLACKHOLE in found:
         return Nexthop()
     encapsulation = encapsulations.decode(number(found, _ENCAP_TYPE), found.get(_ENCAP, b""))
     # An IPv4 gateway that was our own address gives the hop host scope, and is then ignored.
     gateway = b"" if NHMSG.unpack_from(body)[1] == SCOPE_HOST else found.get(_GATEWAY, b"")
-    hop = Hop(number(found, _OIF), gateway, encapsulation)
+    hop = Hop(number(found, _OIF), sized(gateway, 0, 4, 16), encapsulation)
     return Nexthop(hop, unsupported=unsupported)
 
 

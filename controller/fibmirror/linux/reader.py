@@ -24,6 +24,11 @@ _DESTINATION_ENDS = {
     for family in Family
 }
 _LENGTHS = [bytes((length,)) for length in range(256)]
+# By the size of a prefix and its length: the bits that must be zero, or all if it is too long.
+_HOST_BITS = {
+    size + 1: [(1 << 8 * size - n) - 1 << 8 if n <= 8 * size else -1 for n in range(256)]
+    for size in (family.size for family in Family)
+}
 _MAX_REMEMBERED = 100_000
 
 
@@ -54,19 +59,24 @@ class Reader:
         offset, size = 0, len(data)
         data += bytes(_START.size)
         unpack, decoded, changed = _START.unpack_from, self._decoded, self.state.routes.changed
-        while offset + netlink.HEADER.size <= size:
+        from_bytes = int.from_bytes
+        while offset < size:
             length, kind, flags, _, bits, marker = unpack(data, offset)
             end = offset + length
             if length < netlink.HEADER.size or end > size:
+                self._refuse(netlink.MalformedError("a netlink message is cut short"), dumped)
                 break
             if postponed and kind in (routes.NEW_ROUTE, routes.DEL_ROUTE):
                 return data[offset:size]
             if kind == routes.NEW_ROUTE and marker in _DESTINATION_ENDS:
                 rest = offset + _DESTINATION_ENDS[marker]
                 shape = data[offset + _RTMSG_AT + 2 : offset + _DESTINATION_AT] + data[rest:end]
-                if known := decoded.get(shape):
+                prefix = data[offset + _DESTINATION_AT : rest] + _LENGTHS[bits]
+                sound = (
+                    rest <= end and not from_bytes(prefix, "big") & _HOST_BITS[len(prefix)][bits]
+                )
+                if sound and (known := decoded.get(shape)):
                     key, table, held = known
-                    prefix = data[offset + _DESTINATION_AT : rest] + _LENGTHS[bits]
                     if prefix not in table:
                         table[prefix] = held
                         changed[key].append(prefix)
@@ -77,12 +87,21 @@ class Reader:
             else:
                 shape = b""
             body = data[offset + netlink.HEADER.size : end]
-            if kind in (routes.NEW_ROUTE, routes.DEL_ROUTE):
-                self._route(kind, NLM_F_APPEND if dumped else flags, body, shape)
-            else:
-                self.other(kind, body)
+            try:
+                if kind in (routes.NEW_ROUTE, routes.DEL_ROUTE):
+                    self._route(kind, NLM_F_APPEND if dumped else flags, body, shape)
+                else:
+                    self.other(kind, body)
+            except netlink.MalformedError as error:
+                self._refuse(error, dumped)
             offset = end + 3 & ~3
         return b""
+
+    def _refuse(self, error: netlink.MalformedError, dumped: bool) -> None:
+        """A dump with a hole in it fails. An event that is not understood is as good as lost."""
+        if dumped:
+            raise error
+        self.state.doubt = str(error)
 
     def _route(self, kind: int, flags: int, body: bytes, shape: bytes) -> None:
         message = routes.decode(body)
@@ -103,16 +122,15 @@ class Reader:
             if (link := self.state.links.get(index)) and link.up:
                 self.state.dead_hops.put((index, key[0]), True)
         self.has_deadlines |= bool(route.deadline)
-        if shape and not (route.deadline or dead_links):
+        if shape and prefix[-1] and not (route.deadline or dead_links):
             if len(self._decoded) >= _MAX_REMEMBERED:
                 self.forget()
             self._decoded[shape] = key, self.state.routes.tables[key], RouteSet.of((route,))
 
     def _is_blackhole(self, number: int) -> bool:
-        found = self.state.nexthops.get(number)
-        return bool(
-            found and (found.blackhole or any(self._is_blackhole(n) for n, _ in found.members))
-        )
+        objects = self.state.nexthops
+        members = objects[number].members if number in objects else ()
+        return any(n in objects and objects[n].blackhole for n in (number, *dict(members)))
 
     def _add(self, key: TableKey, prefix: Prefix, route: Route, flags: int) -> None:
         before = self.state.routes.get(key, prefix)

@@ -11,7 +11,7 @@ from fibmirror.kernel import routeset
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import Family, Hop, Route, RouteType
 from fibmirror.linux import encapsulations, netlink
-from fibmirror.linux.netlink import Attributes, Netlink, attributes, number
+from fibmirror.linux.netlink import Attributes, Netlink, number, sized, whole_attributes
 from fibmirror.prefix import Prefix
 
 NEW_ROUTE, DEL_ROUTE, GET_ROUTE = 24, 25, 26
@@ -41,24 +41,27 @@ def dump_request(family: Family) -> bytes:
     return RTMSG.pack(family, 0, 0, 0, 0, 0, 0, 0, 0)
 
 
+@netlink.decoder
 def decode(body: bytes) -> RouteMessage | None:
     """None for cached exceptions, and for multicast and MPLS routes."""
     code, length, source_length, tos, table, protocol, scope, kind, flags = RTMSG.unpack_from(body)
     if code not in (Family.IPV4, Family.IPV6) or flags & _CLONED:
         return None
     family = Family(code)
-    found = attributes(body, RTMSG.size)
+    found = whole_attributes(body, RTMSG.size)
     nexthop = number(found, _NEXTHOP_ID)
     flagged = [] if nexthop else list(_hops(found, flags, family))
     ticks = struct.unpack_from("=i", found[_CACHE_INFO], 8)[0] if _CACHE_INFO in found else 0
     ipv4 = family is Family.IPV4
-    metrics = attributes(found.get(_METRICS, b""))
+    if ipv4 and source_length:
+        raise ValueError("an IPv4 route has a source")
+    metrics = whole_attributes(found.get(_METRICS, b""))
     route = Route(
         type=_TYPES.get(kind, RouteType.OTHER),
         hops=tuple(hop for hop, _ in flagged),
         nexthop=nexthop,
         metric=number(found, _METRIC),
-        source=prefixes.make(found[_SOURCE], source_length) if source_length else b"",
+        source=_prefix(found[_SOURCE], source_length, 16) if source_length else b"",
         tos=tos,
         mtu=number(metrics, _METRIC_MTU),
         hop_limit=number(metrics, _METRIC_HOP_LIMIT) if ipv4 else 0,
@@ -77,27 +80,35 @@ def decode(body: bytes) -> RouteMessage | None:
     dead = (hop.link for hop, bits in flagged if bits & _DEAD)
     return RouteMessage(
         table=(family, number(found, TABLE, table)),
-        destination=found.get(DESTINATION, bytes(family.size)) + bytes((length,)),
+        destination=_prefix(
+            found[DESTINATION] if length else bytes(family.size), length, family.size
+        ),
         route=route,
         dead_links=tuple(dead) if len(flagged) > 1 else (),
     )
+
+
+def _prefix(address: bytes, length: int, size: int) -> Prefix:
+    return prefixes.make(sized(address, size), length)
 
 
 def _hops(found: Attributes, flags: int, family: Family) -> Iterator[tuple[Hop, int]]:
     data, offset = found.get(_MULTIPATH, b""), 0
     if not data and _OIF in found:
         yield _hop(found, number(found, _OIF), 1, flags, family), flags
-    while offset + _HOP.size <= len(data):
+    while offset < len(data):
         length, flags, extra, index = _HOP.unpack_from(data, offset)
-        own = attributes(data[offset + _HOP.size : offset + length])
+        if not _HOP.size <= length <= len(data) - offset:
+            raise ValueError("a hop has the wrong length")
+        own = whole_attributes(data[offset + _HOP.size : offset + length])
         yield _hop(own, index, extra + 1, flags, family), flags
-        offset += max(length + 3 & ~3, _HOP.size)
+        offset += length + 3 & ~3
 
 
 def _hop(found: Attributes, index: int, weight: int, flags: int, family: Family) -> Hop:
     return Hop(
         link=index,
-        gateway=found.get(_GATEWAY) or found.get(_VIA, b"")[2:],
+        gateway=sized(found.get(_GATEWAY) or found.get(_VIA, b"")[2:], 0, family.size, 16),
         encapsulation=encapsulations.decode(number(found, _ENCAP_TYPE), found.get(_ENCAP, b"")),
         weight=weight,
         onlink=family is Family.IPV4 and bool(flags & _ONLINK),

@@ -6,7 +6,7 @@ import struct
 from fibmirror import prefix
 from fibmirror.kernel.values import ANY_PORT, Family, Rule, RuleAction
 from fibmirror.linux import netlink
-from fibmirror.linux.netlink import Attributes, Netlink, number
+from fibmirror.linux.netlink import Attributes, Netlink, number, sized
 
 NEW_RULE, DEL_RULE, GET_RULE = 32, 33, 34
 
@@ -49,15 +49,19 @@ def dump(channel: Netlink, family: Family) -> tuple[Rule, ...] | None:
     return tuple(decode(body) for body in bodies if body[0] == family)
 
 
+@netlink.decoder
 def decode(body: bytes) -> Rule:
     family, length, source_length, tos, table, action, flags = _HEADER.unpack_from(body)
-    found = netlink.attributes(body, _HEADER.size)
+    size = Family(family).size
+    found = netlink.whole_attributes(body, _HEADER.size)
     source_ports = _ports(found, _SOURCE_PORTS, _SOURCE_PORT_MASK)
     destination_ports = _ports(found, _DESTINATION_PORTS, _DESTINATION_PORT_MASK)
     if _DSCP in found:
         tos_match = number(found, _DSCP) << 2, number(found, _DSCP_MASK, 0x3F) << 2
     else:
         tos_match = tos, _TOS_MASKS[family] if tos else 0
+    if action == RuleAction.GOTO and number(found, _GOTO) <= number(found, _PRIORITY):
+        raise ValueError("a rule jumps backwards")
     suppress = number(found, _SUPPRESS_LENGTH, _UNSET)
     unknown = (_NAMES.get(kind, f"attribute {kind}") for kind in found.keys() - _UNDERSTOOD)
     return Rule(
@@ -69,8 +73,8 @@ def decode(body: bytes) -> Rule:
         suppress_length=-1 if suppress >> 31 else suppress,
         invert=bool(flags & _INVERT),
         iif=netlink.text(found.get(_IIF, b"")),
-        source=prefix.make(found[_SOURCE], source_length) if source_length else b"",
-        destination=prefix.make(found[_DESTINATION], length) if length else b"",
+        source=prefix.make(sized(found[_SOURCE], size), source_length) if source_length else b"",
+        destination=prefix.make(sized(found[_DESTINATION], size), length) if length else b"",
         tos=tos_match,
         protocol=number(found, _PROTOCOL),
         source_ports=source_ports,
