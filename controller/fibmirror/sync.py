@@ -15,7 +15,7 @@ from fibmirror.capacity.room import Room
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Search, Stop, Throw
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Pool, Table
+from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Table
 from fibmirror.targets.base import Device
 from fibmirror.writing import plan
 from fibmirror.writing.ledger import Ledger
@@ -25,9 +25,6 @@ _SLICE = 5000
 
 
 class Sync:
-    overflow = ""
-    _no_ids: Pool | None = None
-
     def __init__(self, device: Device, capacities: Mapping[str, int] | None = None) -> None:
         """`capacities` makes tables, by name, smaller than the device has them."""
         self.device = device
@@ -49,10 +46,6 @@ class Sync:
         limits = self.device.capacity(table), self._limits.get(table.name)
         return min((each for each in limits if each is not None), default=None)
 
-    def restart(self, wanted: Entries) -> None:
-        """For a device that has just been emptied."""
-        self.adopt({}, wanted)
-
     def adopt(self, installed: Entries, wanted: Entries) -> None:
         """For a device that holds `installed`, which Sync keeps. `apply` writes the difference."""
         ledger, room = Ledger(installed), Room(self._capacity)
@@ -66,14 +59,7 @@ class Sync:
         """What the device should hold if just this is wanted, given what was left out so far."""
         return Room(self._capacity).fit_all(wanted, self.installed)
 
-    async def apply(
-        self,
-        changes: Changes,
-        *,
-        behind: bool = False,
-        afresh: bool = False,
-        no_ids: Pool | None = None,
-    ) -> None:
+    async def apply(self, changes: Changes, *, behind: bool = False, afresh: bool = False) -> None:
         """`behind` says that more routes are to come, and `afresh` that ids have new meanings."""
         ledger = self._ledger
         fitted = self.room.fit(changes, ledger)
@@ -81,7 +67,6 @@ class Sync:
             observer(changes)
             observer(fitted)
         ledger.want(fitted)
-        afresh, self._no_ids = afresh or bool(self._no_ids and not no_ids), no_ids
         if afresh:
             await self._close_interfaces()
             ledger.release()

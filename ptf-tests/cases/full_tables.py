@@ -117,8 +117,8 @@ class PolicyWaitsForItsTunnel(Case):
 
 class ShadowThatDoesNotFitExposesNoSid(Case):
     families = (V6,)
-    capacities = (("local_sids", 4),)  # half for each shape that End takes
-    at_sid = through("fc00:2::5")
+    capacities = (("local_sids", 2),)
+    at_sid = through("fc00:2::5", "fc00:3::5")
     steps = (
         *FABRIC,
         sid("fc00:1::/32", "End"),

@@ -126,7 +126,7 @@ def _advanced(ip):
 
 
 def captures():
-    yield route("::/0", "eth4")
+    yield from (*FABRIC, route("::/0", "eth4"))
     # The earlier of the two has more segments left, whatever its file is called.
     after, before = sorted(map(_captured, ("end-before", "end-after")), key=lambda ip: ip[43])
     yield from _at_an_end(before, out("eth4", Becomes(after)))

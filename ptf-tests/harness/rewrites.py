@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from scapy.utils import checksum
 
-from harness.names import V4
+from harness.names import V4, V6
 from harness.packets import Packet, Srh
 
 TUNNEL_SOURCE = "fc00:1:a1:a2:a3:a4:a5:a6"
@@ -61,7 +61,7 @@ class Inserted:
 
 def _advance(packet):
     srh = packet.srh
-    return replace(packet, to=srh.segments[-srh.left], srh=replace(srh, left=srh.left - 1))
+    return replace(packet, to=srh.segments[-srh.left], only=V6, srh=replace(srh, left=srh.left - 1))
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,7 @@ class Router:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.call(device.connect(self._losses.append))
-        if hasattr(device, "police"):
-            self.call(device.police(0))
+        self.call(device.police(0))
 
     def call(self, coroutine):
         result = asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -6,18 +6,16 @@ with room to spare passes its changes straight on, and nothing about it is kept 
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from fibmirror.capacity import shelf
 from fibmirror.capacity.blocked import Blocked
+from fibmirror.capacity.shares import Shares
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Section, Table
 from fibmirror.writing.ledger import Ledger
 from fibmirror.writing.plan import DEFINED_BY
-
-if TYPE_CHECKING:
-    from fibmirror.capacity.shares import Shares
 
 _BOTTOM_UP = sorted(tables.TABLES, key=lambda table: table.layer)
 _BELOW_ROUTES = tables.NEXTHOPS, tables.BUCKETS, tables.MAIN_SOURCES, tables.OTHER_SOURCES
@@ -134,9 +132,7 @@ class Room:
             need += sum((new is not None) - (key in goal) for key, new in entries.items())
         return need > capacity
 
-    def _start(self, table: Table, ledger: Ledger) -> "shelf.Shelf | Shares":
-        from fibmirror.capacity.shares import Shares
-
+    def _start(self, table: Table, ledger: Ledger) -> shelf.Shelf | Shares:
         kind = shelf.Shelf if table in shelf.TABLES else Shares
         return kind(table, self.capacity(table) or 0, ledger.goals(table))
 
