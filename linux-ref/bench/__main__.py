@@ -7,14 +7,14 @@ from pathlib import Path
 
 from rich.console import Console
 
-from bench import bpf, lookups, options, results, ring
+from bench import bpf, gateway, lookups, options, results, ring, tenants
 from bench.loading import Loading
 from bench.results import Row
 from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
 from bench.workload import Workload
 from fibmirror.errors import FibmirrorError
 
-PARTS = ("lookup", "forwarding", "loading")
+PARTS = ("lookup", "forwarding", "gateway", "loading")
 BUILD = Path(__file__).parents[2] / "build"
 
 
@@ -48,11 +48,16 @@ def all_rows(workload: Workload, arguments: argparse.Namespace) -> Iterator[Row]
         yield from loading.rows
     if {"lookup", "forwarding"} & set(arguments.only):
         yield from speed_rows(workload, arguments)
+    if "gateway" in arguments.only:
+        with gateway.prepared(arguments.tenants, arguments.seed) as bench:
+            yield bench.compare(arguments.destinations, arguments.packets, arguments.runs)
 
 
 def job(arguments: argparse.Namespace) -> None:
     if arguments.destinations > bpf.DESTINATIONS_MAX:
         raise FibmirrorError(f"--destinations can be at most {bpf.DESTINATIONS_MAX}")
+    if arguments.tenants > tenants.MOST:
+        raise FibmirrorError(f"--tenants can be at most {tenants.MOST}")
     workload = options.workload(arguments)
     results.check_writable(arguments.json)
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -80,6 +85,7 @@ if __name__ == "__main__":
         ("--runs", 5, "rounds of each measure"),
         ("--destinations", 1_000_000, "random destinations in each family"),
         ("--packets", 2_000_000, "packets timed in each round"),
+        ("--tenants", 1000, "tenants of the gateway"),
     ):
         parser.add_argument(
             flag, type=options.positive, default=default, metavar="N", help=f"{meaning} ({default})"

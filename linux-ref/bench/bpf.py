@@ -25,6 +25,7 @@ DESTINATION = np.dtype([("address", "S16"), ("hop", "u4")])
 Destinations = NDArray[np.void]
 
 _WORD = 8
+_MOST_GROWTH = 256
 _COUNT_AND_NEXT = struct.Struct("=II")
 
 _ffi: Any = cffi.FFI()
@@ -90,12 +91,32 @@ def packed(family: Family, destinations: Sequence[Destination]) -> Destinations:
     return np.array([(family.pack(address), hop) for address, hop in destinations], DESTINATION)
 
 
-def repeat(program_fd: int, times: int) -> None:
-    """Runs an XDP program on an empty frame, as if on the calling thread's loopback."""
-    frame = _ffi.new("char[64]")
-    options = {"size": _ffi.sizeof("struct run"), "data_in": frame, "size_in": len(frame)}
-    run = _ffi.new("struct run *", {**options, "repeat": times})
+def repeat(program_fd: int, times: int, frame: bytes = bytes(64)) -> None:
+    """Runs an XDP program as if on the calling thread's loopback."""
+    _run(program_fd, frame, repeat=times)
+
+
+def run_once(program_fd: int, frame: bytes, metadata: int = 0) -> bytes:
+    """The frame as the program leaves it. `metadata` takes up that much of its headroom."""
+    given, out = bytes(metadata) + frame, _ffi.new("char[]", len(frame) + _MOST_GROWTH)
+    context = _ffi.new("uint32_t[6]", [metadata, len(given)])
+    run = _run(
+        program_fd,
+        given,
+        data_out=out,
+        size_out=len(out),
+        context_in=context,
+        context_sizes=[_ffi.sizeof(context), 0],
+    )
+    return bytes(_ffi.buffer(out)[metadata : run.size_out])
+
+
+def _run(program_fd: int, frame: bytes, **options: object) -> Any:
+    data = _ffi.from_buffer(frame)
+    options |= {"size": _ffi.sizeof("struct run"), "data_in": data, "size_in": len(frame)}
+    run = _ffi.new("struct run *", options)
     _checked(_lib.bpf_prog_test_run_opts(program_fd, run))
+    return run
 
 
 @contextmanager

@@ -11,6 +11,7 @@ TTL = 64
 SHORTEST_FRAME = 60
 DISCARD_PORT = 9
 _ETH_P_ALL = 3
+_ETH_P_8021Q = 0x8100
 
 
 def udp(
@@ -33,6 +34,10 @@ def udp(
     else:
         header = b"\x86\xdd" + struct.pack("!B3xHBB", 0x60, len(datagram), socket.IPPROTO_UDP, ttl)
     return bytes.fromhex((to_mac + from_mac).replace(":", "")) + header + addresses + datagram
+
+
+def tagged(frame: bytes, vlan: int) -> bytes:
+    return frame[:12] + struct.pack("!HH", _ETH_P_8021Q, vlan) + frame[12:]
 
 
 def sender(namespace: Namespace, link: str) -> socket.socket:

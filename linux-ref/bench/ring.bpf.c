@@ -4,6 +4,7 @@
 // need no atomics.
 #include "bench.h"
 
+#include <linux/in.h>
 #include <linux/ip.h>
 #include <linux/ipv6.h>
 #include <linux/udp.h>
@@ -15,7 +16,7 @@ struct note {
     __u32 buffer; // where the packet lay in memory a lap ago
     __u8 hop;     // the gateway that it must be sent to
     __u8 joined;
-    __u16 unused;
+    __be16 tenant;
 } __attribute__((packed));
 
 struct ipv4_frame {
@@ -89,8 +90,8 @@ static __always_inline union macs toward_gateway(__u8 hop) {
 }
 
 // RFC 1071. It is 0xffff for a header whose checksum is right.
-static __always_inline __u16 header_sum(struct ipv4_frame *frame) {
-    __u32 *words = (void *)frame + ETH_HLEN;
+static __always_inline __u16 header_sum(void *header) {
+    __u32 *words = header;
     __u64 sum = (__u64)words[0] + words[1] + words[2] + words[3] + words[4];
 
     sum = (sum & 0xffff) + (sum >> 16);
@@ -98,18 +99,15 @@ static __always_inline __u16 header_sum(struct ipv4_frame *frame) {
     return sum + (sum >> 16);
 }
 
-// Books a packet's arrival. Returns its next destination, or NULL once the run is over.
-static __always_inline struct destination *turn(void *frame, struct note *note, int header_ok) {
-    __u32 buffer = (long)frame;
-    struct destination *destination;
-
+// Books the arrival of a packet that was to go to `hop`. False once the run is over.
+static __always_inline int book(void *frame, struct note *note, int header_ok, __u8 hop) {
     if (note->joined) {
         __u64 lap = ++ring.laps;
 
-        if (!header_ok || !has_macs(frame, toward_gateway(note->hop)))
+        if (!header_ok || !has_macs(frame, toward_gateway(hop)))
             ring.wrong++;
         // A copy on the way out of the kernel's stack would be a cost that XDP is spared.
-        if (note->buffer != buffer)
+        if (note->buffer != (__u32)(long)note)
             ring.copied++;
         if (lap == ring.first)
             ring.started = bpf_ktime_get_ns();
@@ -117,13 +115,23 @@ static __always_inline struct destination *turn(void *frame, struct note *note, 
             ring.ended = bpf_ktime_get_ns();
         if (lap >= ring.last) {
             ring.retired++;
-            return NULL;
+            return 0;
         }
     }
-    destination = next_destination(&ring.destinations);
-    *note = (struct note){.buffer = buffer, .hop = destination->hop, .joined = 1};
     set_macs(frame, (union macs){.to = ROUTER_MAC, .from = SENDER_MAC});
-    return destination;
+    return 1;
+}
+
+static __always_inline struct destination *send_on(struct note *note) {
+    struct destination *next = next_destination(&ring.destinations);
+
+    *note = (struct note){.buffer = (long)note, .hop = next->hop, .joined = 1};
+    return next;
+}
+
+// The packet's next destination, or NULL once the run is over.
+static __always_inline struct destination *turn(void *frame, struct note *note, int header_ok) {
+    return book(frame, note, header_ok, note->hop) ? send_on(note) : NULL;
 }
 
 SEC("xdp")
@@ -133,13 +141,14 @@ int reflect(struct xdp_md *ctx) {
     struct destination *next;
 
     if (ipv4) {
-        next = turn(ipv4, &ipv4->note, ipv4->ip.ttl == TTL - 1 && header_sum(ipv4) == 0xffff);
+        next = turn(ipv4, &ipv4->note,
+                    ipv4->ip.ttl == TTL - 1 && header_sum((void *)ipv4 + ETH_HLEN) == 0xffff);
         if (!next)
             return XDP_DROP;
         ipv4->ip.daddr = next->address[0];
         ipv4->ip.ttl = TTL;
         ipv4->ip.check = 0;
-        ipv4->ip.check = ~header_sum(ipv4);
+        ipv4->ip.check = ~header_sum((void *)ipv4 + ETH_HLEN);
         return bpf_redirect(ring.entry, 0);
     }
     // The router's own ND and MLD, which are multicast, share the link.
@@ -152,6 +161,72 @@ int reflect(struct xdp_md *ctx) {
         return bpf_redirect(ring.entry, 0);
     }
     return XDP_DROP;
+}
+
+// The gateway's two reflectors, with the addresses of tenants.py. A note's `hop` is a site here.
+#define HOST bpf_htonl(0x0a000002)
+#define FABRIC_HOP 0
+#define HOST_HOP 1
+
+struct tenant_packet {
+    struct iphdr ip;
+    struct udphdr udp;
+    struct note note;
+} __attribute__((packed, aligned(2)));
+
+struct tagged_frame {
+    struct ethhdr eth;
+    __be16 vlan;
+    __be16 ether_type;
+    struct tenant_packet inner;
+} __attribute__((packed, aligned(2)));
+
+struct tunnelled_frame {
+    struct ethhdr eth;
+    struct ipv6hdr ip;
+    struct tenant_packet inner;
+} __attribute__((packed, aligned(2)));
+
+SEC("xdp")
+int reflect_access(struct xdp_md *ctx) {
+    struct tagged_frame *frame = frame_of(ctx, sizeof(*frame));
+
+    if (!frame || frame->eth.h_proto != bpf_htons(ETH_P_8021Q))
+        return XDP_DROP;
+    struct tenant_packet *inner = &frame->inner;
+    int right = frame->vlan == inner->note.tenant && frame->ether_type == bpf_htons(ETH_P_IP) &&
+                inner->ip.daddr == HOST && inner->ip.ttl == TTL - 1 && header_sum(inner) == 0xffff;
+    if (!book(frame, &inner->note, right, HOST_HOP))
+        return XDP_DROP;
+    struct destination *next = send_on(&inner->note);
+    frame->vlan = inner->note.tenant = bpf_htons(bpf_ntohl(next->address[1]));
+    inner->ip.saddr = HOST;
+    inner->ip.daddr = next->address[0];
+    inner->ip.ttl = TTL;
+    inner->ip.check = 0;
+    inner->ip.check = ~header_sum(inner);
+    return bpf_redirect(ctx->ingress_ifindex, 0);
+}
+
+SEC("xdp")
+int reflect_fabric(struct xdp_md *ctx) {
+    struct tunnelled_frame *frame = frame_of(ctx, sizeof(*frame));
+
+    if (!frame || frame->eth.h_proto != bpf_htons(ETH_P_IPV6) || frame->eth.h_dest[0] & 1)
+        return XDP_DROP;
+    struct tenant_packet *inner = &frame->inner;
+    int right = frame->ip.daddr.in6_u.u6_addr16[3] == bpf_htons(inner->note.hop) &&
+                frame->ip.daddr.in6_u.u6_addr16[7] == inner->note.tenant &&
+                frame->ip.nexthdr == IPPROTO_IPIP && frame->ip.hop_limit == TTL - 1 &&
+                inner->ip.ttl == TTL && header_sum(inner) == 0xffff;
+    if (!book(frame, &inner->note, right, FABRIC_HOP))
+        return XDP_DROP;
+    // The reply, from that site to the same tenant here.
+    frame->ip.saddr.in6_u.u6_addr16[3] = frame->ip.daddr.in6_u.u6_addr16[3];
+    frame->ip.daddr.in6_u.u6_addr16[3] = 0;
+    inner->ip.saddr = inner->ip.daddr;
+    inner->ip.daddr = HOST;
+    return bpf_redirect(ctx->ingress_ifindex, 0);
 }
 
 // RFC 1624, for a change of one in the TTL.

@@ -5,7 +5,7 @@ they can take turns with nothing changed in between.
 """
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -14,12 +14,13 @@ from bench.results import OURS, Row
 from bench.table import Family
 from bench.testbed import ROUTER_MAC, Testbed, WrongAnswer
 from fibmirror.linux.netlink import Netlink
-from fibmirror.targets.xdp import attach
+from fibmirror.targets.xdp import attach, libbpf
 from rig.namespace import Namespace, cable
 from rig.router import Router
 from rig.waiting import until
 
 KERNEL = "the kernel's stack"
+BLIND = "XDP with no lookup"
 # Two NAPI budgets, and half of what a veth can queue.
 IN_FLIGHT = 128
 WARM_UP_LAPS = 50_000
@@ -51,14 +52,14 @@ ENTRIES = {
     OURS: Entry("in0", "gen0"),
     KERNEL: Entry("in1", "gen1"),
     "XDP on bpf_fib_lookup": Entry("in2", "gen2", "forward_by_fib"),
-    "XDP with no lookup": Entry("in3", "gen3", "forward_blindly"),
+    BLIND: Entry("in3", "gen3", "forward_blindly"),
 }
 
 
 class Ring:
-    def __init__(self, bed: Testbed, router: Router, state: bpf.Globals) -> None:
+    def __init__(self, bed: Testbed, forwarded: Callable[[], int], state: bpf.Globals) -> None:
         self._bed = bed
-        self._router = router
+        self._by_plane = forwarded
         self._state = state
 
     def compare(
@@ -80,18 +81,27 @@ class Ring:
     def time(
         self, contender: str, family: Family, destinations: bpf.Destinations, packets: int
     ) -> float:
-        """Millions of packets a second, once every packet has been found right."""
+        seed = frames.udp(family, 0, bytes(NOTE_BYTES))
+        return self.circulate(contender, "out0", seed, destinations, packets)
+
+    def circulate(
+        self, contender: str, port: str, seed: bytes, destinations: bpf.Destinations, packets: int
+    ) -> float:
+        """Millions of packets a second, once every packet has been found right.
+
+        Copies of `seed` join the ring at the reflector behind the router's `port`.
+        """
         state = self._state
         state.reset(destinations)
-        state["entry"] = _index(self._bed.wire, ENTRIES[contender].generator)
-        state["exit"] = _index(self._bed.router, "out0")
+        state["entry"] = index_of(self._bed.wire, ENTRIES[contender].generator)
+        state["exit"] = index_of(self._bed.router, "out0")
         state["last"] = MOST_LAPS
         before = self._forwarded()
 
         # A veth's softirq runs on the core that fed it, so the packets stay where they start.
-        with cores.pinned(cores.MEASURED), frames.sender(self._bed.router, "out0") as seeder:
+        with cores.pinned(cores.MEASURED), frames.sender(self._bed.router, port) as seeder:
             for _ in range(IN_FLIGHT):
-                seeder.send(frames.udp(family, 0, bytes(NOTE_BYTES)))
+                seeder.send(seed)
         with cores.pinned(cores.OTHERS):
             self._run(packets)
 
@@ -129,7 +139,7 @@ class Ring:
             )
 
     def _forwarded(self) -> tuple[int, int]:
-        return self._router.forwarded(), self._bed.router.kernel_forwarded()
+        return self._by_plane(), self._bed.router.kernel_forwarded()
 
 
 @contextmanager
@@ -137,26 +147,33 @@ def prepared(bed: Testbed, router: Router) -> Iterator[Ring]:
     for port in router.status()["ports"]:
         if port["mode"] != attach.NATIVE:
             raise RuntimeError(f"{port['name']} runs XDP in {port['mode']} mode, not natively")
+    with rigged(bed, router.forwarded) as (circle, _):
+        router.wait()
+        yield circle
+
+
+@contextmanager
+def rigged(bed: Testbed, forwarded: Callable[[], int]) -> Iterator[tuple[Ring, libbpf.Object]]:
+    """With the reflector and the baselines in place. `forwarded` is the data plane's count."""
     with bpf.loaded("ring", FIELDS) as (programs, state):
-        _attach(bed.wire, "sink0", programs.program_fd("reflect"))
+        put_program(bed.wire, "sink0", programs.program_fd("reflect"))
         for name, entry in ENTRIES.items():
             if name != OURS:
                 cable(bed.router, entry.port, bed.wire, entry.generator)
                 bed.router.ip(f"link set {entry.port} address {ROUTER_MAC}")
             if entry.program:
-                _attach(bed.router, entry.port, programs.program_fd(entry.program))
-        router.wait()
+                put_program(bed.router, entry.port, programs.program_fd(entry.program))
         try:
-            yield Ring(bed, router, state)
+            yield Ring(bed, forwarded, state), programs
         finally:
             state["last"] = 0
 
 
-def _index(namespace: Namespace, link: str) -> int:
+def index_of(namespace: Namespace, link: str) -> int:
     with namespace.entered():
         return socket.if_nametoindex(link)
 
 
-def _attach(namespace: Namespace, link: str, program_fd: int) -> None:
+def put_program(namespace: Namespace, link: str, program_fd: int) -> None:
     with namespace.entered(), Netlink() as channel:
         attach.set_program(channel, socket.if_nametoindex(link), program_fd, attach.NATIVE)

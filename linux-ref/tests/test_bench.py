@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from bench import bpf, generated, lookups, ring
+from bench import bpf, gateway, generated, lookups, ring
 from bench.results import OURS, Row
 from bench.table import Family
 from bench.testbed import Testbed, WrongAnswer, batch_of
@@ -22,14 +22,14 @@ def bench(*words):
 
 def test_every_row_is_measured_and_saved(tmp_path):
     sizes = ["--routes=3000", "--destinations=5000", f"--packets={PACKETS}", "--runs=1"]
-    done = bench(*sizes, f"--json={tmp_path}/new/bench.json")
+    done = bench(*sizes, "--tenants=10", f"--json={tmp_path}/new/bench.json")
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("generated: ")
 
     saved = json.loads((tmp_path / "new/bench.json").read_text())
     assert (saved["table"], sum(saved["routes"].values())) == ("generated", 3000)
     rows = {row["title"]: row["contenders"] for row in saved["rows"]}
-    assert len(rows) == 10
+    assert len(rows) == 11
     assert all(title in done.stdout for title in rows)
     assert list(rows["IPv6 lookup"]) == list(lookups.PROGRAMS)
     forwarding = rows["IPv4 forwarding on one core, 60-byte frames"]
@@ -100,6 +100,14 @@ def test_one_wrong_lookup_fails_the_run(loaded, family):
 def test_packet_for_the_wrong_gateway_fails_the_run(circle, contender, family):
     with pytest.raises(WrongAnswer, match="wrongly"):
         circle.time(contender, family, destinations(family, spoiled=True), PACKETS)
+
+
+def test_packet_in_the_wrong_tunnel_fails_the_run():
+    with gateway.prepared(3) as prepared:
+        spoiled = prepared.destinations(1000)
+        spoiled["hop"][500] += 1
+        with pytest.raises(WrongAnswer, match="wrongly"):
+            prepared.time(spoiled, PACKETS)
 
 
 def test_punted_packets_do_not_count_as_ours(loaded, circle):

@@ -16,9 +16,10 @@ from fibmirror.options import Options
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import PuntClass, Reason
-from fibmirror.pipeline.tables import Changes, Entries, Layer, Pool, Table
+from fibmirror.pipeline.tables import Changes, Entries, Layer, Pool, Section, Table
+from fibmirror.prefix import Prefix
 from fibmirror.targets.base import Difference, Health, Traffic
-from fibmirror.targets.xdp import encoding, libbpf, native, program, readback
+from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
 from fibmirror.targets.xdp.bookkeeper import Bookkeeper
 from fibmirror.targets.xdp.ledger import Ledger, Unreadable
 from fibmirror.targets.xdp.native import ffi, lib
@@ -201,6 +202,12 @@ class XdpDevice:
         tries = self._store.tries
         routes = (r for r in tries.starved if encoding.section_at(r)[0].layer is Layer.ROUTE)
         return sum(map(tries.left_out, routes))
+
+    def leaves_out(self, section: Section, route: Prefix) -> bool:
+        """Whether it is one of those that `routes_left_out` counts."""
+        root = encoding.root(section)
+        full = trie.lookup(self._program.words, root, route[:-1]) == encoding.FULL
+        return full and root in self._store.tries.starved
 
     def health(self) -> Health:
         store = self._store

@@ -12,6 +12,7 @@ import pickle
 import struct
 import zlib
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any, NamedTuple
 
 from fibmirror.pipeline.actions import Action
@@ -36,6 +37,17 @@ Batch = list[Line]
 
 class Unreadable(Exception):
     pass
+
+
+class _Pickler(pickle.Pickler):
+    """Writes our objects as calls of their classes, which every version of Python reads alike."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Enum):
+            return type(value), (value.value,)
+        if isinstance(value, Action):
+            return type(value), tuple(getattr(value, name) for name in value.__match_args__)
+        return NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):
@@ -67,7 +79,8 @@ class Ledger:
 
     def append(self, batch: Batch) -> bool:
         """False if the kernel had no room, after which the ledger is not whole."""
-        body = pickle.dumps(batch, 4)
+        _Pickler(stream := io.BytesIO(), protocol=4).dump(batch)
+        body = stream.getvalue()
         pending = self._tail + _FRAME.pack(len(body), zlib.crc32(body)) + body
         first = self.end // _PAGE
         try:
