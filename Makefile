@@ -3,8 +3,8 @@
 PYTHON ?= /usr/bin/python3
 P4C ?= p4c
 CLANG ?= clang
-PACKAGES ?= bird2 clang curl ethtool frr gcc iproute2 iptables iputils-ping libbpf-dev \
-	libc6-dev mininet nftables procps python3-dev python3-venv tcpdump traceroute
+PACKAGES ?= bird2 clang curl ethtool frr gcc git iproute2 iptables iputils-ping libbpf-dev \
+	libc6-dev mininet nftables openssl procps python3-dev python3-venv tcpdump traceroute
 
 BIN := $(CURDIR)/.venv/bin
 # Namespaces and BPF need root. PATH is kept so that BMv2 and p4c are still found.
@@ -26,7 +26,7 @@ LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET)) \
 P4_FLAGS = --p4c $(P4C) $(if $(P4SRC),--source $(P4SRC)) $(if $(OUT),--out $(OUT))
 
 .PHONY: setup packages native demo lab shell stop test lint format p4 tofino bench soak chaos \
-	failover clean
+	failover xdp wheel clean
 
 setup: .venv/ready native
 
@@ -48,7 +48,13 @@ packages:
 	.venv-shell/bin/pip install -q p4runtime-shell
 	touch $@
 
-native: $(XDP)/fibmirror.bpf.o $(XDP)/libtrie.so $(XDP)/declarations.h $(BENCH_OBJECTS)
+native: xdp $(BENCH_OBJECTS)
+
+xdp: $(XDP)/fibmirror.bpf.o $(XDP)/libtrie.so $(XDP)/declarations.h
+
+wheel: setup
+	$(BIN)/pip wheel -q --no-deps --no-build-isolation --wheel-dir dist .
+	@ls dist/*.whl
 
 # What the controller hands to cffi: the shared headers, less the lines that cffi cannot read.
 $(XDP)/declarations.h: linux-ref/xdp/layout.h linux-ref/xdp/builder/api.h
@@ -113,4 +119,4 @@ failover: setup
 	$(AS_ROOT) python -m chaos.failover $(if $(TARGET),--target $(TARGET)) $(FAILOVER_FLAGS)
 
 clean:
-	rm -rf .venv .venv-shell build $(XDP)/*.o $(XDP)/*.so $(XDP)/*.h $(BENCH_OBJECTS)
+	rm -rf .venv .venv-shell build dist $(XDP)/*.o $(XDP)/*.so $(XDP)/*.h $(BENCH_OBJECTS)

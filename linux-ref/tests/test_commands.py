@@ -1,10 +1,14 @@
 """The commands, as an operator types them."""
 
 import json
-import socket
+import pty
+import subprocess
+import threading
+from contextlib import suppress
 
 import pytest
 
+from fibmirror.cli import progress
 from rig.namespace import Namespace
 from rig.router import FIBMIRROR
 
@@ -39,7 +43,10 @@ def assert_one_line(done, *words):
         (f"{XDP} --port eth0 --xdp-mode fast", "fast is not known", "native"),
         (f"{XDP} --port eth0 --trie-mib 1", "--trie-mib", "from 4"),
         (f"{XDP} --port eth0 --xdp-object /dev/null", "does not exist", "make setup"),
-        (f"{XDP} --port eth0 --api 0.0.0.0:8000", "no authentication", "127.0.0.1"),
+        (f"{XDP} --port eth0 --api 127.0.0.1:8000", "needs a token", "--token-file"),
+        (f"{XDP} --port eth0 --capacity nexthops", "not TABLE=N", "=1000"),
+        ("run --config /no/such.toml", "cannot read /no/such.toml", "No such file"),
+        ("route lst", "'lst'", "fibmirror route --help"),
         (f"{XDP} --port eth0 --api unix:/no/such/api", "No such file", "--api"),
         ("run --target dpdk --port eth0", "dpdk is not known", "xdp, bmv2"),
         (f"{BMV2} --port swp1", "not NAME=NUMBER", "swp1=1@"),
@@ -113,14 +120,95 @@ def test_the_api_socket_is_for_root_alone(xdp_net):
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
 
-def test_the_api_can_be_on_loopback(bare, tmp_path):
-    with (tmp_path / "log").open("wb") as log:
-        controller = bare.start(f"{FIBMIRROR} {XDP} --port eth0 --api 127.0.0.1:8080", log)
-    bare.run(f"env FIBMIRROR_API=127.0.0.1:8080 {FIBMIRROR} wait")
-    with bare.entered(), socket.create_connection(("127.0.0.1", 8080)) as stream:
-        stream.sendall(b"GET /v1/status HTTP/1.0\r\n\r\n")
-        reply = stream.makefile("rb").read()
-    assert json.loads(reply.partition(b"\r\n\r\n")[2])["ports"][0]["name"] == "eth0"
-    controller.terminate()
-    assert controller.wait(20) == 0
-    assert "removed the XDP program from eth0" in bare.run(f"{FIBMIRROR} detach").stdout
+def test_off_loopback_the_api_needs_tls(bare):
+    command = f"env FIBMIRROR_TOKEN={'x' * 16} {FIBMIRROR} {XDP} --port eth0 --api 0.0.0.0:8000"
+    assert_one_line(bare.run(command, check=False), "needs TLS", "--api-cert")
+
+
+def test_a_flag_overrides_the_settings_file(bare, tmp_path):
+    (path := tmp_path / "settings.toml").write_text('port = ["eth7"]\ntrie-mib = 1')
+    command = f"{FIBMIRROR} run --config {path}"
+    assert_one_line(bare.run(command, check=False), "--trie-mib must be")
+    assert_one_line(bare.run(f"{command} --trie-mib 8", check=False), "eth7 does not exist")
+
+
+def test_nouns_and_verbs_write_and_list(xdp_net):
+    def cli(line):
+        done = xdp_net.router.cli(*line.split())
+        assert done.returncode == 0, done.stderr
+        return [" ".join(row.split()) for row in done.stdout.splitlines()]
+
+    assert cli("nexthop add 1 --via 10.0.2.2 --dev e2") == ["added nexthop 1"]
+    cli("group add 10 1,3")
+    cli("route add 198.18.0.0/16 --nexthop 10 --table 7")
+    assert cli("route list --table 7") == [
+        "DESTINATION TABLE PROTOCOL METRIC DATA_PLANE HOPS",
+        "198.18.0.0/16 7 static 0 offloaded nhid 10: via 10.0.2.2 dev e2",
+    ]
+    assert cli("group list")[1] == "10 offloaded 1 weight 3"
+    assert "--all" in cli("port list --limit 2")[-1]
+    assert len(json.loads("".join(cli("port list --limit 2 --all --json")))["items"]) == 3
+    assert cli("route delete 198.18.0.0/16 --table 7") == ["deleted route 198.18.0.0/16 in table 7"]
+    for noun in ("interface", "neighbour", "nexthop", "rule", "table", "counter", "reason"):
+        assert len(cli(f"{noun} list")) > 1
+
+
+def test_the_shell_completes_nouns_verbs_and_flags():
+    def complete(line):
+        words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        environment = {**words, "_FIBMIRROR_COMPLETE": "complete_bash"}
+        return subprocess.check_output([FIBMIRROR], env=environment, text=True).split()
+
+    assert complete("fibmirror ten") == ["tenant"]
+    assert complete("fibmirror route d") == ["delete"]
+    assert complete("fibmirror run --punt") == ["--punt-rate"]
+
+
+def test_wait_draws_a_bar_from_the_backlog(monkeypatch):
+    class Loading:
+        looks = threading.Semaphore(0)
+
+        def status(self):
+            self.looks.release()
+            return {"routes": {"total": 300}, "backlog": 700}
+
+        def wait(self, timeout):
+            assert self.looks.acquire(timeout=timeout) and self.looks.acquire(timeout=timeout)
+
+    screen, terminal = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    with open(terminal, "w", encoding="utf-8") as stream:
+        monkeypatch.setattr("sys.stderr", stream)
+        progress.wait(Loading(), 60)
+    drawn = b""
+    with open(screen, "rb", buffering=0) as stream, suppress(OSError):
+        while True:
+            drawn += stream.read(4096)
+    assert b"writing routes" in drawn
+    assert b"300/1000" in drawn
+
+
+def test_doctor_gives_remedies_that_work_and_changes_nothing():
+    def doctor(flags):
+        done = namespace.run(f"{FIBMIRROR} doctor --json {flags}", check=False)
+        found = json.loads(done.stdout)["findings"]
+        assert all(each["remedy"] for each in found if each["level"] != "ok")
+        return done.returncode, [each for each in found if each["level"] in ("warning", "error")]
+
+    with Namespace() as namespace:
+        namespace.ip("link add eth0 type veth peer name eth1\nlink set eth1 up")
+        namespace.sysctl("ipv4/fib_multipath_hash_policy", 2)
+        namespace.sysctl("ipv6/conf/all/proxy_ndp", 1)
+        before = namespace.ip("link show")
+        code, findings = doctor("--port eth0")
+        assert (code, len(findings), namespace.ip("link show")) == (1, 6, before)
+        for each in findings:
+            namespace.run(each["remedy"].removeprefix("there, "))
+        assert doctor("--port eth0") == (0, [])
+
+        namespace.run("iptables -P FORWARD DROP")
+        namespace.sysctl("ipv4/conf/all/rp_filter", 1)
+        code, findings = doctor("--target bmv2 --port swp1=1@eth0")
+        words = "rp_filter", "--bypass-netfilter", "no P4Runtime switch answers"
+        assert code == 1
+        assert all(word in str(each) for word, each in zip(words, findings, strict=True))

@@ -5,9 +5,11 @@ import re
 
 import pytest
 
+from fibmirror.linux import links, routes
 from fibmirror.linux.netlink import Netlink
 from fibmirror.tenants import gateway
 from fibmirror.tenants.specs import Gateway
+from fibmirror.writes.fields import packed
 from fibmirror.writes.session import Refused
 from rig.namespace import Namespace
 from rig.router import FIBMIRROR
@@ -161,11 +163,14 @@ def test_clashes_are_refused(host):
     assert apply(host, green | toward("fc00:9::1") | {"ipv4_only": True}) == ["added tenant green"]
 
 
+def test_tenants_are_refused_while_lo_is_down(host):
+    host.ip("link set lo down")
+    with pytest.raises(Refused, match="ip link set lo up"):
+        apply(host, RED)
+
+
 def test_no_step_lets_a_tenant_reach_main_or_another_tenants_segment(host, monkeypatch):
     """After each request, asks the kernel where every VLAN's packets would go."""
-    from fibmirror.linux import links, routes
-    from fibmirror.writes.fields import packed
-
     host.ip("route add default dev far\nroute add ::/0 dev far")
     request, asking, looks = Netlink.request, [], []
 
@@ -184,6 +189,9 @@ def test_no_step_lets_a_tenant_reach_main_or_another_tenants_segment(host, monke
             for destination, allowed in aims.items():
                 looks.append(sum(reaches_main(channel, link, destination) for link in vlans))
                 assert looks[-1] <= allowed, destination
+            # A route that is left without its throw could send its own tunnel through itself.
+            for each in gateway.read():
+                assert {r.segments[0] for r in each.routes.values() if r.segments} <= each.throws
             asking.clear()
         return replies
 
@@ -211,8 +219,9 @@ def test_other_links_keep_their_rp_filter(host):
 
 def test_apply_needs_no_controller_and_says_whether_anything_changed(host, tmp_path):
     (path := tmp_path / "tenants.toml").write_text(FILE)
+    limits = "setpriv --bounding-set=-all,+net_admin"
     checked = host.run([FIBMIRROR, "apply", "--check", path], check=False)
     assert (checked.returncode, held(host)) == (3, {})
     assert "would have added tenant red" in checked.stdout
-    assert "added tenant red" in host.run([FIBMIRROR, "apply", path]).stdout
+    assert "added tenant red" in host.run(f"{limits} {FIBMIRROR} apply {path}").stdout
     assert host.run([FIBMIRROR, "apply", path]).stdout == "nothing changed\n"

@@ -27,7 +27,7 @@ _REFUSALS = {
     errno.ENETUNREACH: "no route",
     errno.EHOSTUNREACH: "unreachable, or forwarding is off",
     errno.EACCES: "prohibit",
-    errno.EINVAL: "blackhole, or a martian address",
+    errno.EINVAL: "blackhole, a martian address, or dropped by rp_filter",
     errno.EXDEV: "dropped by rp_filter",
 }
 

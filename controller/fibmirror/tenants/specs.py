@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -107,6 +107,14 @@ class OneTenant(Settings):
 
 class Tenant(Settings):
     name: Annotated[LinkName, Field(description="Also the name of its VRF.")]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _misplaced(cls, given: Any) -> Any:
+        """In TOML, a key at the end of the file belongs to the last tenant."""
+        if isinstance(given, dict) and "tunnel_source" in given:
+            raise ValueError("all tenants share tunnel_source; put it above the first [[tenants]]")
+        return given
 
 
 class Gateway(Spec):
