@@ -73,7 +73,7 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
 
 #if WITH_ENDPOINTS
     state routing {
-        transition select(packet.lookahead<bit<24>>()[7:0]) {
+        transition select(packet.lookahead<Srh>().routing_type) {
             ROUTING_TYPE_SRH: srh;
             default: accept;
         }
@@ -82,22 +82,27 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
     // Only an SRH of up to eight segments and no TLV gets a shape.
     state srh {
         meta.srh_bytes = packet.lookahead<bit<16>>();  // SrhLength makes bytes of it
-        packet.extract(hdr.srh);
-        transition select(hdr.srh.length, hdr.srh.last_entry) {
-            (2, 0): segments;
-            (4, 1): segments;
-            (6, 2): segments;
-            (8, 3): segments;
-            (10, 4): segments;
-            (12, 5): segments;
-            (14, 6): segments;
-            (16, 7): segments;
-            default: accept;
+        transition select(packet.lookahead<Srh>().length, packet.lookahead<Srh>().last_entry) {
+            (2, 0): plain_srh;
+            (4, 1): plain_srh;
+            (6, 2): plain_srh;
+            (8, 3): plain_srh;
+            (10, 4): plain_srh;
+            (12, 5): plain_srh;
+            (14, 6): plain_srh;
+            (16, 7): plain_srh;
+            default: other_srh;
         }
     }
 
+    state other_srh {
+        packet.extract(hdr.srh);
+        transition accept;
+    }
+
     // With two or more left, the SRH stays, so the parser need only reach the next segment.
-    state segments {
+    state plain_srh {
+        packet.extract(hdr.srh);
         transition select(hdr.srh.segments_left) {
             0: whole_list;
             1: last_segment;

@@ -15,6 +15,7 @@
 
 control Ipv4Lookup(in Ipv4Flow flow, in TableId table_id, inout Route route)
                   (bit<32> routes, bit<32> partitions) {
+    DECLARE_IPV4_LPM(trie, partitions)
     ROUTE_ACTIONS
 
     table ipv4_routes {
@@ -25,7 +26,7 @@ control Ipv4Lookup(in Ipv4Flow flow, in TableId table_id, inout Route route)
         actions = { use_nexthop; stop; throw; }
         const default_action = throw();
         size = routes;
-        LARGE_IPV4_TABLE(partitions)
+        USE_LPM(trie)
     }
 
     apply {
@@ -37,6 +38,7 @@ control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
                   (bit<32> routes, bit<32> subtrees) {
     SubtreeId subtree_id = 0;
 
+    DECLARE_IPV6_LPM(trie, subtrees)
     ROUTE_ACTIONS
 
     @feature("source_routes")
@@ -57,7 +59,7 @@ control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
         }
         const default_action = throw();
         size = routes;
-        LARGE_IPV6_TABLE(subtrees)
+        USE_LPM(trie)
     }
 
 #if WITH_SOURCE_ROUTES

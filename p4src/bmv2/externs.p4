@@ -7,8 +7,9 @@
 #define COUNT(name, index) name.count((bit<32>)index)
 #define DECLARE_METER(name, size) meter(size, MeterType.packets) name;
 #define METER(name, index, colour) name.execute_meter((bit<32>)index, colour)
-#define LARGE_IPV4_TABLE(partitions)
-#define LARGE_IPV6_TABLE(subtrees)
+#define DECLARE_IPV4_LPM(name, partitions)
+#define DECLARE_IPV6_LPM(name, subtrees)
+#define USE_LPM(name)
 // Checksums are verified in ingress.
 #define DECLARE_IPV4_VERIFIER(name)
 #define VERIFY_IPV4(name, ipv4, noted)

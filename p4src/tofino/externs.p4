@@ -15,11 +15,12 @@
 
 // Algorithmic LPM: a TCAM finds the subtree, and SRAM holds its routes. Of an IPv4 route it holds
 // only the 18 bits below the subtree's root, so that two routes share a word.
-#define LARGE_IPV4_TABLE(partitions) \
-    implementation = Alpm(number_partitions = partitions, subtrees_per_partition = 2, \
-                          atcam_subset_width = 18, shift_granularity = 1);
-#define LARGE_IPV6_TABLE(subtrees) \
-    implementation = Alpm(number_partitions = 1024, subtrees_per_partition = subtrees);
+#define DECLARE_IPV4_LPM(name, partitions) \
+    Alpm(number_partitions = partitions, subtrees_per_partition = 2, atcam_subset_width = 18, \
+         shift_granularity = 1) name;
+#define DECLARE_IPV6_LPM(name, subtrees) \
+    Alpm(number_partitions = 1024, subtrees_per_partition = subtrees) name;
+#define USE_LPM(name) implementation = name;
 
 // The flow hash has the fields of fib_multipath_hash_policy 0 or 1.
 control Hashes(inout Metadata meta) {
