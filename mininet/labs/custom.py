@@ -14,10 +14,10 @@ from labs.topology import Topology
 
 def warm_up(layout: Layout, network: Network) -> None:
     for name, site in layout.sites.items():
-        traffic.ping(network.nodes[name], str(site.gateway), 1)
+        traffic.warm(network.nodes[name], str(site.gateway))
     for name, hops in layout.hops.items():
         for hop in hops:
-            traffic.ping(network.nodes[name], str(hop.gateway), 1)
+            traffic.warm(network.nodes[name], str(hop.gateway))
     network.wait()
 
 

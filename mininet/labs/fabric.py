@@ -136,7 +136,7 @@ def warm_up(network: Network) -> None:
             daemons.start_frr(network, f"leaf{rack}", config)
     for rack in RACKS:
         for gateway in (f"10.0.{rack}.1", f"2001:db8:{rack}::1"):
-            traffic.ping(network.nodes[f"h{rack}"], gateway, 1)
+            traffic.warm(network.nodes[f"h{rack}"], gateway)
     _converge(network, dict.fromkeys(RACKS, SPINES))
 
 

@@ -109,7 +109,7 @@ def warm_up(network: Network) -> None:
     network.wait()
     for tenant in TENANTS:
         for address in tenant.addresses(2):
-            until(partial(traffic.answers, network.nodes[f"{tenant.name}1"], address), address, 120)
+            traffic.warm(network.nodes[f"{tenant.name}1"], address)
     network.wait()
 
 
@@ -133,7 +133,7 @@ def new_subnet(proof: Proof) -> None:
     pe1, (source, _) = network.nodes["pe1"], RED.addresses(1)
     network.nodes["red2"].ip(f"address add {address}/24 dev eth0")
     proof.ip("pe2", "address add 10.3.0.1/24 dev swp2")
-    traffic.ping(network.nodes["red2"], "10.3.0.1", 1)
+    traffic.warm(network.nodes["red2"], "10.3.0.1")
     until(lambda: pe1.ip(f"route show vrf red {subnet}"), f"pe1 to learn {subnet}", 120)
     network.wait()
     with proof.forwarded(f"20 flows, red1 to {address}", pe1=20, pe2=20):

@@ -126,7 +126,10 @@ class Network:
             with self.log_file(f"{name}-bmv2").open("ab") as trace:
                 router.switch = bmv2.start(namespace, list(ports.values()), trace, trace=True)
         self.undo.callback(router.close)
-        router.launch()
+        if len(os.sched_getaffinity(0)) > 1:
+            router.launch()
+        else:
+            router.start()  # Side by side on one CPU, all would be late.
         self.routers[name] = router
 
     def _configure(self) -> None:

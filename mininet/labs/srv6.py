@@ -126,10 +126,10 @@ def warm_up(network: Network) -> None:
     for waypoint in ("w1", "w2"):
         # The outer packet has no ports. Its flow label stands for the tenant's flow.
         nodes[waypoint].sysctl("ipv6/fib_multipath_hash_policy", 0)
-    traffic.ping(nodes["w1"], "2001:db8:f2::1", 1)
+    traffic.warm(nodes["w1"], "2001:db8:f2::1")
     for tenant in (RED, BLUE):
         for address in (*tenant.addresses(1, 2), *tenant.addresses(2)):
-            traffic.ping(nodes[f"{tenant.name}1"], address, 1)
+            traffic.warm(nodes[f"{tenant.name}1"], address)
     network.wait()
 
 

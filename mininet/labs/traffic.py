@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from labs.proof import Disproved
 from rig.namespace import Namespace
+from rig.waiting import until
 
 PATIENCE = 20
 PORT = 5001
@@ -20,6 +21,11 @@ _RECEIVED_MSS = struct.Struct("20xI")  # tcpi_rcv_mss in struct tcp_info
 
 def answers(host: Namespace, address: str) -> bool:
     return host.run(f"ping -n -c 1 -W 1 {address}", check=False).returncode == 0
+
+
+def warm(host: Namespace, address: str) -> None:
+    """Pings until a reply comes, by when the neighbours along the way are resolved."""
+    until(lambda: answers(host, address), f"{address} to answer", 120)
 
 
 def ping(host: Namespace, address: str, count: int) -> None:

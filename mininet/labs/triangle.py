@@ -72,12 +72,8 @@ PLAN = Plan(
 
 
 def warm_up(network: Network) -> None:
-    h1, r1 = network.nodes["h1"], network.nodes["r1"]
-    until(lambda: traffic.answers(h1, H2) and traffic.answers(h1, H2_V6), "h2 to answer h1")
-    until(
-        lambda: traffic.answers(r1, "10.0.13.3") and traffic.answers(r1, "2001:db8:13::3"),
-        "r3 to answer r1",
-    )
+    for node, address in (("h1", H2), ("h1", H2_V6), ("r1", "10.0.13.3"), ("r1", "2001:db8:13::3")):
+        traffic.warm(network.nodes[node], address)
     network.wait()
 
 
