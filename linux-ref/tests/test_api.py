@@ -321,3 +321,18 @@ def test_the_docs_page_needs_nothing_from_elsewhere(shared):
     assert len(needed) >= 3
     assert {api.request("GET", each)[0] for each in needed} == {200}
     assert "Warning" not in shared.router.log()
+
+
+def test_routes_that_the_trie_has_no_room_for_are_listed_and_explained():
+    with triangle("xdp", ["--trie-mib=4"]) as net:
+        chance, api = random.Random(1), net.router.api
+        hosts = (
+            ":".join(f"{chance.randrange(1, 1 << 16):x}" for _ in range(7)) for _ in range(15000)
+        )
+        net.namespace.ip("\n".join(f"route add fd00:{host} via fc00:2::2" for host in hosts))
+        api.wait(120)
+        for offloaded, reason in ((True, None), (False, "table_full")):
+            page = api.call("GET", "routes", within="fd00::/16", offloaded=offloaded, limit=1)
+            (route,) = page["items"]
+            (hop,) = api.lookup(route["destination"].removesuffix("/128"))["data_plane"]["hops"]
+            assert route["reason"] == hop.get("reason") == reason

@@ -83,7 +83,7 @@ def test_schemathesis_finds_no_server_error(router, tmp_path):
     assert Client("127.0.0.1:8080").verify()["clean"]
     stop(controller)
     log = (tmp_path / "log").read_text()
-    assert "API: added route" in log
+    assert "API: added nexthop 1" in log
     assert "Traceback" not in log
 
 

@@ -27,6 +27,9 @@ class Fates:
         self._mirror = mirror
         self._missing = Reason.SYNCING if mirror.waiting_for else Reason.TABLE_FULL
         self._of_nodes: dict[Node, Reason | None] = {}
+        # A trie takes every route, and then punts the address ranges that it has no room for.
+        device = mirror.device
+        self._leaves_out = getattr(device, "leaves_out", None) if device.routes_left_out() else None
 
     def route(self, key: TableKey, destination: Prefix) -> Reason | None:
         table = self._mirror.fib.tables.get(key)
@@ -38,8 +41,15 @@ class Fates:
         reason = self._of_nodes[node]
         if reason is Reason.ENCAPSULATION:
             reason = census.punt_reason(self._mirror.fib.graph, key[1], destination, node)
+        if reason:
+            return reason
         held = self._mirror.sync.installed.get(table.section, {}).get(destination)
-        return reason or (None if held is node.value or held == node.value else self._missing)
+        if held is not node.value and held != node.value:
+            return self._missing
+        return Reason.TABLE_FULL if self.is_crowded_out(table.section, destination) else None
+
+    def is_crowded_out(self, section: tables.Section, route: Prefix) -> bool:
+        return bool(self._leaves_out and self._leaves_out(section, route))
 
     def choice(self, table: int, node: Node) -> Reason | None:
         """For all the prefixes that share a node, SIDs aside."""

@@ -10,6 +10,7 @@ from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.values import Family, Link
 from fibmirror.linux import netlink, routes
 from fibmirror.mirror import Mirror
+from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward, Routed, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.search import Packet
@@ -100,7 +101,13 @@ async def _linux(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str,
 
 def _follow(mirror: Mirror, packet: Packet, link: Link | None) -> Trace:
     trace = Trace(mirror.sync.installed, **vars(packet))
-    trace.follow(Fates(mirror).admission(link.index if link else 0, packet.family))
+    fates = Fates(mirror)
+    trace.follow(fates.admission(link.index if link else 0, packet.family))
+    address = prefix.host(trace.packet.destination)
+    for by_family in (tables.MAIN_ROUTES, tables.OTHER_ROUTES):
+        section = by_family[trace.packet.family], trace.table
+        if section in trace.entries and fates.is_crowded_out(section, address):
+            trace.branches = [Branch(1, Stop(Reason.TABLE_FULL))]
     return trace
 
 
