@@ -97,9 +97,12 @@ class Arena:
         if ip.returncode:
             raise RuntimeError("the kernel refused an update")
 
-    def cut(self, *, pull_cable: bool) -> None:
+    def expect_failover(self) -> None:
         for family, prefix in BACKED_UP:
             self.history.note(family, prefix, _GATEWAYS_OF[BACKUP])
+
+    def cut(self, *, pull_cable: bool) -> None:
+        self.expect_failover()
         if pull_cable:
             self.bed.wire.ip(f"link set {SINK} down")
             # Asking makes the kernel act on the carrier now, and not within a second.

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from bench.table import Family
 from bench.testbed import WrongAnswer
 from chaos import faults
 from chaos.arena import EXITS, FLAPPING, Arena, Feed
 from chaos.faults import Fault
-from chaos.probes import Probe, Traffic
+from chaos.probes import IN_FLIGHT, Probe, Traffic
 from chaos.updates import Update
 from rig.waiting import until
 
@@ -38,8 +39,8 @@ class Episode:
         self._tally = tally
         self._updates = updates
         self._fed = 0
-        self._switch_ended = float("inf")
-        self._flapped = False
+        self._whole_until = float("inf")  # the first packet that may have met a restarting switch
+        self.flapped = False
         self._destinations = arena.destinations(_DESTINATIONS, updates)
         self._traffic = Traffic(arena.bed, self._destinations, _RATES[arena.router.target])
         self.recovery = 0.0  # seconds from the end of the block to the sync
@@ -61,7 +62,7 @@ class Episode:
         self._judge(self._traffic.probes)
         arena.history.synced()
         # Now there is one right state, and the data plane must forward everything by it.
-        self._switch_ended, self._flapped = float("inf"), False
+        self._whole_until, self.flapped = float("inf"), False
         with Traffic(arena.bed, self._destinations, 5000) as sweep:
             until(sweep.covered, "a packet to each destination", 120)
         self._judge(sweep.probes)
@@ -75,6 +76,13 @@ class Episode:
                 self._pass(feed, (end - start) * seconds, end)
                 self.cause(fault, feed)
             self._pass(feed, (1 - max(moments, default=0)) * seconds, 1)
+
+    def gateways_in_use(self, family: Family) -> set[int]:
+        """Those that the next round of packets to every destination leaves for."""
+        probes, first = self._traffic.probes, len(self._traffic.probes)
+        last = first + len(self._destinations)
+        until(lambda: any(each.gateways for each in probes[last:]), "a round of packets", 120)
+        return {n for each in probes[first:last] if each.family is family for n in each.gateways}
 
     def _pass(self, feed: Feed, seconds: float, share: float) -> None:
         """Feeds the updates up to that share of them, taking at least that long."""
@@ -97,13 +105,14 @@ class Episode:
             self._feed(feed, _BURST)
             arena.router.launch()
         elif fault is Fault.SWITCH:
-            self._switch_ended = min(self._switch_ended, time.monotonic())
+            # The packets that are in the switch go with it.
+            self._whole_until = min(self._whole_until, len(self._traffic.probes) - IN_FLIGHT)
             faults.end_switch(arena)
             arena.router.launch()
         elif fault is Fault.OVERRUN:
             self._overrun(feed)
         else:
-            self._flapped = True
+            self.flapped = True
             arena.cut(pull_cable=fault is Fault.CABLE)
             self._feed(feed, _BURST)
             time.sleep(arena.chance.choice((0, 0.01, 0.1)))
@@ -125,7 +134,7 @@ class Episode:
 
     def _judge(self, probes: Sequence[Probe]) -> None:
         tally, allowed = self._tally, cache(self._arena.history.allowed)
-        for probe in probes:
+        for number, probe in enumerate(probes):
             gateways, changed = allowed(probe.family, probe.address)
             if probe.mangled:
                 raise WrongAnswer(f"{probe} came out as {probe.mangled.hex()}")
@@ -134,9 +143,8 @@ class Episode:
                     f"{probe} left for gateways {probe.gateways}, but since the last sync its "
                     f"route has had only {sorted(gateways)}"
                 )
-            cut = self._flapped and any(each % EXITS == FLAPPING for each in gateways)
-            # A packet that was in the switch when it ended went with it.
-            protected = not (changed or cut or probe.sent > self._switch_ended - 1)
+            cut = self.flapped and any(each % EXITS == FLAPPING for each in gateways)
+            protected = not (changed or cut or number >= self._whole_until)
             if protected and (probe.punted or not probe.gateways):
                 fate = "punted" if probe.punted else "lost"
                 ago = time.monotonic() - probe.sent

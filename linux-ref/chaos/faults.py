@@ -51,13 +51,13 @@ class EventSocket:
 
     def __init__(self, arena: Arena, handle: socket.socket) -> None:
         self._arena = arena
-        self._handle = handle
+        self.handle = handle
 
     def resize(self, size: int) -> None:
-        self._handle.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
+        self.handle.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
 
     def drops(self) -> int:
-        inode = str(os.fstat(self._handle.fileno()).st_ino)
+        inode = str(os.fstat(self.handle.fileno()).st_ino)
         with self._arena.namespace.entered():
             rows = Path("/proc/thread-self/net/netlink").read_text().splitlines()
         return next(int(words[-2]) for words in map(str.split, rows) if words[-1] == inode)

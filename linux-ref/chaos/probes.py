@@ -5,7 +5,6 @@ import select
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -20,9 +19,9 @@ _MARK = b"chaos!"
 _NUMBER_BYTES = 8
 _SO_RCVBUFFORCE = 33
 _BUFFER = 16 << 20
-# Half of one of BMv2's egress queues, which drop silently when a starved switch wakes up.
-_IN_FLIGHT = 32
-_GIVE_UP_SECONDS = 0.5
+# BMv2 has room for about 32 frames on a port, and drops the rest silently while it is starved.
+IN_FLIGHT = 24
+_GIVE_UP_SECONDS = 5
 _MOST_PROBES = 20_000_000
 
 
@@ -54,7 +53,7 @@ class Traffic:
         self._rate = rate
         self._patient = patient
         self._mark = _MARK + random.randbytes(4)
-        self._in_flight: deque[Probe] = deque()
+        self._through = 0  # how many packets have come out, or been overtaken
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._gateways = {
@@ -104,10 +103,9 @@ class Traffic:
             pass
 
     def _has_room(self, now: float) -> bool:
-        if self._patient and len(self._in_flight) >= _IN_FLIGHT:
-            missing = (x for x in self._in_flight if not x.gateways)
-            self._in_flight = deque(x for x in missing if now - x.sent < _GIVE_UP_SECONDS)
-        return not self._patient or len(self._in_flight) < _IN_FLIGHT
+        if self.probes and now - self.probes[-1].sent > _GIVE_UP_SECONDS:
+            self._through = len(self.probes)
+        return not self._patient or len(self.probes) - self._through < IN_FLIGHT
 
     def _payload(self, number: int) -> bytes:
         return self._mark + number.to_bytes(_NUMBER_BYTES, "big")
@@ -116,7 +114,6 @@ class Traffic:
         number = len(self.probes)
         destination = self._destinations[number % len(self._destinations)]
         self.probes.append(Probe(*destination, now))
-        self._in_flight.append(self.probes[-1])
         # A veth refuses a frame while the program on its peer is being replaced.
         with suppress(OSError):
             self._sender.send(frames.udp(*destination, self._payload(number)))
@@ -135,6 +132,7 @@ class Traffic:
             return
         number = int.from_bytes(frame[-_NUMBER_BYTES:], "big")
         probe = self.probes[number]
+        self._through = max(self._through, number + 1)
         if link == "in0":
             probe.punted = True
             return

@@ -35,6 +35,7 @@ class Router:
         self.target = target
         self.ports = dict(ports)
         self.flags = list(flags)
+        self.program: list[str | Path] = [FIBMIRROR]
         self.switch: subprocess.Popen[bytes] | None = None
         self.controller: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] = log.open("ab+") if log else tempfile.TemporaryFile("ab+")  # noqa: SIM115
@@ -71,7 +72,7 @@ class Router:
         if self.target == "bmv2" and (self.switch is None or self.switch.poll() is not None):
             self.switch = bmv2.start(self.namespace, list(self.ports.values()), self._log)
         if self.controller is None or self.controller.poll() is not None:
-            command = [str(FIBMIRROR), "run", *self.target_flags(), *self.flags]
+            command = [*self.program, "run", *self.target_flags(), *self.flags]
             self.controller = self.namespace.start(command, self._log)
 
     def _answers(self) -> bool:
