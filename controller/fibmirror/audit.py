@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from fibmirror.errors import TargetError
 from fibmirror.mirror import Mirror
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.tables import Changes, Key, Section
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section
 from fibmirror.sync import Sync
 
 log = logging.getLogger(__name__)
@@ -61,27 +61,49 @@ class Audit:
             log.warning("the audit corrected %d things that no event had told of", wrong)
 
     async def _audit_device(self) -> None:
-        # What was written and put back during one reading is unlikely to be during two.
-        if (suspects := await self._drift()) and (drift := suspects & await self._drift()):
-            example = tables.describe(*next(iter(drift)))
-            log.warning("repairing %d entries that someone changed, as %s", len(drift), example)
-            self._mirror.connection.read_again()
-            self._mirror.figures.device_drift_repaired += len(drift)
+        """Looks twice, since the first look changes nothing and the second may be costly."""
+        mirror = self._mirror
+        async with self._steadiness() as (expected, steady):
+            differences = await mirror.device.differences(expected)
+            suspects = [each[:2] for each in differences if steady(*each[:2])]
+        if not suspects:
+            return
+        async with self._steadiness() as (expected, steady):
+            found = await asyncio.to_thread(_differing, await mirror.device.read(), expected)
+            async with mirror.connection.writing:
+                drift = {
+                    section: {key: held for key, held in entries.items() if steady(section, key)}
+                    for section, entries in found.items()
+                }
+                if not any(drift.values()):
+                    return
+                mirror.correct(drift)
+        mirror.figures.device_drift_repaired += len(suspects)
+        example = tables.describe(*suspects[0])
+        log.warning("repairing %d entries that someone changed, such as %s", len(suspects), example)
 
-    async def _drift(self) -> set[tuple[Section, Key]]:
+    @asynccontextmanager
+    async def _steadiness(self) -> AsyncIterator[tuple[Entries, Callable[[Section, Key], bool]]]:
+        """A copy of what is installed, and a test of whether an entry was left alone since."""
         mirror, sync = self._mirror, self._mirror.sync
         async with mirror.connection.writing:
             if not mirror.connection.in_use:
-                return set()
+                raise TargetError("the device is not in use")
             fib, expected = mirror.fib, {at: each.copy() for at, each in sync.installed.items()}
+
+        def steady(section: Section, key: Key) -> bool:
+            then, now = (each.get(section, {}).get(key) for each in (expected, sync.installed))
+            same_device = mirror.connection.in_use and mirror.fib is fib
+            return same_device and key not in touched.get(section, ()) and then == now
+
         with touches(sync) as touched:
-            found = await mirror.device.differences(expected)
-            async with mirror.connection.writing:
-                if not (mirror.connection.in_use and mirror.fib is fib):
-                    return set()
-        return {
-            (section, key)
-            for section, key, _, _ in found
-            if key not in touched.get(section, ())
-            and expected.get(section, {}).get(key) == sync.installed.get(section, {}).get(key)
-        }
+            yield expected, steady
+
+
+def _differing(held: Entries, expected: Entries) -> Changes:
+    found: Changes = {}
+    for section in held.keys() | expected.keys():
+        theirs, ours = held.get(section, {}), expected.get(section, {})
+        found[section] = {key: action for key, action in theirs.items() if ours.get(key) != action}
+        found[section].update((key, None) for key in ours if key not in theirs)
+    return found

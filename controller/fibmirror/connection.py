@@ -22,7 +22,6 @@ class Connection:
         self.lost = ""  # why the device cannot be written to
         self.held: Entries | None = None  # read, and waiting for the mirror to take it
         self.in_use = False
-        self.keeps_ids = False  # `held` is in the mirror's own ids
         self.writing = asyncio.Lock()
         self._device = device
         self._figures = figures
@@ -40,15 +39,7 @@ class Connection:
         if not self.lost:
             log.error("%s", cause)
         self.lost = f"the device: {cause}"
-        self._forget(keeps_ids=False)
-
-    def read_again(self) -> None:
-        """For a device that someone else has written to."""
-        if self.in_use:
-            self._forget(keeps_ids=True)
-
-    def _forget(self, *, keeps_ids: bool) -> None:
-        self.in_use, self.held, self.keeps_ids = False, None, keeps_ids
+        self.in_use, self.held = False, None
         self._unknown.set()
         self._wake()
 

@@ -109,6 +109,12 @@ class Mirror:
                 f"not in sync after {timeout:.3g} s; waiting for {self.waiting_for or 'a round'}"
             ) from None
 
+    def correct(self, found: Changes) -> None:
+        """Puts back entries that someone else changed to `found`. Not during a write."""
+        self.sync.correct(found)
+        self._caught_up = False
+        self._wake.set()
+
     async def run(self) -> None:
         self.ports.start(self._ports_changed)
         jobs = self._rounds, self._dumps, self.connection.run, *self.background
@@ -280,10 +286,9 @@ class Mirror:
         if not count:
             self.fib = Fib(self.state, self.fib.graph.config)
             self.state.mark_all_changed()
-        elif not connection.keeps_ids:
+        else:
             self.fib = await adoption.retranslate(self.fib, held)
-        if not connection.keeps_ids:
-            self.figures.adopted_entries = count
+        self.figures.adopted_entries = count
         await asyncio.to_thread(lambda: self.sync.adopt(held, self.fib.entries() if count else {}))
         if connection.held is held:
             connection.held, connection.in_use = None, True

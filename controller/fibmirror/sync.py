@@ -55,6 +55,19 @@ class Sync:
             ledger.want({section: dict.fromkeys(entries.keys() - fitted.get(section, {}).keys())})
         self._ledger, self.room = ledger, room
 
+    def correct(self, found: Changes) -> None:
+        """For entries that someone else changed to `found`. The next `apply` puts them back."""
+        ledger = self._ledger
+        for section, entries in found.items():
+            installed = ledger.installed.get(section, {})
+            settled = entries.keys() - ledger.pending.get(section, {}).keys()
+            olds = {key: installed.get(key) for key in settled}
+            held = dict(ledger.held.get(section, {}))
+            ledger.record({section: entries})
+            ledger.want({section: olds})
+            if held:
+                ledger.held[section] = held
+
     def fitted(self, wanted: Entries) -> Entries:
         """What the device should hold if just this is wanted, given what was left out so far."""
         return Room(self._capacity).fit_all(wanted, self.installed)

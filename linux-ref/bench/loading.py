@@ -63,7 +63,11 @@ class Loading:
         """Checks that the table arrived, and returns the controller's resident bytes."""
         require_offloaded(router, self._size)
         assert router.controller
-        return _proc_bytes(Path(f"/proc/{router.controller.pid}/status"), "VmRSS")
+        return resident_bytes(router.controller.pid)
+
+
+def resident_bytes(pid: int) -> int:
+    return _proc_bytes(Path(f"/proc/{pid}/status"), "VmRSS")
 
 
 def _empty(router: Router) -> None:

@@ -45,7 +45,9 @@ def controller_flags(arguments: argparse.Namespace) -> list[str]:
     return [f"--trie-mib={arguments.trie_mib}"] if arguments.trie_mib else []
 
 
-def run(job: Callable[[argparse.Namespace], None], arguments: argparse.Namespace) -> int:
+def run(
+    job: Callable[[argparse.Namespace], None], arguments: argparse.Namespace, name: str = "bench"
+) -> int:
     """Runs a command's job, and turns what can go wrong into a line and an exit status."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -53,7 +55,7 @@ def run(job: Callable[[argparse.Namespace], None], arguments: argparse.Namespace
             raise FibmirrorError("the testbed is made of network namespaces; run as root")
         job(arguments)
     except (FibmirrorError, WrongAnswer, RuntimeError, TimeoutError) as error:
-        print(f"bench: {error}", file=sys.stderr)
+        print(f"{name}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

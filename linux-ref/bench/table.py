@@ -51,7 +51,7 @@ _SEPARATORS = re.compile(r"""[\s,;|"']+""")
 def read(path: Path) -> Table:
     """Reads one prefix a line. A nexthop may follow it, and is not used."""
     found: dict[Family, dict[Prefix, None]] = {family: {} for family in Family}
-    for number, line in enumerate(re.split(r"\r\n?|\n", _text(path)), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1):
         words = [word for word in _SEPARATORS.split(line.partition("#")[0]) if word]
         if not words:
             continue
@@ -96,7 +96,7 @@ def _check_nexthop(words: list[str]) -> None:
         )
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 
 from bench import generated, options
-from bench.loading import _proc_bytes
+from bench.loading import resident_bytes
 from bench.testbed import WrongAnswer
 from bench.workload import Workload
 from chaos import updates
@@ -46,16 +46,12 @@ def scripts(count: int, chance: Random) -> list[list[Fault]]:
     return found
 
 
-def _resident(pid: int) -> int:
-    return _proc_bytes(Path(f"/proc/{pid}/status"), "VmRSS")
-
-
 def _memory(arena: Arena) -> dict[str, int]:
     router = arena.router
     assert router.controller
-    found = {"controller": _resident(router.controller.pid)}
+    found = {"controller": resident_bytes(router.controller.pid)}
     if router.switch:
-        return found | {"switch": _resident(router.switch.pid)}
+        return found | {"switch": resident_bytes(router.switch.pid)}
     return found | {"trie": router.status()["memory"]["trie_bytes"]}
 
 
@@ -148,4 +144,4 @@ if __name__ == "__main__":
         metavar="DIR",
         help="where to look for table-DATE and updates-DATE files (%(default)s)",
     )
-    sys.exit(options.run(_job, parser.parse_args()))
+    sys.exit(options.run(_job, parser.parse_args(), "chaos"))

@@ -222,4 +222,4 @@ if __name__ == "__main__":
     parser.add_argument("--target", choices=("xdp", "bmv2"), help="both unless given")
     parser.add_argument("--routes", type=options.positive, default=MANY, metavar="N")
     parser.add_argument("--runs", type=options.positive, default=7, metavar="N")
-    sys.exit(options.run(_job, parser.parse_args()))
+    sys.exit(options.run(_job, parser.parse_args(), "failover"))

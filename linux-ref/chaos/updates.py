@@ -31,7 +31,7 @@ def read(paths: Sequence[Path]) -> list[Update]:
 def _read(path: Path) -> list[Update]:
     known: dict[str, Update | None] = {}
     day = []
-    for number, line in enumerate(table._text(path).splitlines(), 1):
+    for number, line in enumerate(table.read_text(path).splitlines(), 1):
         if line not in known:
             try:
                 known[line] = _parse(line)

@@ -151,5 +151,5 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
     urgent = diary.notes[: figures.last_failover_writes]
     assert figures.failovers == 1
     # A link that is set down also takes the nexthop of its connected route.
-    assert sorted(map(str, urgent)) == ["adjacencies", *["nexthops"] * (1 + (failure == "link"))]
+    assert list(map(str, urgent)) == ["nexthops"] * (1 + (failure == "link"))
     assert seen and all(ports == {moves_to} for ports in seen)

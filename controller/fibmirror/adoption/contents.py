@@ -15,10 +15,13 @@ Namer = Callable[[Pool, int], int]
 # These stand for something that has an identity of its own. Any other id is just its entries.
 NAMES = Pool.TABLE, Pool.VIEW, Pool.INTERFACE, Pool.SID
 ID_KEYS = {tables.POLICIES: Pool.VIEW, tables.REVERSE_HOPS: Pool.NEXTHOP}
+_FIELDS: dict[type[Action], list[tuple[str, Pool | None]]] = {}
 
 
 def _fields(action: Action) -> list[tuple[str, Pool | None]]:
-    return [(field.name, REFERENCES.get(field.name)) for field in fields(action)]
+    if type(action) not in _FIELDS:
+        _FIELDS[type(action)] = [(each.name, REFERENCES.get(each.name)) for each in fields(action)]
+    return _FIELDS[type(action)]
 
 
 def references(action: Action) -> Iterator[tuple[str, Id]]:

@@ -89,11 +89,13 @@ class Matching:
             for part, section in self.wanted.parts.get((pool, mine), {}).items():
                 for key in samples[part].keys() & section.keys():
                     alike = samples[part][key][self._wanted_outline.of_action(section[key])]
-                    shared.update((mine, theirs) for theirs in alike if len(alike) <= _TELLING)
+                    if len(alike) <= _TELLING:
+                        shared.update((mine, theirs) for theirs in alike)
         return {pair: count / sizes[pair[1]] for pair, count in shared.items()}
 
     def _pair_by_votes(self, pool: Pool, wanted: Meanings, held: Meanings) -> None:
-        ranked = self._votes[pool].most_common()
+        found = self._found[pool]
+        ranked = [each for each in self._votes[pool].most_common() if each[0][0] not in found]
         for (mine, theirs), _ in ranked:
             if wanted.of_id(pool, mine) == held.of_id(pool, theirs):
                 self._pair(pool, mine, theirs)

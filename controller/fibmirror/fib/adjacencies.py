@@ -16,7 +16,6 @@ class Adjacency(Recipe):
     """Exists, resolved or not, while a nexthop or a neighbour entry refers to it."""
 
     pool = tables.Pool.ADJACENCY
-    urgent = True
     link: int
     address: bytes
 

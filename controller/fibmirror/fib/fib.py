@@ -54,7 +54,7 @@ class Fib:
         return renumbered
 
     def fail_over(self) -> Changes:
-        """The changes to nexthops and adjacencies alone, in a time that no route adds to.
+        """The changes to nexthops alone, in a time that no route adds to.
 
         It consumes nothing, so `update` must follow.
         """
