@@ -138,8 +138,8 @@ def test_traffic_leaves_a_failed_hop_in_a_few_writes(arena, fault):
             arena.cut(pull_cable=fault == "cable")
         until(lambda: figures(arena)["failovers"] > before, "the failover")
         arena.router.wait()
-        # In each family a group, a pair of primary and backup, and the link's connected route.
-        assert 0 < figures(arena)["last_failover_writes"] <= 6
+        # In each family a group, a pair and a connected route, and on XDP the reverse paths.
+        assert 0 < figures(arena)["last_failover_writes"] <= 8
         assert MEMBER not in episode.gateways_in_use(Family.IPV4)
 
 
