@@ -98,7 +98,7 @@ class Channel:
         request.config.p4info.CopyFrom(program.p4info)
         request.config.p4_device_config = program.device_config
         request.config.cookie.cookie = program.cookie
-        with self._translated("the pipeline"):
+        with self._translated(f"the pipeline for --device-id {self.endpoint.device_id}"):
             await self._stub.SetForwardingPipelineConfig(request, timeout=_READ_SECONDS)
 
     async def write(self, updates: Sequence[p4r.Update]) -> None:
