@@ -129,7 +129,9 @@ class Network:
         if len(os.sched_getaffinity(0)) > 1:
             router.launch()
         else:
-            router.start()  # Side by side on one CPU, all would be late.
+            # Side by side on one CPU, as in an emulated guest, all would be late.
+            print(f"Starting {name} on {target}")
+            router.start()
         self.routers[name] = router
 
     def _configure(self) -> None:
