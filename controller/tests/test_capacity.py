@@ -2,12 +2,16 @@
 
 import asyncio
 import random
+from itertools import product
 
 import pytest
 
 from fibmirror import prefix
+from fibmirror.capacity.covers import Covers
 from fibmirror.kernel.values import Family, Rule
 from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Stop, UseNexthop
+from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync import Sync
 
 V4 = Family.IPV4
@@ -62,6 +66,41 @@ def test_nearly_all_of_a_full_table_is_real_routes(model, limit):
     assert fates.count({2: 1}) >= 475
     assert fates.count(FULL) == len(routes) - fates.count({2: 1}) == model.sync.room.left_out(MAIN)
     assert model.fate("198.18.0.1") == {1: 1}
+
+
+def test_crowded_blocks_give_way_before_routes_that_hold_more_addresses(model):
+    model.device.capacities[MAIN] = 200
+    wide = [model.add(f"{first}.{n}.0.0/16", 2) for first in (20, 130) for n in range(0, 240, 4)]
+    for first, n in product((20, 130), range(400)):
+        model.add(f"{first}.{1 + 4 * (n // 40)}.{n % 40}.0/24", 3)
+    model.step()
+    assert all(model.fate(host_of(route)) == {2: 1} for route in wide)
+    assert model.sync.used[MAIN] == 199
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_covers_hide_exactly_what_is_not_shown_whatever_comes_and_goes(seed):
+    rng, cover = random.Random(seed), Stop(Reason.TABLE_FULL)
+    covers, wanted, shown = Covers(cover, 4, {}), {}, {}
+    for _ in range(60):
+        changes = dict.fromkeys(rng.sample(list(wanted), min(len(wanted), rng.choice((0, 1, 60)))))
+        for _ in range(rng.choice((0, 1, 80))):
+            address = bytes((rng.choice((10, 200)), rng.randrange(6), *rng.randbytes(2)))
+            length = rng.choice((24, 24, 20, rng.randrange(33)))
+            changes[prefix.make(address, length)] = UseNexthop(rng.randrange(99))
+        size = rng.choice((1, 2, 30, 100, 100, 300))
+        covers.update(changes)
+        covers.fit(size)
+        wanted = {key: new for key, new in (wanted | changes).items() if new}
+        shown = {key: new for key, new in (shown | covers.take_changes()).items() if new}
+
+        assert shown == covers.shown()
+        assert min(size, len(wanted)) - 1 <= len(shown) <= size
+        blocks = [key for key, action in shown.items() if action == cover]
+        hidden = {key for key in wanted if not set(blocks).isdisjoint(prefix.enclosing(key))}
+        assert covers.hidden == len(hidden)
+        real = {key: action for key, action in wanted.items() if key not in hidden}
+        assert shown == real | dict.fromkeys(blocks, cover)
 
 
 def test_churn_in_a_full_table_costs_a_few_writes_and_closes_no_interface(model):

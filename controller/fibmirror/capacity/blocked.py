@@ -7,7 +7,7 @@ from fibmirror.capacity import needs
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Key, Pool, Section, Table
+from fibmirror.pipeline.tables import Changes, Key, Layer, Pool, Section, Table
 from fibmirror.writing.punts import punt
 
 Cause = Section | Pool
@@ -42,6 +42,8 @@ class Blocked:
         if not section[0].address_bytes:
             found = ((key, self._cause(section, key, a)) for key, a in entries.items() if a)
             return {key: blocked for key, blocked in found if blocked}
+        if section[0].layer is Layer.ROUTE and not (self.missing or self.entries):
+            return {}  # an id that is too wide has blocked its own entries by now
         # A million routes share a few actions.
         distinct = dict(zip(map(id, entries.values()), entries.values(), strict=True))
         bad = {n: x for n, a in distinct.items() if a and (x := self._cause(section, (), a))}

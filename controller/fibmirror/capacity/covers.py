@@ -20,17 +20,28 @@ from fibmirror.pipeline.tables import Key
 from fibmirror.prefix import Prefix
 from fibmirror.writing.nesting import end
 
+# A *cell* is an IPv4 /16 or an IPv6 /32. Covering the fullest ones frees many entries and punts few
+# addresses, for as long as they have this many entries and covers are no more than this share.
+_FULL_CELL, _COVER_SHARE = 16, 0.25
+
 
 class Covers:
-    def __init__(self, cover: Action, given: Mapping[Key, Action]) -> None:
+    def __init__(self, cover: Action, address_bytes: int, given: Mapping[Key, Action]) -> None:
         self.wanted = dict(given)
-        self.changes: dict[Key, Action | None] = {}  # to what is shown, until the owner takes them
         self.hidden = 0
         self._cover = cover
+        self._changes: dict[Prefix, Action | None] = {}
         self._order = SortedList(cast(Mapping[Prefix, Action], given))
         self._covers: list[Prefix] = []
         self._counts: dict[Prefix, int] = {}  # how many prefixes each cover hides: two or more
+        self._by_count: SortedList[tuple[int, Prefix]] = SortedList()
         self._fitted_to = -1
+
+        self._cell_bytes = 4 if address_bytes == 16 else 2
+        self._cell_tail = bytes(address_bytes - self._cell_bytes) + bytes((8 * self._cell_bytes,))
+        self._cells: dict[bytes, int] = {}  # the entries of the full ones
+        self._by_entries: SortedList[tuple[int, bytes]] = SortedList()
+        self._uncounted = {key[: self._cell_bytes] for key in self._order}
 
     @property
     def size(self) -> int:
@@ -43,6 +54,12 @@ class Covers:
     def shown(self) -> dict[Key, Action]:
         found = {key: self.wanted[key] for key in self._uncovered(range(len(self._order)))}
         return cast(dict[Key, Action], found | dict.fromkeys(self._covers, self._cover))
+
+    def take_changes(self) -> dict[Key, Action | None]:
+        """What has changed among the entries shown."""
+        self._note_cells()
+        changes, self._changes = self._changes, {}
+        return cast(dict[Key, Action | None], changes)
 
     def update(self, entries: Mapping[Key, Action | None]) -> None:
         self._fitted_to = -1
@@ -59,7 +76,7 @@ class Covers:
             if cover := self.cover_of(key):
                 resized.add(cover)
             else:
-                self.changes[key] = action
+                self._changes[key] = action
         self._order.update(added)
         for cover in resized:
             self._lift(cover)
@@ -76,14 +93,37 @@ class Covers:
         """Shows as many entries as it can, up to `size`, which is at least 1."""
         if size != self._fitted_to:
             if self.size > size:
-                self._shrink(self.size - size)
+                self._shrink(size)
             while self.size < size and self._grow(size - self.size):
                 pass
         self._fitted_to = size
 
-    def _shrink(self, excess: int) -> None:
+    def _shrink(self, size: int) -> None:
+        self._note_cells()
+        while self._uncounted:
+            self._count(self._uncounted.pop())
+        while self.size > size and self._cells and len(self._covers) <= _COVER_SHARE * size:
+            entries, cell = self._by_entries[-1]
+            self._free(self._run(cell + self._cell_tail), min(entries - 1, self.size - size))
+            self._count(cell)
+        self._free(range(len(self._order)), max(self.size - size, 0))
+
+    def _note_cells(self) -> None:
+        self._uncounted.update(key[: self._cell_bytes] for key in self._changes)
+
+    def _count(self, cell: bytes) -> None:
+        if cell in self._cells:
+            self._by_entries.remove((self._cells.pop(cell), cell))
+        block = cell + self._cell_tail
+        run = self._run(block)
+        if len(run) < _FULL_CELL or self.cover_of(block):
+            return
+        if (entries := self._entries_of(run)) >= _FULL_CELL:
+            self._cells[cell] = entries
+            self._by_entries.add((entries, cell))
+
+    def _free(self, run: range, excess: int) -> None:
         """Covers the denser half first, since that punts the fewest addresses for each entry."""
-        run = range(len(self._order))
         while excess:
             for half in sorted(self._halves(run), key=self._density, reverse=True):
                 gain = self._entries_of(half) - 1
@@ -99,7 +139,7 @@ class Covers:
 
     def _grow(self, room: int) -> bool:
         """Lifts or halves the smallest cover that it can, so that covers stay few."""
-        for cover in sorted(self._covers, key=self._counts.__getitem__):
+        for _, cover in self._by_count:
             run = self._run(cover)
             if len(run) - 1 <= room:
                 self._lift(cover)
@@ -149,14 +189,14 @@ class Covers:
         yield from self._order.islice(start, run.stop)
 
     def _hide(self, run: range) -> None:
-        self.changes.update(dict.fromkeys(self._uncovered(run)))
+        self._changes.update(dict.fromkeys(self._uncovered(run)))
         for cover in self._covers_in(run):
             self._lift(cover)
         self._place(run)
 
     def _show(self, run: range) -> None:
         keys = self._order.islice(run.start, run.stop)
-        self.changes.update((key, self.wanted[key]) for key in keys)
+        self._changes.update((key, self.wanted[key]) for key in keys)
 
     def _place(self, run: range) -> None:
         """Gives one entry to a block that has none."""
@@ -166,10 +206,12 @@ class Covers:
         block = self._block(run)
         self._covers.insert(bisect_left(self._covers, block), block)
         self._counts[block] = len(run)
+        self._by_count.add((len(run), block))
         self.hidden += len(run)
-        self.changes[block] = self._cover
+        self._changes[block] = self._cover
 
     def _lift(self, cover: Prefix) -> None:
         del self._covers[bisect_left(self._covers, cover)]
+        self._by_count.remove((self._counts[cover], cover))
         self.hidden -= self._counts.pop(cover)
-        self.changes[cover] = None
+        self._changes[cover] = None

@@ -1,5 +1,6 @@
 """A full table of prefixes: its sections share it, and the largest give way first."""
 
+from functools import partial
 from typing import cast
 
 from fibmirror.capacity.covers import Covers
@@ -18,8 +19,9 @@ class Shares:
         """`given` is what the table has been given so far, which fits."""
         self._capacity = capacity
         # A SID's own route punts, so a Shadow spares the other traffic between SIDs.
-        self._cover = Shadow() if table is tables.LOCAL_SIDS else Stop(Reason.TABLE_FULL)
-        self._sections = {at: Covers(self._cover, entries) for at, entries in given.items()}
+        cover = Shadow() if table is tables.LOCAL_SIDS else Stop(Reason.TABLE_FULL)
+        self._covers = partial(Covers, cover, table.address_bytes)
+        self._sections = {at: self._covers(entries) for at, entries in given.items()}
         self._admitted = set(given)
         self.need = sum(map(len, given.values()))
         self.left_out = 0
@@ -45,7 +47,7 @@ class Shares:
         for section, entries in changes.items():
             new = section not in self._sections
             if new:
-                self._sections[section] = Covers(self._cover, {})
+                self._sections[section] = self._covers({})
             self._sections[section].update(entries)
             if new and section in earlier:
                 self._sections[section].resume(earlier[section])
@@ -59,7 +61,7 @@ class Shares:
         self.left_out = 0
         for section, covers in list(self._sections.items()):
             covers.fit(shares.get(section, 1))
-            own, covers.changes = covers.changes, {}
+            own = covers.take_changes()
             if section in shares:
                 self.left_out += covers.hidden
                 if section not in before:
