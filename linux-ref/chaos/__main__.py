@@ -21,7 +21,7 @@ from fibmirror.errors import FibmirrorError
 from rig import bmv2
 
 MIB = 1 << 20
-_FAULTS_IN_AN_EPISODE = 20
+_FAULTS_IN_AN_EPISODE = 40
 _SMALL_FAULTS = Fault.CABLE, Fault.LINK, Fault.OVERRUN
 # What an allocator keeps of a dump's memory differs from one dump to the next.
 _LEVEL_RATIO, _LEVEL_SLACK = 1.2, 16 * MIB
@@ -35,7 +35,8 @@ def scripts(count: int, chance: Random) -> list[list[Fault]]:
         size = len(range(number, count, episodes))
         endings = []
         if number < episodes - max(episodes // 5, 1):
-            endings = [Fault.SIGKILL, Fault.SIGTERM, Fault.SIGKILL, Fault.SIGKILL][: size // 2]
+            endings = [Fault.SIGKILL, Fault.SIGTERM, Fault.SIGKILL] * 2
+            del endings[size // 2 :]
         script = endings + [_SMALL_FAULTS[n % 3] for n in range(size - len(endings))]
         chance.shuffle(script)
         # Losses are excused from a switch's restart until the sync, so that comes late.

@@ -9,9 +9,10 @@ T = TypeVar("T")
 
 def until(condition: Callable[[], T], what: str, timeout: float = 30) -> T:
     """Returns the condition's first true value, or raises TimeoutError naming `what`."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > timeout:
             raise TimeoutError(f"waited {timeout:g} s for {what}")
-        time.sleep(0.02)
+        # A long wait means a slow machine, which polling would slow further.
+        time.sleep(min(max(0.02, waited / 20), 0.5))
     return value
