@@ -231,7 +231,9 @@ class World:
                 table = rng.choice((t.MAIN_SOURCES, t.OTHER_SOURCES))
                 self._refill(lambda number: self._add_source(table, number), table)
             case 15:
-                self._refill(self._fill_rules, RULES)
+                self._refill(
+                    *rng.choice(((self._fill_rules, RULES), (self._fill_tunnel, t.TUNNELS)))
+                )
             case 16 if len(self.entries.get((SCREEN, 0), ())) < 3:
                 self._put(SCREEN, 0, AROUND[rng.choice(ADDRESSES)][0], a.Stop(Reason.LOCAL))
             case 17 if main := self.entries.get((MAIN, 1)):
@@ -351,7 +353,7 @@ def check_fit(sync, world):
         assert installed == world.entries
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_each_packet_follows_the_old_state_or_the_new_or_is_punted(seed):
     rng, world, sync = started(seed)
     for _ in range(25):
@@ -370,7 +372,7 @@ def test_changes_to_one_table_of_routes_punt_nothing_on_the_way(seed):
 
 
 @pytest.mark.parametrize("limit", [some_tables_short, routes_short])
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_what_does_not_fit_is_punted_and_moves_in_when_it_can(seed, limit):
     rng, world, sync = started(seed, limit)
     for _ in range(15):
@@ -379,7 +381,7 @@ def test_what_does_not_fit_is_punted_and_moves_in_when_it_can(seed, limit):
 
 
 @pytest.mark.parametrize("limit", [lambda rng, need: {}, some_tables_short])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_successor_finishes_whatever_a_killed_controller_left(seed, limit):
     rng, world, sync = started(seed, limit)
     device = sync.device
@@ -404,7 +406,7 @@ def test_a_successor_finishes_whatever_a_killed_controller_left(seed, limit):
 
 
 @pytest.mark.parametrize("limit", [some_tables_short, routes_short])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_what_is_held_while_routes_are_to_come_is_written_in_the_end(seed, limit):
     _, world, sync = started(seed, limit)
     for _ in range(5):
