@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from fibmirror import systemd
-from fibmirror.api import address, listening, server
+from fibmirror.api import address, listening
 from fibmirror.audit import Audit
 from fibmirror.errors import FibmirrorError
 from fibmirror.fib.config import Config
@@ -116,6 +116,9 @@ async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
 
 
 async def _until_stopped(mirror: Mirror, listeners: list[listening.Listener]) -> None:
+    # Slow to load, so it comes after the connection, which a switch's BGP sessions wait for.
+    from fibmirror.api import server
+
     loop = asyncio.get_running_loop()
     servers = [server.Server(mirror, listener) for listener in listeners]
     mirror.background.append(partial(_announce, mirror))

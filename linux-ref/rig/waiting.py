@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def until(condition: Callable[[], T], what: str, timeout: float = 30) -> T:
+def until(condition: Callable[[], T | None], what: str, timeout: float = 30) -> T:
     """Returns the condition's first true value, or raises TimeoutError naming `what`."""
     started = time.monotonic()
     while not (value := condition()):
