@@ -15,7 +15,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
-from guest import image, terminal
+from guest import bytecode, image, terminal
 from guest.image import NoGuest
 from rig.namespace import stop
 from rig.waiting import until
@@ -61,6 +61,7 @@ def run(
     with tempfile.TemporaryDirectory(prefix="guest-") as scratch, keyboard, port:
         job = Path(scratch)
         (job / "script").write_text(_script(command, files, folders, interactive))
+        bytecode.pack(job / "bytecode")
         qemu = _boot(files, job, folders, output, port)
         try:
             with terminal.typing_into(keyboard) if interactive else nullcontext():
@@ -91,6 +92,7 @@ def _script(
         "mkdir -p /lib/modules",
         f"mount --bind {shlex.quote(str(files.modules))} /lib/modules",
         "ip link set lo up",
+        "tar -xmf /run/job/bytecode -C /",
         *mounts,
         f"cd {shlex.quote(os.getcwd())}",
         ": > /run/job/booted",
