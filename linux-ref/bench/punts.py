@@ -13,9 +13,9 @@ from pathlib import Path
 from rig.triangle import Triangle, triangle
 
 ROUTER = "10.0.1.1"
-PINGS, IN_FLIGHT = 20_000, 32
+PING_SECONDS, IN_FLIGHT = 10, 24
 FLOOD_SECONDS, PROBES_A_SECOND = 5, 100
-FLOOD_RATES = 2000, 8000, 32000
+FLOOD_RATES = 2000, 8000
 
 
 def _ping(net: Triangle, flags: str) -> tuple[int, float, float]:
@@ -38,12 +38,12 @@ def _round_trips(net: Triangle, size: int) -> None:
     punt = int(Path(f"/proc/{controller}/task/{controller}/children").read_text())
     pids = punt, net.router.switch.pid
     before = [_cpu_seconds(pid) for pid in pids]
-    replies, seconds, _ = _ping(net, f"-f -l {IN_FLIGHT} -c {PINGS} -s {size - 42}")
+    replies, seconds, _ = _ping(net, f"-f -l {IN_FLIGHT} -c 1000000 -w {PING_SECONDS} -s {size - 42}")
     ours, switch = (
         1e6 * (_cpu_seconds(p) - t) / replies for p, t in zip(pids, before, strict=True)
     )
     print(
-        f"{size}-byte frames: {replies / seconds:.0f} a second each way, {PINGS - replies} lost; "
+        f"{size}-byte frames: {replies / seconds:.0f} a second each way; "
         f"CPU for each pair: punt process {ours:.0f} us, BMv2 {switch:.0f} us"
     )
 

@@ -4,10 +4,10 @@ import queue
 from collections.abc import Iterator, Mapping
 
 import grpc
-from finsy.proto import gnmi, gnmi_grpc
+from finsy.proto import gnmi
 
 
-class Ports(gnmi_grpc.gNMIServicer):
+class Ports:
     def __init__(self, numbers: Mapping[str, int]) -> None:
         self._numbers = numbers
         self._up = dict.fromkeys(numbers, True)
@@ -42,6 +42,11 @@ class Ports(gnmi_grpc.gNMIServicer):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the path is unsupported")
         return [name]
 
+    def Set(self, request: object, context: grpc.ServicerContext) -> None:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "only Get and Subscribe are supported")
+
+    Capabilities = Set
+
     def Get(self, request: gnmi.GetRequest, context: grpc.ServicerContext) -> gnmi.GetResponse:
         if request.encoding != gnmi.PROTO:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "only PROTO is supported")
@@ -53,7 +58,7 @@ class Ports(gnmi_grpc.gNMIServicer):
             ]
         )
 
-    def Subscribe(  # type: ignore[override]
+    def Subscribe(
         self, requests: Iterator[gnmi.SubscribeRequest], context: grpc.ServicerContext
     ) -> Iterator[gnmi.SubscribeResponse]:
         asked = next(requests).subscribe.subscription

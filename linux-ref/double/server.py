@@ -46,7 +46,8 @@ class Double:
         service: Any = self
         p4r_grpc.add_P4RuntimeServicer_to_server(service, self._server)
         if ports is not None:
-            gnmi_grpc.add_gNMIServicer_to_server(self.ports, self._server)
+            service = self.ports
+            gnmi_grpc.add_gNMIServicer_to_server(service, self._server)
         with namespace.entered() if namespace else nullcontext():
             if credentials:
                 number = self._server.add_secure_port("127.0.0.1:0", credentials)

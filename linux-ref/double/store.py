@@ -35,7 +35,8 @@ class Store:
     def calls(self, name: str) -> dict[Key, list[Call]]:
         """What each entry of a table does: one action, or one for each member of its group."""
         table = self.table(name)
-        members, groups = (each[table.implementation_id] for each in (self.members, self.groups))
+        profile = table.implementation_id
+        members, groups = self.members[profile], self.groups[profile]
 
         def actions(action: p4r.TableAction) -> list[p4r.Action]:
             if action.HasField("action"):
@@ -112,14 +113,14 @@ class Store:
         members.update(m.member_id for g in self.groups[profile].values() for m in g.members)
         return members, Counter(action.action_profile_group_id for action in actions)
 
-    def orphans(self) -> list[p4r.ActionProfileMember | p4r.ActionProfileGroup]:
-        return [
-            entity
-            for profile in self._profiles
-            for held, users in zip((self.members, self.groups), self.users(profile), strict=True)
-            for number, entity in held[profile].items()
-            if not users[number]
-        ]
+    def orphans(self) -> list[int]:
+        """The ids of the members and groups that nothing refers to."""
+        found = []
+        for profile in self._profiles:
+            members, groups = self.users(profile)
+            found += [number for number in self.members[profile] if not members[number]]
+            found += [number for number in self.groups[profile] if not groups[number]]
+        return found
 
     def _write_action_profile_member(self, kind: int, member: p4r.ActionProfileMember) -> None:
         profile, table = self._profile(number := member.action_profile_id)

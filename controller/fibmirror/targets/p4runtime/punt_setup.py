@@ -9,8 +9,8 @@ from fibmirror.targets.p4runtime.endpoint import BMV2
 from fibmirror.targets.p4runtime.matches import shortest
 from fibmirror.targets.p4runtime.wire import Schema, first_named
 
-# Together well below what the punt process carries, which leaves the rest to the control class.
-DEFAULT_RATES = {PuntClass.TRANSIT: 2000, PuntClass.EXCEPTION: 500}
+# Together below what the punt process carries, which leaves the rest to the control class.
+DEFAULT_RATES = {PuntClass.TRANSIT: 1000, PuntClass.EXCEPTION: 300}
 CPU_PORT_TABLE = "cpu_port"
 # The first is the usual one: PCIe, on a chip with two pipes.
 _CPU_PORTS = {"tofino": (192, 320, 64, 65, 66, 67), "tofino2": (0, 2, 3, 4, 5)}
@@ -66,7 +66,7 @@ class PuntSetup:
             # A cell with no configuration passes everything.
             if rate := rates.get(each):
                 entry.config.cir = entry.config.pir = rate
-                burst = min(max(rate // 2, _LEAST_BURST), _MOST_BURST)
+                burst = min(max(rate, _LEAST_BURST), _MOST_BURST)
                 entry.config.cburst = entry.config.pburst = burst
             updates.append(update)
         return updates
