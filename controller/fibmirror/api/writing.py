@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Response
-from pydantic import ValidationError
+from pydantic import SkipValidation, ValidationError
 
 from fibmirror.api.queries import Parameters
 from fibmirror.errors import FibmirrorError
@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 
 _MAX_WAITING = 64
 _PATIENCE = 60
+# Checking a large body takes long, so it is left to `_checked`, which does not hold up the mirror.
+_LATER = SkipValidation()
+
+S = TypeVar("S", bound=Spec)
 
 
 class Carrier(Spec):
@@ -31,6 +35,13 @@ class Carrier(Spec):
 
 class DoomedRoute(Parameters, specs.RouteKey):
     model_config = Parameters.model_config
+
+
+async def _checked(kind: type[S], body: object) -> S:
+    try:
+        return await asyncio.to_thread(kind.model_validate, body)
+    except ValidationError as error:
+        raise HTTPException(422, explain(error.errors())) from None
 
 
 class _Writer:
@@ -72,10 +83,13 @@ def router(mirror: Mirror) -> APIRouter:
     api = APIRouter(prefix="/v1", tags=["write"], responses={202: late})
     writer = _Writer(mirror)
 
-    @api.post("/batch")
     async def write_batch(changes: Batch, response: Response) -> Written:
-        """Many objects, wholly or not at all."""
         return await writer.write(response, partial(batch.write, changes))
+
+    @api.post("/batch")
+    async def post_batch(changes: Annotated[Batch, _LATER], response: Response) -> Written:
+        """Many objects, wholly or not at all."""
+        return await write_batch(await _checked(Batch, changes), response)
 
     @api.put("/routes")
     async def put_route(route: specs.Route, response: Response) -> Written:
@@ -113,25 +127,26 @@ def router(mirror: Mirror) -> APIRouter:
 
     @api.put("/tenants")
     async def put_tenants(
-        wanted: Gateway, response: Response, check: bool = False, prune: bool = False
+        wanted: Annotated[Gateway, _LATER],
+        response: Response,
+        check: bool = False,
+        prune: bool = False,
     ) -> Written:
         """As `fibmirror apply`. `check` changes nothing, and `prune` removes all other tenants."""
-        job = partial(gateway.apply, wanted, check=check, prune=prune)
+        job = partial(gateway.apply, await _checked(Gateway, wanted), check=check, prune=prune)
         if not check:
             return await writer.write(response, job)
         changes = await writer.run(job)
         return {"changed": bool(changes), "changes": changes, "waiting_for": None}
 
     @api.put("/tenants/{name}")
-    async def put_tenant(name: LinkName, tenant: OneTenant, response: Response) -> Written:
+    async def put_tenant(
+        name: LinkName, tenant: Annotated[OneTenant, _LATER], response: Response
+    ) -> Written:
         """Makes or changes its VLAN, VRF, SID and routes."""
-        fields = {**dict(tenant), "name": name}
-        source = fields.pop("tunnel_source")
-        try:
-            wanted = Gateway.model_validate({"tunnel_source": source, "tenants": [fields]})
-        except ValidationError as error:
-            raise HTTPException(422, explain(error.errors())) from None
-        return await put_tenants(wanted, response)
+        fields = {**dict(await _checked(OneTenant, tenant)), "name": name}
+        alone = {"tunnel_source": fields.pop("tunnel_source"), "tenants": [fields]}
+        return await writer.write(response, partial(gateway.apply, await _checked(Gateway, alone)))
 
     @api.delete("/tenants/{name}")
     async def delete_tenant(name: LinkName, response: Response) -> Written:

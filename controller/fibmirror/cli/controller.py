@@ -43,6 +43,10 @@ Ports = Annotated[
         help="Once for each port. XDP: a link. P4: NAME=NUMBER[@[NETNS/]IFACE].",
     ),
 ]
+Bypass = Annotated[
+    bool,
+    Option("--bypass-netfilter", help="Offload although netfilter, IPsec or tc would be bypassed."),
+]
 Grpc = Annotated[
     str | None, Option(metavar="HOST:PORT", help=f"P4: the switch. Default: {DEFAULT_GRPC}.")
 ]
@@ -64,12 +68,7 @@ def run(
     no_offload: Annotated[
         list[str] | None, Option(metavar="DEV", help="Keep a VLAN or a VRF in the kernel.")
     ] = None,
-    bypass_netfilter: Annotated[
-        bool,
-        Option(
-            "--bypass-netfilter", help="Offload although netfilter, IPsec or tc would be bypassed."
-        ),
-    ] = False,
+    bypass_netfilter: Bypass = False,
     capacities: Annotated[
         list[str] | None,
         Option("--capacity", metavar="TABLE=N", help="Use at most N entries of a table."),
@@ -160,6 +159,7 @@ def doctor(
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    bypass_netfilter: Bypass = False,
     as_json: Json = False,
 ) -> None:
     """Check the kernel, its settings, the ports, the tools and the switch. Exit 1 on an error."""

@@ -32,6 +32,8 @@ def examine(options: Options) -> list[Finding]:
     names = [port["name"] for port in ports]
     with Netlink() as channel:
         found += settings.check(channel, target, names)
+        # A controller's own warnings cover these.
+        found += () if status or options.bypass_netfilter else settings.filters(channel)
         found += _tools(target)
         try:
             found += _controller(status) if status else [asyncio.run(_data_plane(options))]

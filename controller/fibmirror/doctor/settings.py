@@ -14,15 +14,18 @@ def _set(name: str, value: int) -> str:
     return f"sysctl -w net/{name}={value}"
 
 
+def _every_link(channel: Netlink) -> dict[int, Link]:
+    return {link.index: link for link in map(links.decode_link, links.dump(channel))}
+
+
 def check(channel: Netlink, target: str, names: Sequence[str]) -> list[Finding]:
-    every = {link.index: link for link in map(links.decode_link, links.dump(channel))}
+    every = _every_link(channel)
     ports = [link for link in every.values() if link.name in names]
     return [
         *(list(_forwarding(ports)) or [Finding(OK, "forwarding is on")]),
         *(list(_sysctls(target, ports, every)) or [Finding(OK, "no sysctl prevents offload")]),
         *_neighbour_room(channel),
         *_links(ports),
-        *_filters(every),
     ]
 
 
@@ -102,9 +105,9 @@ def xdp_offloads(channel: Netlink, names: Sequence[str]) -> Iterator[Finding]:
                 yield Finding(NOTE, finding, f"there, ethtool -K {peer.name} txvlan off")
 
 
-def _filters(every: dict[int, Link]) -> Iterator[Finding]:
-    with closing(Filters()) as filters:
-        found = sorted(set(filters.scan(every).values()))
+def filters(channel: Netlink) -> Iterator[Finding]:
+    with closing(Filters()) as sources:
+        found = sorted(set(sources.scan(_every_link(channel)).values()))
     for each in found:
         remedy = "remove it, or give --bypass-netfilter to offload unfiltered"
         yield Finding(WARNING, f"the packets that {each} could affect are punted", remedy)

@@ -94,6 +94,8 @@ def explain(errors: Any) -> str:
     """Pydantic's errors as one line, which names the place of the first few."""
     lines = []
     for error in list(errors)[:3]:
+        if error["type"] == "json_invalid":
+            return f"the body is not JSON: {error['ctx']['error']}, at character {error['loc'][-1]}"
         steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
         place = re.sub(r"^\.(body|query|path)\b", "", "".join(steps)).lstrip(".")
         cause = error["msg"].removeprefix("Value error, ")
