@@ -124,6 +124,12 @@ def test_a_bad_tenant_is_named(file, more, words):
         specs.read(file(TENANT + more))
 
 
+def test_an_empty_file_does_not_mean_no_tenants(file):
+    with pytest.raises(FibmirrorError, match="tenants: Field required"):
+        specs.read(file(""))
+    assert specs.read(file("tenants = []")).tenants == []
+
+
 def test_the_manuals_files_are_valid(file):
     for page, read in (("gateway", specs.read), ("operating", settings.read)):
         (text,) = re.findall("```toml\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)

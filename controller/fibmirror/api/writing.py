@@ -150,7 +150,8 @@ def router(mirror: Mirror) -> APIRouter:
 
     @api.delete("/tenants/{name}")
     async def delete_tenant(name: LinkName, response: Response) -> Written:
-        return await writer.write(response, partial(gateway.apply, Gateway(), remove=[name]))
+        job = partial(gateway.apply, Gateway(tenants=[]), remove=[name])
+        return await writer.write(response, job)
 
     @api.put("/ports/{name}/carrier")
     async def put_carrier(name: LinkName, carrier: Carrier, response: Response) -> Written:

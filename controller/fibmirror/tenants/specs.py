@@ -120,7 +120,8 @@ class Tenant(Settings):
 class Gateway(Spec):
     model_config = example(tunnel_source="fc00:1::1", tenants=[{"name": "red", **_EXAMPLE}])
     tunnel_source: TunnelSource = None
-    tenants: Annotated[list[Tenant], Field(max_length=MAX_TENANTS)] = []
+    # With no default, pruning by a file that was left empty by mistake removes nothing.
+    tenants: Annotated[list[Tenant], Field(max_length=MAX_TENANTS)]
 
     @model_validator(mode="after")
     def _apart(self) -> "Gateway":
