@@ -32,6 +32,7 @@ from fibmirror.targets.p4runtime.program import Program
 from fibmirror.targets.p4runtime.wire import Schema
 from fibmirror.targets.xdp import encoding
 from rig import bmv2
+from rig.namespace import stop
 from rig.waiting import until
 
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
@@ -39,6 +40,16 @@ TARGETS = ["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)]
 WORKLOAD = Workload(generated.table(1000))
 DAY = updates.generate(WORKLOAD.routes, 0)
 SPARE = parse_prefix("198.19.200.0/24")
+RIVAL = f"""
+import grpc, queue
+from finsy.proto import p4r, p4r_grpc
+bids = queue.Queue()
+bid = p4r.MasterArbitrationUpdate(election_id=p4r.Uint128(high=1))
+bids.put(p4r.StreamMessageRequest(arbitration=bid))
+switch = p4r_grpc.P4RuntimeStub(grpc.insecure_channel("{bmv2.ADDRESS}"))
+for _ in switch.StreamChannel(iter(bids.get, None)):
+    pass
+"""
 
 
 @pytest.fixture(scope="module", params=TARGETS[::-1])
@@ -118,6 +129,18 @@ def test_a_broken_connection_costs_no_write_and_no_packet(arena):
         os.kill(int(punt_process), signal.SIGKILL)
         until(lambda: figures(arena)["reconnects"] > before["faults"]["reconnects"], "it", 120)
     assert arena.router.status()["writes"] == before["writes"]
+
+
+@NEEDS_BMV2
+@pytest.mark.parametrize("running", ["bmv2"], indirect=True)
+def test_lost_mastership_is_won_back_and_costs_no_packet(arena, tmp_path):
+    writes = arena.router.status()["writes"]
+    with Episode(arena, Tally()), (tmp_path / "rival.log").open("wb") as log:
+        rival = arena.namespace.start([sys.executable, "-c", RIVAL], log)
+        until(lambda: "election id" in (arena.router.status()["waiting_for"] or ""), "it", 120)
+        arena.namespace.ip(arena.route(*SPARE, STEADY[7]))
+        stop(rival)
+    assert arena.router.status()["writes"] == writes + 1
 
 
 def test_an_overrun_ends_in_agreement(arena):
