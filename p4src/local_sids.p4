@@ -1,10 +1,12 @@
 // SRv6 endpoints (RFC 8986 §4). A SID changes only the flow that the later stages look up, and
 // notes the edit that would make the packet match it.
 
+#if WITH_NEXT_CSID
 // The bits of a compressed SID's locator block and of its function (RFC 9800).
 const bit<2> F32_16 = 0;
 const bit<2> F32_32 = 1;
 const bit<2> F48_16 = 2;
+#endif
 
 // Every endpoint takes the place of the interface's search, and leaves the packet no view.
 #define ENDPOINT_PARAMETERS \

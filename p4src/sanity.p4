@@ -71,20 +71,29 @@ control SrhLength(in Headers hdr, inout Metadata meta) {
     bit<8> misplaced;
     bit<16> cut_off;
 
-    apply {
+    // Each action is a stage. The compiler would fold plain statements into one that no stage can do.
+    action count_segments() {
         listed = hdr.srh.last_entry |+| 1;
         space = hdr.srh.length >> 1;
         meta.srh_bytes = meta.srh_bytes & 0xff;
+    }
 
+    action compare_counts() {
         unlisted = hdr.srh.segments_left |-| listed;
         misplaced = listed |-| space;
         meta.srh_bytes = meta.srh_bytes << 3;
+    }
 
-        if (hdr.srh.isValid()) { meta.srh_bytes = meta.srh_bytes + 8; }
-
+    action compare_lengths() {
         meta.after_srh = hdr.ipv6.payload_length |-| meta.srh_bytes;
         cut_off = meta.srh_bytes |-| hdr.ipv6.payload_length;
+    }
 
+    apply {
+        count_segments();
+        compare_counts();
+        if (hdr.srh.isValid()) { meta.srh_bytes = meta.srh_bytes + 8; }
+        compare_lengths();
         if (hdr.srh.isValid() && (unlisted != 0 || misplaced != 0 || cut_off != 0)) {
             meta.malformed = 1;
         }
@@ -120,9 +129,13 @@ control InnerSanity(in Headers hdr, in bit<1> martian, inout Metadata meta) {
     Reason inner_fault = Reason.FORWARDED;
     bit<16> ipv6_length;
 
+    action measure_ipv6() {
+        ipv6_length = hdr.inner_ipv6.payload_length |+| 40;
+    }
+
     apply {
         inner.apply(hdr.inner_ipv4, hdr.inner_ipv6, meta.inner, inner_fault);
-        ipv6_length = hdr.inner_ipv6.payload_length |+| 40;
+        measure_ipv6();
         if (meta.edit == Edit.DECAPSULATE && meta.header_fault != Reason.MALFORMED) {
             if (meta.inner_is_ipv4 == 1 && meta.after_srh != hdr.inner_ipv4.total_length) {
                 meta.header_fault = Reason.MALFORMED;

@@ -1,6 +1,10 @@
 // Whether the packet, as it would leave, fits the MTU of its hop.
 
 control Size(in Headers hdr, inout Metadata meta) {
+    action compare() {
+        meta.room = meta.mtu |-| meta.last_byte;
+    }
+
     apply {
         if (hdr.ipv4.isValid()) {
             meta.last_byte = hdr.ipv4.total_length - 1;
@@ -18,6 +22,6 @@ control Size(in Headers hdr, inout Metadata meta) {
 #if WITH_HEADEND
         meta.last_byte = meta.last_byte |+| meta.overhead;
 #endif
-        meta.room = meta.mtu |-| meta.last_byte;
+        compare();
     }
 }

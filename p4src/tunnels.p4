@@ -125,7 +125,11 @@ control Wrap(inout Headers hdr, in Tunnel tunnel) {
             hdr.pushed.ipv6.hop_limit = hdr.ipv6.hop_limit - 1;
         }
         if (tunnel.count == 0) {
-            hdr.pushed.ipv6.next_header = hdr.ipv4.isValid() ? PROTOCOL_IPV4 : PROTOCOL_IPV6;
+            if (hdr.ipv4.isValid()) {
+                hdr.pushed.ipv6.next_header = PROTOCOL_IPV4;
+            } else {
+                hdr.pushed.ipv6.next_header = PROTOCOL_IPV6;
+            }
         }
         if (tunnel.label == LABEL_HASH) {
             // The top bit keeps it from 0, which is no label (RFC 6437 §2).

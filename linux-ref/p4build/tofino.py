@@ -70,6 +70,8 @@ def build(p4c: str, which: Build, out: Path, tree: Path = sources.P4SRC) -> Fit:
         *("--target", which.target, "--arch", which.arch, which.defines[0], "-g"),
         *("--p4runtime-force-std-externs", "--p4runtime-files", out / program.P4INFO),
         *("--bf-rt-schema", out / "bfrt.json"),
+        # Places the tables first. The usual order takes many times as long.
+        "-Xp4c=--alt-phv-alloc",
     )
     # The compiler alone accepts a program that needs more stages than the chip has.
     if not (out / f"pipe/{which.target}.bin").is_file():

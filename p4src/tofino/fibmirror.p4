@@ -17,6 +17,7 @@
 #include "../metadata.p4"
 #include "externs.p4"
 #include "../pipeline.p4"
+#include "containers.p4"
 
 parser SwitchIngressParser(packet_in packet, out Headers hdr, out Metadata meta,
                            out ingress_intrinsic_metadata_t intrinsic) {

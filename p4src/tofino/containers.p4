@@ -1,0 +1,47 @@
+// Where headers are cut into PHV containers. Fields that are copied or subtracted tie their headers
+// together, and left to itself the compiler tries every way to cut them all at once.
+
+#define CUT(gress, field, ...) @pa_container_size(gress, field, __VA_ARGS__)
+
+CUT("ingress", "hdr.departure.tunnel", 16)
+CUT("ingress", "hdr.departure.tunnel_hash", 16)
+CUT("ingress", "hdr.departure.last_byte", 16)
+CUT("ingress", "hdr.ethernet.destination", 32, 16)
+CUT("ingress", "hdr.ethernet.source", 32, 16)
+CUT("ingress", "hdr.ipv4.total_length", 16)
+CUT("ingress", "hdr.ipv4.checksum", 16)
+CUT("ingress", "hdr.ipv6.payload_length", 16)
+CUT("ingress", "hdr.ipv6.hop_limit", 8)
+CUT("ingress", "meta.flow.ipv4.source", 32)
+CUT("ingress", "meta.flow.ipv4.destination", 32)
+CUT("ingress", "meta.flow.ipv6.source", 32, 32, 32, 32)
+CUT("ingress", "meta.flow.ipv6.destination", 32, 32, 32, 32)
+CUT("egress", "hdr.ethernet.ether_type", 16)
+CUT("egress", "hdr.ipv4.checksum", 16)
+CUT("egress", "hdr.ipv6.hop_limit", 8)
+
+#if WITH_ENDPOINTS
+CUT("ingress", "hdr.ipv6.destination", 32, 32, 32, 32)
+CUT("ingress", "hdr.srh.length", 8)
+CUT("ingress", "hdr.srh.segments_left", 8)
+CUT("ingress", "hdr.srh.last_entry", 8)
+CUT("ingress", "meta.next_segment", 32, 32, 32, 32)
+CUT("ingress", "hdr.inner_ipv4.total_length", 16)
+CUT("ingress", "hdr.inner_ipv4.protocol", 8)
+CUT("ingress", "hdr.inner_ipv4.source", 32)
+CUT("ingress", "hdr.inner_ipv4.destination", 32)
+CUT("ingress", "hdr.inner_ipv6.payload_length", 16)
+CUT("ingress", "hdr.inner_ipv6.hop_limit", 8)
+CUT("ingress", "hdr.inner_ipv6.source", 32, 32, 32, 32)
+CUT("ingress", "hdr.inner_ipv6.destination", 32, 32, 32, 32)
+#endif
+
+#if WITH_HEADEND
+CUT("egress", "hdr.departure.tunnel_hash", 16)
+CUT("egress", "hdr.departure.last_byte", 16)
+CUT("egress", "hdr.ipv6.payload_length", 16)
+CUT("egress", "hdr.pushed.ipv6.payload_length", 16)
+CUT("egress", "hdr.pushed.ipv6.hop_limit", 8)
+CUT("egress", "hdr.pushed.ipv6.source", 32, 32, 32, 32)
+CUT("egress", "hdr.pushed.ipv6.destination", 32, 32, 32, 32)
+#endif
