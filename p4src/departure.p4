@@ -49,7 +49,6 @@ control Depart(inout Headers hdr, in Metadata meta) {
         hdr.ipv6.setInvalid();
         remove_srh();
     }
-#endif
 
     // One table, since Tofino does all of this in its last stage.
     table edits {
@@ -59,10 +58,7 @@ control Depart(inout Headers hdr, in Metadata meta) {
             meta.flow.is_ipv4: ternary @name("is_ipv4");
         }
         actions = {
-            leave_as;
-#if WITH_ENDPOINTS
-            readdress; advance; unwrap;
-#endif
+            leave_as; readdress; advance; unwrap;
 #if WITH_PSP
             advance_and_pop;
 #endif
@@ -71,12 +67,10 @@ control Depart(inout Headers hdr, in Metadata meta) {
 #if WITH_PSP
             (Edit.NEXT_SEGMENT, 1, _): advance_and_pop();
 #endif
-#if WITH_ENDPOINTS
             (Edit.NEXT_SEGMENT, _, _): advance();
             (Edit.SHIFT, _, _): readdress();
             (Edit.DECAPSULATE, _, 1): unwrap(ETHER_IPV4);
             (Edit.DECAPSULATE, _, 0): unwrap(ETHER_IPV6);
-#endif
             (_, _, 1): leave_as(ETHER_IPV4);
         }
         const default_action = leave_as(ETHER_IPV6);
@@ -85,6 +79,11 @@ control Depart(inout Headers hdr, in Metadata meta) {
     apply {
         edits.apply();
     }
+#else
+    apply {
+        leave_as(meta.ether_type);
+    }
+#endif
 }
 
 control Punt(inout Headers hdr, in Metadata meta) {

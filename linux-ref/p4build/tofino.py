@@ -65,6 +65,7 @@ def build(p4c: str, which: Build, out: Path, tree: Path = sources.P4SRC) -> Fit:
     if not available(p4c):
         raise FibmirrorError(f"{p4c} has no Tofino back end; name one that has with P4C=")
     out = out.resolve()
+    digest = which.digest(tree)  # now, since the source may be edited during a long compile
     sources.compile_for(
         *(p4c, "tofino", tree, out),
         *("--target", which.target, "--arch", which.arch, which.defines[0], "-g"),
@@ -76,7 +77,7 @@ def build(p4c: str, which: Build, out: Path, tree: Path = sources.P4SRC) -> Fit:
     # The compiler alone accepts a program that needs more stages than the chip has.
     if not (out / f"pipe/{which.target}.bin").is_file():
         raise FibmirrorError(f"the assembler wrote no binary, so {which.name} does not fit")
-    (out / program.SOURCE_HASH).write_text(which.digest(tree) + "\n")
+    (out / program.SOURCE_HASH).write_text(digest + "\n")
     return _measure(out / "pipe/logs")
 
 
