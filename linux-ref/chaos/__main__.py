@@ -29,7 +29,7 @@ _LEVEL_RATIO, _LEVEL_SLACK = 1.2, 16 * MIB
 
 def scripts(count: int, chance: Random) -> list[list[Fault]]:
     """The last fifth of the episodes end no process, so that a leak has time to show."""
-    episodes = max(math.ceil(count / _FAULTS_IN_AN_EPISODE), 3)
+    episodes = max(math.ceil(count / _FAULTS_IN_AN_EPISODE), 2)
     found = []
     for number in range(episodes):
         size = len(range(number, count, episodes))
@@ -40,7 +40,7 @@ def scripts(count: int, chance: Random) -> list[list[Fault]]:
         script = endings + [_SMALL_FAULTS[n % 3] for n in range(size - len(endings))]
         chance.shuffle(script)
         # Losses are excused from a switch's restart until the sync, so that comes late.
-        if endings and number % 2:
+        if endings and not number % 2:
             small = [n for n, each in enumerate(script) if each in _SMALL_FAULTS]
             script[chance.choice(small[len(small) * 2 // 3 :])] = Fault.SWITCH
         found.append(script)

@@ -7,8 +7,8 @@ to itself, so that a route which goes missing shows as a wrong gateway, and Linu
 
 import random
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 from bench.table import Family, Prefix, parse_prefix
 from bench.testbed import GATEWAYS, PATIENCE, Testbed, WrongAnswer, nexthop_id
@@ -94,16 +94,6 @@ class Arena:
         self.history.set(family, prefix, ABSENT)
         return f"route del {show(family, prefix)}"
 
-    @contextmanager
-    def feed(self) -> Iterator["Feed"]:
-        """All that was fed is in the kernel when the block ends."""
-        with self.namespace.entered():
-            ip = subprocess.Popen(["ip", "-batch", "-"], stdin=subprocess.PIPE, text=True)
-        with ip:
-            yield Feed(self, ip)
-        if ip.returncode:
-            raise RuntimeError("the kernel refused an update")
-
     def expect_failover(self) -> None:
         for family, prefix in BACKED_UP:
             self.history.note(family, prefix, _GATEWAYS_OF[BACKUP])
@@ -167,14 +157,30 @@ class Arena:
 
 
 class Feed:
-    def __init__(self, arena: Arena, ip: "subprocess.Popen[str]") -> None:
+    """Updates on their way into the kernel, which holds them all once this is closed."""
+
+    def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._ip = ip
+        self._ip: subprocess.Popen[str] | None = None
+        self._lines = 0
 
     def send(self, updates: Sequence[Update]) -> None:
+        if self._lines > _LINES_IN_A_BATCH:
+            self.close()
+        if self._ip is None:
+            with self._arena.namespace.entered():
+                self._ip = subprocess.Popen(["ip", "-batch", "-"], stdin=subprocess.PIPE, text=True)
         assert self._ip.stdin
         self._ip.stdin.write("".join(f"{self._arena.command(each)}\n" for each in updates))
         self._ip.stdin.flush()
+        self._lines += len(updates)
+
+    def close(self) -> None:
+        ip, self._ip, self._lines = self._ip, None, 0
+        if ip:
+            ip.communicate()
+            if ip.returncode:
+                raise RuntimeError("the kernel refused an update")
 
 
 def _holds_reserved(family: Family, network: int, length: int) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -71,7 +72,7 @@ class Episode:
         """Spreads the updates evenly over the time, and the faults at random."""
         chance = self._arena.chance
         moments = sorted(chance.random() for _ in script)
-        with self._arena.feed() as feed:
+        with closing(Feed(self._arena)) as feed:
             for fault, start, end in zip(script, [0, *moments], moments, strict=False):
                 self._pass(feed, (end - start) * seconds, end)
                 self.cause(fault, feed)

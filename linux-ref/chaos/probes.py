@@ -99,7 +99,8 @@ class Traffic:
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline and not any(p.gateways for p in self.probes[-1:]):
             self._receive(0.05)
-        while self._receive(0.2) and time.monotonic() < deadline:
+        quiet = 0.02 if all(each.gateways for each in self.probes[-1000:]) else 0.2
+        while self._receive(quiet) and time.monotonic() < deadline:
             pass
 
     def _has_room(self, now: float) -> bool:

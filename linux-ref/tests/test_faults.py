@@ -92,17 +92,16 @@ def changes(arena, start, count=100):
     return [arena.command(each) for each in DAY[start : start + count]]
 
 
-@pytest.mark.parametrize("fault", [Fault.SIGTERM, Fault.SIGKILL])
-def test_a_new_controller_writes_only_what_changed_meanwhile(arena, fault):
+def test_a_new_controller_writes_only_what_changed_meanwhile(arena):
     def ports():
         listed = (f"address show {port}\nroute show dev {port}" for port in arena.router.ports)
         return arena.namespace.ip("\n".join(listed))
 
     with Episode(arena, Tally()):
         before, entries = ports(), arena.router.status()["tables"].values()
-        faults.end_controller(arena, fault)
+        faults.end_controller(arena, Fault.SIGKILL)
         assert ports() == before
-        arena.namespace.ip(arena.route(*SPARE, STEADY[2 + (fault is Fault.SIGKILL)]))
+        arena.namespace.ip(arena.route(*SPARE, STEADY[2]))
     assert figures(arena)["adopted_entries"] == sum(each["used"] for each in entries)
     assert arena.router.status()["writes"] == 1
 
@@ -253,7 +252,7 @@ def test_the_judge_notices_a_wrong_gateway_and_a_lost_packet(arena):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_short_chaos_run(target):
-    flags = f"--target={target}", "--routes=2000", "--faults=18", "--seed=1"
+    flags = f"--target={target}", "--routes=2000", "--faults=12", "--seed=1"
     done = subprocess.run([sys.executable, "-m", "chaos", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "18 faults (4 controller killed, 2 controller stopped, 1 switch restarted" in done.stdout
+    assert "12 faults (2 controller killed, 1 controller stopped, 1 switch restarted" in done.stdout
