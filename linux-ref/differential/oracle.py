@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from differential import rule_walk
-from differential.plan import FAMILIES, Interface
+from differential.plan import FAMILIES, ROUTER, Interface
 from differential.probe import Probe
 from differential.rule_walk import LOCAL, MAIN, Listed
 from differential.side import Side
@@ -58,6 +58,8 @@ class Oracle:
             yield "came in by a link that is not a port"
         if probe.interface.vlan == 0:
             yield "a tag that holds only a priority"
+        elif (probe.mac or probe.interface.mac(ROUTER)) != self._links[probe.into]["address"]:
+            yield "for the MAC of a VLAN's parent"
         if probe.extra and (probe.family == 4 or probe.extra != "destination-options"):
             yield "options"
         # `ip` cannot describe an odd packet, but then the rules that would tell have an excuse.

@@ -46,7 +46,9 @@ class Side:
                     )
                 self.shell.must(f"ip link set {BOND} up")
             if target:
-                router = Router(self.namespace, target, held, [*setup.flags, *flags])
+                # A punt that the policer dropped would look like a lost packet.
+                words = ["--punt-rate=0", *setup.flags, *flags]
+                router = Router(self.namespace, target, held, words)
                 self.router = stack.enter_context(router)
             # The order of the links breaks ties between source addresses, so it must be the same.
             for link in LINKS:

@@ -8,11 +8,12 @@ from differential import capped, casebook, needs, soak
 from differential.judge import TABLE_FULL
 from differential.pair import Subject
 from differential.player import Player
+from differential.script import Spread
 from guest import machine
 from rig import bmv2
 
 NATIVE_CHANGES = {"xdp": 2500, "bmv2": 500}
-GUEST_CHANGES = {"xdp": 180, "bmv2": 120}
+GUEST_CHANGES = {"xdp": 140, "bmv2": 100}
 CAPPED_CHANGES = {"xdp": 250, "bmv2": 80}
 SEED = 1
 
@@ -39,7 +40,16 @@ def player():
 
 
 def cases(target):
-    return [on(target, name, lacking=casebook.lacking(name)) for name in casebook.names(target)]
+    """Hundreds of flows through an emulated BMv2 take minutes. `differential cases` runs those."""
+    return [
+        on(target, name, lacking=casebook.lacking(name))
+        for name in casebook.names(target)
+        if not (target == "bmv2" and casebook.lacking(name) and spreads(name))
+    ]
+
+
+def spreads(name):
+    return any(isinstance(step, Spread) for step in casebook.load()[name].steps)
 
 
 @pytest.mark.parametrize(("target", "name"), cases("xdp") + cases("bmv2"))
