@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _MAX_WAITING = 64
 _PATIENCE = 60
 # Checking a large body takes long, so it is left to `_checked`, which does not hold up the mirror.
-_LATER = SkipValidation()
+_LATER = SkipValidation()  # type: ignore[type-arg]
 
 S = TypeVar("S", bound=Spec)
 
