@@ -88,4 +88,4 @@ def test_linux_takes_over_from_a_controller_that_stays_away(bed):
     punted = [number for number, probe in enumerate(traffic.probes) if probe.punted]
     assert punted == list(range(punted[0], punted[-1] + 1))
     assert punted[-1] < resumed
-    assert router.api.counters()["stale"] == len(punted) == bed.router.kernel_forwarded()
+    assert router.api.counters()["punted"]["stale"] == len(punted) == bed.router.kernel_forwarded()

@@ -72,8 +72,8 @@ static __always_inline __u32 receive(struct arrival *arrival, bool multi_buffer)
         ether_type = tag->ether_type;
         tag_bytes = sizeof(*tag);
     }
-    arrival->tag_bytes = forgotten(context, tag_bytes);
-    vlan = forgotten(context, vlan);
+    arrival->tag_bytes = forgotten(tag_bytes, context->ingress_ifindex);
+    vlan = forgotten(vlan, context->ingress_ifindex);
     if (ether_type == bpf_htons(ETH_P_IP))
         return receive_ip(arrival, ethernet, vlan, false, multi_buffer);
     if (ether_type == bpf_htons(ETH_P_IPV6))
@@ -86,7 +86,7 @@ static __always_inline int run(struct xdp_md *context, bool multi_buffer) {
     struct control *settings = bpf_map_lookup_elem(&control, &zero);
     if (!settings)
         return XDP_PASS;
-    struct arrival arrival = {.context = context};
+    struct arrival arrival = {.context = context, .control = settings};
     __u32 reason =
         is_stale(settings, multi_buffer) ? REASON_STALE : receive(&arrival, multi_buffer);
     if (reason == REASON_FORWARDED) {

@@ -42,7 +42,8 @@ static __always_inline __u32 select_hop(__u32 nexthop, const struct flow *flow, 
 }
 
 // The index of the hop's adjacency record, or a stop.
-static __always_inline __u32 resolve(__u32 hop, const __u64 *destination, bool ipv6) {
+static __always_inline __u32 resolve(struct control *use, __u32 hop, const __u64 *destination,
+                                     bool ipv6) {
     if (tag_of(hop) == TAG_CONNECTED) {
         hop = lookup_address((ipv6 ? IPV6_NEIGHBOURS : IPV4_NEIGHBOURS) + id_of(hop), destination,
                              ipv6);
@@ -52,10 +53,9 @@ static __always_inline __u32 resolve(__u32 hop, const __u64 *destination, bool i
     if (!hop || tag_of(hop) == TAG_STOP)
         return hop;
 
-    __u32 zero = 0, adjacency = id_of(hop);
-    struct control *use = bpf_map_lookup_elem(&control, &zero);
+    __u32 adjacency = id_of(hop);
     // Read before writing, so that cores do not fight over the cache line.
-    if (use && !use->used[adjacency])
+    if (!use->used[adjacency])
         use->used[adjacency] = 1;
     return lookup_scope(ADJACENCIES + adjacency);
 }
@@ -64,7 +64,7 @@ static __always_inline __u32 resolve(__u32 hop, const __u64 *destination, bool i
 static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
                                        const __u64 *destination, __u32 length, bool ipv6,
                                        const struct adjacency **out) {
-    __u32 found = resolve(hop, destination, ipv6);
+    __u32 found = resolve(arrival->control, hop, destination, ipv6);
     const union record *record = record_at(found);
     if (!record)
         return reason_in(found);

@@ -24,6 +24,7 @@ struct vlan_tag {
 // What is known of a frame whatever becomes of its IP packet.
 struct arrival {
     struct xdp_md *context;
+    struct control *control;
     const struct interface *in;
     __u32 interface;
     __u32 tag_bytes;
@@ -44,17 +45,21 @@ struct flow {
     __u8 options;
     __u16 source_port;
     __u16 destination_port;
-    __u8 unused;
-    __u8 shape;
-    __u8 srh_bytes; // 0 unless it has an SRH that gives it its shape
+    union {
+        __u64 whole_word; // clears these in one store
+        struct {
+            __u8 unused;
+            __u8 shape;
+            __u8 srh_bytes; // 0 unless it has an SRH that gives it its shape
+        };
+    };
 };
 
-// The same number, of which the verifier knows nothing. Older kernels walk all that follows
-// again for each thing that it knows, such as that a packet has no tag or no ports.
-static __always_inline __u32 forgotten(const struct xdp_md *context, __u32 number) {
-    __u32 zero = context->ingress_ifindex;
-    asm("%0 -= %0" : "+w"(zero));
-    return number + zero;
+// The number, once the verifier knows no more of it than of `unknown`. Older kernels walk all that
+// follows again for each thing that they know, such as that a packet has no tag or no ports.
+static __always_inline __u32 forgotten(__u32 number, __u32 unknown) {
+    asm("%0 -= %0" : "+w"(unknown));
+    return number + unknown;
 }
 
 static __always_inline __u32 parse_ports(struct flow *flow, const __be16 *ports, const void *end,
@@ -145,13 +150,21 @@ static __always_inline __u32 parse_ipv6(struct flow *flow, const struct ipv6hdr 
 
 static __always_inline __u32 parse(const struct arrival *arrival, struct flow *flow, const void *ip,
                                    const void *end, bool ipv6) {
-    __u32 zero = forgotten(arrival->context, 0);
-    *flow = (struct flow){.source_port = zero, .destination_port = zero, .srh_bytes = zero};
+    __u32 zero = forgotten(0, arrival->interface);
+    flow->source_port = flow->destination_port = zero;
+    flow->whole_word = flow->length = 0;
     __u32 reason = ipv6 ? parse_ipv6(flow, ip, end) : parse_ipv4(flow, ip, end);
+    if (reason)
+        return reason;
     flow->options += zero;
-    flow->shape += zero;
+    if (ipv6) {
+        flow->shape += zero;
+        flow->srh_bytes += zero;
+    } else {
+        flow->source[1] = flow->destination[1] = flow->label = 0;
+    }
     asm volatile("" : : "r"(flow) : "memory");
-    return reason;
+    return REASON_FORWARDED;
 }
 
 // An offset into a frame's headers. Without the barrier the compiler drops a mask that it can prove

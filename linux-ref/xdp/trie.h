@@ -79,8 +79,9 @@ TRIE_INLINE __u64 trie_follow(__u64 (*load)(const void *, __u32), const void *wo
         __u32 payload = trie_payload(word);
         if (trie_kind(word) == TRIE_SKIP) {
             __u32 bits = payload & 31;
+            // BPF has no instruction that turns a comparison into 0 or 1 without a jump.
             __u32 difference = (payload ^ (__u32)(key->high >> 32)) >> (32 - bits);
-            word = load(words, trie_base(word) + (difference == 0));
+            word = load(words, trie_base(word) + (((__u64)difference - 1) >> 63));
             trie_consume(key, bits);
             continue;
         }
