@@ -33,12 +33,12 @@ static __always_inline void shift_sid(__u64 *address, const struct endpoint *sid
 // RFC 8986 §4.1, and with POP_SEGMENT §4.16.1.
 static __always_inline __u32 next_segment(struct flow *flow, const struct ipv6_sr_hdr *srh,
                                           const void *end, bool pop) {
-    if (flow->shape != SHAPE_LAST_SEGMENT && (pop || flow->shape != SHAPE_MORE_SEGMENTS))
+    if (rarely(flow->shape != SHAPE_LAST_SEGMENT && (pop || flow->shape != SHAPE_MORE_SEGMENTS)))
         return REASON_ENCAPSULATION;
-    if ((void *)(srh + 1) > end)
+    if (rarely((void *)(srh + 1) > end))
         return REASON_MALFORMED;
     const __be64 *next = (void *)(srh + 1) + bounded(SEGMENT_BYTES * (srh->segments_left - 1));
-    if ((void *)(next + 2) > end || (void *)srh + bounded(flow->srh_bytes) > end)
+    if (rarely((void *)(next + 2) > end || (void *)srh + bounded(flow->srh_bytes) > end))
         return REASON_MALFORMED;
     flow->destination[0] = bpf_be64_to_cpu(next[0]);
     flow->destination[1] = bpf_be64_to_cpu(next[1]);
@@ -53,7 +53,7 @@ static __always_inline __u32 next_segment(struct flow *flow, const struct ipv6_s
 // Gives the packet at `ip` the flow's header, and moves its SRH on if it still has to.
 static __always_inline __u32 advance(const struct arrival *arrival, struct ipv6hdr *ip,
                                      const struct flow *flow, bool keeps_srh) {
-    if (!ip || !holds(arrival, ip, sizeof(*ip)))
+    if (rarely(!ip || !holds(arrival, ip, sizeof(*ip))))
         return REASON_TOO_BIG;
     write_ipv6(ip, flow);
     struct ipv6_sr_hdr *srh = (void *)(ip + 1);
@@ -69,10 +69,10 @@ static __always_inline __u32 pass_on(struct arrival *arrival, struct flow *flow,
     __u32 behaviour = sid->behaviour, reason, length = flow->length;
     if (behaviour == SHIFT_SID)
         shift_sid(flow->destination, sid);
-    else if ((reason = next_segment(flow, (void *)(ip + 1), end, behaviour == POP_SEGMENT)))
+    else if (rarely((reason = next_segment(flow, (void *)(ip + 1), end, behaviour == POP_SEGMENT))))
         return reason;
     __u32 found = route_after(sid, flow, true);
-    if (tag_of(found) == TAG_STOP)
+    if (rarely(tag_of(found) == TAG_STOP))
         return reason_in(found);
 
     if (behaviour == BIND) {
@@ -83,7 +83,7 @@ static __always_inline __u32 pass_on(struct arrival *arrival, struct flow *flow,
     const struct interface *in = arrival->in;
     const struct adjacency *out;
     __u32 hop = select_hop(id_of(found), flow, in->hash_seed, in->hash_ports, true);
-    if ((reason = find_exit(arrival, hop, flow->destination, flow->length, true, &out)))
+    if (rarely((reason = find_exit(arrival, hop, flow->destination, flow->length, true, &out))))
         return reason;
     flow->ttl--;
     return advance(arrival, reframe(arrival, out, flow->length - length, true), flow,
@@ -96,12 +96,12 @@ static __always_inline __u32 decapsulate(struct arrival *arrival, struct flow *f
                                          const void *end, bool ipv6) {
     __u32 outer = sizeof(struct ipv6hdr) + flow->srh_bytes, length = flow->length - outer;
     __u32 reason = parse(arrival, flow, ip + bounded(outer), end, ipv6);
-    if (flow->length != length)
+    if (rarely(flow->length != length))
         return REASON_MALFORMED;
-    if (reason)
+    if (rarely(reason))
         return reason;
     __u32 found = route_after(sid, flow, ipv6);
-    if (tag_of(found) == TAG_STOP)
+    if (rarely(tag_of(found) == TAG_STOP))
         return reason_in(found);
     const struct adjacency *out;
     __u32 hop = select_hop(id_of(found), flow, arrival->in->hash_seed, sid->hash_ports, ipv6);
@@ -112,7 +112,7 @@ static __always_inline __u32 decapsulate(struct arrival *arrival, struct flow *f
 static __always_inline __u32 apply_sid(struct arrival *arrival, struct flow *flow, __u32 found,
                                        const struct ipv6hdr *ip, const void *end) {
     const union record *record = record_at(found);
-    if (!record)
+    if (rarely(!record))
         return reason_in(found);
     const struct endpoint *sid = &record->endpoint;
     __u32 reason = REASON_ENCAPSULATION;

@@ -11,7 +11,7 @@ static __u64 (*const whole_length)(struct xdp_md *context) = (void *)188;
 static __always_inline __u32 route(struct arrival *arrival, const struct flow *flow, bool ipv6) {
     const struct interface *in = arrival->in;
     __u32 found = judge(flow, in->search, in->rule_set, in->vrf, ipv6);
-    if (tag_of(found) == TAG_STOP)
+    if (rarely(tag_of(found) == TAG_STOP))
         return reason_in(found);
     __u32 hop = select_hop(id_of(found), flow, in->hash_seed, in->hash_ports, ipv6);
     if (hop == stop(REASON_ENCAPSULATION))
@@ -19,11 +19,11 @@ static __always_inline __u32 route(struct arrival *arrival, const struct flow *f
 
     const struct adjacency *out;
     __u32 reason = find_exit(arrival, hop, flow->destination, flow->length, ipv6, &out);
-    if (reason)
+    if (rarely(reason))
         return reason;
     if (!ipv6) {
         __u32 mode = lookup_scope(RP_FILTERS + in->interface);
-        if (mode != RP_OFF && !source_is_routed(flow, mode, in->interface, out->interface))
+        if (rarely(mode != RP_OFF && !source_is_routed(flow, mode, in->interface, out->interface)))
             return REASON_RP_FILTER;
     }
     return rewrite(arrival, out, 0, ipv6);
@@ -34,21 +34,21 @@ static __always_inline __u32 receive_ip(struct arrival *arrival, const struct et
                                         __u32 vlan, bool ipv6, bool multi_buffer) {
     const void *end = (void *)(long)arrival->context->data_end;
     __u32 reason = admit(arrival, ethernet, vlan, ipv6);
-    if (reason)
+    if (rarely(reason))
         return reason;
 
     struct flow flow;
     const void *ip = (void *)(ethernet + 1) + bounded(arrival->tag_bytes);
     reason = parse(arrival, &flow, ip, end, ipv6);
-    if (reason == REASON_MALFORMED)
+    if (rarely(reason == REASON_MALFORMED))
         return reason;
     __u32 expected = sizeof(*ethernet) + arrival->tag_bytes + flow.length;
     __u32 length = end - (const void *)ethernet;
-    if (multi_buffer && length != expected)
+    if (multi_buffer && rarely(length != expected))
         length = whole_length(arrival->context);
-    if (length < expected)
+    if (rarely(length < expected))
         return REASON_MALFORMED;
-    if (reason)
+    if (rarely(reason))
         return reason;
     arrival->padding = length - expected;
 
@@ -61,19 +61,20 @@ static __always_inline __u32 receive(struct arrival *arrival, bool multi_buffer)
     const struct ethhdr *ethernet = (void *)(long)context->data;
     const struct vlan_tag *tag = (const void *)(ethernet + 1);
     const void *end = (void *)(long)context->data_end;
-    if ((void *)(ethernet + 1) > end)
+    if (rarely((void *)(ethernet + 1) > end))
         return REASON_NOT_IP;
     __u32 vlan = 0, tag_bytes = 0;
     __be16 ether_type = ethernet->h_proto;
     if (ether_type == bpf_htons(ETH_P_8021Q)) {
         // A priority tag would pass for no tag.
-        if ((void *)(tag + 1) > end || !(vlan = bpf_ntohs(tag->control) & 0xfff))
+        if (rarely((void *)(tag + 1) > end || !(vlan = bpf_ntohs(tag->control) & 0xfff)))
             return REASON_NOT_IP;
         ether_type = tag->ether_type;
         tag_bytes = sizeof(*tag);
     }
-    arrival->tag_bytes = forgotten(tag_bytes, context->ingress_ifindex);
-    vlan = forgotten(vlan, context->ingress_ifindex);
+    __u32 zero = hidden_zero(context->ingress_ifindex);
+    arrival->tag_bytes = tag_bytes + zero;
+    vlan += zero;
     if (ether_type == bpf_htons(ETH_P_IP))
         return receive_ip(arrival, ethernet, vlan, false, multi_buffer);
     if (ether_type == bpf_htons(ETH_P_IPV6))
@@ -84,12 +85,12 @@ static __always_inline __u32 receive(struct arrival *arrival, bool multi_buffer)
 static __always_inline int run(struct xdp_md *context, bool multi_buffer) {
     __u32 zero = 0;
     struct control *settings = bpf_map_lookup_elem(&control, &zero);
-    if (!settings)
+    if (rarely(!settings))
         return XDP_PASS;
     struct arrival arrival = {.context = context, .control = settings};
     __u32 reason =
         is_stale(settings, multi_buffer) ? REASON_STALE : receive(&arrival, multi_buffer);
-    if (reason == REASON_FORWARDED) {
+    if (!rarely(reason)) {
         count(INTERFACE_COUNTS + arrival.interface);
         return bpf_redirect(arrival.port, 0);
     }

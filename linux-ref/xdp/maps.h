@@ -11,6 +11,9 @@
 #include "reasons.h"
 #include "trie.h"
 
+// Keeps the code of a forwarded packet in one straight line.
+#define rarely(condition) __builtin_expect(!!(condition), 0)
+
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(map_flags, BPF_F_MMAPABLE);
@@ -90,7 +93,7 @@ static __always_inline __u32 stop(__u32 reason) {
 
 static __always_inline __u64 load_word(const void *map, __u32 index) {
     volatile const __u64 *word = bpf_map_lookup_elem((void *)map, &index);
-    return word ? *word : 0;
+    return rarely(!word) ? 0 : *word;
 }
 
 // With the kernel's return mitigations a call costs more than a short lookup, so lookups are
@@ -108,7 +111,7 @@ static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_b
     int levels = (key_bits + TRIE_STRIDE - 1) / TRIE_STRIDE;
     word =
         trie_follow(load_word, &trie, word, &key, levels < INLINE_LEVELS ? levels : INLINE_LEVELS);
-    if (levels > INLINE_LEVELS && trie_kind(word) != TRIE_LEAF)
+    if (levels > INLINE_LEVELS && rarely(trie_kind(word) != TRIE_LEAF))
         return follow_to_the_end(word, key.high, key.low);
     return trie_payload(word);
 }
@@ -134,7 +137,7 @@ static __always_inline __u32 lookup_scope(__u32 root) {
 
 // NULL for a miss or a stop.
 static __always_inline const union record *record_at(__u32 index) {
-    return index ? bpf_map_lookup_elem(&records, &index) : NULL;
+    return rarely(!index) ? NULL : bpf_map_lookup_elem(&records, &index);
 }
 
 // The reason that a value gives in place of what a packet needs.
@@ -145,6 +148,7 @@ static __always_inline __u32 reason_in(__u32 value) {
 static __always_inline void count(__u32 counter) {
     __u32 index = counter / COUNTS_IN_BLOCK;
     struct counts *block = bpf_map_lookup_elem(&counts, &index);
-    if (block)
-        block->packets[counter % COUNTS_IN_BLOCK]++;
+    if (rarely(!block))
+        return;
+    block->packets[counter % COUNTS_IN_BLOCK]++;
 }

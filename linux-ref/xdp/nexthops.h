@@ -30,7 +30,7 @@ static __always_inline __u64 flow_hash(const struct flow *flow, __u32 seed, bool
 // The trie word of a nexthop, which is a leaf unless there is a choice.
 static __always_inline __u64 group_of(__u32 nexthop) {
     __u64 group = load_word(&trie, NEXTHOPS + nexthop);
-    return group ? group : load_word(&trie, BUCKETS + nexthop);
+    return rarely(!group) ? load_word(&trie, BUCKETS + nexthop) : group;
 }
 
 static __always_inline __u32 select_hop(__u32 nexthop, const struct flow *flow, __u32 seed,
@@ -47,15 +47,15 @@ static __always_inline __u32 resolve(struct control *use, __u32 hop, const __u64
     if (tag_of(hop) == TAG_CONNECTED) {
         hop = lookup_address((ipv6 ? IPV6_NEIGHBOURS : IPV4_NEIGHBOURS) + id_of(hop), destination,
                              ipv6);
-        if (!hop)
+        if (rarely(!hop))
             return stop(REASON_UNRESOLVED);
     }
-    if (!hop || tag_of(hop) == TAG_STOP)
+    if (rarely(!hop || tag_of(hop) == TAG_STOP))
         return hop;
 
     __u32 adjacency = id_of(hop);
     // Read before writing, so that cores do not fight over the cache line.
-    if (!use->used[adjacency])
+    if (rarely(!use->used[adjacency]))
         use->used[adjacency] = 1;
     return lookup_scope(ADJACENCIES + adjacency);
 }
@@ -66,10 +66,10 @@ static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
                                        const struct adjacency **out) {
     __u32 found = resolve(arrival->control, hop, destination, ipv6);
     const union record *record = record_at(found);
-    if (!record)
+    if (rarely(!record))
         return reason_in(found);
     *out = &record->adjacency;
-    if (record->adjacency.interface == arrival->interface)
+    if (rarely(record->adjacency.interface == arrival->interface))
         return REASON_SAME_LINK;
-    return length > extra_of(hop) ? REASON_TOO_BIG : REASON_FORWARDED;
+    return rarely(length > extra_of(hop)) ? REASON_TOO_BIG : REASON_FORWARDED;
 }

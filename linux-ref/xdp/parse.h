@@ -55,18 +55,20 @@ struct flow {
     };
 };
 
-// The number, once the verifier knows no more of it than of `unknown`. Older kernels walk all that
-// follows again for each thing that they know, such as that a packet has no tag or no ports.
-static __always_inline __u32 forgotten(__u32 number, __u32 unknown) {
+// A zero that the verifier takes for any number. Older kernels walk all that follows again for each
+// thing that they know, such as that a packet has no tag or no ports, so it is added to those.
+static __always_inline __u32 hidden_zero(__u32 unknown) {
     asm("%0 -= %0" : "+w"(unknown));
-    return number + unknown;
+    return unknown;
+}
+
+static __always_inline bool has_ports(const struct flow *flow) {
+    return flow->protocol == IPPROTO_UDP || flow->protocol == IPPROTO_TCP;
 }
 
 static __always_inline __u32 parse_ports(struct flow *flow, const __be16 *ports, const void *end,
                                          __u32 header_length) {
-    if (flow->protocol != IPPROTO_TCP && flow->protocol != IPPROTO_UDP)
-        return REASON_FORWARDED;
-    if ((void *)(ports + 2) > end || flow->length < header_length + 4)
+    if (rarely((void *)(ports + 2) > end || flow->length < header_length + 4))
         return REASON_MALFORMED;
     flow->source_port = bpf_ntohs(ports[0]);
     flow->destination_port = bpf_ntohs(ports[1]);
@@ -75,10 +77,10 @@ static __always_inline __u32 parse_ports(struct flow *flow, const __be16 *ports,
 
 static __always_inline __u32 parse_ipv4(struct flow *flow, const struct iphdr *ip,
                                         const void *end) {
-    if ((void *)(ip + 1) > end)
+    if (rarely((void *)(ip + 1) > end))
         return REASON_MALFORMED;
     flow->length = bpf_ntohs(ip->tot_len);
-    if (ip->version != 4 || ip->ihl < 5 || flow->length < sizeof(*ip))
+    if (rarely(ip->version != 4 || ip->ihl < 5 || flow->length < sizeof(*ip)))
         return REASON_MALFORMED;
     flow->source[0] = (__u64)bpf_ntohl(ip->saddr) << 32;
     flow->destination[0] = (__u64)bpf_ntohl(ip->daddr) << 32;
@@ -90,8 +92,8 @@ static __always_inline __u32 parse_ipv4(struct flow *flow, const struct iphdr *i
         return REASON_FORWARDED;
 
     // Linux reads no ports in any fragment, which keeps a datagram on one path.
-    if (!(ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS)) &&
-        parse_ports(flow, (void *)(ip + 1), end, sizeof(*ip)))
+    if (rarely(has_ports(flow) && !(ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS)) &&
+               parse_ports(flow, (void *)(ip + 1), end, sizeof(*ip))))
         return REASON_MALFORMED;
 
     const __u32 *words = (const void *)ip;
@@ -109,13 +111,13 @@ static __always_inline __u8 shape_of(__u8 protocol) {
 // The checks of RFC 8754 §4.3.1.1.
 static __always_inline __u32 parse_srh(struct flow *flow, const struct ipv6_sr_hdr *srh,
                                        const void *end) {
-    if ((void *)(srh + 1) > end || flow->length < sizeof(struct ipv6hdr) + sizeof(*srh))
+    if (rarely((void *)(srh + 1) > end || flow->length < sizeof(struct ipv6hdr) + sizeof(*srh)))
         return REASON_MALFORMED;
     if (srh->type != IPV6_SRCRT_TYPE_4)
         return REASON_FORWARDED;
     __u32 bytes = 8 * (srh->hdrlen + 1), segments = srh->first_segment + 1;
     __u32 least = sizeof(*srh) + SEGMENT_BYTES * segments, left = srh->segments_left;
-    if (sizeof(struct ipv6hdr) + bytes > flow->length || bytes < least || left > segments)
+    if (rarely(sizeof(struct ipv6hdr) + bytes > flow->length || bytes < least || left > segments))
         return REASON_MALFORMED;
     if (bytes > least || segments > MAX_PARSED_SEGMENTS)
         return REASON_FORWARDED;
@@ -128,7 +130,7 @@ static __always_inline __u32 parse_srh(struct flow *flow, const struct ipv6_sr_h
 
 static __always_inline __u32 parse_ipv6(struct flow *flow, const struct ipv6hdr *ip,
                                         const void *end) {
-    if ((void *)(ip + 1) > end || ip->version != 6)
+    if (rarely((void *)(ip + 1) > end || ip->version != 6))
         return REASON_MALFORMED;
     const __be64 *addresses = (const void *)&ip->saddr;
     __u32 first = bpf_ntohl(*(const __be32 *)ip);
@@ -142,19 +144,21 @@ static __always_inline __u32 parse_ipv6(struct flow *flow, const struct ipv6hdr 
     flow->protocol = ip->nexthdr;
     flow->ttl = ip->hop_limit;
     flow->options = ip->nexthdr == IPPROTO_HOPOPTS;
+    if (has_ports(flow))
+        return parse_ports(flow, (void *)(ip + 1), end, sizeof(*ip));
     if (flow->protocol == IPPROTO_ROUTING)
         return parse_srh(flow, (void *)(ip + 1), end);
     flow->shape = shape_of(flow->protocol);
-    return parse_ports(flow, (void *)(ip + 1), end, sizeof(*ip));
+    return REASON_FORWARDED;
 }
 
 static __always_inline __u32 parse(const struct arrival *arrival, struct flow *flow, const void *ip,
                                    const void *end, bool ipv6) {
-    __u32 zero = forgotten(0, arrival->interface);
+    __u32 zero = hidden_zero(arrival->interface);
     flow->source_port = flow->destination_port = zero;
     flow->whole_word = flow->length = 0;
     __u32 reason = ipv6 ? parse_ipv6(flow, ip, end) : parse_ipv4(flow, ip, end);
-    if (reason)
+    if (rarely(reason))
         return reason;
     flow->options += zero;
     if (ipv6) {

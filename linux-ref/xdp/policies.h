@@ -84,19 +84,19 @@ static __always_inline __u32 push(struct arrival *arrival, const struct flow *fl
                                   __u32 nexthop, bool ipv6, void **inner) {
     __u32 found = lookup_scope(TUNNELS + id);
     const union record *record = record_at(found), *near = NULL, *far = NULL;
-    if (!record)
+    if (rarely(!record))
         return reason_in(found);
     const struct tunnel *tunnel = &record->tunnel;
     __u32 count = tunnel->count;
     bool inserts = tunnel->inserts;
-    if (count > 2 * SEGMENTS_IN_RECORD || (inserts && (!ipv6 || inner)))
+    if (rarely(count > 2 * SEGMENTS_IN_RECORD || (inserts && (!ipv6 || inner))))
         return REASON_ENCAPSULATION;
     if (count) {
-        if (!(near = record_at(found = lookup_scope(SEGMENT_LISTS + id))))
+        if (rarely(!(near = record_at(found = lookup_scope(SEGMENT_LISTS + id)))))
             return reason_in(found);
         // A list that ends in zeros is stored without them, and record 0 is always empty.
         __u32 next = near->chain.next;
-        if (count > SEGMENTS_IN_RECORD && !(far = bpf_map_lookup_elem(&records, &next)))
+        if (rarely(count > SEGMENTS_IN_RECORD && !(far = bpf_map_lookup_elem(&records, &next))))
             return REASON_SYNCING;
     }
     __u32 overhead = inserts ? srh_bytes(count + 1) : sizeof(struct ipv6hdr) + srh_bytes(count);
@@ -108,15 +108,15 @@ static __always_inline __u32 push(struct arrival *arrival, const struct flow *fl
                      bpf_be64_to_cpu(tunnel->destination[1])};
     const struct adjacency *out;
     __u32 reason = find_exit(arrival, hop, first, flow->length + overhead, true, &out);
-    if (reason)
+    if (rarely(reason))
         return reason;
 
     struct ipv6hdr *ip = reframe(arrival, out, overhead, true);
-    if (!ip || !holds(arrival, ip, sizeof(*ip) + sizeof(struct ipv6_sr_hdr)))
+    if (rarely(!ip || !holds(arrival, ip, sizeof(*ip) + sizeof(struct ipv6_sr_hdr))))
         return REASON_TOO_BIG;
     void *segments = (void *)(ip + 1) + sizeof(struct ipv6_sr_hdr);
     if (ipv6 && inserts) {
-        if (!holds(arrival, segments, SEGMENT_BYTES))
+        if (rarely(!holds(arrival, segments, SEGMENT_BYTES)))
             return REASON_TOO_BIG;
         insert(ip, flow, tunnel, overhead);
         segments += SEGMENT_BYTES;
@@ -136,7 +136,7 @@ static __always_inline __u32 apply_policy(struct arrival *arrival, const struct 
     __u64 hash = flow_hash(flow, in->hash_seed, in->hash_ports, ipv6);
     __u64 key = (__u64)in->view << (64 - VIEW_BITS) | hash >> VIEW_BITS;
     __u32 found = in->view ? lookup(POLICIES + nexthop, key, 0, VIEW_BITS + HASH_BITS) : 0;
-    if (!found)
+    if (rarely(!found))
         return REASON_ENCAPSULATION;
     __u32 underlay = (found ^ stop(0)) >> EXTRA_SHIFT;
     return underlay ? push(arrival, flow, id_of(found), underlay, ipv6, NULL) : reason_in(found);

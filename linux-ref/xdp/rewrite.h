@@ -47,15 +47,15 @@ static __always_inline void *reframe(struct arrival *arrival, const struct adjac
     struct xdp_md *context = arrival->context;
     __u16 vlan = out->vlan;
     int shift = arrival->tag_bytes - (vlan ? sizeof(struct vlan_tag) : 0) - growth;
-    if (shift && bpf_xdp_adjust_head(context, shift))
+    if (rarely(shift && bpf_xdp_adjust_head(context, shift)))
         return NULL;
     // Linux trims a frame to the length that its IP header gives.
-    if (arrival->padding)
+    if (rarely(arrival->padding))
         bpf_xdp_adjust_tail(context, -(int)arrival->padding);
 
     struct ethhdr *ethernet = (void *)(long)context->data;
     struct vlan_tag *tag = (void *)(ethernet + 1);
-    if (!holds(arrival, tag, sizeof(*tag)))
+    if (rarely(!holds(arrival, tag, sizeof(*tag))))
         return NULL;
     __u32 *macs = (void *)ethernet;
     const __u32 *new_macs = (const void *)out;
@@ -78,7 +78,7 @@ static __always_inline void *reframe(struct arrival *arrival, const struct adjac
 static __always_inline __u32 rewrite(struct arrival *arrival, const struct adjacency *out,
                                      __u32 skipped, bool ipv6) {
     void *ip = reframe(arrival, out, -(int)skipped, ipv6);
-    if (!ip || !holds(arrival, ip, ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr)))
+    if (rarely(!ip || !holds(arrival, ip, ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr))))
         return REASON_TOO_BIG;
     decrement_ttl(ip, ipv6);
     return REASON_FORWARDED;

@@ -17,7 +17,7 @@ static __always_inline __u32 lookup_table(const struct flow *flow, const struct 
     __u32 roots = in_main ? (ipv6 ? MAIN_IPV6_ROUTES : MAIN_IPV4_ROUTES)
                           : (ipv6 ? OTHER_IPV6_ROUTES : OTHER_IPV4_ROUTES);
     __u32 found = lookup_address(roots + table, flow->destination, ipv6);
-    if (ipv6 && tag_of(found) == TAG_SUBTREE)
+    if (ipv6 && rarely(tag_of(found) == TAG_SUBTREE))
         found = lookup_by_call((in_main ? MAIN_IPV6_SOURCES : OTHER_IPV6_SOURCES) + id_of(found),
                                flow->source);
     return tag_of(found) == TAG_PLAIN ? 0 : found;
@@ -29,11 +29,11 @@ static __always_inline bool takes(__u32 found, bool skip_short) {
 
 static __always_inline __u32 find_route(const struct flow *flow, struct search search,
                                         __u32 rule_set, bool ipv6) {
-    if (rule_set)
+    if (rarely(rule_set))
         apply_rules((ipv6 ? IPV6_RULES : IPV4_RULES) + rule_set, flow, &search);
 
     __u32 from_main = 0;
-    if (search.order & MAIN_FIRST) {
+    if (rarely(search.order & MAIN_FIRST)) {
         from_main = lookup_table(flow, &search, true, ipv6);
         if (takes(from_main, search.order & MAIN_SKIP))
             return from_main;
@@ -52,12 +52,12 @@ static __always_inline __u32 find_route(const struct flow *flow, struct search s
 static __always_inline __u32 judge(const struct flow *flow, struct search search, __u32 rule_set,
                                    __u32 vrf, bool ipv6) {
     __u32 found = screen(flow, vrf, ipv6);
-    if (found)
+    if (rarely(found))
         return stop(reason_in(found));
     found = find_route(flow, search, rule_set, ipv6);
     // RFC 1812 §5.3.1, RFC 8200 §3: Linux sends the Time Exceeded. But eBGP comes with a TTL of 1,
     // and only the routes know the addresses of a VRF.
-    if (flow->ttl <= 1)
+    if (rarely(flow->ttl <= 1))
         return stop(REASON_TTL_EXPIRED | (found == stop(REASON_LOCAL) ? SPARED : 0));
     return found;
 }

@@ -12,11 +12,11 @@ static __always_inline __u32 admit(struct arrival *arrival, const struct ethhdr 
     __u32 found = lookup(INTERFACES + port % PORT_SCOPES, key << (64 - INTERFACE_KEY_BITS), 0,
                          INTERFACE_KEY_BITS);
     const union record *record = record_at(found);
-    if (!record)
+    if (rarely(!record))
         return found ? reason_in(found) : REASON_NOT_ROUTED;
     const __u8 *own = record->interface.mac, *wanted = ethernet->h_dest;
-    if (*(const __u32 *)own != *(const __u32 *)wanted ||
-        *(const __u16 *)(own + 4) != *(const __u16 *)(wanted + 4))
+    if (rarely(*(const __u32 *)own != *(const __u32 *)wanted ||
+               *(const __u16 *)(own + 4) != *(const __u16 *)(wanted + 4)))
         return REASON_NOT_ROUTED;
     arrival->in = &record->interface;
     arrival->interface = record->interface.interface;
@@ -31,9 +31,9 @@ static __always_inline __u32 screen_source(const struct flow *flow, bool ipv6) {
 static __always_inline __u32 screen(const struct flow *flow, __u32 vrf, bool ipv6) {
     __u32 found = lookup_address(ipv6 ? IPV6_DESTINATION_SCREEN : IPV4_DESTINATION_SCREEN,
                                  flow->destination, ipv6);
-    if (found)
+    if (rarely(found))
         return found;
-    if (flow->options)
+    if (rarely(flow->options))
         return stop(REASON_IP_OPTIONS);
     found = screen_source(flow, ipv6);
     if (!found && !ipv6 && vrf)

@@ -75,21 +75,27 @@ TRIE_INLINE __u64 trie_follow(__u64 (*load)(const void *, __u32), const void *wo
 #ifdef __clang__
 #pragma nounroll
 #endif
-    for (int level = 0; level < levels && trie_kind(word) != TRIE_LEAF; level++) {
-        __u32 payload = trie_payload(word);
-        if (trie_kind(word) == TRIE_SKIP) {
+    for (int level = 0; level < levels; level++) {
+        __u32 payload = trie_payload(word), kind = trie_kind(word);
+        if (kind == TRIE_BRANCH) {
+            __u32 run = trie_run(payload, key->high >> (64 - TRIE_STRIDE));
+            trie_consume(key, TRIE_STRIDE);
+            word = load(words, trie_base(word) + run);
+        } else if (kind == TRIE_SKIP) {
             __u32 bits = payload & 31;
-            // BPF has no instruction that turns a comparison into 0 or 1 without a jump.
             __u32 difference = (payload ^ (__u32)(key->high >> 32)) >> (32 - bits);
-            word = load(words, trie_base(word) + (((__u64)difference - 1) >> 63));
+            // A jump, which the processor predicts, keeps the next load from waiting for this.
+            if (difference)
+                return load(words, trie_base(word));
             trie_consume(key, bits);
-            continue;
+            word = load(words, trie_base(word) + 1);
+        } else {
+            break;
         }
-        __u32 run = trie_run(payload, key->high >> (64 - TRIE_STRIDE));
-        if (trie_kind(word) == TRIE_TWIG)
-            return load(words, trie_base(word) + run / 2) >> run % 2 * 32 << 32;
-        word = load(words, trie_base(word) + run);
-        trie_consume(key, TRIE_STRIDE);
+    }
+    if (trie_kind(word) == TRIE_TWIG) {
+        __u32 run = trie_run(trie_payload(word), key->high >> (64 - TRIE_STRIDE));
+        return load(words, trie_base(word) + run / 2) >> run % 2 * 32 << 32;
     }
     return word;
 }
