@@ -46,7 +46,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Enum):
             return type(value), (value.value,)
         if isinstance(value, Action):
-            return type(value), tuple(getattr(value, name) for name in value.__match_args__)
+            names: tuple[str, ...] = value.__match_args__
+            return type(value), tuple(getattr(value, name) for name in names)
         return NotImplemented
 
 

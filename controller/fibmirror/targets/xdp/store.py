@@ -177,9 +177,10 @@ def _revived(section: Section, changes: Packed | Updates, was_empty: bool) -> It
     table, scope = section
     if was_empty:
         yield table.scope, scope
-    if table is tables.LOCAL_SIDS:
+    if isinstance(changes, Packed):
+        return
+    written = [key for key, action in changes.items() if action and isinstance(key, bytes)]
+    if table is tables.LOCAL_SIDS and written:
         yield Pool.VIEW, scope % Pool.VIEW.size
-    if table is tables.POLICIES and not isinstance(changes, Packed):
-        for key, action in changes.items():
-            if action and isinstance(key, bytes):
-                yield Pool.VIEW, int.from_bytes(key[:-1], "big")
+    if table is tables.POLICIES:
+        yield from ((Pool.VIEW, int.from_bytes(key[:-1], "big")) for key in written)
