@@ -38,7 +38,9 @@ def _round_trips(net: Triangle, size: int) -> None:
     punt = int(Path(f"/proc/{controller}/task/{controller}/children").read_text())
     pids = punt, net.router.switch.pid
     before = [_cpu_seconds(pid) for pid in pids]
-    replies, seconds, _ = _ping(net, f"-f -l {IN_FLIGHT} -c 1000000 -w {PING_SECONDS} -s {size - 42}")
+    replies, seconds, _ = _ping(
+        net, f"-f -l {IN_FLIGHT} -c 1000000 -w {PING_SECONDS} -s {size - 42}"
+    )
     ours, switch = (
         1e6 * (_cpu_seconds(p) - t) / replies for p, t in zip(pids, before, strict=True)
     )

@@ -37,8 +37,8 @@ def _preprocess(target: str, tree: Path, *flags: str) -> str:
     with tempfile.TemporaryDirectory() as empty:
         for name in _COMPILERS_OWN:
             Path(empty, name).touch()
-        words = "-x", "c", "-undef", "-nostdinc", "-I", empty, *flags, main_file(target, tree)
-        done = _run("cpp", *words, cwd=tree, quiet=True)
+        words = "-x", "c", "-undef", "-nostdinc", "-I", empty, *flags
+        done = _run("cpp", *words, main_file(target, tree), cwd=tree, quiet=True)
     if done.returncode:
         raise FibmirrorError(f"cannot read the P4 source in {tree}:\n{done.stderr.strip()}")
     return done.stdout

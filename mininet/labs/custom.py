@@ -1,5 +1,6 @@
 """A lab from a topology file."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import combinations
 
@@ -40,7 +41,7 @@ def lab(topology: Topology) -> Lab:
         routers={name: "\n".join(layout.switch_commands(name)) for name in topology.switches},
         cables=topology.cables,
     )
-    steps = {
+    steps: dict[str, Callable[[Proof], None]] = {
         "Every route is offloaded": Proof.all_offloaded,
         "Every host reaches every other by a shortest path": partial(ping_all, layout),
     }
