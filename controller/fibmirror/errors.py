@@ -11,6 +11,10 @@ class TargetError(FibmirrorError):
     """The data plane is unreachable or refused a write, so its contents are unknown."""
 
 
+class NoRoom(TargetError):
+    """The data plane refused an entry as if its table were full, and still takes other writes."""
+
+
 def unknown(kind: str, name: str, known: Collection[str]) -> str:
     """The message for a name that is not among the known ones."""
     from difflib import get_close_matches

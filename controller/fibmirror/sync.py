@@ -12,6 +12,7 @@ from itertools import islice
 from typing import cast
 
 from fibmirror.capacity.room import Room
+from fibmirror.errors import NoRoom
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Search, Stop, Throw
 from fibmirror.pipeline.reasons import Reason
@@ -104,6 +105,11 @@ class Sync:
             for batch in batches:
                 await self._write(batch)
             ledger.pending = {}
+        except NoRoom:
+            # Until the tables have been read and covered, a refused route's packets would follow a
+            # shorter prefix. Closing only modifies entries, so it needs no room.
+            await self._close_interfaces()
+            raise
         finally:
             ledger.prune()
 

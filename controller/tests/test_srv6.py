@@ -145,6 +145,13 @@ def test_vrfs_that_fall_through_to_main_do_not_each_get_its_sids(model):
         model.add("::/0", table=n, type=RouteType.UNREACHABLE)
     model.step()
     assert model.sync.used[tables.LOCAL_SIDS] == 2
+    for n in range(100, 150):
+        model.add("::/0", 3, table=n, metric=1)
+    model.step()
+    assert model.sync.used[tables.LOCAL_SIDS] == 2
+    model.add("::/0", table=100, type=RouteType.THROW, metric=2)
+    model.step()
+    assert model.sync.used[tables.LOCAL_SIDS] == 4
 
 
 @pytest.mark.parametrize(

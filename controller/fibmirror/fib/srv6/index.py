@@ -33,7 +33,9 @@ class Index:
         family, number = key
         table = self._state.routes.tables.get(key, {})
         default = table.get(prefix.everything(family.size))
-        sealed = default is not None and all(route.type in _REJECTS for route in default.routes)
+        # Whichever of its default routes is in use, no lookup gets past a table that has a reject.
+        kinds = {route.type for route in default.routes} if default else set()
+        sealed = not kinds.isdisjoint(_REJECTS) and RouteType.THROW not in kinds
         if sealed != (key in self._sealed):
             self._sealed ^= {key}
             self._stale = True

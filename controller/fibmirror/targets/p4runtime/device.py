@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 
 from finsy.proto import p4r
 
-from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.errors import FibmirrorError, NoRoom, TargetError
 from fibmirror.options import Options
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
@@ -162,7 +162,8 @@ class P4Device:
                 await self._selections[table].write(groups)
             await channel.write_batches(batches(self._schema, plain, installed))
         except Refused as refusal:
-            self._note_refusal(refusal)
+            if self._note_refusal(refusal):
+                raise NoRoom(str(refusal)) from None
             raise
         for (table, scope), entries in changes.items():
             self._refusals.pop(table, None)
@@ -177,13 +178,15 @@ class P4Device:
             self._written[place] = action
         return held
 
-    def _note_refusal(self, refusal: Refused) -> None:
-        """PI's word for a full table is UNKNOWN, which is believed the second time in a row."""
+    def _note_refusal(self, refusal: Refused) -> bool:
+        """Whether a table may be full. PI says UNKNOWN, which is believed the second time."""
         certainty = {"RESOURCE_EXHAUSTED": 2, "UNKNOWN": 1}.get(refusal.code, 0)
         table_id = refusal.update.entity.table_entry.table_id
         for table, described in self._schema.tables.items():
             if described.preamble.id == table_id and refusal.update.type == p4r.Update.INSERT:
                 self._refusals[table] += certainty
+                return certainty > 0
+        return False
 
     async def differences(self, expected: Entries) -> list[Difference]:
         return await readback.differences(expected, await self.read())

@@ -1,0 +1,182 @@
+"""`run --target tofino` from end to end, against the double with each build's own P4Info."""
+
+import socket
+from contextlib import ExitStack, closing
+
+import pytest
+from finsy.proto import p4r
+
+from double import files
+from double.server import Double
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.targets.p4runtime import program
+from p4build import report, tofino
+from p4build.tofino import Build
+from rig.namespace import Namespace
+from rig.router import Router
+from rig.waiting import until
+
+PORTS = {"1/0": 132, "2/0": 140}
+ROUTES = "main.ipv4_routes"
+NETWORK = """
+link set swp1 up address 02:00:00:00:00:01
+link set swp2 up
+address add 10.0.1.1/24 dev swp1
+address add 10.0.2.1/24 dev swp2
+neighbour add 10.0.1.2 lladdr 02:00:00:00:01:02 dev swp1
+neighbour add 10.0.2.2 lladdr 02:00:00:00:02:02 dev swp2
+nexthop add id 1 via 10.0.1.2 dev swp1
+nexthop add id 2 via 10.0.2.2 dev swp2
+nexthop add id 3 group 1/2,3
+route add default nhid 3
+"""
+
+
+class Switch(Router):
+    def __init__(self, namespace, folder, build, server):
+        super().__init__(namespace, "tofino", {})
+        self.folder, self.server, self.identity = folder, server, "controller"
+        ports = PORTS if server == "stratum" else None
+        self.double = Double(ports, namespace, files.certificates(folder))
+        files.pipeline(folder / "pipeline", build.folder / program.P4INFO, build.target)
+
+    def target_flags(self):
+        ports = PORTS if self.server == "stratum" else PORTS.values()
+        return [
+            *("--target=tofino", f"--server={self.server}", f"--grpc={self.double.address}"),
+            *(f"--pipeline={self.folder}/pipeline", f"--tls-ca={self.folder}/ca.crt"),
+            f"--tls-cert={self.folder}/{self.identity}.crt",
+            f"--tls-key={self.folder}/{self.identity}.key",
+            *(f"--port=swp{number}={port}" for number, port in enumerate(ports, 1)),
+        ]
+
+    def close(self):
+        super().close()
+        self.double.close()
+
+    def configured(self, *flags):
+        self.flags += flags
+        self.start()
+        self.namespace.ip(NETWORK)
+        self.wait()
+        return self
+
+    def has_carrier(self, name):
+        return "LOWER_UP" in self.namespace.ip(f"link show {name}")
+
+    def actions(self, table):
+        return [call for calls in self.double.store.calls(table).values() for call in calls]
+
+    def default_ports(self):
+        """The egress port of each member that the switch has for the default route."""
+        calls = self.double.store.calls
+        (route,) = (each for (_, match), (each,) in calls(ROUTES).items() if len(match) == 1)
+        members = calls("nexthops")[0, (("nexthop", (route[1]["nexthop"],)),)]
+        hops = (calls("adjacencies")[0, (("adjacency", (m["adjacency"],)),)] for _, m in members)
+        return sorted(params["port"] for ((_, params),) in hops)
+
+
+@pytest.fixture
+def switch(tmp_path):
+    with ExitStack() as stack:
+
+        def make(build=tofino.BUILDS[0], server="stratum"):
+            namespace = stack.enter_context(Namespace())
+            namespace.enable_forwarding()
+            return stack.enter_context(closing(Switch(namespace, tmp_path, build, server)))
+
+        yield make
+
+
+@pytest.mark.parametrize(
+    ("build", "server", "cpu_port"),
+    [
+        (Build("tofino1", "fabric"), "stratum", 320),
+        (Build("tofino1", "edge"), "sde", 64),
+        (Build("tofino2", "fabric"), "sde", 2),
+        (Build("tofino2", "edge"), "stratum", 3),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_each_build_is_loaded_filled_and_fails_over(switch, build, server, cpu_port):
+    router = switch(build, server).configured(f"--cpu-port={cpu_port}")
+    double = router.double
+    (load,) = double.loads
+    assert (load.binary, load.context) == (files.BINARY, files.CONTEXT)
+    assert load.schema == (files.SCHEMA if server == "stratum" else b"")
+    cpu_table = double.store.table("cpu_port").preamble.id
+    assert double.store.defaults[cpu_table] == ("use_cpu_port", {"port": cpu_port})
+    assert router.status()["tables"][ROUTES]["capacity"] == report.size(double.store.p4info, ROUTES)
+    assert router.default_ports() == [132, 140, 140, 140]
+
+    if server == "stratum":
+        double.ports.set("2/0", up=False)
+    else:
+        assert router.cli("port", "carrier", "swp2", "down").returncode == 0
+    until(lambda: not router.has_carrier("swp2"), "the carrier to go")
+    router.wait()
+    assert router.default_ports() == [132]
+    assert router.cli("verify").returncode == 0
+    assert double.refusals == []
+
+
+def test_linux_answers_a_punted_packet_through_the_switch(switch):
+    router = switch().configured()
+    ours, theirs = bytes.fromhex("020000000001"), bytes.fromhex("020000000109")
+    asker, owner = theirs + socket.inet_aton("10.0.1.9"), ours + socket.inet_aton("10.0.1.1")
+    arp = bytes.fromhex("0806 0001 0800 06 04 00")
+    request = p4r.PacketIn(
+        payload=b"\xff" * 6 + theirs + arp + b"\1" + asker + bytes(6) + owner[6:]
+    )
+    ids = {
+        (header.preamble.name, field.name): field.id
+        for header in router.double.store.p4info.controller_packet_metadata
+        for field in header.metadata
+    }
+    request.metadata.add(metadata_id=ids["packet_in", "port"], value=bytes([132]))
+    router.double.elections.packet_in(request)
+
+    sent = iter(lambda: router.double.elections.packets_out.get(timeout=30), None)
+    reply = next(packet for packet in sent if packet.payload.startswith(theirs))
+    assert reply.payload == theirs + ours + arp + b"\2" + owner + asker
+    values = {each.metadata_id: each.value for each in reply.metadata}
+    assert values[ids["packet_out", "port"]] == bytes([132])
+
+
+def test_a_link_that_fails_while_gnmi_is_away_is_seen_when_it_is_back(switch):
+    router = switch().configured()
+    router.double.ports.hang_up()
+    router.double.ports.set("1/0", up=False)
+    until(lambda: not router.has_carrier("swp1"), "the carrier to go")
+    router.wait()
+    assert set(router.default_ports()) == {140}
+    assert router.status()["warnings"] == []
+
+
+def test_a_controller_that_the_authority_did_not_sign_loads_nothing(switch):
+    router = switch()
+    router.identity = "stranger"
+    done = router.cli("run", *router.target_flags())
+    assert done.returncode == 1
+    assert "--tls-cert" in done.stderr.splitlines()[-1]
+    assert router.double.loads == []
+
+
+def test_a_route_that_the_chip_refuses_never_falls_to_the_default(switch):
+    router = switch().configured()
+    double, after_refusal = router.double, []
+
+    def watch(_):
+        if double.refusals:
+            closed = all(name == "stop" for name, _ in router.actions("interfaces"))
+            covered = ("stop", {"reason": Reason.TABLE_FULL}) in router.actions(ROUTES)
+            after_refusal.append("closed" if closed else "covered" if covered else "exposed")
+
+    double.room[ROUTES], double.before_reply = 30, watch
+    router.namespace.ip("\n".join(f"route add 20.{n}.0.0/16 nhid 1" for n in range(60)))
+    router.wait()
+    # The first is the refused request itself, whose answer the controller has yet to get.
+    assert after_refusal[1] == "closed"
+    assert "exposed" not in after_refusal[1:]
+    assert after_refusal[-1] == "covered"
+    assert router.cli("verify").returncode == 0
