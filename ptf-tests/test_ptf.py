@@ -20,7 +20,8 @@ NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is
 def cases_in_the_source():
     """Counted without ptf, which passes in silence over a class or a file that it cannot use."""
     modules = (ast.parse(path.read_text()) for path in HERE.glob("cases/*.py"))
-    return sum(isinstance(node, ast.ClassDef) for module in modules for node in module.body)
+    nodes = (node for module in modules for node in module.body)
+    return sum(isinstance(node, ast.ClassDef) and bool(node.bases) for node in nodes)
 
 
 @pytest.mark.parametrize(

@@ -145,13 +145,20 @@ def test_vrfs_that_fall_through_to_main_do_not_each_get_its_sids(model):
         model.add("::/0", table=n, type=RouteType.UNREACHABLE)
     model.step()
     assert model.sync.used[tables.LOCAL_SIDS] == 2
-    for n in range(100, 150):
-        model.add("::/0", 3, table=n, metric=1)
+
+
+@pytest.mark.parametrize(("more", "views"), [((), 1), ((RouteType.THROW,), 2)])
+def test_a_vrf_with_a_reject_behind_its_default_takes_none_of_mains_policies(model, more, views):
+    model.add("fc00:9::/32", 3)
+    put(model, "2001:db8::/32", encap("fc00:9::1"))
+    model.set_rules(V6, Rule(1000, l3mdev=True))
+    model.state.set_link(Link(200, "red", vrf_table=100))
+    model.change_link(1, master=200, master_kind="vrf")
+    model.add("::/0", 3, table=100, metric=1)
+    for metric, kind in enumerate((*more, RouteType.UNREACHABLE), 2):
+        model.add("::/0", table=100, type=kind, metric=metric)
     model.step()
-    assert model.sync.used[tables.LOCAL_SIDS] == 2
-    model.add("::/0", table=100, type=RouteType.THROW, metric=2)
-    model.step()
-    assert model.sync.used[tables.LOCAL_SIDS] == 4
+    assert len(model.fib.graph.derived.served_views[V6, MAIN_TABLE]) == views
 
 
 @pytest.mark.parametrize(
