@@ -30,6 +30,8 @@ def apply(
         change = _Change(session, survey, wanted, leaving, check)
         change.check_strangers()
         host = Host(session, check)
+        if check and wanted and not survey.tenants:
+            host.check_features()
         if wanted or gateway.tunnel_source:
             host.set_tunnel_source(gateway.tunnel_source)
         if wanted:

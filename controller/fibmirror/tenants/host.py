@@ -1,12 +1,14 @@
 """The settings of the namespace that all tenants rely on."""
 
+import errno
 from collections.abc import Callable, Iterable
 from functools import partial
 
 from fibmirror.kernel.values import Family, Link
 from fibmirror.linux import netlink, rules, sysctls, tunnels
+from fibmirror.writes import probes
 from fibmirror.writes.fields import packed
-from fibmirror.writes.session import SRV6, Refused, Session
+from fibmirror.writes.session import SRV6, VLAN, VRF, Refused, Session
 
 _STRICT_MODE = "vrf/strict_mode"
 _RP_FILTER = "ipv4/conf/{}/rp_filter"
@@ -26,6 +28,12 @@ class Host:
         if wanted and packed(wanted) != found.source:
             old, what = found.source or bytes(16), f"set the tunnel source to {wanted}"
             self._change(what, _set_tunnel_source, old, packed(wanted))
+
+    def check_features(self) -> None:
+        """For a change that is only pretended, and so meets no refusal of the kernel's."""
+        found = probes.features()
+        if lacking := [each for each in (VRF, VLAN, SRV6) if found.get(each) == errno.EOPNOTSUPP]:
+            raise Refused(f"this kernel has no {' and no '.join(lacking)}, which tenants need")
 
     def check(self, loopback: Link) -> None:
         # Linux keeps IPv6 unreachable routes on lo, and deletes them when it goes down.
