@@ -21,6 +21,7 @@ from fibmirror.figures import Figures
 from fibmirror.keepalive import Keepalive
 from fibmirror.linux.watcher import Watcher
 from fibmirror.pipeline.tables import Changes, Entries
+from fibmirror.report import forwarding
 from fibmirror.sync import Sync
 from fibmirror.targets.base import Ports
 
@@ -92,6 +93,7 @@ class Mirror:
             *self.sync.room.warnings(),
             *(f"--no-offload {name} names no link yet" for name in sorted(absent)),
             *sorted(self.fib.graph.warnings),
+            *forwarding.warnings(self.state),
             *self.ports.warnings(),
             *self.device.health().warnings,
         ]

@@ -1,5 +1,7 @@
 """Whether an object is offloaded: the translation allows it, and the device holds its entries."""
 
+from functools import cached_property
+
 from fibmirror.fib import census
 from fibmirror.fib.graph import Node
 from fibmirror.fib.interfaces import Interface
@@ -12,6 +14,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.prefix import Prefix
+from fibmirror.report import forwarding
 from fibmirror.report.answers import Fate
 
 
@@ -76,8 +79,13 @@ class Fates:
                 return self._mirror.sync.installed.get(section, {}).get(key, Stop(self._missing))
         return Stop(Reason.NOT_ROUTED)
 
+    @cached_property
+    def _stalled(self) -> set[int]:
+        state = self._mirror.state
+        return {link.index for family in Family for link in forwarding.stalled(state, family)}
+
     def interface(self, link: int) -> Reason | None:
         actions = (self.admission(link, family) for family in Family)
         reasons = [each.reason if isinstance(each, Stop) else None for each in actions]
-        wanted = [each for each in reasons if each is not Reason.FORWARDING_OFF]
+        wanted = [x for x in reasons if x is not Reason.FORWARDING_OFF or link in self._stalled]
         return next(filter(None, wanted), None) if wanted else Reason.FORWARDING_OFF
