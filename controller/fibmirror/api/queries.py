@@ -6,6 +6,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from fibmirror.errors import unknown
 from fibmirror.pipeline.search import Packet
+from fibmirror.report import protocols
 from fibmirror.report.meanings import MEANINGS
 from fibmirror.writes.fields import MAX_SEGMENTS, Address, Id, Ipv6Address, Network, Spec, packed
 
@@ -18,6 +19,14 @@ def _reason(text: str) -> str:
     if text not in MEANINGS:
         raise ValueError(unknown("reason", text, MEANINGS))
     return text
+
+
+def _protocol(text: str) -> str:
+    if text in protocols.NAMES.values():
+        return text
+    if text.isascii() and text.isdigit() and len(text) < 4 and int(text) < 256:
+        return protocols.name(int(text))
+    raise ValueError(unknown("protocol", text, protocols.NAMES.values()))
 
 
 class Parameters(Spec):
@@ -54,7 +63,10 @@ class OfRoutes(OfRules):
     vrf: str | None = None
     within: Annotated[Network | None, Field(description="This prefix and those inside it.")] = None
     dev: str | None = None
-    protocol: Annotated[str | None, Field(description="A name, such as bgp, or a number.")] = None
+    protocol: Annotated[
+        Annotated[str, AfterValidator(_protocol)] | None,
+        Field(description="A name, such as bgp, or a number."),
+    ] = None
 
 
 class OfTenants(Paged):

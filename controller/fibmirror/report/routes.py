@@ -2,38 +2,26 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 
 from fibmirror import prefix
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.tables import RoutingTable, TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, Family, Route
 from fibmirror.mirror import Mirror
 from fibmirror.prefix import Prefix
-from fibmirror.report import answers
+from fibmirror.report import answers, protocols
 from fibmirror.report.fates import Fates, fate
 from fibmirror.report.hops import describe_hop, hops_of, link_name
 
 _SCANNED_AT_ONCE = 2048
 _SHOWN_AT_ONCE = 64
-_PROTOCOLS = {
-    2: "kernel",
-    3: "boot",
-    4: "static",
-    9: "ra",
-    11: "zebra",
-    12: "bird",
-    16: "dhcp",
-    102: "tenant",
-    186: "bgp",
-    187: "isis",
-    188: "ospf",
-    189: "rip",
-    196: "frr-static",
-}
+_COPIES_TRIED = 3
 
 
 @dataclass(frozen=True)
@@ -55,7 +43,7 @@ class Filter:
     def takes_route(self, state: KernelState, route: Route) -> bool:
         hops, kind = hops_of(state, route), self.encapsulation
         return (
-            self.protocol in (None, _protocol(route), str(route.protocol))
+            self.protocol in (None, protocols.name(route.protocol))
             and (not self.dev or any(link_name(state, hop.link) == self.dev for hop in hops))
             and (not kind or any(isinstance(hop.encapsulation, kind) for hop in hops))
         )
@@ -134,16 +122,38 @@ async def _smallest(
         high = last.to_bytes(size, "big") + b"\xff"
         if within[-1]:
             low = max(low, within[:-1] + bytes((within[-1] - 1,)))
-    left = list(reversed(state.routes.tables.get(key, {})))
+    left = await _prefixes(state.routes.tables.get(key, {}))
     best: list[Prefix] = []
     while left:
-        found = [each for each in left[-_SCANNED_AT_ONCE:] if low < each < high]
-        del left[-_SCANNED_AT_ONCE:]
+        found = [each for each in left.pop() if low < each < high]
         if found := list(filter(test, found)):
             best = sorted(best + found)[:limit]
             high = best[-1] if len(best) == limit else high
         await asyncio.sleep(0)
     return best
+
+
+async def _prefixes(table: RoutingTable) -> list[tuple[Prefix, ...]]:
+    """A copy of the keys in slices, the last first.
+
+    To copy a million takes from 10 to 100 ms, so the mirror runs in between. A dictionary cannot be
+    iterated across a change, though, so one that never stands still is copied in one step.
+    """
+    for _ in range(_COPIES_TRIED):
+        size, newest = len(table), next(reversed(table), None)
+        keys, slices = iter(table), []
+        with suppress(RuntimeError):
+            while taken := tuple(islice(keys, _SCANNED_AT_ONCE)):
+                slices.append(taken)
+                await asyncio.sleep(0)
+            # The iterator notices only a new size. A new key comes last, and a rehash skips keys.
+            if next(reversed(table), None) is newest and sum(map(len, slices)) == size:
+                return slices[::-1]
+        while slices:
+            slices.pop()
+            await asyncio.sleep(0)
+    keys = iter(table)
+    return list(iter(lambda: tuple(islice(keys, _SCANNED_AT_ONCE)), ()))[::-1]
 
 
 def _describe(
@@ -154,13 +164,9 @@ def _describe(
         "source": prefix.show(route.source) if route.source else None,
         "table": key[1],
         "type": route.type.name.lower(),
-        "protocol": _protocol(route),
+        "protocol": protocols.name(route.protocol),
         "metric": route.metric,
         "nexthop": route.nexthop or None,
         "hops": [describe_hop(state, hop) for hop in hops_of(state, route)],
         **fate(fates.route(key, destination)),
     }
-
-
-def _protocol(route: Route) -> str:
-    return _PROTOCOLS.get(route.protocol, str(route.protocol))
