@@ -1,5 +1,6 @@
 """The files that an operator writes: the settings, and the tenants."""
 
+import json
 import re
 from pathlib import Path
 
@@ -125,7 +126,7 @@ def test_a_bad_tenant_is_named(file, more, words):
 
 
 def test_an_empty_file_does_not_mean_no_tenants(file):
-    with pytest.raises(FibmirrorError, match="tenants: Field required"):
+    with pytest.raises(FibmirrorError, match=r"no tenants; .*`tenants = \[\]`"):
         specs.read(file(""))
     assert specs.read(file("tenants = []")).tenants == []
 
@@ -134,6 +135,15 @@ def test_the_manuals_files_are_valid(file):
     for page, read in (("gateway", specs.read), ("operating", settings.read)):
         (text,) = re.findall("```toml\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
         assert read(file(text))
+
+
+def test_the_manuals_entries_suit_the_example_that_it_names():
+    (text,) = re.findall("```json\n(.*?)```", (ROOT / "docs/p4runtime.md").read_text(), re.S)
+    source = (ROOT / "examples/acl/custom.p4").read_text()
+    for entry in json.loads(text)["table_entries"]:
+        assert f"action {entry['action_name']}(" in source
+        assert not (entry.get("default_action") and "const default_action" in source)
+        assert all(f'@name("{field}")' in source for field in entry.get("match", ()))
 
 
 def test_the_manual_quotes_the_source_as_it_is():

@@ -127,3 +127,7 @@ def test_policies_and_sids_are_written_as_ip_writes_them(router):
         steps = story(router, destination, iif="e1", **packet)
         assert any(each.endswith(step) for each in steps), steps
         assert steps[-1] == "forward"
+    with pytest.raises(FibmirrorError, match="is not a policy"):
+        router.api.call("DELETE", "policies", destination="fc00:0:b::/48")
+    for objects, destination in (("sids", "fc00:0:b::/48"), ("policies", "10.9.0.0/16")):
+        assert router.api.call("DELETE", objects, destination=destination)["changed"]

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import SkipValidation, ValidationError
@@ -17,6 +17,7 @@ from fibmirror.tenants import gateway
 from fibmirror.tenants.specs import Gateway, OneTenant
 from fibmirror.writes import batch, specs
 from fibmirror.writes.fields import Id, LinkName, Spec, explain
+from fibmirror.writes.session import Outcome
 from fibmirror.writes.specs import Batch
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,10 @@ async def _checked(kind: type[S], body: object) -> S:
         raise HTTPException(422, explain(error.errors())) from None
 
 
+def _apply(wanted: Gateway, **how: Any) -> Outcome:
+    return Outcome(gateway.apply(wanted, **how))
+
+
 class _Writer:
     """One write at a time, in a thread, since the kernel may take seconds over one."""
 
@@ -52,14 +57,15 @@ class _Writer:
         self._turn = asyncio.Lock()
         self._waiting = 0
 
-    async def write(self, response: Response, job: Callable[[], list[str]]) -> Written:
-        changes = await self.run(job)
+    async def write(self, response: Response, job: Callable[[], Outcome]) -> Written:
+        changes, left = await self.run(job)
         if changes:
             more = f" and {len(changes) - 1} more" if len(changes) > 1 else ""
             log.info("API: %s%s", changes[0], more)
-        return await self.answer(response, changes)
+        written = await self.answer(response, changes)
+        return {**written, "left": list(left)} if left else written
 
-    async def run(self, job: Callable[[], list[str]]) -> list[str]:
+    async def run(self, job: Callable[[], Outcome]) -> Outcome:
         if self._waiting >= _MAX_WAITING:
             raise HTTPException(429, f"{_MAX_WAITING} writes are waiting; use /v1/batch")
         self._waiting += 1
@@ -83,8 +89,10 @@ def router(mirror: Mirror) -> APIRouter:
     api = APIRouter(prefix="/v1", tags=["write"], responses={202: late})
     writer = _Writer(mirror)
 
-    async def write_batch(changes: Batch, response: Response) -> Written:
-        return await writer.write(response, partial(batch.write, changes))
+    async def write_batch(
+        changes: Batch, response: Response, only: batch.Kind | None = None
+    ) -> Written:
+        return await writer.write(response, partial(batch.write, changes, only))
 
     @api.post("/batch")
     async def post_batch(changes: Annotated[Batch, _LATER], response: Response) -> Written:
@@ -104,12 +112,20 @@ def router(mirror: Mirror) -> APIRouter:
     async def put_sid(sid: specs.Sid, response: Response) -> Written:
         return await write_batch(Batch(sids=[sid]), response)
 
-    @api.delete("/routes", name="delete_route")
-    @api.delete("/policies", name="delete_policy")
-    @api.delete("/sids", name="delete_sid")
+    @api.delete("/routes")
     async def delete_route(key: Annotated[DoomedRoute, Query()], response: Response) -> Written:
         """Deletes the static route of that destination, table and metric, if there is one."""
         return await write_batch(Batch(delete_routes=[key]), response)
+
+    @api.delete("/policies")
+    async def delete_policy(key: Annotated[DoomedRoute, Query()], response: Response) -> Written:
+        """As for a route, which must have `encap seg6`."""
+        return await write_batch(Batch(delete_routes=[key]), response, "policy")
+
+    @api.delete("/sids")
+    async def delete_sid(key: Annotated[DoomedRoute, Query()], response: Response) -> Written:
+        """As for a route, which must have `encap seg6local`."""
+        return await write_batch(Batch(delete_routes=[key]), response, "SID")
 
     @api.put("/nexthops")
     async def put_nexthop(nexthop: specs.Nexthop, response: Response) -> Written:
@@ -119,11 +135,15 @@ def router(mirror: Mirror) -> APIRouter:
     async def put_group(group: specs.Group, response: Response) -> Written:
         return await write_batch(Batch(groups=[group]), response)
 
-    @api.delete("/nexthops/{id}", name="delete_nexthop")
-    @api.delete("/groups/{id}", name="delete_group")
+    @api.delete("/nexthops/{id}")
     async def delete_nexthop(id: Id, response: Response) -> Written:
-        """As in Linux, the routes that use it go too, and it leaves its groups."""
-        return await write_batch(Batch(delete_nexthops=[id]), response)
+        """Its static routes go too, and it leaves its groups. Refused while a daemon uses it."""
+        return await write_batch(Batch(delete_nexthops=[id]), response, "nexthop")
+
+    @api.delete("/groups/{id}")
+    async def delete_group(id: Id, response: Response) -> Written:
+        """Its static routes go too. Refused while a daemon uses it."""
+        return await write_batch(Batch(delete_nexthops=[id]), response, "group")
 
     @api.put("/tenants")
     async def put_tenants(
@@ -133,10 +153,10 @@ def router(mirror: Mirror) -> APIRouter:
         prune: bool = False,
     ) -> Written:
         """As `fibmirror apply`. `check` changes nothing, and `prune` removes all other tenants."""
-        job = partial(gateway.apply, await _checked(Gateway, wanted), check=check, prune=prune)
+        job = partial(_apply, await _checked(Gateway, wanted), check=check, prune=prune)
         if not check:
             return await writer.write(response, job)
-        changes = await writer.run(job)
+        changes, _ = await writer.run(job)
         return {"changed": bool(changes), "changes": changes, "waiting_for": None}
 
     @api.put("/tenants/{name}")
@@ -146,11 +166,11 @@ def router(mirror: Mirror) -> APIRouter:
         """Makes or changes its VLAN, VRF, SID and routes."""
         fields = {**dict(await _checked(OneTenant, tenant)), "name": name}
         alone = {"tunnel_source": fields.pop("tunnel_source"), "tenants": [fields]}
-        return await writer.write(response, partial(gateway.apply, await _checked(Gateway, alone)))
+        return await writer.write(response, partial(_apply, await _checked(Gateway, alone)))
 
     @api.delete("/tenants/{name}")
     async def delete_tenant(name: LinkName, response: Response) -> Written:
-        job = partial(gateway.apply, Gateway(tenants=[]), remove=[name])
+        job = partial(_apply, Gateway(tenants=[]), remove=[name])
         return await writer.write(response, job)
 
     @api.put("/ports/{name}/carrier")

@@ -13,6 +13,7 @@ def show(answer: Answer, as_json: bool, lines: Callable[[Answer], Iterator[str]]
 
 def changes(answer: Answer) -> Iterator[str]:
     yield from answer["changes"] or ["nothing changed"]
+    yield from (f"left {each}" for each in answer.get("left", ()))
     if answer.get("waiting_for"):
         yield f"the kernel has it, and the data plane is waiting for {answer['waiting_for']}"
 

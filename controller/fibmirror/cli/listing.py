@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Annotated, Any
-from urllib.parse import quote
 
 from typer import Argument, Option
 
 from fibmirror.api.client import Client
 from fibmirror.cli import columns, display
-from fibmirror.cli.flags import Api, Json
+from fibmirror.cli.flags import Api, Json, Table, in_path
 
 Offloaded = Annotated[bool | None, Option("--offloaded/--punted", help="Only those that are.")]
 Reason = Annotated[str | None, Option(metavar="NAME", help="Only those punted for this reason.")]
@@ -70,7 +69,7 @@ def routes(objects: str) -> Callable[..., None]:
         within: Annotated[
             str | None, Argument(metavar="[PREFIX]", help="Only this and those inside it.")
         ] = None,
-        table: Annotated[int | None, Option(metavar="N")] = None,
+        table: Table = None,
         vrf: Annotated[str | None, Option(metavar="NAME")] = None,
         family: Annotated[str | None, Option(metavar="ipv4|ipv6")] = None,
         dev: Dev = None,
@@ -108,4 +107,4 @@ def show_tenant(name: str, as_json: Json = False, api: Api = None) -> None:
         yield ""
         yield from columns.table("destination segments via", {"items": tenant["routes"]})
 
-    display.show(Client(api).call("GET", f"tenants/{quote(name, '')}"), as_json, lines)
+    display.show(Client(api).call("GET", f"tenants/{in_path('tenant', name)}"), as_json, lines)

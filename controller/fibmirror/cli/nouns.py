@@ -6,6 +6,7 @@ import typer
 
 from fibmirror.cli import editing as edit
 from fibmirror.cli.listing import counters, paged, routes, show_tenant, whole
+from fibmirror.cli.verb import Verb
 
 
 def add_to(app: typer.Typer) -> None:
@@ -13,22 +14,30 @@ def add_to(app: typer.Typer) -> None:
         name: str, meaning: str, listing: Callable[..., None], **verbs: Callable[..., None]
     ) -> None:
         group = typer.Typer(help=meaning, rich_markup_mode=None)
-        group.command("list", help="List them.")(listing)
+        group.command("list", cls=Verb, help="List them.")(listing)
         for verb, command in verbs.items():
-            group.command(verb)(command)
+            group.command(verb, cls=Verb)(command)
         app.add_typer(group, name=name)
 
-    gone, unused = edit.delete_route, edit.delete_nexthop
+    gone, unused = edit.route_deletion, edit.nexthop_deletion
     noun("port", "The data plane's ports.", paged("ports"), carrier=edit.set_carrier)
     noun("interface", "The ports and their VLANs.", paged("interfaces"))
     noun("neighbour", "ARP and ND entries.", paged("neighbours"))
-    noun("nexthop", "Nexthop objects.", paged("nexthops"), add=edit.add_nexthop, delete=unused)
-    noun("group", "Nexthop groups.", paged("groups"), add=edit.add_group, delete=unused)
-    noun("route", "Routes.", routes("routes"), add=edit.add_route, delete=gone)
+    noun(
+        "nexthop",
+        "Nexthop objects.",
+        paged("nexthops"),
+        add=edit.add_nexthop,
+        delete=unused("nexthops"),
+    )
+    noun("group", "Nexthop groups.", paged("groups"), add=edit.add_group, delete=unused("groups"))
+    noun("route", "Routes.", routes("routes"), add=edit.add_route, delete=gone("routes"))
     noun("rule", "Policy routing rules.", paged("rules"))
     noun("vrf", "VRFs.", paged("vrfs"))
-    noun("policy", "SRv6 policies.", routes("policies"), add=edit.add_policy, delete=gone)
-    noun("sid", "Local SRv6 SIDs.", routes("sids"), add=edit.add_sid, delete=gone)
+    noun(
+        "policy", "SRv6 policies.", routes("policies"), add=edit.add_policy, delete=gone("policies")
+    )
+    noun("sid", "Local SRv6 SIDs.", routes("sids"), add=edit.add_sid, delete=gone("sids"))
     tenants = "Gateway tenants, which `apply` adds."
     noun("tenant", tenants, paged("tenants"), show=show_tenant, delete=edit.delete_tenant)
     noun("table", "The pipeline's tables and their use.", whole("tables"))

@@ -3,7 +3,7 @@
 from typing import Generic, TypeVar
 
 # Before Python 3.12, Pydantic cannot read those of `typing`.
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Port(Fate):
 
 
 class Interface(Fate):
-    """A port or a VLAN on one. It is offloaded if every family that it forwards is."""
+    """A port or a VLAN on one. It is offloaded if every family that is in use on it is."""
 
     name: str
     port: str
@@ -140,8 +140,12 @@ class Meaning(TypedDict):
 
 
 class Written(TypedDict):
-    """With status 202 the kernel has the change, and `waiting_for` says why the device has not."""
+    """With status 202 the kernel has the change, and `waiting_for` says why the device has not.
+
+    `left` names the routes to a deleted destination that are still there, each with the reason.
+    """
 
     changed: bool
     changes: list[str]
     waiting_for: str | None
+    left: NotRequired[list[str]]

@@ -18,7 +18,8 @@ from fibmirror.tenants.specs import Tenant, TenantRoute
 from fibmirror.tenants.survey import IFLA_GROUP, MARK, Held
 from fibmirror.writes import encode
 from fibmirror.writes.fields import with_length
-from fibmirror.writes.session import CREATE, REPLACE, SRV6, VLAN, VRF, Session
+from fibmirror.writes.occupants import Occupants
+from fibmirror.writes.session import CREATE, REPLACE, SRV6, VLAN, VRF, Refused, Session
 from fibmirror.writes.specs import Route, RouteKey, Sid
 
 # The metric that the kernel's VRF guide gives, which FRR reads as a distance of 255.
@@ -37,6 +38,7 @@ class Recipe:
         self._session = session
         self._pretend = pretend
         self._index = cache(session.index)
+        self._occupants: Occupants | None = None
 
     def close(self) -> None:
         """Makes the VRF, with no way in or out."""
@@ -162,10 +164,28 @@ class Recipe:
 
     def _tenant_route(self, route: TenantRoute, **way: Any) -> None:
         flags = REPLACE if route.destination in self.held.routes else CREATE
+        if flags == REPLACE:
+            self._check_alone(route.destination)
         self._route(f"set the route to {route.destination}", route.destination, flags, **way)
         self.held.routes[route.destination] = route
 
+    def _check_alone(self, destination: str) -> None:
+        """The kernel would replace another's route that has the same prefix and metric."""
+        key = partial(RouteKey, table=self.held.table)
+        self._occupants = self._occupants or Occupants(
+            self._session, (key(destination=each) for each in self.held.routes)
+        )
+        held = self._occupants.at(key(destination=destination))
+        if any(each.route.protocol != MARK or len(each.route.hops) > 1 for each in held):
+            raise Refused(
+                f"the route to {destination} of tenant {self.held.name} shares its metric with "
+                "another's route; delete that one, or give it another metric"
+            )
+
     def _withdraw_route(self, destination: str) -> None:
+        # IPv6 joins the routes that have a gateway, and deletes them together.
+        if ":" in destination and self.held.routes[destination].via:
+            self._check_alone(destination)
         self._unroute(f"remove the route to {destination}", destination)
         del self.held.routes[destination]
 

@@ -123,6 +123,13 @@ class Gateway(Spec):
     # With no default, pruning by a file that was left empty by mistake removes nothing.
     tenants: Annotated[list[Tenant], Field(max_length=MAX_TENANTS)]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _not_empty(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.keys() <= {"tunnel_source"}:
+            raise ValueError("it lists no tenants; if none are meant, write `tenants = []`")
+        return given
+
     @model_validator(mode="after")
     def _apart(self) -> "Gateway":
         _once("the name", (name for t in self.tenants for name in (t.name, t.link_name)))

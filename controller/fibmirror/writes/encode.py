@@ -1,7 +1,7 @@
 """Routes and nexthops as the bodies of netlink requests."""
 
 import struct
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from fibmirror.kernel.srv6 import Behaviour, Mode
 from fibmirror.kernel.values import Family, RouteType
@@ -22,7 +22,7 @@ _RTA_SOURCE, _RTA_OIF, _RTA_GATEWAY, _RTA_METRIC, _RTA_MULTIPATH, _RTA_CACHE_INF
     9,
     12,
 )
-_RTA_VIA, _RTA_ENCAP_TYPE, _RTA_ENCAP, _RTA_NEXTHOP = 18, 21, 22, 30
+_RTA_VIA, _RTA_ENCAP_TYPE, _RTA_ENCAP, RTA_NEXTHOP = 18, 21, 22, 30
 _RTA_OF_HOPS = _RTA_OIF, _RTA_GATEWAY, _RTA_MULTIPATH, _RTA_VIA, _RTA_ENCAP_TYPE, _RTA_ENCAP
 _NHA_ID, _NHA_GROUP, _NHA_GROUP_TYPE, _NHA_BLACKHOLE, _NHA_OIF, _NHA_GATEWAY = range(1, 7)
 _NHA_ENCAP_TYPE, _NHA_ENCAP, _NHA_RESILIENT = 7, 8, 12
@@ -40,7 +40,7 @@ def route(spec: specs.Route | specs.Policy, index: Index, protocol: int) -> byte
     on_link = spec.given and not spec.via
     head = _head(spec, protocol, RouteType[spec.type.upper()], on_link=on_link)
     if spec.nexthop:
-        return head + pack(_RTA_NEXTHOP, spec.nexthop)
+        return head + pack(RTA_NEXTHOP, spec.nexthop)
     if not spec.hops:
         return head + _hop(spec, spec, index)
     parts = [(_hop(spec, hop, None), hop) for hop in spec.hops]
@@ -151,9 +151,26 @@ def route_again(dumped: bytes) -> bytes:
     if paths:
         found[_RTA_MULTIPATH] = bytes(paths)
     # IPv6 shows a route that leads nowhere as one to lo.
-    hopless = _RTA_NEXTHOP in found or fields[-1] != RouteType.UNICAST
+    hopless = RTA_NEXTHOP in found or fields[-1] != RouteType.UNICAST
     state = _RTA_CACHE_INFO, *(_RTA_OF_HOPS if hopless else ())
     return routes.RTMSG.pack(*fields, flags & _ONLINK) + _repack(found, state, [_RTA_ENCAP])
+
+
+def hop_by_hop(request: bytes) -> Iterator[bytes]:
+    """A request for a multipath route, as one for each of its hops."""
+    found = netlink.attributes(request, routes.RTMSG.size)
+    paths, offset = found.pop(_RTA_MULTIPATH), 0
+    rest = request[: routes.RTMSG.size] + _repack(found, [], [])
+    while offset < len(paths):
+        length = _HOP.unpack_from(paths, offset)[0]
+        yield rest + pack(_RTA_MULTIPATH, paths[offset : offset + length])
+        offset += length + 3 & ~3
+
+
+def with_protocol(request: bytes, protocol: int) -> bytes:
+    fields = list(routes.RTMSG.unpack_from(request))
+    fields[5] = protocol
+    return routes.RTMSG.pack(*fields) + request[routes.RTMSG.size :]
 
 
 def nexthop_again(dumped: bytes) -> bytes:

@@ -14,6 +14,7 @@ MAX_SEGMENTS = 16
 MAX_HOPS = 128
 MAX_BATCH = 10_000
 MAX_U32 = (1 << 32) - 1
+_NO_BODY = "the request has no body; send a JSON object, as /docs shows"
 
 
 def packed(text: str) -> bytes:
@@ -99,5 +100,8 @@ def explain(errors: Any) -> str:
         steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
         place = re.sub(r"^\.(body|query|path)\b", "", "".join(steps)).lstrip(".")
         cause = error["msg"].removeprefix("Value error, ")
-        lines.append(f"{place}: {cause}" if place else cause)
+        if error["type"] == "missing":
+            lines.append(f"{place} is missing" if place else _NO_BODY)
+        else:
+            lines.append(f"{place}: {cause}" if place else cause)
     return "; ".join(lines)

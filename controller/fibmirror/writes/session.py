@@ -2,8 +2,10 @@
 
 import errno
 import fcntl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 from fibmirror.api import address
 from fibmirror.errors import FibmirrorError
@@ -11,7 +13,7 @@ from fibmirror.kernel.values import Family
 from fibmirror.linux import links, netlink, routes
 from fibmirror.linux.netlink import Netlink
 
-F_ECHO, F_REPLACE = 0x8, 0x100
+F_ECHO, F_REPLACE, F_APPEND = 0x8, 0x100, 0x800
 CREATE = netlink.F_CREATE | netlink.F_EXCL
 REPLACE = netlink.F_CREATE | F_REPLACE
 
@@ -26,6 +28,11 @@ class Refused(FibmirrorError):
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
+
+
+class Outcome(NamedTuple):
+    changes: list[str]
+    left: Sequence[str] = ()  # the routes to a deleted destination that are still there, and why
 
 
 class Session:
@@ -45,6 +52,9 @@ class Session:
             cause = (lacking if error.errno == errno.EOPNOTSUPP else "") + str(error.strerror)
             raise Refused(f"the kernel refused {what}: {cause}", error.errno) from None
 
+    def undo_with(self, kind: int, body: bytes, flags: int = 0) -> None:
+        self.undo.append(partial(self.channel.request, kind, body, flags))
+
     def index(self, name: str) -> int:
         if body := links.get(self.channel, name):
             return int(links.IFINFO.unpack_from(body)[2])
@@ -54,10 +64,15 @@ class Session:
         self, family: Family, table: int = 0, protocol: int = 0, kind: int = 0
     ) -> list[bytes]:
         """The kernel does the filtering, so a daemon's full table costs little. 0 takes any."""
-        request = routes.RTMSG.pack(family, 0, 0, 0, 0, protocol, 0, kind, 0)
-        request += netlink.pack(routes.TABLE, table) if table else b""
         try:
-            return self.channel.dump(routes.GET_ROUTE, request)
+            return self.channel.dump(routes.GET_ROUTE, _dump_request(family, table, protocol, kind))
+        except FileNotFoundError:
+            return []
+
+    def dump_table(self, family: Family, table: int) -> list[bytes]:
+        """The routes of every protocol, as datagrams. Table 0 is all of them."""
+        try:
+            return self.channel.dump_raw(routes.GET_ROUTE, _dump_request(family, table))
         except FileNotFoundError:
             return []
 
@@ -69,6 +84,11 @@ class Session:
             except (OSError, FibmirrorError) as error:
                 failures.append(str(error))
         return failures
+
+
+def _dump_request(family: Family, table: int, protocol: int = 0, kind: int = 0) -> bytes:
+    head = routes.RTMSG.pack(family, 0, 0, 0, 0, protocol, 0, kind, 0)
+    return head + (netlink.pack(routes.TABLE, table) if table else b"")
 
 
 @contextmanager
