@@ -31,9 +31,8 @@ _CAP_NET_ADMIN = 12
 
 
 def run(options: Options) -> None:
-    if not options.ports:
-        example = "eth0" if options.target == "xdp" else "swp1=1@s1-eth1"
-        raise FibmirrorError(f"no ports were given; add --port {example} for each")
+    # Until there is a loop to log it. The processes that we start inherit this.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with _sole_controller(), listening.listen(options) as listeners:
         asyncio.run(_serve(options, listeners))
 
@@ -120,12 +119,13 @@ async def _until_stopped(mirror: Mirror, listeners: list[listening.Listener]) ->
     from fibmirror.api import server
 
     loop = asyncio.get_running_loop()
-    servers = [server.Server(mirror, listener) for listener in listeners]
+    servers = server.servers(mirror, listeners)
     mirror.background.append(partial(_announce, mirror))
     mirroring = loop.create_task(mirror.run())
     serving = [loop.create_task(each.answer()) for each in servers]
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, mirroring.cancel)
+    loop.add_signal_handler(signal.SIGHUP, log.info, "ignored SIGHUP; restart to change settings")
     await asyncio.wait((mirroring, *serving), return_when=asyncio.FIRST_COMPLETED)
     systemd.notify("STOPPING=1")
     mirroring.cancel()

@@ -6,10 +6,12 @@ import re
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import TypeAdapter
 
 from fibmirror.api.gate import MAX_BODY
 from fibmirror.errors import FibmirrorError
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.report import shapes
 from guest import features
 from rig.triangle import triangle
 
@@ -181,11 +183,85 @@ def test_a_kernel_without_the_feature_is_named_as_the_cause(net, api):
         ("GET", "routes?after=nonsense", None, 400, "next"),
         ("GET", "routes?reason=firewal", None, 422, "did you mean firewall"),
         ("GET", "tenants/red", None, 404, "no tenant"),
+        ("GET", "routes?protocol=bpg", None, 422, "did you mean bgp"),
+        ("GET", "routes?dev=e9", None, 400, "link e9 does not exist"),
+        ("GET", "neighbours?dev=e9", None, 400, "link e9 does not exist"),
+        ("GET", "interfaces?port=e9", None, 400, "link e9 does not exist"),
+        ("PUT", "tenants?chek=true", {"tenants": []}, 422, "did you mean check"),
+        ("DELETE", "routes?destination=::/0&table=7&table=8", None, 422, "given 2 times"),
+        ("PUT", "routes", None, 422, "has no body"),
+        ("POST", "batch", None, 422, "has no body"),
+        ("PUT", "routes", E2, 422, "destination is missing"),
     ],
 )
 def test_bad_requests_are_refused_with_their_cause(shared, method, target, body, code, words):
     found, text = shared.router.api.request(method, f"/v1/{target}", body and json.dumps(body))
     assert (found, words in json.loads(text)["detail"]) == (code, True), text
+
+
+def test_every_call_refuses_a_parameter_that_it_does_not_declare(shared):
+    api = shared.router.api
+    paths = json.loads(api.request("GET", "/openapi.json")[1])["paths"]
+    calls = [(method.upper(), path) for path, methods in paths.items() for method in methods]
+    assert {("POST", "/v1/batch"), ("GET", "/v1/status"), ("DELETE", "/v1/groups/{id}")} < {*calls}
+    for method, path in calls:
+        code, text = api.request(method, re.sub("{.*}", "1", path) + "?dry=true", "{}")
+        assert (code, b"'dry'" in text) == (422, True), (method, path)
+
+
+def test_an_object_is_not_deleted_as_one_of_another_kind(net, api):
+    net.namespace.ip("""
+        nexthop add id 1 dev e2
+        nexthop add id 10 group 1
+        route add 10.50.0.0/24 dev e2
+        route add 10.51.0.0/24 nhid 10
+    """)
+    before = kernel(net)
+    for target, words in (
+        ("sids?destination=10.50.0.0/24", "is not a SID"),
+        ("policies?destination=10.51.0.0/24", "is not a policy"),
+        ("groups/1", "1 is a nexthop, not a group"),
+        ("nexthops/10", "10 is a group, not a nexthop"),
+    ):
+        code, text = api.request("DELETE", f"/v1/{target}")
+        assert (code, words in text.decode()) == (409, True), text
+    assert kernel(net) == before
+    assert api.call("DELETE", "groups/10")["changes"] == ["deleted group 10"]
+
+
+def test_openapi_describes_every_field_of_status_counters_and_lookup(shared):
+    api = shared.router.api
+    paths = json.loads(api.request("GET", "/openapi.json")[1])["paths"]
+    for path, shape, answers in (
+        ("status", shapes.Status, [api.status()]),
+        ("counters", shapes.Counters, [api.counters()]),
+        ("lookup", shapes.Lookup, [api.lookup("10.0.2.2"), api.lookup("192.0.2.9")]),
+    ):
+        content = paths[f"/v1/{path}"]["get"]["responses"]["200"]["content"]
+        assert content["application/json"]["schema"]["$ref"].endswith(f"/{shape.__name__}")
+        adapter = TypeAdapter(shape)
+        for answer in answers:
+            assert adapter.dump_python(adapter.validate_python(answer)) == answer
+
+
+@pytest.mark.parametrize(
+    ("setting", "words", "stalled"),
+    [
+        ("ipv4/conf/all/forwarding", "IPv4 forwarding is off", ["e1", "e2", "e3"]),
+        ("ipv6/conf/all/forwarding", "IPv6 forwarding is off", ["e1", "e2", "e3"]),
+        ("ipv4/conf/e2/forwarding", "IPv4 forwarding is off on e2", ["e2"]),
+    ],
+)
+def test_forwarding_that_is_off_is_a_warning_with_its_sysctl(net, api, setting, words, stalled):
+    warning = f"{words}; run `sysctl -w net/{setting}=1`"
+    net.namespace.sysctl(setting, 0)
+    api.wait(60)
+    warnings, punted = api.status()["warnings"], fates(api, "interfaces", "name", offloaded=False)
+    net.namespace.run(warning.split("`")[1])
+    api.wait(60)
+    assert (warnings, punted) == ([warning], dict.fromkeys(stalled, "forwarding_off"))
+    assert warning in net.router.log()
+    assert api.status()["warnings"] == []
 
 
 def test_every_object_says_whether_it_is_offloaded_and_why_not(net, api):

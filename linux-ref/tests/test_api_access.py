@@ -1,5 +1,6 @@
 """The API on TCP: its token, TLS, the metrics served alone, and hostile input."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -32,9 +33,16 @@ def router(tmp_path, monkeypatch):
         yield lambda flags: namespace.start(f"{command} {flags}", log)
 
 
-def test_tcp_needs_the_token_and_the_metrics_alone_do_not(router, monkeypatch):
-    router(f"--api 127.0.0.1:8080 --metrics {ADDRESS}:9750")
+def test_tcp_needs_the_token_and_the_metrics_alone_do_not(router, monkeypatch, tmp_path):
+    controller = router(f"--api 127.0.0.1:8080 --metrics {ADDRESS}:9750")
     Client("127.0.0.1:8080").wait(120)
+    controller.send_signal(signal.SIGHUP)
+    until(lambda: "ignored SIGHUP" in (tmp_path / "log").read_text(), "the signal to be logged")
+    monkeypatch.delenv("FIBMIRROR_TOKEN")
+    assert Client().status()["target"] == "xdp"
+    (tmp_path / "settings.toml").write_text('api = "127.0.0.1:8080"\ntoken-file = "token"')
+    doctor = [FIBMIRROR, "doctor", "--config", tmp_path / "settings.toml"]
+    assert "port eth0 is up" in subprocess.check_output(doctor, text=True)
     for token in ("", TOKEN[:-1], TOKEN + "x"):
         monkeypatch.setenv("FIBMIRROR_TOKEN", token)
         stranger = Client("127.0.0.1:8080")

@@ -9,6 +9,8 @@ from contextlib import suppress
 import pytest
 
 from fibmirror.cli import progress
+from fibmirror.doctor import examine
+from fibmirror.options import Options
 from rig.namespace import Namespace
 from rig.router import FIBMIRROR
 
@@ -42,7 +44,7 @@ def assert_one_line(done, *words):
         (f"{XDP} --port eth0 --grpc 127.0.0.1:1", "--grpc is for P4", "--target bmv2"),
         (f"{XDP} --port eth0 --xdp-mode fast", "fast is not known", "native"),
         (f"{XDP} --port eth0 --trie-mib 1", "--trie-mib", "from 4"),
-        (f"{XDP} --port eth0 --xdp-object /dev/null", "does not exist", "make setup"),
+        (f"{XDP} --port eth0 --xdp-object /nope", "/nope is not a file", "check the path"),
         (f"{XDP} --port eth0 --api 127.0.0.1:8000", "needs a token", "--token-file"),
         (f"{XDP} --port eth0 --capacity nexthops", "not TABLE=N", "=1000"),
         ("run --config /no/such.toml", "cannot read /no/such.toml", "No such file"),
@@ -61,6 +63,10 @@ def assert_one_line(done, *words):
         ("status --api nonsense", "not an API address", "unix:PATH"),
         ("wait --timeout 0.2", "no controller answers", "fibmirror run"),
         ("wait --timeout soon", "--timeout", "--help"),
+        ("policy add 10.2.0.0/24", "--segs", "policy add --help"),
+        ("nexthop add 1 --via ::1 --via ::2", "--via is given 2 times", "one value"),
+        ("route add ::/0 --via ::1 --dev a --dev b", "one --dev for each --via", "or none"),
+        ("tenant show ''", "cannot name a tenant", "tenant list"),
         ("detach --port eth7", "eth7 does not exist", "eth0"),
     ],
 )
@@ -128,8 +134,16 @@ def test_off_loopback_the_api_needs_tls(bare):
 def test_a_flag_overrides_the_settings_file(bare, tmp_path):
     (path := tmp_path / "settings.toml").write_text('port = ["eth7"]\ntrie-mib = 1')
     command = f"{FIBMIRROR} run --config {path}"
-    assert_one_line(bare.run(command, check=False), "--trie-mib must be")
-    assert_one_line(bare.run(f"{command} --trie-mib 8", check=False), "eth7 does not exist")
+    assert_one_line(bad := bare.run(command, check=False), "--trie-mib must be")
+    assert_one_line(late := bare.run(f"{command} --trie-mib 8", check=False), "eth7 does not exist")
+    # The unit starts it again for a port that may yet come, and not for bad settings.
+    assert (bad.returncode, late.returncode) == (2, 1)
+
+
+def test_doctor_with_no_controller_does_not_send_you_to_its_log(bare):
+    with bare.entered():
+        (found,) = (each for each in examine(Options("xdp", ("eth7",))) if "eth7" in each.finding)
+    assert (found.level, "--port" in found.remedy) == ("error", True)
 
 
 def test_nouns_and_verbs_write_and_list(xdp_net):
@@ -149,6 +163,14 @@ def test_nouns_and_verbs_write_and_list(xdp_net):
     assert "--all" in cli("port list --limit 2")[-1]
     assert len(json.loads("".join(cli("port list --limit 2 --all --json")))["items"]) == 3
     assert cli("route delete 198.18.0.0/16 --table 7") == ["deleted route 198.18.0.0/16 in table 7"]
+    cli("route add default --via fc00:2::2 --via fc00:3::2 --metric 9")
+    (_, route) = cli("route list --table main --protocol 4")
+    assert route.startswith("::/0 main static 9 offloaded via fc00:2::2 dev e2")
+    assert "via fc00:3::2 dev e3" in route
+    kept = xdp_net.router.cli("route", "delete", "::/0")
+    assert (kept.returncode, "with metric 9: to delete it" in kept.stdout) == (1, True)
+    bad = xdp_net.router.cli("policy", "add", "default", "--segs", "10.0.0.1", "--dev", "e2")
+    assert_one_line(bad, "--segs: '10.0.0.1' is not IPv6")
     for noun in ("interface", "neighbour", "nexthop", "rule", "table", "counter", "reason"):
         assert len(cli(f"{noun} list")) > 1
 

@@ -23,13 +23,13 @@ class NoController(FibmirrorError):
 class Client:
     """On TCP it uses TLS, except on loopback with neither `https://` nor FIBMIRROR_CA."""
 
-    def __init__(self, api: str | None = None) -> None:
+    def __init__(self, api: str | None = None, token_file: Path | None = None) -> None:
         self.address = address.parse(api)
         self._headers = {"Content-Type": "application/json"}
         self._tls: ssl.SSLContext | None = None
         if isinstance(self.address, Path):
             return
-        if token := credentials.token():
+        if token := credentials.token(token_file):
             self._headers["Authorization"] = f"Bearer {token}"
         authority = os.environ.get("FIBMIRROR_CA") or None
         asked = (api or os.environ.get("FIBMIRROR_API", "")).startswith("https://")

@@ -10,7 +10,7 @@ from fastapi.responses import PlainTextResponse
 from fibmirror import verify
 from fibmirror.mirror import Mirror
 from fibmirror.pipeline import tables
-from fibmirror.report import status
+from fibmirror.report import shapes, status
 
 _DIFFERENCES_SHOWN = 100
 
@@ -19,23 +19,23 @@ def router(mirror: Mirror) -> APIRouter:
     api = APIRouter(prefix="/v1", tags=["controller"])
     one_verify = asyncio.Lock()
 
-    @api.get("/status")
+    @api.get("/status", **shapes.answers_with(shapes.Status))
     async def get_status() -> dict[str, Any]:
         """Whether the device is in sync, and its routes, ports, tables and packet counts."""
         return await status.status(mirror)
 
-    @api.get("/counters")
+    @api.get("/counters", **shapes.answers_with(shapes.Counters))
     async def get_counters() -> dict[str, Any]:
         """Packets forwarded, and those punted and dropped by reason."""
         return await status.counters(mirror)
 
-    @api.post("/wait")
+    @api.post("/wait", **shapes.answers_with(shapes.InSync))
     async def wait(timeout: Annotated[float, Query(ge=0, le=86400)] = 60) -> dict[str, Any]:
         """Answers once all that the kernel holds now is mirrored, or 409 with the reason."""
         await mirror.wait(timeout)
         return {"in_sync": True}
 
-    @api.post("/verify")
+    @api.post("/verify", **shapes.answers_with(shapes.Verdict))
     async def verify_device() -> dict[str, Any]:
         """Reads the device back and compares it with a fresh dump of the kernel."""
         async with one_verify:

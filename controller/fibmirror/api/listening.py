@@ -30,6 +30,10 @@ def listen(options: Options) -> Iterator[list[Listener]]:
     tls = _tls(where, options)
     with ExitStack() as stack:
         listeners = [Listener(stack.enter_context(_bound(where, "--api")), False, token, tls)]
+        # The commands that are given no --api look here, and so does the tenants' unit.
+        own = address.namespace_file(".sock")
+        if not (isinstance(where, Path) and where.resolve() == own.resolve()):
+            listeners.append(Listener(stack.enter_context(_bound(own, "--api"))))
         if alone := address.host_and_port(options.metrics or ""):
             listeners.append(Listener(stack.enter_context(_bound(alone, "--metrics")), True))
         yield listeners

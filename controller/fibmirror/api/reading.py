@@ -19,7 +19,7 @@ from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.srv6 import Headend, LocalSid
 from fibmirror.kernel.values import Family
 from fibmirror.mirror import Mirror
-from fibmirror.report import answers, lookup, objects, routes, rules, status, tenants
+from fibmirror.report import answers, lookup, objects, routes, rules, shapes, status, tenants
 from fibmirror.report.answers import Page
 from fibmirror.report.meanings import MEANINGS
 from fibmirror.tenants import gateway
@@ -38,12 +38,14 @@ def router(mirror: Mirror) -> APIRouter:
     @api.get("/interfaces")
     async def list_interfaces(paged: Annotated[OfInterfaces, Query()]) -> Page[answers.Interface]:
         """The ports and their VLANs, with the packets that were forwarded from each."""
+        _check_links(mirror, paged.port, paged.vrf)
         traffic = await status.traffic(mirror)
         found = objects.interfaces(mirror, traffic.by_interface if traffic else None)
         return await objects.page(found, **paged.model_dump())
 
     @api.get("/neighbours")
     async def list_neighbours(paged: Annotated[OfNeighbours, Query()]) -> Page[answers.Neighbour]:
+        _check_links(mirror, paged.dev)
         return await objects.page(objects.neighbours(mirror), **paged.model_dump())
 
     @api.get("/nexthops")
@@ -112,7 +114,7 @@ def router(mirror: Mirror) -> APIRouter:
         """Why packets are punted or dropped, and objects not offloaded."""
         return {"items": [{"reason": r, "meaning": m} for r, m in MEANINGS.items()], "next": None}
 
-    @api.get("/lookup")
+    @api.get("/lookup", **shapes.answers_with(shapes.Lookup))
     async def look_up(question: Annotated[Question, Query()]) -> dict[str, Any]:
         """What Linux does with a packet, beside each step that the data plane takes."""
         return await lookup.lookup(mirror, question.packet(), question.iif)
@@ -120,9 +122,16 @@ def router(mirror: Mirror) -> APIRouter:
     return api
 
 
+def _check_links(mirror: Mirror, *names: str | None) -> None:
+    for name in names:
+        if name and not mirror.state.link_named(name):
+            raise FibmirrorError(f"link {name} does not exist in this namespace; see `ip link`")
+
+
 async def _routes(
     mirror: Mirror, paged: OfRoutes, encapsulation: type | None = None
 ) -> Page[answers.Route]:
+    _check_links(mirror, paged.dev)
     table = paged.table
     if paged.vrf:
         link = mirror.state.link_named(paged.vrf)

@@ -9,19 +9,21 @@ import contextlib
 from collections.abc import Iterator
 
 import uvicorn
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, Depends, FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fibmirror.api import control, refusals
+from fibmirror.api.connections import Connection
 from fibmirror.api.gate import Gate
 from fibmirror.api.listening import Listener
+from fibmirror.api.parameters import only_declared
 from fibmirror.mirror import Mirror
 
 _MAX_CONNECTIONS = 256
 
 
 def _app(*routers: APIRouter) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(only_declared)])
     refusals.install(app)
     for router in routers:
         app.include_router(router)
@@ -50,12 +52,12 @@ class _Api:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, mirror: Mirror, listener: Listener) -> None:
-        app = _app(control.monitoring(mirror)) if listener.metrics_only else _Api(mirror)
+    def __init__(self, app: ASGIApp, listener: Listener) -> None:
         config = uvicorn.Config(
             Gate(app, listener.token),
             interface="asgi3",
             lifespan="off",
+            http=Connection,
             ws="none",
             limit_concurrency=_MAX_CONNECTIONS,
             proxy_headers=False,
@@ -78,3 +80,11 @@ class Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """The daemon owns the signals."""
         yield
+
+
+def servers(mirror: Mirror, listeners: list[Listener]) -> list[Server]:
+    api = _Api(mirror)
+    return [
+        Server(_app(control.monitoring(mirror)) if each.metrics_only else api, each)
+        for each in listeners
+    ]

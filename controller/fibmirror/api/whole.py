@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from fibmirror.api import reading, refusals, writing
 from fibmirror.api.gate import DOCS_FILES, MAX_BODY
+from fibmirror.api.parameters import only_declared
 from fibmirror.mirror import Mirror
 
 _DESCRIPTION = f"""
@@ -34,8 +35,11 @@ def create(mirror: Mirror, core: Iterable[APIRouter]) -> FastAPI:
         static_url=DOCS_FILES,
         # Otherwise the page sends the description to a validator on the Internet.
         swagger_ui_parameters={"validatorUrl": None},
-        # The gate checks the token. This only describes it.
-        dependencies=[Depends(HTTPBearer(auto_error=False, scheme_name="token"))],
+        # The gate checks the token. HTTPBearer only describes it.
+        dependencies=[
+            Depends(HTTPBearer(auto_error=False, scheme_name="token")),
+            Depends(only_declared),
+        ],
         responses={"4XX": {"model": Refusal, "description": "The cause, and the remedy."}},
         generate_unique_id_function=lambda route: route.name,
     )

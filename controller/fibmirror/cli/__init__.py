@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fibmirror.cli import apply, controller, questions
-from fibmirror.cli.flags import Api
+from fibmirror.cli.flags import Api, BadSettings
 from fibmirror.errors import FibmirrorError
 
 _COMMANDS = (
@@ -76,7 +76,7 @@ def main() -> None:
         sys.exit(_app(words[0])(args=words, standalone_mode=False))
     except FibmirrorError as error:
         print(f"fibmirror: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(2 if isinstance(error, BadSettings) else 1)
     except typer.Abort:
         sys.exit(130)
     except Exception as error:

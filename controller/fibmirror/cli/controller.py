@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,15 +12,25 @@ from typer import Option
 
 from fibmirror import options
 from fibmirror.cli import display
-from fibmirror.cli.flags import Api, Json
+from fibmirror.cli.flags import Api, BadSettings, Json
+from fibmirror.errors import FibmirrorError
 from fibmirror.options import DEFAULT_EVENT_BUFFER_KIB, DEFAULT_GRPC, DEFAULT_TRIE_MIB, Options
+
+
+@contextmanager
+def _as_bad_settings() -> Iterator[None]:
+    try:
+        yield
+    except FibmirrorError as error:
+        raise BadSettings(error) from None
 
 
 def _read_settings(context: typer.Context, path: Path | None) -> None:
     if path and not context.resilient_parsing:
         from fibmirror import settings
 
-        context.default_map = settings.read(path)
+        with _as_bad_settings():
+            context.default_map = settings.read(path)
 
 
 def _file(text: str) -> Any:
@@ -59,6 +71,9 @@ Server = Annotated[str, Option(metavar="stratum|sde", help="Tofino: the P4Runtim
 TlsCa = Annotated[Path | None, _file("P4: the CA that signed the switch's certificate.")]
 TlsCert = Annotated[Path | None, _file("P4: the certificate to show the switch.")]
 TlsKey = Annotated[Path | None, _file("P4: that certificate's key.")]
+TokenFile = Annotated[Path | None, _file("The API's token, which TCP needs.")]
+ApiCert = Annotated[Path | None, _file("The API's certificate, needed off loopback.")]
+ApiKey = Annotated[Path | None, _file("That certificate's key.")]
 
 
 def run(
@@ -84,9 +99,9 @@ def run(
         int, Option(metavar="N", help="Room for netlink events that wait to be read.")
     ] = DEFAULT_EVENT_BUFFER_KIB,
     api: Api = None,
-    token_file: Annotated[Path | None, _file("The API's token, which TCP needs.")] = None,
-    api_cert: Annotated[Path | None, _file("The API's certificate, needed off loopback.")] = None,
-    api_key: Annotated[Path | None, _file("That certificate's key.")] = None,
+    token_file: TokenFile = None,
+    api_cert: ApiCert = None,
+    api_key: ApiKey = None,
     metrics: Annotated[
         str | None,
         Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz here, alone."),
@@ -117,6 +132,11 @@ def run(
 ) -> None:
     """Mirror this network namespace until stopped. The data plane then keeps forwarding."""
     checked = _options(locals())
+    if not ports:
+        example = "eth0" if target == "xdp" else "swp1=1@s1-eth1"
+        raise BadSettings(f"no ports were given; add --port {example} for each")
+    if xdp_object and not xdp_object.is_file():
+        raise BadSettings(f"--xdp-object {xdp_object} is not a file; check the path")
     from fibmirror import daemon  # slow to import, and the other commands must start fast
 
     # The journal stamps each line itself.
@@ -159,6 +179,9 @@ def doctor(
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    token_file: TokenFile = None,
+    api_cert: ApiCert = None,
+    api_key: ApiKey = None,
     bypass_netfilter: Bypass = False,
     as_json: Json = False,
 ) -> None:
@@ -176,5 +199,6 @@ def _options(flags: dict[str, Any]) -> Options:
     given = {name: value for name, value in flags.items() if name not in ("config", "as_json")}
     for name in ("ports", "no_offload"):
         given[name] = tuple(given.get(name) or ())
-    given["capacities"] = tuple(map(options.capacity, given.get("capacities") or ()))
-    return Options(**given)
+    with _as_bad_settings():
+        given["capacities"] = tuple(map(options.capacity, given.get("capacities") or ()))
+        return Options(**given)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+from fibmirror.api import address
 from fibmirror.api.client import Client, NoController
 from fibmirror.doctor import kernel, settings
 from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
@@ -16,6 +17,7 @@ from fibmirror.options import Options
 
 _P4_PACKAGES = "install it from the P4 project's packages, if the switch is to run here"
 _TOOLS = {"ip": "install iproute2", "ethtool": "install ethtool"}
+_SEE_FLAGS = "check --target and --port, or those keys of the settings file"
 _SMALLEST_TRIE = 4 << 20
 
 
@@ -23,7 +25,9 @@ def examine(options: Options) -> list[Finding]:
     """If a controller runs, it is asked for its target and ports."""
     found = list(kernel.check())
     try:
-        status = Client(options.api).status()
+        # The settings do not say whose certificate the API's is, and its socket needs none.
+        api = address.show(address.namespace_file(".sock")) if options.api_cert else options.api
+        status = Client(api, options.token_file).status()
     except FibmirrorError as error:
         status = None
         found.append(Finding.of(NOTE if isinstance(error, NoController) else ERROR, error))
@@ -39,8 +43,12 @@ def examine(options: Options) -> list[Finding]:
             found += _controller(status) if status else [asyncio.run(_data_plane(options))]
             found += settings.xdp_offloads(channel, names) if target == "xdp" else ()
         except FibmirrorError as error:
-            found.append(Finding.of(ERROR, error))
-    return found
+            found.append(Finding.of(ERROR, error, _SEE_FLAGS))
+    # The controller warns of some things that are also checked here.
+    first: dict[str, Finding] = {}
+    for each in found:
+        first.setdefault(each.finding, each)
+    return list(first.values())
 
 
 def _tools(target: str) -> Iterator[Finding]:

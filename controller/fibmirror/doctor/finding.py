@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # An error keeps packets from being forwarded, and a warning from being forwarded fast.
 OK, NOTE, WARNING, ERROR = "ok", "note", "warning", "error"
+_SEE_CONTROLLER = "see `fibmirror status` and the controller's log"
 
 
 class Finding(NamedTuple):
@@ -12,7 +13,7 @@ class Finding(NamedTuple):
     remedy: str | None = None
 
     @staticmethod
-    def of(level: str, message: object) -> "Finding":
+    def of(level: str, message: object, otherwise: str = _SEE_CONTROLLER) -> "Finding":
         """From an error or a warning of the controller, which gives the cause and then a remedy."""
         cause, _, remedy = str(message).partition("; ")
-        return Finding(level, cause, remedy or "see `fibmirror status` and the controller's log")
+        return Finding(level, cause, remedy or otherwise)
