@@ -108,6 +108,23 @@ def test_the_wheel_needs_no_compiler_and_runs_as_its_unit_says(from_wheel, each_
     serve(from_wheel, each_target, tmp_path)
 
 
+def test_the_manual_enables_each_unit_and_the_tenants_unit_runs(from_wheel, tmp_path):
+    manual = (ROOT / "docs/deployment.md").read_text()
+    for path in (from_wheel / "share/fibmirror").glob("*.service"):
+        assert f"systemctl enable --now {path.stem}\n" in manual
+    unit = configparser.ConfigParser()
+    unit.read(from_wheel / "share/fibmirror/fibmirror-tenants.service")
+    service = unit["Service"]
+    allowed = service["CapabilityBoundingSet"].lower().replace("cap_", "+").replace(" ", ",")
+    limits = f"setpriv --no-new-privs --bounding-set=-all,{allowed} env -i -C / PATH=/nowhere"
+    (tmp_path / "tenants.toml").write_text("tenants = []")
+    with Namespace() as namespace:
+        for key in ("ExecStart", "ExecReload"):
+            command = service[key].replace("/opt/fibmirror", str(from_wheel))
+            command = command.replace("/etc/fibmirror", str(tmp_path))
+            assert namespace.run(f"{limits} {command}").stdout == "nothing changed\n"
+
+
 def test_pip_builds_it_from_a_git_url(source, tmp_path):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Import"]):
