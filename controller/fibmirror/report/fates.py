@@ -7,6 +7,7 @@ from fibmirror.fib.graph import Node
 from fibmirror.fib.interfaces import Interface
 from fibmirror.fib.nexthops import Path
 from fibmirror.fib.srv6.policies import Policies, Policy
+from fibmirror.fib.srv6.sids import SidId
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import Family
 from fibmirror.mirror import Mirror
@@ -14,7 +15,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.prefix import Prefix
-from fibmirror.report import forwarding
+from fibmirror.report import forwarding, shortage
 from fibmirror.report.answers import Fate
 
 
@@ -49,7 +50,13 @@ class Fates:
         held = self._mirror.sync.installed.get(table.section, {}).get(destination)
         if held is not node.value and held != node.value:
             return self._missing
+        if self._sids_left_out and SidId(key[1], destination) in self._sids_left_out:
+            return Reason.TABLE_FULL
         return Reason.TABLE_FULL if self.is_crowded_out(table.section, destination) else None
+
+    @cached_property
+    def _sids_left_out(self) -> set[SidId]:
+        return shortage.sids(self._mirror.fib.graph, self._mirror.sync.room)
 
     def is_crowded_out(self, section: tables.Section, route: Prefix) -> bool:
         return bool(self._leaves_out and self._leaves_out(section, route))

@@ -2,7 +2,7 @@
 
 from fibmirror.pipeline.reasons import Reason
 
-UNUSED, UNFINISHED = "unused", "unfinished"
+UNUSED, UNFINISHED, OPENED = "unused", "unfinished", "opened"
 _SEE_STATUS = "`fibmirror status` names it"
 
 _OF_PACKETS = {
@@ -47,4 +47,5 @@ MEANINGS = {
     **{reason.label: meaning for reason, meaning in _OF_PACKETS.items()},
     UNUSED: "no route uses this nexthop, so the data plane has no need of it",
     UNFINISHED: "part of this tenant is missing from the kernel; apply it again",
+    OPENED: "IPv6 has come back on the link of this ipv4_only tenant; apply it again",
 }

@@ -5,12 +5,10 @@ from typing import Any
 
 from fibmirror.errors import TargetError
 from fibmirror.fib import census
-from fibmirror.fib.choice import Choice
-from fibmirror.fib.srv6.policies import Policy
 from fibmirror.mirror import Mirror
-from fibmirror.pipeline.actions import UseNexthop
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import POLICIES, TABLES, Layer
+from fibmirror.pipeline.tables import TABLES
+from fibmirror.report import shortage
 from fibmirror.targets.base import Traffic
 
 
@@ -43,27 +41,14 @@ def tables(mirror: Mirror) -> dict[str, dict[str, int | None]]:
     }
 
 
-def _routes_left_out(mirror: Mirror) -> int:
-    """With those that are installed, and punt because an adjacency or a policy is not."""
-    room = mirror.sync.room
-    count = sum(room.left_out(table) for table in TABLES if table.layer is Layer.ROUTE)
-    stopped = room.stopped_nexthops()
-    graph = mirror.fib.graph
-    for _, policy in graph.instances(Policy) if room.left_out(POLICIES) else ():
-        stopped |= {at[1] for at, key in policy.built.entries if room.is_left_out(at, key)}
-    for choice, node in graph.instances(Choice) if stopped else ():
-        if isinstance(node.value, UseNexthop) and node.value.nexthop in stopped:
-            count += node.users * len(choice.routes.routes)
-    return count + mirror.device.routes_left_out()
-
-
 async def status(mirror: Mirror) -> dict[str, Any]:
     try:
         packets = None if mirror.lost else await counters(mirror)
     except TargetError:
         packets = None
     routes = census.take(mirror.fib.graph)
-    if left_out := min(_routes_left_out(mirror), routes.offloaded):
+    short = shortage.count(mirror.fib.graph, mirror.sync.room) + mirror.device.routes_left_out()
+    if left_out := min(short, routes.offloaded):
         routes.offloaded -= left_out
         routes.punted[Reason.TABLE_FULL] += left_out
     return {

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from fibmirror.kernel.srv6 import Behaviour
 from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.mirror import Mirror
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import answers
 from fibmirror.report.fates import Fates, fate
-from fibmirror.report.meanings import UNFINISHED
+from fibmirror.report.meanings import OPENED, UNFINISHED
 from fibmirror.report.objects import paced
 from fibmirror.tenants.recipe import DEFAULTS
 from fibmirror.tenants.survey import Held
@@ -38,6 +39,8 @@ def _reasons(fates: Fates, held: Held) -> Iterator[Reason | str | None]:
     if not (held.link and held.sids and held.closed.issuperset(DEFAULTS)):
         yield UNFINISHED
         return
+    if Behaviour.END_DT4 in held.sids.values() and not held.ipv4_only:
+        yield OPENED
     yield fates.interface(held.link.index)
     for table, shown in ((MAIN_TABLE, held.sids), (held.table, held.routes)):
         for destination in map(with_length, shown):

@@ -1,0 +1,35 @@
+"""The routes that the translation would offload, and that are punted for lack of room."""
+
+from fibmirror.capacity.room import Room
+from fibmirror.fib.choice import Choice
+from fibmirror.fib.graph import Graph
+from fibmirror.fib.srv6.policies import Policy
+from fibmirror.fib.srv6.sids import Sid, SidId
+from fibmirror.kernel.values import Family
+from fibmirror.pipeline.actions import UseNexthop
+from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES, Layer
+
+
+def sids(graph: Graph, room: Room) -> set[SidId]:
+    """Those of which some view lacks an entry."""
+    return {
+        held.recipe
+        for _, node in (graph.instances(Sid) if room.left_out(LOCAL_SIDS) else ())
+        if any(room.is_left_out(*place) for place in node.built.entries)
+        for held in node.built.held
+        if isinstance(held.recipe, SidId)
+    }
+
+
+def count(graph: Graph, room: Room) -> int:
+    """With those that are installed, and punt because an adjacency, a policy or a SID is not."""
+    total = sum(room.left_out(table) for table in TABLES if table.layer is Layer.ROUTE)
+    stopped = room.stopped_nexthops()
+    for _, policy in graph.instances(Policy) if room.left_out(POLICIES) else ():
+        stopped |= {at[1] for at, key in policy.built.entries if room.is_left_out(at, key)}
+    for choice, node in graph.instances(Choice) if stopped else ():
+        if isinstance(node.value, UseNexthop) and node.value.nexthop in stopped:
+            total += node.users * len(choice.routes.routes)
+    for sid in sids(graph, room):
+        total += len(graph.state.routes.get((Family.IPV6, sid.table), sid.route))
+    return total
