@@ -104,8 +104,15 @@ tofino: .venv/ready
 	$(BIN)/python -m p4build tofino $(P4_FLAGS) $(if $(CHIP),--chip $(CHIP)) \
 		$(if $(PROFILE),--profile $(PROFILE)) $(TOFINO_FLAGS)
 
+# Reading saved results needs no root.
+ifneq ($(COMPARE)$(REPORT),)
+bench: .venv/ready
+	@$(BIN)/python -m bench.report $(if $(COMPARE),--compare "$(COMPARE)","$(REPORT)") $(BENCH_FLAGS)
+else
 bench: setup
-	$(AS_ROOT) python -m bench $(if $(TABLE),--table $(TABLE)) $(BENCH_FLAGS)
+	$(AS_ROOT) python -m bench $(if $(TABLE),--table $(TABLE)) \
+		$(if $(filter-out 0,$(QUICK)),--quick) $(BENCH_FLAGS)
+endif
 
 soak: setup
 	$(AS_ROOT) python -m differential soak $(if $(TARGET),--target $(TARGET)) \

@@ -1,94 +1,158 @@
-"""Measures fibmirror's XDP target side by side with Linux, on one table and in one run."""
+"""Measures fibmirror side by side with Linux, and sets the results beside the project's goals."""
 
 import argparse
+import random
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from rich.console import Console
 
-from bench import bpf, gateway, lookups, options, results, ring, tenants
-from bench.loading import Loading
+from bench import (
+    bpf,
+    generated,
+    layout,
+    names,
+    options,
+    parts,
+    plots,
+    results,
+    shapes,
+    srv6,
+    table,
+    tenants,
+)
+from bench.plan import QUICK, Plan
 from bench.results import Row
-from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
+from bench.table import Table
 from bench.workload import Workload
 from fibmirror.errors import FibmirrorError
 
-PARTS = ("lookup", "forwarding", "gateway", "loading")
-BUILD = Path(__file__).parents[2] / "build"
+_SWEEPS = {"sizes", "tables", "shapes", "insertion"}
+_LIMITS = {
+    "destinations": bpf.DESTINATIONS_MAX,
+    "tenants": tenants.MOST,
+    "shape_routes": shapes.MOST,
+}
+# Wide enough for the goals, when the output is a file.
+_COLUMNS = 160
 
 
-def speed_rows(workload: Workload, arguments: argparse.Namespace) -> Iterator[Row]:
-    destinations = {
-        family: bpf.packed(family, workload.destinations(family, arguments.destinations))
-        for family in workload.routes
-    }
-    with Testbed() as bed:
-        bed.add_nexthops()
-        bed.load(batch_of(workload.routes))
-        router = bed.start_controller(options.controller_flags(arguments))
-        router.wait(PATIENCE)
-        require_offloaded(router, workload.size)
-        if "lookup" in arguments.only:
-            with lookups.prepared(router, workload) as bench:
-                for family, targets in destinations.items():
-                    yield from bench.compare(family, targets, arguments.runs)
-        if "forwarding" in arguments.only:
-            with ring.prepared(bed, router) as circle:
-                for family, targets in destinations.items():
-                    yield circle.compare(family, targets, arguments.packets, arguments.runs)
+def plan_of(arguments: argparse.Namespace) -> Plan:
+    given = {each.name: getattr(arguments, each.name) for each in fields(Plan)}
+    given = {name: value for name, value in given.items() if value is not None}
+    plan = replace(QUICK if arguments.quick else Plan(), **given)
+    for name, most in _LIMITS.items():
+        if getattr(plan, name) > most:
+            raise FibmirrorError(f"--{name.replace('_', '-')} can be at most {most:,}")
+    return plan
 
 
-def all_rows(workload: Workload, arguments: argparse.Namespace) -> Iterator[Row]:
-    # First, since it reads the whole machine's memory, and the others leave much to be freed.
-    if "loading" in arguments.only:
-        loading = Loading(workload, options.controller_flags(arguments))
-        for _ in range(arguments.runs):
-            loading.measure()
-        yield from loading.rows
-    if {"lookup", "forwarding"} & set(arguments.only):
-        yield from speed_rows(workload, arguments)
-    if "gateway" in arguments.only:
-        with gateway.prepared(arguments.tenants, arguments.seed) as bench:
-            yield bench.compare(arguments.destinations, arguments.packets, arguments.runs)
+def choose(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """The parts to take, and a line for each that is left out. One that is named never is."""
+    wanted = list(names.PARTS)
+    if arguments.only:
+        wanted = arguments.only
+    elif arguments.own_nexthops:
+        wanted = ["lookup", "forwarding"]
+    elif arguments.quick:
+        wanted = [part for part in wanted if part not in _SWEEPS]
+    obstacles = {part: reason for part in wanted if (reason := parts.obstacle(part))}
+    if arguments.only and obstacles:
+        raise FibmirrorError("cannot measure {}: {}".format(*obstacles.popitem()))
+    if arguments.quick and not arguments.only and "srv6" in wanted and not srv6.is_native():
+        obstacles["srv6"] = "on this kernel it needs the guest, which is slow"
+    left_out = [f"Leaving out {part}: {reason}." for part, reason in obstacles.items()]
+    return [part for part in wanted if part not in obstacles], left_out
+
+
+def workload_of(arguments: argparse.Namespace, plan: Plan) -> Workload:
+    if not arguments.table:
+        return Workload(generated.table(plan.routes, plan.seed), plan.seed)
+    read = table.read(arguments.table)
+    size = sum(map(len, read.prefixes.values()))
+    if arguments.quick and size > plan.routes:
+        chance = random.Random(plan.seed)
+        kept = {
+            family: sorted(chance.sample(prefixes, len(prefixes) * plan.routes // size))
+            for family, prefixes in read.prefixes.items()
+        }
+        read = Table(f"a sample of {read.name}", kept, read.nexthops)
+    return Workload(read, plan.seed, arguments.own_nexthops)
 
 
 def job(arguments: argparse.Namespace) -> None:
-    if arguments.destinations > bpf.DESTINATIONS_MAX:
-        raise FibmirrorError(f"--destinations can be at most {bpf.DESTINATIONS_MAX}")
-    if arguments.tenants > tenants.MOST:
-        raise FibmirrorError(f"--tenants can be at most {tenants.MOST}")
-    workload = options.workload(arguments)
+    if arguments.own_nexthops and not arguments.table:
+        raise FibmirrorError("--own-nexthops needs a table that has some; give TABLE=file")
+    plan = plan_of(arguments)
+    chosen, left_out = choose(arguments)
+    needs_table = arguments.table or parts.ON_THE_TABLE.intersection(chosen)
+    workload = workload_of(arguments, plan) if needs_table else None
     results.check_writable(arguments.json)
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    console.print(workload.describe())
-    console.print("Linux {kernel}, {cores} cores of {cpu}".format(**results.machine()))
-    console.print(f"Rounds of each measure: {arguments.runs}. A full table takes minutes.\n")
+    run = results.begin(asdict(plan) | {"parts": chosen, "table": workload and workload.name})
 
-    rows = []
-    for row in all_rows(workload, arguments):
-        rows.append(row)
-        console.print(results.show(row))
-    setting = {
-        "table": workload.name,
-        "routes": {family.label: len(routes) for family, routes in workload.routes.items()},
-        **{name: getattr(arguments, name) for name in ("seed", "runs", "destinations", "packets")},
-    }
-    results.save(arguments.json, setting, rows)
-    console.print(f"Every lookup and packet was checked. The samples are in {arguments.json}.")
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = _COLUMNS
+    if workload:
+        console.print(workload.describe())
+    console.print(f"fibmirror {run.release} on {run.machine.describe()}")
+    console.print(*left_out, f"{plan.runs} rounds of: {', '.join(chosen)}.\n", sep="\n")
+
+    def rows() -> Iterator[Row]:
+        if workload:
+            yield from parts.on_the_table(
+                chosen, workload, plan, options.controller_flags(arguments)
+            )
+        yield from parts.apart(chosen, plan)
+
+    for row in rows():
+        run.rows.append(row)
+        results.save(arguments.json, run)
+        console.print(layout.of_row(row).rich())
+    if any(row.key for row in run.rows):
+        console.print(layout.of_goals(run.rows)._replace(title="Goals").rich())
+        if arguments.quick or not arguments.table:
+            console.print("The goals are set for a full run on a real table, which this was not.")
+    folder = arguments.plots or arguments.json.with_name(f"{arguments.json.stem}-plots")
+    plots.draw({run.label: run.rows}, folder)
+    console.print("Every lookup and packet was checked.")
+    console.print(f"The samples are in {arguments.json}, and the plots in {folder}.")
+
+
+def parser() -> argparse.ArgumentParser:
+    made = options.parser("bench", __doc__)
+    made.set_defaults(routes=None)
+    made.add_argument(
+        "--only", nargs="+", choices=names.PARTS, metavar="PART", help=", ".join(names.PARTS)
+    )
+    made.add_argument("--quick", action="store_true", help="small sizes, no sweeps and no guest")
+    made.add_argument("--own-nexthops", action="store_true", help="keep those of the table's file")
+    for name, kind, meaning in (
+        ("runs", options.positive, "rounds of each measure"),
+        ("destinations", options.positive, "random destinations in each family"),
+        ("packets", options.positive, "packets timed in each round"),
+        ("tenants", options.positive, "tenants of the gateway, rules and VRFs"),
+        ("frame_sizes", options.frame_sizes, "bytes with the FCS, for `sizes`"),
+        ("table_sizes", options.numbers, "routes, for `tables`"),
+        ("shape_routes", options.positive, "host routes, for `shapes`"),
+        ("insertions", options.positive, "routes, for `insertion`"),
+    ):
+        default = getattr(Plan(), name)
+        several = isinstance(default, tuple)
+        made.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=kind,
+            metavar="N,N" if several else "N",
+            help=f"{meaning} ({','.join(map(str, default)) if several else default})",
+        )
+    made.add_argument(
+        "--json", type=Path, default=results.PROJECT / "build/bench.json", metavar="FILE"
+    )
+    made.add_argument("--plots", type=Path, metavar="DIR", help="by default beside the JSON")
+    return made
 
 
 if __name__ == "__main__":
-    parser = options.parser("bench", __doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    for flag, default, meaning in (
-        ("--runs", 5, "rounds of each measure"),
-        ("--destinations", 1_000_000, "random destinations in each family"),
-        ("--packets", 2_000_000, "packets timed in each round"),
-        ("--tenants", 1000, "tenants of the gateway"),
-    ):
-        parser.add_argument(
-            flag, type=options.positive, default=default, metavar="N", help=f"{meaning} ({default})"
-        )
-    parser.add_argument("--json", type=Path, default=BUILD / "bench.json", metavar="FILE")
-    sys.exit(options.run(job, parser.parse_args()))
+    sys.exit(options.run(job, parser().parse_args()))

@@ -42,12 +42,13 @@ _lib = _ffi.dlopen(find_library("bpf"))
 
 
 class Globals:
-    """An object's one global: the named 64-bit fields, and then a `struct destinations`."""
+    """A struct in an object's one global: the named 64-bit fields, then a `struct destinations`."""
 
-    def __init__(self, memory: mmap.mmap, fields: Sequence[str]) -> None:
+    def __init__(self, memory: mmap.mmap, fields: Sequence[str], start: int) -> None:
         self._memory = memory
         self._fields = fields
-        self._header = _WORD * len(fields)
+        self._start = start
+        self._header = start + _WORD * len(fields)
         self._list = self._header + _COUNT_AND_NEXT.size
 
     def __getitem__(self, field: str) -> int:
@@ -58,10 +59,10 @@ class Globals:
 
     def _words(self) -> memoryview:
         # A typed view moves whole words, so a running program never sees half of a value.
-        return memoryview(self._memory)[: self._header].cast("Q")
+        return memoryview(self._memory)[self._start : self._header].cast("Q")
 
     def reset(self, destinations: Destinations) -> None:
-        self._memory[: self._header] = bytes(self._header)
+        self._memory[self._start : self._header] = bytes(self._header - self._start)
         _COUNT_AND_NEXT.pack_into(self._memory, self._header, len(destinations), 0)
         self._memory[self._list : self._list + destinations.nbytes] = destinations.tobytes()
 
@@ -70,21 +71,25 @@ class Globals:
         return np.frombuffer(self._memory, DESTINATION, count, self._list)["hop"].copy()
 
 
-@contextmanager
-def loaded(
-    name: str, fields: Sequence[str], shared_maps: Mapping[str, int] | None = None
-) -> Iterator[tuple[libbpf.Object, Globals]]:
+def opened(name: str) -> libbpf.Object:
     path = Path(__file__).with_name(f"{name}.bpf.o")
     if not path.exists():
         raise FibmirrorError(f"{path.name} has not been built; run `make setup`")
-    with closing(libbpf.Object(path)) as programs:
+    return libbpf.Object(path)
+
+
+@contextmanager
+def loaded(
+    name: str, fields: Sequence[str], shared_maps: Mapping[str, int] | None = None, structs: int = 1
+) -> Iterator[tuple[libbpf.Object, list[Globals]]]:
+    with closing(opened(name)) as programs:
         for map_name, fd in (shared_maps or {}).items():
             programs.reuse(map_name, fd)
         programs.load()
         header = _WORD * len(fields) + _COUNT_AND_NEXT.size
         size = header + DESTINATIONS_MAX * DESTINATION.itemsize
-        with programs.map_memory(f"{name}.bss", size) as memory:
-            yield programs, Globals(memory, fields)
+        with programs.map_memory(f"{name}.bss", size * structs) as memory:
+            yield programs, [Globals(memory, fields, size * n) for n in range(structs)]
 
 
 def packed(family: Family, destinations: Sequence[Destination]) -> Destinations:

@@ -8,6 +8,8 @@ _ALL = os.sched_getaffinity(0)
 # The last, since the first takes most interrupts.
 MEASURED = {max(_ALL)}
 OTHERS = _ALL - MEASURED or _ALL
+# One even core and one odd, which a veth with two queues keeps apart. Fewer if there are not both.
+PAIR = sorted({core % 2: core for core in sorted(_ALL)}.values())
 
 
 @contextmanager

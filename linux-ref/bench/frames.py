@@ -10,6 +10,8 @@ from rig.namespace import Namespace
 TTL = 64
 SHORTEST_FRAME = 60
 DISCARD_PORT = 9
+FCS_BYTES = 4
+_SOL_PACKET, _PACKET_QDISC_BYPASS = 263, 20
 _ETH_P_ALL = 3
 _ETH_P_8021Q = 0x8100
 
@@ -22,9 +24,10 @@ def udp(
     to_mac: str = ROUTER_MAC,
     from_mac: str = SENDER_MAC,
     ttl: int = TTL,
+    source: str = "",
 ) -> bytes:
     """A frame with no UDP checksum, which routers do not read. A short payload is filled out."""
-    addresses = family.pack(family.parse(SOURCES[family])) + family.pack(destination)
+    addresses = family.pack(family.parse(source or SOURCES[family])) + family.pack(destination)
     if family is Family.IPV4:
         payload = payload.ljust(SHORTEST_FRAME - 42, b"\0")
     datagram = struct.pack("!4H", DISCARD_PORT, DISCARD_PORT, 8 + len(payload), 0) + payload
@@ -36,6 +39,12 @@ def udp(
     return bytes.fromhex((to_mac + from_mac).replace(":", "")) + header + addresses + datagram
 
 
+def filled(family: Family, payload: bytes, size: int) -> bytes:
+    """The payload of a frame that has `size` bytes with its FCS, or as few more as it can."""
+    headers = 42 if family is Family.IPV4 else 62
+    return payload.ljust(size - FCS_BYTES - headers, b"\0")
+
+
 def tagged(frame: bytes, vlan: int) -> bytes:
     return frame[:12] + struct.pack("!HH", _ETH_P_8021Q, vlan) + frame[12:]
 
@@ -43,6 +52,11 @@ def tagged(frame: bytes, vlan: int) -> bytes:
 def sender(namespace: Namespace, link: str) -> socket.socket:
     """Sends whole frames. Unlike a tap it hears nothing, so the kernel clones nothing for it."""
     return _raw(namespace, link, 0)
+
+
+def bypass_qdisc(raw: socket.socket) -> None:
+    """Its frames then go straight to the driver, unseen by the link's taps."""
+    raw.setsockopt(_SOL_PACKET, _PACKET_QDISC_BYPASS, 1)
 
 
 def tap(namespace: Namespace, link: str) -> socket.socket:

@@ -120,7 +120,9 @@ def _ask_kernel(bed: Testbed, probes: Sequence[Probe]) -> list[list[int]]:
     """The gateways of the route that the kernel matches for each probe."""
     questions = "".join(f"route get fibmatch {f.show(address)}\n" for f, address in probes)
     answers = bed.router.run("ip -json -batch -", stdin=questions).stdout
-    numbers = {bed.gateway(f, number).address: number for f in Family for number in range(GATEWAYS)}
+    numbers = {
+        bed.gateway(f, number).address: number for f in Family for number in range(bed.gateways)
+    }
     return [
         [numbers[hop["gateway"]] for hop in route.get("nexthops", [route])]
         for (route,) in map(json.loads, answers.splitlines())

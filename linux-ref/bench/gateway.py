@@ -4,85 +4,61 @@ A packet comes in on a random tenant's VLAN, leaves in a tunnel, comes back as t
 and leaves on that VLAN. Each pass through the gateway counts as one packet.
 """
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from bench import bpf, frames, ring, tenants
+from bench import bpf, frames, names, planes, ring, tenants
+from bench.plan import Plan
 from bench.results import OURS, Row
 from bench.table import Family, Prefix, Table
 from bench.testbed import Testbed, batch_of
 from bench.workload import Workload
-from fibmirror.fib.config import Config
-from fibmirror.fib.fib import Fib
-from fibmirror.options import DEFAULT_TRIE_MIB
-from fibmirror.pipeline.reasons import Reason
-from fibmirror.sync import Sync
-from fibmirror.targets.xdp.device import XdpDevice
-from rig.namespace import cable
 
-BASELINES = {
-    "the kernel's plain IPv6 forwarding": ring.KERNEL,
-    "XDP with no lookup": ring.BLIND,
-}
-_PORTS = "access", "fabric"
+BASELINES = {"the kernel's plain IPv6 forwarding": names.KERNEL, names.BLIND: names.BLIND}
+SEED = frames.tagged(ring.seed_of(Family.IPV4), 1)
 _FIRST_LOCATOR = Family.IPV6.parse("2001:db8::")
 
 
+@dataclass(frozen=True)
 class Gateway:
-    def __init__(self, circle: ring.Ring, count: int, locators: Workload, seed: int) -> None:
-        self._circle = circle
-        self._count = count
-        self._locators = locators
-        self._seed = seed
+    bed: Testbed
+    circle: ring.Ring
+    count: int
+    routes: int
 
-    def destinations(self, count: int) -> bpf.Destinations:
-        return np.array(tenants.destinations(self._count, count, self._seed), bpf.DESTINATION)
+    def destinations(self, count: int, seed: int = 0) -> bpf.Destinations:
+        return np.array(tenants.destinations(self.count, self.routes, count, seed), bpf.DESTINATION)
 
     def time(self, destinations: bpf.Destinations, packets: int) -> float:
-        seed = frames.tagged(frames.udp(Family.IPV4, 0, bytes(ring.NOTE_BYTES)), 1)
-        return self._circle.circulate(OURS, "access", seed, destinations, packets)
-
-    def compare(self, destinations: int, packets: int, runs: int) -> Row:
-        ours = self.destinations(destinations)
-        plain = bpf.packed(Family.IPV6, self._locators.destinations(Family.IPV6, destinations))
-        title = f"SRv6 gateway on one core, {self._count:,} tenants, into tunnels and out in turn"
-        row = Row(title, "Mpps", higher_is_better=True)
-        for _ in range(runs):
-            row.add(OURS, self.time(ours, packets))
-            for name, contender in BASELINES.items():
-                row.add(name, self._circle.time(contender, Family.IPV6, plain, packets))
-        return row
+        return self.circle.circulate(ring.Circuit(OURS, SEED, "access"), destinations, packets)
 
 
 @contextmanager
-def prepared(count: int, seed: int = 0) -> Iterator[Gateway]:
+def prepared(count: int, routes: int = tenants.ROUTES) -> Iterator[Gateway]:
+    with Testbed() as bed, planes.rigged(bed) as (ours, circle):
+        ours.add("access", "fabric", partial(tenants.state, count, routes))
+        for port in ("access", "fabric"):
+            circle.reflect(f"{port}-end", f"reflect_{port}")
+        yield Gateway(bed, circle, count, routes)
+
+
+def rows(plan: Plan) -> Iterator[Row]:
     # One route for each tenant, where the gateway has a hundred.
-    prefixes = [Prefix(_FIRST_LOCATOR | number << 80, 48) for number in range(count)]
-    locators = Workload(Table("locators", {Family.IPV6: prefixes}), seed)
-    device = XdpDevice(DEFAULT_TRIE_MIB << 20)
-
-    def forwarded() -> int:
-        return asyncio.run(device.counters())[Reason.FORWARDED]
-
-    with Testbed() as bed, ring.rigged(bed, forwarded) as (circle, programs):
-        bed.add_nexthops()
-        bed.load(batch_of(locators.routes))
-        for port in _PORTS:
-            cable(bed.router, port, bed.wire, f"{port}-end")
-        try:
-            asyncio.run(_fill(device, count, *(ring.index_of(bed.router, p) for p in _PORTS)))
-            for port in _PORTS:
-                ring.put_program(bed.router, port, device.program_fd)
-                ring.put_program(bed.wire, f"{port}-end", programs.program_fd(f"reflect_{port}"))
-            yield Gateway(circle, count, locators, seed)
-        finally:
-            asyncio.run(device.close())
-
-
-async def _fill(device: XdpDevice, count: int, access: int, fabric: int) -> None:
-    await device.connect(print)
-    config = Config(device.max_group_weight, device.checks_reverse_path, device.features)
-    await Sync(device).apply(Fib(tenants.state(count, access, fabric), config).update())
+    prefixes = [Prefix(_FIRST_LOCATOR | number << 80, 48) for number in range(plan.tenants)]
+    locators = Workload(Table("locators", {Family.IPV6: prefixes}), plan.seed)
+    plain = bpf.packed(Family.IPV6, locators.destinations(Family.IPV6, plan.destinations))
+    title = f"SRv6 gateway on one core, {plan.tenants:,} tenants, into tunnels and out in turn"
+    row = Row(title, "Mpps", higher_is_better=True)
+    with prepared(plan.tenants) as gateway:
+        gateway.bed.add_nexthops()
+        gateway.bed.load(batch_of(locators.routes))
+        circle, ours = gateway.circle, gateway.destinations(plan.destinations, plan.seed)
+        for _ in range(plan.runs):
+            row.add(OURS, gateway.time(ours, plan.packets))
+            for name, contender in BASELINES.items():
+                circle.record(row, name, circle.time(contender, Family.IPV6, plain, plan.packets))
+    yield row

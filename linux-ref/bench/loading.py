@@ -5,76 +5,114 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
+from bench import fulltable, names
 from bench.results import OURS, Row
 from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
 from bench.workload import Workload
+from rig.namespace import stop
 from rig.router import Router
 from rig.waiting import until
 
 MIB = 2**20
-BATCH = "ip -batch alone"
+_LABELS = {"xdp": "XDP", "bmv2": "BMv2"}
+_PROBES = 200
 
 
 class Loading:
-    def __init__(self, workload: Workload, flags: Sequence[str]) -> None:
-        self._size = workload.size
+    def __init__(self, workload: Workload, targets: Sequence[str], flags: Sequence[str]) -> None:
+        self._workload = workload
         self._batch = batch_of(workload.routes)
+        self._probes = fulltable.choose_probes(workload, _PROBES)
+        self._targets = targets
         self._flags = flags
-        self._structures = Row("Memory of the lookup structures", "MiB")
-        self._following = Row("From `ip -batch` until `wait` returns", "seconds")
-        self._cold_start = Row("Cold start on a kernel that holds the table", "seconds")
-        self._controller = Row("The controller's resident memory", "bytes a route")
-        self.rows = [self._structures, self._following, self._cold_start, self._controller]
+        self._structures = Row(names.STRUCTURES, "MiB", key=names.STRUCTURES)
+        self._following = _for_each_target(names.FOLLOWING, "seconds")
+        self._cold_start = _for_each_target(names.COLD_START, "seconds")
+        self._resident = _for_each_target(names.RESIDENT, "bytes a route")
+
+    def rows(self, target: str) -> list[Row]:
+        rows = [self._following[target], self._cold_start[target], self._resident[target]]
+        return [self._structures, *rows] if target == "xdp" else rows
 
     def measure(self) -> None:
-        """Takes one sample of every row, in two fresh routers."""
-        with Testbed() as bed:
+        """Takes one sample of every row. The targets share one run of the batch alone."""
+        resident: dict[str, list[int]] = {target: [] for target in self._targets}
+        with Testbed(hops=self._workload.hops) as bed:
             bed.add_nexthops()
             before = _settled_kernel_memory()
             started = time.monotonic()
             bed.load(self._batch)
             alone = time.monotonic() - started
             kernel_bytes = _settled_kernel_memory() - before
+            if "xdp" in self._targets:
+                started = time.monotonic()
+                router = bed.start_controller(self._flags)
+                self._cold_start["xdp"].add(OURS, time.monotonic() - started)
+                resident["xdp"].append(self._inspect(bed, router))
+                self._structures.add(OURS, router.status()["memory"]["trie_bytes"] / MIB)
+                self._structures.add(names.FIB, kernel_bytes / MIB)
+                router.stop_controller()
+            bed.empty()
 
-            started = time.monotonic()
-            router = bed.start_controller(self._flags)
-            self._cold_start.add(OURS, time.monotonic() - started)
-            resident = self._inspect(router)
-            _empty(router)
+        for target in self._targets:
+            with Testbed(target, hops=self._workload.hops) as bed:
+                router = bed.start_controller(self._flags if target == "xdp" else ())
+                bed.add_nexthops()
+                router.wait()
+                started = time.monotonic()
+                bed.load(self._batch)
+                router.wait(PATIENCE)
+                self._following[target].add(OURS, time.monotonic() - started)
+                resident[target].append(self._inspect(bed, router))
+                if target == "xdp":
+                    # Whichever way of loading leaves the larger trie.
+                    samples = self._structures.samples[OURS]
+                    samples[-1] = max(samples[-1], router.status()["memory"]["trie_bytes"] / MIB)
+                else:
+                    self._cold_start[target].add(OURS, _start_on_new_switch(router))
+                    resident[target].append(self._inspect(bed, router))
+                router.stop_controller()
+                bed.empty()
+            self._following[target].add(names.BATCH, alone)
+            self._cold_start[target].add(names.BATCH, alone)
+            self._resident[target].add(OURS, max(resident[target]) / self._workload.size)
 
-        with Testbed() as bed:
-            router = bed.start_controller(self._flags)
-            bed.add_nexthops()
-            router.wait()
-            started = time.monotonic()
-            bed.load(self._batch)
-            router.wait(PATIENCE)
-            self._following.add(OURS, time.monotonic() - started)
-            resident = max(resident, self._inspect(router))
-            self._structures.add(OURS, router.status()["memory"]["trie_bytes"] / MIB)
-            _empty(router)
-
-        self._structures.add("the kernel's FIB", kernel_bytes / MIB)
-        self._following.add(BATCH, alone)
-        self._cold_start.add(BATCH, alone)
-        self._controller.add(OURS, resident / self._size)
-
-    def _inspect(self, router: Router) -> int:
-        """Checks that the table arrived, and returns the controller's resident bytes."""
-        require_offloaded(router, self._size)
+    def _inspect(self, bed: Testbed, router: Router) -> int:
+        """Checks that the table arrived and forwards. Returns the controller's resident bytes."""
+        require_offloaded(router, self._workload.size)
         assert router.controller
-        return resident_bytes(router.controller.pid)
+        processes = [router.controller.pid, *_children(router.controller.pid)]
+        resident = sum(map(resident_bytes, processes))
+        fulltable.check_forwarding(bed, router, self._probes)
+        return resident
 
 
-def resident_bytes(pid: int) -> int:
-    return _proc_bytes(Path(f"/proc/{pid}/status"), "VmRSS")
+def _for_each_target(measure: str, unit: str) -> dict[str, Row]:
+    titles = {target: f"{measure}, {label}" for target, label in _LABELS.items()}
+    return {target: Row(title, unit, key=title) for target, title in titles.items()}
 
 
-def _empty(router: Router) -> None:
-    """Frees the routes now. A closed namespace would free them during the next measurement."""
+def _start_on_new_switch(router: Router) -> float:
+    """Seconds to fill an empty switch. Routes need the ports, which only a controller can make."""
+    assert router.switch
     router.stop_controller()
-    router.namespace.sysctl("ipv4/nexthop_compat_mode", 0)
-    router.namespace.run("ip nexthop flush", timeout=PATIENCE)
+    stop(router.switch)
+    # Returns once the switch listens and the controller has been started.
+    router.launch()
+    started = time.monotonic()
+    router.start(PATIENCE)
+    return time.monotonic() - started
+
+
+def _children(pid: int) -> list[int]:
+    """A P4 target's punt process."""
+    return [child.pid for child in psutil.Process(pid).children()]
+
+
+def resident_bytes(pid: int, kind: str = "VmRSS") -> int:
+    return _proc_bytes(Path(f"/proc/{pid}/status"), kind)
 
 
 def _settled_kernel_memory() -> int:
@@ -93,6 +131,6 @@ def _settled_kernel_memory() -> int:
     return readings[-1][1]
 
 
-def _proc_bytes(path: Path, names: str) -> int:
+def _proc_bytes(path: Path, lines: str) -> int:
     """The sum of the named lines, in bytes."""
-    return 1024 * sum(map(int, re.findall(rf"^(?:{names}):\s*(\d+) kB", path.read_text(), re.M)))
+    return 1024 * sum(map(int, re.findall(rf"^(?:{lines}):\s*(\d+) kB", path.read_text(), re.M)))

@@ -53,7 +53,8 @@ static __always_inline __u32 by_fibmirror(struct xdp_md *ctx, const __be32 *addr
 static __always_inline __u32 by_fib(struct xdp_md *ctx, const __be32 *address, bool ipv6) {
     struct bpf_fib_lookup query = {.family = ipv6 ? AF_INET6 : AF_INET, .ifindex = state.ifindex};
     __builtin_memcpy(query.ipv6_dst, address, ipv6 ? 16 : 4);
-    return bpf_fib_lookup(ctx, &query, sizeof(query), FIB_FLAGS) ? NO_ANSWER : query.dmac[5];
+    return bpf_fib_lookup(ctx, &query, sizeof(query), FIB_FLAGS) ? NO_ANSWER
+                                                                 : GATEWAY_OF(query.dmac);
 }
 
 static __always_inline __u32 by_lpm(struct xdp_md *ctx, const __be32 *address, bool ipv6) {

@@ -3,12 +3,12 @@
 import mmap
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
-from bench import bpf, cores
+from bench import bpf, cores, names
 from bench.results import OURS, Row
 from bench.table import Family
 from bench.testbed import WrongAnswer
@@ -20,7 +20,7 @@ from rig.router import Router
 EMPTY = "the empty program"
 PROGRAMS = {
     OURS: "by_fibmirror",
-    "bpf_fib_lookup": "by_fib",
+    names.FIB_LOOKUP: "by_fib",
     "BPF's LPM trie": "by_lpm",
     EMPTY: "by_nothing",
 }
@@ -45,11 +45,17 @@ class Lookups:
                 key = struct.pack("=I", length) + family.pack(network)
                 libbpf.update(fd, key, struct.pack("=I", hop))
 
-    def compare(self, family: Family, destinations: bpf.Destinations, runs: int) -> list[Row]:
+    def compare(
+        self,
+        family: Family,
+        destinations: bpf.Destinations,
+        runs: int,
+        contenders: Sequence[str] = tuple(PROGRAMS),
+    ) -> list[Row]:
         gross = Row(f"{family.label} lookup", "ns")
-        net = Row(f"{family.label} lookup, net of the empty program", "ns")
+        net = Row(f"{gross.title}, net of the empty program", "ns", key=gross.title)
         for _ in range(runs):
-            costs = {name: self.time(name, family, destinations) for name in PROGRAMS}
+            costs = {name: self.time(name, family, destinations) for name in contenders}
             for name, cost in costs.items():
                 gross.add(name, cost)
                 if name != EMPTY:
@@ -93,12 +99,14 @@ class Lookups:
 
 
 @contextmanager
-def prepared(router: Router, workload: Workload) -> Iterator[Lookups]:
+def prepared(router: Router, workload: Workload | None = None) -> Iterator[Lookups]:
+    """Without the workload, BPF's LPM tries stay empty."""
     assert router.controller
     with (
         bpf.map_of(router.controller.pid, "trie") as trie_fd,
-        bpf.loaded("lookup", FIELDS, {"trie": trie_fd}) as (programs, state),
+        bpf.loaded("lookup", FIELDS, {"trie": trie_fd}) as (programs, (state,)),
     ):
         lookups = Lookups(router, trie_fd, programs, state)
-        lookups.fill_lpm_tries(workload)
+        if workload:
+            lookups.fill_lpm_tries(workload)
         yield lookups

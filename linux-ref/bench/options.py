@@ -11,12 +11,24 @@ from bench import generated, table
 from bench.testbed import WrongAnswer
 from bench.workload import Workload
 from fibmirror.errors import FibmirrorError
+from guest.image import NoGuest
 
 
 def positive(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def numbers(text: str) -> tuple[int, ...]:
+    return tuple(sorted({positive(word.strip()) for word in text.split(",")}))
+
+
+def frame_sizes(text: str) -> tuple[int, ...]:
+    sizes = numbers(text)
+    if not 64 <= sizes[0] <= sizes[-1] <= 1518:
+        raise argparse.ArgumentTypeError(f"{text!r} has a size that is not from 64 to 1518")
+    return sizes
 
 
 def parser(program: str, description: str | None) -> argparse.ArgumentParser:
@@ -28,7 +40,7 @@ def parser(program: str, description: str | None) -> argparse.ArgumentParser:
         type=positive,
         default=generated.FULL_SIZE,
         metavar="N",
-        help="the size of the generated table that stands in for a file (%(default)s)",
+        help=f"the size of the generated table that stands in for a file ({generated.FULL_SIZE})",
     )
     made.add_argument("--seed", type=int, default=0, help="of every random choice (%(default)s)")
     made.add_argument("--trie-mib", type=positive, metavar="N", help="passed to `fibmirror run`")
@@ -52,9 +64,9 @@ def run(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         if os.geteuid():
-            raise FibmirrorError("the testbed is made of network namespaces; run as root")
+            raise FibmirrorError("network namespaces and BPF need privileges; run as root")
         job(arguments)
-    except (FibmirrorError, WrongAnswer, RuntimeError, TimeoutError) as error:
+    except (FibmirrorError, WrongAnswer, NoGuest, RuntimeError, TimeoutError) as error:
         print(f"{name}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 // The forwarding rig: a reflector that checks each packet and sends it round again, and the two
-// XDP forwarders that the product is compared with. Everything runs on one core, so the counters
-// need no atomics.
+// XDP forwarders that the product is compared with. A ring stays on one core, so its counters need
+// no atomics.
 #include "bench.h"
 
 #include <linux/in.h>
@@ -9,13 +9,10 @@
 #include <linux/ipv6.h>
 #include <linux/udp.h>
 
-#define TTL 64
-
 // The UDP payload. All zeros in a packet that is joining the ring.
 struct note {
-    __u32 buffer; // where the packet lay in memory a lap ago
-    __u8 hop;     // the gateway that it must be sent to
-    __u8 joined;
+    __u32 buffer; // where the packet lay in memory a lap ago; never 0, as headers come before it
+    __u16 hop;    // the gateway that it must be sent to
     __be16 tenant;
 } __attribute__((packed));
 
@@ -34,19 +31,22 @@ struct ipv6_frame {
 } __attribute__((packed, aligned(2)));
 
 // ring.py has the same layout.
-struct {
-    __u64 entry; // the link to the contender
-    __u64 exit;  // the router's way out, for the forwarder that looks nothing up
+struct ring {
+    __u64 entry;    // the link to the contender
+    __u64 exit;     // the router's way out, for the forwarder that looks nothing up
+    __u64 apart[6]; // another core reads `exit`, so the counters have a cache line of their own
+    __u64 joined;
     __u64 laps;  // packets that have come back from the router
-    __u64 first; // the laps between which time is taken; the ring empties after `last`
+    __u64 first; // the laps between which time is taken
     __u64 last;
+    __u64 stop; // the lap at which the ring empties
     __u64 started;
     __u64 ended;
     __u64 retired;
     __u64 wrong;
     __u64 copied;
     struct destinations destinations;
-} ring;
+} rings[2]; // the second is for a second core
 
 static __always_inline void *frame_of(struct xdp_md *ctx, __u32 size) {
     void *data = (void *)(long)ctx->data;
@@ -85,63 +85,64 @@ static __always_inline int has_macs(void *frame, union macs macs) {
     return words[0] == macs.words[0] && words[1] == macs.words[1] && words[2] == macs.words[2];
 }
 
-static __always_inline union macs toward_gateway(__u8 hop) {
+static __always_inline union macs toward_gateway(__u16 hop) {
     return (union macs){.to = GATEWAY_MAC(hop), .from = ROUTER_MAC};
 }
 
-// RFC 1071. It is 0xffff for a header whose checksum is right.
-static __always_inline __u16 header_sum(void *header) {
-    __u32 *words = header;
-    __u64 sum = (__u64)words[0] + words[1] + words[2] + words[3] + words[4];
+// A 32-bit move makes a plain number of the pointer, which older verifiers would not let us shift.
+static __always_inline __u32 place_of(struct note *note) {
+    __u32 place;
 
-    sum = (sum & 0xffff) + (sum >> 16);
-    sum = (sum & 0xffff) + (sum >> 16);
-    return sum + (sum >> 16);
+    asm("%0 = %1" : "=w"(place) : "w"((__u32)(long)note));
+    return place;
 }
 
 // Books the arrival of a packet that was to go to `hop`. False once the run is over.
-static __always_inline int book(void *frame, struct note *note, int header_ok, __u8 hop) {
-    if (note->joined) {
-        __u64 lap = ++ring.laps;
+static __always_inline int book(struct ring *ring, void *frame, struct note *note, int header_ok,
+                                __u16 hop) {
+    if (note->buffer) {
+        __u64 lap = ++ring->laps;
 
         if (!header_ok || !has_macs(frame, toward_gateway(hop)))
-            ring.wrong++;
+            ring->wrong++;
         // A copy on the way out of the kernel's stack would be a cost that XDP is spared.
-        if (note->buffer != (__u32)(long)note)
-            ring.copied++;
-        if (lap == ring.first)
-            ring.started = bpf_ktime_get_ns();
-        if (lap == ring.last)
-            ring.ended = bpf_ktime_get_ns();
-        if (lap >= ring.last) {
-            ring.retired++;
+        if (note->buffer != place_of(note))
+            ring->copied++;
+        if (lap == ring->first)
+            ring->started = bpf_ktime_get_ns();
+        if (lap == ring->last)
+            ring->ended = bpf_ktime_get_ns();
+        if (lap >= ring->stop) {
+            ring->retired++;
             return 0;
         }
+    } else {
+        ring->joined++;
     }
     set_macs(frame, (union macs){.to = ROUTER_MAC, .from = SENDER_MAC});
     return 1;
 }
 
-static __always_inline struct destination *send_on(struct note *note) {
-    struct destination *next = next_destination(&ring.destinations);
+static __always_inline struct destination *send_on(struct ring *ring, struct note *note) {
+    struct destination *next = next_destination(&ring->destinations);
 
-    *note = (struct note){.buffer = (long)note, .hop = next->hop, .joined = 1};
+    *note = (struct note){.buffer = place_of(note), .hop = next->hop};
     return next;
 }
 
 // The packet's next destination, or NULL once the run is over.
-static __always_inline struct destination *turn(void *frame, struct note *note, int header_ok) {
-    return book(frame, note, header_ok, note->hop) ? send_on(note) : NULL;
+static __always_inline struct destination *turn(struct ring *ring, void *frame, struct note *note,
+                                                int header_ok) {
+    return book(ring, frame, note, header_ok, note->hop) ? send_on(ring, note) : NULL;
 }
 
-SEC("xdp")
-int reflect(struct xdp_md *ctx) {
+static __always_inline int reflect_in(struct ring *ring, struct xdp_md *ctx) {
     struct ipv4_frame *ipv4 = as_ipv4(ctx);
     struct ipv6_frame *ipv6 = as_ipv6(ctx);
     struct destination *next;
 
     if (ipv4) {
-        next = turn(ipv4, &ipv4->note,
+        next = turn(ring, ipv4, &ipv4->note,
                     ipv4->ip.ttl == TTL - 1 && header_sum((void *)ipv4 + ETH_HLEN) == 0xffff);
         if (!next)
             return XDP_DROP;
@@ -149,18 +150,29 @@ int reflect(struct xdp_md *ctx) {
         ipv4->ip.ttl = TTL;
         ipv4->ip.check = 0;
         ipv4->ip.check = ~header_sum((void *)ipv4 + ETH_HLEN);
-        return bpf_redirect(ring.entry, 0);
+        return bpf_redirect(ring->entry, 0);
     }
     // The router's own ND and MLD, which are multicast, share the link.
     if (ipv6 && !(ipv6->eth.h_dest[0] & 1)) {
-        next = turn(ipv6, &ipv6->note, ipv6->ip.hop_limit == TTL - 1);
+        next = turn(ring, ipv6, &ipv6->note, ipv6->ip.hop_limit == TTL - 1);
         if (!next)
             return XDP_DROP;
         __builtin_memcpy(&ipv6->ip.daddr, next->address, sizeof(next->address));
         ipv6->ip.hop_limit = TTL;
-        return bpf_redirect(ring.entry, 0);
+        return bpf_redirect(ring->entry, 0);
     }
     return XDP_DROP;
+}
+
+SEC("xdp")
+int reflect(struct xdp_md *ctx) {
+    return reflect_in(rings, ctx);
+}
+
+// A veth with two queues picks one by the same parity.
+SEC("xdp")
+int reflect_by_core(struct xdp_md *ctx) {
+    return bpf_get_smp_processor_id() & 1 ? reflect_in(rings + 1, ctx) : reflect_in(rings, ctx);
 }
 
 // The gateway's two reflectors, with the addresses of tenants.py. A note's `hop` is a site here.
@@ -187,24 +199,39 @@ struct tunnelled_frame {
     struct tenant_packet inner;
 } __attribute__((packed, aligned(2)));
 
-SEC("xdp")
-int reflect_access(struct xdp_md *ctx) {
+static __always_inline struct tagged_frame *as_tagged(struct xdp_md *ctx) {
     struct tagged_frame *frame = frame_of(ctx, sizeof(*frame));
 
-    if (!frame || frame->eth.h_proto != bpf_htons(ETH_P_8021Q))
-        return XDP_DROP;
+    if (!frame || frame->eth.h_proto != bpf_htons(ETH_P_8021Q) || frame->eth.h_dest[0] & 1)
+        return NULL;
+    return frame;
+}
+
+// Makes the frame one from the next tenant's host.
+static __always_inline void send_as_tenant(struct tagged_frame *frame) {
     struct tenant_packet *inner = &frame->inner;
-    int right = frame->vlan == inner->note.tenant && frame->ether_type == bpf_htons(ETH_P_IP) &&
-                inner->ip.daddr == HOST && inner->ip.ttl == TTL - 1 && header_sum(inner) == 0xffff;
-    if (!book(frame, &inner->note, right, HOST_HOP))
-        return XDP_DROP;
-    struct destination *next = send_on(&inner->note);
+    struct destination *next = send_on(rings, &inner->note);
+
     frame->vlan = inner->note.tenant = bpf_htons(bpf_ntohl(next->address[1]));
     inner->ip.saddr = HOST;
     inner->ip.daddr = next->address[0];
     inner->ip.ttl = TTL;
     inner->ip.check = 0;
     inner->ip.check = ~header_sum(inner);
+}
+
+SEC("xdp")
+int reflect_access(struct xdp_md *ctx) {
+    struct tagged_frame *frame = as_tagged(ctx);
+
+    if (!frame)
+        return XDP_DROP;
+    struct tenant_packet *inner = &frame->inner;
+    int right = frame->vlan == inner->note.tenant && frame->ether_type == bpf_htons(ETH_P_IP) &&
+                inner->ip.daddr == HOST && inner->ip.ttl == TTL - 1 && header_sum(inner) == 0xffff;
+    if (!book(rings, frame, &inner->note, right, HOST_HOP))
+        return XDP_DROP;
+    send_as_tenant(frame);
     return bpf_redirect(ctx->ingress_ifindex, 0);
 }
 
@@ -219,7 +246,7 @@ int reflect_fabric(struct xdp_md *ctx) {
                 frame->ip.daddr.in6_u.u6_addr16[7] == inner->note.tenant &&
                 frame->ip.nexthdr == IPPROTO_IPIP && frame->ip.hop_limit == TTL - 1 &&
                 inner->ip.ttl == TTL && header_sum(inner) == 0xffff;
-    if (!book(frame, &inner->note, right, FABRIC_HOP))
+    if (!book(rings, frame, &inner->note, right, FABRIC_HOP))
         return XDP_DROP;
     // The reply, from that site to the same tenant here.
     frame->ip.saddr.in6_u.u6_addr16[3] = frame->ip.daddr.in6_u.u6_addr16[3];
@@ -227,6 +254,24 @@ int reflect_fabric(struct xdp_md *ctx) {
     inner->ip.saddr = inner->ip.daddr;
     inner->ip.daddr = HOST;
     return bpf_redirect(ctx->ingress_ifindex, 0);
+}
+
+// For tenants that are routed, with no tunnel, to gateways on one VLAN. As in tenants.py.
+#define UPLINK_VLAN 1
+
+SEC("xdp")
+int reflect_uplink(struct xdp_md *ctx) {
+    struct tagged_frame *frame = as_tagged(ctx);
+
+    if (!frame)
+        return XDP_DROP;
+    struct tenant_packet *inner = &frame->inner;
+    int right = frame->vlan == bpf_htons(UPLINK_VLAN) && frame->ether_type == bpf_htons(ETH_P_IP) &&
+                inner->ip.ttl == TTL - 1 && header_sum(inner) == 0xffff;
+    if (!book(rings, frame, &inner->note, right, inner->note.hop))
+        return XDP_DROP;
+    send_as_tenant(frame);
+    return bpf_redirect(rings->entry, 0);
 }
 
 // RFC 1624, for a change of one in the TTL.
@@ -286,7 +331,7 @@ int forward_blindly(struct xdp_md *ctx) {
     } else {
         return XDP_PASS;
     }
-    return bpf_redirect(ring.exit, 0);
+    return bpf_redirect(rings->exit, 0);
 }
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -1,26 +1,27 @@
-"""Forwarding on one core, measured by packets that circle through the router and a reflector.
+"""Forwarding, measured by packets that circle through the router and a reflector.
 
 Every contender has its own way into the same router, with the same routes and the same way out, so
 they can take turns with nothing changed in between.
 """
 
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+import numpy as np
+
 from bench import bpf, cores, frames
+from bench.names import BLIND, BY_FIB, KERNEL
 from bench.results import OURS, Row
 from bench.table import Family
 from bench.testbed import ROUTER_MAC, Testbed, WrongAnswer
 from fibmirror.linux.netlink import Netlink
 from fibmirror.targets.xdp import attach, libbpf
-from rig.namespace import Namespace, cable
+from rig.namespace import Namespace
 from rig.router import Router
 from rig.waiting import until
 
-KERNEL = "the kernel's stack"
-BLIND = "XDP with no lookup"
 # Two NAPI budgets, and half of what a veth can queue.
 IN_FLIGHT = 128
 WARM_UP_LAPS = 50_000
@@ -28,18 +29,11 @@ WARM_UP_LAPS = 50_000
 MOST_LAPS = 100_000_000
 # As in ring.bpf.c.
 FIELDS = (
-    "entry",
-    "exit",
-    "laps",
-    "first",
-    "last",
-    "started",
-    "ended",
-    "retired",
-    "wrong",
-    "copied",
+    *("entry", "exit", *["apart"] * 6, "joined", "laps", "first", "last", "stop"),
+    *("started", "ended", "retired", "wrong", "copied"),
 )
 NOTE_BYTES = 8
+_STANDSTILL_SECONDS = 5
 
 
 class Entry(NamedTuple):
@@ -51,83 +45,114 @@ class Entry(NamedTuple):
 ENTRIES = {
     OURS: Entry("in0", "gen0"),
     KERNEL: Entry("in1", "gen1"),
-    "XDP on bpf_fib_lookup": Entry("in2", "gen2", "forward_by_fib"),
+    BY_FIB: Entry("in2", "gen2", "forward_by_fib"),
     BLIND: Entry("in3", "gen3", "forward_blindly"),
 }
 
 
+class Circuit(NamedTuple):
+    """Copies of `seed` join at the reflector behind the router's `port`, and go to `generator`."""
+
+    contender: str
+    seed: bytes
+    port: str = "out0"
+    generator: str = ""  # by default the contender's own
+    in_flight: int = IN_FLIGHT
+
+
 class Ring:
-    def __init__(self, bed: Testbed, forwarded: Callable[[], int], state: bpf.Globals) -> None:
+    def __init__(
+        self,
+        bed: Testbed,
+        forwarded: Callable[[], int],
+        programs: libbpf.Object,
+        states: list[bpf.Globals],
+    ) -> None:
         self._bed = bed
         self._by_plane = forwarded
-        self._state = state
+        self._programs = programs
+        self._states = states
+        self._copied = False
 
-    def compare(
-        self, family: Family, destinations: bpf.Destinations, packets: int, runs: int
-    ) -> Row:
-        size = len(frames.udp(family, 0, bytes(NOTE_BYTES)))
-        title = f"{family.label} forwarding on one core, {size}-byte frames"
-        row = Row(title, "Mpps", higher_is_better=True)
-        copying = set()
-        for _ in range(runs):
-            for contender in ENTRIES:
-                row.add(contender, self.time(contender, family, destinations, packets))
-                # A packet may move once, as it joins the ring.
-                if self._state["copied"] > IN_FLIGHT:
-                    copying.add(contender)
-        row.notes += [f"Unfair to {name}: this kernel copied its packets." for name in copying]
-        return row
+    def reflect(self, link: str, program: str) -> None:
+        put_program(self._bed.wire, link, self._programs.program_fd(program))
+
+    def record(self, row: Row, name: str, rate: float) -> None:
+        """Adds the rate of the latest run to a row, which says so if that run was unfair."""
+        row.add(name, rate)
+        unfair = f"Unfair to {name}: this kernel copied its packets."
+        if self._copied and unfair not in row.notes:
+            row.notes.append(unfair)
 
     def time(
         self, contender: str, family: Family, destinations: bpf.Destinations, packets: int
     ) -> float:
-        seed = frames.udp(family, 0, bytes(NOTE_BYTES))
-        return self.circulate(contender, "out0", seed, destinations, packets)
+        return self.circulate(Circuit(contender, seed_of(family)), destinations, packets)
 
-    def circulate(
-        self, contender: str, port: str, seed: bytes, destinations: bpf.Destinations, packets: int
+    def circulate(self, circuit: Circuit, destinations: bpf.Destinations, packets: int) -> float:
+        """Millions of packets a second on one core, once every packet has been found right."""
+        return self._measure(circuit, {max(cores.MEASURED): self._states[0]}, destinations, packets)
+
+    def circulate_on(
+        self, chosen: Sequence[int], circuit: Circuit, destinations: bpf.Destinations, packets: int
     ) -> float:
-        """Millions of packets a second, once every packet has been found right.
+        """The same with a ring on each of `cores.PAIR` that is chosen, behind `reflect_by_core`."""
+        # All seeds join by the even core's queue, so that must be the last to get busy.
+        odd_first = sorted(chosen, key=lambda core: -(core % 2))
+        rings = {core: self._states[core % 2] for core in odd_first}
+        return self._measure(circuit, rings, destinations, packets)
 
-        Copies of `seed` join the ring at the reflector behind the router's `port`.
-        """
-        state = self._state
-        state.reset(destinations)
-        state["entry"] = index_of(self._bed.wire, ENTRIES[contender].generator)
-        state["exit"] = index_of(self._bed.router, "out0")
-        state["last"] = MOST_LAPS
+    def _measure(
+        self,
+        circuit: Circuit,
+        rings: dict[int, bpf.Globals],
+        destinations: bpf.Destinations,
+        packets: int,
+    ) -> float:
+        states = list(rings.values())
+        generator = circuit.generator or ENTRIES[circuit.contender].generator
+        for number, state in enumerate(states):
+            # Out of step, so that one core does not fetch the routes for another.
+            state.reset(np.roll(destinations, number * len(destinations) // len(states)))
+            state["entry"] = index_of(self._bed.wire, generator)
+            state["stop"] = MOST_LAPS + packets
+        self._states[0]["exit"] = index_of(self._bed.router, "out0")
         before = self._forwarded()
+        try:
+            for core, state in rings.items():
+                self._seed(circuit, core, state)
+            with cores.pinned(cores.OTHERS):
+                _time(states, packets)
+        finally:
+            for state in states:
+                state["stop"] = 0
+        in_flight = circuit.in_flight * len(states)
+        _await(lambda: _total(states, "retired") == in_flight, states)
 
+        self._check(circuit.contender, states, in_flight, before)
+        # A packet may move as it joins the ring, and once more to make room for a tunnel.
+        self._copied = _total(states, "copied") > 2 * in_flight
+        return sum(1000 * packets / (state["ended"] - state["started"]) for state in states)
+
+    def _seed(self, circuit: Circuit, core: int, state: bpf.Globals) -> None:
         # A veth's softirq runs on the core that fed it, so the packets stay where they start.
-        with cores.pinned(cores.MEASURED), frames.sender(self._bed.router, port) as seeder:
-            for _ in range(IN_FLIGHT):
-                seeder.send(seed)
+        with cores.pinned({core}), frames.sender(self._bed.router, circuit.port) as seeder:
+            # So that a switch that listens on the same link does not take the seeds for its own.
+            frames.bypass_qdisc(seeder)
+            for _ in range(circuit.in_flight):
+                seeder.send(circuit.seed)
         with cores.pinned(cores.OTHERS):
-            self._run(packets)
+            until(lambda: state["joined"] == circuit.in_flight, "the packets to join the ring")
 
-        self._check(contender, before)
-        return 1000 * packets / (state["ended"] - state["started"])
-
-    def _run(self, packets: int) -> None:
-        state = self._state
-        # If we are held up and the ring passes the mark before it is set, set it further on.
-        for warm_up in (WARM_UP_LAPS << doubling for doubling in range(10)):
-            state["first"] = first = state["laps"] + warm_up
-            if state["laps"] < first:
-                break
-        state["last"] = first + packets
-        with suppress(TimeoutError):
-            until(lambda: state["retired"] == IN_FLIGHT, "the ring", 10 + packets / 20_000)
-        state["last"] = 0
-
-    def _check(self, contender: str, before: tuple[int, int]) -> None:
-        state = self._state
-        laps = state["laps"]
-        if lost := IN_FLIGHT - state["retired"]:
-            raise WrongAnswer(f"{contender} lost {lost} of the {IN_FLIGHT} packets in the ring")
-        if wrong := state["wrong"]:
+    def _check(
+        self, contender: str, states: list[bpf.Globals], in_flight: int, before: tuple[int, int]
+    ) -> None:
+        laps = _total(states, "laps")
+        if lost := in_flight - _total(states, "retired"):
+            raise WrongAnswer(f"{contender} lost {lost} of the {in_flight} packets in the ring")
+        if wrong := _total(states, "wrong"):
             raise WrongAnswer(f"{contender} forwarded {wrong:,} of {laps:,} packets wrongly")
-        if not 0 < state["started"] < state["ended"]:
+        if not all(0 < state["started"] < state["ended"] for state in states):
             raise WrongAnswer("the run ended before it could be timed; ask for more packets")
         by_plane, by_kernel = (
             now - then for now, then in zip(self._forwarded(), before, strict=True)
@@ -142,31 +167,57 @@ class Ring:
         return self._by_plane(), self._bed.router.kernel_forwarded()
 
 
+def _time(states: list[bpf.Globals], packets: int) -> None:
+    """Every ring circles from before the first is timed until the last has been."""
+    for state in states:
+        # If we are held up and the ring passes the marks before they are set, set them further on.
+        for doubling in range(20):
+            first = state["laps"] + (min(WARM_UP_LAPS, packets // 4 + 1) << doubling)
+            state["first"], state["last"] = first, first + packets
+            if state["laps"] < first:
+                break
+    _await(lambda: all(state["laps"] > state["last"] for state in states), states)
+
+
+def _await(condition: Callable[[], bool], states: list[bpf.Globals]) -> None:
+    """Returns when it holds, or when the packets have stopped coming round. `stop` bounds that."""
+    laps = -1
+    while not condition() and laps != (laps := _total(states, "laps")):
+        with suppress(TimeoutError):
+            until(condition, "the ring", _STANDSTILL_SECONDS)
+
+
+def _total(states: list[bpf.Globals], field: str) -> int:
+    return sum(state[field] for state in states)
+
+
+def seed_of(family: Family, size: int = 0) -> bytes:
+    """A frame that can join the ring, of `size` bytes with its FCS if that is enough."""
+    return frames.udp(family, 0, frames.filled(family, bytes(NOTE_BYTES), size))
+
+
 @contextmanager
 def prepared(bed: Testbed, router: Router) -> Iterator[Ring]:
     for port in router.status()["ports"]:
         if port["mode"] != attach.NATIVE:
             raise RuntimeError(f"{port['name']} runs XDP in {port['mode']} mode, not natively")
-    with rigged(bed, router.forwarded) as (circle, _):
+    with rigged(bed, router.forwarded) as circle:
         router.wait()
         yield circle
 
 
 @contextmanager
-def rigged(bed: Testbed, forwarded: Callable[[], int]) -> Iterator[tuple[Ring, libbpf.Object]]:
+def rigged(bed: Testbed, forwarded: Callable[[], int]) -> Iterator[Ring]:
     """With the reflector and the baselines in place. `forwarded` is the data plane's count."""
-    with bpf.loaded("ring", FIELDS) as (programs, state):
+    with bpf.loaded("ring", FIELDS, structs=2) as (programs, states):
         put_program(bed.wire, "sink0", programs.program_fd("reflect"))
         for name, entry in ENTRIES.items():
             if name != OURS:
-                cable(bed.router, entry.port, bed.wire, entry.generator)
+                bed.cable(entry.port, entry.generator)
                 bed.router.ip(f"link set {entry.port} address {ROUTER_MAC}")
             if entry.program:
                 put_program(bed.router, entry.port, programs.program_fd(entry.program))
-        try:
-            yield Ring(bed, forwarded, state), programs
-        finally:
-            state["last"] = 0
+        yield Ring(bed, forwarded, programs, states)
 
 
 def index_of(namespace: Namespace, link: str) -> int:

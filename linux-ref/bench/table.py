@@ -5,7 +5,7 @@ import gzip
 import re
 import socket
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
@@ -39,18 +39,20 @@ class Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Each family's prefixes, without repeats and in the order given."""
+    """Each family's prefixes, without repeats and in the order given, and any nexthops given."""
 
     name: str
     prefixes: dict[Family, list[Prefix]]
+    nexthops: dict[Family, dict[Prefix, str]] = field(default_factory=dict)
 
 
 _SEPARATORS = re.compile(r"""[\s,;|"']+""")
 
 
 def read(path: Path) -> Table:
-    """Reads one prefix a line. A nexthop may follow it, and is not used."""
+    """Reads one prefix a line. A nexthop may follow it."""
     found: dict[Family, dict[Prefix, None]] = {family: {} for family in Family}
+    nexthops: dict[Family, dict[Prefix, str]] = {family: {} for family in Family}
     for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1):
         words = [word for word in _SEPARATORS.split(line.partition("#")[0]) if word]
         if not words:
@@ -61,9 +63,13 @@ def read(path: Path) -> Table:
         except ValueError as error:
             raise FibmirrorError(f"{path}, line {number}: {error}") from None
         found[family][prefix] = None
+        if words[1:] not in ([], ["via"]):
+            nexthops[family].setdefault(prefix, words[-1])
     if not any(found.values()):
         raise FibmirrorError(f"{path} holds no prefixes; write one a line, such as 192.0.2.0/24")
-    return Table(path.name, {family: list(prefixes) for family, prefixes in found.items()})
+    return Table(
+        path.name, {family: list(prefixes) for family, prefixes in found.items()}, nexthops
+    )
 
 
 def parse_prefix(text: str) -> tuple[Family, Prefix]:

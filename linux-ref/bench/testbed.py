@@ -23,6 +23,9 @@ SOURCES = {Family.IPV4: "198.18.0.2", Family.IPV6: "2001:2::2"}
 # The gateways beyond HOPS carry no routes, and are there to move nexthops to.
 GATEWAYS = HOPS + 8
 PATIENCE = 1800
+# Gateways from this number on do not fit in their port's /24, and are in a wider subnet.
+_FEW = 200
+_WIDE_SUBNET = Family.IPV4.parse("198.18.128.0")
 
 
 class WrongAnswer(Exception):
@@ -42,7 +45,11 @@ class Testbed:
 
     __test__ = False
 
-    def __init__(self, target: str = "xdp", exits: int = 1) -> None:
+    def __init__(
+        self, target: str = "xdp", exits: int = 1, hops: int = HOPS, queues: int = 1
+    ) -> None:
+        self.gateways = max(hops, GATEWAYS)
+        self._queues = queues
         self.target = target
         self.exits = exits
         self._undo = ExitStack()
@@ -67,7 +74,15 @@ class Testbed:
 
     def _add_port(self, port: str, far_end: str) -> None:
         self._ports[port] = port if self.target == "xdp" else f"{port}-cable"
-        cable(self.router, self._ports[port], self.wire, far_end)
+        self.cable(self._ports[port], far_end)
+
+    def cable(self, link: str, far_end: str) -> None:
+        cable(self.router, link, self.wire, far_end)
+        # Now, because this drops the carrier, and with it any nexthops. Redirects choose a queue by
+        # core. With one queue to send on, the kernel's stack needs no hash and keeps its batches.
+        if self._queues > 1:
+            self.router.run(f"ethtool -L {link} rx {self._queues}")
+            self.wire.run(f"ethtool -L {far_end} rx {self._queues}")
 
     def start_controller(self, flags: Iterable[str] = ()) -> Router:
         """Returns once the kernel is mirrored."""
@@ -75,9 +90,10 @@ class Testbed:
 
     def gateway(self, family: Family, number: int) -> Gateway:
         way_out = number % self.exits
+        wide = family is Family.IPV4 and number >= _FEW
         return Gateway(
-            address=_address(family, 1 + way_out, 10 + number),
-            mac=f"02:00:00:00:01:{number:02x}",
+            address=_wide(way_out, number) if wide else _address(family, 1 + way_out, 10 + number),
+            mac=gateway_mac(number),
             port=f"out{way_out}",
             sink=f"sink{way_out}",
         )
@@ -95,8 +111,10 @@ class Testbed:
                 f"address add {_address(Family.IPV4, subnet, 1)}/24 dev {port}",
                 f"address add {_address(Family.IPV6, subnet, 1)}/64 dev {port}",
             ]
+        if self.gateways > _FEW:
+            lines += [f"address add {_wide(n, 1)}/20 dev out{n}" for n in range(self.exits)]
         for family in Family:
-            for number in range(GATEWAYS):
+            for number in range(self.gateways):
                 gateway = self.gateway(family, number)
                 lines += [
                     f"neigh replace {gateway.address} lladdr {gateway.mac} dev {gateway.port}",
@@ -111,6 +129,11 @@ class Testbed:
             script.flush()
             self.router.run(["ip", "-batch", script.name], timeout=PATIENCE)
 
+    def empty(self) -> None:
+        """Frees the routes now. A closed namespace would free them during the next measurement."""
+        self.router.sysctl("ipv4/nexthop_compat_mode", 0)
+        self.router.run("ip nexthop flush", timeout=PATIENCE)
+
 
 def require_offloaded(router: Router, size: int) -> None:
     routes = router.status()["routes"]
@@ -122,7 +145,11 @@ def require_offloaded(router: Router, size: int) -> None:
 
 
 def nexthop_id(family: Family, number: int) -> int:
-    return (400 if family is Family.IPV4 else 600) + number
+    return (4 if family is Family.IPV4 else 6) * (100 if number < _FEW else 10_000) + number
+
+
+def gateway_mac(number: int) -> str:
+    return (0x0200_0000_0100 + number).to_bytes(6, "big").hex(":")
 
 
 def batch_of(routes: Mapping[Family, Mapping[Prefix, int]]) -> str:
@@ -132,6 +159,10 @@ def batch_of(routes: Mapping[Family, Mapping[Prefix, int]]) -> str:
         for family, hops in routes.items()
         for (network, length), hop in hops.items()
     )
+
+
+def _wide(way_out: int, host: int) -> str:
+    return Family.IPV4.show(_WIDE_SUBNET + (way_out << 12) + host)
 
 
 def _address(family: Family, subnet: int, host: int) -> str:

@@ -12,6 +12,7 @@ from bench.table import Family, Prefix, Table, parse_prefix
 from fibmirror.errors import FibmirrorError
 
 HOPS = 16
+MOST_HOPS = 4000
 
 # The testbed's own ranges, and what no router forwards. Routes inside them are left out.
 RESERVED = [
@@ -29,27 +30,36 @@ class Destination(NamedTuple):
 
 
 class Workload:
-    """`routes` maps each prefix to a hop below HOPS. A family with no routes is absent."""
+    """`routes` maps each prefix to a hop below `hops`. A family with no routes is absent.
 
-    def __init__(self, table: Table, seed: int = 0) -> None:
+    With `own_hops`, prefixes share a hop if the table gives them the same nexthop.
+    """
+
+    def __init__(self, table: Table, seed: int = 0, own_hops: bool = False) -> None:
         self.name = table.name
+        self.own_hops = own_hops
         self.routes: dict[Family, dict[Prefix, int]] = {}
         self._chance = random.Random(seed)
         for family, prefixes in table.prefixes.items():
             if usable := _outside_reserved(family, prefixes):
-                hops = self._chance.choices(range(HOPS), k=len(usable))
+                if own_hops:
+                    hops = _numbered_nexthops(table, family, usable)
+                else:
+                    hops = self._chance.choices(range(HOPS), k=len(usable))
                 self.routes[family] = dict(zip(usable, hops, strict=True))
         self.size = sum(map(len, self.routes.values()))
         self.left_out = sum(map(len, table.prefixes.values())) - self.size
         if not self.size:
             raise FibmirrorError(f"every prefix of {self.name} is reserved; give routable ones")
+        self.hops = 1 + max(max(r.values()) for r in self.routes.values()) if own_hops else HOPS
 
     def describe(self) -> str:
         families = " and ".join(
             f"{len(routes):,} {family.label}" for family, routes in self.routes.items()
         )
         left_out = f", leaving out {self.left_out:,} in reserved ranges" if self.left_out else ""
-        return f"{self.name}: {families} routes at random over {HOPS} nexthops{left_out}"
+        spread = "over their own" if self.own_hops else "at random over"
+        return f"{self.name}: {families} routes {spread} {self.hops:,} nexthops{left_out}"
 
     def destinations(self, family: Family, count: int) -> list[Destination]:
         """Random addresses in random routes, so that a /24 is as likely a target as a /8."""
@@ -87,6 +97,23 @@ class Ranges:
 
     def hop(self, address: int) -> int | None:
         return self._hops[bisect_right(self._starts, address) - 1]
+
+
+def _numbered_nexthops(table: Table, family: Family, prefixes: list[Prefix]) -> list[int]:
+    named = table.nexthops.get(family, {})
+    if bare := next((prefix for prefix in prefixes if prefix not in named), None):
+        raise FibmirrorError(
+            f"{table.name} gives no nexthop for {family.show(bare.network)}/{bare.length}; "
+            "write one after each prefix, or leave out --own-nexthops"
+        )
+    numbers: dict[str, int] = {}
+    hops = [numbers.setdefault(named[prefix], len(numbers)) for prefix in prefixes]
+    if len(numbers) > MOST_HOPS:
+        raise FibmirrorError(
+            f"{table.name} has {len(numbers):,} {family.label} nexthops, and the testbed has room "
+            f"for {MOST_HOPS:,}; leave out --own-nexthops"
+        )
+    return hops
 
 
 def _outside_reserved(family: Family, prefixes: list[Prefix]) -> list[Prefix]:

@@ -1,42 +1,160 @@
 """The benchmarks run to the end, and refuse to count what came out wrong. No speed is asserted."""
 
 import json
+import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from bench import bpf, gateway, generated, lookups, ring
+from bench import __main__ as command
+from bench import (
+    bpf,
+    cores,
+    gateway,
+    generated,
+    goals,
+    insertion,
+    lookups,
+    names,
+    parts,
+    planes,
+    results,
+    ring,
+    rules,
+    shapes,
+    srv6,
+    table,
+)
+from bench.plan import Plan
 from bench.results import OURS, Row
 from bench.table import Family
 from bench.testbed import Testbed, WrongAnswer, batch_of
 from bench.workload import HOPS, Workload
+from fibmirror.errors import FibmirrorError
+from rig import bmv2
 
 WORKLOAD = Workload(generated.table(2000))
 PACKETS = 20_000
+TINY = Plan(
+    runs=1,
+    routes=300,
+    destinations=2000,
+    packets=5000,
+    tenants=3,
+    table_sizes=(300,),
+    shape_routes=200,
+    insertions=200,
+)
 
 
 def bench(*words):
     return subprocess.run([sys.executable, "-m", "bench", *words], capture_output=True, text=True)
 
 
-def test_every_row_is_measured_and_saved(tmp_path):
-    sizes = ["--routes=3000", "--destinations=5000", f"--packets={PACKETS}", "--runs=1"]
-    done = bench(*sizes, "--tenants=10", f"--json={tmp_path}/new/bench.json")
+def test_every_row_is_measured_saved_plotted_and_set_beside_its_goal(tmp_path):
+    chosen = ["loading", "lookup", "forwarding", "cores", "sizes", "rules", "gateway"]
+    chosen = [part for part in chosen if not parts.obstacle(part)]
+    sizes = ["--routes=3000", "--destinations=5000", "--packets=5000", "--frame-sizes=64,1518"]
+    flags = [*sizes, "--runs=1", "--tenants=10", f"--json={tmp_path}/new/bench.json"]
+    done = bench("--quick", *flags, "--only", *chosen)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("generated: ")
+    assert done.stdout.startswith("generated: 2,427 IPv4 and 573 IPv6")
 
-    saved = json.loads((tmp_path / "new/bench.json").read_text())
-    assert (saved["table"], sum(saved["routes"].values())) == ("generated", 3000)
-    rows = {row["title"]: row["contenders"] for row in saved["rows"]}
-    assert len(rows) == 11
-    assert all(title in done.stdout for title in rows)
-    assert list(rows["IPv6 lookup"]) == list(lookups.PROGRAMS)
-    forwarding = rows["IPv4 forwarding on one core, 60-byte frames"]
-    assert list(forwarding) == list(ring.ENTRIES)
-    assert forwarding[ring.KERNEL]["fibmirror_advantage"]["median"] == pytest.approx(
-        forwarding[OURS]["median"] / forwarding[ring.KERNEL]["median"]
+    run = results.load(tmp_path / "new/bench.json")
+    assert run.machine.kernel == platform.release()
+    assert list(dict.fromkeys(row.part for row in run.rows)) == chosen
+    assert {path.stem for path in (tmp_path / "new/bench-plots").glob("*.svg")} == set(chosen)
+    assert all(row.title in done.stdout and not row.notes for row in run.rows)
+    rows = results.by_title(run.rows)
+    assert list(rows["IPv6 lookup"][0].samples) == list(lookups.PROGRAMS)
+    assert list(rows["IPv4 forwarding on one core, 60-byte frames"][0].samples) == list(
+        ring.ENTRIES
     )
+    assert [row.point for row in rows["IPv4 forwarding of one flow on one core"]] == [64, 1518]
+    assert [row.point for row in rows["IPv6 forwarding of many flows on one core"]] == [74, 1518]
+    assert names.KERNEL in rows["IPv4 forwarding on one core with 10 `iif` rules"][0].samples
+
+    for goal, row, _ in goals.standings(run.rows):
+        left_out = "BMv2" in goal.key or "SRv6" in goal.key
+        left_out |= "two cores" in goal.key and "cores" not in chosen
+        assert left_out if row is None else goal.against in ("", *row.samples), goal
+    assert "at least 2.5x" in done.stdout
+
+
+@pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
+def test_bmv2_is_loaded_and_its_rate_taken():
+    chosen = "loading-bmv2", "bmv2"
+    rows = [*parts.on_the_table(chosen, WORKLOAD, TINY, ()), *parts.apart(chosen, TINY)]
+    assert [row.part for row in rows] == 3 * ["loading-bmv2"] + 2 * ["bmv2"]
+    judged = [each.goal.key for each in goals.standings(rows) if each.figures]
+    assert judged == [goal.key for goal in goals.GOALS if "BMv2" in goal.key]
+
+
+def test_sweeps_have_a_row_at_each_point(monkeypatch):
+    *_, last = shapes.tables(TINY.shape_routes)
+    monkeypatch.setattr(shapes, "tables", lambda *_: [last])
+    points = {}
+    for row in parts.apart(("tables", "shapes", "insertion"), TINY):
+        points.setdefault((row.part, row.title), []).append(row.point)
+    assert points["tables", "IPv6 lookup"] == points["tables", names.STRUCTURES] == [300]
+    assert points["shapes", "Lookup"] == ["200 random /128s in a /108"]
+    assert points["insertion", names.FOLLOWING] == list(insertion.WAYS)
+
+
+def test_gateway_is_set_beside_the_kernels_srv6():
+    if not srv6.is_native():
+        pytest.skip("this kernel lacks SRv6, VLANs or VRFs; `make bench` uses the guest for them")
+    (row,) = srv6.rows(TINY)
+    assert list(row.samples) == [OURS, names.KERNEL_SRV6]
+
+
+def test_row_from_the_guest_is_labelled_and_its_failure_is_passed_on(monkeypatch):
+    def guest(command, output, **_):
+        row = Row("gateway", "kpps", samples={OURS: [1.0]})
+        machine = results.Machine("6.12", "Nehalem", 1, "3.11")
+        results.save(Path(command[-1]), results.Run("", machine, {}, [row]))
+        output.write(b"Traceback\nlost 3 packets\n")
+        return statuses.pop(0)
+
+    statuses = [0, 1]
+    monkeypatch.setattr(srv6, "is_native", lambda: False)
+    monkeypatch.setattr(srv6.machine, "run", guest)
+    (row,) = srv6.rows(TINY)
+    assert row.title == "gateway, emulated"
+    assert "Linux 6.12" in row.notes[0]
+    with pytest.raises(WrongAnswer, match=r"^in the guest: lost 3 packets$"):
+        list(srv6.rows(TINY))
+
+
+def test_table_keeps_its_own_nexthops_however_many(tmp_path):
+    lines = (f"11.{n // 256}.{n % 256}.0/24 {64500 + n % 300}\n" for n in range(600))
+    (tmp_path / "table").write_text("".join(lines))
+    workload = Workload(table.read(tmp_path / "table"), own_hops=True)
+    rows = list(parts.on_the_table(("lookup", "forwarding"), workload, TINY, ()))
+    assert [(row.part, row.key) for row in rows] == 3 * [(names.OWN_NEXTHOPS, "")]
+    assert "their own 300 nexthops" in rows[0].workload
+
+
+def test_rows_are_saved_before_a_later_part_fails(tmp_path, monkeypatch):
+    def failing(*_):
+        yield Row("first", "ns", samples={OURS: [1.0]})
+        raise WrongAnswer("late")
+
+    monkeypatch.setattr(parts, "apart", failing)
+    with pytest.raises(WrongAnswer):
+        command.job(command.parser().parse_args(["--only=rules", f"--json={tmp_path}/out"]))
+    assert [row.title for row in results.load(tmp_path / "out").rows] == ["first"]
+
+
+def test_part_that_cannot_run_is_left_out_aloud_unless_it_is_named(monkeypatch):
+    monkeypatch.setattr(bmv2, "installed", lambda: False)
+    chosen, left_out = command.choose(command.parser().parse_args(["--quick"]))
+    assert "lookup" in chosen and not {"bmv2", "tables"} & set(chosen)
+    assert "Leaving out bmv2: simple_switch_grpc is not on PATH." in left_out
+    with pytest.raises(FibmirrorError, match="cannot measure bmv2: simple_switch_grpc"):
+        command.choose(command.parser().parse_args(["--only=bmv2"]))
 
 
 def test_table_of_one_family_with_a_default_route_is_measured(tmp_path):
@@ -48,7 +166,7 @@ def test_table_of_one_family_with_a_default_route_is_measured(tmp_path):
     assert "leaving out 1" in done.stdout
     for row in json.loads((tmp_path / "out").read_text())["rows"]:
         assert row["title"].startswith("IPv4")
-        assert len(row["contenders"][OURS]["samples"]) == 5
+        assert len(row["samples"][OURS]) == 5
 
 
 def test_bad_table_gets_one_line(tmp_path):
@@ -68,7 +186,7 @@ def test_advantage_is_taken_round_by_round_in_the_rows_direction():
 
 @pytest.fixture(scope="module")
 def loaded():
-    with Testbed() as bed:
+    with Testbed(queues=len(cores.PAIR)) as bed:
         bed.add_nexthops()
         bed.load(batch_of(WORKLOAD.routes))
         yield bed, bed.start_controller()
@@ -108,6 +226,26 @@ def test_packet_in_the_wrong_tunnel_fails_the_run():
         spoiled["hop"][500] += 1
         with pytest.raises(WrongAnswer, match="wrongly"):
             prepared.time(spoiled, PACKETS)
+
+
+@pytest.mark.skipif(len(cores.PAIR) < 2, reason="needs an even and an odd core")
+def test_wrong_packet_on_two_cores_fails_the_run(circle):
+    circuit = ring.Circuit(OURS, ring.seed_of(Family.IPV4))
+    circle.reflect("sink0", "reflect_by_core")
+    try:
+        with pytest.raises(WrongAnswer, match="wrongly"):
+            circle.circulate_on(cores.PAIR, circuit, destinations(Family.IPV4, True), PACKETS)
+    finally:
+        circle.reflect("sink0", "reflect")
+
+
+def test_packet_routed_by_another_tenants_table_fails_the_run():
+    with Testbed() as bed, planes.rigged(bed) as (ours, circle):
+        tenants = rules.Tenants(ours, circle, 2, vrfs=False)
+        spoiled = tenants.destinations(1000, busy=1)
+        spoiled["address"] = [address[:7] + b"\1" for address in spoiled["address"]]
+        with pytest.raises(WrongAnswer, match="wrongly"):
+            tenants.time(spoiled, PACKETS)
 
 
 def test_punted_packets_do_not_count_as_ours(loaded, circle):

@@ -9,7 +9,7 @@ from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
-from bench import frames, generated, table
+from bench import frames, generated, shapes, table
 from bench.table import Family, Prefix, Table
 from bench.workload import HOPS, Ranges, Workload
 from fibmirror.errors import FibmirrorError
@@ -105,6 +105,26 @@ def test_ranges_agree_with_a_search_of_every_prefix(seed):
 def test_routes_are_spread_over_every_hop():
     for routes in Workload(generated.table(5000)).routes.values():
         assert set(routes.values()) == set(range(HOPS))
+
+
+def test_own_nexthops_are_kept_and_a_prefix_without_one_is_named(tmp_path):
+    (tmp_path / "table").write_text("1.0.0.0/8 7\n2.0.0.0/8 via 192.0.2.1\n3.0.0.0/8 7\n")
+    workload = Workload(table.read(tmp_path / "table"), own_hops=True)
+    assert (list(workload.routes[Family.IPV4].values()), workload.hops) == ([0, 1, 0], 2)
+    (tmp_path / "table").write_text("1.0.0.0/8 7\n2.0.0.0/8\n")
+    with pytest.raises(FibmirrorError, match=r"no nexthop for 2\.0\.0\.0/8"):
+        Workload(table.read(tmp_path / "table"), own_hops=True)
+
+
+def test_shapes_have_their_lengths_and_densities():
+    found = []
+    for shape in shapes.tables(5000):
+        ((family, routes),) = Workload(shape).routes.items()
+        (length,) = {prefix.length for prefix in routes}
+        span = (max(routes).network - min(routes).network >> family.bits - length) + 1
+        found.append((length, len(routes), pytest.approx(span / len(routes), rel=0.02)))
+    sites = [(48, 1000, density) for density in (1, 16, 4096)]
+    assert found == [(32, 5000, 1), *sites, (128, 5000, 2**20 / 5000)]
 
 
 def test_reserved_ranges_get_neither_routes_nor_destinations():

@@ -1,0 +1,69 @@
+"""The project's speed goals, and how a run stands against each."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from bench import names
+from bench.results import OURS, Row
+
+
+class Kind(Enum):
+    TIMES = auto()  # fibmirror's advantage is at least the bound
+    SHARE = auto()  # it takes at most that share of what the other takes
+    AT_MOST = auto()  # its own figure, in the row's unit
+
+
+class Goal(NamedTuple):
+    key: str
+    against: str
+    kind: Kind
+    bound: float
+
+
+_FAMILIES = "IPv4", "IPv6"
+GOALS = (
+    *(Goal(f"{family} lookup", names.FIB_LOOKUP, Kind.TIMES, 12) for family in _FAMILIES),
+    Goal(names.STRUCTURES, names.FIB, Kind.SHARE, 1 / 3),
+    Goal(names.STRUCTURES, "", Kind.AT_MOST, 64),
+    *(
+        Goal(f"{family} forwarding", against, Kind.TIMES, bound)
+        for family in _FAMILIES
+        for against, bound in ((names.KERNEL, 5), (names.BY_FIB, 2.5), (names.BLIND, 0.5))
+    ),
+    Goal(names.SRV6, names.KERNEL_SRV6, Kind.TIMES, 5),
+    *(Goal(f"{family} on two cores", names.ONE_CORE, Kind.TIMES, 1.8) for family in _FAMILIES),
+    *(Goal(f"Many {kind}", names.WITH_ONE, Kind.TIMES, 0.9) for kind in (names.RULES, names.VRFS)),
+    *(Goal(f"{names.FOLLOWING}, {to}", names.BATCH, Kind.SHARE, 1.2) for to in ("XDP", "BMv2")),
+    Goal(f"{names.COLD_START}, XDP", names.BATCH, Kind.SHARE, 1 / 3),
+    Goal(f"{names.COLD_START}, BMv2", names.BATCH, Kind.SHARE, 2 / 3),
+    *(Goal(f"{names.RESIDENT}, {to}", "", Kind.AT_MOST, 400) for to in ("XDP", "BMv2")),
+)
+
+
+class Standing(NamedTuple):
+    goal: Goal
+    row: Row | None
+    figures: list[float]  # one for each round, in the goal's terms
+
+    @property
+    def verdict(self) -> str:
+        if not self.figures:
+            return "lost in noise" if self.row else "not measured"
+        median, bound = statistics.median(self.figures), self.goal.bound
+        met = median >= bound if self.goal.kind is Kind.TIMES else median <= bound
+        return "met" if met else "missed"
+
+
+def standings(rows: Sequence[Row]) -> Iterator[Standing]:
+    keyed = {row.key: row for row in rows if OURS in row.samples}
+    for goal in GOALS:
+        if not (row := keyed.get(goal.key)):
+            figures = []
+        elif goal.kind is Kind.AT_MOST:
+            figures = row.samples[OURS]
+        else:
+            ratios = row.advantage(goal.against)
+            figures = ratios if goal.kind is Kind.TIMES else [1 / ratio for ratio in ratios]
+        yield Standing(goal, row, figures)

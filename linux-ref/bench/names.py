@@ -1,0 +1,41 @@
+"""The names by which the parts record contenders and rows, and by which the goals find them."""
+
+KERNEL = "the kernel's stack"
+BY_FIB = "XDP on bpf_fib_lookup"
+BLIND = "XDP with no lookup"
+FIB_LOOKUP = "bpf_fib_lookup"
+FIB = "the kernel's FIB"
+BATCH = "ip -batch alone"
+KERNEL_SRV6 = "the kernel's SRv6"
+ONE_CORE = "fibmirror on one core"
+WITH_ONE = "fibmirror with one"
+
+STRUCTURES = "Memory of the lookup structures"
+FOLLOWING = "From `ip -batch` until `wait` returns"
+COLD_START = "Cold start on a kernel that holds the table"
+RESIDENT = "The controller's resident memory"
+SRV6 = "SRv6 gateway"
+RULES, VRFS = "`iif` rules", "VRFs"
+
+# The parts of a run, in the order in which they are taken and shown. Loading is first, since it
+# reads the whole machine's memory, and the others leave much to be freed.
+PARTS = {
+    "loading": "Loading the table",
+    "loading-bmv2": "Loading the table into BMv2",
+    "lookup": "Lookup",
+    "forwarding": "Forwarding",
+    "cores": "Two cores",
+    "sizes": "Packet sizes",
+    "rules": "Rules and VRFs",
+    "gateway": "The gateway beside plain IPv6 forwarding",
+    "srv6": "The gateway beside the kernel's SRv6",
+    "bmv2": "BMv2's packet rate",
+    "tables": "Table sizes",
+    "shapes": "Table shapes",
+    "insertion": "Ways of inserting routes",
+}
+OWN_NEXTHOPS, LOSSLESS = "own-nexthops", "lossless"
+HEADINGS = PARTS | {
+    OWN_NEXTHOPS: "A table with its own nexthops",
+    LOSSLESS: "The highest rate with no loss",
+}

@@ -1,0 +1,113 @@
+"""Taking the parts of a run in order, with one loaded testbed for those that can share it."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from bench import (
+    bpf,
+    cores,
+    forwarding,
+    gateway,
+    growth,
+    insertion,
+    lookups,
+    model,
+    names,
+    ring,
+    rules,
+    srv6,
+)
+from bench.loading import Loading
+from bench.plan import Plan
+from bench.results import Row
+from bench.testbed import Testbed, batch_of, require_offloaded
+from bench.workload import Workload
+from guest import image
+from rig import bmv2
+
+_LOADING = {"loading": "xdp", "loading-bmv2": "bmv2"}
+_IN_THE_RING = {
+    "forwarding": forwarding.one_core,
+    "cores": forwarding.two_cores,
+    "sizes": forwarding.sizes,
+}
+ON_THE_TABLE = {*_LOADING, "lookup", *_IN_THE_RING}
+_APART: dict[str, Callable[[Plan], Iterator[Row]]] = {
+    "rules": rules.rows,
+    "gateway": gateway.rows,
+    "srv6": srv6.rows,
+    "bmv2": model.rows,
+    "tables": growth.by_size,
+    "shapes": growth.by_shape,
+    "insertion": insertion.rows,
+}
+
+
+def obstacle(part: str) -> str | None:
+    """Why this machine cannot take a part."""
+    if part in ("loading-bmv2", "bmv2") and not bmv2.installed():
+        return f"{bmv2.PROGRAM} is not on PATH"
+    if part == "cores" and len(cores.PAIR) < 2:
+        return "it needs an even and an odd core"
+    if part == "srv6" and not srv6.is_native():
+        return image.obstacle()
+    return None
+
+
+def on_the_table(
+    chosen: Collection[str], workload: Workload, plan: Plan, flags: Sequence[str]
+) -> Iterator[Row]:
+    for rows in (_loading, _speed):
+        for row in rows(chosen, workload, plan, flags):
+            row.workload = workload.describe()
+            # The goals are set for 16 nexthops.
+            yield replace(row, part=names.OWN_NEXTHOPS, key="") if workload.own_hops else row
+
+
+def apart(chosen: Collection[str], plan: Plan) -> Iterator[Row]:
+    for part, rows in _APART.items():
+        if part in chosen:
+            yield from _of(part, rows(plan))
+
+
+def _loading(
+    chosen: Collection[str], workload: Workload, plan: Plan, flags: Sequence[str]
+) -> Iterator[Row]:
+    if targets := {part: target for part, target in _LOADING.items() if part in chosen}:
+        loading = Loading(workload, list(targets.values()), flags)
+        for _ in range(plan.runs):
+            loading.measure()
+        for part, target in targets.items():
+            yield from _of(part, loading.rows(target))
+
+
+def _speed(
+    chosen: Collection[str], workload: Workload, plan: Plan, flags: Sequence[str]
+) -> Iterator[Row]:
+    in_the_ring = {part: rows for part, rows in _IN_THE_RING.items() if part in chosen}
+    if not (in_the_ring or "lookup" in chosen):
+        return
+    destinations = {
+        family: bpf.packed(family, workload.destinations(family, plan.destinations))
+        for family in workload.routes
+    }
+    with Testbed(hops=workload.hops, queues=2 if "cores" in chosen else 1) as bed:
+        bed.add_nexthops()
+        bed.load(batch_of(workload.routes))
+        router = bed.start_controller(flags)
+        require_offloaded(router, workload.size)
+        if "lookup" in chosen:
+            with lookups.prepared(router, workload) as bench:
+                for family, targets in destinations.items():
+                    yield from _of("lookup", bench.compare(family, targets, plan.runs))
+        if in_the_ring:
+            with ring.prepared(bed, router) as circle:
+                for part, rows in in_the_ring.items():
+                    for family, targets in destinations.items():
+                        yield from _of(part, rows(circle, family, targets, plan))
+        router.stop_controller()
+        bed.empty()
+
+
+def _of(part: str, rows: Iterable[Row]) -> Iterator[Row]:
+    return (replace(row, part=part) for row in rows)

@@ -1,0 +1,47 @@
+"""How much each part measures: in full, in the quick form, or as the command line says."""
+
+from dataclasses import dataclass
+
+from bench import generated
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: int = 5
+    routes: int = generated.FULL_SIZE
+    destinations: int = 1_000_000
+    packets: int = 2_000_000
+    tenants: int = 1000
+    frame_sizes: tuple[int, ...] = (64, 128, 256, 512, 1024, 1518)
+    table_sizes: tuple[int, ...] = (1000, 10_000, 100_000, 500_000, 2_000_000)
+    shape_routes: int = 500_000
+    insertions: int = 30_000
+    seed: int = 0
+
+    @property
+    def sweep_packets(self) -> int:
+        return max(self.packets // 20, 2000)
+
+    @property
+    def sweep_destinations(self) -> int:
+        return max(self.destinations // 4, 1000)
+
+    @property
+    def emulated_packets(self) -> int:
+        return max(self.packets // 50, 1000)
+
+    @property
+    def bmv2_packets(self) -> int:
+        return max(self.packets // 400, 200)
+
+
+QUICK = Plan(
+    runs=3,
+    routes=100_000,
+    destinations=200_000,
+    packets=200_000,
+    frame_sizes=(64, 512, 1518),
+    table_sizes=(1000, 10_000, 100_000),
+    shape_routes=20_000,
+    insertions=5000,
+)
