@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import lossless, results
+from bench import gateway, lossless, results
 from bench.lossless import Outcome
 from bench.results import OURS
 from bench.table import Family
@@ -34,14 +34,14 @@ def find(bed, tmp_path, monkeypatch):
     # A busy machine may hold the sender up for any time, and no speed is asserted here.
     monkeypatch.setattr(lossless.offered, "_GRACE", 1000)
 
-    def run(*flags, family=Family.IPV4):
+    def run(*flags, family=Family.IPV4, wire=bed.wire):
         words = [
             *("--send=gen0", "--receive=sink0", f"--router-mac={ROUTER_MAC}", "--flows=50"),
             *(f"--source={SOURCES[family]}", f"--destinations={PREFIXES[family]}", "--runs=1"),
             *("--max-rate=2000", "--seconds=0.05", f"--json={tmp_path}/out", *flags),
         ]
         try:
-            with bed.wire.entered():
+            with wire.entered():
                 lossless.job(lossless.parser().parse_args(words))
         finally:
             assert "xdp" not in bed.wire.ip("link show sink0")
@@ -57,6 +57,14 @@ def test_router_that_loses_nothing_reaches_the_highest_rate(bed, find, family, s
     assert [(row.point, row.samples[OURS]) for row in rows] == [(smallest, [2]), (1518, [2])]
     assert "the limit was --max-rate" in rows[0].notes[0]
     assert bed.router.kernel_forwarded() - before == 2 * 100
+
+
+def test_tenants_packets_are_counted_inside_the_gateways_tunnel(find):
+    with gateway.prepared(2) as ours:
+        ours.bed.wire.ip("link set fabric-end xdp off")
+        links = "--send=access-end", "--receive=fabric-end", "--vlan=2"
+        (row,) = find(*links, "--source=10.0.0.2", "--destinations=10.1.0.0/20", wire=ours.bed.wire)
+    assert row.samples[OURS] == [2]
 
 
 def test_loss_of_some_flows_leaves_no_clean_rate(bed, find):
