@@ -84,7 +84,7 @@ stop: .venv/ready
 	$(AS_ROOT) python -m labs stop
 
 test: lint $(if $(shell command -v simple_switch_grpc),.venv-shell/ready)
-	$(AS_ROOT) python -m pytest $(PYTEST_FLAGS)
+	$(AS_ROOT) python -m pytest $(if $(filter-out 0,$(LONG)),--long) $(PYTEST_FLAGS)
 
 lint: setup
 	$(BIN)/ruff check

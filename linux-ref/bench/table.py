@@ -60,6 +60,8 @@ def read(path: Path) -> Table:
         try:
             family, prefix = parse_prefix(words[0])
             _check_nexthop(words[1:])
+            if len(words) == 2 and "/" not in words[0] and _is_length(words[1], family):
+                raise ValueError(f"{words[1]!r} may be a length; write it after a /, as in /24")
         except ValueError as error:
             raise FibmirrorError(f"{path}, line {number}: {error}") from None
         found[family][prefix] = None
@@ -92,6 +94,13 @@ def parse_prefix(text: str) -> tuple[Family, Prefix]:
     if host := network % (1 << family.bits - length):
         raise ValueError(f"{text} has host bits set; write {family.show(network - host)}/{length}")
     return family, Prefix(network, length)
+
+
+def _is_length(word: str, family: Family) -> bool:
+    """Or a netmask. No gateway has an address that begins so."""
+    if word.isascii() and word.isdigit():
+        return len(word) <= 3 and int(word) <= family.bits
+    return word.lower().startswith(("255.", "ffff:"))
 
 
 def _check_nexthop(words: list[str]) -> None:

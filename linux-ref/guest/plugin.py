@@ -2,6 +2,7 @@
 
     @pytest.mark.guest("srv6", "vrf")     in the guest if one of these features is missing here
     @pytest.mark.guest                    always in the guest
+    @pytest.mark.long                     takes minutes in the guest, so runs there only with --long
 
 All such tests of a session share one boot and one pytest, which start before the first native test.
 They come last in the order, where their reports are passed on as if they had run here.
@@ -15,16 +16,19 @@ from guest import features, image, machine
 from guest.relay import Recorder, Relay
 
 _RELAYED = pytest.StashKey[bool]()
+_LEFT_OUT = pytest.StashKey[list[pytest.Item]]()
 _RELAY = pytest.StashKey[Relay]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--no-guest", action="store_true", help="skip tests that need the guest")
+    parser.addoption("--long", action="store_true", help="run the guest's long tests too")
     parser.addoption("--guest-folder", help="set by the outer pytest for the one in the guest")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "guest(*features): runs in the guest if one is missing")
+    config.addinivalue_line("markers", "long: runs in the guest only with --long")
     if folder := config.getoption("--guest-folder"):
         config.pluginmanager.register(Recorder(config, folder))
 
@@ -38,6 +42,13 @@ def pytest_collection_modifyitems(
         if marks := list(item.iter_markers("guest")):
             _place(config, item, {feature for mark in marks for feature in mark.args})
     items.sort(key=lambda item: _RELAYED in item.stash)
+    if not config.getoption("--long"):
+        long = [
+            item for item in items if _RELAYED in item.stash and item.get_closest_marker("long")
+        ]
+        items[:] = [item for item in items if item not in long]
+        config.stash[_LEFT_OUT] = long
+        config.hook.pytest_deselected(items=long)
 
 
 def _place(config: pytest.Config, item: pytest.Item, needed: set[str]) -> None:
@@ -79,6 +90,10 @@ def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
 def pytest_terminal_summary(
     terminalreporter: pytest.TerminalReporter, config: pytest.Config
 ) -> None:
+    if left_out := config.stash.get(_LEFT_OUT, []):
+        terminalreporter.section("too slow in the guest: `make test LONG=1` runs these too")
+        for item in left_out:
+            terminalreporter.line(item.nodeid)
     if _RELAY in config.stash:
         terminalreporter.section("seconds in the guest")
         for name, seconds in config.stash[_RELAY].seconds.items():

@@ -49,6 +49,8 @@ def test_every_spelling_of_a_table_reads_the_same(tmp_path, spelling):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
+        ("10.0.0.0 24", "may be a length"),
+        ("203.0.113.0 255.255.255.0", "may be a length"),
         ("prefix,nexthop", "'prefix' is not a prefix"),
         ("192.0.2/24", "is not a prefix"),
         ("192.0.2.0\0/24", "is not a prefix"),

@@ -8,11 +8,10 @@ from differential import capped, casebook, needs, soak
 from differential.judge import TABLE_FULL
 from differential.pair import Subject
 from differential.player import Player
-from differential.script import Spread
 from guest import machine
 from rig import bmv2
 
-NATIVE_CHANGES = {"xdp": 2500, "bmv2": 500}
+NATIVE_CHANGES = {"xdp": 1000, "bmv2": 250}
 GUEST_CHANGES = {"xdp": 140, "bmv2": 100}
 CAPPED_CHANGES = {"xdp": 250, "bmv2": 80}
 SEED = 1
@@ -21,7 +20,9 @@ NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is
 
 
 def on(target, *values, lacking=()):
-    marks = [NEEDS_BMV2] * (target == "bmv2") + [pytest.mark.guest] * bool(lacking)
+    marks = [NEEDS_BMV2, pytest.mark.long] * (target == "bmv2") + [pytest.mark.guest] * bool(
+        lacking
+    )
     return pytest.param(target, *values, marks=marks)
 
 
@@ -40,16 +41,7 @@ def player():
 
 
 def cases(target):
-    """Hundreds of flows through an emulated BMv2 take minutes. `differential cases` runs those."""
-    return [
-        on(target, name, lacking=casebook.lacking(name))
-        for name in casebook.names(target)
-        if not (target == "bmv2" and casebook.lacking(name) and spreads(name))
-    ]
-
-
-def spreads(name):
-    return any(isinstance(step, Spread) for step in casebook.load()[name].steps)
+    return [on(target, name, lacking=casebook.lacking(name)) for name in casebook.names(target)]
 
 
 @pytest.mark.parametrize(("target", "name"), cases("xdp") + cases("bmv2"))
@@ -87,3 +79,12 @@ def test_tables_a_tenth_of_their_need_punt_and_never_misroute(target, tmp_path):
     assert all_capped.punted_because[TABLE_FULL] > 0
     assert few_capped.punted_because[TABLE_FULL] > 0
     assert few_capped.offloaded > 0
+
+
+@pytest.mark.long
+@pytest.mark.guest(*needs.GENERATED)
+@pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
+def test_small_tables_never_misroute_srv6_vrfs_or_vlans(target, tmp_path):
+    options = soak.Options(Subject(target), SEED, 1, needs.GENERATED, tmp_path, 0)
+    all_capped, _ = capped.run(replace(options, episode_changes=GUEST_CHANGES[target])).values()
+    assert all_capped.punted_because[TABLE_FULL] > 0

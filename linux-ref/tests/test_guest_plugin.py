@@ -53,6 +53,21 @@ def test_no_guest_skips_them_by_name_and_boots_nothing(project):
     assert not (project.path / "boots").exists()
 
 
+def test_a_long_test_is_left_out_by_name_only_where_it_needs_the_guest(project):
+    project.makepyfile("""
+        import pytest
+        pytestmark = pytest.mark.long
+        @pytest.mark.guest
+        def test_emulated(): pass
+        @pytest.mark.guest("vlan")
+        def test_native(): pass
+    """)
+    result = project.runpytest_subprocess()
+    result.assert_outcomes(passed=1, deselected=1)
+    result.stdout.fnmatch_lines(["*LONG=1*", "*::test_emulated"])
+    project.runpytest_subprocess("--long").assert_outcomes(passed=2)
+
+
 def test_an_unknown_feature_is_named(project):
     project.makepyfile("import pytest\n@pytest.mark.guest('vfr')\ndef test_it(): pass")
     assert "no feature vfr" in project.runpytest_subprocess().stderr.str()

@@ -14,6 +14,7 @@ def test_fabric_of_frr_and_bird_reconverges_in_the_data_planes(labs):
     assert "proto bird" in printed
 
 
+@pytest.mark.long
 @pytest.mark.guest("srv6", "vrf", "vlan")
 def test_tenants_cross_xdp_gateways_waypoints_and_plain_linux(labs):
     printed = labs.demo("--lab=srv6")
