@@ -21,7 +21,7 @@ SIDS = [prefix.parse(f"fcbb::{number}/128") for number in range(1, 11)]
 
 def mirror_of(model):
     model.step()
-    device = SimpleNamespace(routes_left_out=lambda: 0)
+    device = SimpleNamespace(routes_left_out=lambda: 0, groups_left_out=set)
     return SimpleNamespace(
         state=model.state, fib=model.fib, sync=model.sync, device=device, waiting_for=""
     )
@@ -36,7 +36,7 @@ def test_a_sid_without_room_is_reported_as_punted(model, capacity, punted):
     fates = Fates(mirror_of(model))
     reasons = [fates.route(MAIN, sid) for sid in SIDS]
     assert reasons == [Reason.TABLE_FULL] * punted + [None] * (len(SIDS) - punted)
-    assert shortage.count(model.fib.graph, model.sync.room) == punted
+    assert shortage.count(model.fib.graph, model.sync.room, set()) == punted
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`run --target tofino` from end to end, against the double with each build's own P4Info."""
 
+import json
 import socket
 from contextlib import ExitStack, closing
 
@@ -8,6 +9,7 @@ from finsy.proto import p4r
 
 from double import files
 from double.server import Double
+from double.store import GROUPS
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.p4runtime import program
 from p4build import report, tofino
@@ -180,3 +182,20 @@ def test_a_route_that_the_chip_refuses_never_falls_to_the_default(switch):
     assert "exposed" not in after_refusal[1:]
     assert after_refusal[-1] == "covered"
     assert router.cli("verify").returncode == 0
+
+
+def test_a_route_whose_group_finds_no_room_is_reported_as_punted(switch):
+    router = switch().configured()
+
+    def reported():
+        router.wait()
+        status = router.status()
+        (route,) = json.loads(router.cli("route", "list", "20.0.0.0/8", "--json").stdout)["items"]
+        punted = status["routes"]["punted_by_reason"].get("table_full", 0)
+        return route["reason"], punted, status["tables"]["nexthops"]["left_out"]
+
+    router.double.room[GROUPS] = 1
+    router.namespace.ip("nexthop add id 4 group 1,2/2\nroute add 20.0.0.0/8 nhid 4")
+    assert reported() == ("table_full", 1, 1)
+    router.double.room.clear()
+    until(lambda: reported() == (None, 0, 0), "the group to move in", 120)

@@ -114,6 +114,7 @@ class RuleKey(NamedTuple):
 
 Key = Prefix | InterfaceKey | RuleKey | tuple[()]
 Section = tuple[Table, int]
+Place = tuple[Section, Key]
 Entries = dict[Section, dict[Key, Action]]
 Changes = dict[Section, dict[Key, Action | None]]
 

@@ -34,6 +34,7 @@ class Fates:
         # A trie takes every route, and then punts the address ranges that it has no room for.
         device = mirror.device
         self._leaves_out = getattr(device, "leaves_out", None) if device.routes_left_out() else None
+        self._groups_left_out = device.groups_left_out()
 
     def route(self, key: TableKey, destination: Prefix) -> Reason | None:
         table = self._mirror.fib.tables.get(key)
@@ -72,6 +73,8 @@ class Fates:
         for (section, key), action in node.built.entries.items():
             if installed.get(section, {}).get(key) != action:
                 return self._missing
+            if (section, key) in self._groups_left_out:
+                return Reason.TABLE_FULL
         onward = (n for n in node.built.held if isinstance(n.recipe, Path | Policies | Policy))
         return next(filter(None, map(self.entries, onward)), None)
 

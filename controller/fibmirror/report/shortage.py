@@ -7,7 +7,7 @@ from fibmirror.fib.srv6.policies import Policy
 from fibmirror.fib.srv6.sids import Sid, SidId
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline.actions import UseNexthop
-from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES, Layer
+from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES, Layer, Place
 
 
 def sids(graph: Graph, room: Room) -> set[SidId]:
@@ -21,10 +21,10 @@ def sids(graph: Graph, room: Room) -> set[SidId]:
     }
 
 
-def count(graph: Graph, room: Room) -> int:
-    """With those that are installed, and punt because an adjacency, a policy or a SID is not."""
+def count(graph: Graph, room: Room, groups_left_out: set[Place]) -> int:
+    """With those that are installed, and punt because a hop, a policy or a SID is not."""
     total = sum(room.left_out(table) for table in TABLES if table.layer is Layer.ROUTE)
-    stopped = room.stopped_nexthops()
+    stopped = room.stopped_nexthops() | {nexthop for (_, nexthop), _ in groups_left_out}
     for _, policy in graph.instances(Policy) if room.left_out(POLICIES) else ():
         stopped |= {at[1] for at, key in policy.built.entries if room.is_left_out(at, key)}
     for choice, node in graph.instances(Choice) if stopped else ():

@@ -1,5 +1,6 @@
 """The controller's state, as `status` shows it."""
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -31,11 +32,12 @@ async def traffic(mirror: Mirror) -> Traffic | None:
 
 def tables(mirror: Mirror) -> dict[str, dict[str, int | None]]:
     sync = mirror.sync
+    groups = Counter(table for (table, _), _ in mirror.device.groups_left_out())
     return {
         table.name: {
             "used": sync.used[table],
             "capacity": sync.room.capacity(table),
-            "left_out": sync.room.left_out(table),
+            "left_out": sync.room.left_out(table) + groups[table],
         }
         for table in TABLES
     }
@@ -47,8 +49,8 @@ async def status(mirror: Mirror) -> dict[str, Any]:
     except TargetError:
         packets = None
     routes = census.take(mirror.fib.graph)
-    short = shortage.count(mirror.fib.graph, mirror.sync.room) + mirror.device.routes_left_out()
-    if left_out := min(short, routes.offloaded):
+    short = shortage.count(mirror.fib.graph, mirror.sync.room, mirror.device.groups_left_out())
+    if left_out := min(short + mirror.device.routes_left_out(), routes.offloaded):
         routes.offloaded -= left_out
         routes.punted[Reason.TABLE_FULL] += left_out
     return {

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
+from fibmirror.pipeline.tables import Changes, Entries, Key, Place, Section, Table
 
 
 class Difference(NamedTuple):
@@ -72,6 +72,9 @@ class Device(Protocol):
 
     def routes_left_out(self) -> int:
         """How many were written, and are punted for lack of room."""
+
+    def groups_left_out(self) -> set[Place]:
+        """The nexthops and policies that were written, and punt for lack of room."""
 
     def health(self) -> Health: ...
 

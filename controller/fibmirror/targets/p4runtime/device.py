@@ -12,7 +12,7 @@ from fibmirror.options import Options
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Table
+from fibmirror.pipeline.tables import Changes, Entries, Place, Table
 from fibmirror.targets.base import Difference, Health, Traffic
 from fibmirror.targets.p4runtime import arbitration, counters, program, readback
 from fibmirror.targets.p4runtime.batches import batches
@@ -23,7 +23,6 @@ from fibmirror.targets.p4runtime.program import Program
 from fibmirror.targets.p4runtime.punt import Wiring
 from fibmirror.targets.p4runtime.punt_setup import PuntSetup
 from fibmirror.targets.p4runtime.selection import Selection
-from fibmirror.targets.p4runtime.selector import Place
 from fibmirror.targets.p4runtime.stream import Stream
 from fibmirror.targets.p4runtime.user_tables import UserTables
 from fibmirror.targets.p4runtime.wire import Schema
@@ -220,6 +219,9 @@ class P4Device:
 
     def routes_left_out(self) -> int:
         return 0
+
+    def groups_left_out(self) -> set[Place]:
+        return {place for each in self._selections.values() for place in each.waiting}
 
     def health(self) -> Health:
         full = [

@@ -11,10 +11,10 @@ from contextlib import asynccontextmanager
 from finsy.proto import p4r
 
 from fibmirror.pipeline.actions import Group
-from fibmirror.pipeline.tables import Entries, Table
+from fibmirror.pipeline.tables import Entries, Place, Table
 from fibmirror.targets.p4runtime import readback
 from fibmirror.targets.p4runtime.channel import Channel, Refused
-from fibmirror.targets.p4runtime.selector import Place, Selector
+from fibmirror.targets.p4runtime.selector import Selector
 from fibmirror.targets.p4runtime.wire import Schema
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0

@@ -15,11 +15,9 @@ from finsy.proto import p4r
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group, Stop
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Key, Section, Table
+from fibmirror.pipeline.tables import Place, Table
 from fibmirror.targets.p4runtime.batches import update_type
 from fibmirror.targets.p4runtime.wire import Foreign, Schema
-
-Place = tuple[Section, Key]
 
 _FULL = Stop(Reason.TABLE_FULL)
 _MISSING = Foreign("no member")

@@ -16,7 +16,7 @@ from fibmirror.options import Options
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import PuntClass, Reason
-from fibmirror.pipeline.tables import Changes, Entries, Layer, Pool, Section, Table
+from fibmirror.pipeline.tables import Changes, Entries, Layer, Place, Pool, Section, Table
 from fibmirror.prefix import Prefix
 from fibmirror.targets.base import Difference, Health, Traffic
 from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
@@ -202,6 +202,9 @@ class XdpDevice:
         tries = self._store.tries
         routes = (r for r in tries.starved if encoding.section_at(r)[0].layer is Layer.ROUTE)
         return sum(map(tries.left_out, routes))
+
+    def groups_left_out(self) -> set[Place]:
+        return set()
 
     def leaves_out(self, section: Section, route: Prefix) -> bool:
         """Whether it is one of those that `routes_left_out` counts."""
