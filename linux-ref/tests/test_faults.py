@@ -4,6 +4,7 @@ one of an unchanged route that is lost or punted.
 
 import mmap
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -256,3 +257,13 @@ def test_a_short_chaos_run(target):
     done = subprocess.run([sys.executable, "-m", "chaos", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "12 faults (2 controller killed, 1 controller stopped, 1 switch restarted" in done.stdout
+
+
+def test_the_failover_measurement_counts_writes_and_sets_linux_beside_them():
+    command = sys.executable, "-m", "chaos.failover", "--target=xdp", "--routes=200", "--runs=1"
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = [re.split(r"\s{2,}", line.strip()) for line in done.stdout.splitlines()]
+    failures = "a member's link", "its neighbour", "the primary's link"
+    assert [row[2:4] for row in rows if row[0] == "xdp"][:3] == [[each, "1"] for each in failures]
+    assert [row[2] for row in rows if row[0] == "Linux"] == [*failures, "ping"]
