@@ -73,6 +73,8 @@ def build(p4c: str, which: Build, out: Path, tree: Path = sources.P4SRC) -> Fit:
         *("--bf-rt-schema", out / "bfrt.json"),
         # Places the tables first. The usual order takes many times as long.
         "-Xp4c=--alt-phv-alloc",
+        # The assembler refuses the CLOTs that the compiler makes of our headers.
+        *(["-Xp4c=--no-clot"] if which.chip == "tofino2" else []),
     )
     # The compiler alone accepts a program that needs more stages than the chip has.
     if not (out / f"pipe/{which.target}.bin").is_file():
