@@ -15,7 +15,7 @@ Replies = queue.SimpleQueue[p4r.StreamMessageResponse | Refusal | None]
 
 class Elections:
     def __init__(self, device_id: int) -> None:
-        self.packets_out: queue.SimpleQueue[p4r.PacketOut] = queue.SimpleQueue()
+        self.packets_out: queue.Queue[p4r.PacketOut] = queue.Queue()
         self.bids = 0
         self._device_id = device_id
         self._streams: dict[int, Replies] = {}

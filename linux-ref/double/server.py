@@ -38,6 +38,7 @@ class Double:
         # Either may raise Refusal: the first for one update, the second in place of the reply.
         self.before_update: Callable[[p4r.Update], None] = lambda update: None
         self.before_reply: Callable[[p4r.WriteRequest], None] = lambda request: None
+        self.while_loading: Callable[[], None] = lambda: None
         self._store: Store | None = None
         self._lock = threading.Lock()
         self._server = grpc.server(
@@ -91,6 +92,7 @@ class Double:
         with self._call(request, context):
             require(request.action == request.VERIFY_AND_COMMIT, "", StatusCode.UNIMPLEMENTED)
             unpack = configs.for_stratum if self.device_id else configs.for_sde
+            self.while_loading()
             self.loads.append(unpack(request.config.p4_device_config))
             self._store = Store(request.config.p4info, self.room)
             self.cookie = request.config.cookie.cookie

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -143,6 +144,24 @@ def test_linux_answers_a_punted_packet_through_the_switch(switch):
     assert reply.payload == theirs + ours + arp + b"\2" + owner + asker
     values = {each.metadata_id: each.value for each in reply.metadata}
     assert values[ids["packet_out", "port"]] == bytes([132])
+
+
+def test_what_linux_sends_while_the_pipeline_loads_goes_out_afterwards(switch):
+    router = switch().configured()
+    router.stop_controller()
+    sent, frame = router.double.elections.packets_out, bytes(12) + b"\x88\xb5".ljust(48, b"\1")
+    too_early = []
+
+    def send():
+        with router.namespace.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as port:
+            port.sendto(frame, ("swp1", 0))
+        time.sleep(0.5)
+        too_early.append(any(packet.payload == frame for packet in list(sent.queue)))
+
+    router.double.cookie, router.double.while_loading = 0, send
+    router.start()
+    assert too_early == [False]
+    assert frame in iter(lambda: sent.get(timeout=30).payload, None)
 
 
 def test_a_link_that_fails_while_gnmi_is_away_is_seen_when_it_is_back(switch):

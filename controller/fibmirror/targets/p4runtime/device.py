@@ -99,6 +99,7 @@ class P4Device:
             elif not empty:
                 log.warning("the switch ran another pipeline; reloaded it, and will refill it")
         await channel.write(self._punt_setup.updates())
+        self._stream.let_packets_out()
         await self._user_tables.fill(channel)
 
     async def police(self, rate: int) -> None:

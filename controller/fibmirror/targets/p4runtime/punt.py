@@ -1,8 +1,8 @@
 """The punt process: packet-in to the port netdevs, and what Linux sends on them to packet-out.
 
 It is a process of its own so that no bulk route work can delay ARP, BFD or BGP. It prints PRIMARY
-and its election id once it is that, and then one line on why it ended. It ends when its input
-closes, as that does however the controller dies.
+and its election id once it is that, and then one line on why it ended. It sends no packet until it
+has read a line, and ends when its input closes, as that does however the controller dies.
 
 It has no queue of its own. Packet-in waits in the stream's window, which is fixed, and then in the
 switch. Packet-out waits in each port's socket buffer, from which gRPC pulls at the switch's pace.
@@ -83,8 +83,9 @@ class Wiring(NamedTuple):
 
 
 class Bridge:
-    def __init__(self, wiring: Wiring, far_ends: dict[int, str]) -> None:
+    def __init__(self, wiring: Wiring, far_ends: dict[int, str], loaded: threading.Event) -> None:
         self._wiring = wiring
+        self._loaded = loaded
         self._handles: dict[int, socket.socket] = {}
         for port, link in far_ends.items():
             try:
@@ -103,6 +104,8 @@ class Bridge:
 
     def requests(self) -> Iterator[p4r.StreamMessageRequest]:
         """Takes one frame from each port in turn. gRPC serialises one before it takes the next."""
+        # BMv2 ends the stream on a packet that comes while it is loading its first pipeline.
+        self._loaded.wait()
         selector = selectors.DefaultSelector()
         for port, handle in self._handles.items():
             selector.register(handle, selectors.EVENT_READ, (handle, self._packet_out(port)))
@@ -143,15 +146,18 @@ def _leave() -> NoReturn:
 
 
 def main() -> None:
+    loaded = threading.Event()
+
     def follow_parent() -> None:
-        sys.stdin.buffer.read()
+        while sys.stdin.buffer.readline():
+            loaded.set()
         _leave()
 
     threading.Thread(target=follow_parent, daemon=True).start()
     endpoint, wiring, far_ends = map(json.loads, sys.argv[1:])
     try:
-        bridge = Bridge(Wiring(*wiring), {int(port): link for port, link in far_ends.items()})
-        cause = _serve(Endpoint(**endpoint), bridge)
+        links = {int(port): link for port, link in far_ends.items()}
+        cause = _serve(Endpoint(**endpoint), Bridge(Wiring(*wiring), links, loaded))
     except TargetError as error:
         cause = str(error)
     except OSError as error:

@@ -58,6 +58,11 @@ class Stream:
         cause = await self._report()
         self.on_loss(cause)
 
+    def let_packets_out(self) -> None:
+        """For when the switch has our pipeline. Until then they wait in the ports' sockets."""
+        assert self._process.stdin
+        self._process.stdin.write(b"\n")
+
     @property
     def alive(self) -> bool:
         return self._watch is not None and not self._watch.done()
