@@ -20,9 +20,9 @@ def state(family, *numbers, metrics=(0,)):
     return made
 
 
-def correct(live, dumped, gaps, *, flaw="", ipv6_deletions=False):
+def correct(live, dumped, gaps, *, flaw="", shifted=()):
     snapshot = Snapshot(Reader(dumped), flaw)
-    snapshot.reader.ipv6_deletions = ipv6_deletions
+    snapshot.reader.shifted = set(shifted)
     snapshot.find_suspects(live.routes)
     return snapshot.correct(live, gaps)
 
@@ -30,7 +30,8 @@ def correct(live, dumped, gaps, *, flaw="", ipv6_deletions=False):
 @pytest.mark.parametrize(
     ("family", "doubt"),
     [
-        (Family.IPV6, {"ipv6_deletions": True}),
+        (Family.IPV6, {"shifted": [Family.IPV6]}),
+        (Family.IPV4, {"shifted": [Family.IPV4]}),
         (Family.IPV6, {"flaw": "events were lost"}),
         (Family.IPV4, {"flaw": "events were lost"}),
     ],

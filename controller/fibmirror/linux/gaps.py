@@ -1,10 +1,13 @@
 """Making up for the routes that a dump lacks although they are there.
 
 The kernel resumes an IPv6 dump by counting entries, so a deletion during one can make it skip
-untouched routes between two datagrams, with no sign. A dump that raced with a link or lost its
-events can lack routes of either family. A live BGP feed may never leave time for a better one. So
-such a dump deletes nothing by itself. A route goes only when three in a row lack it, each with
-datagrams of another size, so that their gaps fall in different places.
+untouched routes between two datagrams, with no sign. An IPv4 dump counts only among the routes of
+one address, so there the deletion must be at the address with which a datagram ended. A dump that
+raced with a link or lost its events can lack routes of either family.
+
+A live BGP feed may never leave time for a better one. So such a dump deletes nothing by itself. A
+route goes only when three in a row lack it, each with datagrams of another size, so that their gaps
+fall in different places.
 """
 
 from fibmirror.kernel.tables import TableKey

@@ -30,6 +30,7 @@ _HOST_BITS = {
     for size in (family.size for family in Family)
 }
 _MAX_REMEMBERED = 100_000
+_DEFAULT_ROUTE = bytes(Family.IPV4.size + 1)
 
 
 class Reader:
@@ -44,7 +45,9 @@ class Reader:
         self.has_deadlines = False
         # If a set, it gathers the prefixes where a change depended on what they held before.
         self.contested: set[tuple[TableKey, Prefix]] | None = None
-        self.ipv6_deletions = False
+        # The families whose dump a deletion may have made skip routes; gaps.py says when.
+        self.shifted: set[Family] = set()
+        self._seams: set[bytes] = set()
         # A table has few distinct routes, so most messages differ only in their destination.
         self._decoded: dict[bytes, tuple[TableKey, RoutingTable, RouteSet]] = {}
 
@@ -59,7 +62,7 @@ class Reader:
         offset, size = 0, len(data)
         data += bytes(_START.size)
         unpack, decoded, changed = _START.unpack_from, self._decoded, self.state.routes.changed
-        from_bytes = int.from_bytes
+        from_bytes, prefix = int.from_bytes, _DEFAULT_ROUTE
         while offset < size:
             length, kind, flags, _, bits, marker = unpack(data, offset)
             end = offset + length
@@ -95,6 +98,8 @@ class Reader:
             except netlink.MalformedError as error:
                 self._refuse(error, dumped)
             offset = end + 3 & ~3
+        if dumped:
+            self._seams.add(prefix[:-1])
         return b""
 
     def _refuse(self, error: netlink.MalformedError, dumped: bool) -> None:
@@ -112,7 +117,8 @@ class Reader:
         if route.type is RouteType.BLACKHOLE and self._is_blackhole(route.nexthop):
             route = replace(route, type=RouteType.UNICAST)
         if kind == routes.DEL_ROUTE:
-            self.ipv6_deletions |= key[0] is Family.IPV6
+            if key[0] is Family.IPV6 or prefix[:-1] in self._seams:
+                self.shifted.add(key[0])
             self.state.routes.remove(key, prefix, route)
             if dead_links:
                 self.state.recheck_dead_hops()

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import RoutingTables
-from fibmirror.kernel.values import Family
 from fibmirror.linux.gaps import Gaps, Places
 from fibmirror.linux.reader import Reader
 
@@ -23,7 +22,7 @@ class Snapshot:
 
     @property
     def exact(self) -> bool:
-        return not (self.flaw or self.reader.ipv6_deletions)
+        return not (self.flaw or self.reader.shifted)
 
     @property
     def state(self) -> KernelState:
@@ -69,7 +68,7 @@ class Snapshot:
         return {
             key: {p for p in suspects if _lacks(fresh[key].get(p), live.tables[key].get(p))}
             for key, suspects in self.suspects.items()
-            if self.flaw or (key[0] is Family.IPV6 and not self.exact)
+            if self.flaw or key[0] in self.reader.shifted
         }
 
     def discard(self) -> None:

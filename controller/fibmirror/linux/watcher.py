@@ -27,7 +27,7 @@ _GROUPS = 1, 3, 5, 7, 8, 9, 11, 19, 24, 25, 32
 _EVENTS_AT_ONCE = 2000
 _MAX_JOURNAL = 256 << 20
 _REPLAY_SECONDS = 0.002
-_MAY_HAVE_GAPS = "IPv6 routes were deleted during the last one"
+_MAY_HAVE_GAPS = "routes were deleted during the last one"
 _RACED = "changes raced with the last one"
 _TOO_MUCH = "too much changed during the last one"
 
