@@ -16,6 +16,8 @@ from guest import features
 
 # With these draws, a hop that gets one flow in 800 is missed once in 20,000 times.
 DRAWS = 8000
+# A real fault uses up every draw at every attempt, so there are fewer once one has been found.
+FEW_DRAWS = 300
 # The machine's namespaces may share one table of 1,024 neighbours, and ours never expire.
 _UNRESOLVED_LIMIT = 50
 

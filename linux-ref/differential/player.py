@@ -11,7 +11,7 @@ from differential.difference import Difference
 from differential.judge import Culprit, judge
 from differential.kernel_faults import mend_source_routes
 from differential.outcome import RATIONED
-from differential.pair import DRAWS, Pair, Subject, Tally
+from differential.pair import DRAWS, FEW_DRAWS, Pair, Subject, Tally
 from differential.script import BadScript, Check, Command, Script, Send, Spread, Step, Traffic
 from differential.side import soon
 from differential.traffic import Stream
@@ -64,6 +64,23 @@ class Player:
             raise Difference("controller", f"{error}\n{log}") from None
         finally:
             self._end_streams()
+
+    def second_look(self, fault: Difference) -> list[str]:
+        """What the same routers say after a packet differed, which a replay may never show."""
+        pair, notes = self._pair, []
+        if not (pair and pair.router and isinstance(fault, Culprit)):
+            return []
+        pair.draws = min(pair.draws, FEW_DRAWS)
+        for what, look in (
+            ("Sent again", lambda: judge(pair, [fault.send], count=False)),
+            ("`verify`", pair.verify),
+        ):
+            try:
+                look()
+                notes.append(f"{what} on the same routers: no difference.")
+            except (Difference, FibmirrorError) as again:
+                notes.append(f"{what} on the same routers: {again}")
+        return [*notes, "The controller's log ends:", *pair.router.log().splitlines()[-10:]]
 
     def _end_streams(self) -> list[Stream]:
         ended, self._streams = self._streams, []

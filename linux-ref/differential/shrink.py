@@ -7,13 +7,11 @@ from typing import TypeVar
 
 from differential.difference import Difference
 from differential.judge import Culprit
+from differential.pair import FEW_DRAWS
 from differential.player import Player
 from differential.script import Command, Script, Send, Step
 
 T = TypeVar("T")
-
-# A real fault uses up every draw at every attempt, so there are fewer while shrinking.
-_DRAWS = 300
 
 
 def minimise(items: list[T], fails: Callable[[list[T]], bool]) -> list[T]:
@@ -62,7 +60,7 @@ def shrink(
     draws = player.draws
     # Resetting routers is much faster than making them, but does not undo everything.
     for fresh in (False, True):
-        player.draws, player.verifies = _DRAWS, fault.kind == "verify"
+        player.draws, player.verifies = FEW_DRAWS, fault.kind == "verify"
         try:
             steps = attempt(fresh)
         finally:

@@ -95,11 +95,13 @@ def summary(tally: Tally) -> str:
 def _explain(
     player: Player, script: Script, fault: Difference, options: Options, number: int
 ) -> str:
+    afterwards = player.second_look(fault)
     short, confirmed = shrink(player, script, fault, options.shrink_seconds)
     target = options.subject.target or "linux"
     path = options.failures / f"{target}-{options.seed}-{number}.txt"
     options.failures.mkdir(parents=True, exist_ok=True)
-    comments = "".join(f"# {line}\n" for line in str(confirmed or fault).splitlines())
+    story = str(confirmed) if confirmed else "\n".join([str(fault), *afterwards])
+    comments = "".join(f"# {line}\n" for line in story.splitlines())
     path.write_text(comments + str(short))
     shown = comments + str(short) * (len(short.steps) <= _MOST_LINES_SHOWN)
     if not confirmed:

@@ -52,6 +52,14 @@ def test_a_missing_hop_limit_decrement_is_caught_and_shrunk_to_a_replayable_scri
         sound.play(short)
 
 
+def test_a_fault_that_does_not_recur_keeps_what_the_first_routers_said(tmp_path, monkeypatch):
+    monkeypatch.setattr(soak, "shrink", lambda player, played, *_: (played, None))
+    shrunk_failure(faulty_xdp(tmp_path, "rewrite.h", "ip->ttl--;", ""), tmp_path)
+    (saved,) = (tmp_path / "failures").iterdir()
+    assert "# Sent again on the same routers: frames: send" in saved.read_text()
+    assert "# `verify` on the same routers: no difference." in saved.read_text()
+
+
 def test_a_missing_ttl_decrement_is_caught_behind_multipath(tmp_path):
     subject = faulty_xdp(tmp_path, "rewrite.h", "ip->ttl--;", "")
     played = script.parse("""
