@@ -87,22 +87,33 @@ control LocalSids(in Headers hdr, inout Metadata meta) {
         size = LOCAL_SIDS_SIZE;
     }
 
+#if WITH_NEXT_CSID
+    // An action of its own, because it needs the result of the step before.
+    action end_block(bit<32> function) {
+        meta.flow.ipv6.destination[95:64] = meta.flow.ipv6.destination[95:64] | function;
+    }
+#endif
+
     apply {
         if (hdr.ipv6.isValid()) { local_sids.apply(); }
 #if WITH_PSP
         if (meta.pop == 1) { meta.flow.ipv6.next_header = hdr.srh.next_header; }
 #endif
 #if WITH_NEXT_CSID
+        // In whole words, since a slice would cut every address that this one is copied from or to.
         if (meta.edit == Edit.SHIFT) {
             if (meta.csid == F32_32) {
                 meta.flow.ipv6.destination[95:32] = meta.last_64;
                 meta.flow.ipv6.destination[31:0] = 0;
             } else if (meta.csid == F32_16) {
-                meta.flow.ipv6.destination[95:16] = meta.last_80;
-                meta.flow.ipv6.destination[15:0] = 0;
+                meta.flow.ipv6.destination[95:32] = meta.middle_64;
+                meta.flow.ipv6.destination[31:0] = hdr.ipv6.destination[31:0] << 16;
             } else if (meta.csid == F48_16) {
-                meta.flow.ipv6.destination[79:16] = meta.last_80[63:0];
-                meta.flow.ipv6.destination[15:0] = 0;
+                bit<32> function = meta.middle_64[63:32] & 0xffff;
+                meta.flow.ipv6.destination[95:64] = hdr.ipv6.destination[95:64] & 0xffff0000;
+                meta.flow.ipv6.destination[63:32] = meta.middle_64[31:0];
+                meta.flow.ipv6.destination[31:0] = hdr.ipv6.destination[31:0] << 16;
+                end_block(function);
             }
         }
 #endif

@@ -71,7 +71,7 @@ struct Metadata {
     bit<16> inner_source_port;
     bit<16> inner_destination_port;
     bit<128> next_segment;
-    bit<80> last_80;  // of the destination
+    bit<64> middle_64;  // of the destination, before its last 16 bits
     bit<64> last_64;
 
     InterfaceId interface;

@@ -48,7 +48,7 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
                            hdr.ipv6.source, hdr.ipv6.destination };
 #if WITH_NEXT_CSID
         // Tofino's parser can copy from any byte, and its stages move only whole words with ease.
-        meta.last_80 = hdr.ipv6.destination[79:0];
+        meta.middle_64 = hdr.ipv6.destination[79:16];
         meta.last_64 = hdr.ipv6.destination[63:0];
 #endif
         transition select(hdr.ipv6.next_header) {

@@ -1,6 +1,7 @@
 """Compiling and assembling for Tofino, and measuring what the program takes of the chip."""
 
 import json
+import re
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -66,21 +67,36 @@ def build(p4c: str, which: Build, out: Path, tree: Path = sources.P4SRC) -> Fit:
         raise FibmirrorError(f"{p4c} has no Tofino back end; name one that has with P4C=")
     out = out.resolve()
     digest = which.digest(tree)  # now, since the source may be edited during a long compile
-    sources.compile_for(
-        *(p4c, "tofino", tree, out),
-        *("--target", which.target, "--arch", which.arch, which.defines[0], "-g"),
-        *("--p4runtime-force-std-externs", "--p4runtime-files", out / program.P4INFO),
-        *("--bf-rt-schema", out / "bfrt.json"),
-        # Places the tables first. The usual order takes many times as long.
-        "-Xp4c=--alt-phv-alloc",
-        # The assembler refuses the CLOTs that the compiler makes of our headers.
-        *(["-Xp4c=--no-clot"] if which.chip == "tofino2" else []),
-    )
+    try:
+        sources.compile_for(
+            *(p4c, "tofino", tree, out),
+            *("--target", which.target, "--arch", which.arch, which.defines[0], "-g"),
+            *("--p4runtime-force-std-externs", "--p4runtime-files", out / program.P4INFO),
+            *("--bf-rt-schema", out / "bfrt.json"),
+            # Places the tables first. The usual order takes many times as long.
+            "-Xp4c=--alt-phv-alloc",
+        )
+    finally:
+        # After a failure too, since this is then its cause.
+        check_parser(p4c, out)
     # The compiler alone accepts a program that needs more stages than the chip has.
     if not (out / f"pipe/{which.target}.bin").is_file():
         raise FibmirrorError(f"the assembler wrote no binary, so {which.name} does not fit")
     (out / program.SOURCE_HASH).write_text(digest + "\n")
     return _measure(out / "pipe/logs")
+
+
+def check_parser(p4c: str, out: Path) -> None:
+    """Refuses a build whose parser has lost its branches, and removes its binary."""
+    for assembly in out.glob("pipe/*.bfa"):
+        parser = re.search(r"^parser ingress:.*?^deparser", assembly.read_text(), re.M | re.S)
+        if parser and " match: " not in parser[0]:
+            for binary in out.glob("pipe/*.bin"):
+                binary.unlink()
+            raise FibmirrorError(
+                f"{p4c} left out every branch of the parser, so its binary would forward nothing; "
+                "docs/tofino.md says which compilers do that; name another with P4C="
+            )
 
 
 def record(which: Build, out: Path, fit: Fit) -> None:

@@ -179,6 +179,20 @@ def test_the_same_stages_fit_tofino(tmp_path):
     assert (tmp_path / program.P4INFO).read_text() == (build.folder / program.P4INFO).read_text()
 
 
+def test_a_parser_without_branches_is_refused_and_leaves_no_binary(tmp_path):
+    (tmp_path / "pipe").mkdir()
+    assembly, binary = tmp_path / "pipe/fibmirror.bfa", tmp_path / "pipe/tofino.bin"
+    binary.touch()
+    choice, rest = "      match: [ half ]\n", "deparser ingress:\nstage 0:\n      match: [ W0 ]\n"
+    assembly.write_text(f"parser ingress:\n{choice}      *:\n{rest}")
+    tofino.check_parser("p4c", tmp_path)
+    assert binary.exists()
+    assembly.write_text(f"parser ingress:\n      *:\n{rest}")
+    with pytest.raises(FibmirrorError, match="left out every branch of the parser"):
+        tofino.check_parser("p4c", tmp_path)
+    assert not binary.exists()
+
+
 def test_a_users_tree_never_overwrites_the_shipped_pipeline(tree):
     done = p4build("bmv2", "--source", tree)
     assert done.returncode == 2

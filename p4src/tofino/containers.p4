@@ -36,6 +36,11 @@ CUT("ingress", "hdr.inner_ipv6.source", 32, 32, 32, 32)
 CUT("ingress", "hdr.inner_ipv6.destination", 32, 32, 32, 32)
 #endif
 
+#if WITH_NEXT_CSID
+CUT("ingress", "meta.middle_64", 32, 32)
+CUT("ingress", "meta.last_64", 32, 32)
+#endif
+
 #if WITH_HEADEND
 CUT("egress", "hdr.departure.tunnel_hash", 16)
 CUT("egress", "hdr.departure.last_byte", 16)
