@@ -25,6 +25,7 @@ _FAULTS_IN_AN_EPISODE = 40
 _SMALL_FAULTS = Fault.CABLE, Fault.LINK, Fault.OVERRUN
 # What an allocator keeps of a dump's memory differs from one dump to the next.
 _LEVEL_RATIO, _LEVEL_SLACK = 1.2, 16 * MIB
+_FREED_IN_A_SECOND = 128 * MIB
 
 
 def scripts(count: int, chance: Random) -> list[list[Fault]]:
@@ -50,7 +51,12 @@ def scripts(count: int, chance: Random) -> list[list[Fault]]:
 def _memory(arena: Arena) -> dict[str, int]:
     router = arena.router
     assert router.controller
-    found = {"controller": resident_bytes(router.controller.pid)}
+    # A sync ends before its dump has been freed, which takes longer the more there is.
+    readings = [resident_bytes(router.controller.pid)]
+    for _ in range(readings[0] // _FREED_IN_A_SECOND):
+        time.sleep(1)
+        readings.append(resident_bytes(router.controller.pid))
+    found = {"controller": min(readings)}
     if router.switch:
         return found | {"switch": resident_bytes(router.switch.pid)}
     return found | {"trie": router.status()["memory"]["trie_bytes"]}
