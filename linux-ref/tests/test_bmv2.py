@@ -1,8 +1,10 @@
 """What only a real switch can show of the P4Runtime driver."""
 
+import asyncio
 import select
 import shutil
 import socket
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from fibmirror.options import Options
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Group, Via
 from fibmirror.targets.p4runtime import program
+from fibmirror.targets.p4runtime.device import P4Device
 from rig import bmv2
+from rig.namespace import Namespace, stop
 from rig.triangle import triangle
 
 pytestmark = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
@@ -78,6 +85,34 @@ def test_a_flood_starves_neither_arp_nor_nd_nor_bfd_nor_bgp(net, udp):
     )
     assert 0 < punted <= RATE * (time.monotonic() - began + 1)
     assert punted + after["dropped"]["policed"] == 2 * rounds * each
+
+
+def test_weighted_members_that_were_read_back_and_deleted_are_not_used_again():
+    def group(*adjacencies):
+        weight = 3 if len(adjacencies) > 1 else 1
+        return {(): Group.of({Via(n, 1500): weight for n in adjacencies})}
+
+    async def drive(device):
+        first, second = (tables.NEXTHOPS, 1), (tables.NEXTHOPS, 2)
+        await device.connect(pytest.fail)
+        try:
+            await device.write({first: group(1, 2)}, {})
+            await device.read()
+            await device.write({first: {(): None}}, {})
+            await device._selections[tables.NEXTHOPS].tidy()
+            wanted = {first: group(3, 4, 5), second: group(1)}
+            await device.write(wanted, {})
+            assert await device.differences(wanted) == []
+        finally:
+            await device.close()
+
+    with Namespace() as namespace, tempfile.TemporaryFile() as log:
+        switch = bmv2.start(namespace, [], log)
+        try:
+            with namespace.entered():
+                asyncio.run(drive(P4Device(Options("bmv2", (), bmv2.ADDRESS))))
+        finally:
+            stop(switch)
 
 
 def test_a_restart_loses_no_packet_and_only_another_pipeline_is_reloaded(net, udp, tmp_path):

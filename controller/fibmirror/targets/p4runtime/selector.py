@@ -66,7 +66,9 @@ class Selector:
         """Takes over what a switch holds: first its members, then its groups, then its entries."""
         if entity.HasField("action_profile_member"):
             member = entity.action_profile_member
-            self._add(Ref(False, member.member_id), self._schema.action_of(member.action), [])
+            # PI makes copies of a member that has a weight, and lists each under the member's id.
+            if (ref := Ref(False, member.member_id)) not in self._contents:
+                self._add(ref, self._schema.action_of(member.action), [])
         elif entity.HasField("action_profile_group"):
             group = entity.action_profile_group
             refs = [Ref(False, each.member_id) for each in group.members]
