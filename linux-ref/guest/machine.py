@@ -109,6 +109,11 @@ def _script(
     return "\n".join(lines) + "\n"
 
 
+def can_virtualise(cpuinfo: str) -> bool:
+    """Without VT-x or AMD-V, /dev/kvm is PVM, which runs only kernels that were built for it."""
+    return not {"vmx", "svm"}.isdisjoint(cpuinfo.split())
+
+
 def _boot(
     files: image.Image,
     job: Path,
@@ -118,7 +123,8 @@ def _boot(
 ) -> subprocess.Popen[bytes]:
     """Nested virtualisation may offer /dev/kvm and hang on it, so that gets a deadline."""
     known_bad = _KVM_FAILED.exists() and _KVM_FAILED.read_text() == _BOOT_ID.read_text()
-    if os.access("/dev/kvm", os.R_OK | os.W_OK) and not known_bad:
+    offered = os.access("/dev/kvm", os.R_OK | os.W_OK)
+    if offered and can_virtualise(Path("/proc/cpuinfo").read_text()) and not known_bad:
         try:
             return _start("kvm", files, job, shared, output, port)
         except NoGuest:
