@@ -57,6 +57,10 @@ class Fit:
     resources: dict[str, list[int]]  # how many are used, and how many the chip has
 
 
+class FaultyCompiler(FibmirrorError):
+    """The compiler's output is wrong, whatever the source."""
+
+
 def available(p4c: str) -> bool:
     return "tofino-tna" in sources.targets_of(p4c)
 
@@ -93,7 +97,7 @@ def check_parser(p4c: str, out: Path) -> None:
         if parser and " match: " not in parser[0]:
             for binary in out.glob("pipe/*.bin"):
                 binary.unlink()
-            raise FibmirrorError(
+            raise FaultyCompiler(
                 f"{p4c} left out every branch of the parser, so its binary would forward nothing; "
                 "docs/tofino.md says which compilers do that; name another with P4C="
             )

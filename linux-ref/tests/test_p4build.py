@@ -172,7 +172,10 @@ def test_a_tree_that_does_not_compile_leaves_the_last_build(tree, tmp_path):
 @needs_tofino
 def test_the_same_stages_fit_tofino(tmp_path):
     build = Build("tofino1", "edge")
-    used, stages = tofino.build("p4c", build, tmp_path).resources["Stages"]
+    try:
+        used, stages = tofino.build("p4c", build, tmp_path).resources["Stages"]
+    except tofino.FaultyCompiler as fault:
+        pytest.skip(str(fault))
     assert used <= stages == 12
     for name in ("pipe/tofino.bin", "pipe/context.json", "bfrt.json"):
         assert (tmp_path / name).stat().st_size > 0
@@ -188,7 +191,7 @@ def test_a_parser_without_branches_is_refused_and_leaves_no_binary(tmp_path):
     tofino.check_parser("p4c", tmp_path)
     assert binary.exists()
     assembly.write_text(f"parser ingress:\n      *:\n{rest}")
-    with pytest.raises(FibmirrorError, match="left out every branch of the parser"):
+    with pytest.raises(tofino.FaultyCompiler, match="left out every branch of the parser"):
         tofino.check_parser("p4c", tmp_path)
     assert not binary.exists()
 
