@@ -12,7 +12,7 @@ from guest import machine
 from rig import bmv2
 
 NATIVE_CHANGES = {"xdp": 1000, "bmv2": 250}
-GUEST_CHANGES = {"xdp": 140, "bmv2": 100}
+GUEST_CHANGES = 140
 CAPPED_CHANGES = {"xdp": 250, "bmv2": 80}
 SEED = 1
 
@@ -55,7 +55,7 @@ def test_written_case(target, name, player):
 @pytest.mark.parametrize("target", [on("bmv2"), on("xdp")])
 def test_generated_srv6_vrfs_and_vlans_show_no_difference(target, player, tmp_path):
     options = soak.Options(Subject(target), SEED, 0, needs.GENERATED, tmp_path, 0)
-    script = soak.episode(replace(options, episode_changes=GUEST_CHANGES[target]), 0)
+    script = soak.episode(replace(options, episode_changes=GUEST_CHANGES), 0)
     kept = player(target)
     kept.tally.by_behaviour.clear()
     soak.play(kept, replace(script, fresh=False), options, 0)
@@ -86,5 +86,5 @@ def test_tables_a_tenth_of_their_need_punt_and_never_misroute(target, tmp_path):
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
 def test_small_tables_never_misroute_srv6_vrfs_or_vlans(target, tmp_path):
     options = soak.Options(Subject(target), SEED, 1, needs.GENERATED, tmp_path, 0)
-    all_capped, _ = capped.run(replace(options, episode_changes=GUEST_CHANGES[target])).values()
+    all_capped, _ = capped.run(replace(options, episode_changes=GUEST_CHANGES)).values()
     assert all_capped.punted_because[TABLE_FULL] > 0
