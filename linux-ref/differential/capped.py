@@ -21,6 +21,8 @@ SHARE = 0.1
 # These hold a dozen entries. A tenth of that stops nearly every packet before any other table.
 _FIRST_STAGES = ("interfaces", "_screen")
 _FEW = 3
+# The few tables of one episode may be those that every packet needs.
+_EPISODES_TO_OFFLOAD = 3
 
 
 def run(options: soak.Options) -> dict[str, Tally]:
@@ -31,8 +33,9 @@ def run(options: soak.Options) -> dict[str, Tally]:
         Player(options.subject) as few_capped,
     ):
         roomy.measures = True
-        for number in itertools.count(options.first_episode):
-            if all_capped.tally.changes >= options.changes:
+        for played, number in enumerate(itertools.count(options.first_episode)):
+            tried = few_capped.tally.offloaded or played >= _EPISODES_TO_OFFLOAD
+            if tried and all_capped.tally.changes >= options.changes:
                 break
             script = soak.episode(options, number)
             roomy.tally.needs.clear()
