@@ -49,9 +49,13 @@ class Oracle:
 
     @cached_property
     def hashes_labels(self) -> bool:
+        return self._sysctl("ipv6/seg6_flowlabel") > 0
+
+    def _sysctl(self, name: str) -> int:
+        """0 for one that this kernel lacks."""
         with self._side.namespace.entered():
-            setting = Path("/proc/sys/net/ipv6/seg6_flowlabel")
-            return setting.exists() and int(setting.read_text()) > 0
+            path = Path("/proc/sys/net", name)
+            return int(path.read_text()) if path.exists() else 0
 
     def _reasons(self, probe: Probe) -> Iterator[str]:
         if not self._is_port(probe.into):
@@ -203,9 +207,7 @@ class Oracle:
         return (master, info["info_data"]["table"]) if info.get("info_kind") == "vrf" else None
 
     def _filters_reverse_path(self, device: str) -> bool:
-        with self._side.namespace.entered():
-            paths = (Path("/proc/sys/net/ipv4/conf", name, "rp_filter") for name in ("all", device))
-            return any(int(path.read_text()) for path in paths if path.exists())
+        return any(self._sysctl(f"ipv4/conf/{name}/rp_filter") for name in ("all", device))
 
     @cached_property
     def _rules(self) -> dict[int, list[Listed]]:

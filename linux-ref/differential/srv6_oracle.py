@@ -77,6 +77,8 @@ class Srv6Oracle(Oracle):
 
     def _encap_reasons(self, probe: Probe, route: Listed, encap: Listed) -> Iterator[str]:
         name = _name(encap)
+        if not self._sysctl("ipv6/conf/all/forwarding"):
+            yield "SRv6 with IPv6 forwarding off"
         if name not in _OFFLOADED or "hmac" in encap or len(_segments(encap)) > _MOST_PUSHED:
             yield "an SRv6 behaviour that is left to Linux"
         if "mode" in encap:
