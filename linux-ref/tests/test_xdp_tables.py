@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import mmap
 import multiprocessing
 import os
@@ -190,6 +191,14 @@ def copied(entries):
     return {section: dict(each) for section, each in entries.items()}
 
 
+@pytest.fixture
+def forkable():
+    """A child must not collect earlier tests' gRPC objects: they wait for threads that it lacks."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def churn(first, done):
     bench = Bench()
     for number in count(first):
@@ -198,6 +207,7 @@ def churn(first, done):
         bench.device.tidy()
 
 
+@pytest.mark.usefixtures("forkable")
 def test_a_controller_that_is_killed_as_it_writes_leaves_whole_batches_to_the_next(running, start):
     expected, applied, chance = copied(BASE), 0, random.Random(0)
     packets = [frame(to) for to in (PLAIN, TUNNELLED, SID)]
@@ -211,10 +221,12 @@ def test_a_controller_that_is_killed_as_it_writes_leaves_whole_batches_to_the_ne
         done = fork.RawValue("q", applied)
         child = fork.Process(target=churn, args=(applied, done))
         child.start()
-        until(lambda: done.value > applied + 3 or not child.is_alive(), "some writes", 120)  # noqa: B023
-        time.sleep(chance.random() / 100)
-        child.kill()
-        child.join()
+        try:
+            until(lambda: done.value > applied + 3 or not child.is_alive(), "some writes", 120)  # noqa: B023
+            time.sleep(chance.random() / 100)
+        finally:
+            child.kill()
+            child.join()
         assert child.exitcode == -9
 
         heir = start()
@@ -383,6 +395,7 @@ def test_a_flood_of_expired_packets_is_policed_but_those_for_the_router_are_not(
     assert counts[Reason.LOCAL] == 100
 
 
+@pytest.mark.usefixtures("forkable")
 def test_a_controller_that_holds_the_interpreter_is_not_taken_for_gone(start):
     bench = start(stale_after=1)
     bench.write(BASE)
