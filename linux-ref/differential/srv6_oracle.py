@@ -87,8 +87,11 @@ class Srv6Oracle(Oracle):
             if probe.family == 4 and self._filters_reverse_path(probe.into):
                 yield "rp_filter with SRv6"
             return
-        if self._has_rule_on(6, source=True) or any("from" in r for r in self._covering(probe.to)):
+        covering = self._covering(probe.to)
+        if self._has_rule_on(6, source=True) or any("from" in other for other in covering):
             yield "a SID that rules or source routes may hide"
+        if any(prefix_length(other) > prefix_length(route) for other in covering):
+            yield "a SID under a longer route that does not win"
         if (csid := _csid(encap)) and (
             csid not in _CSID_FORMATS or prefix_length(route) < sum(csid)
         ):
