@@ -135,6 +135,23 @@ class AddressIsOwnOnlyInItsVrf(Case):
     )
 
 
+class AddressIsOwnOnTheWayIntoItsVrf(Case):
+    families = (V4,)
+    steps = (
+        *TWO_VRFS,
+        route("0.0.0.0/0", "eth2"),
+        route("203.0.113.1", type=RouteType.LOCAL, table=10),
+        Send(Packet(source="203.0.113.1"), "eth2"),
+        route("0.0.0.0/0", "eth2.10"),
+        Send(Packet(source="203.0.113.1"), Reason.OWN_SOURCE),
+        Send(Packet(source="203.0.113.2"), "eth2.10"),
+        route("203.0.113.2", type=RouteType.LOCAL, table=10),
+        Send(Packet(source="203.0.113.2"), Reason.OWN_SOURCE),
+        route("0.0.0.0/0", "eth2.20"),
+        Send(Packet(source="203.0.113.1"), "eth2.20"),
+    )
+
+
 class PortMovesIntoAVrf(Case):
     steps = (
         *TWO_VRFS,

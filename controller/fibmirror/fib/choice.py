@@ -28,6 +28,9 @@ def _choose(
         return found
     if any(isinstance(hop.encapsulation, Headend) for hop in hops.listed(build, found.way(build))):
         build.refer(Policies(table, found))
+    if family is Family.IPV4:
+        for way in filter(None, (found.primary, found.backup)):
+            screens.screen_leaks(build, table, hops.listed(build, way))
     return UseNexthop(build.refer(found), is_short)
 
 

@@ -1,9 +1,11 @@
 """Summaries of the kernel's state that many recipes read, kept so that each is worked out once."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
+from itertools import compress
 
 from fibmirror.fib.nearby import Nearby
+from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import Store
 from fibmirror.kernel.tables import TableKey
@@ -33,6 +35,23 @@ class RuleIndex:
         self.named_tables = {rule.table for rule in rules}
 
 
+class PrefixesByTable(Store[int, frozenset[Prefix]]):
+    def sift(
+        self,
+        number: int,
+        table: Mapping[Prefix, RouteSet],
+        among: list[Prefix],
+        belongs: Callable[[RouteSet], bool],
+    ) -> None:
+        """Decides again on some of a table's prefixes, asking once for each set of routes."""
+        held = list(map(table.get, among))
+        chosen = {each for each in set(held) if each and belongs(each)}
+        before = self.get(number, frozenset())
+        if before or chosen:
+            now = before.difference(among).union(compress(among, map(chosen.__contains__, held)))
+            self.put(number, now or None)
+
+
 class Derived:
     def __init__(self, state: KernelState) -> None:
         self.rule_indexes: Store[Family, RuleIndex] = Store("rule_indexes", state.changed)
@@ -40,9 +59,11 @@ class Derived:
         # The IPv6 prefixes of each table that have routes with a source, and whether there are any.
         self.sourced: defaultdict[int, set[Prefix]] = defaultdict(set)
         self.has_sources: Store[int, bool] = Store("has_sources", state.changed)
+        # The IPv4 prefixes that lead to this host, in each table but main.
+        self.own_routes = PrefixesByTable("own_routes", state.changed)
 
         self.nearby = Nearby(state.routes)
         self.vrfs: Store[int, int] = Store("vrfs", state.changed)  # links by their table
         self.addressed_links: Store[Family, frozenset[int]] = Store("addressed", state.changed)
-        self.sids: Store[int, frozenset[Prefix]] = Store("sids", state.changed)
+        self.sids = PrefixesByTable("sids", state.changed)
         self.served_views: Store[TableKey, tuple[Hashable, ...]] = Store("served", state.changed)

@@ -12,7 +12,7 @@ from fibmirror.fib.graph import Graph, Node, Recipe
 from fibmirror.fib.ids import Ids
 from fibmirror.fib.interfaces import Interface
 from fibmirror.fib.routes import RouteTable
-from fibmirror.fib.screens import Martians, OwnAddresses
+from fibmirror.fib.screens import Martians, OwnAddresses, is_own
 from fibmirror.fib.srv6.index import Index
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import TableKey
@@ -132,6 +132,8 @@ class Fib:
         self._srv6.note_routes(key, prefixes)
         family, number = key
         if family is Family.IPV4:
+            if number != MAIN_TABLE:
+                derived.own_routes.sift(number, kernel, prefixes, is_own)
             return
         sourced = derived.sourced[number]
         if sourced:

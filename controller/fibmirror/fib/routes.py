@@ -79,7 +79,7 @@ class RouteTable:
         routes = held.routes
         if self._number != LOCAL_TABLE and any(route.source for route in routes):
             return self._graph.find(Subtree(self._number, prefix))
-        own = self._number == LOCAL_TABLE or any(route.type.for_this_host for route in routes)
+        own = self._number == LOCAL_TABLE or screens.is_own(held)
         # Every link has a route to fe80::/64, which is not worth reporting as punted.
         automatic = self._family is Family.IPV6 and routes[0].protocol == PROTOCOL_KERNEL
         if own or (automatic and screens.is_screened(prefix)):

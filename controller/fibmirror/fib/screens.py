@@ -1,11 +1,13 @@
 """Addresses that send a packet to Linux before any route is looked up."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fibmirror import prefix
 from fibmirror.fib.graph import Build, Recipe
 from fibmirror.fib.placement import TableId
-from fibmirror.kernel.values import LOCAL_TABLE, Family
+from fibmirror.kernel.routeset import RouteSet
+from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family, Hop
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop
 from fibmirror.pipeline.reasons import Reason
@@ -39,6 +41,10 @@ class Martians(Recipe):
             build.put(tables.SOURCE_SCREEN[family], 0, each, Stop(Reason.MARTIAN))
 
 
+def is_own(held: RouteSet) -> bool:
+    return any(route.type.for_this_host for route in held.routes)
+
+
 def screen_own_route(build: Build, family: Family, table: int, destination: Prefix) -> None:
     """For a route of the local table, or one for this host in another table."""
     if is_screened(destination):
@@ -54,6 +60,27 @@ def screen_own_route(build: Build, family: Family, table: int, destination: Pref
     else:
         scope = build.refer(TableId(table))
         build.put(tables.VRF_SCREEN, scope, destination, Stop(Reason.OWN_SOURCE))
+
+
+def screen_leaks(build: Build, table: int, hops: Iterable[Hop]) -> None:
+    """Linux checks the source of IPv4 from outside the VRFs in the VRF that it leaves by."""
+    for hop in hops:
+        link = build.read(build.state.links, hop.link)
+        vrf = build.read(build.state.links, link.master) if link and link.master else link
+        if vrf and vrf.vrf_table not in (0, table):
+            index = build.read(build.derived.rule_indexes, Family.IPV4)
+            if table == MAIN_TABLE or (index and table in index.named_tables):
+                build.refer(LeakedInto(vrf.vrf_table))
+
+
+@dataclass(frozen=True)
+class LeakedInto(Recipe):
+    table: int
+
+    def build(self, build: Build) -> None:
+        for own in build.read(build.derived.own_routes, self.table) or ():
+            if not is_screened(own):
+                build.put(tables.SOURCE_SCREEN[Family.IPV4], 0, own, Stop(Reason.OWN_SOURCE))
 
 
 @dataclass(frozen=True)

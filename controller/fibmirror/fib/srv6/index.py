@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import compress
 from typing import cast
 
 from fibmirror import prefix
@@ -66,12 +65,8 @@ class Index:
                 self._find_sids(number, list(table))
 
     def _find_sids(self, number: int, among: list[Prefix]) -> None:
-        held = list(map(self._state.routes.tables.get((Family.IPV6, number), {}).get, among))
-        with_sids = {each for each in set(held) if each and self._has_sid(each)}
-        before = self._derived.sids.get(number, frozenset())
-        if before or with_sids:
-            now = before.difference(among).union(compress(among, map(with_sids.__contains__, held)))
-            self._derived.sids.put(number, now or None)
+        table = self._state.routes.tables.get((Family.IPV6, number), {})
+        self._derived.sids.sift(number, table, among, self._has_sid)
 
     def _has_sid(self, held: RouteSet) -> bool:
         return any(
