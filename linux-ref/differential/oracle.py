@@ -79,8 +79,11 @@ class Oracle:
             yield from self._own_source(probe)
 
     def _own_source(self, probe: Probe) -> Iterator[str]:
-        if any(r.get("type") in _LOCAL_OR_BROADCAST for r in self._covering(probe.sender)):
+        if self._is_own(probe.sender):
             yield "from an address of the router's own"
+
+    def _is_own(self, address: str) -> bool:
+        return any(route.get("type") in _LOCAL_OR_BROADCAST for route in self._covering(address))
 
     def _reverse_path_reasons(self, probe: Probe, routes: list[Listed]) -> Iterator[str]:
         """Linux looks the source up as if an answer had come in by the way out."""
@@ -159,7 +162,7 @@ class Oracle:
         ]
         if any("tos" in other for other in tried):
             yield _TOS
-        if any(other.get("type") in _LOCAL_OR_BROADCAST for other in covering):
+        if self._is_own(probe.to):
             yield "inside a shorter local route"
         if probe.family == 6 and any(_is_dead(other) for other in covering):
             yield "behind a dead IPv6 route"

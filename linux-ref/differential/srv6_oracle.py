@@ -104,6 +104,8 @@ class Srv6Oracle(Oracle):
                 yield "a damaged inner packet"
             if inner.extra and (inner.family == 4 or inner.extra != "destination-options"):
                 yield "options"
+            if self._is_own(inner.to):
+                yield "an inner packet for an address of the router's own"
             if inner.family == 4:
                 yield from self._own_source(inner)
                 if self._filters_reverse_path(self._vrf_named(encap) or probe.into):
