@@ -18,7 +18,7 @@ from differential.rule_walk import LOCAL, MAIN, Listed
 from differential.side import Side
 
 _UNJUDGED = "a rule that only Linux can judge"
-_LOCAL_OR_BROADCAST = ("2", "3")
+_OWN_ROUTE_TYPES = ("2", "3", "4")  # local, broadcast, anycast
 _TOS = "a prefix with a tos route"
 _MAY_BE_DEAD = "an inline hop may be dead on a link that is up"
 _USABLE = {"PERMANENT", "NOARP", "REACHABLE", "STALE", "DELAY", "PROBE"}
@@ -83,7 +83,7 @@ class Oracle:
             yield "from an address of the router's own"
 
     def _is_own(self, address: str) -> bool:
-        return any(route.get("type") in _LOCAL_OR_BROADCAST for route in self._covering(address))
+        return any(route.get("type") in _OWN_ROUTE_TYPES for route in self._covering(address))
 
     def _reverse_path_reasons(self, probe: Probe, routes: list[Listed]) -> Iterator[str]:
         """Linux looks the source up as if an answer had come in by the way out."""
