@@ -12,14 +12,16 @@ from bench.testbed import WrongAnswer
 from chaos import faults
 from chaos.arena import EXITS, FLAPPING, Arena, Feed
 from chaos.faults import Fault
-from chaos.probes import IN_FLIGHT, Probe, Traffic
+from chaos.probes import Probe, Traffic
 from chaos.updates import Update
+from chaos.window import IN_FLIGHT
 from rig.waiting import until
 
 _RATES = {"xdp": 2000, "bmv2": 500}
 _DESTINATIONS = 300
 _STEP_SECONDS = 0.05
 _BURST = 200
+_BUSY_EXITS = [f"sink{number}" for number in range(EXITS) if number != FLAPPING]
 
 
 @dataclass
@@ -43,8 +45,11 @@ class Episode:
         self._whole_until = float("inf")  # the first packet that may have met a restarting switch
         self.flapped = False
         self._destinations = arena.destinations(_DESTINATIONS, updates)
-        self._traffic = Traffic(arena.bed, self._destinations, _RATES[arena.router.target])
+        self._traffic = self._send(_RATES[arena.router.target])
         self.recovery = 0.0  # seconds from the end of the block to the sync
+
+    def _send(self, rate: int) -> Traffic:
+        return Traffic(self._arena.bed, self._destinations, rate, busy_exits=_BUSY_EXITS)
 
     def __enter__(self) -> "Episode":
         self._traffic.__enter__()
@@ -64,7 +69,7 @@ class Episode:
         arena.history.synced()
         # Now there is one right state, and the data plane must forward everything by it.
         self._whole_until, self.flapped = float("inf"), False
-        with Traffic(arena.bed, self._destinations, 5000) as sweep:
+        with self._send(5000) as sweep:
             until(sweep.covered, "a packet to each destination", 120)
         self._judge(sweep.probes)
 

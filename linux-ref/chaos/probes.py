@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from bench import frames
 from bench.table import Family
 from bench.testbed import GATEWAYS, ROUTER_MAC, Testbed
+from chaos.window import Window
 
 Destination = tuple[Family, int]
 
@@ -19,8 +20,6 @@ _MARK = b"chaos!"
 _NUMBER_BYTES = 8
 _SO_RCVBUFFORCE = 33
 _BUFFER = 16 << 20
-# BMv2 has room for about 32 frames on a port, and drops the rest silently while it is starved.
-IN_FLIGHT = 24
 _GIVE_UP_SECONDS = 5
 _MOST_PROBES = 20_000_000
 
@@ -45,7 +44,13 @@ class Traffic:
     """
 
     def __init__(
-        self, bed: Testbed, destinations: Sequence[Destination], rate: int, *, patient: bool = True
+        self,
+        bed: Testbed,
+        destinations: Sequence[Destination],
+        rate: int,
+        *,
+        patient: bool = True,
+        busy_exits: Sequence[str] = (),
     ) -> None:
         self.probes: list[Probe] = []
         self._bed = bed
@@ -53,7 +58,7 @@ class Traffic:
         self._rate = rate
         self._patient = patient
         self._mark = _MARK + random.randbytes(4)
-        self._through = 0  # how many packets have come out, or been overtaken
+        self._window = Window(busy_exits)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._gateways = {
@@ -105,8 +110,8 @@ class Traffic:
 
     def _has_room(self, now: float) -> bool:
         if self.probes and now - self.probes[-1].sent > _GIVE_UP_SECONDS:
-            self._through = len(self.probes)
-        return not self._patient or len(self.probes) - self._through < IN_FLIGHT
+            self._window.write_off(len(self.probes))
+        return not self._patient or self._window.has_room(len(self.probes))
 
     def _payload(self, number: int) -> bytes:
         return self._mark + number.to_bytes(_NUMBER_BYTES, "big")
@@ -133,10 +138,12 @@ class Traffic:
             return
         number = int.from_bytes(frame[-_NUMBER_BYTES:], "big")
         probe = self.probes[number]
-        self._through = max(self._through, number + 1)
         if link == "in0":
             probe.punted = True
+            # While a switch is refilled, nothing comes out of any exit.
+            self._window.write_off(number + 1)
             return
+        self._window.came_out(number, link)
         right = frames.udp(
             *(probe.family, probe.address, self._payload(number)),
             to_mac=frame[:6].hex(),
