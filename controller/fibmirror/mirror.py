@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from typing import Any
 
 from fibmirror import adoption
 from fibmirror.chores import Chore, Chores, await_rtnl
@@ -46,6 +47,7 @@ class Mirror:
         self.fib = Fib(self.state, config)
         self.sync = sync
         self.figures = Figures()
+        self.last_counters: dict[str, Any] | None = None
         self.filled = asyncio.Event()  # the device has been in sync once
         self.background: list[Callable[[], Coroutine[None, None, None]]] = []
         self._wake = asyncio.Event()

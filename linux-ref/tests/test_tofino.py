@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 import time
 from contextlib import ExitStack, closing
 
@@ -121,6 +122,30 @@ def test_each_build_is_loaded_filled_and_fails_over(switch, build, server, cpu_p
     assert router.default_ports() == [132]
     assert router.cli("verify").returncode == 0
     assert double.refusals == []
+
+
+def test_status_answers_while_the_switch_is_held_up_in_a_write(switch):
+    router = switch().configured()
+    before = router.status()["packets"]
+    began, release, gave_up = threading.Event(), threading.Event(), threading.Event()
+
+    def hold(request):
+        began.set()
+        if not release.wait(20):
+            gave_up.set()
+
+    router.double.before_reply = hold
+    router.namespace.ip("route add 198.18.0.0/16 nhid 1")
+    try:
+        assert began.wait(20)
+        status = router.status()
+    finally:
+        release.set()
+    assert not gave_up.is_set()
+    assert before is not None
+    assert (status["packets"], status["in_sync"]) == (before, False)
+    router.wait()
+    assert router.status()["faults"]["reconnects"] == 0
 
 
 def test_linux_answers_a_punted_packet_through_the_switch(switch):

@@ -1,5 +1,6 @@
 """The controller's state, as `status` shows it."""
 
+import asyncio
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -12,15 +13,34 @@ from fibmirror.pipeline.tables import TABLES
 from fibmirror.report import shortage
 from fibmirror.targets.base import Traffic
 
+_PATIENCE_SECONDS = 0.04
+
 
 async def counters(mirror: Mirror) -> dict[str, Any]:
     counts = await mirror.device.counters()
     stopped = {reason: count for reason, count in counts.items() if reason and count}
-    return {
+    mirror.last_counters = {
         "forwarded": counts[Reason.FORWARDED],
         "punted": {reason.label: count for reason, count in stopped.items() if not reason.drops},
         "dropped": {reason.label: count for reason, count in stopped.items() if reason.drops},
     }
+    return mirror.last_counters
+
+
+async def _prompt_counters(mirror: Mirror) -> dict[str, Any] | None:
+    """A switch serves no read while it writes, and a write that grows a table can take seconds."""
+    if mirror.lost:
+        return None
+    reading = asyncio.create_task(counters(mirror))
+    try:
+        await asyncio.wait([reading], timeout=_PATIENCE_SECONDS)
+        if not reading.done() and mirror.connection.writing.locked() and mirror.last_counters:
+            return mirror.last_counters
+        return await reading
+    except TargetError:
+        return None
+    finally:
+        reading.cancel()
 
 
 async def traffic(mirror: Mirror) -> Traffic | None:
@@ -44,10 +64,7 @@ def tables(mirror: Mirror) -> dict[str, dict[str, int | None]]:
 
 
 async def status(mirror: Mirror) -> dict[str, Any]:
-    try:
-        packets = None if mirror.lost else await counters(mirror)
-    except TargetError:
-        packets = None
+    packets = await _prompt_counters(mirror)
     routes = census.take(mirror.fib.graph)
     short = shortage.count(mirror.fib.graph, mirror.sync.room, mirror.device.groups_left_out())
     if left_out := min(short + mirror.device.routes_left_out(), routes.offloaded):
