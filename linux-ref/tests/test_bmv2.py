@@ -1,6 +1,7 @@
 """What only a real switch can show of the P4Runtime driver."""
 
 import asyncio
+import math
 import select
 import shutil
 import socket
@@ -83,7 +84,8 @@ def test_a_flood_starves_neither_arp_nor_nd_nor_bfd_nor_bgp(net, udp):
         after["punted"].get(name, 0) - before["punted"].get(name, 0)
         for name in ("ttl_expired", "unresolved")
     )
-    assert 0 < punted <= RATE * (time.monotonic() - began + 1)
+    # The meter gains whole tokens on ticks of its own, so part of an interval may hold one.
+    assert 0 < punted <= RATE + math.ceil(RATE * (time.monotonic() - began))
     assert punted + after["dropped"]["policed"] == 2 * rounds * each
 
 
