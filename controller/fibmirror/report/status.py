@@ -28,7 +28,7 @@ async def counters(mirror: Mirror) -> dict[str, Any]:
 
 
 async def _prompt_counters(mirror: Mirror) -> dict[str, Any] | None:
-    """A switch serves no read while it writes, and a write that grows a table can take seconds."""
+    """A switch may serve no read until a slow write is done."""
     if mirror.lost:
         return None
     reading = asyncio.create_task(counters(mirror))
