@@ -86,7 +86,7 @@ def test_a_table_is_copied_in_slices_and_no_change_loses_a_prefix(monkeypatch, c
     before = set(table)
 
     async def scenario():
-        copying, turns = asyncio.create_task(routes._prefixes(table)), 0
+        copying, turns = asyncio.create_task(routes._prefixes(lambda: table)), 0
         while not copying.done():
             await asyncio.sleep(0)
             if change:

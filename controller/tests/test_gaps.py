@@ -55,3 +55,25 @@ def test_an_exact_dump_is_believed_at_once_and_only_the_difference_is_translated
     assert correct(live, state(family, 2, 3, 4), Gaps()) == (2, False)
     assert live.routes.tables == state(family, 2, 3, 4).routes.tables
     assert len(live.routes.changed[family, MAIN_TABLE]) == 2
+
+
+@pytest.mark.parametrize("doubt", ["", "events were lost"])
+@pytest.mark.parametrize("family", Family)
+def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, doubt):
+    key, ends = (family, MAIN_TABLE), []
+    for many in (100, 3):
+        live = state(family, 1, 2, 3, metrics=(1, 2))
+        dumped = state(family, 2, *range(4, 9), metrics=(1,))
+        dumped.routes.tables[key].update(state(family, 3, metrics=(1, 2, 3)).routes.tables[key])
+        before, theirs = dict(live.routes.tables[key]), dumped.routes.tables[key]
+        snapshot = Snapshot(Reader(dumped), doubt)
+        snapshot.find_suspects(live.routes)
+        _, kept = snapshot.correct(live, Gaps(), many)
+        snapshot.discard()
+        after = live.routes.tables[key]
+        assert (after is theirs) == (many == 3)
+        assert (kept, len(after)) == ((True, 8) if doubt else (False, 7))
+        differing = {p for p in before | after if before.get(p) is not after.get(p)}
+        assert differing <= set(live.routes.changed[key])
+        ends.append(after)
+    assert ends[0] == ends[1]

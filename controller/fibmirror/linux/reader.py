@@ -1,34 +1,27 @@
 """Applying rtnetlink messages to a KernelState. Dumps and events take the same way."""
 
 import struct
+from collections import defaultdict, deque
 from dataclasses import replace
+from itertools import takewhile
+from typing import cast
 
 from fibmirror.kernel.routeset import NLM_F_APPEND, NLM_F_REPLACE, RouteSet, rank
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import RoutingTable, TableKey
 from fibmirror.kernel.values import Family, Reachability, Route, RouteType
-from fibmirror.linux import links, neighbours, netlink, nexthops, routes, rules
+from fibmirror.linux import links, neighbours, netlink, nexthops, routes, rules, runs
 from fibmirror.prefix import Prefix
 
 _NEW_NETCONF, _DEL_NETCONF = 80, 81
 _NETCONF_LINK = 1
 _ALL_LINKS = 0xFFFFFFFF
 
-# A route message is the two headers, RTA_TABLE, RTA_DST and then the rest.
-_START = struct.Struct("=IHH8xBB18xI")
-_RTMSG_AT, _DESTINATION_AT = 16, 40
-_DESTINATION_ENDS = {
-    netlink.U32.unpack(netlink.pack(routes.DESTINATION, bytes(family.size))[:4])[0]: (
-        _DESTINATION_AT + family.size
-    )
-    for family in Family
-}
-_LENGTHS = [bytes((length,)) for length in range(256)]
-# By the size of a prefix and its length: the bits that must be zero, or all if it is too long.
-_HOST_BITS = {
-    size + 1: [(1 << 8 * size - n) - 1 << 8 if n <= 8 * size else -1 for n in range(256)]
-    for size in (family.size for family in Family)
-}
+# A message's length, type and flags, and what would be the header of a route's RTA_DST.
+_START = struct.Struct("=IHH28xI")
+# After this many new prefixes in messages of one length, more of the same are expected.
+_STREAK = 8
+_LONGEST_RUN = 512
 _MAX_REMEMBERED = 100_000
 _DEFAULT_ROUTE = bytes(Family.IPV4.size + 1)
 
@@ -48,12 +41,17 @@ class Reader:
         # The families whose dump a deletion may have made skip routes; gaps.py says when.
         self.shifted: set[Family] = set()
         self._seams: set[bytes] = set()
-        # A table has few distinct routes, so most messages differ only in their destination.
-        self._decoded: dict[bytes, tuple[TableKey, RoutingTable, RouteSet]] = {}
+        self._decoded: dict[runs.Shape, tuple[TableKey, RoutingTable, RouteSet]] = {}
+        self._by_table: defaultdict[TableKey, dict[runs.Shape, RouteSet]] = defaultdict(dict)
+        self._streak = self._streak_length = 0
+        # What a prefix holds after an addition with some flags, where that has no other effect.
+        self._sums: dict[tuple[RouteSet, RouteSet, int], RouteSet] = {}
 
     def forget(self) -> None:
         """Must be called when the state's tables are replaced."""
         self._decoded.clear()
+        self._by_table.clear()
+        self._sums.clear()
 
     def apply(self, data: bytes, *, dumped: bool = False) -> bytes:
         """Returns the rest, from the first route message that follows a postponed rewrite."""
@@ -62,33 +60,34 @@ class Reader:
         offset, size = 0, len(data)
         data += bytes(_START.size)
         unpack, decoded, changed = _START.unpack_from, self._decoded, self.state.routes.changed
-        from_bytes, prefix = int.from_bytes, _DEFAULT_ROUTE
+        last = _DEFAULT_ROUTE
         while offset < size:
-            length, kind, flags, _, bits, marker = unpack(data, offset)
+            length, kind, flags, marker = unpack(data, offset)
             end = offset + length
             if length < netlink.HEADER.size or end > size:
                 self._refuse(netlink.MalformedError("a netlink message is cut short"), dumped)
                 break
             if postponed and kind in (routes.NEW_ROUTE, routes.DEL_ROUTE):
                 return data[offset:size]
-            if kind == routes.NEW_ROUTE and marker in _DESTINATION_ENDS:
-                rest = offset + _DESTINATION_ENDS[marker]
-                shape = data[offset + _RTMSG_AT + 2 : offset + _DESTINATION_AT] + data[rest:end]
-                prefix = data[offset + _DESTINATION_AT : rest] + _LENGTHS[bits]
-                sound = (
-                    rest <= end and not from_bytes(prefix, "big") & _HOST_BITS[len(prefix)][bits]
-                )
-                if sound and (known := decoded.get(shape)):
+            shape: runs.Shape = ()
+            if kind == routes.NEW_ROUTE and (layout := runs.layout(length, marker)):
+                shape, prefix = layout.shape(data, offset), layout.prefix(data, offset)
+                last = prefix or last
+                if prefix and (known := decoded.get(shape)):
                     key, table, held = known
                     if prefix not in table:
                         table[prefix] = held
                         changed[key].append(prefix)
-                    elif table[prefix] is not held:
-                        self._add(key, prefix, held.routes[0], NLM_F_APPEND if dumped else flags)
+                        self._streak = self._streak + 1 if length == self._streak_length else 0
+                        self._streak_length = length
+                    else:
+                        self._streak = 0
+                        if table[prefix] is not held:
+                            self._add_known(key, prefix, held, NLM_F_APPEND if dumped else flags)
                     offset = end
+                    if self._streak >= _STREAK and (run := self._run(key, layout, data, end, size)):
+                        offset, last = end + len(run) * length, run[-1]
                     continue
-            else:
-                shape = b""
             body = data[offset + netlink.HEADER.size : end]
             try:
                 if kind in (routes.NEW_ROUTE, routes.DEL_ROUTE):
@@ -99,8 +98,25 @@ class Reader:
                 self._refuse(error, dumped)
             offset = end + 3 & ~3
         if dumped:
-            self._seams.add(prefix[:-1])
+            self._seams.add(last[:-1])
         return b""
+
+    def _run(
+        self, key: TableKey, layout: runs.Layout, data: bytes, start: int, end: int
+    ) -> tuple[Prefix, ...]:
+        """Applies the next messages at once, if they give new prefixes routes that are known."""
+        table, most = self.state.routes.tables[key], min(4 * self._streak, _LONGEST_RUN)
+        shapes = layout.shapes(memoryview(data)[start:end], most)
+        sets = cast(list[RouteSet], list(takewhile(bool, map(self._by_table[key].get, shapes))))
+        prefixes, before = layout.prefixes(data, start, len(sets)), len(table)
+        deque(map(table.setdefault, prefixes, sets), maxlen=0)
+        if len(table) - before < len(prefixes):
+            while len(table) > before:
+                table.popitem()
+            prefixes = ()
+        self._streak = self._streak + len(prefixes) if prefixes else 0
+        self.state.routes.changed[key] += prefixes
+        return prefixes
 
     def _refuse(self, error: netlink.MalformedError, dumped: bool) -> None:
         """A dump with a hole in it fails. An event that is not understood is as good as lost."""
@@ -108,7 +124,7 @@ class Reader:
             raise error
         self.state.doubt = str(error)
 
-    def _route(self, kind: int, flags: int, body: bytes, shape: bytes) -> None:
+    def _route(self, kind: int, flags: int, body: bytes, shape: runs.Shape) -> None:
         message = routes.decode(body)
         if message is None:
             return
@@ -131,24 +147,39 @@ class Reader:
         if shape and prefix[-1] and not (route.deadline or dead_links):
             if len(self._decoded) >= _MAX_REMEMBERED:
                 self.forget()
-            self._decoded[shape] = key, self.state.routes.tables[key], RouteSet.of((route,))
+            self._by_table[key][shape] = held = RouteSet.of((route,))
+            self._decoded[shape] = key, self.state.routes.tables[key], held
 
     def _is_blackhole(self, number: int) -> bool:
         objects = self.state.nexthops
         members = objects[number].members if number in objects else ()
         return any(n in objects and objects[n].blackhole for n in (number, *dict(members)))
 
-    def _add(self, key: TableKey, prefix: Prefix, route: Route, flags: int) -> None:
+    def _add_known(self, key: TableKey, prefix: Prefix, added: RouteSet, flags: int) -> None:
+        """To a prefix that holds something else."""
+        table = self.state.routes.tables[key]
+        case = table[prefix], added, flags
+        if outcome := self._sums.get(case):
+            if outcome is not case[0]:
+                table[prefix] = outcome
+                self.state.routes.changed[key].append(prefix)
+        elif self._add(key, prefix, added.routes[0], flags) and len(self._sums) < _MAX_REMEMBERED:
+            self._sums[case] = table[prefix]
+
+    def _add(self, key: TableKey, prefix: Prefix, route: Route, flags: int) -> bool:
+        """Returns whether such an addition never does more than change the prefix."""
         before = self.state.routes.get(key, prefix)
         rivals = sum(rank(other) == rank(route) for other in before)
         joins_rival = rivals and not flags & NLM_F_REPLACE and route not in before
-        if self.contested is not None and (rivals > 1 or joins_rival):
+        contested = rivals > 1 or joins_rival
+        if self.contested is not None and contested:
             self.contested.add((key, prefix))
         if rivals > 1 and key[0] is Family.IPV6 and flags & NLM_F_REPLACE:
             self.state.doubt = "one of several IPv6 routes of equal metric was replaced"
-        if any(len(other.hops) > 1 for other in before):
+        if multipath := any(len(other.hops) > 1 for other in before):
             self.state.recheck_dead_hops()
         self.state.routes.add(key, prefix, route, flags)
+        return not (contested or multipath)
 
     def other(self, kind: int, body: bytes) -> None:
         """Applies one message that is not about a route."""

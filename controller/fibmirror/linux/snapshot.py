@@ -1,16 +1,23 @@
 """A state from a fresh dump, and correcting the live state by it.
 
-Only the places where the two may differ are visited on the event loop, so a dump that finds nothing
-wrong holds nothing up.
+It is done in one step, so that no packet meets half of it. Only the places where the two may differ
+are visited on the event loop, and where very many routes are new the dump's table is taken whole.
 """
 
+import math
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
 
+from fibmirror import heap
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.tables import RoutingTables
+from fibmirror.kernel.tables import RoutingTables, TableKey
 from fibmirror.linux.gaps import Gaps, Places
 from fibmirror.linux.reader import Reader
+from fibmirror.prefix import Prefix
+
+_FREED_AT_ONCE = 10_000
 
 
 @dataclass
@@ -18,6 +25,8 @@ class Snapshot:
     reader: Reader
     flaw: str = ""  # why it may be wrong, other than by gaps
     suspects: Places = field(default_factory=dict)
+    # Where it differs from the live state, and lacks none of its routes.
+    news: dict[TableKey, list[Prefix]] = field(default_factory=dict)
     has_expired: bool = False  # whether it holds an IPv6 route that has
 
     @property
@@ -33,16 +42,24 @@ class Snapshot:
 
         A prefix that is equal now, and that the replay leaves alone, is then still equal.
         """
-        fresh = self.state.routes.tables
+        fresh, lacks = self.state.routes.tables, cache(_lacks)
         for key in {*live.tables, *fresh}:
             old, new = live.tables.get(key, {}), fresh.get(key, {})
-            self.suspects[key] = {p for p, held in new.items() if old.get(p) is not held}
-            self.suspects[key].update([p for p in list(old) if p not in new])
+            differing = [p for p, held in new.items() if old.get(p) is not held]
+            self.suspects[key] = lesser = {p for p in differing if lacks(new[p], old.get(p))}
+            self.news[key] = [p for p in differing if p not in lesser]
+            lesser.update([p for p in list(old) if p not in new])
 
-    def correct(self, live: KernelState, gaps: Gaps) -> tuple[int, bool]:
-        """Returns how many things were wrong, and whether routes that it lacks were kept."""
+    def correct(self, live: KernelState, gaps: Gaps, many: float = math.inf) -> tuple[int, bool]:
+        """Returns how many things were wrong, and whether routes that it lacks were kept.
+
+        A table with over `many` news is exchanged for the dump's, and those are not counted.
+        """
         live.routes.catch_up()
         fresh = self.state.routes
+        exchanged = {key for key, news in self.news.items() if len(news) > many}
+        for key in self.news.keys() - exchanged:
+            self.suspects[key].update(self.news[key])
         for key, prefixes in fresh.changed.items():
             self.suspects.setdefault(key, set()).update(prefixes)
         kept = gaps.unconfirmed(self._doubtfully_lacking(live.routes))
@@ -51,6 +68,11 @@ class Snapshot:
             mine.become(theirs)
         for key, suspects in self.suspects.items():
             old, new = live.routes.tables[key], fresh.tables[key]
+            if key in exchanged:
+                new.update((prefix, old[prefix]) for prefix in kept.get(key, ()))
+                live.routes.tables[key], fresh.tables[key] = new, old
+                live.routes.changed[key] += chain(suspects.difference(new), new)
+                continue
             for prefix in suspects - kept.get(key, set()):
                 if (held := new.get(prefix)) is old.get(prefix):
                     continue
@@ -76,6 +98,10 @@ class Snapshot:
         for table in self.state.routes.tables.values():
             while table:
                 table.popitem()
+        for news in self.news.values():
+            while news:
+                del news[-_FREED_AT_ONCE:]
+        heap.trim()
 
 
 def _lacks(new: RouteSet | None, old: RouteSet | None) -> bool:

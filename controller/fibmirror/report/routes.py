@@ -122,7 +122,7 @@ async def _smallest(
         high = last.to_bytes(size, "big") + b"\xff"
         if within[-1]:
             low = max(low, within[:-1] + bytes((within[-1] - 1,)))
-    left = await _prefixes(state.routes.tables.get(key, {}))
+    left = await _prefixes(lambda: state.routes.tables.get(key, {}))
     best: list[Prefix] = []
     while left:
         found = [each for each in left.pop() if low < each < high]
@@ -133,13 +133,15 @@ async def _smallest(
     return best
 
 
-async def _prefixes(table: RoutingTable) -> list[tuple[Prefix, ...]]:
+async def _prefixes(current: Callable[[], RoutingTable]) -> list[tuple[Prefix, ...]]:
     """A copy of the keys in slices, the last first.
 
     To copy a million takes from 10 to 100 ms, so the mirror runs in between. A dictionary cannot be
-    iterated across a change, though, so one that never stands still is copied in one step.
+    iterated across a change, though, so one that never stands still is copied in one step. A dump
+    may put another dictionary in the table's place meanwhile, and empty the old one.
     """
     for _ in range(_COPIES_TRIED):
+        table = current()
         size, newest = len(table), next(reversed(table), None)
         keys, slices = iter(table), []
         with suppress(RuntimeError):
@@ -152,7 +154,7 @@ async def _prefixes(table: RoutingTable) -> list[tuple[Prefix, ...]]:
         while slices:
             slices.pop()
             await asyncio.sleep(0)
-    keys = iter(table)
+    keys = iter(current())
     return list(iter(lambda: tuple(islice(keys, _SCANNED_AT_ONCE)), ()))[::-1]
 
 
