@@ -21,21 +21,25 @@ from fibmirror.errors import FibmirrorError
 from rig import bmv2
 
 MIB = 1 << 20
-_FAULTS_IN_AN_EPISODE = 40
+_FAULTS_IN_AN_EPISODE = 34
 _SMALL_FAULTS = Fault.CABLE, Fault.LINK, Fault.OVERRUN
 # What an allocator keeps of a dump's memory differs from one dump to the next.
-_LEVEL_RATIO, _LEVEL_SLACK = 1.2, 16 * MIB
+_LEVEL_RATIO, _LEVEL_SLACK = 1.1, 16 * MIB
 _FREED_IN_A_SECOND = 128 * MIB
 
 
+def _calm(episodes: int) -> int:
+    """How many of the last episodes end no process, so that a leak has time to show."""
+    return max(episodes // 3, 2)
+
+
 def scripts(count: int, chance: Random) -> list[list[Fault]]:
-    """The last fifth of the episodes end no process, so that a leak has time to show."""
-    episodes = max(math.ceil(count / _FAULTS_IN_AN_EPISODE), 2)
+    episodes = max(math.ceil(count / _FAULTS_IN_AN_EPISODE), 3)
     found = []
     for number in range(episodes):
         size = len(range(number, count, episodes))
         endings = []
-        if number < episodes - max(episodes // 5, 1):
+        if number < episodes - _calm(episodes):
             endings = [Fault.SIGKILL, Fault.SIGTERM, Fault.SIGKILL] * 2
             del endings[size // 2 :]
         script = endings + [_SMALL_FAULTS[n % 3] for n in range(size - len(endings))]
@@ -86,11 +90,17 @@ def run(arena: Arena, day: Sequence[Update], count: int) -> Tally:
             flush=True,
         )
     arena.verify()
-    for name, size in readings[-1].items():
-        usual = max(each[name] for each in readings[: -max(len(plan) // 5, 1)])
-        if size > usual * _LEVEL_RATIO + _LEVEL_SLACK:
-            raise WrongAnswer(f"the {name} grew from {usual / MIB:.0f} to {size / MIB:.0f} MiB")
+    require_level(readings[-_calm(len(plan))], readings[-1])
     return tally
+
+
+def require_level(before: dict[str, int], after: dict[str, int]) -> None:
+    """Both are of the same processes, whose heaps have been through dumps already."""
+    for name, size in after.items():
+        if size > before[name] * _LEVEL_RATIO + _LEVEL_SLACK:
+            raise WrongAnswer(
+                f"the {name} grew from {before[name] / MIB:.0f} to {size / MIB:.0f} MiB"
+            )
 
 
 def _inputs(arguments: argparse.Namespace) -> tuple[Workload, list[Update]]:

@@ -253,10 +253,10 @@ def test_the_judge_notices_a_wrong_gateway_and_a_lost_packet(arena):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_short_chaos_run(target):
-    flags = f"--target={target}", "--routes=2000", "--faults=12", "--seed=1"
+    flags = f"--target={target}", "--routes=2000", "--faults=18", "--seed=1"
     done = subprocess.run([sys.executable, "-m", "chaos", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "12 faults (2 controller killed, 1 controller stopped, 1 switch restarted" in done.stdout
+    assert "18 faults (2 controller killed, 1 controller stopped, 1 switch restarted" in done.stdout
 
 
 def test_the_failover_measurement_counts_writes_and_sets_linux_beside_them():
