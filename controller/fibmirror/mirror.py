@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 # A failure waits for one round at the most. While the device is first filled it forwards nothing.
 _ROUTES_IN_A_ROUND = 300
 _ROUTES_IN_A_FILLING_ROUND = 2500
-_EVENTS_IN_A_ROUND = 250
+# More than the routes, so that a burst waits in the backlog and does not overrun the socket.
+_EVENTS_IN_A_ROUND = 1000
+# A round costs as much as a hundred routes. After one with this many, events may gather.
+_STREAM, _GATHERING_SECONDS = 8, 0.002
 # Beyond this, fewer events are read than routes are written, and the rest wait in the kernel.
 _MAX_BACKLOG = 2_000_000
 _TICK_SECONDS = 1
@@ -147,6 +150,7 @@ class Mirror:
     async def _rounds(self) -> None:
         while True:
             self._wake.clear()
+            routes = self.fib.routes_translated
             try:
                 await self._round()
             except TargetError as error:
@@ -155,6 +159,8 @@ class Mirror:
             unread = not self.watcher.drained or self._chores.ports_changed
             if unfinished or self.fib.behind or (unread and self.watcher.ready):
                 await asyncio.sleep(0)
+            elif self.fib.routes_translated - routes >= _STREAM:
+                await asyncio.sleep(_GATHERING_SECONDS)
             else:
                 due = min(self._next_tick, self.watcher.next_deadline or self._next_tick)
                 await self._rest(self._chores.filters.filenos(), due - time.monotonic())

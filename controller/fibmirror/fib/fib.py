@@ -28,6 +28,7 @@ class Fib:
 
     def __init__(self, state: KernelState, config: Config, ids: Ids | None = None) -> None:
         self.state = state
+        self.routes_translated = 0
         self._renumbered = False
         self._begin(config, ids or Ids())
 
@@ -84,7 +85,8 @@ class Fib:
         # A VRF must be closed before main gains a route that it could fall through to.
         for table in sorted(self._busy, key=lambda each: each.key[1] == MAIN_TABLE):
             if limit:
-                limit -= table.advance(limit)
+                limit -= (taken := table.advance(limit))
+                self.routes_translated += taken
             if not table.backlog:
                 self._busy.remove(table)
                 if not table.nodes:

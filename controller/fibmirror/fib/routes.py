@@ -1,6 +1,7 @@
 """One routing table's prefixes as route entries. This is the loop that a million routes pass."""
 
-from itertools import compress
+from collections import deque
+from itertools import compress, repeat, starmap
 from typing import cast
 
 from fibmirror.fib import screens
@@ -23,7 +24,7 @@ class RouteTable:
         by_family = tables.MAIN_ROUTES if self._number == MAIN_TABLE else tables.OTHER_ROUTES
         self.section = by_family[self._family], self._id.id
         self.nodes: dict[Prefix, Node] = {}
-        self.backlog: list[Prefix] = []
+        self.backlog: deque[Prefix] = deque()
         self._threshold = -1
         # The sets whose node does not depend on the prefix, unless that is short.
         self._shared: dict[RouteSet | None, Node] = {}
@@ -49,14 +50,12 @@ class RouteTable:
 
     def advance(self, limit: int) -> int:
         """Translates up to `limit` prefixes of the backlog, and returns how many it took."""
-        batch = self.backlog[:limit]
-        del self.backlog[:limit]
+        batch = list(starmap(self.backlog.popleft, repeat((), min(limit, len(self.backlog)))))
         kernel = self._graph.state.routes.tables.get(self.key, {})
         nodes, shared, threshold = self.nodes, self._shared, self._threshold
         out = cast(dict[Prefix, Action | None], self._graph.changes[self.section])
         release = self._graph.release
-        for prefix in batch:
-            routes = kernel.get(prefix)
+        for prefix, routes in zip(batch, list(map(kernel.get, batch)), strict=True):
             node = shared.get(routes)
             if routes and (node is None or prefix[-1] <= threshold):
                 node = self._find(prefix, routes)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import cast
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
@@ -68,11 +69,10 @@ class Ledger:
         for section, entries in changes.items():
             installed = self.installed.setdefault(section, {})
             before = len(installed)
-            for key, action in entries.items():
-                if action is None:
+            installed.update(cast(dict[Key, Action], entries))
+            if not all(entries.values()):
+                for key in [key for key, action in entries.items() if action is None]:
                     del installed[key]
-                else:
-                    installed[key] = action
             self.used[section[0]] += len(installed) - before
             self._note_open(section, entries)
             if not installed:
