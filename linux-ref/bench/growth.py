@@ -47,11 +47,11 @@ def measure(table: Table, plan: Plan) -> list[Row]:
         seconds = {OURS: [time.monotonic() - loaded], names.BATCH: [loaded - started]}
         require_offloaded(router, size)
         assert router.controller
-        trie = router.status()["memory"]["trie_bytes"]
+        structures = loading.structure_bytes(router)
         heap = loading.resident_bytes(router.controller.pid, "RssAnon")
         rows = [
             Row(names.COLD_START, "seconds", samples=seconds),
-            Row(names.STRUCTURES, "MiB", samples={OURS: [trie / loading.MIB]}),
+            Row(names.STRUCTURES, "MiB", samples={OURS: [structures / loading.MIB]}),
             Row(
                 "The controller's memory, less the BPF maps",
                 "MiB",

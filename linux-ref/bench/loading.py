@@ -51,7 +51,7 @@ class Loading:
                 router = bed.start_controller(self._flags)
                 self._cold_start["xdp"].add(OURS, time.monotonic() - started)
                 resident["xdp"].append(self._inspect(bed, router))
-                self._structures.add(OURS, router.status()["memory"]["trie_bytes"] / MIB)
+                self._structures.add(OURS, structure_bytes(router) / MIB)
                 self._structures.add(names.FIB, kernel_bytes / MIB)
                 router.stop_controller()
             bed.empty()
@@ -69,7 +69,7 @@ class Loading:
                 if target == "xdp":
                     # Whichever way of loading leaves the larger trie.
                     samples = self._structures.samples[OURS]
-                    samples[-1] = max(samples[-1], router.status()["memory"]["trie_bytes"] / MIB)
+                    samples[-1] = max(samples[-1], structure_bytes(router) / MIB)
                 else:
                     self._cold_start[target].add(OURS, _start_on_new_switch(router))
                     resident[target].append(self._inspect(bed, router))
@@ -109,6 +109,12 @@ def _start_on_new_switch(router: Router) -> float:
 def _children(pid: int) -> list[int]:
     """A P4 target's punt process."""
     return [child.pid for child in psutil.Process(pid).children()]
+
+
+def structure_bytes(router: Router) -> int:
+    """What lookups read: the part of the trie in use, and the flat table if that is."""
+    memory = router.status()["memory"]
+    return int(memory["trie_bytes"] + memory["flat_bytes"])
 
 
 def resident_bytes(pid: int, kind: str = "VmRSS") -> int:

@@ -3,7 +3,8 @@
 // answer, so BPF_PROG_TEST_RUN with as many repeats as destinations answers them all.
 
 #include "bench.h"
-// The product's own lookup() and trie.h. Its `trie` map is swapped for the running controller's.
+// The product's own lookup_route(). Its `trie` and `flat` maps are swapped for the running
+// controller's.
 #include "maps.h"
 
 #define NO_ANSWER 0xffffffff
@@ -45,8 +46,9 @@ static __always_inline __u64 number_at(const __be32 *words) {
 
 static __always_inline __u32 by_fibmirror(struct xdp_md *ctx, const __be32 *address, bool ipv6) {
     (void)ctx;
-    __u32 found = ipv6 ? lookup(state.root, number_at(address), number_at(address + 2), 128)
-                       : lookup(state.root, (__u64)bpf_ntohl(address[0]) << 32, 0, 32);
+    __u64 key[2] = {ipv6 ? number_at(address) : (__u64)bpf_ntohl(address[0]) << 32,
+                    ipv6 ? number_at(address + 2) : 0};
+    __u32 found = lookup_route(state.root, key, ipv6);
     return tag_of(found) == TAG_NEXTHOP ? id_of(found) : NO_ANSWER;
 }
 

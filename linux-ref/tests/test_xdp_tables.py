@@ -324,6 +324,33 @@ def test_reading_repairs_what_someone_else_changed(running):
     assert running.send(frame(TUNNELLED)) == right
 
 
+def test_a_large_ipv4_table_is_read_from_the_flat_one_and_the_rest_from_its_trie(start):
+    def fate(to):
+        return bench.send(frames.udp(table.Family.IPV4, table.Family.IPV4.parse(to), b""))[0]
+
+    routes = {(n << 16 | 24).to_bytes(5, "big"): do.UseNexthop(1) for n in range(1 << 16, 3 << 16)}
+    routes[prefix.parse("1.0.5.128/25")] = do.Stop(Reason.LOCAL)
+    expected = BASE | {ROUTES[V4]: routes}
+    bench = start(24 << 20)
+    bench.write(expected)
+    bench.attach()
+    fates = {
+        **dict.fromkeys(("1.0.4.1", "1.0.5.1"), Reason.FORWARDED),
+        "1.0.5.129": Reason.LOCAL,
+        "9.0.0.1": Reason.NO_ROUTE,
+    }
+    assert {to: fate(to) for to in fates} == fates
+    # A nexthop that does not exist, for 1.0.4.0/24 alone.
+    with bench.map("flat") as fd:
+        libbpf.update(fd, U32.pack(0x010004 // lib.FLAT_IDS_IN_WORD), bytes([9]) + bytes(7))
+    assert fate("1.0.4.1") is Reason.SYNCING
+    assert [each.section for each in bench.differences(expected)] == [ROUTES[V4]]
+    bench.close()
+    bench = start(24 << 20)
+    assert bench.device.adopted
+    assert {to: fate(to) for to in fates} == fates
+
+
 def test_differences_name_each_entry(running):
     wanted, extra = copied(BASE), prefix.parse("::1")
     wanted[ROUTES[V6]][extra] = do.Throw()

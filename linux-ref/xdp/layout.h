@@ -94,6 +94,16 @@ enum tag {
     TAG_STOP = 3,      // anywhere: a reason; in local_sids, FORWARDED is a shadow
 };
 
+// The flat table answers for one large table of IPv4 routes in a single load. It has a nexthop id
+// for each /24 whose addresses all have that plain value, and 0 where the trie must be asked.
+enum {
+    FLAT_BITS = 24,
+    FLAT_ID_BITS = 16,
+    FLAT_IDS_IN_WORD = 64 / FLAT_ID_BITS,
+    FLAT_OWNER = (1 << FLAT_BITS) / FLAT_IDS_IN_WORD, // the word that has that table's root, or 0
+    FLAT_WORDS = FLAT_OWNER + 1,
+};
+
 enum order {
     MAIN_FIRST = 1,
     MAIN_SKIP = 2,

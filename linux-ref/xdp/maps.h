@@ -25,6 +25,14 @@ struct {
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(map_flags, BPF_F_MMAPABLE);
+    __uint(max_entries, FLAT_WORDS); // or 1 beside a small trie, and then it has no owner
+    __type(key, __u32);
+    __type(value, __u64);
+} flat SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(map_flags, BPF_F_MMAPABLE);
     __uint(max_entries, RECORDS);
     __type(key, __u32);
     __type(value, union record);
@@ -123,6 +131,17 @@ static __always_inline __u32 lookup(__u32 root, __u64 high, __u64 low, int key_b
 
 static __always_inline __u32 lookup_address(__u32 root, const __u64 *address, bool ipv6) {
     return lookup(root, address[0], ipv6 ? address[1] : 0, ipv6 ? 128 : 32);
+}
+
+static __always_inline __u32 lookup_route(__u32 root, const __u64 *address, bool ipv6) {
+    if (!ipv6 && load_word(&flat, FLAT_OWNER) == root) {
+        __u32 network = address[0] >> (64 - FLAT_BITS);
+        __u64 ids = load_word(&flat, network / FLAT_IDS_IN_WORD);
+        __u32 id = id_of(ids >> network % FLAT_IDS_IN_WORD * FLAT_ID_BITS);
+        if (!rarely(!id))
+            return (__u32)TAG_NEXTHOP << TAG_SHIFT | id;
+    }
+    return lookup_address(root, address, ipv6);
 }
 
 // For the lookups that few packets need.

@@ -1,7 +1,7 @@
 """Taking route messages apart without decoding them, one at a time or a run at once.
 
-A table has few distinct routes, so most messages differ only in their destination. All the rest that
-matters is a message's *shape*.
+A table has few distinct routes, so most messages differ only in their destination. All the rest
+that matters is a message's *shape*.
 """
 
 import struct

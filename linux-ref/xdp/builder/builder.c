@@ -22,8 +22,10 @@ static void refresh(struct builder *builder, __u64 *slots, int bits, struct regi
         return;
     }
     __atomic_store_n(slots, rebuild(builder, *slots, region), __ATOMIC_RELEASE);
-    if (live)
+    if (live) {
+        flat_follow(&builder->flat, &builder->nodes, slots);
         arena_published(&builder->nodes.arena);
+    }
 }
 
 static __u64 rebuild(struct builder *builder, __u64 old, struct region region) {
@@ -38,9 +40,10 @@ static __u64 rebuild(struct builder *builder, __u64 old, struct region region) {
 }
 
 // The root's width for a number of prefixes. Each makes a level end at /24, or for IPv6 at /48.
-static int root_bits(__u64 count, int key_bytes) {
+static int root_bits(const struct table *table, __u64 count) {
     int bits = count >= 1 << 17 ? 19 : count >= 1 << 12 ? 14 : count >= 1 << 7 ? 9 : 0;
-    return bits && key_bytes == 16 ? bits - 1 : bits;
+    bits -= bits && table->key_bytes == 16;
+    return count && bits < table->least_bits ? table->least_bits : bits;
 }
 
 // Replaces the whole table by one with a root of another width. False if there is no room for it.
@@ -56,6 +59,7 @@ static bool regrow(struct builder *builder, __u64 *root, __u64 old, int bits, st
     }
     all.staleness = NOTHING_STANDS;
     refresh(builder, slots, bits, all, false);
+    flat_withdraw(&builder->flat, root - nodes->words);
     __atomic_store_n(root, new, __ATOMIC_RELEASE);
     nodes_drop(nodes, old);
     arena_published(&nodes->arena);
@@ -67,15 +71,16 @@ static void publish(struct builder *builder, __u32 index, enum staleness stalene
     __u64 *root = &builder->nodes.words[index];
     struct region all = whole(builder, index, staleness);
     int bits = nodes_root_bits(&builder->nodes, *root);
-    int wanted = root_bits(table->count, table->key_bytes);
+    int wanted = root_bits(table, table->count);
     // A root narrows only once the table is well below its size, so that one route cannot flap it.
-    bool resize = wanted > bits || root_bits(4ULL * table->count, table->key_bytes) < bits;
+    bool resize = wanted > bits || root_bits(table, 4ULL * table->count) < bits;
 
     builder->nodes.starved = table->starved && table->count && staleness != NOTHING_STANDS;
     if (!((resize || !table->count) && regrow(builder, root, *root, wanted, all)))
         refresh(builder, bits ? &builder->nodes.words[trie_base(*root)] : root, bits, all, true);
     table->starved = builder->nodes.starved;
     prefixes_settle(&builder->prefixes, &table->tree);
+    flat_offer(&builder->flat, &builder->nodes, index);
 }
 
 static int note(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
@@ -121,9 +126,18 @@ void builder_replace(struct builder *builder, __u32 index) {
     __u64 *root = &builder->nodes.words[index];
     struct region all = whole(builder, index, NOTHING_STANDS);
     builder->nodes.starved = false;
-    if (!regrow(builder, root, make_leaf(0), root_bits(table->count, table->key_bytes), all))
+    if (!regrow(builder, root, make_leaf(0), root_bits(table, table->count), all))
         regrow(builder, root, make_leaf(0), 0, all);
     table->starved = builder->nodes.starved;
+    flat_offer(&builder->flat, &builder->nodes, index);
+}
+
+void builder_widen(struct builder *builder, __u32 root, __u32 bits) {
+    builder->tables[root].least_bits = bits;
+}
+
+void builder_flatten(struct builder *builder, __u64 *words) {
+    flat_open(&builder->flat, &builder->nodes, words);
 }
 
 int builder_starved(const struct builder *builder, __u32 root) {

@@ -3,18 +3,20 @@
 #pragma once
 
 #include "api.h"
-#include "nodes.h"
+#include "flat.h"
 #include "prefixes.h"
 
 struct table {
     __u32 tree;
     __u32 count;
     __u8 key_bytes;
+    __u8 least_bits; // of its root, unless it is empty
     bool starved;
 };
 
 struct builder {
     struct nodes nodes;
+    struct flat flat;
     struct prefixes prefixes;
     struct table *tables;
     __u64 count; // of the prefixes in all tables

@@ -52,7 +52,8 @@ long builder_check(struct builder *builder, __u32 root, long place) {
         struct region region = whole(builder, root, ONLY_DIRTY);
         for (int bit = bits; bit-- && region.top;)
             region = half(builder, region, slot >> bit & 1);
-        if (!word_agrees(&check, slots[slot], region))
+        if (!word_agrees(&check, slots[slot], region) ||
+            !flat_agrees(&builder->flat, &builder->nodes, &slots[slot]))
             return CHECK_DIFFERS;
     }
     builder->tables[root].starved |= check.starved;

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.values import Family
 from fibmirror.linux.netlink import U32
 from fibmirror.options import Options
 from fibmirror.pipeline import tables
@@ -37,6 +38,12 @@ _CAPACITIES = {
     tables.INTERFACES: 1 << 15,
     tables.ADJACENCIES: Pool.ADJACENCY.size - 1,
     **dict.fromkeys(tables.RULES.values(), 1 << 13),
+}
+# Every packet is screened. Under a root this wide, nearly every address takes the same short way.
+_SCREEN_ROOT_BITS = {
+    tables.DESTINATION_SCREEN[Family.IPV4]: 9,
+    tables.DESTINATION_SCREEN[Family.IPV6]: 18,
+    **dict.fromkeys(tables.SOURCE_SCREEN.values(), 9),
 }
 _SMALLEST_TRIE: int = WORD * lib.DIRECTORY_WORDS + (1 << 20)
 _SECOND = 10**9
@@ -111,6 +118,11 @@ class XdpDevice:
         self._program = keep(closing(opened))
         self.program_fd = opened.fd
         tries = keep(closing(Tries(opened.words, lib.DIRECTORY_WORDS, encoding.FULL, opened.grace)))
+        # A small trie has no memory to spend on speed.
+        if opened.flat:
+            tries.flatten(opened.flat)
+            for screen, bits in _SCREEN_ROOT_BITS.items():
+                tries.widen(encoding.root((screen, 0)), bits)
         records = Records(opened.maps["records"], self._records, opened.grace)
         self._store = Store(tries, records, opened.grace)
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
@@ -217,6 +229,7 @@ class XdpDevice:
         memory = {
             "trie_bytes": store.tries.used_bytes,
             "trie_capacity": self._trie_bytes,
+            "flat_bytes": store.tries.flat_bytes,
             "ledger_bytes": self._ledger.size,
         }
         warnings = []

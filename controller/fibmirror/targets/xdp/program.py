@@ -15,15 +15,17 @@ from fibmirror.linux import links
 from fibmirror.linux.netlink import U32, Netlink
 from fibmirror.pipeline import actions, tables
 from fibmirror.targets.xdp import attach, libbpf
-from fibmirror.targets.xdp.native import ffi
+from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.targets.xdp.trie import WORD
 
 log = logging.getLogger(__name__)
 
 _PROGRAMS = "fibmirror", "fibmirror_flat"
 _UNREAD_MAPS = "ledger", "grace", "grace_token"
-_MAPS = "trie", "records", "control", "counts", *_UNREAD_MAPS
+_MAPS = "trie", "flat", "records", "control", "counts", *_UNREAD_MAPS
 _CONTROL_BYTES = ffi.sizeof("struct control")
+# A smaller trie has no room for a full IPv4 table, so it goes without the flat one.
+_SMALLEST_WITH_FLAT = 16 << 20
 # Raised when the ledger's format changes.
 _LEDGER_VERSION = 1
 
@@ -38,6 +40,9 @@ class Program:
                 undo.callback(os.close, each)
             self.maps = dict(zip(maps, copies, strict=True))
             self.words = undo.enter_context(mmap.mmap(self.maps["trie"], trie_bytes))
+            self.flat: mmap.mmap | None = None
+            if trie_bytes >= _SMALLEST_WITH_FLAT:
+                self.flat = undo.enter_context(mmap.mmap(self.maps["flat"], WORD * lib.FLAT_WORDS))
             memory = undo.enter_context(mmap.mmap(self.maps["control"], _CONTROL_BYTES))
             self.control: Any = undo.enter_context(ffi.from_buffer("struct control *", memory))
             self._resources = undo.pop_all()
@@ -69,6 +74,8 @@ def load(path: Path, trie_bytes: int) -> Program:
         try:
             with closing(libbpf.Object(path)) as loaded:
                 loaded.resize("trie", trie_bytes // WORD)
+                if trie_bytes < _SMALLEST_WITH_FLAT:
+                    loaded.resize("flat", 1)
                 loaded.leave_out(other)
                 loaded.load()
                 maps = {each: loaded.map_fd(each) for each in _MAPS}

@@ -45,12 +45,30 @@ class Tries:
         if not self._builder:
             raise MemoryError("no memory for the trie builder")
         self._roots = roots
+        self._flat: Any = None
         self.size_bytes = WORD * len(self._words)
         self.starved: set[int] = set()
 
     def close(self) -> None:
         lib.builder_free(self._builder)
         ffi.release(self._words)
+        if self._flat is not None:
+            ffi.release(self._flat)
+
+    def widen(self, root: int, bits: int) -> None:
+        """Gives a table a root of at least this width."""
+        lib.builder_widen(self._builder, root, bits)
+
+    def flatten(self, memory: Memory) -> None:
+        """Keeps the flat table in this memory, for the first large table of IPv4 routes."""
+        self._flat = ffi.from_buffer("__u64[]", memory)
+        lib.builder_flatten(self._builder, self._flat)
+
+    @property
+    def flat_bytes(self) -> int:
+        """0 unless the flat table is in use."""
+        in_use = self._flat is not None and self._flat[lib.FLAT_OWNER]
+        return WORD * int(lib.FLAT_WORDS) if in_use else 0
 
     @property
     def used_bytes(self) -> int:
