@@ -115,9 +115,21 @@ def test_a_change_by_someone_else_is_found_and_repaired(stack, word, value):
     maps.assert_stands_for(MAIN)
 
 
-def test_the_next_builder_goes_on_with_it(stack):
+def test_a_false_owner_is_found_though_it_is_empty_and_spoils_no_other_table(stack):
+    maps = Maps(stack)
+    maps.write(MAIN, {prefix.everything(4): PLAIN[0]})
+    maps.flat[lib.FLAT_OWNER] = OTHER
+    assert [root for root in maps.tries.roots() if not all(maps.tries.check(root))] == [OTHER]
+    maps.tries.replace(OTHER)
+    assert maps.owner == 0
+
+
+@pytest.mark.parametrize("filled", [True, False])
+def test_the_next_builder_goes_on_with_it(stack, filled):
     maps, routes = Maps(stack), large_table()
     maps.write(MAIN, routes)
+    if not filled:
+        maps.flat[1000:] = 0
     maps.open()
     maps.tries.recall(MAIN, Packed.of(routes, routes.values()))
     maps.tries.claim()

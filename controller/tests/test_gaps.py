@@ -75,5 +75,29 @@ def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, doubt
         assert (kept, len(after)) == ((True, 8) if doubt else (False, 7))
         differing = {p for p in before | after if before.get(p) is not after.get(p)}
         assert differing <= set(live.routes.changed[key])
+        assert len(live.routes.changed[key]) <= 8
         ends.append(after)
     assert ends[0] == ends[1]
+
+
+def test_an_exchange_keeps_a_route_beside_which_a_late_event_put_the_dumps():
+    family = Family.IPV6
+    key, live = (family, MAIN_TABLE), state(family, 1, metrics=(1,))
+    snapshot = Snapshot(Reader(state(family, 1, 2, 3, metrics=(2,))), "events were lost")
+    snapshot.find_suspects(live.routes)
+    (place,) = live.routes.tables[key]
+    live.routes.add(key, place, Route(metric=2))
+    snapshot.correct(live, Gaps(), many=1)
+    assert [route.metric for route in live.routes.get(key, place)] == [1, 2]
+
+
+def test_an_exchange_has_just_the_news_translated_and_what_it_undoes():
+    family = Family.IPV4
+    key, live = (family, MAIN_TABLE), state(family, *range(50))
+    snapshot = Snapshot(Reader(state(family, *range(53))))
+    live.routes.consumed = snapshot.translated
+    snapshot.find_suspects(live.routes)
+    live.routes.put(key, prefix.parse("198.18.7.0/24"), ())
+    live.routes.consume_changes()
+    snapshot.correct(live, Gaps(), many=1)
+    assert sorted(each[2] for each in live.routes.changed[key]) == [7, 50, 51, 52]

@@ -75,7 +75,7 @@ class Fib:
         graph.ids.recycle()
         for key, prefixes in self.state.routes.changed.items():
             self._note_routes(key, prefixes)
-        self.state.routes.changed.clear()
+        self.state.routes.consume_changes()
         self._note_rules()
         self._srv6.note(list(self.state.changed))
         self._refresh()

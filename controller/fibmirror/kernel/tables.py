@@ -18,6 +18,7 @@ class RoutingTables:
     def __init__(self) -> None:
         self.tables: defaultdict[TableKey, RoutingTable] = defaultdict(dict)
         self.changed: defaultdict[TableKey, list[Prefix]] = defaultdict(list)
+        self.consumed: list[dict[TableKey, list[Prefix]]] | None = None  # if a list, it is kept
         # A rewrite scans every prefix, which a failover should not have to wait for.
         self.postpones = False
         self.postponed: list[tuple[Family, Change]] = []
@@ -85,6 +86,11 @@ class RoutingTables:
                 else:
                     del table[prefix]
             self.changed[key] += prefixes
+
+    def consume_changes(self) -> None:
+        if self.consumed is not None and self.changed:
+            self.consumed.append(dict(self.changed))
+        self.changed.clear()
 
     def mark_all_changed(self) -> None:
         self.changed.update((key, list(table)) for key, table in self.tables.items() if table)

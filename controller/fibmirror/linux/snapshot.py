@@ -25,8 +25,10 @@ class Snapshot:
     reader: Reader
     flaw: str = ""  # why it may be wrong, other than by gaps
     suspects: Places = field(default_factory=dict)
-    # Where it differs from the live state, and lacks none of its routes.
+    # Where it has all the live state's routes, and more.
     news: dict[TableKey, list[Prefix]] = field(default_factory=dict)
+    # The live state's changes that have been translated since the two were compared.
+    translated: list[dict[TableKey, list[Prefix]]] = field(default_factory=list)
     has_expired: bool = False  # whether it holds an IPv6 route that has
 
     @property
@@ -42,13 +44,13 @@ class Snapshot:
 
         A prefix that is equal now, and that the replay leaves alone, is then still equal.
         """
-        fresh, lacks = self.state.routes.tables, cache(_lacks)
+        fresh, adds = self.state.routes.tables, cache(_only_adds)
         for key in {*live.tables, *fresh}:
             old, new = live.tables.get(key, {}), fresh.get(key, {})
             differing = [p for p, held in new.items() if old.get(p) is not held]
-            self.suspects[key] = lesser = {p for p in differing if lacks(new[p], old.get(p))}
-            self.news[key] = [p for p in differing if p not in lesser]
-            lesser.update([p for p in list(old) if p not in new])
+            self.suspects[key] = others = {p for p in differing if not adds(new[p], old.get(p))}
+            self.news[key] = [p for p in differing if p not in others]
+            others.update([p for p in list(old) if p not in new])
 
     def correct(self, live: KernelState, gaps: Gaps, many: float = math.inf) -> tuple[int, bool]:
         """Returns how many things were wrong, and whether routes that it lacks were kept.
@@ -71,7 +73,8 @@ class Snapshot:
             if key in exchanged:
                 new.update((prefix, old[prefix]) for prefix in kept.get(key, ()))
                 live.routes.tables[key], fresh.tables[key] = new, old
-                live.routes.changed[key] += chain(suspects.difference(new), new)
+                since = (each.get(key, ()) for each in self.translated)
+                live.routes.changed[key] += chain(suspects, self.news[key], *since)
                 continue
             for prefix in suspects - kept.get(key, set()):
                 if (held := new.get(prefix)) is old.get(prefix):
@@ -102,6 +105,10 @@ class Snapshot:
             while news:
                 del news[-_FREED_AT_ONCE:]
         heap.trim()
+
+
+def _only_adds(new: RouteSet, old: RouteSet | None) -> bool:
+    return old is None or set(old.routes) < set(new.routes)
 
 
 def _lacks(new: RouteSet | None, old: RouteSet | None) -> bool:

@@ -158,12 +158,13 @@ class Watcher:
                 ipv6 = snapshot.state.routes.distinct(Family.IPV6)
                 snapshot.has_expired = await asyncio.to_thread(any, (r.expired for r in ipv6))
                 if compared:
+                    self.state.routes.consumed = snapshot.translated
                     await asyncio.to_thread(snapshot.find_suspects, self.state.routes)
                 await self._drain()
                 snapshot.flaw = await self._replay(dump, self._journal)
                 return snapshot
             finally:
-                self._journal = None
+                self._journal = self.state.routes.consumed = None
 
     async def _dump(self) -> fetch.Dump:
         def run() -> fetch.Dump:

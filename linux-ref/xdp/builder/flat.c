@@ -79,9 +79,11 @@ void flat_follow(const struct flat *flat, const struct nodes *nodes, const __u64
     store(place, ids);
 }
 
+bool flat_is_disputed(const struct flat *flat, __u32 root) {
+    return root && flat->words && (flat->words[FLAT_OWNER] == root) != (flat->root == root);
+}
+
 bool flat_agrees(const struct flat *flat, const struct nodes *nodes, const __u64 *slot) {
-    if (flat->words && flat->words[FLAT_OWNER] != flat->root)
-        return false;
     __u64 *place = place_of(flat, nodes, slot), ids[WORDS_IN_SLOT];
     if (!place)
         return true;

@@ -17,5 +17,7 @@ void flat_offer(struct flat *flat, const struct nodes *nodes, __u32 root);
 void flat_withdraw(struct flat *flat, __u32 root);
 // For a slot, of any trie's root, that has just been written.
 void flat_follow(const struct flat *flat, const struct nodes *nodes, const __u64 *slot);
+// Whether someone else has given it to this trie, or taken it away.
+bool flat_is_disputed(const struct flat *flat, __u32 root);
 // Whether it is right as far as this slot goes.
 bool flat_agrees(const struct flat *flat, const struct nodes *nodes, const __u64 *slot);

@@ -45,6 +45,8 @@ static bool word_agrees(struct check *check, __u64 word, struct region region) {
 long builder_check(struct builder *builder, __u32 root, long place) {
     const __u64 *words = builder->nodes.words;
     struct check check = {.builder = builder};
+    if (flat_is_disputed(&builder->flat, root))
+        return CHECK_DIFFERS;
     int bits = nodes_root_bits(&builder->nodes, words[root]);
     const __u64 *slots = &words[bits ? trie_base(words[root]) : root];
     long slot = place >> (PLACE_BITS - bits);
@@ -75,11 +77,15 @@ void builder_claim(struct builder *builder) {
     arena_clear(&nodes->arena);
     for (__u32 root = 0; root < nodes->roots; root++)
         claim(nodes, nodes->words[root], 0);
+    // The last builder may have been killed while it filled the flat table.
+    for (__u32 root = 0; root < nodes->roots; root++)
+        flat_offer(&builder->flat, nodes, root);
 }
 
 __u32 builder_next_table(const struct builder *builder, __u32 root) {
     const struct nodes *nodes = &builder->nodes;
-    while (root < nodes->roots && !nodes->words[root] && !builder->tables[root].tree)
+    while (root < nodes->roots && !nodes->words[root] && !builder->tables[root].tree &&
+           !flat_is_disputed(&builder->flat, root))
         root++;
     return root;
 }
