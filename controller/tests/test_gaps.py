@@ -43,10 +43,21 @@ def test_only_a_route_that_three_doubtful_dumps_in_a_row_lack_is_deleted(family,
         assert live.routes.tables == state(family, *held).routes.tables
 
 
-def test_a_doubtful_dump_does_not_take_one_of_the_routes_of_a_prefix():
-    live = state(Family.IPV6, 1, metrics=(1, 2))
-    assert correct(live, state(Family.IPV6, 1, metrics=(2,)), Gaps(), flaw="raced") == (0, True)
-    assert live.routes.tables == state(Family.IPV6, 1, metrics=(1, 2)).routes.tables
+@pytest.mark.parametrize(("held", "dumped"), [((1, 2), (2,)), ((1,), (2,)), ((1, 2), (2, 3, 4))])
+@pytest.mark.parametrize("family", Family)
+def test_a_doubtful_dump_does_not_take_one_of_the_routes_of_a_prefix(family, held, dumped):
+    live = state(family, 1, metrics=held)
+    assert correct(live, state(family, 1, metrics=dumped), Gaps(), flaw="raced") == (0, True)
+    assert live.routes.tables == state(family, 1, metrics=held).routes.tables
+
+
+def test_a_doubtful_dump_replaces_a_route_at_once():
+    family = Family.IPV4
+    key, live, dumped = (family, MAIN_TABLE), state(family, 1), KernelState()
+    (place,) = live.routes.tables[key]
+    dumped.routes.add(key, place, Route(mtu=1400))
+    assert correct(live, dumped, Gaps(), flaw="raced") == (1, False)
+    assert live.routes.get(key, place) == (Route(mtu=1400),)
 
 
 @pytest.mark.parametrize("family", Family)

@@ -5,7 +5,7 @@ from contextlib import closing
 from types import SimpleNamespace
 
 from fibmirror.kernel.values import MAIN_TABLE, Family
-from fibmirror.linux import routes
+from fibmirror.linux import fetch, routes
 from fibmirror.linux.netlink import Netlink
 from fibmirror.linux.watcher import Watcher
 from rig.namespace import Namespace
@@ -46,3 +46,59 @@ def test_an_ipv4_route_that_a_dump_skips_is_kept(monkeypatch):
     held = state.routes.tables[Family.IPV4, MAIN_TABLE].values()
     assert [[r.metric for r in each.routes] for each in held] == [[*METRICS[1:]]] * len(PREFIXES)
     assert state.doubt
+
+
+def throws(numbers):
+    return "\n".join(f"route add throw 198.18.{n >> 8}.{n & 255}/32" for n in numbers)
+
+
+def test_a_table_that_an_overrun_hid_is_taken_whole_and_later_events_change_it():
+    key = Family.IPV4, MAIN_TABLE
+
+    async def follow():
+        with closing(Watcher(1 << 16)) as watcher:
+            watcher.wake, tables = watcher.read, watcher.state.routes
+            await watcher.resync()
+            before = tables.tables[key]
+            router.ip(throws(range(1, 12_000)))
+            while not watcher.read():
+                pass
+            assert watcher.state.doubt == "events were lost"
+            await watcher.resync()
+            assert tables.tables[key] is not before
+            assert len(tables.tables[key]) == len(set(tables.changed[key])) == 12_000
+            router.ip(throws(range(12_000, 12_010)) + "\nroute del 198.18.0.0/32")
+            assert watcher.read()
+            tables.catch_up()
+            assert len(tables.tables[key]) == 12_009
+            assert not watcher.state.doubt
+
+    with Namespace() as router, router.entered():
+        router.ip(throws([0]))
+        asyncio.run(follow())
+
+
+def test_a_dump_during_which_too_much_changed_undoes_nothing_and_is_taken_again(monkeypatch):
+    everything, key = fetch.everything, (Family.IPV4, MAIN_TABLE)
+
+    def followed_by_changes(*arguments):
+        dump = everything(*arguments)
+        router.ip(throws(range(100)))
+        return dump
+
+    async def follow():
+        with closing(Watcher(1 << 20)) as watcher:
+            watcher.wake, tables = watcher.read, watcher.state.routes
+            await watcher.resync()
+            with monkeypatch.context() as patch:
+                patch.setattr("fibmirror.linux.watcher._MAX_JOURNAL", 1000)
+                patch.setattr(fetch, "everything", followed_by_changes)
+                await watcher.resync()
+            tables.catch_up()
+            assert watcher.state.doubt == "too much changed during the last one"
+            assert (watcher.resyncs, len(tables.tables[key])) == (0, 100)
+            await watcher.resync()
+            assert (watcher.resyncs, len(tables.tables[key]), watcher.state.doubt) == (1, 100, "")
+
+    with Namespace() as router, router.entered():
+        asyncio.run(follow())

@@ -1,16 +1,17 @@
 """A state from a fresh dump, and correcting the live state by it.
 
-It is done in one step, so that no packet meets half of it. Only the places where the two may differ
-are visited on the event loop, and where very many routes are new the dump's table is taken whole.
+It is done in one step, so that no event is applied to half of it. Only the places where the two may
+differ are visited on the event loop, and a table with very many new routes is taken whole.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
 
 from fibmirror import heap
-from fibmirror.kernel.routeset import RouteSet
+from fibmirror.kernel.routeset import RouteSet, rank
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import RoutingTables, TableKey
 from fibmirror.linux.gaps import Gaps, Places
@@ -89,9 +90,9 @@ class Snapshot:
         return wrong, any(kept.values())
 
     def _doubtfully_lacking(self, live: RoutingTables) -> Places:
-        fresh = self.state.routes.tables
+        fresh, lacks = self.state.routes.tables, cache(_lacks)
         return {
-            key: {p for p in suspects if _lacks(fresh[key].get(p), live.tables[key].get(p))}
+            key: {p for p in suspects if lacks(fresh[key].get(p), live.tables[key].get(p))}
             for key, suspects in self.suspects.items()
             if self.flaw or key[0] in self.reader.shifted
         }
@@ -112,7 +113,10 @@ def _only_adds(new: RouteSet, old: RouteSet | None) -> bool:
 
 
 def _lacks(new: RouteSet | None, old: RouteSet | None) -> bool:
-    return old is not None and (new is None or set(new.routes) < set(old.routes))
+    """Whether a route has gone with no other in its place, whatever else has come."""
+    if old is None or new is None:
+        return old is not None
+    return not Counter(map(rank, old.routes)) <= Counter(map(rank, new.routes))
 
 
 def _wrong_objects(live: KernelState, fresh: KernelState) -> int:
