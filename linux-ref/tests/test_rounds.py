@@ -1,7 +1,8 @@
-"""What the controller does between hearing of a failure and writing the way around it: nothing."""
+"""The controller's loop: a failure comes before all else, and its backlog has a bound."""
 
 import asyncio
 from contextlib import closing
+from itertools import pairwise
 
 import pytest
 
@@ -153,3 +154,31 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
     # A link that is set down also takes the nexthop of its connected route.
     assert list(map(str, urgent)) == ["nexthops"] * (1 + (failure == "link"))
     assert seen and all(ports == {moves_to} for ports in seen)
+
+
+@pytest.mark.parametrize(("bound", "grows"), [(1000, False), (1_000_000, True)])
+def test_the_backlog_grows_only_below_its_bound(monkeypatch, bound, grows):
+    monkeypatch.setattr("fibmirror.mirror._MAX_BACKLOG", bound)
+    diary, burst, backlogs = Diary(), 20_000, []
+
+    async def play(router, watcher):
+        mirror = Mirror(watcher, Sync(diary), diary, Config())
+        await mirror.connection.open()
+        running = asyncio.create_task(mirror.run())
+        await mirror.wait(120)
+        before, mirror._next_tick = mirror.sync.used.total(), float("inf")
+        spy(monkeypatch, Watcher, "read", lambda: backlogs.append(mirror._backlog))
+        router.ip("\n".join(f"route add 198.18.{n >> 8}.{n & 255} nhid 3" for n in range(burst)))
+        await mirror.wait(120)
+        running.cancel()
+        await asyncio.wait([running])
+        return mirror.sync.used.total() - before
+
+    with Namespace() as router, Namespace() as wire:
+        network(router, wire, 1, "nhid 1")
+        with router.entered(), closing(Watcher(1 << 25)) as watcher:
+            assert asyncio.run(play(router, watcher)) >= burst - 1
+            assert watcher.overruns == 0
+
+    steps = [after - before for before, after in pairwise(backlogs) if before > 1000]
+    assert (max(steps) > 0) == grows
