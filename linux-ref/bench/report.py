@@ -1,6 +1,7 @@
 """Turns saved results into the docs' tables and plots, or plots runs together. Needs no root."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -61,4 +62,5 @@ def main(words: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     sys.exit(main())
