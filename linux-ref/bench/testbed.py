@@ -23,6 +23,7 @@ SOURCES = {Family.IPV4: "198.18.0.2", Family.IPV6: "2001:2::2"}
 # The gateways beyond HOPS carry no routes, and are there to move nexthops to.
 GATEWAYS = HOPS + 8
 PATIENCE = 1800
+_BYTES_IN_A_BATCH = 1 << 20
 # Gateways from this number on do not fit in their port's /24, and are in a wider subnet.
 _FEW = 200
 _WIDE_SUBNET = Family.IPV4.parse("198.18.128.0")
@@ -123,11 +124,16 @@ class Testbed:
         self.router.ip("\n".join(lines))
 
     def load(self, batch: str) -> None:
-        # From a file, so that `ip` never waits for us to fill a pipe.
-        with tempfile.NamedTemporaryFile("w") as script:
-            script.write(batch)
-            script.flush()
-            self.router.run(["ip", "-batch", script.name], timeout=PATIENCE)
+        """In parts, because `ip` keeps some kilobytes for each line, which also slows it."""
+        start = 0
+        while start < len(batch):
+            end = batch.find("\n", start + _BYTES_IN_A_BATCH) + 1 or len(batch)
+            # From a file, so that `ip` never waits for us to fill a pipe.
+            with tempfile.NamedTemporaryFile("w") as script:
+                script.write(batch[start:end])
+                script.flush()
+                self.router.run(["ip", "-batch", script.name], timeout=PATIENCE)
+            start = end
 
     def empty(self) -> None:
         """Frees the routes now. A closed namespace would free them during the next measurement."""

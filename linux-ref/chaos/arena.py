@@ -28,17 +28,12 @@ BACKED_UP = [
     parse_prefix(text) for n in range(20) for text in (f"198.19.{n}.0/24", f"2001:2:0:1{n:02}::/64")
 ]
 
+# `ip` keeps some kilobytes for each line of a batch.
 _LINES_IN_A_BATCH = 50_000
 _OF_HOP = [*STEADY[: HOPS - 1], GROUP]
 _GATEWAYS_OF = {n: frozenset({n}) for n in range(GATEWAYS)} | {
     GROUP: frozenset({STEADY[0], MEMBER})
 }
-
-
-def load(bed: Testbed, commands: Sequence[str]) -> None:
-    """In parts, because `ip` keeps some kilobytes for each line of a batch."""
-    for start in range(0, len(commands), _LINES_IN_A_BATCH):
-        bed.load("\n".join(commands[start : start + _LINES_IN_A_BATCH]) + "\n")
 
 
 def show(family: Family, prefix: Prefix) -> str:
@@ -75,7 +70,7 @@ class Arena:
             self.history.set(family, prefix, _GATEWAYS_OF[PRIMARY])
             backup = nexthop_id(family, BACKUP)
             lines.append(f"route add {show(family, prefix)} nhid {backup} metric 20")
-        load(self.bed, lines)
+        self.bed.load("\n".join(lines) + "\n")
         self.router.wait(PATIENCE)
         self.history.synced()
 

@@ -23,7 +23,6 @@ from rich.table import Table
 from bench import options
 from bench.table import Family
 from bench.testbed import PATIENCE, SOURCES, Testbed, WrongAnswer, nexthop_id
-from chaos import arena
 from chaos.probes import Traffic
 from fibmirror.errors import FibmirrorError
 from rig import bmv2
@@ -76,9 +75,9 @@ class Rig:
     def _await_carrier(self, port: str) -> None:
         until(lambda: "state UP" in self.bed.router.ip(f"link show {port}"), "carrier", PATIENCE)
 
-    def routes(self, *, backup: bool) -> list[str]:
+    def routes(self, *, backup: bool) -> str:
         way = f"nhid {nexthop_id(_V4, BACKUP)} metric 20" if backup else f"nhid {GROUP} metric 10"
-        return [f"route add {_V4.show(each)}/24 {way}" for each in self._networks]
+        return "".join(f"route add {_V4.show(each)}/24 {way}\n" for each in self._networks)
 
     def settle(self) -> None:
         if self.router:
@@ -124,7 +123,7 @@ def scenarios(rig: Rig, runs: int) -> Iterator[tuple[str, Sample]]:
     for run in range(min(runs, 3)):
         rig.set_group(MEMBER)
         if run:
-            arena.load(rig.bed, rig.routes(backup=False))
+            rig.bed.load(rig.routes(backup=False))
         yield "the primary's link", rig.measure(rig.pull_cable, BACKUP)
 
 
@@ -153,7 +152,7 @@ def load(rig: Rig) -> dict[str, list[float]]:
     taken: dict[str, list[float]] = {"ping": [], "status": []}
 
     def work() -> None:
-        arena.load(rig.bed, batch)
+        rig.bed.load(batch)
         rig.settle()
 
     if rig.router:

@@ -5,6 +5,7 @@ A namespace lives as long as a process or a descriptor holds it, so a crashed te
 
 import os
 import shlex
+import signal
 import subprocess
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -58,7 +59,8 @@ class Namespace:
                 words, input=stdin, capture_output=True, text=True, timeout=timeout
             )
         if check and done.returncode:
-            raise RuntimeError(f"{shlex.join(words)}: {done.stderr}{done.stdout}".strip())
+            said = f"{done.stderr}{done.stdout}".strip() or _ending(done.returncode)
+            raise RuntimeError(f"{shlex.join(words)}: {said}")
         return done
 
     def ip(self, script: str) -> str:
@@ -124,6 +126,12 @@ def _hold_new_namespace() -> subprocess.Popen[bytes]:
         holder.communicate()
         raise PermissionError("cannot make a network namespace; run as root")
     return holder
+
+
+def _ending(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "killed, perhaps for lack of memory"
+    return f"ended by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
 def _words(command: Command) -> list[str]:

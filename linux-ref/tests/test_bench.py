@@ -34,6 +34,7 @@ from bench.testbed import Testbed, WrongAnswer, batch_of
 from bench.workload import HOPS, Workload
 from fibmirror.errors import FibmirrorError
 from rig import bmv2
+from rig.namespace import Namespace
 
 WORKLOAD = Workload(generated.table(2000))
 PACKETS = 20_000
@@ -182,6 +183,27 @@ def test_advantage_is_taken_round_by_round_in_the_rows_direction():
     assert Row("time", "ns", samples=samples).advantage("other") == [8, 2]
     assert Row("rate", "Mpps", True, samples).advantage("other") == [0.125, 0.5]
     assert Row("noise", "ns", samples={OURS: [-1.0], "other": [8.0]}).advantage("other") == []
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_a_long_batch_is_loaded_whole_in_parts(monkeypatch, ending):
+    monkeypatch.setattr("bench.testbed._BYTES_IN_A_BATCH", 1000)
+    networks = [f"198.19.{n}.0/24" for n in range(200)]
+    with Testbed() as bed:
+        calls, run = [], bed.router.run
+        with monkeypatch.context() as patch:
+            patch.setattr(bed.router, "run", lambda *a, **k: calls.append(run(*a, **k)))
+            bed.load("\n".join(f"route add blackhole {each}" for each in networks) + ending)
+        assert bed.router.ip("route show type blackhole").split()[1::2] == networks
+        assert len(calls) == 7
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"), [("kill -9 $$", "lack of memory"), ("exit 3", "status 3")]
+)
+def test_a_command_that_fails_in_silence_is_explained(script, cause):
+    with Namespace() as namespace, pytest.raises(RuntimeError, match=cause):
+        namespace.run(["sh", "-c", script])
 
 
 @pytest.fixture(scope="module")
