@@ -54,9 +54,10 @@ def test_ids_are_as_wide_in_p4_and_in_xdp_as_the_translation_takes_them_to_be():
     assert len(scoped) == 18
     for table, described in scoped:
         assert 1 << described.match_fields[0].bitwidth >= table.scope.size, table
-    sizes = {name.removesuffix("_IDS"): getattr(lib, name) for name in dir(lib) if "_IDS" in name}
+    sizes = {name[:-4]: getattr(lib, name) for name in dir(lib) if name.endswith("_IDS")}
     assert len(sizes) >= 6
     assert sizes == {name: tables.Pool[name].size for name in sizes}
+    assert sizes["NEXTHOP"] <= 1 << lib.FLAT_ID_BITS
     assert lib.MAX_RULES_IN_SET == tables.MAX_RULES_IN_SET
 
 
