@@ -34,6 +34,7 @@ FIELDS = (
 )
 NOTE_BYTES = 8
 _STANDSTILL_SECONDS = 5
+_MOST_TRIES = 10
 
 
 class Entry(NamedTuple):
@@ -109,6 +110,34 @@ class Ring:
         destinations: bpf.Destinations,
         packets: int,
     ) -> float:
+        """Repeats a run during which the router sent a frame of its own, such as an MLD report.
+
+        A frame from another core can take a veth's softirq there, and the ring with it. The rate
+        is then not that of one core, and two reflectors lose each other's counts.
+        """
+        states = list(rings.values())
+        in_flight = circuit.in_flight * len(states)
+        for _ in range(_MOST_TRIES):
+            sent, before = self._own_frames(), self._forwarded()
+            self._run(circuit, rings, destinations, packets)
+            # A wrong packet counts even in a run that does not.
+            if self._own_frames() == sent or _total(states, "wrong"):
+                break
+        else:
+            raise WrongAnswer(f"the router's own multicast disturbed {_MOST_TRIES} runs in a row")
+
+        self._check(circuit.contender, states, in_flight, before)
+        # A packet may move as it joins the ring, and once more to make room for a tunnel.
+        self._copied = _total(states, "copied") > 2 * in_flight
+        return sum(1000 * packets / (state["ended"] - state["started"]) for state in states)
+
+    def _run(
+        self,
+        circuit: Circuit,
+        rings: dict[int, bpf.Globals],
+        destinations: bpf.Destinations,
+        packets: int,
+    ) -> None:
         states = list(rings.values())
         generator = circuit.generator or ENTRIES[circuit.contender].generator
         for number, state in enumerate(states):
@@ -117,7 +146,6 @@ class Ring:
             state["entry"] = index_of(self._bed.wire, generator)
             state["stop"] = MOST_LAPS + packets
         self._states[0]["exit"] = index_of(self._bed.router, "out0")
-        before = self._forwarded()
         try:
             for core, state in rings.items():
                 self._seed(circuit, core, state)
@@ -126,13 +154,7 @@ class Ring:
         finally:
             for state in states:
                 state["stop"] = 0
-        in_flight = circuit.in_flight * len(states)
-        _await(lambda: _total(states, "retired") == in_flight, states)
-
-        self._check(circuit.contender, states, in_flight, before)
-        # A packet may move as it joins the ring, and once more to make room for a tunnel.
-        self._copied = _total(states, "copied") > 2 * in_flight
-        return sum(1000 * packets / (state["ended"] - state["started"]) for state in states)
+        _await(lambda: _total(states, "retired") == circuit.in_flight * len(states), states)
 
     def _seed(self, circuit: Circuit, core: int, state: bpf.Globals) -> None:
         # A veth's softirq runs on the core that fed it, so the packets stay where they start.
@@ -165,6 +187,10 @@ class Ring:
 
     def _forwarded(self) -> tuple[int, int]:
         return self._by_plane(), self._bed.router.kernel_forwarded()
+
+    def _own_frames(self) -> int:
+        """With permanent neighbours, IPv6 multicast is all that the router sends unasked."""
+        return self._bed.router.ipv6_counter("Ip6OutMcastPkts")
 
 
 def _time(states: list[bpf.Globals], packets: int) -> None:

@@ -64,6 +64,8 @@ class Testbed:
             self.router.enable_forwarding()
             # Forwarded packets have no socket, so anyone tuning a router turns this search off.
             self.router.sysctl("ipv4/ip_early_demux", 0)
+            # A new link's MLD reports are then over at once, and not spread across a second.
+            self.router.sysctl("ipv6/conf/default/mldv2_unsolicited_report_interval", 1)
             self._add_port("in0", "gen0")
             for number in range(self.exits):
                 self._add_port(f"out{number}", f"sink{number}")

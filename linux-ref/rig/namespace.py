@@ -90,9 +90,13 @@ class Namespace:
         """How many packets this namespace's own stack has forwarded, IPv4 and IPv6 together."""
         with self.entered():
             names, values = Path("/proc/thread-self/net/snmp").read_text().splitlines()[:2]
-            ipv6 = Path("/proc/thread-self/net/snmp6").read_text().split()
         ipv4 = values.split()[names.split().index("ForwDatagrams")]
-        return int(ipv4) + int(ipv6[ipv6.index("Ip6OutForwDatagrams") + 1])
+        return int(ipv4) + self.ipv6_counter("Ip6OutForwDatagrams")
+
+    def ipv6_counter(self, name: str) -> int:
+        with self.entered():
+            words = Path("/proc/thread-self/net/snmp6").read_text().split()
+        return int(words[words.index(name) + 1])
 
     def act_as_wire(self, link: str) -> None:
         """Makes a veth end send finished frames, and take those that native XDP redirects."""

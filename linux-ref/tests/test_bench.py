@@ -2,6 +2,7 @@
 
 import json
 import platform
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -268,6 +269,40 @@ def test_packet_routed_by_another_tenants_table_fails_the_run():
         spoiled["address"] = [address[:7] + b"\1" for address in spoiled["address"]]
         with pytest.raises(WrongAnswer, match="wrongly"):
             tenants.time(spoiled, PACKETS)
+
+
+def disturb(monkeypatch, router, times):
+    """The router sends a multicast in that many runs. Returns a list that grows with each run."""
+    runs, time = [], ring._time
+
+    def timed(*arguments):
+        runs.append(arguments)
+        if len(runs) <= times:
+            with router.entered(), socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as sender:
+                sender.sendto(b"", ("ff02::1", 9, 0, socket.if_nametoindex("out0")))
+        time(*arguments)
+
+    monkeypatch.setattr(ring, "_time", timed)
+    return runs
+
+
+def test_run_in_which_the_router_sends_is_taken_again(loaded, circle, monkeypatch):
+    runs = disturb(monkeypatch, loaded[0].router, 2)
+    circle.time(OURS, Family.IPV4, destinations(Family.IPV4), PACKETS)
+    assert len(runs) >= 3
+
+
+def test_router_that_never_falls_silent_gives_no_figure(loaded, circle, monkeypatch):
+    disturb(monkeypatch, loaded[0].router, ring._MOST_TRIES)
+    with pytest.raises(WrongAnswer, match="multicast disturbed 10 runs"):
+        circle.time(OURS, Family.IPV4, destinations(Family.IPV4), PACKETS)
+
+
+def test_wrong_packet_fails_a_disturbed_run_too(loaded, circle, monkeypatch):
+    runs = disturb(monkeypatch, loaded[0].router, 1)
+    with pytest.raises(WrongAnswer, match="wrongly"):
+        circle.time(OURS, Family.IPV4, destinations(Family.IPV4, spoiled=True), PACKETS)
+    assert len(runs) == 1
 
 
 def test_punted_packets_do_not_count_as_ours(loaded, circle):
