@@ -11,8 +11,8 @@ from fibmirror import adoption
 from fibmirror.fib.config import Config
 from fibmirror.fib.fib import Fib
 from fibmirror.fib.ids import Ids
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Port
 from fibmirror.pipeline.tables import Pool
 
 HERE = Path(__file__).parent

@@ -6,6 +6,7 @@ import pytest
 from fibmirror import prefix
 from fibmirror.fib.config import Config
 from fibmirror.fib.fib import Fib
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
     LOCAL_TABLE,
@@ -15,7 +16,6 @@ from fibmirror.kernel.values import (
     Link,
     LinkSettings,
     Neighbour,
-    Port,
     Route,
     Rule,
     Settings,

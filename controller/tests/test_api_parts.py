@@ -10,6 +10,7 @@ from fibmirror import prefix
 from fibmirror.api import connections
 from fibmirror.api.listening import Listener
 from fibmirror.api.server import Server
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
     MAIN_TABLE,
@@ -18,7 +19,6 @@ from fibmirror.kernel.values import (
     Hop,
     Link,
     LinkSettings,
-    Port,
     Route,
     Settings,
 )

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from bench.testbed import ROUTER_MAC, gateway_mac
 from fibmirror import prefix
 from fibmirror.kernel import routeset
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.srv6 import Behaviour, Headend, LocalSid, Mode
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
@@ -25,7 +26,6 @@ from fibmirror.kernel.values import (
     Link,
     LinkSettings,
     Neighbour,
-    Port,
     Route,
     RouteType,
     Rule,

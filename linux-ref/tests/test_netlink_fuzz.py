@@ -12,8 +12,9 @@ import pytest
 
 from fibmirror.fib.config import Config
 from fibmirror.fib.fib import Fib
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Family, Port, Settings, TunnelSettings
+from fibmirror.kernel.values import Family, Settings, TunnelSettings
 from fibmirror.linux import links, netlink, routes, rules
 from fibmirror.linux.netlink import HEADER, Events, nest, pack
 from fibmirror.linux.reader import Reader

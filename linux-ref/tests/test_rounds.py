@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 from fibmirror.fib.config import Config
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.tables import RoutingTables
-from fibmirror.kernel.values import Port
 from fibmirror.linux.netlink import Netlink
 from fibmirror.linux.watcher import Watcher
 from fibmirror.mirror import Mirror

@@ -135,6 +135,7 @@ struct interface {
     __u16 hash_ports;
     __u32 hash_seed;
     __u16 view;
+    __u16 punt_fragments;
 };
 
 // Addresses are numbers, left-aligned in 128 bits, and ports are in host order.
@@ -239,6 +240,8 @@ struct control {
     __u64 another_gap[5];
     // Set by each packet and cleared by the controller, which keeps the neighbours in use fresh.
     __u8 used[ADJACENCY_IDS];
+    // The guard's: the interfaces that punt in both directions, with 0 for them all.
+    __u8 closed[INTERFACE_IDS];
 };
 
 // Packet counts, in blocks that are small enough to be per-CPU values. A forwarded packet counts

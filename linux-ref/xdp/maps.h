@@ -164,6 +164,10 @@ static __always_inline __u32 reason_in(__u32 value) {
     return tag_of(value) == TAG_STOP && id_of(value) ? id_of(value) : REASON_SYNCING;
 }
 
+static __always_inline bool is_closed(const struct control *settings, __u32 interface) {
+    return rarely(settings->closed[interface % INTERFACE_IDS]);
+}
+
 static __always_inline void count(__u32 counter) {
     __u32 index = counter / COUNTS_IN_BLOCK;
     struct counts *block = bpf_map_lookup_elem(&counts, &index);

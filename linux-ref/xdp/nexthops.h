@@ -69,6 +69,8 @@ static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
     if (rarely(!record))
         return reason_in(found);
     *out = &record->adjacency;
+    if (is_closed(arrival->control, record->adjacency.interface))
+        return REASON_STALE;
     if (rarely(record->adjacency.interface == arrival->interface))
         return REASON_SAME_LINK;
     return rarely(length > extra_of(hop)) ? REASON_TOO_BIG : REASON_FORWARDED;

@@ -7,7 +7,8 @@
 // The coarse clock costs far less, but kernels that need the flat program may lack it.
 static __always_inline bool is_stale(const struct control *settings, bool coarse) {
     __u64 deadline = settings->stale_at;
-    return rarely(deadline) && (coarse ? bpf_ktime_get_coarse_ns() : bpf_ktime_get_ns()) > deadline;
+    return is_closed(settings, 0) ||
+           rarely(deadline && (coarse ? bpf_ktime_get_coarse_ns() : bpf_ktime_get_ns()) > deadline);
 }
 
 // A leaky bucket that all cores share. Cores that race may each let a packet through on one token,

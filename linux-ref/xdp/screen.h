@@ -20,7 +20,7 @@ static __always_inline __u32 admit(struct arrival *arrival, const struct ethhdr 
         return REASON_NOT_ROUTED;
     arrival->in = &record->interface;
     arrival->interface = record->interface.interface;
-    return record->interface.stop;
+    return is_closed(arrival->control, arrival->interface) ? REASON_STALE : record->interface.stop;
 }
 
 static __always_inline __u32 screen_source(const struct flow *flow, bool ipv6) {

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from fibmirror.fib.config import Config
 from fibmirror.fib.fib import Fib
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Port
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Endpoint, Routed
 from fibmirror.sync import Sync

@@ -6,14 +6,14 @@ Routes hold only the id, so nothing that happens here rewrites a route.
 from dataclasses import dataclass
 
 from fibmirror import prefix
-from fibmirror.fib import hops
+from fibmirror.fib import hops, port_limits
 from fibmirror.fib.adjacencies import Adjacency
 from fibmirror.fib.graph import Build, Recipe
 from fibmirror.fib.hops import Way
 from fibmirror.fib.placement import InterfaceId, barrier, place, rp_filter
 from fibmirror.kernel.values import Family, Hop
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import MAX_MTU, Accept, Action, Connected, Group, Stop, Via
+from fibmirror.pipeline.actions import Accept, Action, Connected, Group, Stop, Via
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 
@@ -77,12 +77,13 @@ class Path(Recipe):
         at = place(build, hop.link)
         if at is None or not at.link.arp:
             return Stop(Reason.FOREIGN_LINK)
-        if reason := barrier(build, at, self.family):
+        port = at.link, at.base, at.port
+        if reason := barrier(build, at, self.family) or port_limits.egress(build, *port):
             return Stop(reason)
         settings = build.read(build.state.link_settings, (hop.link, self.family))
         if settings is None:
             return Stop(Reason.FORWARDING_OFF)
-        mtu = min(filter(None, (route_mtu, settings.mtu, at.link.mtu, at.base.mtu, MAX_MTU)))
+        mtu = min(filter(None, (route_mtu, settings.mtu, port_limits.mtu(*port))))
         # Linux ignores an inline gateway that is our own address, if it was when the route came.
         own = build.read(build.state.addresses, (hop.link, Family.IPV4)) or ()
         if any(address.local == hop.gateway for address in own):

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from fibmirror.fib import port_limits
 from fibmirror.fib.graph import Build, Recipe
-from fibmirror.kernel.values import Family, Link, Port, Settings
+from fibmirror.kernel.ports import Port
+from fibmirror.kernel.values import Family, Link, Settings
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Pool
@@ -65,9 +67,8 @@ def closed(build: Build, at: Placement, family: Family) -> Reason | None:
         return reason
     if at.vrf and Feature.OTHER_TABLES not in build.config.features:
         return Reason.LONG_CHAIN
-    if at.port.strips_vlans:
-        build.warnings.add(f"{at.base.name} is punted, because {at.port.strips_vlans}")
-        return Reason.VLAN_STRIPPING
+    if reason := port_limits.ingress(build, at.link, at.base, at.port):
+        return reason
     if shared.unsupported:
         build.warnings.add(f"{family.label} is punted, because {shared.unsupported} is on")
         return Reason.UNSUPPORTED_SETTING

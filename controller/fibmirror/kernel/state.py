@@ -11,6 +11,8 @@ from operator import attrgetter
 from typing import Any
 
 from fibmirror.kernel import routeset
+from fibmirror.kernel.filters import Filter, FilterKey
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.store import Store, Topic
 from fibmirror.kernel.tables import RoutingTables
 from fibmirror.kernel.values import (
@@ -22,7 +24,6 @@ from fibmirror.kernel.values import (
     LinkSettings,
     Neighbour,
     Nexthop,
-    Port,
     Route,
     Rule,
     Settings,
@@ -53,7 +54,7 @@ class KernelState:
         self.rules: Store[Family, tuple[Rule, ...]] = self._store("rules")
 
         # What could filter transit packets, by link (0 for all) and family.
-        self.filters: Store[tuple[int, Family], str] = self._store("filters")
+        self.filters: Store[FilterKey, Filter] = self._store("filters")
         self.ports: Store[int, Port] = self._store("ports")
 
     def _store(self, name: str) -> Store[Any, Any]:

@@ -220,11 +220,3 @@ class Rule:
     destination_ports: tuple[int, int] = ANY_PORT
     oif: str = ""
     unjudged: str = ""  # names what the rule tests that a data plane cannot see
-
-
-@dataclass(frozen=True, slots=True)
-class Port:
-    """A link that a data plane serves, under the number that the data plane knows it by."""
-
-    number: int
-    strips_vlans: str = ""  # why tags may be hidden from the data plane, with the remedy

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from fibmirror.errors import FibmirrorError, unknown
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Link, Port
+from fibmirror.kernel.values import Link
 from fibmirror.linux import ethtool, links
 from fibmirror.linux.netlink import Netlink
 from fibmirror.options import SwitchPort

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Link, Port
+from fibmirror.kernel.values import Link
 from fibmirror.linux import ethtool, links
 from fibmirror.linux.ethtool import Offload
 from fibmirror.linux.netlink import Netlink
