@@ -13,6 +13,7 @@ SERVERS = "stratum", "sde"
 DEFAULT_GRPC = "127.0.0.1:9559"
 DEFAULT_TRIE_MIB = 48
 DEFAULT_EVENT_BUFFER_KIB = 256 << 10
+DEFAULT_STALE_AFTER = 30
 CPU_PORT = 255
 _SWITCH_PORTS = range(511)
 _NAME = r"[^\s/=@:]+"
@@ -28,7 +29,7 @@ _RANGES = {
 _FILES = "entries", "tls_ca", "tls_cert", "tls_key", "api_cert", "api_key", "token_file"
 _P4 = "bmv2", "tofino"
 _ONLY_FOR = {
-    **dict.fromkeys(("xdp_mode", "xdp_object", "trie_mib", "stale_after"), ("xdp",)),
+    **dict.fromkeys(("xdp_mode", "xdp_object", "trie_mib"), ("xdp",)),
     **dict.fromkeys(("grpc", "pipeline", "entries", "device_id", "cpu_port"), _P4),
     **dict.fromkeys(("tls_ca", "tls_cert", "tls_key"), _P4),
     "server": ("tofino",),
@@ -58,7 +59,7 @@ class Options:
     no_offload: tuple[str, ...] = ()
     capacities: tuple[tuple[str, int], ...] = ()  # table names, and the entries that each may hold
     punt_rate: int | None = None  # packets a second for a policed class; 0 for no limit
-    stale_after: float = 0  # XDP: seconds without a controller before all is punted; 0 for never
+    stale_after: float = DEFAULT_STALE_AFTER  # seconds behind before all is punted; 0 for never
     audit_every: float | None = None  # seconds; 0 for never
     pipeline: Path | None = None  # a folder that p4c wrote
     entries: Path | None = None  # for the tables of that pipeline which the controller leaves alone

@@ -80,7 +80,7 @@ def test_a_bad_setting_is_named(file, text, words):
         ({"stale_after": float("nan")}, "--stale-after must be from 0"),
         ({"punt_rate": -1}, "--punt-rate must be from 0"),
         ({"device_id": 1}, "--device-id is for P4 targets"),
-        ({"target": "bmv2", "stale_after": 1}, "--stale-after is for xdp"),
+        ({"target": "bmv2", "trie_mib": 8}, "--trie-mib is for xdp"),
         ({"target": "bmv2", "server": "sde"}, "--server is for tofino"),
         ({"target": "bmv2", "cpu_port": 7, "ports": ("swp1=7",)}, "CPU port"),
         ({"target": "bmv2", "ports": ("swp1=1/0",)}, "not NAME=NUMBER"),
@@ -95,6 +95,12 @@ def test_a_bad_setting_is_named(file, text, words):
 def test_options_that_make_no_sense_are_refused(fields, words):
     with pytest.raises(FibmirrorError, match=words):
         Options(**{"target": "xdp", "ports": ()} | fields)
+
+
+@pytest.mark.parametrize("target", ["xdp", "bmv2", "tofino"])
+def test_every_target_goes_stale_unless_told_otherwise(target):
+    assert Options(target, ()).stale_after == 30
+    assert Options(target, (), stale_after=0).stale_after == 0
 
 
 def test_a_tenants_addresses_take_one_form(file):

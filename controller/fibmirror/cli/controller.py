@@ -92,6 +92,14 @@ def run(
         int | None,
         Option(metavar="PPS", help="The limit for each policed class of punts; 0 for none."),
     ] = None,
+    stale_after: Annotated[
+        float,
+        Option(
+            metavar="SECONDS",
+            help="Punt everything once the data plane has been behind the kernel for this long; "
+            "a restrictive change waits 50 ms at most. 0 turns this off.",
+        ),
+    ] = options.DEFAULT_STALE_AFTER,
     audit_every: Annotated[
         float | None, Option(metavar="SECONDS", help="How often to repair drift; 0 for never.")
     ] = None,
@@ -113,13 +121,6 @@ def run(
         int, Option(metavar="N", help="XDP: memory for the tables.")
     ] = DEFAULT_TRIE_MIB,
     xdp_object: Annotated[Path | None, _file("XDP: your own build of the program.")] = None,
-    stale_after: Annotated[
-        float,
-        Option(
-            metavar="SECONDS",
-            help="XDP: punt everything after this long without a controller; 0 for never.",
-        ),
-    ] = 0,
     grpc: Grpc = None,
     pipeline: Pipeline = None,
     entries: Annotated[Path | None, _file("P4: entries for the tables that you added.")] = None,
