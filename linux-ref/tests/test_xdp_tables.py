@@ -1,11 +1,9 @@
 """The XDP device by itself: entries go in as values, and frames by BPF_PROG_TEST_RUN."""
 
 import asyncio
-import ctypes
 import gc
 import mmap
 import multiprocessing
-import os
 import random
 import time
 from contextlib import ExitStack, contextmanager
@@ -420,20 +418,3 @@ def test_a_flood_of_expired_packets_is_policed_but_those_for_the_router_are_not(
     assert 101 <= counts[Reason.TTL_EXPIRED] <= 101 + time.monotonic() - began
     assert counts[Reason.POLICED] + counts[Reason.TTL_EXPIRED] == 10_100
     assert counts[Reason.LOCAL] == 100
-
-
-@pytest.mark.usefixtures("forkable")
-def test_a_controller_that_holds_the_interpreter_is_not_taken_for_gone(start):
-    bench = start(stale_after=1)
-    bench.write(BASE)
-    bench.device.vouch()
-    fd, sent = bench.device.program_fd, frame(PLAIN)
-    if not (prober := os.fork()):
-        for _ in range(15):
-            time.sleep(0.1)
-            bpf.run_once(fd, sent)
-        os._exit(0)
-    # A library called through PyDLL keeps the interpreter's lock.
-    ctypes.PyDLL(None).waitpid(prober, None, 0)
-    counts = asyncio.run(bench.device.counters())
-    assert (counts[Reason.FORWARDED], counts[Reason.STALE]) == (15, 0)

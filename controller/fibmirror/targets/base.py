@@ -31,6 +31,14 @@ class Traffic:
     by_sid: dict[int, int] = field(default_factory=dict)
 
 
+class GatePlan(NamedTuple):
+    """What the guard's process needs in order to close a device."""
+
+    kind: str
+    settings: str
+    fd: int = -1
+
+
 class Device(Protocol):
     """The tables. A method that raises TargetError leaves them unknown until the next `connect`."""
 

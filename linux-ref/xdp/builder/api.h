@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The trie builder and the heartbeat. The controller reads this file as C declarations.
+// The trie builder. The controller reads this file as C declarations.
 //
 // A prefix is `key_bytes` of address and one byte of length. The value 0 means no route.
 #pragma once
@@ -66,9 +66,3 @@ void builder_replace(struct builder *builder, __u32 root);
 // returns how many there are.
 __u32 trie_lookup(const __u64 *words, __u32 size, __u32 root, __u64 high, __u64 low);
 __u64 trie_ranges(const __u64 *words, __u32 size, __u32 root, struct range *ranges, __u64 room);
-
-// A thread that keeps `*deadline` at least that many nanoseconds ahead of the monotonic clock. It
-// needs no interpreter lock, so it beats however busy the controller is. NULL if it cannot start.
-struct heartbeat;
-struct heartbeat *heartbeat_start(__u64 *deadline, __u64 patience);
-void heartbeat_stop(struct heartbeat *heartbeat);

@@ -19,11 +19,11 @@ from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.pipeline.tables import Changes, Entries, Layer, Place, Pool, Section, Table
 from fibmirror.prefix import Prefix
-from fibmirror.targets.base import Difference, Health, Traffic
+from fibmirror.targets.base import Difference, GatePlan, Health, Traffic
 from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
 from fibmirror.targets.xdp.bookkeeper import Bookkeeper
 from fibmirror.targets.xdp.ledger import Ledger, Unreadable
-from fibmirror.targets.xdp.native import ffi, lib
+from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.program import Program
 from fibmirror.targets.xdp.records import Records
 from fibmirror.targets.xdp.store import Store, batch_of
@@ -73,7 +73,6 @@ class XdpDevice:
         self._punt_rate = DEFAULT_PUNT_RATE if punt_rate is None else punt_rate
         self._records = records
         self._resources = ExitStack()
-        self._vouched = False
         self._written_while_reading: dict[int, list[Changes]] = {}
         self.adopted = False
         self.program_fd = -1
@@ -130,21 +129,15 @@ class XdpDevice:
 
     async def close(self) -> None:
         self._resources.close()
-        self._vouched = False
+
+    def gate(self) -> GatePlan:
+        return GatePlan("xdp", "", self._program.maps["control"])
 
     def vouch(self) -> None:
-        """Says that the tables follow the kernel, and will for as long as the device is open."""
-        if self._vouched:
-            return
-        self._vouched = True
+        """Says that the tables follow the kernel. With no guard, nothing else would open them."""
         if not self._stale_after:
-            self._program.control.stale_at = 0
-            return
-        deadline = ffi.addressof(self._program.control, "stale_at")
-        heartbeat = lib.heartbeat_start(deadline, int(min(self._stale_after, _SECOND) * _SECOND))
-        if not heartbeat:
-            raise FibmirrorError("cannot start the thread that --stale-after needs")
-        self._resources.callback(lib.heartbeat_stop, heartbeat)
+            control = self._program.control
+            control.stale_at, control.closed = 0, bytes(len(control.closed))
 
     async def police(self, rate: int) -> None:
         """Limits the exceptions that reach Linux to so many a second. 0 is no limit."""
