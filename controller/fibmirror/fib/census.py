@@ -25,17 +25,11 @@ class Census:
 def take(graph: Graph) -> Census:
     """Counts the routes of a prefix together, under the fate of the one in use."""
     census = Census()
-    sid_routes = 0
-    for recipe, node in graph.nodes.items():
-        if isinstance(recipe, Choice):
-            count = node.users * len(recipe.routes.routes)
-        elif isinstance(recipe, Subtree):
-            count = _count(graph, recipe.table, recipe.destination)
-        else:
-            if isinstance(recipe, SidId):
-                sid_routes += _count(graph, recipe.table, recipe.route)
-            continue
-        if isinstance(recipe, OwnRoute):
+    sid_routes = sum(_count(graph, sid.table, sid.route) for sid, _ in graph.instances(SidId))
+    counts = [(node, node.users * len(r.routes.routes)) for r, node in graph.instances(Choice)]
+    counts += [(n, _count(graph, r.table, r.destination)) for r, n in graph.instances(Subtree)]
+    for node, count in counts:
+        if isinstance(node.recipe, OwnRoute):
             census.local += count
         elif reason := _punt_reason(graph, node):
             census.punted[reason] += count

@@ -1,12 +1,13 @@
 """A prefix's routes as a route entry. A recipe's value here is that entry's action."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fibmirror import prefix
 from fibmirror.fib import hops, picking, screens
 from fibmirror.fib.graph import Build, Recipe
 from fibmirror.fib.nexthops import Path
+from fibmirror.fib.sources import INHERITED_TOPIC, OWN_TOPIC
 from fibmirror.fib.srv6.policies import Policies
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.srv6 import Headend
@@ -16,8 +17,6 @@ from fibmirror.pipeline.actions import Action, Stop, UseNexthop, UseSubtree
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.prefix import Prefix
-
-ROUTE_TOPIC = "route"
 
 
 def _choose(
@@ -89,18 +88,36 @@ class Subtree(Recipe):
         sources = tables.MAIN_SOURCES if self.table == MAIN_TABLE else tables.OTHER_SOURCES
         taken: set[Prefix] = set()
         for destination in prefix.enclosing(self.destination):
-            build.topics.add((ROUTE_TOPIC, (self.table, destination)))
-            held = build.state.routes.get((Family.IPV6, self.table), destination)
-            unhidden = {
-                source: routes
-                for source, routes in picking.by_source(held, destination).items()
-                if taken.isdisjoint(prefix.enclosing(source))
-            }
-            for source, routes in unhidden.items():
-                is_short = destination[-1] <= threshold
-                action = _choose(build, Family.IPV6, self.table, routes, is_short)
+            if not (found := self._by_source(build, destination)):
+                continue
+            is_short, lengths = destination[-1] <= threshold, {each[-1] for each in taken}
+            unhidden = [source for source in found if not _is_inside(source, taken, lengths)]
+            for source in unhidden:
+                if routes := found[source]:
+                    action = _choose(build, Family.IPV6, self.table, routes, is_short)
+                else:
+                    action = Stop(Reason.UNSUPPORTED_ROUTE)
+                    build.warnings.add(
+                        f"{prefix.show(destination)} in table {self.table} has too many source "
+                        "routes to repeat in each prefix inside it that has its own, so packets "
+                        "that would fall back from those to these are punted"
+                    )
                 build.put(sources, build.id, source, action or Stop(Reason.LINK_DOWN))
             taken.update(unhidden)
             if picking.ANY_SOURCE in taken:
                 break
         return UseSubtree(build.id)
+
+    def _by_source(self, build: Build, destination: Prefix) -> Mapping[Prefix, Sequence[Route]]:
+        """A source that has no routes here stands for many, and is punted."""
+        place, is_own = (self.table, destination), destination == self.destination
+        build.topics.add((OWN_TOPIC if is_own else INHERITED_TOPIC, place))
+        if not is_own and (summary := build.derived.sources.summaries.get(place)):
+            plain = {picking.ANY_SOURCE: summary.plain} if summary.plain else {}
+            return plain | dict.fromkeys(summary.covers, ())
+        held = build.state.routes.get((Family.IPV6, self.table), destination)
+        return picking.by_source(held, destination) if held else {}
+
+
+def _is_inside(inner: Prefix, outers: set[Prefix], lengths: set[int]) -> bool:
+    return any(prefix.make(inner[:-1], n) in outers for n in lengths if n <= inner[-1])

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Mapping
 from itertools import compress
 
 from fibmirror.fib.nearby import Nearby
+from fibmirror.fib.policy import Step
+from fibmirror.fib.sources import Sources
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import Store
@@ -33,6 +35,10 @@ class RuleIndex:
                 self.thresholds.setdefault(rule.table, rule.suppress_length)
         self.iif_names = {rule.iif for rule in rules}
         self.named_tables = {rule.table for rule in rules}
+        self.general_tables = {rules[position].table for position in self.general}
+        self.has_l3mdev = any(rule.l3mdev for rule in rules)
+        # For the interfaces that no rule singles out: Derived.searched, its steps and warnings.
+        self.shared: tuple[frozenset[int] | None, tuple[Step, ...], set[str]] | None = None
 
 
 class PrefixesByTable(Store[int, frozenset[Prefix]]):
@@ -56,9 +62,10 @@ class Derived:
     def __init__(self, state: KernelState) -> None:
         self.rule_indexes: Store[Family, RuleIndex] = Store("rule_indexes", state.changed)
         self.occupied: Store[TableKey, bool] = Store("occupied", state.changed)
-        # The IPv6 prefixes of each table that have routes with a source, and whether there are any.
-        self.sourced: defaultdict[int, set[Prefix]] = defaultdict(set)
-        self.has_sources: Store[int, bool] = Store("has_sources", state.changed)
+        # The tables with routes among those that RuleIndex.general names.
+        self.searched: Store[Family, frozenset[int]] = Store("searched", state.changed)
+        self.sources = Sources(state.changed)
+        self.has_sources = self.sources.in_table
         # The IPv4 prefixes that lead to this host, in each table but main.
         self.own_routes = PrefixesByTable("own_routes", state.changed)
 

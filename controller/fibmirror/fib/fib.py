@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import cast
 
 from fibmirror.fib.adjacencies import NeighbourEntry
-from fibmirror.fib.choice import ROUTE_TOPIC, Choice
+from fibmirror.fib.choice import Choice
 from fibmirror.fib.config import Config
 from fibmirror.fib.derived import RuleIndex
 from fibmirror.fib.graph import Graph, Node, Recipe
@@ -137,21 +137,19 @@ class Fib:
             if number != MAIN_TABLE:
                 derived.own_routes.sift(number, kernel, prefixes, is_own)
             return
-        sourced = derived.sourced[number]
-        if sourced:
-            self.state.changed.update((ROUTE_TOPIC, (number, prefix)) for prefix in prefixes)
-            sourced.difference_update(prefixes)
-        # Routes are ranked by source first, so the last one has a source if any has.
-        sourced.update(p for p in prefixes if (held := kernel.get(p)) and held.routes[-1].source)
-        derived.has_sources.put(number, bool(sourced) or None)
+        derived.sources.note(number, kernel, prefixes)
 
     def _note_rules(self) -> None:
+        derived, changed = self.graph.derived, self.state.changed
         for family in Family:
-            if (self.state.rules.name, family) in self.state.changed:
-                index = RuleIndex(self.state.rules.get(family, ()))
-                self.graph.derived.rule_indexes.put(family, index)
+            if (self.state.rules.name, family) in changed:
+                derived.rule_indexes.put(family, RuleIndex(self.state.rules.get(family, ())))
                 for table in self.tables.values():
                     self._set_threshold(table)
+        if any(name in (self.state.rules.name, derived.occupied.name) for name, _ in changed):
+            for family, index in derived.rule_indexes.items():
+                searched = (n for n in index.general_tables if (family, n) in derived.occupied)
+                derived.searched.put(family, frozenset(searched))
 
     def _set_threshold(self, table: RouteTable) -> None:
         family, number = table.key

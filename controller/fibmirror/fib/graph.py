@@ -9,7 +9,7 @@ id, and a node that nothing refers to takes its entries with it.
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar, TypeVar, cast
 
 from fibmirror.fib.config import Config
 from fibmirror.fib.derived import Derived
@@ -79,13 +79,14 @@ class Graph:
         self.config = config
         self.ids = ids
         self.nodes: dict[Recipe, Node] = {}
+        self._by_kind: defaultdict[type[Recipe], dict[Node, None]] = defaultdict(dict)
         self.readers: dict[Topic, set[Node]] = {}
         self.warnings: Counter[str] = Counter()
         self.changes: Changes = defaultdict(dict)
         self.unused: set[Node] = set()
         self.turnover: set[type[Recipe]] = set()  # the kinds that came or went
-        # Several nodes may put one key, as an address and its local route do.
-        self._claims: dict[tuple[Section, Key], dict[Node, Action]] = {}
+        # Several nodes may put one key, as an address and its local route do. These are counted.
+        self._claims: dict[tuple[Section, Key], dict[Action, int]] = {}
 
     def find(self, recipe: Recipe) -> Node:
         """The recipe's node, which `collect` removes unless it has a user by then."""
@@ -93,13 +94,15 @@ class Graph:
         if node is None:
             number = self.ids.take(recipe.pool, recipe) if recipe.pool else 0
             node = self.nodes[recipe] = Node(recipe, number, Build(self, number))
+            self._by_kind[type(recipe)][node] = None
             self.unused.add(node)
             self.turnover.add(type(recipe))
             self._rebuild(node)
         return node
 
     def instances(self, kind: type[R]) -> list[tuple[R, Node]]:
-        return [(recipe, node) for recipe, node in self.nodes.items() if isinstance(recipe, kind)]
+        groups = (nodes for each, nodes in self._by_kind.items() if issubclass(each, kind))
+        return [(cast(R, node.recipe), node) for nodes in groups for node in nodes]
 
     def hold(self, recipe: Recipe) -> Node:
         node = self.find(recipe)
@@ -128,7 +131,7 @@ class Graph:
             node = self.unused.pop()
             if not node.users:
                 self._record(node, Build(self, node.id))
-                del self.nodes[node.recipe]
+                del self.nodes[node.recipe], self._by_kind[type(node.recipe)][node]
                 if node.recipe.pool:
                     self.ids.release(node.recipe.pool, node.recipe)
                 removed.append(node)
@@ -155,27 +158,35 @@ class Graph:
         for topic in new.topics - old.topics:
             self.readers.setdefault(topic, set()).add(node)
         for place in old.entries.keys() | new.entries.keys():
-            if old.entries.get(place) != (action := new.entries.get(place)):
-                self._claim(place, node, action)
+            if (before := old.entries.get(place)) != (action := new.entries.get(place)):
+                self._claim(place, before, action)
         for child in old.held:
             self.release(child)
         if old.warnings != new.warnings:
-            self.warnings.update(new.warnings)
-            self.warnings -= Counter(old.warnings)
+            self.warnings.update(new.warnings - old.warnings)
+            for warning in old.warnings - new.warnings:
+                _count_down(self.warnings, warning)
 
-    def _claim(self, place: tuple[Section, Key], node: Node, action: Action | None) -> None:
+    def _claim(self, place: tuple[Section, Key], old: Action | None, new: Action | None) -> None:
         claims = self._claims.setdefault(place, {})
-        if action:
-            claims[node] = action
-        else:
-            del claims[node]
+        if old:
+            _count_down(claims, old)
+        if new:
+            claims[new] = claims.get(new, 0) + 1
         if not claims:
             del self._claims[place]
         self.changes[place[0]][place[1]] = _winner(claims) if claims else None
 
 
-def _winner(claims: dict[Node, Action]) -> Action:
+def _count_down(counts: dict[K, int], key: K) -> None:
+    if left := counts[key] - 1:
+        counts[key] = left
+    else:
+        del counts[key]
+
+
+def _winner(claims: dict[Action, int]) -> Action:
     if len(claims) == 1:
-        return next(iter(claims.values()))
+        return next(iter(claims))
     # A SID shadows every route inside it, and one of those may be a SID of its own.
-    return min(claims.values(), key=lambda action: (isinstance(action, Shadow), repr(action)))
+    return min(claims, key=lambda action: (isinstance(action, Shadow), repr(action)))

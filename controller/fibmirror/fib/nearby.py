@@ -14,6 +14,7 @@ from fibmirror.kernel.tables import RoutingTables, TableKey
 from fibmirror.prefix import Prefix
 
 _TOPIC = "near"
+_FEW = 1000
 
 
 def _inside(ordered: list[Prefix], outer: Prefix) -> Iterator[Prefix]:
@@ -55,10 +56,21 @@ class Nearby:
         return _TOPIC, (key, destination)
 
     def note(self, key: TableKey, changed: list[Prefix]) -> Iterator[Topic]:
-        self._ordered.pop(key, None)
+        self._reorder(key, changed)
         if watched := self._watched.get(key):
             for each in changed:
                 yield from ((_TOPIC, (key, near)) for near in watched.near(each))
+
+    def _reorder(self, key: TableKey, changed: list[Prefix]) -> None:
+        """To sort a full table again for each change would take longer than all the rest."""
+        ordered, table = self._ordered.get(key), self._routes.tables.get(key, {})
+        if ordered is None or len(changed) > _FEW:
+            self._ordered.pop(key, None)
+            return
+        for each in changed:
+            at = bisect_left(ordered, each)
+            there = ordered[at : at + 1] == [each]
+            ordered[at : at + there] = [each] * (each in table)
 
     def inside(self, key: TableKey, outer: Prefix) -> list[Prefix]:
         """The table's longer prefixes."""

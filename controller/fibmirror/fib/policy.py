@@ -7,7 +7,8 @@ walk's outcome.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import TypeVar
 
 from fibmirror import prefix
 from fibmirror.kernel.values import MAIN_TABLE
@@ -17,6 +18,18 @@ from fibmirror.pipeline.tables import MAX_RULES_IN_SET, RuleKey
 from fibmirror.prefix import Prefix
 
 Pair = tuple[int, int]
+T = TypeVar("T")
+
+
+class Hashed(tuple[T, ...]):
+    """Hashed once. Every interface looks the same long list of steps or outcomes up."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 @dataclass(frozen=True)
@@ -55,7 +68,7 @@ Outcomes = tuple[tuple[RuleKey, Plan], ...]
 def compile_steps(steps: tuple[Step, ...], everything: RuleKey) -> tuple[Outcomes, Plan]:
     """The entries in the order that they are tried, and the plan for packets that match none."""
     found: list[tuple[RuleKey, Plan]] = []
-    for outcome in _walk(steps, 0, everything, Plan()):
+    for outcome in _walk(steps, everything):
         if len(found) == MAX_RULES_IN_SET and outcome[0] != everything:
             found.append((everything, Plan(fallback=Reason.TABLE_FULL)))
             break
@@ -63,25 +76,32 @@ def compile_steps(steps: tuple[Step, ...], everything: RuleKey) -> tuple[Outcome
     default = found.pop()[1]
     while found and found[-1][1] == default:
         found.pop()
-    return tuple(found), default
+    return Hashed(found), default
 
 
-def _walk(
-    steps: tuple[Step, ...], position: int, region: RuleKey, plan: Plan
-) -> Iterator[tuple[RuleKey, Plan]]:
-    """The outcomes for the packets of a region. The last one covers the whole region."""
-    while position < len(steps):
-        step = steps[position]
-        position += 1
-        part = region if step.match is None else _intersect(region, step.match)
-        if part is None:
-            continue
-        after, next_position = _apply(step, plan, position, len(steps))
-        if part == region:
+def _walk(steps: tuple[Step, ...], everything: RuleKey) -> Iterator[tuple[RuleKey, Plan]]:
+    """The outcomes for all packets. A region's comes after those of its parts.
+
+    Each outcome costs one pass over the steps at most. Regions may nest as deep as there are
+    rules, so those that wait for a part are kept in a list and not on Python's stack.
+    """
+    waiting = [(0, everything, Plan())]
+    settled: set[RuleKey] = set()
+    while waiting:
+        position, region, plan = waiting.pop()
+        while position < len(steps):
+            step = steps[position]
+            position += 1
+            part = region if step.match is None else _intersect(region, step.match)
+            if part is None or part in settled:
+                continue
+            after, next_position = _apply(step, plan, position, len(steps))
+            if part != region and (after, next_position) != (plan, position):
+                waiting.append((position, region, plan))
+                region = part
             plan, position = after, next_position
-        elif (after, next_position) != (plan, position):
-            yield from _walk(steps, next_position, part, after)
-    yield region, plan
+        settled.add(region)
+        yield region, plan
 
 
 def _apply(step: Step, plan: Plan, position: int, end: int) -> tuple[Plan, int]:
@@ -131,6 +151,8 @@ def _intersect(one: RuleKey, other: RuleKey) -> RuleKey | None:
 
 
 def _narrower(one: Prefix, other: Prefix) -> Prefix | None:
+    if one[-1] == other[-1]:
+        return one if one == other else None
     outer, inner = (one, other) if one[-1] <= other[-1] else (other, one)
     return inner if not outer[-1] or prefix.covers(outer, inner) else None
 

@@ -76,7 +76,7 @@ class RouteTable:
     def _find(self, prefix: Prefix, held: RouteSet) -> Node:
         is_short = prefix[-1] <= self._threshold
         routes = held.routes
-        if self._number != LOCAL_TABLE and any(route.source for route in routes):
+        if self._number != LOCAL_TABLE and routes[-1].source:
             return self._graph.find(Subtree(self._number, prefix))
         own = self._number == LOCAL_TABLE or screens.is_own(held)
         # Every link has a route to fe80::/64, which is not worth reporting as punted.

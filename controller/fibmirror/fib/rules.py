@@ -1,5 +1,6 @@
 """The kernel's rules as they stand for one incoming interface."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -66,6 +67,8 @@ class Specialiser:
         self._at = at
         self._family = family
         self._index = build.read(build.derived.rule_indexes, family) or RuleIndex(())
+        self._searched = build.read(build.derived.searched, family)
+        self._warnings: set[str] = set()
         # In a VRF, IPv6 sees the VRF device as the way in, and IPv4 sees the member.
         link = at.vrf if at.vrf and family is Family.IPV6 else at.link
         self._names = {link.name, *link.altnames}
@@ -78,18 +81,30 @@ class Specialiser:
         return not self._index.iif_names.isdisjoint(self._names | self._unsure)
 
     def steps(self) -> tuple[Step, ...]:
+        """Most interfaces have the same, which are made once however many there are."""
+        index = self._index
+        if self.named_by_rules or (self._at.vrf and index.has_l3mdev):
+            steps, warnings = self._own_steps(), self._warnings
+        else:
+            if index.shared is None or index.shared[0] is not self._searched:
+                index.shared = self._searched, self._own_steps(), self._warnings
+            _, steps, warnings = index.shared
+        self._build.warnings |= warnings
+        return steps
+
+    def _own_steps(self) -> tuple[Step, ...]:
         index = self._index
         own = (index.by_iif.get(name, ()) for name in self._names | self._unsure)
         positions = sorted(set(index.general).union(*own))
         drafts = [(position, step) for position in positions for step in self._draft(position)]
+        origins = [position for position, _ in drafts]
 
         def linked(step: Step) -> Step:
             if not isinstance(step.effect, Jump):
                 return step
-            target = step.effect.position
-            return Step(step.match, Jump(sum(position < target for position, _ in drafts)))
+            return Step(step.match, Jump(bisect_left(origins, step.effect.position)))
 
-        return tuple(linked(step) for _, step in drafts)
+        return policy.Hashed(linked(step) for _, step in drafts)
 
     def _draft(self, position: int) -> Iterator[Step]:
         """One rule's steps. Their jumps still count in rules."""
@@ -152,7 +167,7 @@ class Specialiser:
         # The screen has already punted whatever the local table holds.
         if table == LOCAL_TABLE:
             return None
-        if not self._build.read(self._build.derived.occupied, (self._family, table)):
+        if not self._is_occupied(table):
             return None
         if rule.suppress_length < 0:
             return Lookup(table)
@@ -160,8 +175,13 @@ class Specialiser:
             return self._punt(rule, "a second suppress_prefixlength for one table")
         return Lookup(table, skip_short=True)
 
+    def _is_occupied(self, table: int) -> bool:
+        if table in self._index.general_tables:
+            return table in (self._searched or ())
+        return bool(self._build.read(self._build.derived.occupied, (self._family, table)))
+
     def _punt(self, rule: Rule, cause: str) -> Reason:
-        self._build.warnings.add(
+        self._warnings.add(
             f"{self._family.label} rule {rule.priority} uses {cause}, which the data plane cannot "
             "judge, so the packets that it could affect are punted"
         )
