@@ -14,6 +14,8 @@ GENERATED = frozenset({"hash-seed", "srv6", "vlan", "vrf"})
 _SIGNS = {
     **{kind: rf"type {kind}\b" for kind in ("dummy", "vlan", "vrf")},
     **{selector: rf"rule add .*\b{selector}\b" for selector in new_rules.SELECTORS},
+    **{kind: rf"^tc qdisc .* {kind}\b" for kind in features.QDISCS},
+    "ipvs": r"^ipvsadm ",
     "bond": rf"type bond\b|{BOND}",
     "hash-seed": r"\bgroup \d|nexthop (via|dev|encap)|^spread|-6 route (append|prepend)",
     "srv6": r"encap seg6|^ip sr |seg6_",

@@ -7,7 +7,10 @@ from differential.probe import Probe
 
 TARGETS = ("xdp", "bmv2")
 WHO = ("dataplane", "kernel", "either")
-PROGRAMS = ("ip", "sysctl", "nft", "iptables", "ip6tables", "iptables-legacy", "ethtool")
+PROGRAMS = (
+    *("ip", "sysctl", "ethtool", "tc", "bridge", "ipvsadm"),
+    *("nft", "iptables", "ip6tables", "iptables-legacy", "ip6tables-legacy"),
+)
 _DETAILS = ("to", "from", "grown", "back")
 
 

@@ -7,7 +7,7 @@ Starting `ip` costs far more than most commands do, above all in an emulated gue
 import json
 import shlex
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -60,6 +60,13 @@ class Shell:
         if names:
             self._in_batch((), "\n".join(f"link del {name}" for name in names))
             self.close()
+
+    def delete_qdiscs(self, links: Iterable[str]) -> None:
+        """Most links have none, so errors are passed over. ffff:fff1 is ingress or clsact."""
+        lines = [
+            f"qdisc del dev {link} parent {at}\n" for link in links for at in ("root", "ffff:fff1")
+        ]
+        self.namespace.run("tc -force -batch -", stdin="".join(lines), check=False)
 
     def query(self, words: str, family: int | None = None) -> list[dict[str, Any]]:
         """The objects that `ip` lists, with numbers for names; none if it fails."""

@@ -15,6 +15,8 @@ from rig.router import Router
 from rig.waiting import until
 
 _TENTATIVE = 0x40
+# These leave hooks or connections that last as long as the namespace.
+_LASTING = {"iptables-legacy", "ip6tables-legacy", "ipvsadm"}
 _DEFAULT_RULES = {4: {0: 255, 32766: 254, 32767: 253}, 6: {0: 255, 32766: 254}}
 
 
@@ -114,7 +116,7 @@ class Side:
 
     def reset(self) -> bool:
         """Goes back to the router of plan.py, and says whether that was possible."""
-        if "iptables-legacy" in self._used or not self._own_links <= set(self.links()):
+        if self._used & _LASTING or not self._own_links <= set(self.links()):
             return False
         for shell, keep in ((self.shell, self._own_links), (self._wire, self._wire_links)):
             shell.undo_settings()
@@ -148,6 +150,9 @@ class Side:
     def _undo_other_programs(self) -> None:
         if self._used & {"nft", "iptables", "ip6tables"}:
             self.namespace.run("nft flush ruleset")
+        if "tc" in self._used:
+            for shell in (self.shell, self._wire):
+                shell.delete_qdiscs(_links(shell))
         if "xfrm" in self._used:
             self.shell.must("ip xfrm policy flush")
         if "sr" in self._used:

@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from guest import machine
-from guest.image import NoGuest
+from guest import machine, nics
+from guest.image import SERIES, NoGuest
 
 
 def main() -> int:
@@ -14,6 +14,14 @@ def main() -> int:
         "--share", action="append", default=[], type=Path, metavar="DIR", help="keep writes to DIR"
     )
     parser.add_argument("--timeout", type=float, metavar="S")
+    parser.add_argument("--kernel", choices=SERIES, help="default: the newest")
+    parser.add_argument(
+        "--nics",
+        action="append",
+        default=[],
+        choices=nics.MODELS,
+        help="add two NICs that are joined to each other: nic0a and nic0b, then nic1a and so on",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     if not options.command:
@@ -22,7 +30,13 @@ def main() -> int:
         if not folder.is_dir():
             parser.error(f"{folder} is not a directory")
     try:
-        return machine.run(options.command, shared=options.share, timeout=options.timeout)
+        return machine.run(
+            options.command,
+            shared=options.share,
+            timeout=options.timeout,
+            kernel=options.kernel,
+            nics=options.nics,
+        )
     except NoGuest as error:
         print(f"guest: {error}", file=sys.stderr)
         return 125

@@ -13,14 +13,29 @@ _IP_SCRIPTS = {
     "vlan": _VETH + "link add trial link near type vlan id 1",
     "vrf": "link add trial type vrf table 1",
 }
+QDISCS = ("cake", "fq", "fq_codel", "htb", "netem", "prio", "sfq", "tbf")
+_COMMANDS = {
+    "ipvs": "ipvsadm --list",
+    **{kind: f"tc qdisc replace dev lo root {kind}" for kind in QDISCS},
+    "tbf": "tc qdisc replace dev lo root tbf rate 1mbit burst 10k limit 10k",
+}
 _SYSCTLS = {"hash-seed": "ipv4/fib_multipath_hash_seed"}
 
-ALL = frozenset({*_IP_SCRIPTS, *_SYSCTLS})
+ALL = frozenset({*_IP_SCRIPTS, *_COMMANDS, *_SYSCTLS})
 
 
 @cache
 def present() -> frozenset[str]:
-    return frozenset(filter(_works, ALL))
+    with Namespace() as namespace:
+        by_command = {name for name, line in _COMMANDS.items() if _runs(namespace, line)}
+    return frozenset({*by_command, *filter(_works, ALL - set(_COMMANDS))})
+
+
+def _runs(namespace: Namespace, command: str) -> bool:
+    try:
+        return namespace.run(command, check=False).returncode == 0
+    except FileNotFoundError:
+        return False
 
 
 def _works(feature: str) -> bool:

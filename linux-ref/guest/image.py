@@ -23,6 +23,8 @@ KERNEL_PACKAGES = (
     "linux-image-generic-hwe-{release}",
     "linux-image-generic",
 )
+# Those that can be asked for by name. Debian 12 has both.
+SERIES = ("6.1", "6.12")
 # What it takes to mount the root. The guest loads the rest on demand.
 BOOT_MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay")
 
@@ -44,22 +46,30 @@ def obstacle() -> str | None:
     return None
 
 
-def prepare() -> Image:
+def prepare(series: str | None = None) -> Image:
+    """The image of one of SERIES, or else of the newest kernel that the distribution has."""
     if reason := obstacle():
         raise NoGuest(reason)
     HOME.mkdir(parents=True, exist_ok=True)
-    root, initramfs = HOME / "kernel", HOME / "initramfs"
     init = Path(__file__).with_name("init.sh")
     with (HOME / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _run(PROJECT / "scripts" / "packages", *TOOLS)
+        root = HOME / f"linux-{series or SERIES[-1]}"
         if not root.exists():
-            _unpack_kernel(root)
+            root = HOME / f"linux-{series or series_of(_find_kernel(None))}"
+        if not root.exists():
+            _unpack_kernel(root, series)
         (modules,) = (root / "lib" / "modules").iterdir()
-        newest_input = max(init.stat().st_mtime, modules.stat().st_mtime)
-        if not initramfs.exists() or initramfs.stat().st_mtime < newest_input:
+        initramfs = root / "initramfs"
+        if not initramfs.exists() or initramfs.stat().st_mtime < init.stat().st_mtime:
             _pack_initramfs(initramfs, init, root, modules.name)
     return Image(root / "boot" / f"vmlinuz-{modules.name}", initramfs, modules.parent)
+
+
+def series_of(packages: list[str]) -> str:
+    """Such as 6.1 for linux-image-6.1.0-30-amd64."""
+    return str(re.findall(r"\d+\.\d+", packages[0])[0])
 
 
 def kernel_packages(dependencies: str) -> list[str]:
@@ -70,22 +80,23 @@ def kernel_packages(dependencies: str) -> list[str]:
     return sorted({*named, *(name.replace("-extra-", "-") for name in extra)})
 
 
-def _find_kernel() -> list[str]:
+def _find_kernel(series: str | None) -> list[str]:
     release = platform.freedesktop_os_release().get("VERSION_ID", "")
     for name in KERNEL_PACKAGES:
         listing = _run("apt-cache", "depends", name.format(release=release), check=False)
-        if packages := kernel_packages(listing):
+        packages = kernel_packages(listing)
+        if packages and series in (None, series_of(packages)):
             deeper = kernel_packages(_run("apt-cache", "depends", *packages))
             return sorted({*packages, *deeper})
-    raise NoGuest(f"apt knows none of {', '.join(KERNEL_PACKAGES)}")
+    raise NoGuest(f"apt has no Linux {series or 'kernel'} among {', '.join(KERNEL_PACKAGES)}")
 
 
-def _unpack_kernel(root: Path) -> None:
+def _unpack_kernel(root: Path, series: str | None) -> None:
     # Mirrors drop superseded kernels, so an old package list names files that are gone.
     _run("apt-get", "update", "-qq", check=False)
     with tempfile.TemporaryDirectory(dir=HOME) as scratch:
         tree = Path(scratch, "tree")
-        _run("apt-get", "download", "-qq", *_find_kernel(), cwd=scratch)
+        _run("apt-get", "download", "-qq", *_find_kernel(series), cwd=scratch)
         for package in Path(scratch).glob("*.deb"):
             _run("dpkg-deb", "--extract", package, tree)
         if not (tree / "lib").exists():
@@ -93,8 +104,10 @@ def _unpack_kernel(root: Path) -> None:
         (modules,) = (tree / "lib" / "modules").iterdir()
         # Nearly all of the package drives hardware that the guest does not have.
         for driver in (modules / "kernel" / "drivers").iterdir():
-            if driver.is_dir() and driver.name not in ("net", "virtio", "char"):
+            if driver.is_dir() and driver.name not in ("net", "virtio", "char", "pps", "ptp"):
                 shutil.rmtree(driver)
+        for driver in (modules / "kernel" / "drivers" / "net").glob("ethernet/intel/e1000e"):
+            driver.rename(driver.parents[2] / driver.name)
         for unused in ("sound", "drivers/net/ethernet", "drivers/net/wireless"):
             shutil.rmtree(modules / "kernel" / unused, ignore_errors=True)
         _run("depmod", "--basedir", tree, modules.name)

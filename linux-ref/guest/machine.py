@@ -1,7 +1,7 @@
 """Booting the guest for one command.
 
 The guest sees this machine's files but cannot change them, apart from the folders that the caller
-shares. It has no network device.
+shares. It has no network device, unless it is given NICs that are joined to each other.
 """
 
 import os
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from guest import bytecode, image, terminal
+from guest import nics as emulated
 from guest.image import NoGuest
 from rig.namespace import stop
 from rig.waiting import until
@@ -46,23 +47,28 @@ def run(
     output: IO[bytes] | None = None,
     timeout: float | None = None,
     interactive: bool = False,
+    kernel: str | None = None,
+    nics: Sequence[str] = (),
 ) -> int:
     """Runs `command` as root in the current directory of a new guest, and gives its exit status.
 
     What it prints goes to `output`, or to our own standard output. Its input is empty, unless it
-    is `interactive` and gets ours.
+    is `interactive` and gets ours. `kernel` is one of image.SERIES, and `nics` has a model for
+    each pair of NICs.
     """
     if inside():
         raise NoGuest("this is the guest already")
-    files = image.prepare()
+    if len(nics) > emulated.MOST_PAIRS:
+        raise NoGuest(f"a guest has room for {emulated.MOST_PAIRS} pairs of NICs")
+    files = image.prepare(kernel)
     folders = [folder.resolve() for folder in shared]
     sys.stdout.flush()
     keyboard, port = socket.socketpair()
     with tempfile.TemporaryDirectory(prefix="guest-") as scratch, keyboard, port:
         job = Path(scratch)
-        (job / "script").write_text(_script(command, files, folders, interactive))
+        (job / "script").write_text(_script(command, files, folders, interactive, nics))
         bytecode.pack(job / "bytecode")
-        qemu = _boot(files, job, folders, output, port)
+        qemu = _boot(files, job, folders, output, port, nics)
         try:
             with terminal.typing_into(keyboard) if interactive else nullcontext():
                 qemu.wait(timeout)
@@ -76,7 +82,11 @@ def run(
 
 
 def _script(
-    command: Sequence[str | Path], files: image.Image, shared: Sequence[Path], interactive: bool
+    command: Sequence[str | Path],
+    files: image.Image,
+    shared: Sequence[Path],
+    interactive: bool,
+    nics: Sequence[str],
 ) -> str:
     source = "$(ls /dev/vport*p2)" if interactive else "/dev/null"
     command = terminal.wrap(command) if interactive else command
@@ -92,6 +102,7 @@ def _script(
         "mkdir -p /lib/modules",
         f"mount --bind {shlex.quote(str(files.modules))} /lib/modules",
         "ip link set lo up",
+        *emulated.boot_lines(nics),
         "tar -xmf /run/job/bytecode -C /",
         *mounts,
         f"cd {shlex.quote(os.getcwd())}",
@@ -120,16 +131,17 @@ def _boot(
     shared: Sequence[Path],
     output: IO[bytes] | None,
     port: socket.socket,
+    nics: Sequence[str],
 ) -> subprocess.Popen[bytes]:
     """Nested virtualisation may offer /dev/kvm and hang on it, so that gets a deadline."""
     known_bad = _KVM_FAILED.exists() and _KVM_FAILED.read_text() == _BOOT_ID.read_text()
     offered = os.access("/dev/kvm", os.R_OK | os.W_OK)
     if offered and can_virtualise(Path("/proc/cpuinfo").read_text()) and not known_bad:
         try:
-            return _start("kvm", files, job, shared, output, port)
+            return _start("kvm", files, job, shared, output, port, nics)
         except NoGuest:
             _KVM_FAILED.write_text(_BOOT_ID.read_text())
-    return _start("tcg", files, job, shared, output, port)
+    return _start("tcg", files, job, shared, output, port, nics)
 
 
 def _start(
@@ -139,6 +151,7 @@ def _start(
     shared: Sequence[Path],
     output: IO[bytes] | None,
     port: socket.socket,
+    nics: Sequence[str],
 ) -> subprocess.Popen[bytes]:
     exports = {"host": Path("/"), "job": job, **{f"shared{n}": f for n, f in enumerate(shared)}}
     # With two emulated CPUs, one can run a breakpoint that the other has already patched away.
@@ -151,6 +164,7 @@ def _start(
         *("-smp", str(cpus), "-m", str(MEMORY_MIB)),
         *("-kernel", str(files.kernel), "-initrd", str(files.initramfs)),
         *("-append", _KERNEL_FLAGS),
+        *emulated.qemu_flags(nics),
         *("-serial", f"file:{job / 'console'}", "-device", "virtio-rng-pci"),
         *("-device", "virtio-serial-pci", "-chardev", "stdio,id=output,signal=off"),
         *("-device", "virtserialport,chardev=output"),

@@ -25,6 +25,11 @@ def test_the_kernel_and_its_modules_are_picked_out_and_firmware_is_not():
     ]
 
 
+def test_a_kernel_series_is_read_from_its_packages():
+    assert image.series_of(image.kernel_packages(DEBIAN)) == "6.12"
+    assert image.series_of(["linux-image-6.1.0-30-amd64"]) == "6.1"
+
+
 @pytest.mark.parametrize(("flag", "tried"), [("vmx", True), ("svm", True), ("svm_lock", False)])
 def test_kvm_is_tried_only_on_a_cpu_that_virtualises(flag, tried):
     assert machine.can_virtualise(f"processor\t: 0\nflags\t\t: fpu {flag} hypervisor\n") is tried
