@@ -1,9 +1,7 @@
 """What counts as a filter of transit traffic, against the real kernel in a namespace of its own."""
 
-import ctypes
 import json
 import os
-import platform
 import select
 import shutil
 import socket
@@ -16,9 +14,10 @@ from pathlib import Path
 import pytest
 
 from fibmirror.kernel.values import Family, Link
-from fibmirror.linux.filters import Filters, tcx
+from fibmirror.linux.filters import Filters
 from fibmirror.linux.netlink import Netlink
 from rig.namespace import Namespace
+from rig.programs import attach_tcx
 from rig.waiting import until
 
 V4, V6, BOTH = [Family.IPV4], [Family.IPV6], list(Family)
@@ -309,35 +308,14 @@ def test_reading_recovers_after_a_failure(box, monkeypatch):
     assert box.scan() == {}
 
 
-def attach_tcx(box, index, hook):
-    """Attaches a program that passes everything, until the returned file is closed."""
-    load, create_link, classifier = 5, 28, 3
-
-    def bpf(command, attributes):
-        number = tcx._BPF_SYSCALLS[platform.machine()]
-        fd = ctypes.CDLL(None).syscall(number, command, attributes, len(attributes))
-        if fd < 0:
-            pytest.skip("this kernel has no tcx")
-        return os.fdopen(fd, "rb", buffering=0)
-
-    code = ctypes.create_string_buffer(struct.pack("=B7xB7x", 0xB7, 0x95))  # r0 = 0; exit
-    licence = ctypes.create_string_buffer(b"Apache-2.0")
-    pointers = ctypes.addressof(code), ctypes.addressof(licence)
-    with (
-        box.namespace.entered(),
-        bpf(load, struct.pack("IIQQ", classifier, 2, *pointers)) as loaded,
-    ):
-        return bpf(create_link, struct.pack("4I", loaded.fileno(), index, hook, 0))
-
-
 @pytest.mark.parametrize(("side", "hook"), [("ingress", 46), ("egress", 47)])
 def test_tcx_programs_are_polled(box, side, hook):
-    with attach_tcx(box, B, hook):
+    with attach_tcx(box.namespace, B, hook):
         assert box.scan() == on([B], BOTH, f"a tcx {side} program on b")
     until(lambda: not box.scan(), "the program to go")
 
 
 def test_one_scan_finds_the_tcx_programs_of_every_link(box):
     box.scan()
-    with attach_tcx(box, A, 46), attach_tcx(box, B, 47):
+    with attach_tcx(box.namespace, A, 46), attach_tcx(box.namespace, B, 47):
         assert {index for index, _ in box.scan()} == {A, B}

@@ -9,7 +9,7 @@ from fibmirror.kernel.values import Family, Link
 from fibmirror.linux import netlink
 from fibmirror.linux.filters.source import EVERY_LINK, Announced, Findings
 
-_EXPIRY_GROUP, _POLICY_GROUP = 2, 4
+_EXPIRY_GROUP, POLICY_GROUP = 2, 4
 _STATE_EXPIRED = 0x18
 _GET_POLICY, _GET_DEFAULT = 0x15, 0x28
 # Of struct xfrm_userpolicy_info: the selector's addresses, family and lengths, and the direction.
@@ -24,7 +24,7 @@ class Ipsec(Announced):
     subject = "IPsec policies"
 
     def __init__(self) -> None:
-        super().__init__(netlink.NETLINK_XFRM, (_EXPIRY_GROUP, _POLICY_GROUP))
+        super().__init__(netlink.NETLINK_XFRM, (_EXPIRY_GROUP, POLICY_GROUP))
         self._found: Findings = {}
 
     def notice(self, kind: int, body: bytes) -> bool:

@@ -9,11 +9,11 @@ from fibmirror.linux import netlink
 from fibmirror.linux.filters.source import EVERY_LINK, Announced, Findings
 from fibmirror.linux.netlink import Attributes, attribute_list, attributes, pack, text
 
-_GROUP = 7
+GROUP = 7
 _SUBSYSTEM = 10 << 8
 _GET_TABLE, _GET_CHAIN, _GET_RULE, _GET_GENERATION = (_SUBSYSTEM | n for n in (1, 4, 7, 16))
 # Events about sets, their elements, generations and stateful objects: frequent, and no concern.
-_IRRELEVANT = frozenset(_SUBSYSTEM | n for n in (9, 11, 12, 14, 15, 18, 20, 29, 30, 31))
+IRRELEVANT = frozenset(_SUBSYSTEM | n for n in (9, 11, 12, 14, 15, 18, 20, 29, 30, 31))
 _HEADER_SIZE = 4
 
 _TABLE_NAME, _TABLE_FLAGS = 1, 2
@@ -63,14 +63,14 @@ class Nftables(Announced):
     subject = "nftables rules"
 
     def __init__(self) -> None:
-        super().__init__(netlink.NETLINK_NETFILTER, (_GROUP,))
+        super().__init__(netlink.NETLINK_NETFILTER, (GROUP,))
         self._tables: _Tables = {}
         self._chains: list[_Chain] = []
         self._links: dict[int, Link] = {}
         self._found: Findings = {}
 
     def notice(self, kind: int, body: bytes) -> bool:
-        self.stale |= kind not in _IRRELEVANT
+        self.stale |= kind not in IRRELEVANT
         return self.stale
 
     def scan(self, links: Mapping[int, Link]) -> Findings:

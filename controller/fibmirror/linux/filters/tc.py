@@ -5,9 +5,9 @@ import struct
 from collections.abc import Mapping
 
 from fibmirror.kernel.values import Family, Link
-from fibmirror.linux.filters.source import Announced, Findings
+from fibmirror.linux.filters.source import EVERY_LINK, Announced, Findings
 
-_LINK_GROUP, _TC_GROUP = 1, 4
+_LINK_GROUP, TC_GROUP = 1, 4
 _DELETE_LINK = 17
 _NEW_QDISC, _DELETE_QDISC, _GET_QDISC = 36, 37, 38
 _NEW_FILTER, _DELETE_FILTER, _GET_FILTER = 44, 45, 46
@@ -16,11 +16,24 @@ _CHANGES = _NEW_QDISC, _DELETE_QDISC, _NEW_FILTER, _DELETE_FILTER, _DELETE_CHAIN
 _MESSAGE = struct.Struct("=4xiIII")  # ifindex, handle, parent, and priority with protocol
 _INDEX = struct.Struct("=4xi")
 _SHARED_BLOCK = -1
-_CLSACT = 0xFFFFFFF1
+_CLSACT, _ROOT = 0xFFFFFFF1, 0xFFFFFFFF
 # An ingress qdisc answers for either parent with its one block, so ingress is named first.
 _SIDES = {"ingress": 0xFFFFFFF2, "egress": 0xFFFFFFF3}
 _BOTH = tuple(Family)
 _PROTOCOLS = {0x0003: _BOTH, 0x8100: _BOTH, 0x0800: (Family.IPV4,), 0x86DD: (Family.IPV6,)}
+
+
+def touched_link(kind: int, body: bytes, *, clsact: bool) -> int | None:
+    """The link that a tc event is about, or EVERY_LINK. None if the event cannot matter."""
+    if kind not in _CHANGES:
+        return None
+    index, _, parent, _ = _MESSAGE.unpack_from(body)
+    # Only clsact and ingress qdiscs share blocks. A shared block's number is where the parent is.
+    if not clsact and (
+        index == _SHARED_BLOCK or (parent >> 16 == _CLSACT >> 16 and parent != _ROOT)
+    ):
+        return None
+    return EVERY_LINK if index == _SHARED_BLOCK else int(index)
 
 
 class Tc(Announced):
@@ -28,7 +41,7 @@ class Tc(Announced):
 
     def __init__(self) -> None:
         # A deleted link takes its filters along without a tc event, and its index may come back.
-        super().__init__(socket.NETLINK_ROUTE, (_LINK_GROUP, _TC_GROUP))
+        super().__init__(socket.NETLINK_ROUTE, (_LINK_GROUP, TC_GROUP))
         self._touched: set[int] = set()
         self._sides: dict[tuple[int, Family], str] = {}
 

@@ -1,0 +1,116 @@
+"""Says that filters may have changed, at a cost that suits a process which asks all the time.
+
+It never judges a change: `Filters.scan` does, and sees all that raises an alarm here.
+"""
+
+import errno
+import socket
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
+
+from fibmirror.linux import netlink
+from fibmirror.linux.filters import bpf_hooks, ipsec, ipvs, nftables, tc, tcx
+from fibmirror.linux.filters.iptables import LegacyIptables
+from fibmirror.linux.filters.source import EVERY_LINK
+
+_DATAGRAMS_AT_ONCE = 2000
+
+# From an event's type and body to the link that it names, or None if it cannot matter.
+_Reader = Callable[[int, bytes], int | None]
+
+
+class Alarms:
+    """Watches the namespace of the thread that makes it, which must be that of its callers.
+
+    `read` and `poll` share nothing, so they may run in two threads. No method raises OSError.
+    """
+
+    def __init__(self, bypass_netfilter: bool) -> None:
+        self._bypass = bypass_netfilter
+        self._sockets: dict[netlink.Events, _Reader] = {}
+        self._deaf = False
+        self._listen(
+            socket.NETLINK_ROUTE, tc.TC_GROUP, partial(tc.touched_link, clsact=not self._bypass)
+        )
+        self._sources: dict[str, Callable[[], object]] = {"ipvs": ipvs.servers}
+        if not self._bypass:
+            self._listen(netlink.NETLINK_NETFILTER, nftables.GROUP, _read_nftables)
+            # A policy that expires only lifts a restriction, and states are no concern.
+            self._listen(netlink.NETLINK_XFRM, ipsec.POLICY_GROUP, lambda *_: EVERY_LINK)
+            self._sources["iptables"] = partial(LegacyIptables().scan, {})
+            self._sources["bpf"] = _NewestHook().read
+        self._fingerprints: dict[Hashable, object] = {}
+
+    def _listen(self, protocol: int, group: int, reader: _Reader) -> None:
+        try:
+            self._sockets[netlink.Events((group,), protocol)] = reader
+        except OSError as error:
+            self._deaf |= error.errno != errno.EPROTONOSUPPORT
+
+    def filenos(self) -> tuple[int, ...]:
+        """What becomes readable when `read` has something to say. The set never changes."""
+        return tuple(events.fileno() for events in self._sockets)
+
+    def read(self) -> set[int]:
+        """Drains the events, and returns the links that they name, with 0 for every link."""
+        named: set[int | None] = set()
+        for events, reader in self._sockets.items():
+            try:
+                data, empty = events.read(_DATAGRAMS_AT_ONCE)
+            except OSError:
+                named.add(EVERY_LINK)
+                continue
+            if events.overrun:
+                # After an overrun the kernel drops events in silence until the queue is empty.
+                events.overrun = not empty
+                named.add(EVERY_LINK)
+            named.update(reader(kind, body) for kind, _, body in netlink.messages(data))
+        return {index for index in named if index is not None}
+
+    def poll(self, links: Collection[int]) -> set[int]:
+        """The same for what sends no event. What is seen for the first time raises no alarm.
+
+        Asking a link for its tcx programs waits for the RTNL.
+        """
+        now: dict[Hashable, object] = {
+            name: _fingerprint(source) for name, source in self._sources.items()
+        }
+        for index in () if self._bypass else links:
+            now[index] = _fingerprint(partial(tcx.occupied_sides, index))
+        before, self._fingerprints = self._fingerprints, now
+        changed = (key for key, value in now.items() if before.get(key, value) != value)
+        named = {key if isinstance(key, int) else EVERY_LINK for key in changed}
+        # Without one of the sockets, anything may have changed at any time.
+        return named | {EVERY_LINK} if self._deaf else named
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.popitem()[0].close()
+
+
+class _NewestHook:
+    """The id of the last BPF link that was made on a netfilter hook. Usually one system call."""
+
+    def __init__(self) -> None:
+        self._seen = self._newest = 0
+
+    def read(self) -> int:
+        for link in bpf_hooks.links_after(self._seen):
+            try:
+                if bpf_hooks.hook_of(link):
+                    self._newest = link
+            except BlockingIOError:
+                break
+            self._seen = link
+        return self._newest
+
+
+def _read_nftables(kind: int, _: bytes) -> int | None:
+    return None if kind in nftables.IRRELEVANT else EVERY_LINK
+
+
+def _fingerprint(source: Callable[[], object]) -> object:
+    try:
+        return source()
+    except OSError as error:
+        return OSError, error.errno
