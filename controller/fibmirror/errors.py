@@ -1,10 +1,15 @@
 """The errors that reach an operator. Each message is one line: the cause, then the remedy."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 
 class FibmirrorError(Exception):
     """Something that the operator can put right."""
+
+
+class BadSettings(FibmirrorError):
+    """Trying again cannot help, which exit status 2 tells a service manager."""
 
 
 class TargetError(FibmirrorError):
@@ -13,6 +18,15 @@ class TargetError(FibmirrorError):
 
 class NoRoom(TargetError):
     """The data plane refused an entry as if its table were full, and still takes other writes."""
+
+
+@contextmanager
+def as_bad_settings() -> Iterator[None]:
+    """For a block that reads nothing but the flags and the files that they name."""
+    try:
+        yield
+    except FibmirrorError as error:
+        raise BadSettings(error) from None
 
 
 def unknown(kind: str, name: str, known: Collection[str]) -> str:

@@ -1,6 +1,8 @@
 """The flags of `run` and `detach`, checked."""
 
+import os
 import re
+from collections import Counter
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -16,6 +18,7 @@ DEFAULT_EVENT_BUFFER_KIB = 256 << 10
 DEFAULT_STALE_AFTER = 30
 CPU_PORT = 255
 _SWITCH_PORTS = range(511)
+_LONGEST_ALTNAME = 127
 _NAME = r"[^\s/=@:]+"
 _RANGES = {
     "trie_mib": (4, 2048),
@@ -78,6 +81,7 @@ class Options:
         _one_of("--target", self.target, TARGETS)
         _one_of("--xdp-mode", self.xdp_mode, XDP_MODES)
         _one_of("--server", self.server, SERVERS)
+        self._check_text()
         self._check_targets()
         self._check_ranges()
         self._check_files()
@@ -88,6 +92,18 @@ class Options:
             self._check_xdp()
         else:
             self._check_switch()
+
+    def _check_text(self) -> None:
+        """A path may be any bytes. Names and addresses go to Linux and to the switch as UTF-8."""
+        given = {"port": self.ports, "no_offload": self.no_offload, "grpc": (self.grpc or "",)}
+        for name, values in given.items():
+            for value in values:
+                if re.search(r"[\0\ud800-\udfff]", value):
+                    raise FibmirrorError(
+                        f"{flag(name)} {value} is not UTF-8 text; give it a name that is"
+                    )
+        if self.api:
+            address.parse(self.api)
 
     def _check_targets(self) -> None:
         for field in fields(self):
@@ -108,9 +124,9 @@ class Options:
 
     def _check_files(self) -> None:
         for name in _FILES:
-            if (path := getattr(self, name)) and not path.is_file():
+            if (path := getattr(self, name)) and not os.path.isfile(path):
                 raise FibmirrorError(f"{flag(name)} {path} is not a file; check the path")
-        if self.pipeline and not self.pipeline.is_dir():
+        if self.pipeline and not os.path.isdir(self.pipeline):
             raise FibmirrorError(
                 f"--pipeline {self.pipeline} is not a folder; give the one that p4c wrote"
             )
@@ -142,6 +158,8 @@ class Options:
         for port in self.ports:
             if not re.fullmatch(_NAME, port):
                 raise FibmirrorError(f"--port {port} is not a link's name; write --port eth0")
+            if len(port.encode()) > _LONGEST_ALTNAME:
+                raise FibmirrorError(f"--port {port} is too long for a link's name; check it")
         _no_repeats("link", list(self.ports))
 
     def _check_switch(self) -> None:
@@ -205,6 +223,6 @@ def _one_of(flag: str, value: str, choices: tuple[str, ...]) -> None:
 
 
 def _no_repeats(what: str, values: list[str]) -> None:
-    for value in values:
-        if values.count(value) > 1:
+    for value, count in Counter(values).items():
+        if count > 1:
             raise FibmirrorError(f"two --port flags have the {what} {value}; give each port once")

@@ -58,8 +58,12 @@ async def _compare(mirror: Mirror) -> tuple[Verdict, bool]:
             expected = await asyncio.to_thread(mirror.sync.fitted, expected)
         for section, keys in touched.items():
             installed = mirror.sync.installed.get(section, {})
-            settled = {k: a for k, a in expected.get(section, {}).items() if k not in keys}
-            expected[section] = settled | {key: installed[key] for key in keys & installed.keys()}
+            entries = expected.setdefault(section, {})
+            for key in keys:
+                if key in installed:
+                    entries[key] = installed[key]
+                else:
+                    entries.pop(key, None)
         found = await mirror.device.differences(expected)
     differences = [each for each in found if each.key not in touched.get(each.section, ())]
     disturbed = bool(touched) or not snapshot.exact

@@ -77,6 +77,50 @@ def test_bad_input_gives_one_line_and_changes_nothing(bare, arguments, cause, re
 
 
 @pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ('api = "nonsense"', "not an API address"),
+        ('metrics = "example:80"', "needs an address, not a name"),
+        ('api = "127.0.0.1:8000"', "needs a token"),
+        (f'api = "unix:/{"x" * 108}"', "too long"),
+        ('api-cert = "settings.toml"\napi-key = "settings.toml"', "is for TCP"),
+        (f'token-file = "{"x" * 300}"', "is not a file"),
+        ('no-offload = "a\\u0000"', r"a\x00 is not UTF-8 text"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_settings_that_can_never_work_exit_with_2(bare, tmp_path, settings, words):
+    (path := tmp_path / "settings.toml").write_text(f'port = "eth0"\n{settings}')
+    done = bare.run(f"{FIBMIRROR} run --config {path}", check=False)
+    assert_one_line(done, words)
+    assert done.returncode == 2
+
+
+def test_names_stay_text_at_the_terminal_and_in_the_log(xdp_net):
+    names = {"a\x1b[2Jb": r"a\x1b[2Jb", "c\u202e\x9bd": r"c\u202e\x9bd", "$(id)": "$(id)"}
+    router, namespace = xdp_net.router, xdp_net.namespace
+    for number, name in enumerate([*names, "e\udcff"]):
+        namespace.run(["ip", "link", "add", name, "up", "type", "veth"])
+        namespace.run(["ip", "route", "add", f"198.18.{number}.0/24", "dev", name])
+    router.stop_controller()
+    router.flags = ["--no-offload", "f\x1b[2J\ng"]
+    router.start()
+    listed, status = router.cli("route", "list").stdout, router.cli("status").stdout
+    assert all(f"dev {shown}\n" in listed for shown in names.values())
+    assert r"--no-offload f\x1b[2J\ng names no link" in status
+    assert r"--no-offload f\x1b[2J\ng names no link" in router.log()
+    assert (listed + status + router.log()).replace("\n", "").isprintable()
+    exact = json.loads(router.cli("route", "list", "--json").stdout)["items"]
+    assert {hop["dev"] for route in exact for hop in route["hops"]} > set(names)
+    assert_one_line(router.cli("run", "--port", "e\udcff"), r"e\xff is not UTF-8")
+
+
+def test_output_that_cannot_be_written_gives_one_line(bare):
+    done = bare.run(["sh", "-c", f"{FIBMIRROR} --version >/dev/full"], check=False)
+    assert_one_line(done, "No space left")
+
+
+@pytest.mark.parametrize(
     ("dropped", "words"), [("-net_admin", "CAP_NET_ADMIN"), ("-sys_admin,-bpf", "CAP_BPF")]
 )
 def test_missing_privileges_are_named(bare, dropped, words):

@@ -6,10 +6,12 @@ import re
 from pathlib import Path
 from typing import IO
 
-from fibmirror.errors import FibmirrorError
+from fibmirror.errors import BadSettings, FibmirrorError
 from fibmirror.linux import netns
 
 RUN_DIRECTORY = Path("/run/fibmirror")
+_LONGEST_PATH = 107
+_HOST = re.compile("[!-~]{1,255}")
 
 Address = Path | tuple[str, int]
 
@@ -31,7 +33,13 @@ def lock_file(suffix: str) -> IO[str]:
 
 def host_and_port(text: str) -> tuple[str, int] | None:
     host, _, port = text.rpartition(":")
-    if host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536:
+    if (
+        _HOST.fullmatch(host)
+        and port.isascii()
+        and port.isdigit()
+        and len(port) < 6
+        and 0 < int(port) < 65536
+    ):
         return host.strip("[]"), int(port)
     return None
 
@@ -41,11 +49,16 @@ def parse(text: str | None) -> Address:
     text = text or os.environ.get("FIBMIRROR_API")
     if not text:
         return namespace_file(".sock")
-    if text.startswith("unix:") and text != "unix:":
-        return Path(text.removeprefix("unix:"))
+    if text.startswith("unix:") and text != "unix:" and "\0" not in text:
+        path = Path(text.removeprefix("unix:"))
+        if len(bytes(path)) > _LONGEST_PATH:
+            raise BadSettings(
+                f"{text} is too long; a socket's path has up to {_LONGEST_PATH} bytes"
+            )
+        return path
     if address := host_and_port(re.sub("^https?://|/$", "", text)):
         return address
-    raise FibmirrorError(f"{text!r} is not an API address; write unix:PATH or HOST:PORT")
+    raise BadSettings(f"{text!r} is not an API address; write unix:PATH or HOST:PORT")
 
 
 def is_loopback(host: str) -> bool:

@@ -133,7 +133,9 @@ class Client:
         )
         try:
             answer = dict(json.loads(data))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
+            if code == http.HTTPStatus.SERVICE_UNAVAILABLE:
+                raise FibmirrorError("the controller has too many calls open; try again") from None
             raise FibmirrorError(
                 f"the answer from {address.show(self.address)} is not fibmirror's; "
                 "check --api and the controller's log"

@@ -2,44 +2,57 @@
 
 import asyncio
 import importlib
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
-from fibmirror import verify
+from fibmirror import terminal, verify
+from fibmirror.api.budget import NETWORK_SHARE
+from fibmirror.api.encoding import in_pieces
+from fibmirror.api.turns import Shared, Turns, on_mirror
 from fibmirror.mirror import Mirror
 from fibmirror.pipeline import tables
 from fibmirror.report import shapes, status
 
 _DIFFERENCES_SHOWN = 100
+_METRICS = "fibmirror.report.metrics"  # slow to import
 
 
 def router(mirror: Mirror) -> APIRouter:
     api = APIRouter(prefix="/v1", tags=["controller"])
-    one_verify = asyncio.Lock()
+    # It takes no turns, since it holds up the mirror's writes between two of its steps.
+    verifying = Shared(partial(verify.verify, mirror))
 
     @api.get("/status", **shapes.answers_with(shapes.Status))
+    @in_pieces
+    @on_mirror
     async def get_status() -> dict[str, Any]:
         """Whether the device is in sync, and its routes, ports, tables and packet counts."""
         return await status.status(mirror)
 
     @api.get("/counters", **shapes.answers_with(shapes.Counters))
+    @in_pieces
+    @on_mirror
     async def get_counters() -> dict[str, Any]:
         """Packets forwarded, and those punted and dropped by reason."""
         return await status.counters(mirror)
 
     @api.post("/wait", **shapes.answers_with(shapes.InSync))
+    @in_pieces
+    @on_mirror
     async def wait(timeout: Annotated[float, Query(ge=0, le=86400)] = 60) -> dict[str, Any]:
         """Answers once all that the kernel holds now is mirrored, or 409 with the reason."""
         await mirror.wait(timeout)
         return {"in_sync": True}
 
     @api.post("/verify", **shapes.answers_with(shapes.Verdict))
+    @in_pieces
+    @on_mirror
     async def verify_device() -> dict[str, Any]:
         """Reads the device back and compares it with a fresh dump of the kernel."""
-        async with one_verify:
-            verdict = await verify.verify(mirror)
+        verdict = await verifying.result()
         return {
             "clean": not verdict.differences,
             "entries": verdict.entries,
@@ -56,23 +69,28 @@ def router(mirror: Mirror) -> APIRouter:
 def monitoring(mirror: Mirror) -> APIRouter:
     api = APIRouter(tags=["monitoring"], default_response_class=PlainTextResponse)
 
+    turns = Turns(NETWORK_SHARE)
+    scrapes = Shared(lambda: turns.take(importlib.import_module(_METRICS).render(mirror)))
+
     @api.get("/healthz")
+    @on_mirror
     async def health() -> str:
         """200 while the controller runs."""
         return "ok\n"
 
     @api.get("/readyz", responses={503: {"description": "Not ready; the body says why."}})
+    @on_mirror
     async def readiness(response: Response) -> str:
         """200 once the device has been filled, for as long as it is connected."""
         if mirror.filled.is_set() and not mirror.lost:
             return "ready\n"
         response.status_code = 503
-        return f"waiting for {mirror.waiting_for}\n"
+        return f"waiting for {terminal.escape(mirror.waiting_for)}\n"
 
     @api.get("/metrics")
     async def metrics() -> Response:
         """For Prometheus."""
-        module = await asyncio.to_thread(importlib.import_module, "fibmirror.report.metrics")
-        return Response(await module.render(mirror), media_type=module.MEDIA_TYPE)
+        module = await asyncio.to_thread(importlib.import_module, _METRICS)
+        return Response(await on_mirror(scrapes.result)(), media_type=module.MEDIA_TYPE)
 
     return api

@@ -1,5 +1,6 @@
 """The sockets that the API and the metrics are served on, and what each demands of a client."""
 
+import errno
 import ipaddress
 import socket
 import ssl
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fibmirror.api import address, credentials
-from fibmirror.errors import FibmirrorError
+from fibmirror.errors import FibmirrorError, as_bad_settings
 from fibmirror.options import Options
 
 _SHORTEST_TOKEN = 16
+_BACKLOG = 2048
 
 
 @dataclass(frozen=True)
@@ -21,22 +23,50 @@ class Listener:
     metrics_only: bool = False
     token: str | None = None
     tls: ssl.SSLContext | None = None
+    path: Path | None = None  # of a Unix socket
 
 
 @contextmanager
 def listen(options: Options) -> Iterator[list[Listener]]:
     where = address.parse(options.api)
-    token = _token(where, options)
-    tls = _tls(where, options)
+    alone = address.host_and_port(options.metrics or "")
+    with as_bad_settings():
+        _check_host(where, "--api")
+        _check_host(alone, "--metrics")
+        token, tls = _token(where, options), _tls(where, options)
+        if alone == where:
+            raise FibmirrorError("--api and --metrics are one address; give each its own port")
     with ExitStack() as stack:
-        listeners = [Listener(stack.enter_context(_bound(where, "--api")), False, token, tls)]
+        path = where if isinstance(where, Path) else None
+        listeners = [Listener(stack.enter_context(_bound(where, "--api")), False, token, tls, path)]
         # The commands that are given no --api look here, and so does the tenants' unit.
         own = address.namespace_file(".sock")
-        if not (isinstance(where, Path) and where.resolve() == own.resolve()):
-            listeners.append(Listener(stack.enter_context(_bound(own, "--api"))))
-        if alone := address.host_and_port(options.metrics or ""):
+        if not (path and path.resolve() == own.resolve()):
+            listeners.append(Listener(stack.enter_context(_bound(own, "--api")), path=own))
+        if alone:
             listeners.append(Listener(stack.enter_context(_bound(alone, "--metrics")), True))
         yield listeners
+
+
+def again(path: Path) -> socket.socket | None:
+    """A new socket, if the file of the one that listened at this path has been removed."""
+    try:
+        return None if path.exists() else _listen_unix(path)
+    except OSError as error:
+        raise FibmirrorError(
+            f"{path} was removed and cannot be made again: {error.strerror}; restart the controller"
+        ) from None
+
+
+def _check_host(where: address.Address | None, flag: str) -> None:
+    if isinstance(where, tuple):
+        try:
+            _own_address(where[0])
+        except ValueError:
+            raise FibmirrorError(
+                f"{flag} {address.show(where)} needs an address, not a name; "
+                f"write 127.0.0.1:{where[1]}"
+            ) from None
 
 
 def _token(where: address.Address, options: Options) -> str | None:
@@ -78,10 +108,11 @@ def _tls(where: address.Address, options: Options) -> ssl.SSLContext | None:
 def _bound(where: address.Address, flag: str) -> Iterator[socket.socket]:
     try:
         listener = _listen_unix(where) if isinstance(where, Path) else _listen_tcp(*where)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
+    except OSError as error:
+        # A port may come free, and an address or a folder may yet appear, so this is tried again.
         raise FibmirrorError(
-            f"cannot listen at {address.show(where)}: {cause}; choose another {flag}"
+            f"cannot listen at {address.show(where)}: {error.strerror or error}; "
+            f"choose another {flag}"
         ) from None
     with listener:
         try:
@@ -92,18 +123,27 @@ def _bound(where: address.Address, flag: str) -> Iterator[socket.socket]:
 
 
 def _listen_unix(path: Path) -> socket.socket:
+    if path.parent == address.RUN_DIRECTORY:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
     if path.is_socket():
         with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(str(path)) != 0:
+            probe.setblocking(False)
+            if probe.connect_ex(str(path)) == errno.ECONNREFUSED:
                 path.unlink()
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(str(path))
-    path.chmod(0o600)
-    listener.listen()
+    with ExitStack() as unless_it_listens:
+        listener = unless_it_listens.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(path))
+        path.chmod(0o600)
+        listener.listen(_BACKLOG)
+        unless_it_listens.pop_all()
     return listener
 
 
 def _listen_tcp(host: str, port: int) -> socket.socket:
-    own = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+    own = _own_address(host)
     family = socket.AF_INET if own.version == 4 else socket.AF_INET6
-    return socket.create_server((str(own), port), family=family)
+    return socket.create_server((str(own), port), family=family, backlog=_BACKLOG)
+
+
+def _own_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    return ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)

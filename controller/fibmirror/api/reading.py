@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
 
+from fibmirror.api.encoding import in_pieces
 from fibmirror.api.queries import (
     OfInterfaces,
     OfNeighbours,
@@ -15,6 +16,7 @@ from fibmirror.api.queries import (
     Paged,
     Question,
 )
+from fibmirror.api.turns import on_mirror
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.srv6 import Headend, LocalSid
 from fibmirror.kernel.values import Family
@@ -30,12 +32,17 @@ from fibmirror.writes.fields import (
 
 def router(mirror: Mirror) -> APIRouter:
     api = APIRouter(prefix="/v1", tags=["read"])
+    describe = on_mirror(tenants.describe)
 
     @api.get("/ports")
+    @in_pieces
+    @on_mirror
     async def list_ports(paged: Annotated[Paged, Query()]) -> Page[answers.Port]:
         return await objects.page(objects.ports(mirror), **paged.model_dump())
 
     @api.get("/interfaces")
+    @in_pieces
+    @on_mirror
     async def list_interfaces(paged: Annotated[OfInterfaces, Query()]) -> Page[answers.Interface]:
         """The ports and their VLANs, with the packets that were forwarded from each."""
         _check_links(mirror, paged.port, paged.vrf)
@@ -44,39 +51,55 @@ def router(mirror: Mirror) -> APIRouter:
         return await objects.page(found, **paged.model_dump())
 
     @api.get("/neighbours")
+    @in_pieces
+    @on_mirror
     async def list_neighbours(paged: Annotated[OfNeighbours, Query()]) -> Page[answers.Neighbour]:
         _check_links(mirror, paged.dev)
         return await objects.page(objects.neighbours(mirror), **paged.model_dump())
 
     @api.get("/nexthops")
+    @in_pieces
+    @on_mirror
     async def list_nexthops(paged: Annotated[OfNexthops, Query()]) -> Page[answers.Nexthop]:
         found = objects.nexthops(mirror, await objects.nexthop_reasons(mirror))
         return await objects.page(found, **paged.model_dump())
 
     @api.get("/groups")
+    @in_pieces
+    @on_mirror
     async def list_groups(paged: Annotated[OfNexthops, Query()]) -> Page[answers.Group]:
         found = objects.groups(mirror, await objects.nexthop_reasons(mirror))
         return await objects.page(found, **paged.model_dump())
 
     @api.get("/rules")
+    @in_pieces
+    @on_mirror
     async def list_rules(paged: Annotated[OfRules, Query()]) -> Page[answers.Rule]:
         return await objects.page(rules.rules(mirror), **paged.model_dump())
 
     @api.get("/vrfs")
+    @in_pieces
+    @on_mirror
     async def list_vrfs(paged: Annotated[Paged, Query()]) -> Page[answers.Vrf]:
         return await objects.page(objects.vrfs(mirror), **paged.model_dump())
 
     @api.get("/routes")
+    @in_pieces
+    @on_mirror
     async def list_routes(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Route]:
         """In the order of table, family and prefix. `limit` counts prefixes."""
         return await _routes(mirror, paged)
 
     @api.get("/policies")
+    @in_pieces
+    @on_mirror
     async def list_policies(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Route]:
         """The routes with `encap seg6`."""
         return await _routes(mirror, paged, Headend)
 
     @api.get("/sids")
+    @in_pieces
+    @on_mirror
     async def list_sids(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Sid]:
         """The routes with `encap seg6local`, with the packets that each has forwarded."""
         found = await _routes(mirror, paged.model_copy(update={"family": "ipv6"}), LocalSid)
@@ -89,32 +112,39 @@ def router(mirror: Mirror) -> APIRouter:
         return {"items": items, "next": found["next"]}
 
     @api.get("/tenants")
+    @in_pieces
     async def list_tenants(paged: Annotated[OfTenants, Query()]) -> Page[answers.Tenant]:
         """With their routes. A filter may leave a page short, or empty, before the last."""
         held = await asyncio.to_thread(gateway.read, None, paged.after or "", paged.limit)
-        found = [await tenants.describe(mirror, each) for each in held]
+        found = [await describe(mirror, each) for each in held]
         keyed = ((each["name"], each) for each in found)
         page = await objects.page(keyed, **paged.model_dump())
         return {**page, "next": held[-1].name if len(held) == paged.limit else None}
 
     @api.get("/tenants/{name}")
+    @in_pieces
     async def get_tenant(name: str) -> answers.Tenant:
         for held in await asyncio.to_thread(gateway.read, name):
-            return await tenants.describe(mirror, held)
+            return await describe(mirror, held)
         raise HTTPException(404, f"there is no tenant {name!r}; see `fibmirror tenant list`")
 
     @api.get("/tables")
+    @in_pieces
+    @on_mirror
     async def list_tables() -> Page[answers.Table]:
         """The pipeline's tables, with the entries that each holds and those that did not fit."""
         found: list[Any] = [{"name": name, **use} for name, use in status.tables(mirror).items()]
         return {"items": found, "next": None}
 
     @api.get("/reasons")
+    @in_pieces
     async def list_reasons() -> Page[answers.Meaning]:
         """Why packets are punted or dropped, and objects not offloaded."""
         return {"items": [{"reason": r, "meaning": m} for r, m in MEANINGS.items()], "next": None}
 
     @api.get("/lookup", **shapes.answers_with(shapes.Lookup))
+    @in_pieces
+    @on_mirror
     async def look_up(question: Annotated[Question, Query()]) -> dict[str, Any]:
         """What Linux does with a packet, beside each step that the data plane takes."""
         return await lookup.lookup(mirror, question.packet(), question.iif)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
@@ -10,6 +11,7 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import SkipValidation, ValidationError
 
 from fibmirror.api.queries import Parameters
+from fibmirror.api.turns import on_mirror
 from fibmirror.errors import FibmirrorError
 from fibmirror.mirror import Mirror
 from fibmirror.report.answers import Written
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _MAX_WAITING = 64
 _PATIENCE = 60
-# Checking a large body takes long, so it is left to `_checked`, which does not hold up the mirror.
+# Checking a large body takes long, so it is left to `_checked`, which holds up no other call.
 _LATER = SkipValidation()  # type: ignore[type-arg]
 
 S = TypeVar("S", bound=Spec)
@@ -54,24 +56,29 @@ class _Writer:
 
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
-        self._turn = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "writes")
         self._waiting = 0
 
+    @on_mirror
     async def write(self, response: Response, job: Callable[[], Outcome]) -> Written:
-        changes, left = await self.run(job)
+        changes, left = await self._run(job)
         if changes:
             more = f" and {len(changes) - 1} more" if len(changes) > 1 else ""
             log.info("API: %s%s", changes[0], more)
         written = await self.answer(response, changes)
         return {**written, "left": list(left)} if left else written
 
-    async def run(self, job: Callable[[], Outcome]) -> Outcome:
+    @on_mirror
+    async def pretend(self, job: Callable[[], Outcome]) -> Written:
+        changes, _ = await self._run(job)
+        return {"changed": bool(changes), "changes": changes, "waiting_for": None}
+
+    async def _run(self, job: Callable[[], Outcome]) -> Outcome:
         if self._waiting >= _MAX_WAITING:
             raise HTTPException(429, f"{_MAX_WAITING} writes are waiting; use /v1/batch")
         self._waiting += 1
         try:
-            async with self._turn:
-                return await asyncio.to_thread(job)
+            return await asyncio.wrap_future(self._thread.submit(job))
         finally:
             self._waiting -= 1
 
@@ -156,8 +163,7 @@ def router(mirror: Mirror) -> APIRouter:
         job = partial(_apply, await _checked(Gateway, wanted), check=check, prune=prune)
         if not check:
             return await writer.write(response, job)
-        changes, _ = await writer.run(job)
-        return {"changed": bool(changes), "changes": changes, "waiting_for": None}
+        return await writer.pretend(job)
 
     @api.put("/tenants/{name}")
     async def put_tenant(
@@ -174,6 +180,7 @@ def router(mirror: Mirror) -> APIRouter:
         return await writer.write(response, job)
 
     @api.put("/ports/{name}/carrier")
+    @on_mirror
     async def put_carrier(name: LinkName, carrier: Carrier, response: Response) -> Written:
         """For a P4 port whose link state neither gNMI nor a link of Linux reports."""
         was_up = mirror.state.is_live(name)

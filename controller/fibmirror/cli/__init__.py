@@ -1,15 +1,17 @@
 """The `fibmirror` command."""
 
+import io
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
+from fibmirror import terminal
 from fibmirror.cli import apply, controller, questions
-from fibmirror.cli.flags import Api, BadSettings
-from fibmirror.errors import FibmirrorError
+from fibmirror.cli.flags import Api
+from fibmirror.errors import BadSettings, FibmirrorError
 
 _COMMANDS = (
     controller.run,
@@ -70,13 +72,23 @@ def _app(first_word: str) -> typer.Typer:
     return app
 
 
+def _fail(message: object, status: int) -> NoReturn:
+    print(terminal.escape(f"fibmirror: {message}"), file=sys.stderr)
+    sys.exit(status)
+
+
 def main() -> None:
     words = sys.argv[1:] or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Each print is flushed, so that one which fails does so here and not at exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         sys.exit(_app(words[0])(args=words, standalone_mode=False))
     except FibmirrorError as error:
-        print(f"fibmirror: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, BadSettings) else 1)
+        _fail(error, 2 if isinstance(error, BadSettings) else 1)
+    except OSError as error:
+        sys.stdout = None
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else error, 1)
     except typer.Abort:
         sys.exit(130)
     except Exception as error:
@@ -85,5 +97,4 @@ def main() -> None:
             raise
         cause = error.format_message().rstrip(".?")
         command = getattr(getattr(error, "ctx", None), "command_path", "fibmirror COMMAND")
-        print(f"fibmirror: {cause}; see `{command} --help`", file=sys.stderr)
-        sys.exit(2)
+        _fail(f"{cause}; see `{command} --help`", 2)

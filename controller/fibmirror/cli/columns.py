@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fibmirror.cli.display import Answer, hop, table_name
+from fibmirror.terminal import escape
 
 
 def _state(item: Answer) -> str:
@@ -42,7 +43,7 @@ def _cell(item: Answer, column: str) -> str:
 def table(columns: str, page: Answer) -> Iterator[str]:
     """A column that is empty in every row is left out."""
     items = page["items"]
-    cells = {name: [_cell(item, name) for item in items] for name in columns.split()}
+    cells = {name: [escape(_cell(item, name)) for item in items] for name in columns.split()}
     shown = [[name.upper(), *values] for name, values in cells.items() if set(values) != {"-"}]
     widths = [max(map(len, column)) for column in shown]
     for row in zip(*shown, strict=True):

@@ -1,35 +1,24 @@
 """`run`, `detach` and `doctor`. Each parameter is named as its field of Options."""
 
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from fibmirror import options
+from fibmirror import options, terminal
 from fibmirror.cli import display
-from fibmirror.cli.flags import Api, BadSettings, Json
-from fibmirror.errors import FibmirrorError
+from fibmirror.cli.flags import Api, Json
+from fibmirror.errors import BadSettings, as_bad_settings
 from fibmirror.options import DEFAULT_EVENT_BUFFER_KIB, DEFAULT_GRPC, DEFAULT_TRIE_MIB, Options
-
-
-@contextmanager
-def _as_bad_settings() -> Iterator[None]:
-    try:
-        yield
-    except FibmirrorError as error:
-        raise BadSettings(error) from None
 
 
 def _read_settings(context: typer.Context, path: Path | None) -> None:
     if path and not context.resilient_parsing:
         from fibmirror import settings
 
-        with _as_bad_settings():
+        with as_bad_settings():
             context.default_map = settings.read(path)
 
 
@@ -136,13 +125,11 @@ def run(
     if not ports:
         example = "eth0" if target == "xdp" else "swp1=1@s1-eth1"
         raise BadSettings(f"no ports were given; add --port {example} for each")
-    if xdp_object and not xdp_object.is_file():
+    if xdp_object and not os.path.isfile(xdp_object):
         raise BadSettings(f"--xdp-object {xdp_object} is not a file; check the path")
     from fibmirror import daemon  # slow to import, and the other commands must start fast
 
-    # The journal stamps each line itself.
-    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
-    logging.basicConfig(level=logging.INFO, format=stamp + "%(levelname)s %(message)s")
+    terminal.start_logging()
     daemon.run(checked)
 
 
@@ -164,7 +151,7 @@ def detach(
     checked = _options(locals())
     from fibmirror import daemon
 
-    print("\n".join(daemon.detach(checked)) or "nothing was attached")
+    display.write(daemon.detach(checked) or ["nothing was attached"])
 
 
 def doctor(
@@ -200,6 +187,6 @@ def _options(flags: dict[str, Any]) -> Options:
     given = {name: value for name, value in flags.items() if name not in ("config", "as_json")}
     for name in ("ports", "no_offload"):
         given[name] = tuple(given.get(name) or ())
-    with _as_bad_settings():
+    with as_bad_settings():
         given["capacities"] = tuple(map(options.capacity, given.get("capacities") or ()))
         return Options(**given)

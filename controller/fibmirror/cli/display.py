@@ -1,14 +1,23 @@
 """The API's answers as text for people."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from fibmirror import terminal
 
 Answer = dict[str, Any]
 
 
 def show(answer: Answer, as_json: bool, lines: Callable[[Answer], Iterator[str]]) -> None:
-    print(json.dumps(answer, indent=2) if as_json else "\n".join(lines(answer)))
+    if as_json:
+        print(json.dumps(answer, indent=2))
+    else:
+        write(lines(answer))
+
+
+def write(lines: Iterable[str]) -> None:
+    print("\n".join(map(terminal.escape, lines)))
 
 
 def changes(answer: Answer) -> Iterator[str]:

@@ -10,10 +10,6 @@ from fibmirror.errors import FibmirrorError
 _TABLES = {"default": 253, "main": 254, "local": 255}
 
 
-class BadSettings(FibmirrorError):
-    """Trying again cannot help, which exit status 2 tells a service manager."""
-
-
 def _table(text: str) -> int:
     try:
         return _TABLES.get(text) or int(text)

@@ -4,16 +4,18 @@ import threading
 from contextlib import suppress
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fibmirror.api.client import Client
 from fibmirror.errors import FibmirrorError
+from fibmirror.terminal import escape
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def wait(client: Client, timeout: float) -> None:
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    doing = TextColumn("{task.description}", markup=False)
+    columns = doing, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     done = threading.Event()
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         threading.Thread(target=_follow, args=(client, bar, done), daemon=True).start()
@@ -32,5 +34,6 @@ def _follow(client: Client, bar: Progress, done: threading.Event) -> None:
             doing = (
                 "writing routes" if backlog else f"waiting for {status['waiting_for'] or 'a round'}"
             )
-            bar.update(task, description=doing, completed=written, total=written + backlog or None)
+            total = written + backlog or None
+            bar.update(task, description=escape(doing), completed=written, total=total)
         bar.update(task, visible=True)

@@ -42,7 +42,7 @@ def metrics(api: Api = None) -> None:
     code, text = Client(api).request("GET", "/metrics")
     if code != 200:
         raise FibmirrorError(f"the controller refused: {text.decode(errors='replace')}")
-    print(text.decode(), end="")
+    display.write(text.decode(errors="replace").removesuffix("\n").split("\n"))
 
 
 def lookup(

@@ -1,5 +1,6 @@
 """Where forwarding is off although it looks wanted. A router of one family is not at fault."""
 
+import shlex
 from collections.abc import Iterator
 from itertools import islice
 
@@ -41,7 +42,7 @@ def warnings(state: KernelState) -> Iterator[str]:
         if sysctls.read(f"{folder}/conf/all/forwarding"):
             scope = links[0].name
             where = f" on {scope}" + (f" and {len(links) - 1} more" if links[1:] else "")
-        remedy = f"run `sysctl -w net/{folder}/conf/{scope}/forwarding=1`"
+        remedy = f"run `sysctl -w {shlex.quote(f'net/{folder}/conf/{scope}/forwarding=1')}`"
         yield f"{family.label} forwarding is off{where}; {remedy}"
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,8 @@ from fibmirror.report.narration import Narrator, mac
 _STRANGERS = {Family.IPV4: "192.0.2.1", Family.IPV6: "2001:db8::1"}
 _PROTOCOL, _SOURCE_PORT, _DESTINATION_PORT = 27, 28, 29
 _WAYS_TRIED = 16
+# Many lookups at once must not take the threads, or the descriptors, that the mirror needs.
+_ASKING = ThreadPoolExecutor(2, "lookups")
 _WRONG_WAY = Stop(Reason.SAME_LINK), Stop(Reason.RP_FILTER)
 _REFUSALS = {
     errno.ENETUNREACH: "no route",
@@ -83,10 +86,14 @@ async def _linux(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str,
     ):
         flow += netlink.pack(kind, port.to_bytes(2, "big")) if port else b""
     question = packet.destination, packet.source, link.index if link else 0, packet.tos, flow
+
+    def ask() -> routes.RouteMessage:
+        with netlink.Netlink() as channel:
+            return routes.ask(channel, *question)
+
     try:
         # The kernel answers only once it is done with other changes, which can take seconds.
-        with netlink.Netlink() as channel:
-            answer = await asyncio.to_thread(routes.ask, channel, *question)
+        answer = await asyncio.wrap_future(_ASKING.submit(ask))
     except OSError as error:
         return {"type": _REFUSALS.get(error.errno or 0, str(error.strerror)), "hops": []}
     hops = hops_of(mirror.state, answer.route)

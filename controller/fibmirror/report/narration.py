@@ -19,18 +19,10 @@ class Narrator:
         self._state = mirror.state
         self._trace = trace
         self._way_in = way_in or "no port"
-        self.tables: dict[int, int] = {}
-        self.adjacencies: dict[int, Adjacency] = {}
-        self._links: dict[int, int] = {}
-        for recipe, node in mirror.fib.graph.nodes.items():
-            if not node.id:
-                continue
-            if isinstance(recipe, TableId):
-                self.tables[node.id] = recipe.table
-            elif isinstance(recipe, Adjacency):
-                self.adjacencies[node.id] = recipe
-            elif isinstance(recipe, InterfaceId):
-                self._links[node.id] = recipe.link
+        instances = mirror.fib.graph.instances
+        self.tables = {node.id: each.table for each, node in instances(TableId)}
+        self.adjacencies = {node.id: each for each, node in instances(Adjacency)}
+        self._links = {node.id: each.link for each, node in instances(InterfaceId)}
 
     def tell(self, step: Step) -> dict[str, str]:
         return {"stage": step.stage.name.lower(), "detail": self._detail(step)}

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from fibmirror import prefix
@@ -23,14 +23,16 @@ T = TypeVar("T")
 Keyed = Iterator[tuple[str, T]]
 
 _AT_ONCE = 128
+_MEMBERS_AS_ONE = 16
 
 
-async def paced(values: Iterable[T]) -> list[T]:
+async def paced(values: Iterable[T], weight: Callable[[T], int] = lambda _: 1) -> list[T]:
     """Lets the mirror run meanwhile, so the iterable must be over a copy."""
-    taken = []
+    taken, done = [], 0
     for value in values:
         taken.append(value)
-        if len(taken) % _AT_ONCE == 0:
+        if (done := done + weight(value)) >= _AT_ONCE:
+            done = 0
             await asyncio.sleep(0)
     return taken
 
@@ -40,14 +42,23 @@ async def page(
 ) -> answers.Page[T]:
     """`wanted` gives the value that a field must have, or None for any."""
     tests = {name: value for name, value in wanted.items() if value is not None}
-    every: dict[str, Any] = dict(await paced(objects))
-    keys = sorted(
-        key
-        for key, item in every.items()
-        if key > (after or "") and (not tests or tests.items() <= item.items())
-    )
+    best: dict[str, Any] = {}
+
+    def sift() -> Iterator[int]:
+        """Keeps the first, and one more to show that there are more."""
+        item: Any
+        for key, item in objects:
+            if key > (after or "") and tests.items() <= item.items():
+                best[key] = item
+            if len(best) > 2 * limit + _AT_ONCE:
+                for late in sorted(best)[limit + 1 :]:
+                    del best[late]
+            yield 1 + len(item.get("members", ())) // _MEMBERS_AS_ONE
+
+    await paced(sift(), lambda weight: weight)
+    keys = sorted(best)
     more = keys[limit - 1] if len(keys) > limit else None
-    return {"items": [every[key] for key in keys[:limit]], "next": more}
+    return {"items": [best[key] for key in keys[:limit]], "next": more}
 
 
 def ports(mirror: Mirror) -> Keyed[answers.Port]:
@@ -93,7 +104,7 @@ def interfaces(mirror: Mirror, packets: dict[int, int] | None) -> Keyed[answers.
 
 def neighbours(mirror: Mirror) -> Keyed[answers.Neighbour]:
     fates = Fates(mirror)
-    for (index, address), neighbour in list(mirror.state.neighbours.items()):
+    for (index, address), neighbour in mirror.state.neighbours.copy().items():
         node = mirror.fib.graph.nodes.get(NeighbourEntry(index, address))
         reason = Reason.FOREIGN_LINK if neighbour.mac else Reason.UNRESOLVED
         shown: answers.Neighbour = {

@@ -20,7 +20,9 @@ from fibmirror.report.fates import Fates, fate
 from fibmirror.report.hops import describe_hop, hops_of, link_name
 
 _SCANNED_AT_ONCE = 2048
-_SHOWN_AT_ONCE = 64
+# These count routes, hops and segments, since one route may have thousands of the others.
+_SHOWN_AT_ONCE = 128
+_MOST_IN_A_PAGE = 100_000
 _COPIES_TRIED = 3
 
 
@@ -56,19 +58,24 @@ async def page(
     state, fates = mirror.state, Fates(mirror)
     start = _cursor(after) if after else (0, 0, b"")
     items: list[answers.Route] = []
+    parts = paused_at = 0
     keys = filter(wanted.takes_table, state.routes.tables)
     for number, family in sorted((number, family) for family, number in keys):
         if (number, family) < start[:2]:
             continue
         key, low = (family, number), start[2] if (number, family) == start[:2] else b""
         found = await _smallest(state, key, wanted, _test(state, fates, key, wanted), low, limit)
-        for position, destination in enumerate(found, 1):
+        for destination in found:
             held = state.routes.tables.get(key, {}).get(destination)
             for route in held.routes if held else ():
                 if wanted.takes_route(state, route):
                     items.append(_describe(state, fates, key, destination, route))
-            if position % _SHOWN_AT_ONCE == 0:
-                await asyncio.sleep(0)
+                    parts += 1 + sum(1 + len(hop.get("segments", ())) for hop in items[-1]["hops"])
+                if parts >= paused_at + _SHOWN_AT_ONCE:
+                    paused_at = parts
+                    await asyncio.sleep(0)
+            if parts >= _MOST_IN_A_PAGE:
+                return {"items": items, "next": f"{number},{prefix.show(destination)}"}
         if not (limit := limit - len(found)):
             return {"items": items, "next": f"{number},{prefix.show(found[-1])}"}
     return {"items": items, "next": None}

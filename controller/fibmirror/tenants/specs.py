@@ -20,6 +20,7 @@ from fibmirror.writes.fields import (
     Segments,
     Spec,
     explain,
+    up_to,
     with_length,
 )
 from fibmirror.writes.specs import example
@@ -58,8 +59,8 @@ class Settings(Spec):
     port: Annotated[LinkName, Field(description="The link that the tenant's VLAN arrives on.")]
     vlan: Annotated[int, Field(ge=1, le=4094)]
     sid: Annotated[Ipv6Address, Field(description="Where other gateways send its packets.")]
-    addresses: Annotated[list[InterfaceAddress], Field(max_length=256)] = []
-    routes: Annotated[list[TenantRoute], Field(max_length=MAX_BATCH)] = []
+    addresses: Annotated[list[InterfaceAddress], up_to(256)] = []
+    routes: Annotated[list[TenantRoute], up_to(MAX_BATCH)] = []
     ipv4_only: Annotated[bool, Field(description="Needed for lists of several segments.")] = False
     link: Annotated[LinkName | None, Field(description="Default: PORT.VLAN.")] = None
     table: Annotated[Id | None, Field(description="Default: the first free from 1000+VLAN.")] = None
@@ -121,7 +122,7 @@ class Gateway(Spec):
     model_config = example(tunnel_source="fc00:1::1", tenants=[{"name": "red", **_EXAMPLE}])
     tunnel_source: TunnelSource = None
     # With no default, pruning by a file that was left empty by mistake removes nothing.
-    tenants: Annotated[list[Tenant], Field(max_length=MAX_TENANTS)]
+    tenants: Annotated[list[Tenant], up_to(MAX_TENANTS)]
 
     @model_validator(mode="before")
     @classmethod

@@ -14,7 +14,13 @@ MAX_SEGMENTS = 16
 MAX_HOPS = 128
 MAX_BATCH = 10_000
 MAX_U32 = (1 << 32) - 1
+_LONGEST_QUOTED = 300
 _NO_BODY = "the request has no body; send a JSON object, as /docs shows"
+
+
+def up_to(most: int) -> Any:
+    """For a list. Checking stops at its first bad item, since each error costs a kilobyte."""
+    return Field(max_length=most, fail_fast=True)
 
 
 def packed(text: str) -> bytes:
@@ -75,7 +81,8 @@ LinkName = Annotated[str, AfterValidator(_link_name), Field(examples=["eth0"])]
 Id = Annotated[int, Field(ge=1, le=MAX_U32)]
 Segments = Annotated[
     list[Ipv6Address],
-    Field(min_length=1, max_length=MAX_SEGMENTS, description="In the order that they are visited."),
+    up_to(MAX_SEGMENTS),
+    Field(min_length=1, description="In the order that they are visited."),
 ]
 
 
@@ -87,7 +94,7 @@ class Spec(BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(unknown("key here", str(key), cls.model_fields))
+                raise ValueError(unknown("key here", str(key)[:_LONGEST_QUOTED], cls.model_fields))
         return given
 
 
@@ -100,6 +107,8 @@ def explain(errors: Any) -> str:
         steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
         place = re.sub(r"^\.(body|query|path)\b", "", "".join(steps)).lstrip(".")
         cause = error["msg"].removeprefix("Value error, ")
+        if len(cause) > 2 * _LONGEST_QUOTED:
+            cause = f"{cause[:_LONGEST_QUOTED]}...{cause[-_LONGEST_QUOTED:]}"
         if error["type"] == "missing":
             lines.append(f"{place} is missing" if place else _NO_BODY)
         else:

@@ -16,6 +16,7 @@ from fibmirror.writes.fields import (
     Network,
     Segments,
     Spec,
+    up_to,
 )
 
 Metric = Annotated[int, Field(ge=0, le=MAX_U32, description="For IPv6, 0 means 1024.")]
@@ -53,6 +54,12 @@ class Hop(Spec):
 class WeightedHop(Hop):
     weight: Weight = 1
 
+    @model_validator(mode="after")
+    def _leads_somewhere(self) -> "WeightedHop":
+        if not self.given:
+            raise ValueError("give via or dev")
+        return self
+
 
 class RouteKey(Spec):
     destination: Network
@@ -72,7 +79,7 @@ class Route(Hop, RouteKey):
 
     model_config = example(destination="198.51.100.0/24", via="10.0.2.2")
     type: Literal["unicast", "blackhole", "unreachable", "prohibit", "throw"] = "unicast"
-    hops: Annotated[list[WeightedHop], Field(max_length=MAX_HOPS)] = []
+    hops: Annotated[list[WeightedHop], up_to(MAX_HOPS)] = []
     nexthop: Annotated[Id | None, Field(description="The id of a nexthop or a group.")] = None
 
     @model_validator(mode="after")
@@ -163,13 +170,13 @@ class Member(Spec):
 class Group(Spec):
     model_config = example(id=10, members=[{"id": 1, "weight": 3}, {"id": 2}])
     id: Id
-    members: Annotated[list[Member], Field(min_length=1, max_length=MAX_HOPS)]
+    members: Annotated[list[Member], up_to(MAX_HOPS), Field(min_length=1)]
     buckets: Annotated[
         int | None, Field(ge=1, le=65535, description="Makes the group resilient.")
     ] = None
 
 
-_MANY = Field(max_length=MAX_BATCH)
+_MANY = up_to(MAX_BATCH)
 
 
 class Batch(Spec):
