@@ -34,7 +34,7 @@ class Failover:
     def _is_failure(self, topic: tuple[str, Any]) -> bool:
         state, (name, key) = self._state, topic
         if name == state.links.name:
-            return not ((link := state.links.get(key)) and link.up and link.carrier)
+            return not ((link := state.links.get(key)) and link.up and link.carrier) or link.dormant
         if name == state.neighbours.name:
             return not ((neighbour := state.neighbours.get(key)) and neighbour.mac)
         return name == state.nexthops.name and key not in state.nexthops

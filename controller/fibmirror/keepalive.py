@@ -7,7 +7,7 @@ from fibmirror.chores import Chore
 from fibmirror.fib.adjacencies import Adjacency
 from fibmirror.fib.fib import Fib
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Family, Reachability
+from fibmirror.kernel.values import Reachability
 from fibmirror.linux import neighbours
 from fibmirror.linux.netlink import Netlink
 from fibmirror.pipeline.tables import ADJACENCIES, Entries
@@ -49,6 +49,5 @@ class Keepalive:
     def _can_probe(self, adjacency: Adjacency) -> bool:
         state = self._state
         link = state.links.get(adjacency.link)
-        own = state.addresses.get((adjacency.link, Family.of(adjacency.address)), ())
         live = link is not None and link.up and link.carrier
-        return live and all(address.local != adjacency.address for address in own)
+        return live and (adjacency.link, adjacency.address) not in state.own_addresses

@@ -40,6 +40,10 @@ def is_dead(build: Build, family: Family, hop: Hop) -> bool | None:
     if not link.carrier and _ignores_linkdown(build, family, hop.link):
         # An IPv4 route's IPv6 gateway is marked only if the carrier went after the route came.
         return None if len(hop.gateway) > family.size else True
+    # IPv4 goes by carrier alone. addrconf_notify marks the hops that a link has when it ceases to
+    # be operationally up, but fib6_nh_init asks only for carrier.
+    if link.dormant and family is Family.IPV6 and _ignores_linkdown(build, family, hop.link):
+        return None if build.read(build.state.unmarked_hops, hop.link) else True
     return None if build.read(build.state.dead_hops, (hop.link, family)) else False
 
 
@@ -106,11 +110,15 @@ def _settings(build: Build, family: Family) -> Settings:
 def _inline(build: Build, family: Family, way: Way) -> Selection | Stop:
     dead = [is_dead(build, family, hop) for hop in way.hops]
     hops = [hop for hop, gone in zip(way.hops, dead, strict=True) if not gone]
-    if not hops or (len(way.hops) > 1 and None in dead):
+    if not hops or (None in dead and (len(way.hops) > 1 or _is_unmarked(build, family, hops[0]))):
         return Stop(Reason.LINK_DOWN)
     if _settings(build, family).use_neighbours:
         hops = _around_failures(build, hops)
     return Selection(list(way.hops), hops)
+
+
+def _is_unmarked(build: Build, family: Family, hop: Hop) -> bool:
+    return family is Family.IPV6 and bool(build.read(build.state.unmarked_hops, hop.link))
 
 
 def _of_object(build: Build, way: Way) -> Selection | Stop:

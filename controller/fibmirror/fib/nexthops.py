@@ -85,8 +85,8 @@ class Path(Recipe):
             return Stop(Reason.FORWARDING_OFF)
         mtu = min(filter(None, (route_mtu, settings.mtu, port_limits.mtu(*port))))
         # Linux ignores an inline gateway that is our own address, if it was when the route came.
-        own = build.read(build.state.addresses, (hop.link, Family.IPV4)) or ()
-        if any(address.local == hop.gateway for address in own):
+        ipv4_gateway = len(hop.gateway) == Family.IPV4.size
+        if ipv4_gateway and build.read(build.state.own_addresses, (hop.link, hop.gateway)):
             return Stop(Reason.UNSUPPORTED_ROUTE)
         if gateway := hop.gateway or self.neighbour:
             return Via(build.refer(Adjacency(hop.link, gateway)), mtu)

@@ -1,8 +1,8 @@
 """Which of a prefix's routes Linux picks, and what the data plane is to do for it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from fibmirror import prefix
 from fibmirror.fib import hops
@@ -27,15 +27,18 @@ Pick = Path | Stop | Throw
 
 def pick(build: Build, family: Family, routes: Sequence[Route], is_short: bool) -> Pick | None:
     """For the first usable route. None if Linux would go on to a shorter prefix."""
-    alive = [route for route in routes if not route.expired]
-    best = _best(family, [route for route in alive if _usable(build, family, route)])
+
+    def alive() -> Iterator[Route]:
+        return (route for route in routes if not route.expired)
+
+    best = _best(family, (route for route in alive() if _usable(build, family, route)))
     if not isinstance(best, Route):
         return best
     if refusal := _refusal(build, best, is_short):
         return refusal
     # The first two make one path whichever of them is in use, so a failure changes no route.
-    first = _best(family, alive)
-    second = _best(family, [route for route in alive if route is not first])
+    first = _best(family, alive())
+    second = _best(family, (route for route in alive() if route is not first))
     if (
         isinstance(first, Route)
         and isinstance(second, Route)
@@ -57,12 +60,12 @@ def by_source(routes: Routes, destination: Prefix) -> dict[Prefix, list[Route]]:
     return found
 
 
-def _best(family: Family, routes: list[Route]) -> Route | Stop | None:
-    if not routes:
-        return None
-    if family is Family.IPV4:
-        return routes[0]
-    tied = list(next(groupby(routes, key=rank))[1])
+def _best(family: Family, routes: Iterator[Route]) -> Route | Stop | None:
+    """Takes no more of the routes than it needs, since a prefix may have thousands."""
+    first = next(routes, None)
+    if first is None or family is Family.IPV4:
+        return first
+    tied = [first, *takewhile(lambda route: rank(route) == rank(first), routes)]
     preference = max(route.preference for route in tied)
     tied = [route for route in tied if route.preference == preference]
     # rt6_score_route breaks a tie by the link that the packet came in on.

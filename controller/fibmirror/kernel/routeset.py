@@ -3,13 +3,14 @@
 Each change is idempotent, because events are replayed over dumps that may already show them.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
-from fibmirror.kernel.srv6 import Encapsulation
-from fibmirror.kernel.values import Family, Hop, Route
+from fibmirror.kernel.srv6 import Encapsulation, LocalSid
+from fibmirror.kernel.values import Family, Hop, Route, RouteType
 
 Routes = tuple[Route, ...]
 
@@ -18,20 +19,57 @@ NLM_F_APPEND = 0x800
 
 
 class RouteSet:
-    """A prefix's routes in the kernel's order. Equal sets are one object, compared by identity."""
+    """A prefix's routes in the kernel's order. Equal sets are one object, compared by identity.
 
-    __slots__ = ("__weakref__", "routes")
-    _interned: ClassVar["WeakValueDictionary[Routes, RouteSet]"] = WeakValueDictionary()
+    Its summaries follow from those of the set that it was made from, so that a change does not
+    visit the prefix's other routes.
+    """
 
-    def __init__(self, routes: Routes) -> None:
-        self.routes = routes
+    __slots__ = ("__weakref__", "_digest", "inline_sids", "routes", "types")
+    _interned: ClassVar["WeakValueDictionary[_Contents, RouteSet]"] = WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.routes: Routes = ()
+        self.types: dict[RouteType, int] = {}  # how many routes it has of each
+        self.inline_sids = 0
+        self._digest = 0
 
     @classmethod
     def of(cls, routes: Routes) -> "RouteSet":
-        return cls._interned.get(routes) or cls._interned.setdefault(routes, cls(routes))
+        return cls().spliced(slice(0, 0), routes)
+
+    def spliced(self, place: slice, new: Routes) -> "RouteSet":
+        """The set that has `new` in place of some of these routes."""
+        old = self.routes[place]
+        routes = self.routes[: place.start] + new + self.routes[place.stop :]
+        digest = self._digest + sum(map(hash, new)) - sum(map(hash, old))
+        contents = _Contents(routes, digest)
+        if known := self._interned.get(contents):
+            return known
+        made = RouteSet()
+        made.routes, made._digest = routes, digest
+        made.inline_sids = self.inline_sids + _count_sids(new) - _count_sids(old)
+        types = dict(self.types)
+        for change, some in ((1, new), (-1, old)):
+            for route in some:
+                types[route.type] = types.get(route.type, 0) + change
+        made.types = {kind: count for kind, count in types.items() if count}
+        return self._interned.setdefault(contents, made)
 
     def __repr__(self) -> str:
         return f"RouteSet{self.routes}"
+
+
+class _Contents(NamedTuple):
+    routes: Routes
+    digest: int
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def _count_sids(routes: Routes) -> int:
+    return sum(isinstance(hop.encapsulation, LocalSid) for route in routes for hop in route.hops)
 
 
 def rank(route: Route) -> tuple[bytes, int, int]:
@@ -39,10 +77,20 @@ def rank(route: Route) -> tuple[bytes, int, int]:
     return route.source, -route.tos, route.metric
 
 
+def ranked_with(routes: Routes, route: Route) -> slice:
+    """Where the routes of the same rank are, or would be."""
+    wanted = rank(route)
+    start = end = bisect_left(routes, wanted, key=rank)
+    while end < len(routes) and rank(routes[end]) == wanted:
+        end += 1
+    return slice(start, end)
+
+
 def added(family: Family, routes: Routes, new: Route, flags: int) -> Routes:
-    if new in routes:
+    place = ranked_with(routes, new)
+    rivals = list(routes[place])
+    if new in rivals:
         return routes
-    rivals = [route for route in routes if rank(route) == rank(new)]
     if family is Family.IPV6:
         rivals = _added_ipv6(rivals, new, flags)
     elif flags & NLM_F_REPLACE:
@@ -51,7 +99,7 @@ def added(family: Family, routes: Routes, new: Route, flags: int) -> Routes:
         rivals.append(new)
     else:
         rivals.insert(0, new)
-    return tuple(sorted([route for route in routes if rank(route) != rank(new)] + rivals, key=rank))
+    return (*routes[: place.start], *rivals, *routes[place.stop :])
 
 
 def removed(family: Family, routes: Routes, gone: Route) -> Routes:

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from fibmirror.kernel import routeset
+from fibmirror.kernel.addresses import Addresses
 from fibmirror.kernel.filters import Filter, FilterKey
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.store import Store, Topic
@@ -45,9 +46,15 @@ class KernelState:
         self.settings: Store[Family, Settings] = self._store("settings")
         # Under IPv6, unless the kernel has no SRv6 or does not tell.
         self.tunnel_settings: Store[Family, TunnelSettings] = self._store("tunnel_settings")
-        self.addresses: Store[tuple[int, Family], frozenset[Address]] = self._store("addresses")
+        self.addresses: Store[tuple[int, Family], Addresses] = self._store("addresses")
+        # How many of a link's addresses have this local part.
+        self.own_addresses: Store[tuple[int, bytes], int] = self._store("own_addresses")
+        # The addresses that an IPv4 route has named as its `src` since the last dump.
+        self.preferred_sources: Store[bytes, bool] = self._store("preferred_sources")
         # Links that are up, on which inline multipath hops may still be marked dead.
         self.dead_hops: Store[tuple[int, Family], bool] = self._store("dead_hops")
+        # Dormant links with IPv6 hops that Linux has not marked as down, because they came later.
+        self.unmarked_hops: Store[int, bool] = self._store("unmarked_hops")
         self.neighbours: Store[tuple[int, bytes], Neighbour] = self._store("neighbours")
         self.nexthops: Store[int, Nexthop] = self._store("nexthops")
         self.buckets: Store[int, tuple[int, ...]] = self._store("buckets")
@@ -90,8 +97,11 @@ class KernelState:
         if old.up and old.carrier and not (link.up and link.carrier):
             self._flush_nexthops(link.index)
         self.recheck_dead_hops(link.index)
-        # IPv6 revives a link's hops only once it has carrier.
-        if link.up and not (old.up or link.carrier) and self._in_ipv6_multipath(link.index):
+        if not link.dormant:
+            self.unmarked_hops.put(link.index, None)
+        # IPv6 revives a link's hops only once it is operationally up.
+        ready = link.carrier and not link.dormant
+        if link.up and not (old.up or ready) and self._in_ipv6_multipath(link.index):
             self.doubt = f"{link.name} came up without carrier"
         if old.up and not link.up:
             for family in Family:
@@ -114,7 +124,10 @@ class KernelState:
     def remove_link(self, index: int) -> None:
         self._relate(index, self.links.get(index), None)
         self.links.put(index, None)
+        self.unmarked_hops.put(index, None)
         for family in Family:
+            for address in self.addresses.get((index, family), ()):
+                self.own_addresses.put((index, address.local), None)
             for store in (self.link_settings, self.addresses, self.dead_hops):
                 store.put((index, family), None)
         for key in [key for key in self.neighbours if key[0] == index]:
@@ -178,23 +191,34 @@ class KernelState:
 
     def add_address(self, index: int, address: Address) -> None:
         key = index, Family.of(address.local)
-        self.addresses.put(key, self._other_addresses(key, address) | {address})
+        if key not in self.addresses:
+            self.addresses.put(key, Addresses())
+        old = self.addresses[key].put(address)
+        if old != address:
+            self.addresses.touch(key)
+        if old is None:
+            self._count_own(index, address, 1)
         if key in self.dead_hops:
             self.recheck_dead_hops(index)
 
-    def _other_addresses(self, key: tuple[int, Family], address: Address) -> frozenset[Address]:
-        return frozenset(each for each in self.addresses.get(key, ()) if not each.is_same(address))
+    def _count_own(self, index: int, address: Address, change: int) -> None:
+        key = index, address.local
+        self.own_addresses.put(key, self.own_addresses.get(key, 0) + change or None)
 
     def remove_address(self, index: int, address: Address) -> None:
         key = index, Family.of(address.local)
-        left = self._other_addresses(key, address)
-        self.addresses.put(key, left or None)
+        left = self.addresses.get(key)
+        if left and left.pop(address):
+            self.addresses.touch(key)
+            self._count_own(index, address, -1)
+        if not left:
+            self.addresses.put(key, None)
         if key[1] is not Family.IPV4:
             return
         if not left:
             self._flush_ipv4(index)
         # Older kernels remove the routes that name it as `src` without an event.
-        if any(
+        if address.local in self.preferred_sources and any(
             route.preferred_source == address.local and route.protocol != PROTOCOL_KERNEL
             for route in self.routes.distinct(Family.IPV4)
         ):

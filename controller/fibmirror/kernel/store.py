@@ -10,7 +10,7 @@ Topic = tuple[str, Hashable]
 
 
 class Store(dict[K, V]):
-    """Write to it only through `put` and `become`, which add a topic for each real change."""
+    """Write to it only through these methods, which add a topic for each real change."""
 
     def __init__(self, name: str, changed: set[Topic]) -> None:
         super().__init__()
@@ -25,6 +25,10 @@ class Store(dict[K, V]):
             del self[key]
         else:
             self[key] = value
+        self._changed.add((self.name, key))
+
+    def touch(self, key: K) -> None:
+        """Reports a value that was changed in place."""
         self._changed.add((self.name, key))
 
     def become(self, other: Mapping[K, V]) -> None:

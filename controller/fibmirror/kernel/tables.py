@@ -35,11 +35,13 @@ class RoutingTables:
 
     def put(self, key: TableKey, prefix: Prefix, routes: Routes) -> None:
         self.catch_up()
+        self._hold(key, prefix, RouteSet.of(routes))
+
+    def _hold(self, key: TableKey, prefix: Prefix, new: RouteSet) -> None:
         table = self.tables[key]
-        new = RouteSet.of(routes) if routes else None
-        if table.get(prefix) is new:
+        if table.get(prefix) is (new if new.routes else None):
             return
-        if new:
+        if new.routes:
             table[prefix] = new
         else:
             del table[prefix]
@@ -48,10 +50,19 @@ class RoutingTables:
     def add(
         self, key: TableKey, prefix: Prefix, route: Route, flags: int = routeset.NLM_F_APPEND
     ) -> None:
-        self.put(key, prefix, routeset.added(key[0], self.get(key, prefix), route, flags))
+        self.edit(key, prefix, route, lambda rivals: routeset.added(key[0], rivals, route, flags))
 
     def remove(self, key: TableKey, prefix: Prefix, route: Route) -> None:
-        self.put(key, prefix, routeset.removed(key[0], self.get(key, prefix), route))
+        self.edit(key, prefix, route, lambda rivals: routeset.removed(key[0], rivals, route))
+
+    def edit(
+        self, key: TableKey, prefix: Prefix, like: Route, change: Callable[[Routes], Routes]
+    ) -> None:
+        """Changes a prefix's routes of one rank, and visits none of its others."""
+        self.catch_up()
+        held = self.tables[key].get(prefix) or RouteSet()
+        place = routeset.ranked_with(held.routes, like)
+        self._hold(key, prefix, held.spliced(place, change(held.routes[place])))
 
     def distinct(self, family: Family) -> Iterator[Route]:
         """Every route value in use, without its repeats inside a table."""

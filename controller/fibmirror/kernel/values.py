@@ -39,6 +39,7 @@ class Link:
     mtu: int = 1500
     up: bool = True
     carrier: bool = True
+    dormant: bool = False  # it has carrier, but its operational state is dormant or testing
     arp: bool = True
     kind: str = ""
     master: int = 0
@@ -91,9 +92,10 @@ class Address:
     deprecated: bool = False
     unusual: bool = False  # temporary, optimistic or a home address
 
-    def is_same(self, other: "Address") -> bool:
-        """Whatever their state."""
-        return (self.local, self.length, self.peer) == (other.local, other.length, other.peer)
+    @property
+    def key(self) -> tuple[bytes, int, bytes]:
+        """What tells it from a link's other addresses, whatever its state."""
+        return self.local, self.length, self.peer
 
 
 @dataclass(frozen=True, slots=True)

@@ -104,6 +104,7 @@ def decode_link(body: bytes) -> Link:
         up=bool(flags & IFF_UP),
         # The test by which the kernel flushes nexthops.
         carrier=bool(flags & (IFF_RUNNING | IFF_LOWER_UP)),
+        dormant=flags & (IFF_RUNNING | IFF_LOWER_UP) == IFF_LOWER_UP,
         arp=not flags & IFF_NOARP,
         kind=kind,
         master=master,

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import cast
 
-from fibmirror.kernel.routeset import NLM_F_APPEND, NLM_F_REPLACE, RouteSet, rank
+from fibmirror.kernel.routeset import NLM_F_APPEND, NLM_F_REPLACE, RouteSet, ranked_with
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import RoutingTable, TableKey
-from fibmirror.kernel.values import Family, Reachability, Route, RouteType
+from fibmirror.kernel.values import PROTOCOL_KERNEL, Family, Reachability, Route, RouteType
 from fibmirror.linux import links, neighbours, netlink, nexthops, routes, rules, runs
 from fibmirror.prefix import Prefix
 
@@ -128,7 +128,7 @@ class Reader:
         message = routes.decode(body)
         if message is None:
             return
-        key, prefix, route, dead_links = message
+        key, prefix, route, dead_links, unmarked_links = message
         # A route is shown as a blackhole for as long as its object is one.
         if route.type is RouteType.BLACKHOLE and self._is_blackhole(route.nexthop):
             route = replace(route, type=RouteType.UNICAST)
@@ -143,6 +143,11 @@ class Reader:
         for index in dead_links:
             if (link := self.state.links.get(index)) and link.up:
                 self.state.dead_hops.put((index, key[0]), True)
+        for index in unmarked_links:
+            if (link := self.state.links.get(index)) and link.dormant:
+                self.state.unmarked_hops.put(index, True)
+        if route.preferred_source and route.protocol != PROTOCOL_KERNEL:
+            self.state.preferred_sources.put(route.preferred_source, True)
         self.has_deadlines |= bool(route.deadline)
         if shape and prefix[-1] and not (route.deadline or dead_links):
             if len(self._decoded) >= _MAX_REMEMBERED:
@@ -169,14 +174,15 @@ class Reader:
     def _add(self, key: TableKey, prefix: Prefix, route: Route, flags: int) -> bool:
         """Returns whether such an addition never does more than change the prefix."""
         before = self.state.routes.get(key, prefix)
-        rivals = sum(rank(other) == rank(route) for other in before)
-        joins_rival = rivals and not flags & NLM_F_REPLACE and route not in before
+        same_rank = before[ranked_with(before, route)]
+        rivals = len(same_rank)
+        joins_rival = rivals and not flags & NLM_F_REPLACE and route not in same_rank
         contested = rivals > 1 or joins_rival
         if self.contested is not None and contested:
             self.contested.add((key, prefix))
         if rivals > 1 and key[0] is Family.IPV6 and flags & NLM_F_REPLACE:
             self.state.doubt = "one of several IPv6 routes of equal metric was replaced"
-        if multipath := any(len(other.hops) > 1 for other in before):
+        if multipath := any(len(other.hops) > 1 for other in same_rank):
             self.state.recheck_dead_hops()
         self.state.routes.add(key, prefix, route, flags)
         return not (contested or multipath)
@@ -213,6 +219,8 @@ class Reader:
         else:
             state.set_link(link)
             self.stale_links.add(link.index)
+            if link.dormant:
+                self.forget()  # a route that was seen before now says more than it did
         if state.silent_changes != silent_changes:
             self.stale_buckets |= state.buckets.keys()
 

@@ -22,7 +22,7 @@ _MULTIPATH, _FLOW, _CACHE_INFO, TABLE, _VIA, _PREFERENCE = 9, 11, 12, 15, 18, 20
 _ENCAP_TYPE, _ENCAP, _NEXTHOP_ID = 21, 22, 30
 _NEWEST_KNOWN = 31
 _HOP = struct.Struct("=HBBi")
-_DEAD, _ONLINK = 0x1, 0x4
+_DEAD, _ONLINK, _LINKDOWN = 0x1, 0x4, 0x10
 _CLONED, _MATCH_FIB, _SHOW_TABLE = 0x200, 0x2000, 0x1000
 _METRIC_MTU, _METRIC_HOP_LIMIT = 2, 10
 _PREFERENCES = {1: 1, 3: -1}  # RFC 4191 §2.1
@@ -35,6 +35,7 @@ class RouteMessage(NamedTuple):
     destination: Prefix
     route: Route
     dead_links: tuple[int, ...]  # of the multipath hops that are marked dead
+    unmarked_links: tuple[int, ...]  # of the IPv6 hops that are not marked as having a link down
 
 
 def dump_request(family: Family) -> bytes:
@@ -78,6 +79,7 @@ def decode(body: bytes) -> RouteMessage | None:
     if not ipv4:
         route = routeset.with_hops(route, route.hops) or route
     dead = (hop.link for hop, bits in flagged if bits & _DEAD)
+    unmarked = (hop.link for hop, bits in flagged if not bits & _LINKDOWN)
     return RouteMessage(
         table=(family, number(found, TABLE, table)),
         destination=_prefix(
@@ -85,6 +87,7 @@ def decode(body: bytes) -> RouteMessage | None:
         ),
         route=route,
         dead_links=tuple(dead) if len(flagged) > 1 else (),
+        unmarked_links=tuple(unmarked) if not ipv4 and route.type is RouteType.UNICAST else (),
     )
 
 

@@ -33,7 +33,7 @@ class Index:
         table = self._state.routes.tables.get(key, {})
         default = table.get(prefix.everything(family.size))
         # Whichever of its default routes is in use, no lookup gets past a table that has a reject.
-        kinds = {route.type for route in default.routes} if default else set()
+        kinds = set(default.types if default else ())
         sealed = not kinds.isdisjoint(_REJECTS) and RouteType.THROW not in kinds
         if sealed != (key in self._sealed):
             self._sealed ^= {key}
@@ -69,9 +69,9 @@ class Index:
         self._derived.sids.sift(number, table, among, self._has_sid)
 
     def _has_sid(self, held: RouteSet) -> bool:
-        return any(
-            route.nexthop in self._sid_objects or any(map(_is_sid, route.hops))
-            for route in held.routes
+        objects = self._sid_objects
+        return bool(
+            held.inline_sids or (objects and any(r.nexthop in objects for r in held.routes))
         )
 
     def serve(self) -> None:
