@@ -49,7 +49,7 @@ def _presumed_dead(state: KernelState, ports: Set[str]) -> Iterator[None]:
     if not ports:
         yield
         return
-    stores: list[Store[Any, Any]] = [state.links, state.nexthops, state.buckets]
+    stores: list[Store[Any, Any]] = [state.links, state.nexthops, state.buckets, state.own_buckets]
     saved, scans = [dict(store) for store in stores], len(state.routes.postponed)
     dead = {link.index for link in state.links.values() if link.name in ports}
     for link in [x for x in state.links.values() if dead & {x.index, x.parent}]:

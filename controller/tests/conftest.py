@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+from collections import Counter
 
 import pytest
 
@@ -98,6 +99,8 @@ class Model:
         state = KernelState()
         for mine, theirs in zip(state.dumped_stores(), self.state.dumped_stores(), strict=True):
             mine.become(theirs)
+        for mine, theirs in zip(state.learned_stores(), self.state.learned_stores(), strict=True):
+            mine.become(theirs)
         state.ports.become(self.state.ports)
         state.routes.tables.update((key, dict(t)) for key, t in self.state.routes.tables.items())
         state.routes.mark_all_changed()
@@ -122,12 +125,11 @@ class Model:
             return {"not_routed": 1}
         trace = Trace(self.sync.installed, to, packed(source) if source else b"")
         trace.follow(admitted)
-        return {
-            each.outcome.port if isinstance(each.outcome, Forward) else each.outcome.reason.label: (
-                each.share
-            )
-            for each in trace.branches
-        }
+        shares = Counter()
+        for each in trace.branches:
+            out = each.outcome
+            shares[out.port if isinstance(out, Forward) else out.reason.label] += each.share
+        return dict(shares)
 
 
 @pytest.fixture

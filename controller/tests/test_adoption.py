@@ -90,10 +90,10 @@ def test_a_replaced_nexthop_keeps_its_id_although_one_of_its_routes_went(old):
     assert old.fate("198.19.2.1") == {3: 1}
 
 
-def test_a_neighbour_with_a_new_mac_costs_one_write(old):
+def test_a_neighbour_with_a_new_mac_costs_one_write_alone_and_one_for_its_groups(old):
     old.step()
     old.state.neighbours.put((2, old.hop(2).gateway), Neighbour(bytes([2, 0, 0, 0, 9, 9])))
-    assert restart(old) == [(tables.ADJACENCIES, ())]
+    assert restart(old) == [(tables.ADJACENCIES, ())] * 2
 
 
 def test_tables_are_not_mistaken_for_each_other_when_a_rule_moves_between_them(old):

@@ -156,13 +156,13 @@ def test_a_route_waits_for_room_for_what_it_refers_to(model, table):
     model.add("0.0.0.0/0", 1)
     spare = model.add("198.19.0.0/16", 3)
     model.step()
-    model.add("198.18.0.0/16", 1, 2)
+    model.add("198.18.0.0/16", 2)
     model.step()
     assert (model.fate("198.18.0.1"), model.fate("10.9.9.9")) == (FULL, {1: 1})
     assert bool(model.sync.room.stopped_nexthops()) == (table is tables.ADJACENCIES)
     model.state.routes.remove(*spare)
     model.step()
-    assert model.fate("198.18.0.1") == {1: 0.5, "unresolved": 0.5}
+    assert model.fate("198.18.0.1") == {"unresolved": 1}
 
 
 def test_only_what_needs_too_wide_an_id_is_punted_until_the_rest_would_fit(model):

@@ -76,7 +76,7 @@ def test_a_failure_in_the_fabric_rewrites_no_policy(model):
     model.step()
     assert model.sync.used[tables.POLICIES] == 50
     model.change_link(3, carrier=False)
-    assert written(model) == {tables.NEXTHOPS, tables.ADJACENCIES}
+    assert written(model) == {tables.NEXTHOPS, tables.ADJACENCIES, tables.REVERSE_PATHS}
 
 
 def test_a_policy_follows_the_route_to_its_first_segment(model):

@@ -17,9 +17,9 @@ METRICS = range(1, 24)
 def test_an_ipv4_route_that_a_dump_skips_is_kept(monkeypatch):
     dump_raw, sizes = Netlink.dump_raw, []
 
-    def interrupted(channel, kind, body, *size):
-        if kind != routes.GET_ROUTE or body[0] != Family.IPV4:
-            return dump_raw(channel, kind, body, *size)
+    def interrupted(channel, kind, body, *size, **limit):
+        if kind != routes.GET_ROUTE or body != routes.dump_request(Family.IPV4):
+            return dump_raw(channel, kind, body, *size, **limit)
         real = channel._socket
 
         def receive(size):

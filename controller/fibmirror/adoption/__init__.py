@@ -3,10 +3,12 @@
 import asyncio
 from dataclasses import replace
 
+from fibmirror.adoption import buckets
 from fibmirror.adoption.matching import Matching
 from fibmirror.fib.config import Config
 from fibmirror.fib.fib import Fib
 from fibmirror.fib.ids import Ids
+from fibmirror.kernel.buckets import Buckets
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Routed
 from fibmirror.pipeline.tables import Entries, Pool
@@ -19,7 +21,12 @@ async def retranslate(draft: Fib, held: Entries) -> Fib:
 
     The draft must not be behind, and is of no use afterwards.
     """
-    ids = await asyncio.to_thread(_recover_ids, draft, held)
+    ids, kept = await asyncio.to_thread(_recover, draft, held)
+    if kept:
+        for group, table in kept.items():
+            draft.state.own_buckets.put(group, table)
+        draft.update()
+        ids, _ = await asyncio.to_thread(_recover, draft, held)
     draft.state.mark_all_changed()
     fib = Fib(draft.state, _with_seed(draft.graph.config, held), ids)
     fib.update(_ROUTES_AT_ONCE)
@@ -29,7 +36,7 @@ async def retranslate(draft: Fib, held: Entries) -> Fib:
     return fib
 
 
-def _recover_ids(draft: Fib, held: Entries) -> Ids:
+def _recover(draft: Fib, held: Entries) -> tuple[Ids, dict[int, Buckets]]:
     matching = Matching(draft.entries(), held)
     found = matching.solve()
     promised = {
@@ -40,7 +47,8 @@ def _recover_ids(draft: Fib, held: Entries) -> Ids:
         }
         for pool in Pool
     }
-    return Ids.inherit(promised, matching.held.ids)
+    kept = buckets.recover(draft, held, found[Pool.NEXTHOP])
+    return Ids.inherit(promised, matching.held.ids), kept
 
 
 def _with_seed(config: Config, held: Entries) -> Config:

@@ -20,7 +20,7 @@ from fibmirror.adoption.contents import (
     references,
 )
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Action, Group
+from fibmirror.pipeline.actions import Action, Forward, Group
 from fibmirror.pipeline.tables import Entries, Key, Pool
 
 Pair = tuple[int, int]  # wanted, held
@@ -45,6 +45,7 @@ class Matching:
 
     def solve(self) -> dict[Pool, dict[int, int]]:
         self._compare(None, None)
+        self._vote_for_ways_out()
         for unreferenced in (False, False, True):
             for pool in NAMES:
                 self._pair_names(pool)
@@ -55,6 +56,14 @@ class Matching:
                 if unreferenced:
                     self._pair_equals(pool, wanted, held)
         return self._found
+
+    def _vote_for_ways_out(self) -> None:
+        """An id that no packet comes in by is known by the port and VLAN of its adjacencies."""
+        votes = self._votes[Pool.INTERFACE]
+        mine = _ways_out(self.wanted, {pair[0] for pair in votes})
+        theirs = _ways_out(self.held, {pair[1] for pair in votes})
+        for place in mine.keys() & theirs.keys():
+            votes.update(product(mine[place], theirs[place]))
 
     def _pair(self, pool: Pool, mine: int, theirs: int) -> None:
         if mine in self._found[pool] or (pool, theirs) in self._taken or theirs >= pool.size:
@@ -161,3 +170,13 @@ class Matching:
         odd = [[member for alike in side.values() for member in alike] for side in (mine, theirs)]
         if len(odd[0]) == len(odd[1]) == 1:
             yield odd[0][0], odd[1][0]
+
+
+def _ways_out(contents: Contents, others: set[int]) -> dict[tuple[int, int], set[int]]:
+    found = defaultdict(set)
+    for number in contents.ids[Pool.ADJACENCY]:
+        parts = contents.parts.get((Pool.ADJACENCY, number), {})
+        out = parts.get((tables.ADJACENCIES, 0), {}).get(())
+        if isinstance(out, Forward) and out.interface not in others:
+            found[out.port, out.vlan].add(out.interface)
+    return found

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fibmirror.fib import weights
 from fibmirror.fib.graph import Build
-from fibmirror.kernel.values import Family, Hop, Nexthop, Reachability, Route, Settings
+from fibmirror.kernel.values import Family, Hop, Nexthop, Route, Settings
 from fibmirror.pipeline.actions import Action, Group, Stop
 from fibmirror.pipeline.reasons import Reason
 
@@ -138,14 +138,14 @@ def _of_object(build: Build, way: Way) -> Selection | Stop:
 
 
 def _around_failures(build: Build, hops: list[Hop]) -> list[Hop]:
-    """Moves the weight of a hop whose neighbour failed to the next good hop, else to the first.
+    """Moves the weight of a hop with no valid neighbour to the next good hop, else to the first.
 
     The failed hop stays, with no weight, so that its adjacency is still watched and retried.
     """
 
     def good(hop: Hop) -> bool:
         neighbour = build.read(build.state.neighbours, (hop.link, hop.gateway))
-        return neighbour is None or neighbour.reachability is not Reachability.FAILED
+        return neighbour is None or bool(neighbour.mac)
 
     if len(hops) == 1:
         return hops

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fibmirror import prefix
-from fibmirror.fib import hops, picking, screens
+from fibmirror.fib import exceptions, hops, picking, screens
 from fibmirror.fib.graph import Build
 from fibmirror.fib.nexthops import Path
 from fibmirror.fib.picking import ANY_SOURCE, Pick
@@ -49,18 +49,23 @@ def resolve(
 def toward(
     build: Build, routing: Routing, address: bytes, source: bytes = b"", *, as_gateway: bool = True
 ) -> int:
-    """The id of the nexthop that leads to an address, or 0.
+    """The id of the nexthop that leads to an address, or 0."""
+    path = path_toward(build, routing, address, source, as_gateway=as_gateway)
+    return build.refer(path) if path else 0
 
-    If the address is on a link, packets go to it `as_gateway`, or else to their own destination.
-    """
+
+def path_toward(
+    build: Build, routing: Routing, address: bytes, source: bytes = b"", *, as_gateway: bool = True
+) -> Path | None:
+    """If the address is on a link, packets go to it `as_gateway`, or else to their destination."""
     found = resolve(build, routing, prefix.host(address), source)
-    if found is None:
-        return 0
+    if found is None or exceptions.covers(build, address):
+        return None
     path = found.path
     ways = filter(None, (path.primary, path.backup))
     if as_gateway and not all(hop.gateway for way in ways for hop in hops.listed(build, way)):
         path = replace(path, neighbour=address)
-    return build.refer(path)
+    return path
 
 
 class _Lookup:

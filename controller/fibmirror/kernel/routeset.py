@@ -105,11 +105,15 @@ def added(family: Family, routes: Routes, new: Route, flags: int) -> Routes:
 def removed(family: Family, routes: Routes, gone: Route) -> Routes:
     if family is Family.IPV4:
         return tuple(route for route in routes if route != gone)
-    # IPv6 announces the loss of one sibling as if it were a route of its own.
+    # IPv6 announces the loss of one sibling as if it were a route of its own. What the others
+    # of an uneven route have in common is not known until the kernel is asked.
     lost = _ends(gone)
     left = (
-        with_hops(route, (hop for hop in route.hops if _end(hop) not in lost))
-        if rank(route) == rank(gone) and _overlap(route, gone)
+        with_hops(
+            replace(route, lapsed=route.lapsed or route.uneven),
+            (hop for hop in route.hops if _end(hop) not in lost),
+        )
+        if rank(route) == rank(gone) and overlap(route, gone)
         else route
         for route in routes
     )
@@ -124,6 +128,24 @@ def with_hops(route: Route, hops: Iterable[Hop]) -> Route | None:
     return replace(route, hops=tuple(kept)) if kept else None
 
 
+def combined(*siblings: Route) -> Route:
+    """The first, with attributes that hold for all the siblings of an IPv6 multipath route.
+
+    Linux picks the route while any of them lives, and fib6_select_path then uses them all.
+    """
+    alive = [each for each in siblings if not each.expired]
+    deadlines = [each.deadline for each in alive]
+    kinds = {(each.mtu, each.preference, each.deadline, each.expired) for each in siblings}
+    return replace(
+        siblings[0],
+        mtu=min((each.mtu for each in siblings if each.mtu), default=0),
+        preference=max(each.preference for each in alive or siblings),
+        deadline=max(deadlines, default=0) if all(deadlines) else 0,
+        expired=not alive,
+        uneven=len(kinds) > 1 or any(each.uneven for each in siblings),
+    )
+
+
 def _added_ipv6(rivals: list[Route], new: Route, flags: int) -> list[Route]:
     if rivals and flags & NLM_F_REPLACE:
         # fib6_add_rt2node takes the first route of the same kind, or else the first.
@@ -131,9 +153,10 @@ def _added_ipv6(rivals: list[Route], new: Route, flags: int) -> list[Route]:
         rivals[next(alike, 0)] = new
         return rivals
     for position, route in enumerate(rivals):
-        if _overlap(route, new):
-            # A new sibling is announced with the whole set. Dumps show the first one's attributes.
-            rivals[position] = replace(route, hops=new.hops) if len(new.hops) > 1 else new
+        if overlap(route, new):
+            # A new sibling is announced with the whole set, and the attributes of one of them.
+            grown = replace(combined(route, new), hops=new.hops)
+            rivals[position] = grown if len(new.hops) > 1 else new
             return rivals
     return [*rivals, new]
 
@@ -150,7 +173,7 @@ def _ends(route: Route) -> set[tuple[int, bytes, Encapsulation]]:
     return {_end(hop) for hop in route.hops}
 
 
-def _overlap(one: Route, other: Route) -> bool:
+def overlap(one: Route, other: Route) -> bool:
     if one.hops and other.hops:
         return bool(_ends(one) & _ends(other))
     return (one.nexthop, one.hops) == (other.nexthop, other.hops)

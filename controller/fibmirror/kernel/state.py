@@ -12,8 +12,10 @@ from typing import Any
 
 from fibmirror.kernel import routeset
 from fibmirror.kernel.addresses import Addresses
+from fibmirror.kernel.buckets import Buckets
 from fibmirror.kernel.filters import Filter, FilterKey
 from fibmirror.kernel.ports import Port
+from fibmirror.kernel.srv6 import LocalSid
 from fibmirror.kernel.store import Store, Topic
 from fibmirror.kernel.tables import RoutingTables
 from fibmirror.kernel.values import (
@@ -21,6 +23,7 @@ from fibmirror.kernel.values import (
     SCOPE_HOST,
     Address,
     Family,
+    Hop,
     Link,
     LinkSettings,
     Neighbour,
@@ -30,6 +33,7 @@ from fibmirror.kernel.values import (
     Settings,
     TunnelSettings,
 )
+from fibmirror.prefix import Prefix
 
 
 class KernelState:
@@ -49,6 +53,8 @@ class KernelState:
         self.addresses: Store[tuple[int, Family], Addresses] = self._store("addresses")
         # How many of a link's addresses have this local part.
         self.own_addresses: Store[tuple[int, bytes], int] = self._store("own_addresses")
+        # The links that have had an IPv6 address with a lifetime since the last dump.
+        self.expiring_links: Store[int, bool] = self._store("expiring_links")
         # The addresses that an IPv4 route has named as its `src` since the last dump.
         self.preferred_sources: Store[bytes, bool] = self._store("preferred_sources")
         # Links that are up, on which inline multipath hops may still be marked dead.
@@ -57,8 +63,17 @@ class KernelState:
         self.unmarked_hops: Store[int, bool] = self._store("unmarked_hops")
         self.neighbours: Store[tuple[int, bytes], Neighbour] = self._store("neighbours")
         self.nexthops: Store[int, Nexthop] = self._store("nexthops")
-        self.buckets: Store[int, tuple[int, ...]] = self._store("buckets")
+        self.buckets: Store[int, Buckets] = self._store("buckets")
         self.rules: Store[Family, tuple[Rule, ...]] = self._store("rules")
+
+        # The data plane's buckets, for the groups that keep busy ones in place.
+        self.own_buckets: Store[int, Buckets] = self._store("own_buckets")
+        # The destinations for which a cached exception overrules the route.
+        self.exceptions: Store[Family, frozenset[Prefix]] = self._store("exceptions")
+        # SIDs that are tied to a VRF device that has gone: routes by their metrics, and objects.
+        self.orphaned_routes: Store[tuple[int, Prefix], frozenset[int]] = self._store("orphans")
+        self.orphaned_objects: Store[int, bool] = self._store("orphaned_objects")
+        self.unweighed: set[int] = set()  # groups whose buckets moved since the traffic was read
 
         # What could filter transit packets, by link (0 for all) and family.
         self.filters: Store[FilterKey, Filter] = self._store("filters")
@@ -70,7 +85,12 @@ class KernelState:
     def dumped_stores(self) -> list[Store[Any, Any]]:
         """The stores that a dump fills."""
         stores = (value for value in vars(self).values() if isinstance(value, Store))
-        return [store for store in stores if store is not self.filters and store is not self.ports]
+        others = {self.filters.name, self.ports.name, *(x.name for x in self.learned_stores())}
+        return [store for store in stores if store.name not in others]
+
+    def learned_stores(self) -> list[Store[Any, Any]]:
+        """What only the controller knows, or finds out in other ways."""
+        return [self.own_buckets, self.exceptions, self.orphaned_routes, self.orphaned_objects]
 
     def mark_all_changed(self) -> None:
         self.changed.update((store.name, key) for store in self.dumped_stores() for key in store)
@@ -80,6 +100,7 @@ class KernelState:
         for mine, theirs in zip(self.dumped_stores(), other.dumped_stores(), strict=True):
             mine.become(theirs)
         self.routes.become(other.routes)
+        self.own_buckets.become(other.own_buckets)
 
     def link_named(self, name: str) -> Link | None:
         return next((x for x in self.links.values() if name in (x.name, *x.altnames)), None)
@@ -122,9 +143,12 @@ class KernelState:
                 self.doubt = "multipath hops that were dead may have changed"
 
     def remove_link(self, index: int) -> None:
+        if (link := self.links.get(index)) and link.vrf_table:
+            self.orphan_sids(link)
         self._relate(index, self.links.get(index), None)
         self.links.put(index, None)
         self.unmarked_hops.put(index, None)
+        self.expiring_links.put(index, None)
         for family in Family:
             for address in self.addresses.get((index, family), ()):
                 self.own_addresses.put((index, address.local), None)
@@ -142,6 +166,32 @@ class KernelState:
 
         self.routes.rewrite(Family.IPV4, lambda route: None if _uses(route, index) else route)
         self.routes.rewrite(Family.IPV6, without_sibling)
+
+    def orphan_sids(self, vrf: Link) -> None:
+        """A SID keeps the index of its VRF (__seg6_end_dt_vrf_build), but shows only the table."""
+
+        def is_tied(hop: Hop | None) -> bool:
+            sid = hop.encapsulation if hop and hop.link != vrf.index else None
+            return isinstance(sid, LocalSid) and sid.vrf_table == vrf.vrf_table
+
+        for number, nexthop in self.nexthops.items():
+            if is_tied(nexthop.hop):
+                self.orphaned_objects.put(number, True)
+        for (family, number), table in self.routes.tables.items():
+            sets = set(table.values()) if family is Family.IPV6 else ()
+            tied = {
+                held: metrics
+                for held in sets
+                if held.inline_sids
+                and (metrics := {r.metric for r in held.routes if any(map(is_tied, r.hops))})
+            }
+            for prefix in [p for p, held in table.items() if held in tied] if tied else ():
+                before = self.orphaned_routes.get((number, prefix), frozenset())
+                self.orphaned_routes.put((number, prefix), before | tied[table[prefix]])
+
+    def forget_orphan(self, table: int, prefix: Prefix, metric: int) -> None:
+        before = self.orphaned_routes.get((table, prefix), frozenset())
+        self.orphaned_routes.put((table, prefix), before - {metric} or None)
 
     def _relate(self, index: int, old: Link | None, new: Link | None) -> None:
         """Keeps the stores that list, for a link, others that refer to it."""
@@ -198,6 +248,8 @@ class KernelState:
             self.addresses.touch(key)
         if old is None:
             self._count_own(index, address, 1)
+        if address.expires:
+            self.expiring_links.put(index, True)
         if key in self.dead_hops:
             self.recheck_dead_hops(index)
 
@@ -229,7 +281,11 @@ class KernelState:
         switched_off = new is None and key in self.link_settings
         if key in self.dead_hops and new != self.link_settings.get(key):
             self.recheck_dead_hops(index)
+        old = self.link_settings.get(key)
         self.link_settings.put(key, new)
+        # An advertised MTU also changes that of the link's routes (rt6_mtu_change).
+        if old and new and old.mtu != new.mtu and any(r.mtu for r in self.routes.distinct(family)):
+            self.doubt = "the IPv6 MTU of a link may have changed that of its routes"
         # Switching IPv6 off kills a link's hops as taking it down does, and may send no event.
         if switched_off and any(_uses(route, index) for route in self.routes.distinct(family)):
             self.doubt = f"{family.label} was switched off on a link that routes use"
@@ -237,8 +293,19 @@ class KernelState:
     def set_nexthop(self, number: int, nexthop: Nexthop) -> None:
         old = self.nexthops.get(number)
         self.nexthops.put(number, nexthop)
+        self.orphaned_objects.put(number, None)
         if old and old.blackhole and not nexthop.blackhole:
             self.doubt = f"nexthop {number} was a blackhole, which hid the type of its routes"
+
+    def set_buckets(self, number: int, table: Buckets | None) -> None:
+        moved = table != self.buckets.get(number)
+        self.buckets.put(number, table)
+        if not self.nexthops[number].idle_timer:
+            self.own_buckets.put(number, None)
+        elif number not in self.own_buckets:
+            self.own_buckets.put(number, table)
+        elif table and moved:
+            self.unweighed.add(number)
 
     def remove_nexthops(self, numbers: set[int]) -> None:
         """Removes objects, their places in groups, groups left empty, and the routes of all."""
@@ -255,6 +322,8 @@ class KernelState:
         for number in gone:
             self.nexthops.put(number, None)
             self.buckets.put(number, None)
+            self.own_buckets.put(number, None)
+            self.orphaned_objects.put(number, None)
         for family in Family:
             self.routes.rewrite(family, lambda route: None if route.nexthop in gone else route)
 
@@ -262,9 +331,9 @@ class KernelState:
         on_link = self.nexthops.items()
         self.remove_nexthops({n for n, held in on_link if held.hop and held.hop.link == index})
 
-    def lapse_routes(self, now: float) -> float | None:
-        """Marks the IPv6 routes whose time is up, and returns the next deadline."""
-        deadlines = []
+    def lapse_routes(self, now: float) -> tuple[float | None, set[int]]:
+        """Marks the IPv6 routes whose time is up. Gives the next deadline, and their protocols."""
+        deadlines, protocols = [], set()
 
         def aged(route: Route) -> Route:
             if not route.deadline or route.lapsed or route.expired:
@@ -272,12 +341,12 @@ class KernelState:
             if route.deadline > now:
                 deadlines.append(route.deadline)
                 return route
-            self.doubt = "an IPv6 route reached its deadline"
+            protocols.add(route.protocol)
             return replace(route, lapsed=True)
 
         self.routes.rewrite(Family.IPV6, aged)
         self.routes.catch_up()
-        return min(deadlines, default=None)
+        return min(deadlines, default=None), protocols
 
 
 def _uses(route: Route, index: int) -> bool:

@@ -10,7 +10,7 @@ MAIN_TABLE = 254
 LOCAL_TABLE = 255
 LOOPBACK = 1  # its index, in every namespace
 SCOPE_HOST = 254
-PROTOCOL_KERNEL = 2
+PROTOCOL_KERNEL, PROTOCOL_RA = 2, 9
 
 
 class Family(IntEnum):
@@ -91,6 +91,7 @@ class Address:
     tentative: bool = False
     deprecated: bool = False
     unusual: bool = False  # temporary, optimistic or a home address
+    expires: bool = False
 
     @property
     def key(self) -> tuple[bytes, int, bytes]:
@@ -144,6 +145,8 @@ class Nexthop:
     members: tuple[tuple[int, int], ...] = ()
     resilient: bool = False
     unsupported: bool = False
+    idle_timer: float = 0  # in seconds
+    unbalanced_timer: float = 0
 
     @property
     def blackhole(self) -> bool:
@@ -183,12 +186,18 @@ class Route:
     deadline: float = 0  # on the monotonic clock
     lapsed: bool = False  # our clock passed the deadline, which the kernel may have moved silently
     expired: bool = False  # the kernel itself says so
+    uneven: bool = False  # its IPv6 hops differ in these, and the route has what holds for them all
     unsupported: bool = False
     # IPv4 routes that differ only in these are distinct, so a deletion must match them.
     protocol: int = 0
     scope: int = 0
     preferred_source: bytes = b""
     identity: bytes = b""
+
+    @property
+    def is_mutable(self) -> bool:
+        """Whether Linux may change this IPv6 route in place, without an event."""
+        return bool(self.deadline or self.expired or self.lapsed) or self.protocol == PROTOCOL_RA
 
 
 class RuleAction(IntEnum):

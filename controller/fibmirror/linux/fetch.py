@@ -10,7 +10,18 @@ from fibmirror.kernel.values import (
     Reachability,
     Rule,
 )
-from fibmirror.linux import links, neighbours, nexthops, routes, rules, sysctls, tunnels
+from fibmirror.linux import (
+    exceptions,
+    links,
+    neighbours,
+    nexthops,
+    routes,
+    rules,
+    siblings,
+    sysctls,
+    tunnels,
+)
+from fibmirror.linux.icmp import Hint
 from fibmirror.linux.netlink import Netlink
 from fibmirror.linux.reader import Reader
 
@@ -23,6 +34,7 @@ _BUILT_IN_RULES = Rule(0, table=LOCAL_TABLE), Rule(32766, table=MAIN_TABLE)
 class Dump:
     reader: Reader
     resolving: list[tuple[int, bytes]]  # neighbours in a state that the kernel does not announce
+    exceptions: set[Hint]
 
 
 def everything(channel: Netlink, datagram_size: int) -> Dump:
@@ -54,12 +66,14 @@ def everything(channel: Netlink, datagram_size: int) -> Dump:
             reader.apply(datagrams.pop(), dumped=True)
     # The kernel announces that a link is down before it has flushed the link's routes.
     state.flush_dead_routes(Family.IPV4, {x.index for x in state.links.values() if not x.up})
-    state.routes.changed.clear()
     reader.stale_rules = True
     reader.contested = set()
     stale(channel, reader)
+    for key, prefix in list(siblings.likeliest(state)):
+        siblings.learn(channel, reader, key, prefix)
+    state.routes.changed.clear()
     state.doubt = ""
-    return Dump(reader, resolving)
+    return Dump(reader, resolving, exceptions.dump())
 
 
 def settings(state: KernelState) -> None:
@@ -88,7 +102,7 @@ def stale(channel: Netlink, reader: Reader) -> bool:
     for body in bodies:
         _take_link_settings(state, body)
     for group in groups:
-        state.buckets.put(group, nexthops.buckets(channel, group))
+        state.set_buckets(group, nexthops.buckets(channel, group))
     if reader.stale_rules:
         for family in Family:
             found = rules.dump(channel, family)

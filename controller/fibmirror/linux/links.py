@@ -28,6 +28,7 @@ _MACVLAN_MODE, _PASSTHRU_OR_SOURCE = 1, (8, 16)
 _BOND_SLAVE_STATE = 1
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _DEPRECATED, _TENTATIVE, _TEMPORARY_OPTIMISTIC_OR_HOME = 0x20, 0x40, 0x15
+_PERMANENT = 0x80
 _SKIP_STATISTICS = netlink.pack(IFLA_EXT_MASK, 1 << 3)
 _INET_CONF, _INET6_CONF = 1, 2
 # Positions in the two devconf arrays.
@@ -152,6 +153,6 @@ def decode_address(body: bytes) -> tuple[int, Address] | None:
     found = whole_attributes(body, IFADDR.size)
     size = Family(family).size
     peer = sized(found.get(_IFA_ADDRESS, b""), 0, size)
-    masks = _TENTATIVE, _DEPRECATED, _TEMPORARY_OPTIMISTIC_OR_HOME
-    marks = (bool(flags & mask) and family == Family.IPV6 for mask in masks)
+    masks = _TENTATIVE, _DEPRECATED, _TEMPORARY_OPTIMISTIC_OR_HOME, _PERMANENT
+    marks = (bool((flags ^ _PERMANENT) & mask) and family == Family.IPV6 for mask in masks)
     return index, Address(sized(found.get(_IFA_LOCAL, peer), size), length, peer, *marks)

@@ -12,7 +12,7 @@ NEW_NEIGHBOUR, DEL_NEIGHBOUR, GET_NEIGHBOUR = 28, 29, 30
 NDMSG = struct.Struct("=BxxxiHBB")
 
 _DESTINATION, _MAC, _EXTENDED_FLAGS = 1, 2, 15
-_STALE, _FAILED = 0x04, 0x20
+_INCOMPLETE, _STALE, _FAILED = 0x01, 0x04, 0x20
 _VALID = 0x02 | _STALE | 0x08 | 0x10 | 0x40 | 0x80
 _USE, _PROXY, _EXTERNALLY_LEARNED = 0x01, 0x08, 0x10
 
@@ -36,11 +36,13 @@ def decode(body: bytes) -> tuple[tuple[int, bytes], Neighbour] | None:
     return (index, netlink.sized(address, Family(family).size)), neighbour
 
 
-def probe(channel: Netlink, index: int, address: bytes) -> None:
+def probe(channel: Netlink, index: int, address: bytes) -> bool:
     """Does to a neighbour what a packet through the kernel would: resolves or refreshes it.
 
     NTF_USE destroys a permanent entry. So a missing entry is made only if it is still missing, and
     one that exists is read again first.
+
+    True if a missing one is now being resolved, which no event says.
     """
 
     def message(flags: int) -> bytes:
@@ -52,9 +54,12 @@ def probe(channel: Netlink, index: int, address: bytes) -> None:
         try:
             now = decode(channel.request(GET_NEIGHBOUR, message(0))[0])
         except OSError as error:
-            if error.errno == errno.ENOENT:
-                channel.request(NEW_NEIGHBOUR, message(_USE), netlink.F_CREATE | netlink.F_EXCL)
-            return
+            if error.errno != errno.ENOENT:
+                return False
+            channel.request(NEW_NEIGHBOUR, message(_USE), netlink.F_CREATE | netlink.F_EXCL)
+            state = NDMSG.unpack_from(channel.request(GET_NEIGHBOUR, message(0))[0])[2]
+            return bool(state & _INCOMPLETE)
         needy = Reachability.STALE, Reachability.FAILED
         if now and now[1].reachability in needy and not now[1].external:
             channel.request(NEW_NEIGHBOUR, message(_USE))
+    return False

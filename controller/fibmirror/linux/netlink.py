@@ -12,6 +12,7 @@ from typing import TypeVar
 HEADER = struct.Struct("=IHHII")
 GENERIC_HEADER = struct.Struct("=BBxx")  # command and version
 U32 = struct.Struct("=I")
+TICKS = os.sysconf("SC_CLK_TCK")  # in a second, for the times in messages
 
 NETLINK_XFRM = 6
 NETLINK_NETFILTER = 12
@@ -159,16 +160,19 @@ class Netlink:
         reply = self.request(_GENERIC_CONTROLLER, request)[0]
         return number(attributes(reply, GENERIC_HEADER.size), _FAMILY_ID)
 
-    def dump_raw(self, kind: int, body: bytes, size: int = _DATAGRAM) -> list[bytes]:
+    def dump_raw(self, kind: int, body: bytes, size: int = _DATAGRAM, most: int = 0) -> list[bytes]:
         """A dump's datagrams, undecoded so that the window for a concurrent change stays short.
 
         The kernel makes them as large as the largest `size` that this socket has read with.
+        After a dump that is cut short at `most` datagrams, the socket is of no more use.
         """
         self._send(kind, _F_REQUEST | _F_DUMP, body)
         datagrams = []
         while True:
             data = self._socket.recv(size)
             datagrams.append(data)
+            if len(datagrams) == most:
+                return datagrams
             # The closing message has a datagram to itself, or is the last 20 bytes of one.
             for start in (0, len(data) - HEADER.size - 4):
                 length, last, flags, _, _ = HEADER.unpack_from(data, start)

@@ -11,11 +11,12 @@ NEW_BUCKET, GET_BUCKET = 116, 118
 NHMSG = struct.Struct("=BBBxI")
 
 _ID, _GROUP, _GROUP_TYPE, _BLACKHOLE, _OIF, _GATEWAY, _ENCAP_TYPE, _ENCAP = range(1, 9)
-_FDB, _BUCKET = 11, 13
+_FDB, _RESILIENCE, _BUCKET = 11, 12, 13
 _NEWEST_KNOWN = 18
 _MEMBER = struct.Struct("=IBBxx")
 _RESILIENT = 1
 _BUCKET_INDEX, _BUCKET_MEMBER = 1, 3
+_IDLE_TIMER, _UNBALANCED_TIMER = 2, 3
 
 
 @netlink.decoder
@@ -33,7 +34,14 @@ def decode(body: bytes) -> Nexthop:
         members = tuple((member, (high << 8 | low) + 1) for member, low, high in entries)
         if any(member == number(found, _ID) for member, _ in members):
             raise ValueError("a group is a member of itself")
-        return Nexthop(None, members, number(found, _GROUP_TYPE) == _RESILIENT, unsupported)
+        timers = attributes(found.get(_RESILIENCE, b""))
+        return Nexthop(
+            members=members,
+            resilient=number(found, _GROUP_TYPE) == _RESILIENT,
+            unsupported=unsupported,
+            idle_timer=number(timers, _IDLE_TIMER) / netlink.TICKS,
+            unbalanced_timer=number(timers, _UNBALANCED_TIMER) / netlink.TICKS,
+        )
     if _BLACKHOLE in found:
         return Nexthop()
     encapsulation = encapsulations.decode(number(found, _ENCAP_TYPE), found.get(_ENCAP, b""))

@@ -7,12 +7,21 @@ from itertools import takewhile
 from typing import cast
 
 from fibmirror.kernel.routeset import NLM_F_APPEND, NLM_F_REPLACE, RouteSet, ranked_with
+from fibmirror.kernel.srv6 import LocalSid
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import RoutingTable, TableKey
-from fibmirror.kernel.values import PROTOCOL_KERNEL, Family, Reachability, Route, RouteType
+from fibmirror.kernel.values import (
+    PROTOCOL_KERNEL,
+    PROTOCOL_RA,
+    Family,
+    Reachability,
+    Route,
+    RouteType,
+)
 from fibmirror.linux import links, neighbours, netlink, nexthops, routes, rules, runs
 from fibmirror.prefix import Prefix
 
+_NEW_PREFIX = 52
 _NEW_NETCONF, _DEL_NETCONF = 80, 81
 _NETCONF_LINK = 1
 _ALL_LINKS = 0xFFFFFFFF
@@ -23,6 +32,7 @@ _START = struct.Struct("=IHH28xI")
 _STREAK = 8
 _LONGEST_RUN = 512
 _MAX_REMEMBERED = 100_000
+_MAX_STALE_SIBLINGS = 1000
 _DEFAULT_ROUTE = bytes(Family.IPV4.size + 1)
 
 
@@ -35,6 +45,10 @@ class Reader:
         self.stale_settings = False
         self.stale_rules = False
         self.stale_buckets: set[int] = set()
+        self.stale_lifetimes = False
+        self.stale_siblings: set[tuple[TableKey, Prefix]] = set()
+        self.uneven: set[tuple[TableKey, Prefix]] = set()
+        self.mutable_protocols: set[int] = set()  # of IPv6 routes that may change in place
         self.has_deadlines = False
         # If a set, it gathers the prefixes where a change depended on what they held before.
         self.contested: set[tuple[TableKey, Prefix]] | None = None
@@ -128,7 +142,8 @@ class Reader:
         message = routes.decode(body)
         if message is None:
             return
-        key, prefix, route, dead_links, unmarked_links = message
+        key, prefix, route, facts = message
+        dead_links = facts.dead_links
         # A route is shown as a blackhole for as long as its object is one.
         if route.type is RouteType.BLACKHOLE and self._is_blackhole(route.nexthop):
             route = replace(route, type=RouteType.UNICAST)
@@ -136,6 +151,8 @@ class Reader:
             if key[0] is Family.IPV6 or prefix[:-1] in self._seams:
                 self.shifted.add(key[0])
             self.state.routes.remove(key, prefix, route)
+            if key[0] is Family.IPV6:
+                self._after_ipv6_deletion(key, prefix, route)
             if dead_links:
                 self.state.recheck_dead_hops()
             return
@@ -143,17 +160,32 @@ class Reader:
         for index in dead_links:
             if (link := self.state.links.get(index)) and link.up:
                 self.state.dead_hops.put((index, key[0]), True)
-        for index in unmarked_links:
+        for index in facts.unmarked_links:
             if (link := self.state.links.get(index)) and link.dormant:
                 self.state.unmarked_hops.put(index, True)
         if route.preferred_source and route.protocol != PROTOCOL_KERNEL:
             self.state.preferred_sources.put(route.preferred_source, True)
         self.has_deadlines |= bool(route.deadline)
-        if shape and prefix[-1] and not (route.deadline or dead_links):
+        if mutable := key[0] is Family.IPV6 and route.is_mutable:
+            self.watch(route.protocol)
+        if shape and prefix[-1] and not (mutable or dead_links or _names_vrf(route)):
             if len(self._decoded) >= _MAX_REMEMBERED:
                 self.forget()
             self._by_table[key][shape] = held = RouteSet.of((route,))
             self._decoded[shape] = key, self.state.routes.tables[key], held
+
+    def watch(self, *protocols: int) -> None:
+        """Has the lifetimes of these protocols' routes read again."""
+        self.mutable_protocols.update(protocols)
+        self.stale_lifetimes |= bool(protocols)
+
+    def _after_ipv6_deletion(self, key: TableKey, prefix: Prefix, gone: Route) -> None:
+        held = self.state.routes.get(key, prefix)
+        left = held[ranked_with(held, gone)]
+        if any(route.uneven for route in left):
+            self.stale_siblings.add((key, prefix))
+        if self.state.orphaned_routes and not left:
+            self.state.forget_orphan(key[1], prefix, gone.metric)
 
     def _is_blackhole(self, number: int) -> bool:
         objects = self.state.nexthops
@@ -185,6 +217,13 @@ class Reader:
         if multipath := any(len(other.hops) > 1 for other in same_rank):
             self.state.recheck_dead_hops()
         self.state.routes.add(key, prefix, route, flags)
+        if key[0] is Family.IPV6:
+            # Hops that are appended as a list are announced with the attributes of an older one.
+            grew = joins_rival and len(route.hops) > 1
+            if grew and len(self.stale_siblings) < _MAX_STALE_SIBLINGS:
+                self.stale_siblings.add((key, prefix))
+            if self.state.orphaned_routes and not contested:
+                self.state.forget_orphan(key[1], prefix, route.metric)
         return not (contested or multipath)
 
     def other(self, kind: int, body: bytes) -> None:
@@ -196,6 +235,10 @@ class Reader:
             if address := links.decode_address(body):
                 (state.add_address if kind == links.NEW_ADDRESS else state.remove_address)(*address)
                 self.stale_links.add(address[0])
+                if address[0] in state.expiring_links:
+                    self.watch(PROTOCOL_KERNEL)
+        elif kind == _NEW_PREFIX:
+            self.watch(PROTOCOL_KERNEL, PROTOCOL_RA)
         elif kind in (neighbours.NEW_NEIGHBOUR, neighbours.DEL_NEIGHBOUR):
             if entry := neighbours.decode(body):
                 key, neighbour = entry
@@ -233,3 +276,9 @@ class Reader:
             self.state.set_nexthop(number, nexthops.decode(body))
         if kind != nexthops.NEW_BUCKET:
             self.forget()
+
+
+def _names_vrf(route: Route) -> bool:
+    """Adding such a SID again changes no value, but ties it to the VRF that has the table now."""
+    sids = (hop.encapsulation for hop in route.hops)
+    return any(isinstance(sid, LocalSid) and sid.vrf_table for sid in sids)

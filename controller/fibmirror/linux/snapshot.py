@@ -30,7 +30,6 @@ class Snapshot:
     news: dict[TableKey, list[Prefix]] = field(default_factory=dict)
     # The live state's changes that have been translated since the two were compared.
     translated: list[dict[TableKey, list[Prefix]]] = field(default_factory=list)
-    has_expired: bool = False  # whether it holds an IPv6 route that has
 
     @property
     def exact(self) -> bool:
@@ -67,6 +66,7 @@ class Snapshot:
             self.suspects.setdefault(key, set()).update(prefixes)
         kept = gaps.unconfirmed(self._doubtfully_lacking(live.routes))
         wrong = _wrong_objects(live, self.state)
+        lost_links = [link for link in live.links.values() if link.index not in self.state.links]
         for mine, theirs in zip(live.dumped_stores(), self.state.dumped_stores(), strict=True):
             mine.become(theirs)
         for key, suspects in self.suspects.items():
@@ -87,6 +87,8 @@ class Snapshot:
                 else:
                     del old[prefix]
                 live.routes.changed[key].append(prefix)
+        for vrf in (link for link in lost_links if link.vrf_table):
+            live.orphan_sids(vrf)
         return wrong, any(kept.values())
 
     def _doubtfully_lacking(self, live: RoutingTables) -> Places:

@@ -8,22 +8,24 @@ that it can act on a failure before anything else is done.
 import asyncio
 import itertools
 import logging
+import select
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Family, Reachability
-from fibmirror.linux import fetch, links
+from fibmirror.linux import fetch, links, siblings
 from fibmirror.linux.gaps import DATAGRAM_SIZES, DUMPS_NEEDED, Gaps
 from fibmirror.linux.netlink import Events, Netlink
 from fibmirror.linux.reader import Reader
 from fibmirror.linux.snapshot import Snapshot
+from fibmirror.linux.unannounced import Unannounced
 
 log = logging.getLogger(__name__)
 
-# Links, neighbours, IPv4 and IPv6 addresses, routes, rules and netconf, and nexthops.
-_GROUPS = 1, 3, 5, 7, 8, 9, 11, 19, 24, 25, 32
+# Links, neighbours, IPv4 and IPv6 addresses, routes, rules and netconf, prefixes, and nexthops.
+_GROUPS = 1, 3, 5, 7, 8, 9, 11, 18, 19, 24, 25, 32
 _EVENTS_AT_ONCE = 2000
 _MAX_JOURNAL = 256 << 20
 _REPLAY_SECONDS = 0.002
@@ -48,6 +50,12 @@ class Watcher:
         self.wake: Callable[[], None] = lambda: None  # asks the owner to call `read`
         self._events = Events(_GROUPS, buffer=buffer)
         self._reader = Reader(self.state)
+        self._unannounced = Unannounced(self._reader)
+        self._sources = select.epoll()
+        self._sources.register(self._events.fileno(), select.EPOLLIN)
+        for source in self._unannounced.listener.sockets:
+            self._sources.register(source.fileno(), select.EPOLLIN)
+        self._reminded_at = 0.0
         self._unread = b""
         self._overrun = False
         self._drained = asyncio.Event()
@@ -59,12 +67,13 @@ class Watcher:
         self._gaps = Gaps()
         self._flawless_dumps = 0
         self._datagram_sizes = itertools.cycle(DATAGRAM_SIZES)
-        self._has_expired = False
 
     def fileno(self) -> int:
-        return self._events.fileno()
+        return self._sources.fileno()
 
     def close(self) -> None:
+        self._sources.close()
+        self._unannounced.listener.close()
         self._events.close()
         self.channel.close()
 
@@ -72,18 +81,31 @@ class Watcher:
     def waiting_for(self) -> str:
         """Why the state may differ from the kernel's, once the events have been read."""
         cause = self._dumping_for or self.state.doubt
-        return f"a dump of the kernel ({cause})" if cause else ""
+        if cause:
+            return f"a dump of the kernel ({cause})"
+        return "a look at which buckets are busy" if self.state.unweighed else ""
 
     def read(self, limit: int = _EVENTS_AT_ONCE) -> bool:
         """Applies up to `limit` events, and asks the kernel nothing. True if none is left."""
         data, empty = (self._unread, False) if self._unread else self._receive(limit)
         if self.ready and data:
             self._unread = self._reader.apply(data)
+        if any(source != self._events.fileno() for source, _ in self._sources.poll(0, 4)):
+            self._unannounced.hear()
+        self._remind()
         self.drained = empty and not self._unread
         if self.drained:
             self.reads_drained += 1
             self._drained.set()
         return self.drained
+
+    def _remind(self) -> None:
+        """Has the owner woken when a look that had to wait is due."""
+        due = self._unannounced.not_before
+        if due != self._reminded_at and self._unannounced.has_work:
+            self._reminded_at = due
+            with suppress(RuntimeError):  # there is no event loop
+                asyncio.get_running_loop().call_later(due - time.monotonic(), self.wake)
 
     def _receive(self, limit: int) -> tuple[bytes, bool]:
         data, empty = self._events.read(limit)
@@ -110,11 +132,14 @@ class Watcher:
             or reader.stale_buckets
             or reader.stale_rules
             or reader.stale_settings
+            or self._unannounced.is_due
         )
 
     def fetch_stale(self) -> None:
         """What is fetched may be ahead of the events, so `read` must follow."""
         try:
+            if self._unannounced.is_due:
+                self._unannounced.fetch(self.channel)
             fetch.stale(self.channel, self._reader)
         except InterruptedError:
             log.debug("changes interrupted a request, which the next round repeats")
@@ -124,20 +149,20 @@ class Watcher:
         now = time.monotonic()
         if self._reader.has_deadlines or (self.next_deadline and self.next_deadline <= now):
             self._reader.has_deadlines = False
-            self.next_deadline = self.state.lapse_routes(now)
+            self.next_deadline, protocols = self.state.lapse_routes(now)
+            self._reader.watch(*protocols)
+            if protocols:
+                self.wake()
 
     def poll(self, *, thorough: bool) -> None:
         """Looks at what changes without an event. Thorough costs time for each link."""
         fetch.settings(self.state)
+        self._unannounced.poll(thorough=thorough)
         if thorough:
             self._reader.stale_settings = True
             # Asking for one link makes the kernel report a carrier change that it was holding.
             for index in self.state.ports:
                 links.get(self.channel, index)
-            if self._has_expired:
-                self._has_expired = any(r.expired for r in self.state.routes.distinct(Family.IPV6))
-            if self._has_expired:
-                self.state.doubt = "an expired IPv6 route may have been renewed"
 
     async def _drain(self) -> None:
         """Returns once the events that were sent before the call have been read."""
@@ -155,13 +180,16 @@ class Watcher:
             try:
                 dump = await self._dump()
                 snapshot = Snapshot(dump.reader)
-                ipv6 = snapshot.state.routes.distinct(Family.IPV6)
-                snapshot.has_expired = await asyncio.to_thread(any, (r.expired for r in ipv6))
+                for hint in dump.exceptions:
+                    self._unannounced.exceptions.suspect(hint)
                 if compared:
                     self.state.routes.consumed = snapshot.translated
                     await asyncio.to_thread(snapshot.find_suspects, self.state.routes)
                 await self._drain()
                 snapshot.flaw = await self._replay(dump, self._journal)
+                stores = snapshot.state.learned_stores(), self.state.learned_stores()
+                for its, ours in zip(*stores, strict=True) if self.ready else ():
+                    its.become(ours)
                 return snapshot
             finally:
                 self._journal = self.state.routes.consumed = None
@@ -183,10 +211,10 @@ class Watcher:
     async def _replay(self, dump: fetch.Dump, journal: deque[bytes]) -> str:
         """Returns why the outcome may be wrong."""
         reader, fresh = dump.reader, dump.reader.state
-        # A failed neighbour that is being tried again has not been announced as anything else.
+        # A neighbour that is being tried has not been announced as such.
         for key in dump.resolving:
             known = self.state.neighbours.get(key)
-            if known and known.reachability is Reachability.FAILED:
+            if known and not known.mac:
                 fresh.neighbours.put(key, known)
         silent_changes = fresh.silent_changes
         while journal or self._unread:
@@ -205,6 +233,9 @@ class Watcher:
             flaw = flaw or _RACED
         try:
             fetch.stale(self.channel, reader)
+            # A dump leaves some multipath routes unasked, but must not lose what events told.
+            for place in self._reader.uneven - reader.uneven:
+                siblings.learn(self.channel, reader, *place)
         except OSError:
             flaw = flaw or _RACED
         return flaw
@@ -257,5 +288,8 @@ class Watcher:
     def _after_dump(self, snapshot: Snapshot) -> None:
         self._reader.forget()
         self._reader.has_deadlines |= snapshot.reader.has_deadlines
-        self._has_expired |= snapshot.has_expired
+        self._reader.uneven |= snapshot.reader.uneven
+        self._reader.stale_siblings |= snapshot.reader.stale_siblings
+        # The dump may be older than the last look at the lifetimes.
+        self._reader.watch(*snapshot.reader.mutable_protocols, *self._reader.mutable_protocols)
         self.wake()

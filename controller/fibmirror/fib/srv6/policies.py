@@ -1,6 +1,7 @@
 """Headend routes: the headers to push, and the way to their first segment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fibmirror.fib import hops, resolve
 from fibmirror.fib.graph import Build, Recipe
@@ -80,7 +81,7 @@ class Policy(Recipe):
             return found
         if not hops.can_spread(build, family, found):
             return Stop(Reason.UNSUPPORTED_SETTING)
-        members: list[Action] = []
+        legs = []
         for hop in found.used:
             headend = hop.encapsulation
             if found.resilient or not isinstance(headend, Headend):
@@ -89,10 +90,16 @@ class Policy(Recipe):
             # An IPv4 route can get `inline` from an IPv6 object. Linux drops its packets.
             if family is Family.IPV4 and (hop_limit < 1 or headend.mode is Mode.INLINE):
                 return Stop(Reason.ENCAPSULATION)
-            member = push(build, self.view, headend, hop.link, hop_limit * (family is Family.IPV4))
-            if member is None:
+            leg = _leg(build, self.view, headend, hop.link, hop_limit * (family is Family.IPV4))
+            if leg is None:
                 return Stop(Reason.ENCAPSULATION)
-            members.append(member)
+            legs.append(leg)
+        if len({leg.underlay for leg in legs}) > 1 or len({x.tunnel.overhead for x in legs}) > 1:
+            levelled = _level(build, legs)
+            if isinstance(levelled, Stop):
+                return levelled
+            legs = levelled
+        members: list[Action] = [leg.push(build) for leg in legs]
         group = hops.group(build, found.used, members)
         if group is None:
             return Stop(Reason.UNSUPPORTED_ROUTE)
@@ -102,8 +109,36 @@ class Policy(Recipe):
         return None
 
 
-def push(build: Build, view: View, headend: Headend, link: int, hop_limit: int = 0) -> Push | None:
+class _Leg(NamedTuple):
+    tunnel: Tunnel
+    underlay: Path
+
+    def push(self, build: Build) -> Push:
+        return Push(build.refer(self.tunnel), build.refer(self.underlay), self.tunnel.overhead)
+
+
+def _level(build: Build, legs: list[_Leg]) -> list[_Leg] | Stop:
+    """Makes a group's policies all punt the same packets, as a group of plain hops does."""
+    room = []
+    for tunnel, underlay in legs:
+        mtu = underlay.common_mtu(build)
+        if isinstance(mtu, Stop):
+            build.refer(underlay)  # so that its neighbours get resolved
+            return Stop(Reason.ENCAPSULATION) if mtu.reason.drops else mtu
+        room.append(mtu - tunnel.overhead)
+    return [
+        _Leg(tunnel, replace(underlay, share_mtu=max(min(room), 0) + tunnel.overhead))
+        for tunnel, underlay in legs
+    ]
+
+
+def push(build: Build, view: View, headend: Headend, link: int) -> Push | None:
     """None if the packet is left to Linux. `link` is the route's `dev`."""
+    leg = _leg(build, view, headend, link, 0)
+    return leg.push(build) if leg else None
+
+
+def _leg(build: Build, view: View, headend: Headend, link: int, hop_limit: int) -> _Leg | None:
     inline = headend.mode is Mode.INLINE
     settings = build.read(build.state.tunnel_settings, Family.IPV6)
     if (
@@ -115,8 +150,8 @@ def push(build: Build, view: View, headend: Headend, link: int, hop_limit: int =
         return None
     first = headend.segments[0]
     source = b"" if inline else sources.choose(build, settings, link, first)
-    nexthop = 0 if source is None else resolve.toward(build, view.ipv6, first, source)
-    if source is None or not nexthop:
+    underlay = None if source is None else resolve.path_toward(build, view.ipv6, first, source)
+    if source is None or underlay is None:
         return None
 
     listed = tuple(_number(each) for each in reversed(headend.segments))
@@ -126,8 +161,7 @@ def push(build: Build, view: View, headend: Headend, link: int, hop_limit: int =
         listed = listed[:-1] if headend.mode is Mode.ENCAP_RED else listed
         label = {-1: Label.ZERO, 0: Label.COPY, 1: Label.HASH}[max(-1, min(settings.flow_label, 1))]
         header = Encapsulate(_number(source), _number(first), hop_limit, label, len(listed), left)
-    tunnel = Tunnel(header, listed)
-    return Push(build.refer(tunnel), nexthop, tunnel.overhead)
+    return _Leg(Tunnel(header, listed), underlay)
 
 
 def _outer_hop_limit(build: Build, link: int, of_route: int) -> int:

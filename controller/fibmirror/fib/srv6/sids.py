@@ -81,6 +81,12 @@ class Sid(Recipe):
         sid = hop.encapsulation
         if not isinstance(sid, LocalSid) or hop.link == LOOPBACK:
             return {}, []
+        if sid.vrf_table and _is_orphan(build, found):
+            build.warnings.add(
+                f"SID {prefix.show(found.route)} is punted, because Linux ties it to a VRF device "
+                "that was deleted; give it again with `ip route replace` or `ip nexthop replace`"
+            )
+            return {}, []
         shift, bare = False, []
         if sid.csid:
             # Under a shorter route the addresses with no argument are too many to list.
@@ -92,6 +98,12 @@ class Sid(Recipe):
         actions = behaviours.actions(build, self.view, sid, hop.link, shift=shift)
         counter = build.refer(SidId(found.table, found.route)) if actions else 0
         return {shape: replace(each, sid=counter) for shape, each in actions.items()}, bare
+
+
+def _is_orphan(build: Build, found: resolve.Found) -> bool:
+    if number := found.path.way(build).nexthop:
+        return any(build.read(build.state.orphaned_objects, n) for n in hops.objects(build, number))
+    return bool(build.read(build.state.orphaned_routes, (found.table, found.route)))
 
 
 def _tables(view: View) -> set[int]:
