@@ -12,6 +12,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+_DEEPEST = 16
+
 
 def read_text(path: Path) -> str:
     """Takes UTF-8, and UTF-16 with a byte order mark, as Windows tools write it."""
@@ -30,6 +32,19 @@ def read_text(path: Path) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
+        document = tomllib.loads(read_text(path))
+        _check(document, _DEEPEST)
     except (ValueError, RecursionError) as error:
         raise FibmirrorError(f"{path} is not valid TOML: {error}") from None
+    return document
+
+
+def _check(value: object, depth: int) -> None:
+    """The parser takes dotted keys and numbers that are too long for Python to print."""
+    if depth < 0:
+        raise ValueError(f"it is nested over {_DEEPEST} deep")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("a number has over 64 bits")
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            _check(inner, depth - 1)

@@ -96,6 +96,32 @@ def test_roots_socket_comes_back_when_its_folder_is_removed(monkeypatch, tmp_pat
     assert not own.path.exists()
 
 
+def test_a_wait_ends_when_its_client_leaves(tmp_path):
+    began, ended = asyncio.Event(), asyncio.Event()
+
+    @on_mirror
+    async def app(scope, receive, send):
+        began.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    async def scenario(server):
+        serving = asyncio.create_task(server.answer())
+        _, writer = await asyncio.open_unix_connection(tmp_path / "api")
+        writer.write(HEAD.replace(b"/ ", b"/wait ") + b"{}")
+        await began.wait()
+        assert not ended.is_set()
+        writer.close()
+        await ended.wait()
+        server.stop()
+        await serving
+
+    with socket.create_server(str(tmp_path / "api"), family=socket.AF_UNIX) as listener:
+        asyncio.run(asyncio.wait_for(scenario(Server(app, Listener(listener))), 30))
+
+
 def test_however_many_clients_ask_the_mirror_waits_for_one_step():
     steps = []
 

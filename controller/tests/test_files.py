@@ -65,6 +65,8 @@ def test_settings_are_read_however_they_were_saved(file, tmp_path, encoding, new
         ('bypass-netfilter = "no"', "must be true or false"),
         ("port = [1]", "must be a list of strings"),
         ("capacity = 5", "must be a table"),
+        pytest.param("capacity" + ".a" * 1100 + " = 1", "nested over", id="deep"),
+        pytest.param("target = 0x" + "f" * 5000, "over 64 bits", id="huge"),
         ("trie-mib = 8\ntrie_mib = 9", "set twice"),
         ('target = "xdp"\nport = eth0', "line 2"),
     ],

@@ -175,6 +175,7 @@ def test_a_kernel_without_the_feature_is_named_as_the_cause(net, api):
         ("PUT", "routes", {"destination": "10.0.0.0/8", "dev": "$(id)"}, 409, "$(id) does not"),
         ("PUT", "nexthops", {"id": 1, "dev": "e2", "segments": ["::1"] * 17}, 422, "at most 16"),
         ("POST", "batch", {"delete_nexthops": [1] * 10_001}, 422, "at most 10000"),
+        ("POST", "batch", {"routes": [{"destination": "::", "hops": [{}]}]}, 422, "via or dev"),
         ("POST", "batch", {"routes": " " * MAX_BODY}, 413, str(MAX_BODY)),
         ("PUT", "tenants/e1.9", {"port": "e1", "vlan": 9, "sid": "::9"}, 422, "given 2 times"),
         ("PUT", "ports/e1/carrier", {"up": False}, 409, "driver"),

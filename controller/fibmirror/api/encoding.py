@@ -1,16 +1,44 @@
-"""Answers as JSON. One call into C for a whole page would keep the interpreter from the mirror."""
+"""JSON, in and out. While one call into C handles a megabyte, the mirror's thread cannot run."""
 
+import asyncio
 import json
+import json.scanner
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, ParamSpec
 
-from fastapi import Response
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
 
+from fibmirror.api.gate import LARGE
 from fibmirror.api.turns import Work
 
 P = ParamSpec("P")
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class _Request(Request):
+    async def json(self) -> Any:
+        body = await self.body()
+        if len(body) <= LARGE:
+            return json.loads(body)
+        return await asyncio.to_thread(json.loads, body, cls=_Interruptible)
+
+
+class _Interruptible(json.JSONDecoder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+
+class TakesBody(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Work[Response]]:
+        handle = super().get_route_handler()
+
+        async def call(request: Request) -> Response:
+            return await handle(_Request(request.scope, request.receive))
+
+        return call
 
 
 def in_pieces(endpoint: Callable[P, Work[Mapping[str, Any]]]) -> Callable[P, Work[Response]]:

@@ -16,7 +16,7 @@ DOCS_FILES = "/docs-files"
 _OPEN = "/", "/docs", "/openapi.json", "/healthz", "/readyz"
 _CHANGE_NOTHING = "/v1/wait", "/v1/verify"
 # A body takes up to a hundred times its size once it is parsed.
-_LARGE, _LARGE_AT_ONCE = 16 << 10, 2
+LARGE, _LARGE_AT_ONCE = 16 << 10, 2
 
 
 class Gate:
@@ -57,7 +57,7 @@ class Gate:
             if scope["method"] in ("GET", "HEAD") or path in _CHANGE_NOTHING:
                 watch = asyncio.create_task(_cancel_if_left(asyncio.current_task(), receive))
                 stack.callback(watch.cancel)
-            if len(body) > _LARGE:
+            if len(body) > LARGE:
                 await stack.enter_async_context(self._large)
             await self._app(scope, again, send)
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import SkipValidation, ValidationError
 
+from fibmirror.api.encoding import TakesBody
 from fibmirror.api.queries import Parameters
 from fibmirror.api.turns import on_mirror
 from fibmirror.errors import FibmirrorError
@@ -93,7 +94,7 @@ class _Writer:
 
 def router(mirror: Mirror) -> APIRouter:
     late = {"model": Written, "description": "The kernel has it, and the device not yet."}
-    api = APIRouter(prefix="/v1", tags=["write"], responses={202: late})
+    api = APIRouter(prefix="/v1", tags=["write"], responses={202: late}, route_class=TakesBody)
     writer = _Writer(mirror)
 
     async def write_batch(

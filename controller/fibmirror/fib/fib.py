@@ -21,6 +21,8 @@ from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.prefix import Prefix
 
 _ALL = 1 << 62
+# `verify` translates in a thread, and no other can run during one call into C.
+_AT_ONCE = 10_000
 
 
 class Fib:
@@ -84,8 +86,8 @@ class Fib:
 
         # A VRF must be closed before main gains a route that it could fall through to.
         for table in sorted(self._busy, key=lambda each: each.key[1] == MAIN_TABLE):
-            if limit:
-                limit -= (taken := table.advance(limit))
+            while limit and table.backlog:
+                limit -= (taken := table.advance(min(limit, _AT_ONCE)))
                 self.routes_translated += taken
             if not table.backlog:
                 self._busy.remove(table)
