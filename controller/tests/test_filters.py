@@ -1,6 +1,5 @@
 """What counts as a filter of transit traffic, against the real kernel in a namespace of its own."""
 
-import json
 import os
 import select
 import shutil
@@ -13,16 +12,23 @@ from pathlib import Path
 
 import pytest
 
-from fibmirror.kernel.values import Family, Link
+from fibmirror import prefix
+from fibmirror.kernel.filters import Reach
+from fibmirror.kernel.values import Family
+from fibmirror.linux import links
 from fibmirror.linux.filters import Filters
 from fibmirror.linux.netlink import Netlink
 from rig.namespace import Namespace
-from rig.programs import attach_tcx
+from rig.programs import attach_netfilter, attach_tcx
 from rig.waiting import until
 
 V4, V6, BOTH = [Family.IPV4], [Family.IPV6], list(Family)
+IN, OUT = [Reach.INGRESS], [Reach.EGRESS]
+SIDES = {"ingress": IN, "egress": OUT}
 A, B = 11, 12
-PAIR = f"link add name a index {A} type veth peer name b index {B}"
+SCAN = "import fibmirror.linux.filters as f\nfor each in f.Filters().scan({}).items(): print(each)"
+TBF = "tbf rate 1mbit burst 10k limit 10k"
+PAIR = f"link add name a index {A} numtxqueues 2 numrxqueues 2 type veth peer name b index {B}"
 
 
 class Box:
@@ -36,8 +42,8 @@ class Box:
 
     def ip(self, script):
         self.namespace.ip(script)
-        listed = json.loads(self.namespace.run("ip -j link").stdout)
-        self.links = {link["ifindex"]: Link(link["ifindex"], link["ifname"]) for link in listed}
+        with self.namespace.entered(), Netlink() as channel:
+            self.links = {x.index: x for x in map(links.decode_link, links.dump(channel))}
 
     def run(self, *commands):
         for command in commands:
@@ -47,11 +53,16 @@ class Box:
 
     def scan(self):
         with self.namespace.entered():
-            return self.filters.scan(self.links)
+            return names(self.filters.scan(self.links))
+
+    def prefixes(self, reach, family):
+        with self.namespace.entered():
+            found = self.filters.scan(self.links).get((reach, 0, family), ())
+        return {prefix.show(x) for each in found for x in each.prefixes}
 
     def first_scan(self):
         with self.namespace.entered(), closing(Filters()) as fresh:
-            return fresh.scan(self.links)
+            return names(fresh.scan(self.links))
 
     def announced(self):
         return bool(select.select(self.filters.filenos(), [], [], 0)[0]) and self.filters.changed()
@@ -63,8 +74,26 @@ def box():
         yield Box(namespace, filters)
 
 
-def on(links, families, name):
-    return {(link, family): name for link in links for family in families}
+def names(found):
+    return {key: " and ".join(each.name for each in held) for key, held in found.items()}
+
+
+def on(links, families, name, reaches=(*IN, *OUT)):
+    return {(x, link, family): name for x in reaches for link in links for family in families}
+
+
+def reassembly(families, cause):
+    return on([0], families, f"the reassembly of fragments for {cause}", [Reach.FRAGMENTS])
+
+
+def tracking_case(family, families, body):
+    found = reassembly(families, f"nftables table {family} t")
+    return [f"nft 'table {family} t {{ {body} }}'"], found, "nft flush ruleset"
+
+
+def qdisc_case(kind, *commands):
+    found = on([A], BOTH, f"{kind} qdisc on a", OUT)
+    return [f"tc {command}" for command in commands], found, "tc qdisc del dev a root"
 
 
 def chain(family, hook, body="counter;", flags=""):
@@ -72,19 +101,20 @@ def chain(family, hook, body="counter;", flags=""):
 
 
 def nft_case(family, hook, links, families, body="counter;"):
-    found = on(links, families, f"nftables chain {family} t c")
+    reaches = SIDES.get(hook.split()[0], IN + OUT)
+    found = on(links, families, f"nftables chain {family} t c", reaches)
     return [chain(family, f"{hook} priority 0", body)], found, "nft flush ruleset"
 
 
 def tc_case(qdisc, side, protocol, families):
     add = f"tc filter add dev a {side} protocol {protocol} u32 match u32 0 0"
-    found = on([A], families, f"a tc {side} filter on a")
+    found = on([A], families, f"a tc {side} filter on a", SIDES[side])
     return [f"tc qdisc add dev a {qdisc}", add], found, f"tc filter del dev a {side}"
 
 
-def ipsec_case(selector, families):
-    found = on([0], families, f"IPsec policy {selector}")
-    return [f"ip xfrm policy add {selector} action block"], found, "ip xfrm policy flush"
+def ipsec_case(selector, families, reaches, more=""):
+    found = on([0], families, f"IPsec policy {selector}", reaches)
+    return [f"ip xfrm policy add {selector} action block {more}"], found, "ip xfrm policy flush"
 
 
 def ipsec_default_case(direction):
@@ -112,8 +142,32 @@ ANNOUNCED = {
         on([0], V6, "nftables chain ip6 filter FORWARD"),
         "ip6tables-nft -P FORWARD ACCEPT",
     ),
-    "ipsec fwd": ipsec_case("src 192.0.2.0/24 dst 198.51.100.0/25 dir fwd", V4),
-    "ipsec out": ipsec_case("src 2001:db8:1::/48 dst 2001:db8:2::/64 dir out", V6),
+    "ipsec fwd": ipsec_case(
+        "src 192.0.2.0/24 dst 198.51.100.0/25 dir fwd", V4, [Reach.DESTINATIONS]
+    ),
+    "ipsec out": ipsec_case("src 2001:db8:1::/48 dst ::/0 dir out", V6, [Reach.SOURCES]),
+    "ipsec for all": ipsec_case("src ::/0 dst ::/0 dir fwd", V6, IN + OUT),
+    "ipsec for errors": ipsec_case("src ::/0 dst 2001:db8::/32 dir out", V6, IN + OUT, "flag icmp"),
+    "ct on input": tracking_case(
+        "inet", BOTH, "chain c { type filter hook input priority 0; ct state new drop; };"
+    ),
+    "ct unused": tracking_case("ip6", V6, "flags dormant; chain c { ct mark set 1; };"),
+    "ct in a set": tracking_case("ip", V4, "set s { type ipv4_addr; ct count over 2; };"),
+    "ct helper": tracking_case("ip", V4, 'ct helper h { type "ftp" protocol tcp; };'),
+    "nat on output": tracking_case(
+        "ip", V4, "chain c { type nat hook output priority 0; dnat to 192.0.2.1; };"
+    ),
+    "iptables-nft state": (
+        ["iptables-nft -A INPUT -m conntrack --ctstate NEW"],
+        reassembly(V4, "nftables table ip filter"),
+        "iptables-nft -F",
+    ),
+    "tbf": qdisc_case("the tbf", f"qdisc add dev a root {TBF}"),
+    "htb": qdisc_case("the htb", "qdisc add dev a root htb"),
+    "tbf under mq": qdisc_case(
+        "the tbf", "qdisc add dev a root handle 1: mq", f"qdisc add dev a parent 1:2 {TBF}"
+    ),
+    "fifo with no room": qdisc_case("the pfifo", "qdisc add dev a root pfifo limit 0"),
     "ipsec default fwd": ipsec_default_case("fwd"),
     "ipsec default out": ipsec_default_case("out"),
     "tc ingress qdisc": tc_case("ingress", "ingress", "ip", V4),
@@ -127,7 +181,7 @@ ANNOUNCED = {
             "tc qdisc add dev b ingress_block 7 clsact",
             "tc filter add block 7 protocol ip u32 match u32 0 0",
         ],
-        on([A], V4, "a tc ingress filter on a") | on([B], V4, "a tc ingress filter on b"),
+        on([A], V4, "a tc ingress filter on a", IN) | on([B], V4, "a tc ingress filter on b", IN),
         "tc filter del block 7",
     ),
 }
@@ -151,6 +205,9 @@ HARMLESS = {
     "ipsec in": ["ip xfrm policy add dst 192.0.2.0/24 dir in action block"],
     "ipsec default in": ["ip xfrm policy setdefault in block"],
     "ipsec for an xfrm link": ["ip xfrm policy add dst 192.0.2.0/24 dir out if_id 7"],
+    "nft table named nat": ["nft 'table ip nat { chain masq { notrack; }; }'"],
+    "fifo": ["tc qdisc add dev a root pfifo", "tc qdisc add dev b root bfifo"],
+    "mq": ["tc qdisc add dev a root mq"],
     "tc empty qdisc": ["tc qdisc add dev a clsact"],
     "tc arp": tc_case("clsact", "ingress", "arp", [])[0],
 }
@@ -219,10 +276,10 @@ def test_owned_table_is_forgotten_when_its_process_ends(box):
 
 def test_device_chain_is_where_the_kernel_says_after_a_rename(box):
     box.run(chain("netdev", "ingress device a priority 0"))
-    assert set(box.scan()) == {(A, family) for family in Family}
+    assert set(box.scan()) == {(*IN, A, family) for family in Family}
     box.ip("link set dev a name c\nlink set dev b name a")
     hooked = B if '"a"' in box.namespace.run("nft list ruleset").stdout else A
-    assert set(box.scan()) == {(hooked, family) for family in Family}
+    assert set(box.scan()) == {(*IN, hooked, family) for family in Family}
 
 
 def test_new_link_does_not_inherit_the_filters_of_its_index(box):
@@ -285,16 +342,16 @@ def test_nothing_is_dumped_again_until_something_relevant_changes(box, monkeypat
     found = box.scan()
     monkeypatch.setattr(Netlink, "dump", lambda *_: pytest.fail("dumped again"))
     box.run("nft 'add element netdev t banned { 192.0.2.1 }'")
-    box.ip("link set dev a mtu 1400")
+    box.run("ip link set dev a mtu 1400")
     assert not box.filters.changed()
     assert box.scan() == found
 
 
 def test_what_cannot_be_read_counts_as_a_filter_everywhere(box):
-    script = "from fibmirror.linux.filters import Filters; print(Filters().scan({}))"
-    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", sys.executable, "-c", script]
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", sys.executable, "-c", SCAN]
     unread = "any nftables rules (which cannot be read: Operation not permitted)"
-    assert box.namespace.run(powerless).stdout.strip() == str(on([0], BOTH, unread))
+    lines = box.namespace.run(powerless).stdout.splitlines()
+    assert all(any(str(key) in x and unread in x for x in lines) for key in on([0], BOTH, ""))
 
 
 def test_reading_recovers_after_a_failure(box, monkeypatch):
@@ -304,18 +361,145 @@ def test_reading_recovers_after_a_failure(box, monkeypatch):
     box.run(*HARMLESS["tc empty qdisc"])
     with monkeypatch.context() as patch:
         patch.setattr(Netlink, "dump", fail)
-        assert box.scan() == on([0], BOTH, "any tc filters (which cannot be read: timed out)")
+        assert box.scan() == on(
+            [0], BOTH, "any tc filters and qdiscs (which cannot be read: timed out)"
+        )
     assert box.scan() == {}
 
 
 @pytest.mark.parametrize(("side", "hook"), [("ingress", 46), ("egress", 47)])
 def test_tcx_programs_are_polled(box, side, hook):
     with attach_tcx(box.namespace, B, hook):
-        assert box.scan() == on([B], BOTH, f"a tcx {side} program on b")
+        assert box.scan() == on([B], BOTH, f"a tcx {side} program on b", SIDES[side])
     until(lambda: not box.scan(), "the program to go")
 
 
 def test_one_scan_finds_the_tcx_programs_of_every_link(box):
     box.scan()
     with attach_tcx(box.namespace, A, 46), attach_tcx(box.namespace, B, 47):
-        assert {index for index, _ in box.scan()} == {A, B}
+        assert {index for _, index, _ in box.scan()} == {A, B}
+
+
+@pytest.mark.parametrize(("tool", "families"), [("iptables", V4), ("ip6tables", V6)])
+def test_legacy_rule_that_tracks_turns_on_reassembly(box, tool, families):
+    box.run(f"{tool}-legacy -A INPUT -m state --state NEW")
+    assert box.scan() == reassembly(families, f"{tool}-legacy table filter")
+
+
+def test_ipsec_policies_are_narrowed_to_their_addresses(box):
+    selectors = "dst 192.0.2.9/24", "src 10.0.0.0/8 dst 198.51.100.1", "src 203.0.113.0/25"
+    box.run(*(f"ip xfrm policy add {each} dir fwd action block" for each in selectors))
+    assert box.prefixes(Reach.DESTINATIONS, *V4) == {"192.0.2.0/24", "198.51.100.1/32"}
+    assert box.prefixes(Reach.SOURCES, *V4) == {"203.0.113.0/25"}
+
+
+def test_bpf_on_a_netfilter_hook_counts_only_in_its_own_namespace(box):
+    with Namespace() as other, attach_netfilter(other, Family.IPV4, 2):
+        assert box.scan() == {}
+        with attach_netfilter(box.namespace, Family.IPV6, 2):
+            assert box.scan().keys() == on([0], V6, "").keys()
+    until(lambda: not box.scan(), "the program to go")
+
+
+@pytest.mark.parametrize(("flags", "families"), [(0, []), (1, V4)])
+def test_bpf_on_the_input_hook_matters_only_if_it_asks_for_reassembly(box, flags, families):
+    with attach_netfilter(box.namespace, Family.IPV4, 1, flags):
+        assert box.scan().keys() == reassembly(families, "").keys()
+
+
+def test_without_the_right_to_list_bpf_links_they_are_found_or_that_is_said(box):
+    with attach_netfilter(box.namespace, Family.IPV4, 2):
+        said = box.namespace.run(
+            ["setpriv", "--bounding-set=-sys_admin", sys.executable, "-c", SCAN]
+        )
+    assert ("forward hook" in said.stdout) != ("CAP_SYS_ADMIN" in said.stdout)
+
+
+def foreign(kind):
+    return on([A], BOTH, f"the {kind} that another namespace has on a", IN)
+
+
+@pytest.fixture
+def elsewhere():
+    """A namespace with no name and no id, which only its process keeps alive."""
+    with subprocess.Popen(
+        ["unshare", "--net", "sh", "-c", "echo; read line"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as process:
+        process.stdout.readline()
+        yield process.pid
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "macvlan mode passthru",
+        "macvlan mode source",
+        pytest.param("ipvlan", marks=[pytest.mark.guest("ipvs"), pytest.mark.long]),
+    ],
+)
+def test_upper_link_in_another_namespace_is_found(box, elsewhere, kind, moved):
+    if moved:
+        box.run(f"ip link add link a name up0 type {kind}")
+        assert box.scan() == {}
+        box.run(f"ip link set up0 netns {elsewhere}")
+    else:
+        box.run(f"ip link add link a name up0 netns {elsewhere} type {kind}")
+    assert box.announced()
+    assert box.scan() == box.first_scan() == foreign(kind.split()[0])
+    box.run(f"nsenter -n -t {elsewhere} ip link del up0")
+    assert box.scan() == {}
+
+
+def test_macvlan_in_another_namespace_counts_once_its_mode_is_source(box, elsewhere):
+    box.run(f"ip link add link a name up0 netns {elsewhere} type macvlan mode bridge")
+    assert box.scan() == {}
+    box.run(f"nsenter -n -t {elsewhere} ip link set up0 type macvlan mode source")
+    assert box.scan() == foreign("macvlan")
+
+
+def test_upper_link_of_another_namespaces_parent_is_not_ours(box, elsewhere):
+    with Namespace() as other:
+        other.ip(f"{PAIR}\nlink add link a name up0 netns {elsewhere} type macvlan mode passthru")
+        assert box.first_scan() == {}
+
+
+@pytest.mark.long
+@pytest.mark.guest("fq_codel", "fq", "cake", "netem", "prio", "sfq")
+def test_only_qdiscs_that_just_queue_are_passed_over(box):
+    for qdisc in ("fq_codel", "fq", "sfq", "cake", "pfifo_fast"):
+        box.run(f"tc qdisc replace dev a root {qdisc}")
+        assert box.scan() == {}, qdisc
+    for qdisc in ("fq maxrate 1mbit", "cake bandwidth 1mbit", "netem", "cake wash", "prio"):
+        box.run(f"tc qdisc replace dev a root {qdisc}")
+        assert box.scan() == on([A], BOTH, f"the {qdisc.split()[0]} qdisc on a", OUT)
+    box.run("tc qdisc replace dev a root handle 5: fq_codel")
+    assert box.scan() == {}
+    box.run("tc filter add dev a parent 5: protocol arp u32 match u32 0 0")
+    assert box.scan() == on([A], BOTH, "a filter of the fq_codel qdisc on a", OUT)
+
+
+@pytest.mark.long
+@pytest.mark.guest("ipvs")
+def test_ipvs_is_narrowed_to_its_masqueraded_servers(box):
+    box.ip("link set a up\naddress add 10.0.0.1/24 dev a\naddress add fc00::1/64 dev a nodad")
+    box.run(
+        "ipvsadm -A -u 10.0.0.1:9 -s rr -p 60",
+        "ipvsadm -a -u 10.0.0.1:9 -r 10.0.0.2 -m",
+        "ipvsadm -a -u 10.0.0.1:9 -r 10.0.0.3 -g",
+    )
+    assert box.scan() == on([0], V4, "IPVS", [Reach.FRAGMENTS, Reach.ICMP, Reach.SOURCES])
+    assert box.prefixes(Reach.SOURCES, *V4) == {"10.0.0.2/32"}
+    box.run("ipvsadm -A -t [fc00::1]:80 -s rr", "ipvsadm -a -t [fc00::1]:80 -r [fc00::2]:81 -m")
+    assert box.prefixes(Reach.SOURCES, *V6) == {"fc00::2/128"}
+    box.run("ipvsadm -C")
+    assert box.scan() == on([0], V6, "IPVS", [Reach.FRAGMENTS])
+
+
+@pytest.mark.long
+@pytest.mark.guest("ipvs")
+def test_ila_is_narrowed_to_its_locators(box):
+    box.run("ip ila add loc_match 2001:db8:1:2 loc 2001:db8:3:4 csum-mode no-action")
+    assert box.prefixes(Reach.DESTINATIONS, *V6) == {"2001:db8:1:2::/64"}

@@ -7,7 +7,7 @@ from fibmirror import prefix
 from fibmirror.kernel.values import ANY_PORT, Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop, UseNexthop
-from fibmirror.pipeline.features import EVERY_FEATURE
+from fibmirror.pipeline.features import EVERY_FEATURE, Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import InterfaceKey, RuleKey, Shape
 from fibmirror.targets.p4runtime.batches import batches
@@ -62,7 +62,7 @@ def test_ids_are_as_wide_in_p4_and_in_xdp_as_the_translation_takes_them_to_be():
 
 
 def test_bmv2_has_every_feature():
-    assert SCHEMA.features == EVERY_FEATURE
+    assert SCHEMA.features == EVERY_FEATURE & ~Feature.INSPECTION
 
 
 @pytest.mark.parametrize("table", [*tables.MAIN_ROUTES.values(), tables.BUCKETS])

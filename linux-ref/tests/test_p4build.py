@@ -33,7 +33,7 @@ PROMISED = {
         FABRIC,
         Feature.OTHER_TABLES | Feature.SOURCE_ROUTES | Feature.HEADEND | Feature.ENDPOINTS,
     ),
-    "tofino2-fabric": (FABRIC, EVERY_FEATURE),
+    "tofino2-fabric": (FABRIC, EVERY_FEATURE & ~Feature.INSPECTION),
     "tofino1-edge": ({"main.ipv4_routes": 400_000}, Feature(0)),
     "tofino2-edge": ({"main.ipv4_routes": 1_000_000}, Feature(0)),
 }
@@ -125,7 +125,7 @@ def test_a_profile_has_the_sizes_and_features_that_it_promises(build):
 
 def test_bmv2_has_every_feature_and_room_for_a_thousand_tenants():
     p4info = program.Program.load().p4info
-    assert report.features(p4info) == EVERY_FEATURE
+    assert report.features(p4info) == EVERY_FEATURE & ~Feature.INSPECTION
     for table in ("other.ipv4_routes", "other.ipv6_routes", "policies"):
         assert report.size(p4info, table) >= 102_000
     for table in ("interfaces", "local_sids", "ipv4_vrf_screen"):
@@ -142,7 +142,8 @@ def test_tofino_has_the_actions_that_the_controller_writes(build):
     checked = set()
     for action in report.p4info_of(build).actions:
         if kind := known.get(action.preamble.name.rpartition(".")[2]):
-            assert {param.name for param in action.params} == {each.name for each in fields(kind)}
+            wanted = {each.name for each in fields(kind)} - {"inspected"}
+            assert {param.name for param in action.params} == wanted
             checked.add(kind)
     assert {actions.Routed, actions.UseNexthop, actions.Via, actions.Forward} <= checked
 

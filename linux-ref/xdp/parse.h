@@ -16,6 +16,14 @@
 #define LABEL_MASK 0xfffff
 #define SEGMENT_BYTES 16
 
+// The bits of an interface's punt_fragments: the kinds of packet that Linux must see.
+enum {
+    IPV4_FRAGMENTS = 1,
+    IPV6_FRAGMENTS = 2,
+    IPV4_ICMP = 4,
+    IPV6_ICMP = 8
+};
+
 struct vlan_tag {
     __be16 control;
     __be16 ether_type;
@@ -51,6 +59,7 @@ struct flow {
             __u8 unused;
             __u8 shape;
             __u8 srh_bytes; // 0 unless it has an SRH that gives it its shape
+            __u8 inspected; // nonzero if it is of a kind that its interface punts
         };
     };
 };
@@ -152,6 +161,28 @@ static __always_inline __u32 parse_ipv6(struct flow *flow, const struct ipv6hdr 
     return REASON_FORWARDED;
 }
 
+static __always_inline __u8 ipv4_kinds(const struct iphdr *ip) {
+    return (ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS) ? IPV4_FRAGMENTS : 0) |
+           (ip->protocol == IPPROTO_ICMP ? IPV4_ICMP : 0);
+}
+
+// Linux looks past any extension header, and we only past an SRH that we know.
+static __always_inline __u8 ipv6_kinds(const struct flow *flow, const struct ipv6hdr *ip,
+                                       const void *end) {
+    const struct ipv6_sr_hdr *srh = (const void *)(ip + 1);
+    switch (flow->srh_bytes && (void *)(srh + 1) <= end ? srh->nexthdr : flow->protocol) {
+    case IPPROTO_HOPOPTS:
+    case IPPROTO_ROUTING:
+    case IPPROTO_FRAGMENT:
+    case IPPROTO_AH:
+    case IPPROTO_DSTOPTS:
+        return IPV6_FRAGMENTS | IPV6_ICMP;
+    case IPPROTO_ICMPV6:
+        return IPV6_ICMP;
+    }
+    return 0;
+}
+
 static __always_inline __u32 parse(const struct arrival *arrival, struct flow *flow, const void *ip,
                                    const void *end, bool ipv6) {
     __u32 zero = hidden_zero(arrival->interface);
@@ -160,6 +191,9 @@ static __always_inline __u32 parse(const struct arrival *arrival, struct flow *f
     __u32 reason = ipv6 ? parse_ipv6(flow, ip, end) : parse_ipv4(flow, ip, end);
     if (rarely(reason))
         return reason;
+    __u32 wanted = arrival->in->punt_fragments;
+    if (rarely(wanted))
+        flow->inspected = wanted & (ipv6 ? ipv6_kinds(flow, ip, end) : ipv4_kinds(ip));
     flow->options += zero;
     if (ipv6) {
         flow->shape += zero;

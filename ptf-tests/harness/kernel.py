@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import wraps
 
 from fibmirror.kernel import routeset
+from fibmirror.kernel.filters import Filter, Reach
 from fibmirror.kernel.srv6 import Encapsulation
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
@@ -204,8 +205,9 @@ def flush_rules(state, family):
 @change
 def firewall(state, family, name=None, *, only=None, present=True):
     if only in (None, family):
-        key = names.index(name) if name else 0, family
-        state.filters.put(key, "a filter" if present else None)
+        for way in (Reach.INGRESS, Reach.EGRESS):
+            key = way, names.index(name) if name else 0, family
+            state.filters.put(key, (Filter("a filter"),) if present else None)
 
 
 @change

@@ -37,7 +37,7 @@ def examine(options: Options) -> list[Finding]:
     with Netlink() as channel:
         found += settings.check(channel, target, names)
         # A controller's own warnings cover these.
-        found += () if status or options.bypass_netfilter else settings.filters(channel)
+        found += () if status else settings.filters(channel, options.bypass_netfilter)
         found += _tools(target)
         try:
             found += _controller(status) if status else [asyncio.run(_data_plane(options))]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
 from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
+from fibmirror.fib import bypass
 from fibmirror.kernel.values import LOOPBACK, Family, Link
 from fibmirror.linux import ethtool, links, neighbours, sysctls
 from fibmirror.linux.filters import Filters
@@ -105,11 +106,11 @@ def xdp_offloads(channel: Netlink, names: Sequence[str]) -> Iterator[Finding]:
                 yield Finding(NOTE, finding, f"there, ethtool -K {peer.name} txvlan off")
 
 
-def filters(channel: Netlink) -> Iterator[Finding]:
+def filters(channel: Netlink, bypass_netfilter: bool = False) -> Iterator[Finding]:
     with closing(Filters()) as sources:
-        found = sorted(set(sources.scan(_every_link(channel)).values()))
-    for each in found:
-        remedy = "remove it, or give --bypass-netfilter to offload unfiltered"
-        yield Finding(WARNING, f"the packets that {each} could affect are punted", remedy)
+        found = sources.scan(_every_link(channel))
+    warnings = {bypass.warning(x, key[0], bypass_netfilter) for key in found for x in found[key]}
+    for warning in sorted(warnings):
+        yield Finding.of(WARNING, warning)
     if not found:
-        yield Finding(OK, "no firewall, IPsec policy or tc filter")
+        yield Finding(OK, "no firewall, IPsec policy, tc filter, shaper or IPVS service")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fibmirror.fib import inspection
 from fibmirror.fib.graph import Build, Recipe
 from fibmirror.fib.placement import InterfaceId, Placement, TableId, closed, place, rp_filter
 from fibmirror.fib.routing import Routing
@@ -9,7 +10,8 @@ from fibmirror.fib.srv6.sids import Sids
 from fibmirror.fib.srv6.view import Viewer, view_id, view_of
 from fibmirror.kernel.values import Family, Settings
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Action, ReversePath, Routed, RpFilter, Stop
+from fibmirror.pipeline.actions import Action, Inspected, ReversePath, Routed, RpFilter, Stop
+from fibmirror.pipeline.features import Feature
 
 _STRICT = 1
 
@@ -36,6 +38,11 @@ class Interface(Recipe):
         self, build: Build, at: Placement, family: Family, routings: dict[Family, Routing]
     ) -> Action:
         routing = routings[family]
+        reason = closed(build, at, family)
+        inspected = Inspected.NOTHING if reason else inspection.kinds(build)
+        by_rules = bool(inspected) and Feature.INSPECTION not in build.config.features
+        if by_rules:
+            routing, inspected = inspection.by_rules(build, routing, inspected), Inspected.NOTHING
         main, other, order, fallback, rule_set = routing.searching(build)
         search = main, other, order, fallback
         interface = build.refer(InterfaceId(self.link))
@@ -51,14 +58,17 @@ class Interface(Recipe):
                 strict = mode == _STRICT or not addresses
                 build.put(tables.RP_FILTERS, interface, (), RpFilter(strict))
 
-        if reason := closed(build, at, family):
+        if reason:
             return Stop(reason)
+        for each in Family:
+            build.refer(inspection.FilteredAddresses(each))
         # Linux checks the source against the `dev` of an encap route, which no packet leaves by.
-        view = None if mode else view_of(build, at, routings)
+        plain = mode or by_rules or inspection.needs_outer_headers(build)
+        view = None if plain else view_of(build, at, routings)
         if view:
             build.refer(Viewer(view, routing))
         if view and family is Family.IPV6:
             build.refer(Sids(view))
         hash_ports = (build.read(build.state.settings, family) or Settings()).hash_policy == 1
         seed, number = build.config.hash_seed, view_id(build, view) if view else 0
-        return Routed(*search, interface, vrf, rule_set, hash_ports, seed, number)
+        return Routed(*search, interface, vrf, rule_set, hash_ports, seed, number, inspected)

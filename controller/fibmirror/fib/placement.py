@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from fibmirror.fib import port_limits
+from fibmirror.fib import bypass, port_limits
 from fibmirror.fib.graph import Build, Recipe
+from fibmirror.kernel.filters import EVERY_LINK, Reach
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.values import Family, Link, Settings
 from fibmirror.pipeline.features import Feature
@@ -63,7 +64,7 @@ def closed(build: Build, at: Placement, family: Family) -> Reason | None:
     own = build.read(build.state.link_settings, (at.link.index, family))
     if own is None or not (own.forwarding or (family is Family.IPV6 and shared.forwarding)):
         return Reason.FORWARDING_OFF
-    if reason := barrier(build, at, family):
+    if reason := barrier(build, at, family, Reach.INGRESS):
         return reason
     if at.vrf and Feature.OTHER_TABLES not in build.config.features:
         return Reason.LONG_CHAIN
@@ -82,27 +83,22 @@ def closed(build: Build, at: Placement, family: Family) -> Reason | None:
     return None
 
 
-def barrier(build: Build, at: Placement, family: Family) -> Reason | None:
-    """What keeps this family in the kernel on the link, on the way in and on the way out."""
-    links = {at.link, at.base, at.vrf or at.link}
+def barrier(
+    build: Build, at: Placement, family: Family, way: Reach = Reach.EGRESS
+) -> Reason | None:
+    """What keeps this family in the kernel on the link, on the way out or on the way in."""
     if any(build.config.no_offload & {x.name, *x.altnames} for x in (at.link, at.vrf or at.link)):
         return Reason.NO_OFFLOAD
-    if build.read(build.state.diverters, at.link.index):
+    diverters = build.read(build.state.diverters, at.link.index)
+    if diverters and way is Reach.INGRESS:
         build.warnings.add(
             f"{at.link.name} is punted, because an ipvlan or a passthru or source macvlan on it "
             "takes frames that are addressed to it"
         )
         return Reason.UNSUPPORTED_SETTING
-    if not build.config.bypass_netfilter:
-        members = build.read(build.state.bond_members, at.base.index) or ()
-        for index in (0, *(link.index for link in links), *members):
-            if found := build.read(build.state.filters, (index, family)):
-                build.warnings.add(
-                    f"{found} would not see offloaded packets, so those it could affect are "
-                    "punted; pass --bypass-netfilter to offload them unfiltered"
-                )
-                return Reason.FIREWALL
-    return None
+    members = build.read(build.state.bond_members, at.base.index) or ()
+    links = {EVERY_LINK, at.link.index, at.base.index, (at.vrf or at.link).index, *members}
+    return Reason.FIREWALL if bypass.obeyed(build, way, family, links) else None
 
 
 def rp_filter(build: Build, index: int) -> int:

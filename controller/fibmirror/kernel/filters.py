@@ -1,6 +1,32 @@
 """What Linux does to transit packets besides routing them."""
 
-from fibmirror.kernel.values import Family
+from dataclasses import dataclass
+from enum import Enum, auto
 
-FilterKey = tuple[int, Family]  # a link, or 0 for every link
-Filter = str
+from fibmirror.kernel.values import Family
+from fibmirror.prefix import Prefix
+
+EVERY_LINK = 0
+
+
+class Reach(Enum):
+    """Which packets a filter could touch. Only the first two can be limited to one link."""
+
+    INGRESS = auto()
+    EGRESS = auto()
+    FRAGMENTS = auto()
+    ICMP = auto()
+    SOURCES = auto()  # those from the filter's prefixes
+    DESTINATIONS = auto()
+    UNKNOWN = auto()  # none that we know of: the operator has withheld the right to look
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    name: str
+    bypassable: bool = True  # by --bypass-netfilter
+    prefixes: frozenset[Prefix] = frozenset()
+    sees_tunnels: bool = True  # its prefixes also apply to the outer headers of SRv6
+
+
+FilterKey = tuple[Reach, int, Family]  # with a link, or EVERY_LINK

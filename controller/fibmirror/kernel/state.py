@@ -75,8 +75,8 @@ class KernelState:
         self.orphaned_objects: Store[int, bool] = self._store("orphaned_objects")
         self.unweighed: set[int] = set()  # groups whose buckets moved since the traffic was read
 
-        # What could filter transit packets, by link (0 for all) and family.
-        self.filters: Store[FilterKey, Filter] = self._store("filters")
+        # What could touch transit packets besides the routes.
+        self.filters: Store[FilterKey, tuple[Filter, ...]] = self._store("filters")
         self.ports: Store[int, Port] = self._store("ports")
 
     def _store(self, name: str) -> Store[Any, Any]:

@@ -25,6 +25,19 @@ class Order(IntFlag):
     OTHER_LAST = 16
 
 
+class Inspected(IntFlag):
+    """Kinds of packet that are punted as FIREWALL, also when SRv6 uncovers them.
+
+    Either IPv6 kind includes the packets whose extension headers could hide it.
+    """
+
+    NOTHING = 0
+    IPV4_FRAGMENTS = 1
+    IPV6_FRAGMENTS = 2
+    IPV4_ICMP = 4
+    IPV6_ICMP = 8
+
+
 @dataclass(frozen=True, slots=True)
 class Action:
     @classmethod
@@ -55,6 +68,7 @@ class Routed(Search):
     hash_ports: bool
     hash_seed: int
     view: int = 0  # shared by interfaces that route alike; with 0 no SID or policy applies
+    inspected: Inspected = Inspected.NOTHING
 
 
 @dataclass(frozen=True, slots=True)

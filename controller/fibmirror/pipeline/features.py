@@ -14,6 +14,7 @@ class Feature(Flag):
     PSP = auto()
     NEXT_CSID = auto()
     BINDING_SIDS = auto()  # End.B6.Encaps
+    INSPECTION = auto()  # punting only fragments, or only ICMP
 
     @property
     def label(self) -> str:

@@ -16,6 +16,7 @@ from fibmirror.pipeline.actions import (
     Endpoint,
     Forward,
     Group,
+    Inspected,
     Push,
     ReversePath,
     Routed,
@@ -32,6 +33,12 @@ from fibmirror.pipeline.tables import Entries, Shape
 
 _CSID_BYTES = {Csid.F32_16: (4, 2), Csid.F32_32: (4, 4), Csid.F48_16: (6, 2)}
 _IPV6_HEADER = 40
+# By protocol. A lookup does not describe an IPv4 fragment.
+_INSPECTED = {
+    Family.IPV4: {1: Inspected.IPV4_ICMP},
+    Family.IPV6: {58: Inspected.IPV6_ICMP}
+    | dict.fromkeys((43, 44, 51, 60), Inspected.IPV6_FRAGMENTS | Inspected.IPV6_ICMP),
+}
 _CHANGING = Stop(Reason.SYNCING)
 
 
@@ -78,6 +85,8 @@ class Trace(Searcher):
         vrf = sid.vrf if isinstance(sid, Decapsulate) else admitted.vrf
         if stop := self.screen(self.packet, vrf):
             return stop
+        if admitted.inspected & _INSPECTED[self.packet.family].get(self.packet.protocol, 0):
+            return Stop(Reason.FIREWALL)
         if sid and sid.fallback is Reason.FORWARDED:
             return UseNexthop(sid.nexthop)
         return self.find(self.packet, sid or admitted, (sid or admitted).rule_set)

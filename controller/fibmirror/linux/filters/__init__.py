@@ -1,4 +1,4 @@
-"""Finding what could filter transit packets: netfilter, IPsec policies and tc.
+"""Finding what could touch transit packets besides the routes: netfilter, IPsec, tc and the like.
 
 What cannot be read counts as a filter on every link, so that a failure never opens a firewall.
 """
@@ -6,15 +6,24 @@ What cannot be read counts as a filter on every link, so that a failure never op
 import errno
 from collections.abc import Mapping
 
+from fibmirror.kernel.filters import Filter, FilterKey
 from fibmirror.kernel.values import Family, Link
+from fibmirror.linux.filters.bpf_hooks import BpfHooks
+from fibmirror.linux.filters.conntrack import OpenVswitch, Translations
+from fibmirror.linux.filters.ila import Ila
 from fibmirror.linux.filters.ipsec import Ipsec
 from fibmirror.linux.filters.iptables import LegacyIptables
+from fibmirror.linux.filters.ipvs import Ipvs
 from fibmirror.linux.filters.nftables import Nftables
-from fibmirror.linux.filters.source import EVERY_LINK, Findings, Source
+from fibmirror.linux.filters.source import Findings, Source, everywhere
 from fibmirror.linux.filters.tc import Tc
 from fibmirror.linux.filters.tcx import Tcx
+from fibmirror.linux.filters.uppers import ForeignUppers
 
-_KINDS: tuple[type[Source], ...] = Nftables, LegacyIptables, Ipsec, Tc, Tcx
+_KINDS: tuple[type[Source], ...] = (
+    *(Nftables, LegacyIptables, BpfHooks, OpenVswitch),
+    *(Ipsec, Tc, Tcx, Ipvs, Ila, ForeignUppers),
+)
 
 
 class Filters:
@@ -23,6 +32,7 @@ class Filters:
     def __init__(self) -> None:
         self._sources: dict[type[Source], Source] = {}
         self._absent: set[type[Source]] = set()
+        self._translations = Translations()
 
     def filenos(self) -> tuple[int, ...]:
         """What becomes readable on a change. A scan may alter the set."""
@@ -33,13 +43,15 @@ class Filters:
         notices = [source.drain() for source in self._sources.values()]
         return any(notices)
 
-    def scan(self, links: Mapping[int, Link]) -> Findings:
-        """Names one filter for each link, or 0 for every link, and family that has any."""
-        found: Findings = {}
-        for kind in _KINDS:
-            if kind not in self._absent:
-                found = self._scan(kind, links) | found
-        return found
+    def scan(self, links: Mapping[int, Link]) -> dict[FilterKey, tuple[Filter, ...]]:
+        """Names at least one filter wherever there is any."""
+        found = [x for kind in _KINDS if kind not in self._absent for x in self._scan(kind, links)]
+        hooked = {family for source in self._sources.values() for family in source.nat_hooks}
+        found += self._translations.scan(hooked, {key for key, _ in found})
+        by_key: dict[FilterKey, tuple[Filter, ...]] = {}
+        for key, each in dict.fromkeys(found):
+            by_key[key] = (*by_key.get(key, ()), each)
+        return by_key
 
     def _scan(self, kind: type[Source], links: Mapping[int, Link]) -> Findings:
         try:
@@ -53,9 +65,9 @@ class Filters:
                 source.close()
             elif error.errno == errno.EPROTONOSUPPORT:
                 self._absent.add(kind)
-                return {}
+                return []
             unread = f"any {kind.subject} (which cannot be read: {error.strerror or error})"
-            return {(EVERY_LINK, family): unread for family in Family}
+            return everywhere(Family, Filter(unread, kind.bypassable))
 
     def close(self) -> None:
         while self._sources:

@@ -8,10 +8,9 @@ import socket
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
 
+from fibmirror.kernel.filters import EVERY_LINK
 from fibmirror.linux import netlink
-from fibmirror.linux.filters import bpf_hooks, ipsec, ipvs, nftables, tc, tcx
-from fibmirror.linux.filters.iptables import LegacyIptables
-from fibmirror.linux.filters.source import EVERY_LINK
+from fibmirror.linux.filters import bpf_hooks, ila, ipsec, iptables, ipvs, nftables, tc, tcx
 
 _DATAGRAMS_AT_ONCE = 2000
 
@@ -32,12 +31,12 @@ class Alarms:
         self._listen(
             socket.NETLINK_ROUTE, tc.TC_GROUP, partial(tc.touched_link, clsact=not self._bypass)
         )
-        self._sources: dict[str, Callable[[], object]] = {"ipvs": ipvs.servers}
+        self._sources: dict[str, Callable[[], object]] = {"ipvs": ipvs.servers, "ila": ila.locators}
         if not self._bypass:
             self._listen(netlink.NETLINK_NETFILTER, nftables.GROUP, _read_nftables)
             # A policy that expires only lifts a restriction, and states are no concern.
             self._listen(netlink.NETLINK_XFRM, ipsec.POLICY_GROUP, lambda *_: EVERY_LINK)
-            self._sources["iptables"] = partial(LegacyIptables().scan, {})
+            self._sources["iptables"] = iptables.fingerprint
             self._sources["bpf"] = _NewestHook().read
         self._fingerprints: dict[Hashable, object] = {}
 
@@ -93,8 +92,15 @@ class _NewestHook:
 
     def __init__(self) -> None:
         self._seen = self._newest = 0
+        self._listing = bpf_hooks.Listing()
 
-    def read(self) -> int:
+    def read(self) -> object:
+        try:
+            return self._advance()
+        except PermissionError:
+            return self._listing.read()
+
+    def _advance(self) -> int:
         for link in bpf_hooks.links_after(self._seen):
             try:
                 if bpf_hooks.hook_of(link):

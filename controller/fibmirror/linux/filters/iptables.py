@@ -6,14 +6,17 @@ Only the tables that /proc lists are asked about, since asking for another would
 import ctypes
 import errno
 import os
+import re
 import socket
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fibmirror.kernel.filters import Filter
 from fibmirror.kernel.values import Family, Link
-from fibmirror.linux.filters.source import EVERY_LINK, Findings, Source
+from fibmirror.linux.filters import conntrack
+from fibmirror.linux.filters.source import Findings, Source, everywhere
 
 _GET_INFO, _GET_ENTRIES = 64, 65
 _INFO = struct.Struct("32sI5I5III")
@@ -22,6 +25,9 @@ _TRANSIT_HOOKS = {0: "PREROUTING", 2: "FORWARD", 4: "POSTROUTING"}
 _VERDICT_IN_TARGET = 32
 _ACCEPT = -2
 _ATTEMPTS = 5
+# A comment or a chain that ends in such a name passes for it, at the cost of the fragments.
+_TRACKING = re.compile(f"(?:{'|'.join(conntrack.EXTENSIONS)})\\0".encode())
+_QUICK_TO_SEARCH = 1 << 14
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -40,19 +46,53 @@ _DIALECTS = {
 }
 
 
+@dataclass(frozen=True)
+class _Table:
+    name: str
+    info: bytes  # its size, and where its chains begin and end
+    filtering_chain: str | None
+    entries: bytes = b""  # read only if no transit chain has rules
+
+
 class LegacyIptables(Source):
     subject = "legacy iptables rules"
 
     def scan(self, links: Mapping[int, Link]) -> Findings:
-        found: Findings = {}
+        found: Findings = []
+        self.nat_hooks = frozenset()
         for family, dialect in _DIALECTS.items():
-            for table in _tables(dialect):
-                with socket.socket(family, socket.SOCK_DGRAM) as handle:
-                    chain = _filtering_chain(handle, dialect, table)
-                if chain:
-                    found[EVERY_LINK, family] = f"{dialect.tool} chain {table.decode()} {chain}"
-                    break
+            for table in _read_tables(family, dialect):
+                if table.filtering_chain:
+                    name = f"{dialect.tool} chain {table.name} {table.filtering_chain}"
+                    found += everywhere([family], Filter(name))
+                elif _TRACKING.search(table.entries):
+                    found += conntrack.reassembly([family], f"{dialect.tool} table {table.name}")
+                if table.name == "nat":
+                    self.nat_hooks |= {family}
         return found
+
+
+def fingerprint() -> object:
+    """Misses only a rule that needs tracking, put in place of one as long in a large table."""
+    return [
+        (
+            table.info,
+            table.filtering_chain,
+            len(table.entries) <= _QUICK_TO_SEARCH and bool(_TRACKING.search(table.entries)),
+        )
+        for family, dialect in _DIALECTS.items()
+        for table in _read_tables(family, dialect)
+    ]
+
+
+def _read_tables(family: Family, dialect: _Dialect) -> Iterator[_Table]:
+    """Up to the first that filters transit packets, beside which the others do not matter."""
+    for name in _tables(dialect):
+        with socket.socket(family, socket.SOCK_DGRAM) as handle:
+            table = _read_table(handle, dialect, name)
+        yield table
+        if table.filtering_chain:
+            return
 
 
 def _tables(dialect: _Dialect) -> list[bytes]:
@@ -62,7 +102,7 @@ def _tables(dialect: _Dialect) -> list[bytes]:
         return []
 
 
-def _filtering_chain(handle: socket.socket, dialect: _Dialect, table: bytes) -> str | None:
+def _read_table(handle: socket.socket, dialect: _Dialect, table: bytes) -> _Table:
     for _ in range(_ATTEMPTS):
         info = _ask(handle, dialect, _GET_INFO, table, _INFO.size)
         _, valid, *offsets, _, size = _INFO.unpack(info)
@@ -71,7 +111,7 @@ def _filtering_chain(handle: socket.socket, dialect: _Dialect, table: bytes) -> 
         hooks = [hook for hook in _TRANSIT_HOOKS if valid >> hook & 1]
         for hook in hooks:
             if starts[hook] != policies[hook]:
-                return _TRANSIT_HOOKS[hook]
+                return _Table(table.decode(), info, _TRANSIT_HOOKS[hook])
         try:
             question = _ENTRIES.pack(table, size)
             entries = _ask(handle, dialect, _GET_ENTRIES, question, _ENTRIES.size + size)
@@ -81,8 +121,8 @@ def _filtering_chain(handle: socket.socket, dialect: _Dialect, table: bytes) -> 
             continue
         for hook in hooks:
             if _verdict(entries, _ENTRIES.size + policies[hook], dialect) != _ACCEPT:
-                return _TRANSIT_HOOKS[hook]
-        return None
+                return _Table(table.decode(), info, _TRANSIT_HOOKS[hook])
+        return _Table(table.decode(), info, None, entries)
     raise InterruptedError(errno.EINTR, "they keep changing")
 
 

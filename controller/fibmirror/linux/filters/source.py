@@ -1,21 +1,37 @@
 """What the kinds of filter have in common: a scan, and for some a netlink socket with events."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
+from typing import Generic, TypeVar
 
+from fibmirror.kernel.filters import EVERY_LINK, Filter, FilterKey, Reach
 from fibmirror.kernel.values import Family, Link
 from fibmirror.linux.netlink import Events, Netlink, messages
 
-EVERY_LINK = 0
-Findings = dict[tuple[int, Family], str]
+Findings = list[tuple[FilterKey, Filter]]
+T = TypeVar("T")
 
 _DATAGRAMS_AT_ONCE = 2000
+_REST_FACTOR = 100
+
+
+def at(reach: Reach, families: Iterable[Family], found: Filter, link: int = EVERY_LINK) -> Findings:
+    return [((reach, link, family), found) for family in families]
+
+
+def everywhere(families: Iterable[Family], found: Filter) -> Findings:
+    """Both ways, since SRv6 lets a packet come in as one family and leave as the other."""
+    ways = Reach.INGRESS, Reach.EGRESS
+    return [((reach, EVERY_LINK, family), found) for family in families for reach in ways]
 
 
 class Source(ABC):
     subject: str  # what it looks for, in the plural
+    bypassable = True  # all that it could find
     events: Events | None = None
+    nat_hooks: frozenset[Family] = frozenset()  # as of the last scan, with or without rules
 
     @abstractmethod
     def scan(self, links: Mapping[int, Link]) -> Findings:
@@ -58,3 +74,24 @@ class Announced(Source):
     def close(self) -> None:
         super().close()
         self.channel.close()
+
+
+class Paced(Generic[T]):
+    """Reads a table of connections, which may be huge, for at most a hundredth of the time."""
+
+    def __init__(self, read: Callable[[], T]) -> None:
+        self._read = read
+        self._last: tuple[object, T] | None = None
+        self._due = 0.0
+
+    def get(self, occasion: object) -> T:
+        """Reads at once if the occasion differs from the last."""
+        began = time.monotonic()
+        if self._last is None or self._last[0] != occasion or began >= self._due:
+            spent = time.thread_time()
+            self._last = occasion, self._read()
+            self._due = began + _REST_FACTOR * (time.thread_time() - spent)
+        return self._last[1]
+
+    def forget(self) -> None:
+        self._last = None

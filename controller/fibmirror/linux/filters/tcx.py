@@ -4,15 +4,16 @@ import ctypes
 import errno
 from collections.abc import Mapping
 
+from fibmirror.kernel.filters import Filter, Reach
 from fibmirror.kernel.values import Family, Link
 from fibmirror.linux.filters import bpf
-from fibmirror.linux.filters.source import Findings, Source
+from fibmirror.linux.filters.source import Findings, Source, at
 
 _PROG_QUERY = 16
 # The query as 32-bit words. The kernel writes a revision into its last two.
 _Query = ctypes.c_uint32 * 16
 _INDEX, _HOOK, _COUNT = 0, 1, 6
-_SIDES = {"ingress": 46, "egress": 47}
+_SIDES = {Reach.INGRESS: 46, Reach.EGRESS: 47}
 # No tcx before Linux 6.6, no BPF at all, or a link that has just gone.
 _NOTHING_THERE = errno.EINVAL, errno.ENOSYS, errno.ENODEV
 
@@ -21,15 +22,15 @@ class Tcx(Source):
     subject = "tcx programs"
 
     def scan(self, links: Mapping[int, Link]) -> Findings:
-        return {
-            (index, family): f"a tcx {side} program on {link.name}"
-            for index, link in links.items()
-            for side in occupied_sides(index)
-            for family in Family
-        }
+        found: Findings = []
+        for index, link in links.items():
+            for side in occupied_sides(index):
+                name = f"a tcx {side.name.lower()} program on {link.name}"
+                found += at(side, Family, Filter(name), index)
+        return found
 
 
-def occupied_sides(index: int) -> list[str]:
+def occupied_sides(index: int) -> list[Reach]:
     """Waits for the RTNL, without which no program can be attached either."""
     sides = []
     for side, hook in _SIDES.items():
