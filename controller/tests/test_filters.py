@@ -484,7 +484,7 @@ def test_only_qdiscs_that_just_queue_are_passed_over(box):
 @pytest.mark.long
 @pytest.mark.guest("ipvs")
 def test_ipvs_is_narrowed_to_its_masqueraded_servers(box):
-    box.ip("link set a up\naddress add 10.0.0.1/24 dev a\naddress add fc00::1/64 dev a nodad")
+    box.ip("link set dev a up\naddress add 10.0.0.1/24 dev a\naddress add fc00::1/64 dev a nodad")
     box.run(
         "ipvsadm -A -u 10.0.0.1:9 -s rr -p 60",
         "ipvsadm -a -u 10.0.0.1:9 -r 10.0.0.2 -m",
@@ -501,5 +501,7 @@ def test_ipvs_is_narrowed_to_its_masqueraded_servers(box):
 @pytest.mark.long
 @pytest.mark.guest("ipvs")
 def test_ila_is_narrowed_to_its_locators(box):
-    box.run("ip ila add loc_match 2001:db8:1:2 loc 2001:db8:3:4 csum-mode no-action")
+    box.run(
+        "modprobe ila", "ip ila add loc_match 2001:db8:1:2 loc 2001:db8:3:4 csum-mode no-action"
+    )
     assert box.prefixes(Reach.DESTINATIONS, *V6) == {"2001:db8:1:2::/64"}
