@@ -142,15 +142,18 @@ def test_a_restarted_switch_is_filled_again(bmv2_net):
     assert net.router.api.verify()["clean"]
 
 
-def test_xdp_falls_back_to_generic_mode_where_native_would_lose_packets(xdp_net):
+def test_a_port_that_needs_generic_mode_leaves_the_others_in_native_mode(xdp_net):
     net = xdp_net
-    for setting, mode in (("gro off", "generic"), ("gro on", "native"), ("tx on", "generic")):
+    steps = ("gro off", "generic", (3, 3)), ("gro on", "native", (6, 0)), ("tx on", "generic", (6, 0))
+    for setting, mode, forwarders in steps:
         net.hosts[2].run(f"ethtool -K eth0 {setting}")
         net.router.wait()
         status = net.router.status()
-        assert {port["mode"] for port in status["ports"]} == {mode}
+        assert [port["mode"] for port in status["ports"]] == ["native", mode, "native"]
         assert any("gro on tx off" in each for each in status["warnings"]) == (mode == "generic")
-        assert net.forwarders("10.0.2.2") == BY_DATA_PLANE
+        assert any("to e2 are punted" in each for each in status["warnings"]) == any(forwarders[1:])
+        assert net.forwarders("10.0.2.2") == forwarders
+        assert net.forwarders("10.0.3.2") == BY_DATA_PLANE
 
 
 def test_a_full_trie_punts_what_does_not_fit_and_takes_it_in_later():

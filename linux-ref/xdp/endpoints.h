@@ -83,11 +83,12 @@ static __always_inline __u32 pass_on(struct arrival *arrival, struct flow *flow,
     const struct interface *in = arrival->in;
     const struct adjacency *out;
     __u32 hop = select_hop(id_of(found), flow, in->hash_seed, in->hash_ports, true);
-    if (rarely((reason = find_exit(arrival, hop, flow->destination, flow->length, true, &out))))
+    int growth = flow->length - length;
+    reason = find_exit(arrival, hop, flow->destination, flow->length, growth, true, &out);
+    if (rarely(reason))
         return reason;
     flow->ttl--;
-    return advance(arrival, reframe(arrival, out, flow->length - length, true), flow,
-                   behaviour == NEXT_SEGMENT);
+    return advance(arrival, reframe(arrival, out, growth, true), flow, behaviour == NEXT_SEGMENT);
 }
 
 // RFC 8986 §4.4 to §4.8. The flow becomes that of the inner packet.
@@ -105,7 +106,7 @@ static __always_inline __u32 decapsulate(struct arrival *arrival, struct flow *f
         return reason_in(found);
     const struct adjacency *out;
     __u32 hop = select_hop(id_of(found), flow, arrival->in->hash_seed, sid->hash_ports, ipv6);
-    reason = find_exit(arrival, hop, flow->destination, length, ipv6, &out);
+    reason = find_exit(arrival, hop, flow->destination, length, -(int)outer, ipv6, &out);
     return reason ? reason : rewrite(arrival, out, outer, ipv6);
 }
 

@@ -2,6 +2,8 @@
 // The XDP data plane: the stages of the P4 pipeline, in its order and with its reasons.
 
 #include "endpoints.h"
+#include "ingress.h"
+#include "losses.h"
 #include "punts.h"
 #include "reverse.h"
 
@@ -18,7 +20,7 @@ static __always_inline __u32 route(struct arrival *arrival, const struct flow *f
         return apply_policy(arrival, flow, id_of(found), ipv6);
 
     const struct adjacency *out;
-    __u32 reason = find_exit(arrival, hop, flow->destination, flow->length, ipv6, &out);
+    __u32 reason = find_exit(arrival, hop, flow->destination, flow->length, 0, ipv6, &out);
     if (rarely(reason))
         return reason;
     if (!ipv6) {
@@ -88,13 +90,16 @@ static __always_inline int run(struct xdp_md *context, bool multi_buffer) {
     if (rarely(!settings))
         return XDP_PASS;
     struct arrival arrival = {.context = context, .control = settings};
-    __u32 reason =
-        is_stale(settings, multi_buffer) ? REASON_STALE : receive(&arrival, multi_buffer);
+    __u32 reason = is_stale(settings, multi_buffer) ? REASON_STALE : check_link(context, settings);
+    if (!rarely(reason))
+        reason = receive(&arrival, multi_buffer);
     if (!rarely(reason)) {
         count(INTERFACE_COUNTS + arrival.interface);
+        pad(&arrival);
         return bpf_redirect(arrival.port, 0);
     }
-    reason = is_policed(settings, reason) ? REASON_POLICED : reason % REASON_COUNT;
+    reason = is_policed(context, settings, reason) ? REASON_POLICED : reason;
+    reason = bounded(reason) % REASON_COUNT;
     count(REASON_COUNTS + reason);
     return reason & REASON_DROP_BIT ? XDP_DROP : XDP_PASS;
 }

@@ -19,6 +19,7 @@ enum {
     TUNNEL_IDS = 1 << 16,
     SID_IDS = 1 << 13,
     RECORDS = 1 << 18,
+    MAX_LINKS = 1 << 12, // ports and the members of bonds
     MAX_RULES_IN_SET = 256,
     MAX_PARSED_SEGMENTS = 8,
     SEGMENTS_IN_RECORD = 3, // a tunnel's segments take one record or two
@@ -225,6 +226,53 @@ union record {
     struct chain chain;
 };
 
+// What a frame may be like, by the link that it came in on. A way out refuses those that it would
+// lose or damage. A native frame goes to the driver's ndo_xdp_xmit, and a generic one, which is an
+// skb, to its ndo_start_xmit without the checks that Linux makes before that.
+enum trait {
+    NATIVE_FRAME = 1,
+    NATIVE_PIECES = 2, // in more than one buffer
+    GENERIC_PIECES = 4,
+    NATIVE_UNFINISHED = 8, // its checksum is still to be made, or it is several segments in one
+    GENERIC_UNFINISHED = 16,
+    HIGH_CPU = 32,    // on a CPU that has no queue on the way out
+    SHORT_FRAME = 64, // no link has this trait; a way out that refuses it gets padded frames
+    HIDDEN_TAG = 128, // its VLAN tag is beside it, which concerns the way in alone
+};
+
+// All zeros is a link with no limits.
+struct port {
+    __u8 traits;
+    __u8 refuses;
+    __u8 failed; // traits that it has lost frames of, which it refuses as well
+    __u8 queues;
+    __u32 seen; // changes in each jiffy in which the link was found in this namespace
+};
+
+// Why the kernel dropped a frame after the program had redirected it.
+enum loss {
+    LOSS_UNSUPPORTED,
+    LOSS_NO_QUEUE,
+    LOSS_QUEUE_FULL,
+    LOSS_LINK_DOWN,
+    LOSS_TOO_BIG,
+    LOSS_OTHER,
+    LOSSES,
+};
+
+struct losses {
+    __u64 frames[LOSSES];
+};
+
+// Where this kernel keeps the fields that the tracepoints' programs read, in bytes.
+struct offsets {
+    __u32 device_ifindex;
+    __u32 device_net;
+    __u32 net_inode;
+    __u32 skb_protocol;
+    __u32 skb_vlan_protocol;
+};
+
 // Times are nanoseconds of the monotonic clock. What is written often has a cache line to itself.
 struct control {
     __u64 stale_at; // from when everything is punted; 0 for never
@@ -242,6 +290,12 @@ struct control {
     __u8 used[ADJACENCY_IDS];
     // The guard's: the interfaces that punt in both directions, with 0 for them all.
     __u8 closed[INTERFACE_IDS];
+    // By the low bits of the ifindex. Links that share those share their limits.
+    struct port ports[PORT_SCOPES];
+    __u8 unfinished[PORT_SCOPES]; // set when a frame from that link is punted for being so
+    struct offsets offsets;
+    __u32 namespace_inode;
+    __u32 load_error; // why this is the flat program, if it is
 };
 
 // Packet counts, in blocks that are small enough to be per-CPU values. A forwarded packet counts

@@ -14,6 +14,14 @@
 // Keeps the code of a forwarded packet in one straight line.
 #define rarely(condition) __builtin_expect(!!(condition), 0)
 
+// A field of one of the kernel's structs, for a tracepoint's program.
+#define read_field(type, base, offset)                                                             \
+    ({                                                                                             \
+        type field = 0;                                                                            \
+        bpf_probe_read_kernel(&field, sizeof(field), (void *)(base) + (offset));                   \
+        field;                                                                                     \
+    })
+
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(map_flags, BPF_F_MMAPABLE);
@@ -56,6 +64,32 @@ struct {
     __type(key, __u32);
     __type(value, struct counts);
 } counts SEC(".maps");
+
+// The links that run the program. The kernel itself deletes one that leaves the namespace.
+struct {
+    __uint(type, BPF_MAP_TYPE_DEVMAP_HASH);
+    __uint(max_entries, MAX_LINKS);
+    __uint(key_size, sizeof(__u32));
+    __uint(value_size, sizeof(__u32));
+} present SEC(".maps");
+
+// The ifindex that Linux routes a frame on, by the ifindex and VLAN that it came with, if not that.
+struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
+    __uint(max_entries, 4 * INTERFACE_IDS);
+    __uint(key_size, 2 * sizeof(__u32));
+    __uint(value_size, sizeof(__u32));
+} upper_links SEC(".maps");
+
+// By the ifindex of the way out. The controller makes the entries.
+struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
+    __uint(max_entries, MAX_LINKS);
+    __type(key, __u32);
+    __type(value, struct losses);
+} losses SEC(".maps");
 
 // What the controller has written, for the next controller. No packet reads it.
 struct {
@@ -166,6 +200,10 @@ static __always_inline __u32 reason_in(__u32 value) {
 
 static __always_inline bool is_closed(const struct control *settings, __u32 interface) {
     return rarely(settings->closed[interface % INTERFACE_IDS]);
+}
+
+static __always_inline struct port *port_of(struct control *settings, __u32 ifindex) {
+    return &settings->ports[ifindex % PORT_SCOPES];
 }
 
 static __always_inline void count(__u32 counter) {

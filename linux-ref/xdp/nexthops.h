@@ -2,7 +2,7 @@
 // From a nexthop id to an adjacency. A group is a trie over the flow's hash.
 #pragma once
 
-#include "parse.h"
+#include "ports.h"
 
 static __always_inline __u64 mix(__u64 hash, __u64 value) {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15;
@@ -60,10 +60,11 @@ static __always_inline __u32 resolve(struct control *use, __u32 hop, const __u64
     return lookup_scope(ADJACENCIES + adjacency);
 }
 
-// Finds the adjacency for a packet that is to leave with this destination and length.
+// Finds the adjacency for a packet that is to leave with this destination and length, which is
+// `growth` more than it came with.
 static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
-                                       const __u64 *destination, __u32 length, bool ipv6,
-                                       const struct adjacency **out) {
+                                       const __u64 *destination, __u32 length, int growth,
+                                       bool ipv6, const struct adjacency **out) {
     __u32 found = resolve(arrival->control, hop, destination, ipv6);
     const union record *record = record_at(found);
     if (rarely(!record))
@@ -73,5 +74,7 @@ static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
         return REASON_STALE;
     if (rarely(record->adjacency.interface == arrival->interface))
         return REASON_SAME_LINK;
-    return rarely(length > extra_of(hop)) ? REASON_TOO_BIG : REASON_FORWARDED;
+    if (rarely(length > extra_of(hop)))
+        return REASON_TOO_BIG;
+    return check_port(arrival, record->adjacency.port, length, growth);
 }

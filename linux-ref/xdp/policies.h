@@ -107,7 +107,7 @@ static __always_inline __u32 push(struct arrival *arrival, const struct flow *fl
     __u64 first[] = {bpf_be64_to_cpu(tunnel->destination[0]),
                      bpf_be64_to_cpu(tunnel->destination[1])};
     const struct adjacency *out;
-    __u32 reason = find_exit(arrival, hop, first, flow->length + overhead, true, &out);
+    __u32 reason = find_exit(arrival, hop, first, flow->length + overhead, overhead, true, &out);
     if (rarely(reason))
         return reason;
 

@@ -5,7 +5,7 @@
 #include "rules.h"
 #include "screen.h"
 
-// Beside a reason: the packet is for the router itself, and so is never policed.
+// Beside a reason: the packet may be for the router itself, and so is never policed.
 #define SPARED REASON_COUNT
 
 // 0 if the table has no route for the flow, or throws it.
@@ -48,6 +48,13 @@ static __always_inline __u32 find_route(const struct flow *flow, struct search s
     return from_other && search.order & OTHER_LAST ? from_other : stop(search.fallback);
 }
 
+// Any stop but a rejection may stand for routes that the tables do not hold, local ones included.
+static __always_inline bool may_be_local(__u32 found) {
+    __u64 rejections = 1 << REASON_NO_ROUTE | 1 << REASON_UNREACHABLE | 1 << REASON_PROHIBIT;
+    __u32 reason = found - stop(0);
+    return reason < REASON_DROP_BIT && !(rejections >> reason & 1);
+}
+
 // The screens, the rules and the routes.
 static __always_inline __u32 judge(const struct flow *flow, struct search search, __u32 rule_set,
                                    __u32 vrf, bool ipv6) {
@@ -58,6 +65,6 @@ static __always_inline __u32 judge(const struct flow *flow, struct search search
     // RFC 1812 §5.3.1, RFC 8200 §3: Linux sends the Time Exceeded. But eBGP comes with a TTL of 1,
     // and only the routes know the addresses of a VRF.
     if (rarely(flow->ttl <= 1))
-        return stop(REASON_TTL_EXPIRED | (found == stop(REASON_LOCAL) ? SPARED : 0));
+        return stop(REASON_TTL_EXPIRED | (may_be_local(found) ? SPARED : 0));
     return found;
 }

@@ -1,14 +1,25 @@
-"""A link's offload switches, through the ethtool ioctl."""
+"""A link's driver, queues and offload switches, through the ethtool ioctl."""
 
 import ctypes
 import fcntl
 import socket
 import struct
+from collections.abc import Collection
 from contextlib import suppress
 from enum import Enum
+from functools import cache
+from typing import NamedTuple
 
 _SIOCETHTOOL = 0x8946
-_GET_FLAGS = 0x25
+_GET_DRIVER, _GET_STRINGS, _GET_FLAGS, _GET_SET_SIZE = 0x3, 0x1B, 0x25, 0x37
+_GET_FEATURES, _SET_FEATURES, _GET_CHANNELS = 0x3A, 0x3B, 0x3C
+_FEATURE_NAMES = 4
+_NAME_BYTES = 32
+_DRIVER = struct.Struct("=4x32s64x32s64x")
+_CHANNELS = struct.Struct("=32xI")
+_SET_SIZE = struct.Struct("=I4xQI")
+_PAIR = struct.Struct("=II")
+_FEATURE_BLOCK = struct.Struct("=III4x")
 
 
 class Offload(Enum):
@@ -23,13 +34,34 @@ class Offload(Enum):
     RX_VLAN = _GET_FLAGS, 1 << 8
 
 
-def _call(link: str, command: int, value: int = 0) -> int:
-    data = (ctypes.c_uint32 * 2)(command, value)
+class Features(NamedTuple):
+    """By the kernel's names, as `ethtool -k` lists them."""
+
+    active: frozenset[str] = frozenset()
+    # Of those, the ones that have not already stayed on when they were turned off.
+    changeable: frozenset[str] = frozenset()
+
+
+class Identity(NamedTuple):
+    driver: str = ""
+    bus: str = ""
+
+
+def _exchange(link: str, request: bytes, size: int = 0) -> bytes:
+    data = ctypes.create_string_buffer(request, max(size, len(request)))
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(
             handle, _SIOCETHTOOL, struct.pack("16sP16x", link.encode(), ctypes.addressof(data))
         )
-    return int(data[1])
+    return data.raw
+
+
+def _call(link: str, command: int, value: int = 0) -> int:
+    return int(_PAIR.unpack(_exchange(link, _PAIR.pack(command, value)))[1])
+
+
+def _text(padded: bytes) -> str:
+    return padded.partition(b"\0")[0].decode(errors="replace")
 
 
 def is_on(link: str, offload: Offload) -> bool:
@@ -44,3 +76,50 @@ def turn_off(link: str, offload: Offload) -> bool:
         with suppress(OSError):
             _call(link, command + 1, _call(link, command) & ~bit if bit else 0)
     return not is_on(link, offload)
+
+
+def identity(link: str) -> Identity:
+    """Empty for a driver that does not say."""
+    with suppress(OSError):
+        reply = _exchange(link, _PAIR.pack(_GET_DRIVER, 0), _DRIVER.size)
+        return Identity(*map(_text, _DRIVER.unpack(reply)))
+    return Identity()
+
+
+def combined_queues(link: str) -> int:
+    reply = _exchange(link, _PAIR.pack(_GET_CHANNELS, 0), _CHANNELS.size)
+    return int(_CHANNELS.unpack(reply)[0])
+
+
+@cache
+def _feature_names() -> tuple[str, ...]:
+    """By bit. They differ between kernels, and not between links."""
+    reply = _exchange("lo", _SET_SIZE.pack(_GET_SET_SIZE, 1 << _FEATURE_NAMES, 0))
+    count = _SET_SIZE.unpack(reply)[2]
+    request = struct.pack("=III", _GET_STRINGS, _FEATURE_NAMES, count)
+    names = _exchange("lo", request, len(request) + count * _NAME_BYTES)[len(request) :]
+    return tuple(_text(each) for (each,) in struct.iter_unpack(f"{_NAME_BYTES}s", names))
+
+
+def _feature_blocks() -> list[tuple[str, ...]]:
+    names = _feature_names()
+    return [names[first : first + 32] for first in range(0, len(names), 32)]
+
+
+def features(link: str) -> Features:
+    blocks = _feature_blocks()
+    size = _PAIR.size + len(blocks) * _FEATURE_BLOCK.size
+    reply = _exchange(link, _PAIR.pack(_GET_FEATURES, len(blocks)), size)[_PAIR.size :]
+    active, changeable = set(), set()
+    for names, (free, wanted, on) in zip(blocks, _FEATURE_BLOCK.iter_unpack(reply), strict=True):
+        active |= {name for bit, name in enumerate(names) if on >> bit & 1}
+        changeable |= {name for bit, name in enumerate(names) if (on & free & wanted) >> bit & 1}
+    return Features(frozenset(active), frozenset(changeable))
+
+
+def turn_features_off(link: str, names: Collection[str]) -> None:
+    """In one step, since a driver may reset the link at each."""
+    blocks = _feature_blocks()
+    masks = (sum(1 << bit for bit, name in enumerate(each) if name in names) for each in blocks)
+    changes = b"".join(_PAIR.pack(mask, 0) for mask in masks)
+    _exchange(link, _PAIR.pack(_SET_FEATURES, len(blocks)) + changes)

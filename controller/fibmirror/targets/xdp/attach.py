@@ -1,13 +1,16 @@
 """Putting an XDP program on a link and taking it off. Done by netlink, it outlives its owner."""
 
+import errno
 import struct
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.linux import links, netlink
 from fibmirror.linux.netlink import Netlink
 from fibmirror.targets.xdp import libbpf
+from fibmirror.targets.xdp.resets import Restorer
 
 NATIVE, GENERIC = "native", "generic"
 
@@ -24,6 +27,8 @@ class Attached(NamedTuple):
     def is_ours(self) -> bool:
         try:
             return libbpf.program_name(self.program_id).startswith(_OUR_NAME)
+        except FileNotFoundError:
+            return False  # its link has gone meanwhile
         except PermissionError:
             raise FibmirrorError(
                 "telling whose XDP program is attached needs CAP_SYS_ADMIN; run as root"
@@ -45,19 +50,46 @@ def set_program(channel: Netlink, index: int, fd: int, mode: str) -> None:
     links.change(channel, index, netlink.nest(links.IFLA_XDP, *program))
 
 
+def with_members(channel: Netlink, names: Sequence[str]) -> list[bytes]:
+    """The messages of those of these links that exist, and of the members of the bonds."""
+    bodies = list(filter(None, (links.get(channel, name) for name in names)))
+    bonds = {link.index for link in map(links.decode_link, bodies) if link.kind == "bond"}
+    others = links.dump(channel) if bonds else ()
+    return bodies + [body for body in others if links.decode_link(body).master in bonds]
+
+
 def remove_ours(channel: Netlink, bodies: Iterable[bytes]) -> list[str]:
     """Takes our program off those of these links that run it, and returns their names."""
-    names = []
-    for body in bodies:
-        link, current = links.decode_link(body), attached(body)
-        if current and current.is_ours:
-            set_program(channel, link.index, -1, current.mode)
-            names.append(link.name)
+    found = ((links.decode_link(body), attached(body)) for body in bodies)
+    left = {link: current.mode for link, current in found if current and current.is_ours}
+    names: list[str] = []
+    # The kernel changes no link's program while one above it has a program, so it takes rounds.
+    while left:
+        refusals = {}
+        for link, mode in left.items():
+            try:
+                set_program(channel, link.index, -1, mode)
+                names.append(link.name)
+            except OSError as error:
+                if error.errno != errno.ENODEV:
+                    refusals[link] = error
+        if len(refusals) == len(left):
+            link, refusal = refusals.popitem()
+            raise FibmirrorError(
+                f"cannot take the XDP program off {link.name}: {refusal.strerror}; "
+                "see `ip link` for programs on the links above it"
+            )
+        left = {link: left[link] for link in refusals}
     return names
 
 
 def detach_all(names: Sequence[str]) -> list[str]:
     """From the named links, or from all. Returns what it did."""
-    with Netlink() as channel:
-        bodies = [links.existing(channel, name) for name in names] or links.dump(channel)
-        return [f"removed the XDP program from {name}" for name in remove_ours(channel, bodies)]
+    with Netlink() as channel, closing(Restorer()) as restorer:
+        bodies = with_members(channel, names) if names else links.dump(channel)
+        if not bodies:
+            links.existing(channel, names[0])
+        with restorer.around([links.decode_link(body) for body in bodies if attached(body)]):
+            removed = remove_ours(channel, bodies)
+        restorer.wait()
+        return [*(f"removed the XDP program from {name}" for name in removed), *restorer.warnings()]

@@ -23,10 +23,12 @@ from fibmirror.targets.base import Difference, GatePlan, Health, Traffic
 from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
 from fibmirror.targets.xdp.bookkeeper import Bookkeeper
 from fibmirror.targets.xdp.ledger import Ledger, Unreadable
+from fibmirror.targets.xdp.limits import Limits
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.program import Program
 from fibmirror.targets.xdp.records import Records
 from fibmirror.targets.xdp.store import Store, batch_of
+from fibmirror.targets.xdp.tracer import Tracer
 from fibmirror.targets.xdp.trie import WORD, Tries
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,9 @@ _SCREEN_ROOT_BITS = {
 _SMALLEST_TRIE: int = WORD * lib.DIRECTORY_WORDS + (1 << 20)
 _SECOND = 10**9
 _BURSTS_IN_A_SECOND = 10
+# Linux forwards some of these: a packet with half a UDP header or a bad SRH in transit, and a bad
+# checksum inside a tunnel. It drops the rest at once and with no answer, which costs it little.
+_UNPOLICED = {Reason.MALFORMED, Reason.BAD_CHECKSUM}
 
 
 class XdpDevice:
@@ -115,6 +120,8 @@ class XdpDevice:
     def _open(self, opened: Program) -> None:
         keep = self._resources.enter_context
         self._program = keep(closing(opened))
+        self.limits = Limits(opened)
+        self.tracer = keep(closing(Tracer(opened, self._path)))
         self.program_fd = opened.fd
         tries = keep(closing(Tries(opened.words, lib.DIRECTORY_WORDS, encoding.FULL, opened.grace)))
         # A small trie has no memory to spend on speed.
@@ -142,7 +149,7 @@ class XdpDevice:
     async def police(self, rate: int) -> None:
         """Limits the exceptions that reach Linux to so many a second. 0 is no limit."""
         control, self._punt_rate = self._program.control, rate
-        policed = (each for each in Reason if each.punt_class is PuntClass.EXCEPTION)
+        policed = {each for each in Reason if each.punt_class is PuntClass.EXCEPTION} - _UNPOLICED
         control.punt_gap = _SECOND // rate if rate else 0
         control.punt_burst = control.punt_gap * max(rate // _BURSTS_IN_A_SECOND - 1, 0)
         control.next_punt = 0
@@ -225,7 +232,7 @@ class XdpDevice:
             "flat_bytes": store.tries.flat_bytes,
             "ledger_bytes": self._ledger.size,
         }
-        warnings = []
+        warnings = self._program.warnings()
         if store.tries.starved:
             warnings.append(
                 f"the trie's {self._trie_bytes >> 20} MiB are full, and what does not fit is "

@@ -1,29 +1,28 @@
-"""Asking a driver whether it can send the frames that native XDP redirects to it."""
+"""Asking a driver what it can do in native XDP, which Linux tells from 6.3 on."""
 
-import struct
+from enum import IntFlag
 
 from fibmirror.linux import netlink
-from fibmirror.linux.netlink import Netlink
+from fibmirror.linux.netlink import GENERIC_HEADER, Netlink
 
-_GENERIC_HEADER = struct.Struct("=BBxx")
-_CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 3, 1, 2
 _GET_DEVICE, _IFINDEX, _XDP_FEATURES = 1, 1, 3
-_REDIRECT, _SEND_REDIRECTED = 1 << 1, 1 << 2
 
 
-def can_redirect(index: int) -> bool:
-    """True too on kernels before 6.3, which cannot say. Some drivers know only once attached."""
+class Xdp(IntFlag):
+    """As enum netdev_xdp_act. Most drivers claim the last two only while they run a program."""
 
-    def ask(channel: Netlink, family: int, command: int, packed: bytes) -> netlink.Attributes:
-        reply = channel.request(family, _GENERIC_HEADER.pack(command, 1) + packed)[0]
-        return netlink.attributes(reply, _GENERIC_HEADER.size)
+    BASIC = 1 << 0
+    REDIRECT = 1 << 1
+    SENDS = 1 << 2
+    SENDS_PIECES = 1 << 6
 
+
+def of(index: int) -> Xdp | None:
+    """None if the kernel cannot say."""
+    request = GENERIC_HEADER.pack(_GET_DEVICE, 1) + netlink.pack(_IFINDEX, index)
     try:
         with Netlink(netlink.NETLINK_GENERIC) as channel:
-            found = ask(channel, _CONTROLLER, _GET_FAMILY, netlink.pack(_FAMILY_NAME, "netdev"))
-            family = netlink.number(found, _FAMILY_ID)
-            found = ask(channel, family, _GET_DEVICE, netlink.pack(_IFINDEX, index))
+            reply = channel.request(channel.generic_family("netdev"), request)[0]
     except OSError:
-        return True
-    both = _REDIRECT | _SEND_REDIRECTED
-    return netlink.number(found, _XDP_FEATURES) & both == both
+        return None
+    return Xdp(netlink.number(netlink.attributes(reply, GENERIC_HEADER.size), _XDP_FEATURES))

@@ -29,6 +29,8 @@ _ffi.cdef("""
     int bpf_map_update_elem(int fd, const void *key, const void *value, uint64_t flags);
     int bpf_map_lookup_elem(int fd, const void *key, void *value);
     int bpf_map_delete_elem(int fd, const void *key);
+    int bpf_map_get_next_key(int fd, const void *key, void *next);
+    int bpf_raw_tracepoint_open(const char *name, int program_fd);
     int bpf_map_get_fd_by_id(uint32_t id);
     int bpf_prog_bind_map(int program_fd, int map_fd, const void *options);
     int bpf_prog_get_fd_by_id(uint32_t id);
@@ -37,10 +39,21 @@ _ffi.cdef("""
     long libbpf_get_error(const void *);
     void *libbpf_set_print(void *);
 
+    struct btf;
+    struct btf_type { uint32_t name, info, type; };
+    struct btf_member { uint32_t name, type, offset; };
+    struct btf *btf__load_vmlinux_btf(void);
+    void btf__free(struct btf *);
+    int btf__find_by_name_kind(const struct btf *, const char *name, uint32_t kind);
+    int btf__resolve_type(const struct btf *, uint32_t id);
+    const struct btf_type *btf__type_by_id(const struct btf *, uint32_t id);
+    const char *btf__name_by_offset(const struct btf *, uint32_t offset);
+
     struct program_info { uint32_t type, id; char unused[44]; uint32_t maps; uint64_t map_ids;
                           char name[16]; };
     struct map_info { uint32_t type, id, key_size, value_size, entries, flags; char name[16]; };
 """)
+_BTF_STRUCT, _BTF_UNION = 4, 5
 
 
 @cache
@@ -124,13 +137,60 @@ def delete(map_fd: int, key: bytes) -> bool:
     return bool(_library().bpf_map_delete_elem(map_fd, key) == 0)
 
 
+def keys(map_fd: int, size: int) -> Iterator[bytes]:
+    key, following = _ffi.NULL, _ffi.new("char[]", size)
+    while _library().bpf_map_get_next_key(map_fd, key, following) == 0:
+        yield (key := bytes(_ffi.buffer(following)))
+
+
+def trace(tracepoint: str, program_fd: int) -> int:
+    """Runs the program at the tracepoint until the returned descriptor is closed."""
+    return _checked(_library().bpf_raw_tracepoint_open(tracepoint.encode(), program_fd))
+
+
+def kernel_offsets(*paths: str) -> list[int]:
+    """Where the running kernel keeps each field, named as in `net.ns.inum`, in bytes."""
+    library = _library()
+    types = library.btf__load_vmlinux_btf()
+    if library.libbpf_get_error(types):
+        raise OSError(errno.ENOENT, "the kernel has no BTF")
+
+    def find(type_id: int, names: list[str]) -> int | None:
+        found = library.btf__type_by_id(types, library.btf__resolve_type(types, type_id))
+        if not found or found.info >> 24 & 0x1F not in (_BTF_STRUCT, _BTF_UNION):
+            return None
+        for member in _ffi.cast("struct btf_member *", found + 1)[0 : found.info & 0xFFFF]:
+            name = library.btf__name_by_offset(types, member.name)
+            if _ffi.string(name) in (b"", names[0].encode()):
+                rest = names[1:] if member.name else names
+                if (within := find(member.type, rest) if rest else 0) is not None:
+                    return int(member.offset & 0xFFFFFF) // 8 + within
+        return None
+
+    def offset(path: str) -> int:
+        struct, *names = path.split(".")
+        type_id = library.btf__find_by_name_kind(types, struct.encode(), _BTF_STRUCT)
+        if type_id < 0 or (found := find(type_id, names)) is None:
+            raise OSError(errno.ENOENT, f"the kernel has no {path}")
+        return found
+
+    try:
+        return [offset(path) for path in paths]
+    finally:
+        library.btf__free(types)
+
+
 def bind(program_fd: int, map_fd: int) -> None:
     """Makes a map that the program does not use live as long as it, and be found through it."""
     _checked(_library().bpf_prog_bind_map(program_fd, map_fd, _ffi.NULL))
 
 
+def possible_cpus() -> int:
+    return _checked(_library().libbpf_num_possible_cpus())
+
+
 def read_per_cpu(map_fd: int, key: bytes, size: int) -> list[bytes]:
-    cpus = _checked(_library().libbpf_num_possible_cpus())
+    cpus = possible_cpus()
     values = lookup(map_fd, key, size * cpus)
     return [values[cpu * size : (cpu + 1) * size] for cpu in range(cpus)]
 

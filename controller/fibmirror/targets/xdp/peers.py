@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fibmirror.linux import ethtool, links, netlink, netns
-from fibmirror.linux.ethtool import Offload
 from fibmirror.linux.netlink import Netlink
 from fibmirror.targets.xdp import attach
 
 _GET_NAMESPACE_ID = 90
 _NAMESPACE_ID, _NAMESPACE_FD = 1, 3
+TAG_OFFLOADS = frozenset({"tx-vlan-hw-insert", "tx-vlan-stag-hw-insert"})
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,12 @@ class Peers:
         # Paths and not descriptors, which would keep a deleted namespace alive.
         self._namespaces: dict[int, Path | None] = {}
 
-    def of(self, index: int) -> Peer | None:
-        """None if the peer's namespace is not one that this process can see."""
-        found = links.link_attributes(links.get(self._channel, index) or b"")
+    def of(self, veth: bytes, *, show_tags: bool = False) -> Peer | None:
+        """From a veth's message. None if this process cannot see the peer's namespace.
+
+        With `show_tags` the peer is first made to put tags in its frames, which resets nothing.
+        """
+        found = links.link_attributes(veth)
         elsewhere = links.IFLA_LINK_NETNSID in found
         path = self._find(netlink.number(found, links.IFLA_LINK_NETNSID)) if elsewhere else None
         if elsewhere and path is None:
@@ -38,11 +41,16 @@ class Peers:
         with suppress(OSError), netns.entered(path) if path else nullcontext(), Netlink() as there:
             if body := links.get(there, netlink.number(found, links.IFLA_LINK)):
                 name = links.decode_link(body).name
+                active = ethtool.features(name).active
+                if show_tags and active & TAG_OFFLOADS:
+                    with suppress(PermissionError):
+                        ethtool.turn_features_off(name, TAG_OFFLOADS)
+                    active = ethtool.features(name).active
                 return Peer(
                     name,
-                    ethtool.is_on(name, Offload.GRO) or attach.attached(body) is not None,
-                    ethtool.is_on(name, Offload.TX_CHECKSUM),
-                    ethtool.is_on(name, Offload.TX_VLAN),
+                    "rx-gro" in active or attach.attached(body) is not None,
+                    any(each.startswith("tx-checksum-") for each in active),
+                    bool(active & TAG_OFFLOADS),
                 )
         return None
 

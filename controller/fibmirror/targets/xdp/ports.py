@@ -1,11 +1,13 @@
-"""Keeping the XDP program on its links, in a mode that works, with VLAN tags where it can see them.
+"""Keeps the XDP program on its links, each in a mode that works, and tells it what they can do.
 
-All ports share one mode, because a frame that native XDP redirects to a link without native support
-is dropped.
+A port's mode follows from its own facts alone, so a restart or another port changes none. All that
+may reset a link is done in one go, so that it loses its carrier once.
 """
 
+import errno
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 
 from fibmirror.errors import FibmirrorError
@@ -13,15 +15,32 @@ from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Link
 from fibmirror.linux import ethtool, links
-from fibmirror.linux.ethtool import Offload
 from fibmirror.linux.netlink import Netlink
-from fibmirror.targets.xdp import attach, features, libbpf
+from fibmirror.targets.xdp import advice, attach, libbpf, plan
 from fibmirror.targets.xdp.attach import GENERIC, NATIVE
 from fibmirror.targets.xdp.device import XdpDevice
+from fibmirror.targets.xdp.losses import Losses
 from fibmirror.targets.xdp.native import lib
-from fibmirror.targets.xdp.peers import Peer, Peers
+from fibmirror.targets.xdp.resets import Restorer
+from fibmirror.targets.xdp.survey import Facts, Survey
 
 log = logging.getLogger(__name__)
+
+
+def unfit(link: Link) -> str:
+    """Why the link cannot be a port, with the remedy."""
+    if link.kind == "vlan":
+        return f"{link.name} is a VLAN; give the link under it as the --port"
+    if link.master_kind == "bond":
+        return f"{link.name} is a member of a bond; give the bond as the --port"
+    if not link.mac or link.vrf_table or link.index > lib.MAX_IFINDEX:
+        return f"{link.name} is not an Ethernet port; leave it out"
+    return ""
+
+
+def hosts(port: Facts, mode: str) -> tuple[Facts, ...]:
+    """The links to attach to. Generic XDP on a bond would run after Linux has taken the tag out."""
+    return (port,) if mode == NATIVE else port.wires
 
 
 class XdpPorts:
@@ -30,27 +49,29 @@ class XdpPorts:
         self._wanted_mode = mode
         self._device = device
         self._channel = Netlink()
-        self._peers = Peers(self._channel)
-        self._modes: dict[str, str] = {}
-        self._refusals: dict[tuple[int, int], str] = {}  # of native mode, by link and MTU
+        self._survey = Survey(self._channel, show_tags=True)
+        self._restorer = Restorer()
+        self._ports: list[Facts] = []
+        self._modes: dict[int, str] = {}
+        self._refusals: dict[tuple[int, ...], str] = {}  # of native mode
+        self._hosts: set[int] = set()  # the links that we have put the program on
+        self._losses = Losses()
         self._warnings: list[str] = []
         self._ever_attached = False
 
     def check(self) -> None:
-        for name in self._names:
-            body = links.existing(self._channel, name)
-            link, current = links.decode_link(body), attach.attached(body)
-            if link.kind == "vlan":
-                raise FibmirrorError(f"{name} is a VLAN; give the link under it as the --port")
-            if link.master_kind == "bond":
-                raise FibmirrorError(f"{name} is a member of a bond; give the bond as the --port")
-            if not link.mac or link.vrf_table or link.index > lib.MAX_IFINDEX:
-                raise FibmirrorError(f"{name} is not an Ethernet port; leave it out")
-            if current and not current.is_ours:
-                raise FibmirrorError(
-                    f"{name} runs another XDP program (id {current.program_id}); "
-                    f"remove that with `ip link set {name} xdp off`"
-                )
+        """A port may be absent. If all are, and no earlier program needs us, it is a mistake."""
+        bodies = list(filter(None, (links.get(self._channel, name) for name in self._names)))
+        if self._names and not bodies:
+            running = filter(None, map(attach.attached, links.dump(self._channel)))
+            if not any(each.is_ours for each in running):
+                links.existing(self._channel, self._names[0])
+        for body in bodies:
+            if cause := unfit(links.decode_link(body)):
+                raise FibmirrorError(cause)
+        for body in attach.with_members(self._channel, self._names):
+            if (current := attach.attached(body)) and not current.is_ours:
+                raise FibmirrorError(advice.foreign(links.decode_link(body), current))
 
     def open(self) -> None:
         """The links are the operator's own."""
@@ -59,111 +80,156 @@ class XdpPorts:
         """Everything that matters here shows in link events or is polled."""
 
     def close(self) -> None:
+        self._restorer.close()
         self._channel.close()
 
     def tend(self, state: KernelState, filled: bool) -> None:
-        ports = [x for x in state.links.values() if {x.name, *x.altnames} & set(self._names)]
-        carriers = {
-            port: [x for x in state.links.values() if x.master == port.index]
-            if port.kind == "bond"
-            else [port]
-            for port in ports
-        }
-        peers = {
-            link: self._peers.of(link.index)
-            for members in carriers.values()
-            for link in members
-            if link.kind == "veth"
-        }
-        tagged = {link.parent for link in state.links.values() if link.vlan}
-        wanted = {}
-        for port, members in carriers.items():
-            causes = [self._stripping(x, peers, port.index in tagged) for x in (port, *members)]
-            wanted[port.index] = Port(port.index, next(filter(None, causes), ""))
-        state.ports.become(wanted)
+        self._warnings = []
+        wanted = set(self._names)
+        named = [x for x in state.links.values() if x.name in wanted or wanted & set(x.altnames)]
+        found = {name for link in named for name in (link.name, *link.altnames)}
+        self._warnings += [advice.absent(name) for name in self._names if name not in found]
+        self._warnings += filter(None, map(unfit, named))
+        fit = [link for link in named if not unfit(link)]
 
-        found = {name for port in ports for name in (port.name, *port.altnames)}
-        self._warnings = [f"port {name} is gone" for name in self._names if name not in found]
+        self._look(fit, state.links.values())
         if filled:
             self._device.vouch()
-            self._attach_all(carriers, peers)
-            if not self._ever_attached:
-                self._remove_leftovers(state.links.keys() - wanted.keys())
+            if self._set_up(state):
+                self._look(fit, state.links.values())
+        state.ports.become({x.link.index: Port(x.link.index, self._blind(x)) for x in self._ports})
+        self._device.limits.set_uppers(_uppers(self._ports, state.links.values()))
+        self._warnings += self._advice(state)
+        if filled and not self._ever_attached:
             self._ever_attached = True
+            self._restorer.wait()
 
-    def _remove_leftovers(self, links_but_ports: set[int]) -> None:
-        """An earlier controller's program would go on forwarding by routes that nobody updates."""
-        others = filter(None, (links.get(self._channel, index) for index in links_but_ports))
-        for name in attach.remove_ours(self._channel, others):
-            log.warning(
-                "removed an earlier controller's program from %s, which is not a port", name
-            )
+    def _look(self, fit: list[Link], every: Collection[Link]) -> None:
+        """Reads the ports, and has the program go by what they are now."""
+        before, self._ports = self._ports, self._survey.ports(fit, every)
+        self._modes = {x.link.index: mode for x in self._ports if (mode := self._running(x))}
+        limits, cpus = self._device.limits, libbpf.possible_cpus()
+        limits.set_refusals(
+            {x.link.index: plan.egress(x, self._modes.get(x.link.index), cpus) for x in self._ports}
+        )
+        self._set_traits()
+        for port in self._ports:
+            if port not in before:
+                limits.forget([each.link.index for each in (port, *port.wires)])
+        tags = any(plan.hidden_tags(x) and self._mode(x) == GENERIC for x in self._ports)
+        self._device.tracer.watch([port.link.index for port in self._ports], tags=tags)
 
-    def _stripping(self, link: Link, peers: dict[Link, Peer | None], has_vlans: bool) -> str:
-        with suppress(OSError):
-            if not ethtool.turn_off(link.name, Offload.RX_VLAN) and link.kind != "bond":
-                return f"the driver of {link.name} will not stop stripping VLAN tags"
-        if not has_vlans or link not in peers:
+    def _set_traits(self) -> None:
+        """Until a port is in the mode that it is to have, its frames may be of either kind."""
+        traits = {}
+        for port in self._ports:
+            present = self._modes.get(port.link.index)
+            for wire in port.wires:
+                bits = plan.traits(port, wire, self._mode(port))
+                bits |= plan.traits(port, wire, present) if present else 0
+                # A veth has the switch, and leaves its peer's tags where they are.
+                strips = wire in plan.stripping(port) and wire.link.kind != "veth"
+                traits[wire.link.index] = bits | (lib.HIDDEN_TAG if strips else 0)
+        self._device.limits.set_traits(traits)
+
+    def _running(self, port: Facts) -> str | None:
+        """The mode in which our own program is on the port."""
+        ours = libbpf.program_identity(self._device.program_fd)[0]
+        for mode in (NATIVE, GENERIC):
+            if (found := hosts(port, mode)) and all(x.attached == (mode, ours) for x in found):
+                return mode
+        return None
+
+    def _obstacle(self, port: Facts) -> str:
+        """Why the port is in generic mode although that was not asked for."""
+        if self._wanted_mode == GENERIC:
             return ""
-        peer = peers[link]
-        if peer is None:
-            return f"the veth peer of {link.name} may hide VLAN tags, and cannot be seen from here"
-        if peer.defers_tags:
-            return f"its veth peer hides VLAN tags; run `ethtool -K {peer.name} txvlan off` there"
+        known = plan.native_obstacle(port) if self._wanted_mode == "auto" else ""
+        return known or self._refusals.get(_circumstances(port), "")
+
+    def _mode(self, port: Facts) -> str:
+        return GENERIC if self._wanted_mode == GENERIC or self._obstacle(port) else NATIVE
+
+    def _blind(self, port: Facts) -> str:
+        """Why nothing that comes in on the port can be offloaded."""
+        cause, semicolon, remedy = plan.hidden_tags(port).partition("; ")
+        if cause and self._mode(port) == NATIVE:
+            return f"{cause}; {remedy or '--xdp-mode auto offloads its untagged frames'}"
+        if cause and (failure := self._device.tracer.failure):
+            return f"{cause}, and we cannot trace the kernel ({failure}){semicolon}{remedy}"
         return ""
 
-    def _attach_all(self, carriers: dict[Link, list[Link]], peers: dict[Link, Peer | None]) -> None:
-        self._modes.clear()
-        obstacle = ""
-        if self._wanted_mode == "auto":
-            causes = [_veth_obstacle(link, peer) for link, peer in peers.items()]
-            causes += [self._refusals.get((port.index, port.mtu), "") for port in carriers]
-            obstacle = next(filter(None, causes), "")
-        if self._wanted_mode != GENERIC and not obstacle:
-            obstacle = self._attach_native(carriers)
-            if not obstacle:
-                return
-            if self._wanted_mode == NATIVE:
-                self._fail(f"{obstacle}; use --xdp-mode auto or generic")
-        if obstacle:
-            self._warnings.append(f"XDP runs in generic mode, which is slower, because {obstacle}")
-        for port in carriers:
-            try:
-                self._attach(port, GENERIC)
-            except OSError as error:
-                self._fail(f"cannot attach XDP to {port.name}: {error.strerror}; leave it out")
-
-    def _attach_native(self, carriers: dict[Link, list[Link]]) -> str:
-        for port, members in carriers.items():
-            try:
-                changed = self._attach(port, NATIVE)
-            except OSError as error:
-                cause = f"{port.name} refused native mode ({error.strerror})"
-            else:
-                drivers = (link for link in members if changed and link.kind != "veth")
-                if all(features.can_redirect(link.index) for link in drivers):
-                    continue
-                cause = f"the driver of {port.name} cannot redirect in native mode"
-            self._refusals[port.index, port.mtu] = cause
-            return cause
-        return ""
-
-    def _attach(self, port: Link, mode: str) -> bool:
+    def _set_up(self, state: KernelState) -> bool:
         """False if there was nothing to do."""
-        body = links.get(self._channel, port.index)
-        if body is None:
-            return False
-        current, fd = attach.attached(body), self._device.program_fd
-        changed = current != (mode, libbpf.program_identity(fd)[0])
-        if changed and current and not current.is_ours:
-            self._warnings.append(f"{port.name} runs another XDP program in place of ours")
-            return False
-        if current and current.mode != mode:
-            attach.set_program(self._channel, port.index, -1, current.mode)
-        if changed:
-            attach.set_program(self._channel, port.index, fd, mode)
-        self._modes |= dict.fromkeys((port.name, *port.altnames), mode)
-        return changed
+        due = [port for port in self._ports if plan.stripping(port) or self._lacks_program(port)]
+        wanted = {each.link.index for port in self._ports for each in (port, *port.wires)}
+        # An earlier controller's program would go on forwarding by routes that nobody updates.
+        suspects = (self._hosts if self._ever_attached else state.links.keys()) - wanted
+        bodies = filter(None, (links.get(self._channel, index) for index in suspects))
+        leftovers = [body for body in bodies if attach.attached(body)]
+        changed = [each.link for port in due for each in (port, *port.wires)]
+        with self._restorer.around([*changed, *map(links.decode_link, leftovers)]):
+            try:
+                for name in attach.remove_ours(self._channel, leftovers):
+                    log.warning("removed the XDP program from %s, which is not a port", name)
+            except FibmirrorError as error:
+                self._fail(str(error))
+            for port in sorted(due, key=plan.is_stacked):
+                self._set_up_port(port)
+        self._hosts = wanted
+        return bool(due)
+
+    def _lacks_program(self, port: Facts) -> bool:
+        for each in (port, *port.wires):
+            if each.attached and not each.attached.is_ours:
+                self._warnings.append(advice.foreign(each.link, each.attached))
+                return False
+        mode = self._mode(port)
+        return self._modes.get(port.link.index) != mode and bool(hosts(port, mode))
+
+    def _set_up_port(self, port: Facts) -> None:
+        name = port.link.name
+        for wire in plan.stripping(port):
+            with suppress(OSError):
+                ethtool.turn_features_off(wire.link.name, plan.STRIPPING)
+        if self._lacks_program(port) and self._mode(port) == NATIVE:
+            try:
+                self._attach(port, NATIVE)
+                return
+            except OSError as error:
+                cause = f"{name} refused native mode ({error.strerror})"
+                if self._wanted_mode == NATIVE and error.errno != errno.ENODEV:
+                    self._fail(f"{cause}; use --xdp-mode auto or generic")
+                self._refusals[_circumstances(port)] = cause
+                self._set_traits()
+        elif not self._lacks_program(port):
+            return
+        try:
+            self._attach(port, GENERIC)
+        except OSError as error:
+            if error.errno != errno.ENODEV:
+                self._fail(f"cannot attach XDP to {name}: {error.strerror}; leave it out")
+
+    def _attach(self, port: Facts, mode: str) -> None:
+        targets = {each.link.index for each in hosts(port, mode)}
+        for index in dict.fromkeys(each.link.index for each in (port, *port.wires)):
+            body = links.get(self._channel, index)
+            current = attach.attached(body) if body else None
+            if current and (current.mode != mode or index not in targets):
+                self._set_program(index, -1, current.mode)
+        for index in targets:
+            self._set_program(index, self._device.program_fd, mode)
+
+    def _set_program(self, index: int, fd: int, mode: str) -> None:
+        try:
+            attach.set_program(self._channel, index, fd, mode)
+        except FileExistsError:
+            # A link above it has a program. If that is a port of ours, it gets it back afterwards.
+            above = (x.link for x in self._ports if plan.is_stacked(x) and x.link.kind != "bond")
+            bodies = (links.get(self._channel, x.index) for x in above if x.index != index)
+            with suppress(FibmirrorError):
+                attach.remove_ours(self._channel, filter(None, bodies))
+            attach.set_program(self._channel, index, fd, mode)
 
     def _fail(self, message: str) -> None:
         """At the start this ends the controller. Later the other ports carry on."""
@@ -171,22 +237,52 @@ class XdpPorts:
             raise FibmirrorError(message)
         self._warnings.append(message)
 
+    def _advice(self, state: KernelState) -> Iterator[str]:
+        limits, tracer = self._device.limits, self._device.tracer
+        tagged = {link.parent for link in state.links.values() if link.vlan}
+        for port in self._ports:
+            index = port.link.index
+            if port.wires and (cause := self._obstacle(port)):
+                yield advice.generic_mode(port, cause)
+            if index in tagged and (cause := plan.hidden_tags(port)) and not self._blind(port):
+                yield f"tagged frames from {port.link.name} are punted, because {cause}"
+            yield from self._losses.review(port, limits, tracer.lost(index), time.monotonic())
+            for wire in port.wires:
+                if limits.met_unfinished(wire.link.index):
+                    yield advice.unfinished(wire)
+        yield from advice.ways_out(self._ports, self._modes)
+        if tracer.failure:
+            yield advice.untraced(tracer.failure)
+
     def set_carrier(self, name: str, up: bool) -> None:
         raise FibmirrorError(f"the carrier of {name} is its driver's to report; use `ip link set`")
 
     def describe(self, state: KernelState) -> list[dict[str, object]]:
+        indexes = {n: x.link.index for x in self._ports for n in (x.link.name, *x.link.altnames)}
         return [
-            {"name": name, "up": state.is_live(name), "mode": self._modes.get(name)}
+            {
+                "name": name,
+                "up": state.is_live(name),
+                "mode": self._modes.get(indexes.get(name, 0)),
+                "lost": self._device.tracer.lost(indexes[name]) if name in indexes else {},
+            }
             for name in self._names
         ]
 
     def warnings(self) -> list[str]:
-        return self._warnings
+        return [*dict.fromkeys(self._warnings), *self._restorer.warnings()]
 
 
-def _veth_obstacle(link: Link, peer: Peer | None) -> str:
-    if peer is None:
-        return f"the veth peer of {link.name} cannot be seen from here; see --xdp-mode native"
-    if peer.defers_checksums or not peer.takes_redirects:
-        return f"the veth peer of {link.name} needs `ethtool -K {peer.name} gro on tx off`"
-    return ""
+def _circumstances(port: Facts) -> tuple[int, ...]:
+    """While these stay the same, a driver that refused native mode would refuse it again."""
+    return port.link.index, port.link.mtu, *(each.link.index for each in port.members)
+
+
+def _uppers(ports: list[Facts], every: Collection[Link]) -> dict[tuple[int, ...], int]:
+    wires = {port.link.index: [wire.link.index for wire in port.wires] for port in ports}
+    return {
+        (wire, link.vlan): link.index
+        for link in every
+        for wire in wires.get(link.parent if link.vlan else link.index, ())
+        if wire != link.index
+    }

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from fibmirror.errors import FibmirrorError
-from fibmirror.linux import links
 from fibmirror.linux.netlink import U32, Netlink
 from fibmirror.pipeline import actions, tables
 from fibmirror.targets.xdp import attach, libbpf
@@ -21,8 +20,12 @@ from fibmirror.targets.xdp.trie import WORD
 log = logging.getLogger(__name__)
 
 _PROGRAMS = "fibmirror", "fibmirror_flat"
-_UNREAD_MAPS = "ledger", "grace", "grace_token"
-_MAPS = "trie", "flat", "records", "control", "counts", *_UNREAD_MAPS
+# Each of these programs has the name of its tracepoint.
+LOSS_TRACEPOINTS = "xdp_redirect_err", "xdp_devmap_xmit", "xdp_exception"
+TAG_TRACEPOINT = "netif_receive_skb"
+_UNREAD_MAPS = "ledger", "grace", "grace_token", "losses"
+_LINK_MAPS = "present", "upper_links", "untagged"
+_MAPS = "trie", "flat", "records", "control", "counts", *_LINK_MAPS, *_UNREAD_MAPS
 _CONTROL_BYTES = ffi.sizeof("struct control")
 # A smaller trie has no room for a full IPv4 table, so it goes without the flat one.
 _SMALLEST_WITH_FLAT = 16 << 20
@@ -47,6 +50,27 @@ class Program:
             self.control: Any = undo.enter_context(ffi.from_buffer("struct control *", memory))
             self._resources = undo.pop_all()
 
+    def warnings(self) -> list[str]:
+        if not self.control.load_error:
+            return []
+        return [
+            f"the kernel refused the XDP program ({os.strerror(self.control.load_error)}), so the "
+            "one for Linux before 5.18 runs, which has no native mode for jumbo frames; "
+            "on a later kernel, `FIBMIRROR_LIBBPF_LOG=1 fibmirror doctor` shows why"
+        ]
+
+    def tracers(self, path: Path) -> libbpf.Object:
+        """The tracepoints' programs from the same object file, loaded on these maps."""
+        with ExitStack() as undo:
+            loaded = undo.enter_context(closing(libbpf.Object(path)))
+            for name, fd in self.maps.items():
+                loaded.reuse(name, fd)
+            for name in _PROGRAMS:
+                loaded.leave_out(name)
+            loaded.load()
+            undo.pop_all()
+        return loaded
+
     def close(self) -> None:
         self._resources.close()
 
@@ -70,19 +94,22 @@ def identity(path: Path, trie_bytes: int) -> bytes:
 
 
 def load(path: Path, trie_bytes: int) -> Program:
+    failures: list[OSError] = []
     for name, other in (_PROGRAMS, reversed(_PROGRAMS)):
         try:
             with closing(libbpf.Object(path)) as loaded:
                 loaded.resize("trie", trie_bytes // WORD)
                 if trie_bytes < _SMALLEST_WITH_FLAT:
                     loaded.resize("flat", 1)
-                loaded.leave_out(other)
+                for each in (other, *LOSS_TRACEPOINTS, TAG_TRACEPOINT):
+                    loaded.leave_out(each)
                 loaded.load()
                 maps = {each: loaded.map_fd(each) for each in _MAPS}
                 program = Program(loaded.program_fd(name), maps, trie_bytes)
         except OSError as error:
-            failure = error
+            failures.append(error)
             continue
+        program.control.load_error = (failures[0].errno or 0) if failures else 0
         # Kernels before 5.10 cannot, and there a restart always fills a new program.
         with suppress(OSError):
             for each in _UNREAD_MAPS:
@@ -90,6 +117,7 @@ def load(path: Path, trie_bytes: int) -> Program:
         program.control.identity = list(identity(path, trie_bytes))
         program.control.ledger_whole = True
         return program
+    failure = failures[-1]
     remedy = {
         errno.EPERM: "run as root, or with CAP_BPF and CAP_PERFMON",
         errno.ENOMEM: "lower --trie-mib",
@@ -115,6 +143,6 @@ def attached(ports: Sequence[str], path: Path, trie_bytes: int) -> Program | Non
 
 def _ids_on(ports: Sequence[str]) -> Iterator[int]:
     with Netlink() as channel:
-        for body in filter(None, (links.get(channel, name) for name in ports)):
+        for body in attach.with_members(channel, ports):
             if (current := attach.attached(body)) and current.is_ours:
                 yield current.program_id

@@ -1,0 +1,72 @@
+"""Tells the XDP program what each link can do, beside the pipeline's tables."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from fibmirror.linux.netlink import U32
+from fibmirror.targets.xdp import libbpf
+from fibmirror.targets.xdp.native import lib
+from fibmirror.targets.xdp.program import Program
+
+_LINK_AND_VLAN = struct.Struct("=II")
+
+
+class Limits:
+    def __init__(self, program: Program) -> None:
+        self._control = program.control
+        self._present, self._uppers = program.maps["present"], program.maps["upper_links"]
+        held = libbpf.keys(self._uppers, _LINK_AND_VLAN.size)
+        self._written_uppers = dict.fromkeys(map(_LINK_AND_VLAN.unpack, held), 0)
+
+    def _port(self, index: int) -> Any:
+        return self._control.ports[index % lib.PORT_SCOPES]
+
+    def set_traits(self, traits: Mapping[int, int]) -> None:
+        """By ifindex. A link that is no longer listed keeps its own, and is no longer present."""
+        listed = set(map(U32.pack, traits))
+        held = set(libbpf.keys(self._present, U32.size))
+        for key in held - listed:
+            libbpf.delete(self._present, key)
+        for key in listed - held:
+            with suppress(OSError):  # it has gone meanwhile
+                libbpf.update(self._present, key, key)
+        shared: dict[int, int] = defaultdict(int)
+        for index, bits in traits.items():
+            shared[index % lib.PORT_SCOPES] |= bits
+        for slot, bits in shared.items():
+            self._port(slot).traits = bits
+
+    def set_refusals(self, refusals: Mapping[int, tuple[int, int]]) -> None:
+        """By ifindex, the traits that a way out refuses, and its queues if it has too few."""
+        shared: dict[int, tuple[int, int]] = {}
+        for index, (bits, queues) in refusals.items():
+            other_bits, other_queues = shared.get(index % lib.PORT_SCOPES, (0, 0))
+            fewest = min(filter(None, (queues, other_queues)), default=0)
+            shared[index % lib.PORT_SCOPES] = bits | other_bits, fewest
+        for slot, (bits, queues) in shared.items():
+            port = self._port(slot)
+            port.queues, port.refuses = queues, bits
+
+    def set_uppers(self, uppers: Mapping[tuple[int, ...], int]) -> None:
+        """By a frame's ifindex and VLAN, the link that Linux routes it on."""
+        for key in self._written_uppers.keys() - uppers.keys():
+            libbpf.delete(self._uppers, _LINK_AND_VLAN.pack(*key))
+        for key, index in uppers.items() - self._written_uppers.items():
+            with suppress(OSError):  # the map is full, and the policer then asks about the port
+                libbpf.update(self._uppers, _LINK_AND_VLAN.pack(*key), U32.pack(index))
+        self._written_uppers = dict(uppers)
+
+    def failed(self, index: int) -> int:
+        """The traits that it has lost frames of, and has refused since."""
+        return int(self._port(index).failed)
+
+    def met_unfinished(self, index: int) -> bool:
+        return bool(self._control.unfinished[index % lib.PORT_SCOPES])
+
+    def forget(self, indexes: Collection[int]) -> None:
+        """Clears what packets have shown of these links."""
+        for index in indexes:
+            self._port(index).failed = self._control.unfinished[index % lib.PORT_SCOPES] = 0
