@@ -144,7 +144,11 @@ def test_a_restarted_switch_is_filled_again(bmv2_net):
 
 def test_a_port_that_needs_generic_mode_leaves_the_others_in_native_mode(xdp_net):
     net = xdp_net
-    steps = ("gro off", "generic", (3, 3)), ("gro on", "native", (6, 0)), ("tx on", "generic", (6, 0))
+    steps = (
+        ("gro off", "generic", (3, 3)),
+        ("gro on", "native", (6, 0)),
+        ("tx on", "generic", (6, 0)),
+    )
     for setting, mode, forwarders in steps:
         net.hosts[2].run(f"ethtool -K eth0 {setting}")
         net.router.wait()

@@ -191,7 +191,9 @@ def without_id(frame):
 def test_a_checksum_that_the_sender_left_unfinished_is_right_at_a_tap(kinds):
     with kinds.expecting(0, 1):
         send_from_socket(kinds, TAP, b"probe")
-        assert without_id(frames.catch(kinds.ends[TAP], far(TAP))) == without_id(leaving(SENDER, TAP))
+        assert without_id(frames.catch(kinds.ends[TAP], far(TAP))) == without_id(
+            leaving(SENDER, TAP)
+        )
     assert kinds.warns(f"from e{SENDER}", "unfinished checksum", "tx off")
 
 
@@ -252,7 +254,7 @@ def test_a_way_out_that_loses_frames_is_punted_with_no_help_from_the_controller(
     assert cause in ("unsupported", "no_queue")
     assert 0 < count == lab.router.forwarded() <= 2
 
-    lab.there.ip(f"link set w{OUT} down\nlink set w{OUT} up")
+    lab.here.ip(f"link set e{OUT} mtu 1400")
     assert not lab.warns("lost frames")
     with lab.expecting(1, 0):
         lab.cross(1)

@@ -40,8 +40,11 @@ def examine(options: Options) -> list[Finding]:
         found += () if status else settings.filters(channel, options.bypass_netfilter)
         found += _tools(target)
         try:
-            found += _controller(status) if status else [asyncio.run(_data_plane(options))]
-            found += settings.xdp_offloads(channel, names) if target == "xdp" else ()
+            found += _controller(status) if status else asyncio.run(_data_plane(options))
+            if target == "xdp":
+                from fibmirror.doctor import ports as xdp_ports
+
+                found += xdp_ports.check(channel, names, _xdp_mode(options, status))
         except FibmirrorError as error:
             found.append(Finding.of(ERROR, error, _SEE_FLAGS))
     # The controller warns of some things that are also checked here.
@@ -49,6 +52,12 @@ def examine(options: Options) -> list[Finding]:
     for each in found:
         first.setdefault(each.finding, each)
     return list(first.values())
+
+
+def _xdp_mode(options: Options, status: dict[str, Any] | None) -> str:
+    """A controller's flag shows only where it has put every port in one mode."""
+    modes = {port["mode"] for port in status["ports"]} - {None} if status else set()
+    return modes.pop() if len(modes) == 1 else options.xdp_mode
 
 
 def _tools(target: str) -> Iterator[Finding]:
@@ -70,7 +79,7 @@ def _controller(status: dict[str, Any]) -> Iterator[Finding]:
     yield from (Finding.of(WARNING, warning) for warning in status["warnings"])
 
 
-async def _data_plane(options: Options) -> Finding:
+async def _data_plane(options: Options) -> list[Finding]:
     """Takes the first steps of `run`, short of any that would change a link or a switch."""
     if options.target != "xdp":
         from fibmirror.targets.p4runtime import switch
@@ -79,7 +88,8 @@ async def _data_plane(options: Options) -> Finding:
         with closing(ports):
             ports.check()
             await device.reach()
-        return Finding(OK, "the switch answers, and has no other controller")
+        answers = Finding(OK, "the switch answers, and has no other controller")
+        return [answers, *(Finding.of(WARNING, each) for each in ports.absent_wires())]
     from fibmirror.targets.xdp.device import XdpDevice
     from fibmirror.targets.xdp.ports import XdpPorts
 
@@ -89,6 +99,7 @@ async def _data_plane(options: Options) -> Finding:
     await xdp.reach()
     try:
         await xdp.connect(lambda cause: None)
+        warnings = [Finding.of(WARNING, each) for each in xdp.health().warnings]
     finally:
         await xdp.close()
-    return Finding(OK, "libbpf is installed, and the kernel takes the XDP program")
+    return warnings or [Finding(OK, "libbpf is installed, and the kernel takes the XDP program")]

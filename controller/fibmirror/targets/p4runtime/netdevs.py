@@ -4,8 +4,11 @@ Each is one end of a veth pair, and the punt process works the far end. A TAP wo
 when the controller exits, and Linux would then delete the port's nexthop objects and their routes.
 """
 
+import logging
 import os
+import subprocess
 import zlib
+from contextlib import suppress
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.values import Link
@@ -13,9 +16,13 @@ from fibmirror.linux import ethtool, links, netlink, sysctls
 from fibmirror.linux.ethtool import Offload
 from fibmirror.linux.netlink import Netlink
 
+log = logging.getLogger(__name__)
+
 _MARK = "fibmirror punt path"
 _VETH_PEER = 1
 _LARGEST_MTU = 65535
+_LOOSE = 2
+_SECONDS_FOR_UDEV = 5
 # Frames must be finished before they reach the switch.
 _OFFLOADS = Offload.TSO, Offload.GSO, Offload.TX_CHECKSUM, Offload.SCATTER_GATHER, Offload.TX_VLAN
 
@@ -41,11 +48,30 @@ def check(channel: Netlink, name: str) -> None:
 
 def ensure(channel: Netlink, name: str) -> bool:
     """Creates a port's pair with its far end down. False if an earlier controller made it."""
-    if new := links.get(channel, name) is None:
-        _create(channel, name)
-    for offload in _OFFLOADS:
-        ethtool.turn_off(name, offload)
+    try:
+        if new := links.get(channel, name) is None:
+            _create(channel, name)
+        for offload in _OFFLOADS:
+            ethtool.turn_off(name, offload)
+    except OSError as error:
+        raise FibmirrorError(
+            f"cannot set up the netdev {name}: {error.strerror}; see `fibmirror doctor`"
+        ) from None
     return new
+
+
+def await_udev() -> None:
+    """udev applies sysctl.d to each new link, a moment after it is made."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(["udevadm", "settle"], capture_output=True, timeout=_SECONDS_FOR_UDEV)
+
+
+def clear_loose_rp_filter(name: str) -> None:
+    """systemd's defaults give it to every link, and a P4 target would punt all its IPv4."""
+    with suppress(OSError):
+        if sysctls.read(setting := f"ipv4/conf/{name}/rp_filter") == _LOOSE:
+            sysctls.write(setting, 0)
+            log.info("turned off the loose rp_filter that the new link %s was given", name)
 
 
 def _create(channel: Netlink, name: str) -> None:
@@ -61,7 +87,7 @@ def _create(channel: Netlink, name: str) -> None:
     request += netlink.pack(links.IFLA_IFNAME, name) + netlink.nest(links.IFLA_LINKINFO, *info)
     channel.request(links.NEW_LINK, request, netlink.F_CREATE | netlink.F_EXCL)
 
-    near, far = (links.decode_link(links.get(channel, x) or b"") for x in (name, far_end(name)))
+    near, far = (links.decode_link(links.existing(channel, x)) for x in (name, far_end(name)))
     links.change(channel, far.index, netlink.pack(links.IFLA_IFALIAS, _MARK))
     silence(channel, far)
     links.change(channel, near.index, on=links.IFF_UP)

@@ -28,6 +28,7 @@ class SwitchPorts:
         self._sides = {port.namespace: Side(port.namespace) for port in ports if port.link}
         self._prepared: dict[SwitchPort, int] = {}
         self._warnings: list[str] = []
+        self._new: list[str] = []  # netdevs that we have made, until the start is over
         self._live: dict[str, bool] = {}  # the carriers as they were last set
         self._asked: dict[str, bool] = {}  # those that the next `tend` is to set
         self._wake: Callable[[], None] = self._follow_carriers
@@ -46,22 +47,39 @@ class SwitchPorts:
                 raise FibmirrorError(f"--port {port.name} is the CPU port, {cpu_port}; remove it")
 
     def check(self) -> None:
-        for port in self._ports:
-            if port.link:
-                channel = self._sides[port.namespace].channel()
-                if channel is None:
-                    raise FibmirrorError(
-                        f"cannot enter namespace {port.namespace}; see `ip netns`, and run as root"
-                    )
-                links.existing(channel, port.link, port.namespace)
+        """A wire may be absent. If all are, and no controller has been here, it is a mistake."""
         for port in self._ports:
             netdevs.check(self._channel, port.name)
+        if any(not p.link or self._wire(p) or _find(self._channel, p.name) for p in self._ports):
+            return
+        for port in self._ports:
+            if (channel := self._sides[port.namespace].channel()) is None:
+                raise FibmirrorError(
+                    f"cannot enter namespace {port.namespace}; see `ip netns`, and run as root"
+                )
+            links.existing(channel, port.link, port.namespace)
+
+    def absent_wires(self) -> list[str]:
+        return [_absent(port) for port in self._ports if port.link and not self._wire(port)]
+
+    def _wire(self, port: SwitchPort) -> Link | None:
+        there = self._sides[port.namespace].channel()
+        return _find(there, port.link) if there else None
 
     def open(self) -> None:
         for port in self._ports:
-            if netdevs.ensure(self._channel, port.name) and self._source(port) == "api":
-                self._set_far_end(port, True)
+            if netdevs.ensure(self._channel, port.name):
+                self._new.append(port.name)
+                if self._source(port) == "api":
+                    self._set_far_end(port, True)
+        if self._new:
+            netdevs.await_udev()
+        self._undo_udev()
         self._follow_carriers()
+
+    def _undo_udev(self) -> None:
+        for name in self._new:
+            netdevs.clear_loose_rp_filter(name)
 
     def _prepare_wire(self, port: SwitchPort, wire: Link) -> None:
         # BMv2 would be handed merged segments that are larger than any MTU.
@@ -101,10 +119,9 @@ class SwitchPorts:
             side.dead.clear()
 
     def _follow_wire(self, port: SwitchPort) -> bool:
-        there = self._sides[port.namespace].channel()
-        wire = _find(there, port.link) if there else None
-        if wire is None:
+        if (wire := self._wire(port)) is None:
             self._prepared.pop(port, None)
+            self._warnings.append(_absent(port))
             return False
         if wire.index != self._prepared.get(port):
             with suppress(OSError):
@@ -128,6 +145,9 @@ class SwitchPorts:
             links.get(self._channel, port.name)
 
     def tend(self, state: KernelState, filled: bool) -> None:
+        self._undo_udev()
+        if filled:
+            self._new.clear()
         self._follow_carriers()
         found = {port: state.link_named(port.name) for port in self._ports}
         state.ports.become({link.index: Port(port.number) for port, link in found.items() if link})
@@ -173,6 +193,14 @@ class SwitchPorts:
 
     def warnings(self) -> list[str]:
         return [*self._warnings, *(self._gnmi.warnings() if self._gnmi else ())]
+
+
+def _absent(port: SwitchPort) -> str:
+    where = f" in namespace {port.namespace}" if port.namespace else ""
+    return (
+        f"{port.link} does not exist{where}, so port {port.name} has no carrier; "
+        "it gets that as soon as the link appears"
+    )
 
 
 def _find(channel: Netlink, name: str) -> Link | None:

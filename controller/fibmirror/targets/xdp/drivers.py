@@ -25,6 +25,7 @@ class Driver:
     run: str = ""
     queue_per_cpu: bool = False  # a CPU with no queue of its own cannot send a native frame
     short_frames: bool = False  # Linux itself sends frames under 60 bytes through it
+    keeps_carrier: bool = False  # when its program or its offloads change
     unfinished: bool = False  # it passes on frames whose sender left the checksum to the device
 
     @property
@@ -58,6 +59,7 @@ DRIVERS = (
         read="`virtnet_xdp_set`, `virtnet_xdp_xmit`",
         needs="a host that lets the guest turn its offloads off, for native mode",
         short_frames=True,
+        keeps_carrier=True,
     ),
     Driver("e1000e", Native.NO, "`e1000_set_features`", "one reset, to turn `rxvlan` off"),
     Driver("e1000", Native.NO, "`e1000_set_features`"),

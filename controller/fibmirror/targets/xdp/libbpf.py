@@ -138,7 +138,8 @@ def delete(map_fd: int, key: bytes) -> bool:
 
 
 def keys(map_fd: int, size: int) -> Iterator[bytes]:
-    key, following = _ffi.NULL, _ffi.new("char[]", size)
+    key: Any = _ffi.NULL
+    following = _ffi.new("char[]", size)
     while _library().bpf_map_get_next_key(map_fd, key, following) == 0:
         yield (key := bytes(_ffi.buffer(following)))
 

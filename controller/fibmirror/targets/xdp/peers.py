@@ -21,6 +21,10 @@ class Peer:
     defers_checksums: bool  # a redirect loses the note that the checksum is still to be made
     defers_tags: bool  # the tag then travels beside the frame, where XDP does not look
 
+    @property
+    def forces_generic(self) -> bool:
+        return self.defers_checksums or not self.takes_redirects
+
 
 class Peers:
     def __init__(self, channel: Netlink) -> None:
@@ -28,11 +32,13 @@ class Peers:
         # Paths and not descriptors, which would keep a deleted namespace alive.
         self._namespaces: dict[int, Path | None] = {}
 
-    def of(self, veth: bytes, *, show_tags: bool = False) -> Peer | None:
-        """From a veth's message. None if this process cannot see the peer's namespace.
+    def of(self, index: int, *, show_tags: bool = False) -> Peer | None:
+        """None if the veth has gone, or this process cannot see its peer's namespace.
 
         With `show_tags` the peer is first made to put tags in its frames, which resets nothing.
         """
+        if (veth := links.get(self._channel, index)) is None:
+            return None
         found = links.link_attributes(veth)
         elsewhere = links.IFLA_LINK_NETNSID in found
         path = self._find(netlink.number(found, links.IFLA_LINK_NETNSID)) if elsewhere else None

@@ -68,7 +68,7 @@ def native_obstacle(port: Facts) -> str:
 def _native_obstacle(wire: Facts) -> str:
     name, peer = wire.link.name, wire.peer
     if wire.link.kind == "veth":
-        if peer and (peer.defers_checksums or not peer.takes_redirects):
+        if peer and peer.forces_generic:
             remedy = f"ethtool -K {shlex.quote(peer.name)} gro on tx off"
             return f"the veth peer of {name} needs `{remedy}`"
         return ""

@@ -95,7 +95,10 @@ class XdpPorts:
         self._look(fit, state.links.values())
         if filled:
             self._device.vouch()
-            if self._set_up(state):
+            # The second time is for a port that had to make way for one below it.
+            for _ in range(2):
+                if not self._set_up(state):
+                    break
                 self._look(fit, state.links.values())
         state.ports.become({x.link.index: Port(x.link.index, self._blind(x)) for x in self._ports})
         self._device.limits.set_uppers(_uppers(self._ports, state.links.values()))

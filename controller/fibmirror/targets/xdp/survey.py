@@ -68,7 +68,7 @@ class Survey:
                 ethtool.features(link.name),
                 features.of(link.index),
                 attach.attached(body),
-                self._peers.of(body, show_tags=self._show_tags) if veth else None,
+                self._peers.of(link.index, show_tags=self._show_tags) if veth else None,
                 ethtool.combined_queues(link.name) if driver.queue_per_cpu else 0,
                 name == "virtio_net" and _guest_finishes_checksums(bus),
                 resets.carrier_changes(body),
