@@ -115,9 +115,15 @@ bench: setup
 		$(if $(filter-out 0,$(QUICK)),--quick) $(BENCH_FLAGS)
 endif
 
+ifneq ($(filter-out 0,$(NICS)),)
+soak: setup
+	$(AS_ROOT) python -m differential nics $(if $(MINUTES),--minutes $(MINUTES)) \
+		$(if $(SEED),--seed $(SEED)) $(SOAK_FLAGS)
+else
 soak: setup
 	$(AS_ROOT) python -m differential soak $(if $(TARGET),--target $(TARGET)) \
 		$(if $(SEED),--seed $(SEED)) $(if $(CHANGES),--changes $(CHANGES)) $(SOAK_FLAGS)
+endif
 
 chaos: setup
 	$(AS_ROOT) python -m chaos $(if $(TARGET),--target $(TARGET)) $(if $(SEED),--seed $(SEED)) \

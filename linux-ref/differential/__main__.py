@@ -8,16 +8,18 @@ import sys
 import time
 from pathlib import Path
 
-from differential import capped, casebook, needs, script, soak
+from differential import capped, casebook, needs, nic_report, nic_soak, script, soak
 from differential.difference import Difference
 from differential.pair import Subject
+from differential.plan import NICS
 from differential.player import Player
 from guest import machine
-from guest.image import PROJECT, NoGuest
+from guest.image import PROJECT, SERIES, NoGuest
 from rig import bmv2
 
 # Emulation is far slower.
 GUEST_SHARE = 20
+FAILURES = PROJECT / "build" / "differential"
 
 
 def main() -> int:
@@ -65,11 +67,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     soaking.add_argument("--first-episode", type=int, default=0, metavar="N")
     soaking.add_argument("--shrink-seconds", type=float, default=600, metavar="S")
-    soaking.add_argument("--failures", type=Path, default=PROJECT / "build" / "differential")
+    soaking.add_argument("--failures", type=Path, default=FAILURES)
+
+    nics = commands.add_parser("nics", help="run generated changes on emulated NICs, for a time")
+    nics.set_defaults(action=_nics, target="xdp", run_flags="")
+    nics.add_argument("--minutes", type=float, default=30, help="in all (default: 30)")
+    for flag, choices in (("--kernel", SERIES), ("--nic", NICS), ("--mode", nic_soak.MODES)):
+        nics.add_argument(flag, action="append", choices=choices, help="default: each in turn")
+    nics.add_argument("--seed", type=int, default=1)
+    nics.add_argument("--shrink-seconds", type=float, default=0, metavar="S")
+    nics.add_argument("--failures", type=Path, default=FAILURES)
+    # What the tester outside tells the one in the guest.
+    nics.add_argument("--until", type=float, help=argparse.SUPPRESS)
+    nics.add_argument("--results", type=Path, help=argparse.SUPPRESS)
 
     replay = commands.add_parser("replay", parents=[shared], help="play a script")
     replay.set_defaults(action=_replay)
     replay.add_argument("file", type=Path)
+    replay.add_argument("--kernel", choices=SERIES, help="play it in a guest with this kernel")
 
     cases = commands.add_parser("cases", parents=[shared], help="run the written cases")
     cases.set_defaults(action=_cases)
@@ -85,8 +100,12 @@ def _in_guest(
     options: argparse.Namespace, missing: set[str], words: list[str], shared: list[Path]
 ) -> int:
     print(f"This kernel lacks {', '.join(sorted(missing))}: going on in a guest.")
+    return machine.run(_command(options, words), shared=shared)
+
+
+def _command(options: argparse.Namespace, words: list[str]) -> list[str]:
     common = [f"--target={options.target}", f"--run-flags={options.run_flags}"]
-    return machine.run([sys.executable, "-m", "differential", *words, *common], shared=shared)
+    return [sys.executable, "-m", "differential", *words, *common]
 
 
 def _soak(options: argparse.Namespace, subject: Subject) -> int:
@@ -121,8 +140,33 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
     return _in_guest(options, missing, ["soak", f"--changes={more}", *words], [options.failures])
 
 
+def _nics(options: argparse.Namespace, _subject: Subject) -> int:
+    chosen = nic_soak.Options(
+        options.until - time.time() if options.until else options.minutes * 60,
+        options.kernel or SERIES,
+        options.nic or NICS,
+        options.mode or nic_soak.MODES,
+        options.seed,
+        options.failures,
+        options.shrink_seconds,
+    )
+    if options.results:
+        nic_soak.run_here(chosen, options.results)
+        return 0
+    started = time.monotonic()
+    rows = nic_soak.run(chosen)
+    print(f"\n{nic_report.report(rows)}")
+    print(f"Seed {options.seed}, {(time.monotonic() - started) / 60:.1f} minutes with the boots.")
+    return int(any(row.failure for row in rows))
+
+
 def _replay(options: argparse.Namespace, subject: Subject) -> int:
     played = script.parse(options.file.read_text())
+    if (options.kernel or played.setup.nics) and not machine.inside():
+        if options.no_guest:
+            raise NoGuest("--kernel and emulated NICs need the guest")
+        command = _command(options, ["replay", str(options.file)])
+        return machine.run(command, kernel=options.kernel, nics=played.setup.nics * 2)
     if missing := set(needs.of(played) - needs.met()):
         if not _may_use_guest(options):
             raise NoGuest(casebook.LACKS + ", ".join(sorted(missing)))

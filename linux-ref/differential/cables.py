@@ -18,6 +18,7 @@ from differential.difference import Difference
 from differential.outcome import Frame, Outcome
 from differential.plan import LINKS, far_end
 from differential.probe import VLAN, Probe, serial_in
+from differential.script import Setup
 from rig.namespace import Namespace
 
 # BMv2's queues hold 64 packets and drop the rest in silence.
@@ -25,15 +26,22 @@ WINDOW = 32
 PATIENCE_SECONDS = 30
 
 _ETH_P_ALL, _SOL_PACKET, _PACKET_AUXDATA, _PACKET_IGNORE_OUTGOING = 3, 263, 8, 23
-_SO_RCVBUFFORCE, _TP_STATUS_VLAN_VALID = 33, 0x10
+_SO_RCVBUFFORCE, _TP_STATUS_VLAN_VALID, _PACKET_VNET_HDR = 33, 0x10, 15
 # IEEE 802's type for local experiments, between two addresses that nobody has.
 _MARKER = bytes.fromhex("02ffffffff01 02ffffffff02 88b5")
+# A NIC takes no frame for an address that is not its own.
+_BROADCAST_MARKER = b"\xff" * 6 + _MARKER[6:]
 _LINK_OF_FAR_END = {far_end(link): link for link in LINKS}
 
 
 class Cables:
-    def __init__(self, router: Namespace, wire: Namespace) -> None:
+    def __init__(self, router: Namespace, wire: Namespace, setup: Setup) -> None:
         self._near, self._far = _listen(router), _listen(wire)
+        with wire.entered():
+            self._offloading = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+        self._offloading.setsockopt(_SOL_PACKET, _PACKET_VNET_HDR, 1)
+        self._setup = setup
+        self._marker = _BROADCAST_MARKER if setup.nics else _MARKER
         self._markers = 0
         self._frames: dict[int, list[Frame]] = {}
         self._delivered: dict[int, bytes] = {}
@@ -43,6 +51,7 @@ class Cables:
     def close(self) -> None:
         self._near.close()
         self._far.close()
+        self._offloading.close()
 
     def exchange(self, probes: Mapping[int, Probe]) -> dict[int, Outcome]:
         """Sends probes, keyed by their serial numbers, and returns what became of each."""
@@ -56,9 +65,15 @@ class Cables:
 
     def inject(self, serial: int, probe: Probe) -> None:
         self._frames[serial] = []
+        link = probe.interface.link
+        if link not in self.live and self._setup.cable(link).is_nic:
+            # QEMU would keep the frame until the link is up again.
+            return
+        sender = self._offloading if probe.offload else self._far
+        data = probe.as_offloaded(serial) if probe.offload else probe.frame(serial)
         # A link that is down, or too small for the frame, loses it as a cable would.
         with suppress(OSError):
-            self._far.sendto(probe.frame(serial), (probe.via or far_end(probe.interface.link), 0))
+            sender.sendto(data, (probe.via or far_end(link), 0))
 
     def collect(self, probes: Mapping[int, Probe]) -> dict[int, Outcome]:
         return {
@@ -75,7 +90,7 @@ class Cables:
 
     def _pass_markers(self, start: socket.socket, end: socket.socket, devices: set[str]) -> None:
         self._markers += 1
-        head = _MARKER + struct.pack("!Q", self._markers)
+        head = self._marker + struct.pack("!Q", self._markers)
         waiting = {(head + name.encode()).ljust(60, b"\0"): name for name in devices}
         deadline = time.monotonic() + PATIENCE_SECONDS
         while waiting:

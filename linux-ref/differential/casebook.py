@@ -4,7 +4,7 @@ Lines under `part NAME` are no case. They stand in for `use NAME` further down t
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -57,16 +57,20 @@ def lacking(name: str) -> list[str]:
 
 
 def run(subject: Subject, chosen: Iterable[str]) -> Iterator[tuple[str, str]]:
+    return play(subject, {name: load()[name] for name in chosen})
+
+
+def play(subject: Subject, cases: Mapping[str, Script]) -> Iterator[tuple[str, str]]:
     """Each case's name with PASSED, with LACKS and the features, or with what went wrong."""
     with Player(subject) as player:
-        for name in chosen:
+        for name, case in cases.items():
             faults: list[Exception] = []
             player.on_culprit = faults.append
             try:
-                if missing := lacking(name):
+                if missing := sorted(needs.of(case) - needs.met()):
                     yield name, LACKS + ", ".join(missing)
                     continue
-                player.play(load()[name], strict=True)
+                player.play(case, strict=True)
             except (Difference, BadScript) as error:
                 faults.append(error)
             yield name, "\n".join(map(str, faults)) or PASSED

@@ -13,18 +13,23 @@ from differential.link_changes import LinkChanges
 from differential.plan import ROUTER
 from differential.probe import Probe
 from differential.routing_changes import RoutingChanges
-from differential.script import Check, Command, Script, Send, Step
+from differential.script import VETHS, Check, Command, Script, Send, Setup, Step
+from differential.senders import Senders
 from differential.srv6_changes import Srv6Changes
 from differential.world import ROOMY, TOS, TRANSPORT_PORTS, World
 
 PACKETS_PER_CHANGE = 10
+# There the links are under test more than the routes, and a change costs more.
+_PACKETS_PER_CHANGE_ON_CABLES = 25
 _CHANGES_BETWEEN_VERIFIES = 100
 _AIMED_AT_SRV6 = 0.75
 
 
-def episode(seed: str, changes: int, features: Collection[str]) -> Script:
+def episode(
+    seed: str, changes: int, features: Collection[str], setup: Setup = VETHS, jumbo: bool = False
+) -> Script:
     rng = random.Random(seed)
-    world = World(rng, features)
+    world = World(rng, features, setup)
     # Each episode leaves some kinds of change out, so that none always hides another's faults.
     with_rules = world.chance(0.6)
     routing = RoutingChanges(world, other_tables=with_rules or bool(world.vrfs))
@@ -45,28 +50,38 @@ def episode(seed: str, changes: int, features: Collection[str]) -> Script:
     weights = {kind: weight for kind, weight in optional.items() if world.chance(0.75)}
     weights.update({routing.route: 50, routing.rule: 12 * with_rules})
 
-    steps: list[Step] = [*map(Command, links.opening() + routing.opening())]
+    raised = links.raise_mtus() if jumbo else []
+    steps: list[Step] = [*map(Command, raised + links.opening() + routing.opening())]
     if world.srv6:
         weights.update({routing.route: 25, routing.rule: 6 * with_rules, srv6.removal: 8})
         weights.update({srv6.policy: 18, srv6.sid: 24, srv6.nexthop: 8, srv6.setting: 4})
         steps += map(Command, srv6.opening())
 
+    senders = Senders(world)
+    if setup.cables:
+        weights.update({links.mtu: 3, links.failover: 2})
+        steps += map(Command, senders.opening())
+
     def probe(latest: list[str]) -> Probe:
+        return senders.vary(aimed(latest)) if setup.cables else aimed(latest)
+
+    def aimed(latest: list[str]) -> Probe:
         if world.srv6 and world.chance(_AIMED_AT_SRV6):
             return srv6.aim(lambda family: _probe(world, [], family))
         return _probe(world, latest, world.family())
 
     made = len(steps)
+    packets = _PACKETS_PER_CHANGE_ON_CABLES if setup.cables else PACKETS_PER_CHANGE
     while made < changes:
         lines = links.repair()
         for kind in rng.choices(list(weights), list(weights.values()), k=rng.randint(1, 9)):
             lines += kind()
         steps += map(Command, lines)
-        steps += (Send(probe(lines)) for _ in range(len(lines) * PACKETS_PER_CHANGE))
+        steps += (Send(probe(lines)) for _ in range(len(lines) * packets))
         if made // _CHANGES_BETWEEN_VERIFIES != (made + len(lines)) // _CHANGES_BETWEEN_VERIFIES:
             steps.append(Check("verify"))
         made += len(lines)
-    return Script(steps)
+    return Script(steps, setup)
 
 
 def _probe(world: World, latest: list[str], family: int) -> Probe:

@@ -6,9 +6,12 @@ from differential.difference import Difference
 from differential.oracle import route_get
 from differential.outcome import RATIONED, Outcome
 from differential.pair import Pair
+from differential.plan import ETHERNET_MTU
 from differential.script import Expectation, Send
 
 TABLE_FULL = "a table is full"
+UNEXCUSED = "for no reason that the oracle knows"
+_MOST_EXAMPLES = 8
 
 
 class Culprit(Difference):
@@ -63,11 +66,22 @@ def _compare_frames(
         if seen.who == "kernel" and _is_up_to_the_clock(pair, sent[serial], plain[serial], seen):
             pair.tally.not_compared += 1
             del suspects[serial]
-    for serial in pair.unexplained(suspects, same):
+    certain = [n for n, seen in suspects.items() if _no_hop_explains(pair, plain[n], seen)]
+    for serial in certain or pair.unexplained(suspects, same):
         other = mirrored[serial]
         detail = f"Linux: {plain[serial]}\n  under fibmirror, by the {other.who}: {other}"
         raise Culprit("frames", sent[serial], detail)
     pair.tally.other_hop += len(suspects)
+
+
+def _no_hop_explains(pair: Pair, linux: Outcome, other: Outcome) -> bool:
+    """Saves trying every seed, which takes minutes in a guest. Without SRv6, a hop decides only
+    where a packet goes, and no group holds a blackhole.
+    """
+    ours, theirs = ({(f.interface, f.mac) for f in side.passed_on} for side in (other, linux))
+    return (
+        not pair.has_srv6 and other.who == "dataplane" and bool(theirs) and ours in (theirs, set())
+    )
 
 
 def _is_up_to_the_clock(pair: Pair, send: Send, linux: Outcome, other: Outcome) -> bool:
@@ -102,12 +116,18 @@ def _excuse(pair: Pair, send: Send, other: Outcome) -> str | None:
         if all(len(frame.packet) < size for frame in other.passed_on):
             return "fragmented"
         reason = pair.oracle.why_punt(send.probe) or (TABLE_FULL if pair.lacks_room else None)
-        if reason is None:
-            raise Culprit(
-                "punted", send, f"{_own_reason(pair, send)}; Linux has {_route(pair, send)}"
-            )
-        return reason
+        return reason or pair.link_oracle.why_punt(other) or _unexcused(pair, send)
     return None
+
+
+def _unexcused(pair: Pair, send: Send) -> str:
+    if not pair.counts_punts or len(pair.tally.unexcused) < _MOST_EXAMPLES:
+        detail = f"{_own_reason(pair, send)}; Linux has {_route(pair, send)}"
+        culprit = Culprit("punted", send, detail)
+        if not pair.counts_punts:
+            raise culprit
+        pair.tally.unexcused.append(str(culprit))
+    return UNEXCUSED
 
 
 def _check_counters(
@@ -130,7 +150,14 @@ def _check_counters(
     pair.tally.packets += len(both)
     pair.tally.passed_on += offloaded + through_kernel
     pair.tally.offloaded += offloaded
+    pair.tally.counted += forwarded
     pair.tally.dropped += dropped
+    if pair.setup.cables:
+        for probe in (outcome.probe for outcome in kept if outcome.frames):
+            native = pair.link_oracle.is_native(probe.interface.link)
+            pair.tally.native += native
+            pair.tally.native_on_nics += native and pair.setup.cable(probe.interface.link).is_nic
+            pair.tally.jumbo += probe.size > ETHERNET_MTU
 
 
 def _route(pair: Pair, send: Send) -> str:

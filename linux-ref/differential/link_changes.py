@@ -6,7 +6,7 @@ What breaks a link also schedules its repair, or after a while nothing would be 
 from collections.abc import Callable
 
 from differential import prefixes
-from differential.plan import FAMILIES, LINKS, Interface, far_end
+from differential.plan import FAMILIES, JUMBO, LINKS, Interface, far_end, members
 from differential.world import ROOMY, World
 
 
@@ -37,16 +37,17 @@ class LinkChanges:
         name, far = interface.name, far_end(interface.link)
         riders = [i for i in world.interfaces if name in (i.name, i.link)]
         again = [line for rider in riders for line in rider.provision()]
+        # Only a veth loses its carrier when the far end goes down.
+        pulls = 2 * (world.setup.cable(interface.link).kind == "veth")
         choices = [
             (f"ip link set {name} down", [f"ip link set {name} up", *again]),
-            (f"wire ip link set {far} down", [f"wire ip link set {far} up"]),
-            (f"wire ip link set {far} down", [f"wire ip link set {far} up"]),
+            *[(f"wire ip link set {far} down", [f"wire ip link set {far} up"])] * pulls,
             (
                 f"ip link set {name} address {interface.mac(0xEE)}",
                 [f"ip link set {name} address {interface.mac(1)}", *again],
             ),
         ]
-        if interface.link not in ROOMY:
+        if interface.link not in ROOMY and not world.setup.cables:
             choices.append((f"ip link set {name} mtu {rng.choice((1280, 1400, 1500))}", []))
         if world.vrfs:
             master = rng.choice(("nomaster", *(f"master {vrf}" for vrf in world.vrfs)))
@@ -59,6 +60,35 @@ class LinkChanges:
         if repair:
             self._repairs.append(repair)
         return [line]
+
+    def raise_mtus(self) -> list[str]:
+        """Before there are VLANs, which then inherit it."""
+        return [line for link in LINKS for line in self._set_mtu([Interface(link)], JUMBO)]
+
+    def mtu(self) -> list[str]:
+        link = self._rng.choice(LINKS)
+        riders = [i for i in self._world.interfaces if i.link == link]
+        return self._set_mtu(riders, self._rng.choice((1500, 3000, 4000, JUMBO, JUMBO)))
+
+    def _set_mtu(self, riders: list[Interface], mtu: int) -> list[str]:
+        link = riders[0].link
+        cable = self._world.setup.cable(link)
+        self._world.mtus[link] = mtu
+        lines = [f"ip link set {rider.name} mtu {mtu}" for rider in riders]
+        if cable.kind == "veth":
+            return [f"wire ip link set {far_end(rider.name)} mtu {mtu}" for rider in riders] + lines
+        if cable.name != "e1000e":
+            return lines
+        # The driver drops the carrier so briefly that chance decides whether routing notices.
+        self._went_down(link)
+        again = [line for rider in riders for line in rider.provision()]
+        return [f"ip link set {link} down", *lines, f"ip link set {link} up", *again]
+
+    def failover(self) -> list[str]:
+        bonds = [link for link in LINKS if self._world.setup.cable(link).bonded]
+        return [
+            f"ip link set {b} type bond active_slave {self._rng.choice(members(b))}" for b in bonds
+        ]
 
     def address(self) -> list[str]:
         world, rng = self._world, self._rng

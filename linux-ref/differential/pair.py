@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from differential.difference import Difference
+from differential.link_oracle import LinkOracle
 from differential.outcome import Outcome
 from differential.probe import Probe
 from differential.script import Setup
@@ -36,6 +37,11 @@ class Tally:
     packets: int = 0
     passed_on: int = 0
     offloaded: int = 0
+    # What the data plane's counter said of those, and how many of them were of each kind.
+    counted: int = 0
+    native: int = 0
+    native_on_nics: int = 0
+    jumbo: int = 0
     dropped: int = 0
     other_hop: int = 0
     not_compared: int = 0
@@ -47,13 +53,15 @@ class Tally:
     # The most entries that each table held, if the pair measures that.
     needs: Counter[str] = field(default_factory=Counter)
     punted_because: Counter[str] = field(default_factory=Counter)
+    # The first few punts that had no excuse, if the pair only counts those.
+    unexcused: list[str] = field(default_factory=list)
 
 
 class Pair:
     def __init__(self, subject: Subject, setup: Setup, tally: Tally) -> None:
         self.target, self.setup, self.tally = subject.target, setup, tally
         self.draws = DRAWS
-        self.measures = False
+        self.measures = self.counts_punts = False
         self._capped = any("--capacity" in flag for flag in (*setup.flags, *subject.flags))
         self._lacks_room: bool | None = None
         self.has_srv6 = self.has_tunnels = False
@@ -70,6 +78,7 @@ class Pair:
         self._silent = 0
         self._counted: tuple[int, int, int] | None = None
         self.oracle = Srv6Oracle(self.plain, self.target)
+        self.link_oracle = LinkOracle(self.mirrored, self.setup)
 
     def close(self) -> None:
         self._stack.close()
@@ -92,7 +101,7 @@ class Pair:
         plain, mirrored = (side.run(line) for side in self.sides)
         if plain.ok != mirrored.ok:
             raise Difference("command", f"{line}: Linux said {plain}, the other {mirrored}")
-        if {"link", "address"} & set(line.split()[:3]) or "disable_ipv6" in line:
+        if {"link", "address", "ethtool"} & set(line.split()[:3]) or "disable_ipv6" in line:
             self.settle()
         self.has_srv6 |= "encap seg6" in line
         self.has_tunnels |= "encap seg6 " in line
@@ -108,6 +117,7 @@ class Pair:
     def changed(self) -> None:
         self._in_step, self._lacks_room = False, None
         self.oracle = Srv6Oracle(self.plain, self.target)
+        self.link_oracle = LinkOracle(self.mirrored, self.setup)
 
     def synchronise(self) -> None:
         if self._silent > _UNRESOLVED_LIMIT:

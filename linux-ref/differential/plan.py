@@ -11,6 +11,32 @@ PORTS = LINKS[:4]
 BOND, BOND_MEMBERS = "bond0", ("e3", "e4")
 ROUTER, NEIGHBOURS = 1, (2, 3)
 FAMILIES = (4, 6)
+ETHERNET_MTU, JUMBO = 1500, 9000
+NICS = ("virtio-net", "e1000e")
+CABLES = ("veth", "tap", *NICS, *(f"bond:{model}" for model in NICS))
+
+
+@dataclass(frozen=True)
+class Cable:
+    """One of CABLES. A bond has the link's name, and two members that are named after it."""
+
+    name: str
+
+    @property
+    def kind(self) -> str:
+        return self.name.removeprefix("bond:")
+
+    @property
+    def bonded(self) -> bool:
+        return self.kind != self.name
+
+    @property
+    def is_nic(self) -> bool:
+        return self.kind in NICS
+
+    def far_mtu(self, near_mtu: int) -> int:
+        """Only a veth's drivers look at the other end's MTU."""
+        return near_mtu if self.kind == "veth" else JUMBO
 
 
 @dataclass(frozen=True)
@@ -56,6 +82,10 @@ class Interface:
 
 def far_end(link: str) -> str:
     return "w" + link[1:]
+
+
+def members(bond: str) -> tuple[str, str]:
+    return f"{bond}a", f"{bond}b"
 
 
 def settings(links: tuple[str, ...]) -> dict[str, object]:

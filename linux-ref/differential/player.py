@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -25,6 +27,10 @@ class Player:
         self.tally = Tally()
         self.draws = DRAWS
         self.verifies, self.measures = True, False
+        # A punt that the oracle cannot excuse is then counted, and is no Difference.
+        self.counts_punts = False
+        # After this moment a script is cut short, once it has sent some packets.
+        self.deadline = math.inf
         self._pair: Pair | None = None
         # If set, gets each packet that differs, and the script goes on.
         self.on_culprit: Callable[[Culprit], None] | None = None
@@ -54,9 +60,12 @@ class Player:
         pair = self._prepare(script)
         pair.draws = self.draws if "hash-seed" in needs.of(script) else 0
         pair.measures, self._strict, self._paths = self.measures, strict, None
+        pair.counts_punts = self.counts_punts
         try:
             for batch in _batches(script.steps):
                 self._step(pair, batch)
+                if isinstance(batch[0], Send) and time.monotonic() > self.deadline:
+                    break
             if self.verifies:
                 pair.verify()
         except FibmirrorError as error:

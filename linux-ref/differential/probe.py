@@ -23,9 +23,12 @@ _CHOICES = {
     "fragment": ("first", "later"),
     "extra": ("options", "hop-by-hop", "destination-options"),
     "damage": ("checksum", "length", "version"),
+    "offload": ("checksum",),
     "srh": srh.ODDITIES,
 }
 _SHORTEST_PAYLOAD = 16
+_CHECKSUM_OFFSETS = {"tcp": 16, "udp": 6}
+_NEEDS_CSUM, _GSO_TCP = 1, {4: 1, 6: 4}
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Probe:
     priority: int = 0  # in the VLAN tag
     mac: str = ""  # by default the router's
     via: str = ""  # a device at the far end, which then adds the VLAN tag itself
+    offload: str = ""  # what the sender leaves to its link
+    mss: int = 0  # with that, the size of the TCP segments that the link is to cut
     segs: str = ""  # an SRH with these segments, in the order of their visits
     left: int = -1  # by default those after `to`, or all if it is not among them
     srh: str = ""
@@ -71,6 +76,12 @@ class Probe:
         probe = cls(words[0], **values)
         if (probe.segs and probe.family == 4) or (probe.srh and not probe.segs):
             raise ValueError("an SRH needs segs= and an IPv6 destination")
+        if probe.offload and (
+            probe.proto not in _CHECKSUM_OFFSETS or probe.inner or probe.fragment
+        ):
+            raise ValueError("offload= needs a whole TCP or UDP packet")
+        if probe.mss and not (probe.offload and probe.proto == "tcp"):
+            raise ValueError("mss= needs proto=tcp and offload=checksum")
         try:
             probe.frame(0)
         except (OSError, struct.error) as error:
@@ -92,6 +103,8 @@ class Probe:
         defaults: dict[str, Any] = {field.name: field.default for field in fields(self)[2:]}
         if self.srh:
             del defaults["segs"]
+        if self.mss:
+            del defaults["proto"], defaults["offload"]
         inside = self.inner.simpler() if self.inner else []
         return [
             replace(self, **{name: default})
@@ -148,6 +161,17 @@ class Probe:
             head += struct.pack("!HH", VLAN, self.priority << 13 | interface.vlan)
         kind = struct.pack("!H", IPV4 if self.family == 4 else IPV6)
         return head + kind + self.packet(serial) + b"\xee" * self.pad
+
+    def as_offloaded(self, serial: int) -> bytes:
+        """A virtio header, and the frame with only the pseudo-header summed in its checksum."""
+        frame = bytearray(self.frame(serial))
+        payload = frame.index(MAGIC + struct.pack("!I", serial))
+        start = payload - (20 if self.proto == "tcp" else 8)
+        offset, length = _CHECKSUM_OFFSETS[self.proto], len(frame) - self.pad - start
+        pseudo = self.addresses() + struct.pack("!HH", self.protocol, length)
+        struct.pack_into("!H", frame, start + offset, checksum(pseudo) ^ 0xFFFF)
+        kind = _GSO_TCP[self.family] if self.mss else 0
+        return struct.pack("=BBHHHH", _NEEDS_CSUM, kind, payload, self.mss, start, offset) + frame
 
     def packet(self, serial: int = 0) -> bytes:
         return self._ipv4(serial) if self.family == 4 else self._ipv6(serial)

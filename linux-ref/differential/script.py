@@ -1,8 +1,8 @@
 """The language of written cases, generated runs and shrunk failures. See docs/differential.md."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from differential.plan import PORTS, Interface
+from differential.plan import CABLES, ETHERNET_MTU, LINKS, PORTS, Cable, Interface
 from differential.probe import Probe
 
 TARGETS = ("xdp", "bmv2")
@@ -118,6 +118,21 @@ class Setup:
 
     ports: tuple[str, ...] = PORTS
     flags: tuple[str, ...] = ()
+    # One for each link. With none, all are veths.
+    cables: tuple[str, ...] = ()
+    mtu: int = ETHERNET_MTU
+
+    def cable(self, link: str) -> Cable:
+        return Cable(self.cables[LINKS.index(link)] if self.cables else "veth")
+
+    @property
+    def nics(self) -> list[str]:
+        """The model of each pair of NICs that one router needs."""
+        cables = [cable for cable in map(Cable, self.cables) if cable.is_nic]
+        return [cable.kind for cable in cables for _ in range(1 + cable.bonded)]
+
+
+VETHS = Setup()
 
 
 @dataclass
@@ -132,6 +147,8 @@ class Script:
         head = [
             f"ports {' '.join(self.setup.ports)}" if self.setup.ports != PORTS else "",
             f"flags {' '.join(self.setup.flags)}" if self.setup.flags else "",
+            f"cables {' '.join(self.setup.cables)}" if self.setup.cables else "",
+            f"mtu {self.setup.mtu}" if self.setup.mtu != ETHERNET_MTU else "",
             "fresh" if self.fresh else "",
             f"targets {' '.join(self.targets)}" if self.targets != TARGETS else "",
         ]
@@ -156,9 +173,15 @@ def parse(text: str) -> Script:
 def _add(script: Script, line: str) -> None:
     verb, *rest = line.split()
     if verb == "ports":
-        script.setup = Setup(tuple(rest), script.setup.flags)
+        script.setup = replace(script.setup, ports=tuple(rest))
     elif verb == "flags":
-        script.setup = Setup(script.setup.ports, tuple(rest))
+        script.setup = replace(script.setup, flags=tuple(rest))
+    elif verb == "cables":
+        if len(rest) != len(LINKS) or not set(rest) <= set(CABLES):
+            raise ValueError(f"give each of the {len(LINKS)} links one of {', '.join(CABLES)}")
+        script.setup = replace(script.setup, cables=tuple(rest))
+    elif verb == "mtu":
+        script.setup = replace(script.setup, mtu=int(rest[0]))
     elif verb == "fresh":
         script.fresh = True
     elif verb == "targets":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from differential import plan
 from differential.cables import PATIENCE_SECONDS, Cables
+from differential.cabling import Cabling
 from differential.difference import Difference
 from differential.plan import BOND, BOND_MEMBERS, FAMILIES, LINKS, Interface, far_end
 from differential.script import Setup
@@ -22,7 +23,7 @@ _DEFAULT_RULES = {4: {0: 255, 32766: 254, 32767: 253}, 6: {0: 255, 32766: 254}}
 
 class Side:
     def __init__(self, target: str | None, setup: Setup, flags: Sequence[str] = ()) -> None:
-        self.ports = setup.ports
+        self.ports, self._setup = setup.ports, setup
         self.router: Router | None = None
         self._used: set[str] = set()
         self._frozen: set[int] = set()
@@ -30,7 +31,8 @@ class Side:
             self.namespace = stack.enter_context(Namespace())
             self._wire_namespace = stack.enter_context(Namespace())
             self.shell, self._wire = Shell(self.namespace), Shell(self._wire_namespace)
-            self.cables = Cables(self.namespace, self._wire_namespace)
+            self.cables = Cables(self.namespace, self._wire_namespace, setup)
+            self._cabling = Cabling(self.shell, self._wire, stack)
             for part in (self.shell, self._wire, self.cables):
                 stack.callback(part.close)
             # BMv2 takes the cable, and the controller makes the link that stands for it.
@@ -73,6 +75,10 @@ class Side:
             self._take_out_chance()
         return result
 
+    def has_run(self, program: str) -> bool:
+        """Since the last reset."""
+        return program in self._used
+
     def forget_first_segments(self) -> None:
         """Empties the cache in which each SRv6 route keeps the way to its first segment.
 
@@ -92,6 +98,10 @@ class Side:
 
         def carriers_announced() -> bool:
             links.update(self.links())
+            if any(
+                "UP" in links[nic] and "LOWER_UP" not in links[nic] for nic in self._cabling.nics
+            ):
+                return False
             return all(map(_announced, links.values())) and all(
                 ("LOWER_UP" in flags) == ("LOWER_UP" in links.get(name, flags))
                 for name, flags in wanted.items()
@@ -136,16 +146,7 @@ class Side:
             self.shell.must(*Interface(BOND_MEMBERS[0]).provision(BOND))
 
     def _lay_cable(self, link: str, near: str) -> None:
-        far = far_end(link)
-        # The kernel announces a lost carrier at once only if the ends' indexes differ.
-        self._wire.must(
-            f"ip link add {far} index {1000 + LINKS.index(link)} type veth"
-            f" peer name {near} netns {self.namespace.path}",
-            f"ip link set {far} up",
-        )
-        self.shell.must(f"ip link set {near} up")
-        self._wire_namespace.act_as_wire(far)
-        self.namespace.act_as_wire(near)
+        self._cabling.lay(self._setup.cable(link), link, near, self._setup.mtu)
 
     def _undo_other_programs(self) -> None:
         if self._used & {"nft", "iptables", "ip6tables"}:
@@ -159,20 +160,22 @@ class Side:
             self.shell.must("ip sr tunsrc set ::")
         if "ethtool" in self._used:
             for link in LINKS:
-                self._wire_namespace.act_as_wire(far_end(link))
+                if self._setup.cable(link).kind == "veth":
+                    self._wire_namespace.act_as_wire(far_end(link))
 
     def _reset_links(self) -> None:
         near, far = [], []
         for interface in map(Interface, LINKS):
             link, end = interface.name, far_end(interface.name)
+            mtu, far_mtu = self._setup.mtu, self._setup.cable(link).far_mtu(self._setup.mtu)
             far += [
                 f"ip link set {end} nomaster",
-                f"ip link set {end} mtu 1500 address {interface.mac(plan.NEIGHBOURS[0])} up",
+                f"ip link set {end} mtu {far_mtu} address {interface.mac(plan.NEIGHBOURS[0])} up",
                 f"ip address flush dev {end}",
             ]
             near += [
                 f"ip link set {link} nomaster",
-                f"ip link set {link} down mtu 1500 arp on address {interface.mac(plan.ROUTER)}",
+                f"ip link set {link} down mtu {mtu} arp on address {interface.mac(plan.ROUTER)}",
             ]
         bonded = BOND in self.ports
         everything = ("lo", *([BOND] if bonded else []), *LINKS)

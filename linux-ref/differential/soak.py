@@ -1,6 +1,7 @@
 """Generated episodes, one after another, until enough changes and packets have gone by."""
 
 import itertools
+import math
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ class Options:
     first_episode: int = 0
     only_srv6: bool = False
     episode_changes: int = EPISODE_CHANGES
+    # For the name of a failure's file, and for the command that replays it.
+    label: str = ""
+    replay_flags: str = ""
 
 
 class Failed(Exception):
@@ -47,11 +51,15 @@ def soak(options: Options) -> Tally:
             if tally.changes >= options.changes and tally.packets >= packets:
                 break
             play(player, episode(options, number), options, number)
-            elapsed = time.monotonic() - started
-            print(f"{elapsed:5.0f} s  {tally.changes} changes, {tally.packets} packets", flush=True)
+            show_progress(tally, started)
     if options.subject.target and tally.offloaded < LEAST_OFFLOADED * tally.passed_on:
         raise Failed(f"too little was offloaded\n{summary(tally)}")
     return tally
+
+
+def show_progress(tally: Tally, started: float) -> None:
+    elapsed = time.monotonic() - started
+    print(f"{elapsed:5.0f} s  {tally.changes} changes, {tally.packets} packets", flush=True)
 
 
 def episode(options: Options, number: int) -> Script:
@@ -95,10 +103,11 @@ def summary(tally: Tally) -> str:
 def _explain(
     player: Player, script: Script, fault: Difference, options: Options, number: int
 ) -> str:
+    player.deadline = math.inf
     afterwards = player.second_look(fault)
     short, confirmed = shrink(player, script, fault, options.shrink_seconds)
     target = options.subject.target or "linux"
-    path = options.failures / f"{target}-{options.seed}-{number}.txt"
+    path = options.failures / f"{options.label or target}-{options.seed}-{number}.txt"
     options.failures.mkdir(parents=True, exist_ok=True)
     story = str(confirmed) if confirmed else "\n".join([str(fault), *afterwards])
     comments = "".join(f"# {line}\n" for line in story.splitlines())
@@ -106,4 +115,5 @@ def _explain(
     shown = comments + str(short) * (len(short.steps) <= _MOST_LINES_SHOWN)
     if not confirmed:
         shown += "# It did not recur on new routers.\n"
-    return f"{shown}\nReplay it with: python -m differential replay --target {target} {path}"
+    replay = f"python -m differential replay --target {target}{options.replay_flags} {path}"
+    return f"{shown}\nReplay it with: {replay}"

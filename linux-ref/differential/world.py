@@ -5,10 +5,13 @@ from collections.abc import Collection
 from ipaddress import ip_network
 
 from differential import prefixes
-from differential.plan import FAMILIES, LINKS, NEIGHBOURS, PORTS, Interface
+from differential.plan import FAMILIES, LINKS, NEIGHBOURS, Interface
 from differential.prefixes import Network
+from differential.script import VETHS, Setup
 
 VLANS = ("e1.100", "e2.100", "e2.200")
+# Where the cables differ in kind, each kind has one.
+VLANS_ON_CABLES = ("e1.100", "e3.100", "e3.200", "e4.100", "e5.100")
 VRFS = {"red": 10, "blue": 1000}
 TOS = (0x04, 0x10, 0x1C)
 TRANSPORT_PORTS = (53, 80, 1024, 5000, 5001, 65534)
@@ -17,14 +20,15 @@ ROOMY = ("e3", "e4")
 
 
 class World:
-    def __init__(self, rng: random.Random, features: Collection[str]) -> None:
-        self.rng = rng
+    def __init__(self, rng: random.Random, features: Collection[str], setup: Setup = VETHS) -> None:
+        self.rng, self.setup = rng, setup
+        self.mtus = dict.fromkeys(LINKS, setup.mtu)
         self.multipath = "hash-seed" in features
-        self.vlans = VLANS if "vlan" in features else ()
+        self.vlans = (VLANS_ON_CABLES if setup.cables else VLANS) if "vlan" in features else ()
         self.vrfs = VRFS if "vrf" in features else {}
         self.tables = [*self.vrfs.values(), *rng.sample((7, 100, 252, 253, 70000), 2)]
         self.interfaces = [Interface(name) for name in (*LINKS, *self.vlans)]
-        self._ports = [i for i in self.interfaces if i.link in PORTS]
+        self._ports = [i for i in self.interfaces if i.link in setup.ports]
         count = rng.choice((4, 12, 40))
         self.destinations = {family: self._destinations(family, count) for family in FAMILIES}
         self.sources = {f: prefixes.cluster(rng, prefixes.SOURCES[f], 4) for f in FAMILIES}

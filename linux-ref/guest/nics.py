@@ -4,8 +4,13 @@ Pair N is the links nicNa and nicNb, with a hub of their own between them and no
 Unlike a veth, one end keeps its carrier when the other goes down.
 """
 
-from collections.abc import Sequence
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from guest.image import NoGuest
+from rig.namespace import Namespace
 
 ENDS = ("a", "b")
 # QEMU's device and Linux's module.
@@ -15,6 +20,8 @@ MOST_PAIRS = 16
 # A pair shares a PCI slot. QEMU gives its other devices the lowest ones.
 _LAST_SLOT = 31
 _DEVICES = Path("/sys/bus/pci/devices")
+_PCI_DRIVERS = {"virtio-pci": "virtio-net", "e1000e": "e1000e"}
+_borrowed: set[int] = set()
 
 
 def qemu_flags(models: Sequence[str]) -> list[str]:
@@ -32,11 +39,35 @@ def qemu_flags(models: Sequence[str]) -> list[str]:
 def boot_lines(models: Sequence[str]) -> list[str]:
     """Shell commands that load the drivers and name the links, as the guest has no udev."""
     lines = [f"modprobe {MODELS[model][1]}" for model in dict.fromkeys(models)]
+    if models:
+        # Debian's fq_codel would reorder frames, and drop those that wait for a slow emulator.
+        lines.append("echo pfifo > /proc/sys/net/core/default_qdisc")
     for pair in range(len(models)):
         for end in ENDS:
             found = f"$(find {_device(pair, end)}/ -path '*/net/*' -prune -printf %f)"
             lines.append(f"ip link set {found} name nic{pair}{end}")
     return lines
+
+
+@contextmanager
+def borrowed(model: str, places: Sequence[tuple[Namespace, str]]) -> Iterator[None]:
+    """In the guest, puts the ends of a free pair into two namespaces, under the given names."""
+    pair = next((n for n in range(MOST_PAIRS) if n not in _borrowed and _model(n) == model), None)
+    if pair is None:
+        raise NoGuest(f"no pair of {model} NICs is free; boot a guest with more of --nics {model}")
+    _borrowed.add(pair)
+    try:
+        for end, (namespace, name) in zip(ENDS, places, strict=True):
+            move = ["ip", "link", "set", renew(pair, end), "netns", str(namespace.path)]
+            subprocess.run([*move, "name", name], check=True)
+        yield
+    finally:
+        _borrowed.remove(pair)
+
+
+def _model(pair: int) -> str | None:
+    """Only a pair has a second function in its slot."""
+    return _PCI_DRIVERS.get((_device(pair, ENDS[1]) / "driver").resolve().name)
 
 
 def renew(pair: int, end: str) -> str:

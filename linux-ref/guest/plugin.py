@@ -3,8 +3,9 @@
     @pytest.mark.guest("srv6", "vrf")     in the guest if one of these features is missing here
     @pytest.mark.guest                    always in the guest
     @pytest.mark.long                     takes minutes in the guest, so runs there only with --long
+    @pytest.mark.long(boots=True)         boots guests of its own, so runs only with --long
 
-All such tests of a session share one boot and one pytest, which start before the first native test.
+A session's `guest` tests share one boot and one pytest, which start before the first native test.
 They come last in the order, where their reports are passed on as if they had run here.
 """
 
@@ -41,14 +42,26 @@ def pytest_collection_modifyitems(
     for item in items:
         if marks := list(item.iter_markers("guest")):
             _place(config, item, {feature for mark in marks for feature in mark.args})
+        if _boots(item) and (reason := _obstacle(config)):
+            item.add_marker(pytest.mark.skip(f"needs the guest: {reason}"))
     items.sort(key=lambda item: _RELAYED in item.stash)
     if not config.getoption("--long"):
         long = [
-            item for item in items if _RELAYED in item.stash and item.get_closest_marker("long")
+            item
+            for item in items
+            if item.get_closest_marker("long") and (_RELAYED in item.stash or _boots(item))
         ]
         items[:] = [item for item in items if item not in long]
         config.stash[_LEFT_OUT] = long
         config.hook.pytest_deselected(items=long)
+
+
+def _boots(item: pytest.Item) -> bool:
+    return any(mark.kwargs.get("boots") for mark in item.iter_markers("long"))
+
+
+def _obstacle(config: pytest.Config) -> str | None:
+    return "--no-guest" if config.getoption("--no-guest") else image.obstacle()
 
 
 def _place(config: pytest.Config, item: pytest.Item, needed: set[str]) -> None:
@@ -60,7 +73,7 @@ def _place(config: pytest.Config, item: pytest.Item, needed: set[str]) -> None:
         if missing:
             item.add_marker(pytest.mark.skip(f"even the guest's kernel lacks {missing}"))
     elif missing or not needed:
-        if reason := "--no-guest" if config.getoption("--no-guest") else image.obstacle():
+        if reason := _obstacle(config):
             item.add_marker(pytest.mark.skip(f"needs the guest: {reason}"))
         else:
             item.stash[_RELAYED] = True
@@ -92,8 +105,10 @@ def pytest_terminal_summary(
 ) -> None:
     if left_out := config.stash.get(_LEFT_OUT, []):
         terminalreporter.section("too slow in the guest: `make test LONG=1` runs these too")
-        for item in left_out:
-            terminalreporter.line(item.nodeid)
+        # Those that boot guests of their own come by the dozen, so each is named only once.
+        names = (i.nodeid.partition("[")[0] if _boots(i) else i.nodeid for i in left_out)
+        for name in dict.fromkeys(names):
+            terminalreporter.line(name)
     if _RELAY in config.stash:
         terminalreporter.section("seconds in the guest")
         for name, seconds in config.stash[_RELAY].seconds.items():
