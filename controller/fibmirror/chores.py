@@ -39,6 +39,7 @@ class Chores:
         self.filled = False
         self.ports_changed = False
         self.filters = Filters()
+        self.scanned_at = 0.0  # when the last scan of the filters began
         self._watcher = watcher
         self._state = watcher.state
         self._ports = ports
@@ -47,7 +48,7 @@ class Chores:
         self._told: set[str] = set()
         self._tended_at = 0
 
-    def due(self, *, tick: bool, asked: bool) -> Iterator[Chore]:
+    def due(self, *, tick: bool, asked: bool, alarmed: bool) -> Iterator[Chore]:
         """Decides on each step only once the one before it is done."""
         began = time.monotonic()
         thorough = asked or began >= self._next_thorough
@@ -59,7 +60,7 @@ class Chores:
         if tick or thorough or self._links_changed():
             yield self.tend
             yield from self._fetches()
-        if self.filters.changed() or tick or thorough or self._links_changed():
+        if self.filters.changed() or alarmed or tick or thorough or self._links_changed():
             yield self._scan_filters
         if thorough:
             # With thousands of links it takes long, so it is done less often.
@@ -86,4 +87,6 @@ class Chores:
         self._ports.tend(self._state, self.filled)
 
     def _scan_filters(self) -> None:
+        began = time.monotonic()
         self._state.filters.become(self.filters.scan(self._state.links))
+        self.scanned_at = began

@@ -23,6 +23,7 @@ class Connection:
         self.held: Entries | None = None  # read, and waiting for the mirror to take it
         self.in_use = False
         self.writing = asyncio.Lock()
+        self.connected: Callable[[], None] = lambda: None
         self._device = device
         self._figures = figures
         self._wake = wake
@@ -33,6 +34,7 @@ class Connection:
     async def open(self) -> None:
         """The first connection, whose failure ends the controller."""
         await self._device.connect(self.lose)
+        self.connected()
         self._unknown.set()
 
     def lose(self, cause: str) -> None:
@@ -64,6 +66,7 @@ class Connection:
             self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
             self._next_attempt = time.monotonic() + self._backoff
             await self._device.connect(self.lose)
+            self.connected()
             if self._unknown.is_set():
                 return
             self.lost = ""

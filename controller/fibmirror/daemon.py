@@ -1,7 +1,6 @@
 """`run` and `detach`: putting the parts together for one namespace."""
 
 import asyncio
-import fcntl
 import gc
 import logging
 import signal
@@ -12,12 +11,13 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from fibmirror import systemd
-from fibmirror.api import address, listening
+from fibmirror import resident, systemd
+from fibmirror.api import listening
 from fibmirror.audit import Audit
-from fibmirror.errors import FibmirrorError
+from fibmirror.errors import FibmirrorError, internal
 from fibmirror.fib.config import Config
-from fibmirror.linux import links
+from fibmirror.guard.client import GuardClient
+from fibmirror.linux import links, lock
 from fibmirror.linux.netlink import Netlink
 from fibmirror.linux.watcher import Watcher
 from fibmirror.mirror import Mirror
@@ -34,7 +34,12 @@ def run(options: Options) -> None:
     # Until there is a loop to log it. The processes that we start inherit this.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with _sole_controller(), listening.listen(options) as listeners:
-        asyncio.run(_serve(options, listeners))
+        try:
+            asyncio.run(_serve(options, listeners))
+        except FibmirrorError:
+            raise
+        except Exception as error:
+            raise FibmirrorError(internal(error)) from None
 
 
 def detach(options: Options) -> list[str]:
@@ -43,7 +48,11 @@ def detach(options: Options) -> list[str]:
         if options.target == "xdp":
             from fibmirror.targets.xdp import attach
 
-            return attach.detach_all(options.ports)
+            done = attach.detach_all(options.ports)
+            # Ports that were not named may still need their guard, which ends with their lease.
+            if not options.ports:
+                resident.dismiss(resident.GUARD)
+            return done
         from fibmirror.targets.p4runtime import detach as p4
 
         return asyncio.run(p4.detach(options))
@@ -54,13 +63,7 @@ def _sole_controller() -> Iterator[None]:
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     if not int(fields["CapEff"], 16) >> _CAP_NET_ADMIN & 1:
         raise FibmirrorError("changing a data plane needs CAP_NET_ADMIN; run as root or with sudo")
-    with address.lock_file(".lock") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FibmirrorError(
-                "a controller is running in this namespace; stop it first"
-            ) from None
+    with lock.sole_controller():
         yield
 
 
@@ -96,6 +99,11 @@ async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
         stack.enter_context(closing(ports)).check()
         await device.reach()
         ports.open()
+        guard = None
+        if options.stale_after:
+            guard = stack.enter_context(closing(GuardClient(options)))
+        else:
+            resident.dismiss(resident.GUARD)
         config = Config(
             max_group_weight=device.max_group_weight,
             checks_reverse_path=device.checks_reverse_path,
@@ -104,14 +112,15 @@ async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
             bypass_netfilter=options.bypass_netfilter,
             no_offload=frozenset(options.no_offload),
         )
-        mirror = Mirror(watcher, Sync(device, dict(options.capacities)), ports, config)
+        mirror = Mirror(watcher, Sync(device, dict(options.capacities)), ports, config, guard)
         mirror.background.append(Audit(mirror, options.audit_every).run)
         try:
             await mirror.connection.open()
             await _until_stopped(mirror, listeners)
         finally:
             await device.close()
-    log.info("stopped; the data plane keeps forwarding until `fibmirror detach`")
+    until = "the guard closes it" if options.stale_after else "`fibmirror detach`"
+    log.info("stopped; the data plane keeps forwarding until %s", until)
 
 
 async def _until_stopped(mirror: Mirror, listeners: list[listening.Listener]) -> None:

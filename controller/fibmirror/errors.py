@@ -29,6 +29,15 @@ def as_bad_settings() -> Iterator[None]:
         raise BadSettings(error) from None
 
 
+def internal(error: Exception) -> str:
+    """One line for a fault of our own, with the place that a report of it needs."""
+    import traceback
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = "/".join(frame.filename.split("/")[-2:])
+    return f"internal error at {place}:{frame.lineno} ({type(error).__name__}: {error})"
+
+
 def unknown(kind: str, name: str, known: Collection[str]) -> str:
     """The message for a name that is not among the known ones."""
     from difflib import get_close_matches

@@ -8,6 +8,7 @@ class Figures:
     adopted_entries: int = 0  # that the device held when it was last connected
     reconnects: int = 0
     overruns: int = 0  # of the netlink buffer
+    internal_errors: int = 0  # after each of which everything was read again
     audits: int = 0
     device_drift_repaired: int = 0  # entries
     kernel_drift_repaired: int = 0  # routes and other objects that our copy had wrong

@@ -9,22 +9,28 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from typing import Any
 
 from fibmirror import adoption
 from fibmirror.chores import Chore, Chores, await_rtnl
 from fibmirror.connection import Connection
-from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.errors import FibmirrorError, TargetError, internal
 from fibmirror.failover import Failover
 from fibmirror.fib.config import Config
 from fibmirror.fib.fib import Fib
 from fibmirror.figures import Figures
+from fibmirror.guard import coverage
+from fibmirror.guard.client import GuardClient
+from fibmirror.guard.pending import Stage
+from fibmirror.guard.progress import Progress
 from fibmirror.keepalive import Keepalive
 from fibmirror.linux.watcher import Watcher
 from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.report import forwarding
 from fibmirror.sync import Sync
-from fibmirror.targets.base import Ports
+from fibmirror.targets.base import Overwritten, Ports
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +44,19 @@ _STREAM, _GATHERING_SECONDS = 8, 0.002
 # Beyond this, fewer events are read than routes are written, and the rest wait in the kernel.
 _MAX_BACKLOG = 2_000_000
 _TICK_SECONDS = 1
+_STRICT_ATTEMPTS = 3
 _PAUSE_BETWEEN_DUMPS = 0.2
 
 
 class Mirror:
-    def __init__(self, watcher: Watcher, sync: Sync, ports: Ports, config: Config) -> None:
+    def __init__(
+        self,
+        watcher: Watcher,
+        sync: Sync,
+        ports: Ports,
+        config: Config,
+        guard: GuardClient | None = None,
+    ) -> None:
         self.watcher = watcher
         self.state = watcher.state
         self.device = device = sync.device
@@ -59,12 +73,19 @@ class Mirror:
         self._chores = Chores(watcher, ports)
         self._failover = Failover(self.state)
         self._keepalive = Keepalive(self.state, device, watcher.channel)
+        self.guard = guard
+        self._progress = Progress(watcher)
+        if guard:
+            guard.wake = self._wake.set
+            self.connection.connected = partial(guard.hand_over, device.gate)
+            self.background += guard.run, self._relieve_old_guards
         self._doubt = asyncio.Event()
         self._asked: list[asyncio.Future[None]] = []
         self._polled_for: list[asyncio.Future[None]] = []
         self._caught_up = self._filling = self._translated_all = self._rtnl_was_free = False
         self._in_sync_at = self._looked_at = time.monotonic()
         self._next_tick = 0.0
+        self._start_afresh = False
         self._logged: set[str] = set()
 
     @property
@@ -85,6 +106,7 @@ class Mirror:
             or ("" if self.connection.in_use else "the device's entries to be adopted")
             or (f"{backlog} routes to be written" if backlog else "")
             or ("" if self._caught_up else "changes to be written")
+            or (self.guard.waiting_for if self.guard else "")
         )
 
     @property
@@ -101,20 +123,34 @@ class Mirror:
             *forwarding.warnings(self.state),
             *self.ports.warnings(),
             *self.device.health().warnings,
+            *(self.guard.warnings() if self.guard else ()),
         ]
 
     async def wait(self, timeout: float) -> None:
         """Returns once all that the kernel holds now is mirrored."""
-        done = asyncio.get_running_loop().create_future()
-        self._asked = [each for each in self._asked if not each.done()] + [done]
-        self._wake.set()
         try:
             # Even no patience at all must allow for one look at the kernel.
-            await asyncio.wait_for(done, max(timeout, 0.5))
+            await asyncio.wait_for(self._level_and_open(), max(timeout, 0.5))
         except asyncio.TimeoutError:
             raise FibmirrorError(
                 f"not in sync after {timeout:.3g} s; waiting for {self.waiting_for or 'a round'}"
             ) from None
+
+    async def _level_and_open(self) -> None:
+        for attempt in count():
+            done = asyncio.get_running_loop().create_future()
+            self._asked = [each for each in self._asked if not each.done()] + [done]
+            self._wake.set()
+            await done
+            # Changes that keep coming would keep the guard from ever having none.
+            if not self.guard or await self.guard.is_clear(strictly=attempt < _STRICT_ATTEMPTS):
+                return
+            await asyncio.sleep(min(attempt * _GATHERING_SECONDS, _PAUSE_BETWEEN_DUMPS))
+
+    async def _relieve_old_guards(self) -> None:
+        await self.filled.wait()
+        if self.guard:
+            await self.guard.relieve_predecessors()
 
     def correct(self, found: Changes) -> None:
         """Puts back entries that someone else changed to `found`. Not during a write."""
@@ -125,7 +161,7 @@ class Mirror:
     async def run(self) -> None:
         self.ports.start(self._ports_changed)
         jobs = self._rounds, self._dumps, self.connection.run, *self.background
-        tasks = [asyncio.create_task(job()) for job in jobs]
+        tasks = [asyncio.create_task(self._keep_going(job)) for job in jobs]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -133,6 +169,21 @@ class Mirror:
                 task.cancel()
             await asyncio.wait(tasks)
             self._chores.filters.close()
+
+    async def _keep_going(self, job: Callable[[], Coroutine[None, None, None]]) -> None:
+        """After a fault of our own, nothing that we hold is trusted until it is read again."""
+        while True:
+            try:
+                return await job()
+            except Exception as error:
+                if isinstance(error, FibmirrorError) and not self.filled.is_set():
+                    raise
+                self.figures.internal_errors += 1
+                self._progress.distrust()
+                self.state.doubt = "an internal error"
+                self.connection.lose(f"{internal(error)}; reading the kernel and the device again")
+                self._start_afresh = True
+            await asyncio.sleep(_TICK_SECONDS)
 
     def _ports_changed(self) -> None:
         self._chores.ports_changed = True
@@ -190,6 +241,10 @@ class Mirror:
         if tick := now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
         self._rtnl_was_free = False
+        self._progress.begin()
+        if self._start_afresh:
+            self._start_afresh = self._translated_all = False
+            self._forget_translation()
         await self._hear()
         if self.watcher.ready:
             await self._look(tick)
@@ -201,20 +256,38 @@ class Mirror:
         connection = self.connection
         if connection.held is not None and self._can_adopt(connection.held):
             await self._adopt(connection.held)
+        await self._restore()
         exact = not self.watcher.waiting_for
+        self._progress.translating(self._chores.scanned_at)
         quick = connection.in_use and not self._filling
         changes = self.fib.update(_ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND)
         self._failover.translated()
         self._translated_all = self.watcher.whole and not self.fib.behind
+        if self.guard and connection.in_use and self._progress.must_cover(changes):
+            self.guard.cover(coverage.of(self.fib))
         if not await self._write(changes, behind=self.fib.behind):
             if connection.held is not None and self._translated_all:
                 self._wake.set()
             return
+        if self.guard and self.filled.is_set():
+            applied = self._progress.applied(routes_too=not self.fib.behind)
+            self.guard.report(applied, self.watcher.next_deadline or 0)
         if self.watcher.drained and not (self.fib.behind or self.watcher.must_fetch):
             self._settle(exact)
         if tick:
             self.device.tidy()
             await self._do(await self._keepalive.due(self.fib, self.sync.installed))
+
+    async def _restore(self) -> None:
+        """Has the next write put back the entries that the guard stopped, once it allows that."""
+        if not (self.guard and self.guard.must_restore and self.connection.in_use):
+            return
+        self.guard.must_restore = False
+        if isinstance(self.device, Overwritten):
+            self._caught_up = False
+            async with self.connection.writing:
+                if self.connection.in_use:
+                    self.sync.correct(await self.device.stopped_by_guard())
 
     async def _hear(self) -> None:
         """Reads some events, and writes at once what a failure among them calls for."""
@@ -241,7 +314,8 @@ class Mirror:
         asked = bool(self._asked)
         self._polled_for = [done for done in self._polled_for + self._asked if not done.done()]
         self._asked = []
-        await self._do(self._chores.due(tick=tick, asked=asked))
+        alarmed = bool(self.guard and self.filled.is_set() and self.guard.wants(Stage.FILTERS))
+        await self._do(self._chores.due(tick=tick, asked=asked, alarmed=alarmed))
         # An update before the kernel's own word on a failed port would undo the failover.
         while self._chores.failing_ports():
             await self._do([self._chores.tend] if self._chores.ports_changed else [])
@@ -260,6 +334,7 @@ class Mirror:
         except OSError as error:
             log.warning("could not read the kernel, and will try again: %s", error)
             self.state.doubt = "a request failed"
+            self._progress.distrust()
             await asyncio.sleep(_PAUSE_BETWEEN_DUMPS)
 
     async def _await_rtnl(self) -> None:
@@ -286,20 +361,24 @@ class Mirror:
                 await self.sync.apply(changes, behind=behind, afresh=self.fib.take_renumbered())
         return self.connection.in_use
 
+    def _forget_translation(self) -> None:
+        self.fib = Fib(self.state, self.fib.graph.config)
+        self.state.mark_all_changed()
+
     def _can_adopt(self, held: Entries) -> bool:
         """What the translation does not have yet would be deleted from the device."""
         return self._translated_all or not any(held.values())
 
     async def _adopt(self, held: Entries) -> None:
-        connection, count = self.connection, sum(map(len, held.values()))
-        self._caught_up, self._filling = False, not count
-        if not count:
-            self.fib = Fib(self.state, self.fib.graph.config)
-            self.state.mark_all_changed()
+        connection, size = self.connection, sum(map(len, held.values()))
+        self._caught_up, self._filling = False, not size
+        if not size:
+            self._forget_translation()
         else:
             self.fib = await adoption.retranslate(self.fib, held)
-        self.figures.adopted_entries = count
-        await asyncio.to_thread(lambda: self.sync.adopt(held, self.fib.entries() if count else {}))
+        self.figures.adopted_entries = size
+        self._progress.uncovered = True
+        await asyncio.to_thread(lambda: self.sync.adopt(held, self.fib.entries() if size else {}))
         if connection.held is held:
             connection.held, connection.in_use = None, True
 

@@ -5,12 +5,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
 from bench import fulltable, names
 from bench.results import OURS, Row
 from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
 from bench.workload import Workload
+from fibmirror.resident import GUARD, PUNT
 from rig.namespace import stop
 from rig.router import Router
 from rig.waiting import until
@@ -83,7 +82,7 @@ class Loading:
         """Checks that the table arrived and forwards. Returns the controller's resident bytes."""
         require_offloaded(router, self._workload.size)
         assert router.controller
-        processes = [router.controller.pid, *_children(router.controller.pid)]
+        processes = [router.controller.pid, *router.residents(GUARD), *router.residents(PUNT)]
         resident = sum(map(resident_bytes, processes))
         fulltable.check_forwarding(bed, router, self._probes)
         return resident
@@ -104,11 +103,6 @@ def _start_on_new_switch(router: Router) -> float:
     started = time.monotonic()
     router.start(PATIENCE)
     return time.monotonic() - started
-
-
-def _children(pid: int) -> list[int]:
-    """A P4 target's punt process."""
-    return [child.pid for child in psutil.Process(pid).children()]
 
 
 def structure_bytes(router: Router) -> int:

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from fibmirror import resident
 from rig.triangle import Triangle, triangle
 
 ROUTER = "10.0.1.1"
@@ -34,8 +35,7 @@ def _cpu_seconds(pid: int) -> float:
 
 def _round_trips(net: Triangle, size: int) -> None:
     assert net.router.controller and net.router.switch
-    controller = net.router.controller.pid
-    punt = int(Path(f"/proc/{controller}/task/{controller}/children").read_text())
+    (punt,) = net.router.residents(resident.PUNT)
     pids = punt, net.router.switch.pid
     before = [_cpu_seconds(pid) for pid in pids]
     replies, seconds, _ = _ping(

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from fibmirror import resident
 from fibmirror.api.client import Client, NoController
 from rig import bmv2
 from rig.namespace import Namespace, stop
@@ -92,8 +93,19 @@ class Router:
             self.controller.kill()
             self.controller.wait()
 
+    def residents(self, role: str) -> list[int]:
+        """The ids of the processes that outlive the controller."""
+        with self.namespace.entered():
+            return resident.pids(role)
+
+    def stop_residents(self) -> None:
+        with self.namespace.entered():
+            for role in (resident.GUARD, resident.PUNT):
+                resident.dismiss(role)
+
     def close(self) -> None:
         self.stop_controller()
+        self.stop_residents()
         if self.switch:
             stop(self.switch)
         self._log.close()

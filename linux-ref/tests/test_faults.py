@@ -24,7 +24,7 @@ from chaos import faults, updates
 from chaos.arena import BACKED_UP, MEMBER, PORT, STEADY, Arena, show
 from chaos.episode import Episode, Tally
 from chaos.faults import Fault
-from fibmirror import prefix
+from fibmirror import prefix, resident
 from fibmirror.kernel import values
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop
@@ -123,10 +123,9 @@ def test_a_restarted_switch_gets_what_changed_while_it_was_down(arena):
 @NEEDS_BMV2
 @pytest.mark.parametrize("running", ["bmv2"], indirect=True)
 def test_a_broken_connection_costs_no_write_and_no_packet(arena):
-    before, pid = arena.router.status(), arena.router.controller.pid
-    (punt_process,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    before, (punt_process,) = arena.router.status(), arena.router.residents(resident.PUNT)
     with Episode(arena, Tally()):
-        os.kill(int(punt_process), signal.SIGKILL)
+        os.kill(punt_process, signal.SIGKILL)
         until(lambda: figures(arena)["reconnects"] > before["faults"]["reconnects"], "it", 120)
     assert arena.router.status()["writes"] == before["writes"]
 

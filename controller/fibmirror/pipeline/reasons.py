@@ -48,7 +48,7 @@ class Reason(IntEnum):
     VLAN_STRIPPING = 29
     TABLE_FULL = 30
     SYNCING = 31  # an entry that the packet needs is being changed
-    STALE = 32  # XDP only: the controller has been gone for --stale-after
+    STALE = 32  # the guard has closed the data plane or an interface
 
     BLACKHOLE = DROP_BIT
     POLICED = DROP_BIT + 1  # a punt beyond the rate of its class

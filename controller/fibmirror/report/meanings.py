@@ -38,7 +38,7 @@ _OF_PACKETS = {
     Reason.VLAN_STRIPPING: f"an offload hides the port's VLAN tags; {_SEE_STATUS}",
     Reason.TABLE_FULL: "an entry that it needs did not fit; see `fibmirror table list`",
     Reason.SYNCING: "an entry that it needs is being written",
-    Reason.STALE: "the controller was gone for longer than --stale-after",
+    Reason.STALE: "the controller is gone or behind the kernel, so the guard closed its way",
     Reason.BLACKHOLE: "a route, nexthop or rule is a blackhole, so the data plane drops it",
     Reason.POLICED: "it was a punt beyond --punt-rate, so the data plane dropped it",
 }

@@ -54,6 +54,11 @@ class _Snapshot:
         yield _single("reconnects_total", "Reconnections to the device.", faults["reconnects"])
         yield _single("audits_total", "Searches for drift.", faults["audits"])
         yield _single("failovers_total", "Failures moved ahead of routes.", faults["failovers"])
+        errors = faults["internal_errors"]
+        yield _single("internal_errors_total", "Faults of the controller's own.", errors)
+        if guard := now["guard"]:
+            yield _single("guard_closed", "Whether the guard has traffic punted.", guard["closed"])
+            yield _single("guard_closures_total", "Times that it began to.", guard["closures"])
         drift = ((side, faults[f"{side}_drift_repaired"]) for side in ("device", "kernel"))
         yield _metric("drift_repaired_total", "Entries that an audit put right.", "side", drift)
 

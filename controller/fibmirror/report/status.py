@@ -65,7 +65,7 @@ def tables(mirror: Mirror) -> dict[str, dict[str, int | None]]:
 
 async def status(mirror: Mirror) -> dict[str, Any]:
     packets = await _prompt_counters(mirror)
-    routes = census.take(mirror.fib.graph)
+    routes, guard = census.take(mirror.fib.graph), mirror.guard
     short = shortage.count(mirror.fib.graph, mirror.sync.room, mirror.device.groups_left_out())
     if left_out := min(short + mirror.device.routes_left_out(), routes.offloaded):
         routes.offloaded -= left_out
@@ -90,5 +90,6 @@ async def status(mirror: Mirror) -> dict[str, Any]:
         "writes": mirror.sync.writes,
         "resyncs": mirror.watcher.resyncs,
         "faults": asdict(mirror.figures),
+        "guard": {"closed": guard.closed, "closures": guard.closures} if guard else None,
         "warnings": mirror.warnings(),
     }

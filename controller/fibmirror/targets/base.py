@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline.features import Feature
@@ -59,6 +59,9 @@ class Device(Protocol):
     async def close(self) -> None:
         """Lets go of the device, and leaves it forwarding."""
 
+    def gate(self) -> GatePlan:
+        """Holds until the next `connect`."""
+
     def capacity(self, table: Table) -> int | None:
         """None if the table has no limit of its own."""
 
@@ -85,6 +88,13 @@ class Device(Protocol):
         """The nexthops and policies that were written, and punt for lack of room."""
 
     def health(self) -> Health: ...
+
+
+@runtime_checkable
+class Overwritten(Protocol):
+    """A device whose interfaces the guard can close only by changing our own entries."""
+
+    async def stopped_by_guard(self) -> Changes: ...
 
 
 class Ports(Protocol):

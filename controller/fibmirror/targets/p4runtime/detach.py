@@ -1,5 +1,6 @@
 """Taking a P4 data plane away: its entries, and the netdevs of its ports."""
 
+from fibmirror import resident
 from fibmirror.errors import FibmirrorError, TargetError
 from fibmirror.linux import links
 from fibmirror.linux.netlink import Netlink
@@ -19,12 +20,15 @@ async def detach(options: Options) -> list[str]:
             ports = [port for port in ports if port.name in named]
 
         device = P4Device(options)
+        # The punt process holds our election id for as long as it can reach the switch.
+        resident.dismiss(resident.PUNT)
         try:
             await device.connect(lambda cause: None, empty=True)
         except TargetError as error:
             raise FibmirrorError(f"nothing was changed, because {error}") from None
         finally:
             await device.close()
+        resident.dismiss(resident.GUARD)
         for port in ports:
             channel.request(links.DEL_LINK, links.IFINFO.pack(0, 0, port.index, 0, 0))
     return ["emptied the switch's tables", *(f"removed {port.name}" for port in ports)]

@@ -4,17 +4,19 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from finsy.proto import p4r
 
+from fibmirror import resident
 from fibmirror.errors import FibmirrorError, NoRoom, TargetError
 from fibmirror.options import Options
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Place, Table
-from fibmirror.targets.base import Difference, Health, Traffic
-from fibmirror.targets.p4runtime import arbitration, counters, program, readback
+from fibmirror.targets.base import Difference, GatePlan, Health, Traffic
+from fibmirror.targets.p4runtime import arbitration, counters, gate, program, readback
 from fibmirror.targets.p4runtime.batches import batches
 from fibmirror.targets.p4runtime.channel import Channel, Refused
 from fibmirror.targets.p4runtime.endpoint import Endpoint
@@ -35,8 +37,10 @@ _USUAL_GROUP_WEIGHT = 256
 class P4Device:
     checks_reverse_path = False
 
-    def __init__(self, options: Options, ports: SwitchPorts | None = None) -> None:
-        """Without `ports`, punted packets are dropped."""
+    def __init__(
+        self, options: Options, ports: SwitchPorts | None = None, *, lasting: bool = False
+    ) -> None:
+        """Without `ports`, punted packets are dropped. With `lasting`, they outlive `close`."""
         if options.target == "tofino" and options.pipeline is None:
             raise FibmirrorError(
                 "--target tofino needs the compiled pipeline; add --pipeline with a folder "
@@ -45,6 +49,8 @@ class P4Device:
         self.name = options.target
         self._endpoint = Endpoint.of(options)
         self._ports = ports
+        self._lasting = lasting
+        self._guarded = lasting and bool(options.stale_after)
         self._program = Program.load(options.pipeline or program.BMV2, self._endpoint.server)
         self._schema = schema = Schema(self._program.p4info)
         self._wiring = Wiring.of(schema.p4info)
@@ -56,6 +62,7 @@ class P4Device:
         )
         self._open_channel: Channel | None = None
         self._stream: Stream | None = None
+        self._election_id = arbitration.ELECTION_ID
         self._selections: dict[Table, Selection] = {}
         self._adjacency_use = counters.AdjacencyUse(schema)
         self._tidying: asyncio.Task[None] | None = None
@@ -73,7 +80,9 @@ class P4Device:
         return self._open_channel
 
     async def reach(self) -> None:
-        await asyncio.to_thread(arbitration.check_vacant, self._endpoint)
+        # The primary may be the punt process that an earlier controller left.
+        if not resident.pids(resident.PUNT):
+            await asyncio.to_thread(arbitration.check_vacant, self._endpoint)
         if self._ports:
             await self._ports.resolve(self._punt_setup.cpu_port)
 
@@ -83,9 +92,12 @@ class P4Device:
         await self._hang_up(keep_stream=sound and self._stream is not None and self._stream.alive)
         if self._stream is None:
             far_ends = self._ports.far_ends if self._ports else {}
-            self._stream = await Stream.open(self._endpoint, self._wiring, far_ends)
+            self._stream = await Stream.open(
+                self._endpoint, self._wiring, far_ends, lasting=self._lasting
+            )
         self._stream.on_loss = on_loss
-        self._open_channel = channel = Channel(self._endpoint, self._stream.election_id)
+        self._election_id = self._stream.election_id
+        self._open_channel = channel = Channel(self._endpoint, self._election_id)
         self._selections = {t: Selection(channel, self._schema, t) for t in self._schema.selectors}
         self._adjacency_use = counters.AdjacencyUse(self._schema)
 
@@ -107,7 +119,23 @@ class P4Device:
         await self._channel.write(self._punt_setup.updates())
 
     async def close(self) -> None:
-        await self._hang_up(keep_stream=False)
+        await self._hang_up(keep_stream=True)
+        if self._stream:
+            stream, self._stream = self._stream, None
+            await stream.close(leave_running=self._lasting)
+
+    def gate(self) -> GatePlan:
+        return GatePlan("p4", gate.settings(self._endpoint, self._schema.p4info, self._election_id))
+
+    async def stopped_by_guard(self) -> Changes:
+        found: Changes = {}
+        for table in gate.BY_INTERFACE:
+            for section, held in (
+                await readback.entries(self._channel, self._schema, table)
+            ).items():
+                if stopped := [key for key, action in held.items() if action == gate.CLOSED]:
+                    found[section] = dict.fromkeys(stopped, gate.CLOSED)
+        return found
 
     async def _hang_up(self, *, keep_stream: bool) -> None:
         calls, self._open_channel = self._open_channel, None
@@ -123,7 +151,8 @@ class P4Device:
 
     def capacity(self, table: Table) -> int | None:
         described = self._schema.tables.get(table)
-        return self._limits.get(table, described.size) if described else 0
+        kept_for_guard = self._guarded and table in tables.SOURCE_SCREEN.values()
+        return self._limits.get(table, described.size) - kept_for_guard if described else 0
 
     async def read(self) -> Entries:
         channel, held = self._channel, Entries()
@@ -138,6 +167,11 @@ class P4Device:
             if table is tables.ADJACENCIES:
                 self._adjacency_use.keep_only({number for _, number in found})
             held.update(found)
+        for section, key in gate.SCREENS if self._guarded else ():
+            if held.get(section, {}).get(key) == gate.CLOSED:
+                del held[section][key]
+                if not held[section]:
+                    del held[section]
         for (section, key), action in self._written.items():
             if held.get(section, {}).get(key) == self._schema.as_held(section[0], action):
                 held[section][key] = action
@@ -157,6 +191,14 @@ class P4Device:
                 if table in self._selections:
                     assert held is None or isinstance(held, Group)
                     selected.setdefault(table, {})[section, key] = held
+        for section, key in gate.SCREENS if self._guarded else ():
+            # A full screen needs the guard's key, which may or may not be there.
+            if changes.get(section, {}).get(key) and key not in installed.get(section, {}):
+                with suppress(Refused):
+                    await channel.write(
+                        [gate.update(self._schema, p4r.Update.INSERT, (section, key))]
+                    )
+                installed = {**installed, section: {**installed.get(section, {}), key: gate.CLOSED}}
         try:
             for table, groups in selected.items():
                 await self._selections[table].write(groups)

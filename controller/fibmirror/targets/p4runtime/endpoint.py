@@ -53,7 +53,10 @@ class Endpoint:
             options.grpc or DEFAULT_GRPC,
             server,
             usual_id if options.device_id is None else options.device_id,
-            *(str(path or "") for path in (options.tls_ca, options.tls_cert, options.tls_key)),
+            *(
+                str(path.absolute() if path else "")
+                for path in (options.tls_ca, options.tls_cert, options.tls_key)
+            ),
         )
         endpoint._check_tls()
         return endpoint

@@ -1,8 +1,8 @@
 """The punt process: packet-in to the port netdevs, and what Linux sends on them to packet-out.
 
-It is a process of its own so that no bulk route work can delay ARP, BFD or BGP. It prints PRIMARY
-and its election id once it is that, and then one line on why it ended. It sends no packet until it
-has read a line, and ends when its input closes, as that does however the controller dies.
+It is a process of its own so that no bulk route work can delay ARP, BFD or BGP, and it outlives the
+controller so that they survive a restart. It tells each controller its election id once it is the
+primary, and why it ends. It sends no packet until it is told that the pipeline is loaded.
 
 It has no queue of its own. Packet-in waits in the stream's window, which is fixed, and then in the
 switch. Packet-out waits in each port's socket buffer, from which gRPC pulls at the switch's pace.
@@ -11,25 +11,26 @@ switch. Packet-out waits in each port's socket buffer, from which gRPC pulls at 
 import errno
 import json
 import os
+import select
 import selectors
 import socket
 import struct
-import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 import grpc
 from finsy.proto import p4i, p4r, rpc_code
 
+from fibmirror import resident
 from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.resident import Resident
 from fibmirror.targets.p4runtime import arbitration
 from fibmirror.targets.p4runtime.endpoint import Endpoint
 from fibmirror.targets.p4runtime.matches import number, shortest
 
-PRIMARY = "primary"
-
+_LOOK_AROUND_SECONDS = 1
 _ETH_P_ALL = 3
 _SOL_PACKET, _AUXDATA, _IGNORE_OUTGOING = 263, 8, 23
 _AUX = struct.Struct("=I12xHH")
@@ -127,10 +128,10 @@ class Bridge:
                 return
 
 
-def _serve(endpoint: Endpoint, bridge: Bridge) -> str:
+def _serve(endpoint: Endpoint, bridge: Bridge, announce: Callable[[int], None]) -> str:
     """Returns why it ended."""
     primacy = arbitration.claim(endpoint, endpoint.dial(_FIXED_WINDOW), bridge.requests)
-    print(PRIMARY, primacy.election_id, flush=True)
+    announce(primacy.election_id)
     with suppress(grpc.RpcError):
         for reply in primacy.replies:
             if reply.HasField("packet"):
@@ -146,24 +147,40 @@ def _leave() -> NoReturn:
 
 
 def main() -> None:
-    loaded = threading.Event()
+    home, loaded, primary = Resident(), threading.Event(), resident.Message()
+    endpoint, wiring, far_ends = map(json.loads, home.arguments)
+    indexes = {index for _, _, index in far_ends}
 
-    def follow_parent() -> None:
-        while sys.stdin.buffer.readline():
-            loaded.set()
-        _leave()
+    def announce(election_id: int) -> None:
+        primary["primary"] = election_id
+        home.tell(primary)
 
-    threading.Thread(target=follow_parent, daemon=True).start()
-    endpoint, wiring, far_ends = map(json.loads, sys.argv[1:])
+    def is_needless() -> bool:
+        return indexes.isdisjoint(dict(socket.if_nameindex())) or resident.deserted()
+
+    def follow_controllers() -> None:
+        try:
+            while not home.dismissed:
+                busy, _, _ = select.select(home.filenos(), (), (), _LOOK_AROUND_SECONDS)
+                for message in home.receive():
+                    if "loaded" in message:
+                        loaded.set()
+                    elif primary:
+                        home.tell(primary)
+                if not (busy or home.attended) and is_needless():
+                    return
+        finally:
+            _leave()
+
+    threading.Thread(target=follow_controllers, daemon=True).start()
     try:
-        links = {int(port): link for port, link in far_ends.items()}
-        cause = _serve(Endpoint(**endpoint), Bridge(Wiring(*wiring), links, loaded))
+        bridge = Bridge(Wiring(*wiring), {port: link for port, link, _ in far_ends}, loaded)
+        cause = _serve(Endpoint(**endpoint), bridge, announce)
     except TargetError as error:
         cause = str(error)
     except OSError as error:
         cause = f"cannot open the port netdevs: {error.strerror}; CAP_NET_RAW is needed"
-    with suppress(OSError):
-        print(cause, flush=True)
+    home.tell({"ended": cause})
     _leave()
 
 

@@ -2,40 +2,43 @@
 
 import asyncio
 import json
-import sys
+import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from fibmirror import resident
 from fibmirror.errors import TargetError
+from fibmirror.resident import Connection, Message
 from fibmirror.targets.p4runtime import punt
 from fibmirror.targets.p4runtime.endpoint import Endpoint
 
 _START_SECONDS = 120
-_END_SECONDS = 5
 
 
 class Stream:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.election_id = 0
         self.on_loss: Callable[[str], None] = lambda cause: None
-        self._process = process
+        self._connection = connection
         self._watch: asyncio.Task[None] | None = None
 
     @classmethod
     async def open(
-        cls, endpoint: Endpoint, wiring: punt.Wiring, far_ends: Mapping[int, str]
+        cls, endpoint: Endpoint, wiring: punt.Wiring, far_ends: Mapping[int, str], *, lasting: bool
     ) -> "Stream":
-        """Returns once we are the switch's primary controller."""
-        arguments = endpoint.to_json(), json.dumps(wiring), json.dumps(far_ends)
-        pipe = asyncio.subprocess.PIPE
-        stream = cls(
-            await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", punt.__name__, *arguments),
-                stdin=pipe,
-                stdout=pipe,
-                start_new_session=True,
-            )
-        )
+        """Returns once we are the switch's primary controller.
+
+        A `lasting` process outlives us, and may be the one that an earlier controller left.
+        """
+        # A link that has been made again needs a new socket.
+        indexes = {name: index for index, name in socket.if_nameindex()}
+        links = [(port, link, indexes[link]) for port, link in far_ends.items() if link in indexes]
+        arguments = endpoint.to_json(), json.dumps(wiring), json.dumps(links)
+        plan, found = resident.Plan(resident.PUNT, punt.__name__, arguments), None
+        if lasting:
+            await asyncio.to_thread(resident.dismiss, resident.PUNT, plan)
+            found = resident.find(plan)
+        stream = cls(found or resident.start(plan, lasting=lasting))
         try:
             await stream._await_primacy(endpoint)
         except BaseException:
@@ -44,42 +47,52 @@ class Stream:
         return stream
 
     async def _await_primacy(self, endpoint: Endpoint) -> None:
+        self._send({"hello": True})
         try:
             report = await asyncio.wait_for(self._report(), _START_SECONDS)
         except asyncio.TimeoutError:
-            report = endpoint.unreachable()
-        word, _, election_id = report.partition(" ")
-        if word != punt.PRIMARY:
-            raise TargetError(report)
-        self.election_id = int(election_id)
+            raise TargetError(endpoint.unreachable()) from None
+        if "ended" in report:
+            raise TargetError(report["ended"])
+        self.election_id = report["primary"]
         self._watch = asyncio.create_task(self._await_end())
 
     async def _await_end(self) -> None:
-        cause = await self._report()
-        self.on_loss(cause)
+        while "ended" not in (report := await self._report()):
+            pass
+        self.on_loss(report["ended"])
 
     def let_packets_out(self) -> None:
         """For when the switch has our pipeline. Until then they wait in the ports' sockets."""
-        assert self._process.stdin
-        self._process.stdin.write(b"\n")
+        self._send({"loaded": True})
 
     @property
     def alive(self) -> bool:
         return self._watch is not None and not self._watch.done()
 
-    async def _report(self) -> str:
-        assert self._process.stdout
-        line = await self._process.stdout.readline()
-        return line.decode().strip() or "the punt process ended; see the log"
+    def _send(self, message: Message) -> None:
+        """If the process has ended, its last report says why."""
+        with suppress(OSError):
+            self._connection.send(message)
 
-    async def close(self) -> None:
+    async def _report(self) -> Message:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._connection, readable.set)
+        try:
+            while not (message := self._connection.receive()):
+                await readable.wait()
+                readable.clear()
+        except OSError:
+            return {"ended": "the punt process ended"}
+        finally:
+            loop.remove_reader(self._connection)
+        return message
+
+    async def close(self, *, leave_running: bool = False) -> None:
         if self._watch:
             self._watch.cancel()
-        assert self._process.stdin
-        self._process.stdin.close()
-        try:
-            await asyncio.wait_for(self._process.wait(), _END_SECONDS)
-        except asyncio.TimeoutError:
-            with suppress(ProcessLookupError):
-                self._process.kill()
-            await self._process.wait()
+            await asyncio.wait([self._watch])
+        if leave_running:
+            self._connection.close()
+        else:
+            await asyncio.to_thread(self._connection.dismiss)

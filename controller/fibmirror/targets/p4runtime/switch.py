@@ -12,7 +12,7 @@ def parts(options: Options) -> tuple[P4Device, SwitchPorts]:
     gnmi = Gnmi(endpoint) if endpoint.server == STRATUM else None
     ports = SwitchPorts(options.switch_ports(), gnmi)
     try:
-        return P4Device(options, ports), ports
+        return P4Device(options, ports, lasting=True), ports
     except BaseException:
         ports.close()
         raise

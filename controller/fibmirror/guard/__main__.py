@@ -1,0 +1,185 @@
+"""The guard's process. It knows only that changes happened, and how far the controller has got.
+
+It sends its state whenever that changes, and in answer to each of the controller's reports.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterable
+
+from fibmirror import resident
+from fibmirror.errors import TargetError
+from fibmirror.guard import gate
+from fibmirror.guard.churn import Churn
+from fibmirror.guard.pending import EVERYTHING, Change, Coverage, Pending, Stage
+from fibmirror.guard.restrictions import Restrictions
+from fibmirror.resident import Message, Resident
+
+_ORDINARY = Change(Stage.ROUTES, "changes older than --stale-after", restrictive=False)
+_POLL_SECONDS = 0.02
+# With thousands of links a poll is slow, and then it is done less often.
+_POLL_SHARE = 0.03
+_REASSERT_SECONDS = 0.05
+_RETRY_SECONDS = 0.5
+_LOOK_AROUND_SECONDS = 1
+
+
+class Guard:
+    def __init__(self, home: Resident, target: str, stale_after: float, bypass: bool) -> None:
+        self._home = home
+        self._stale_after = stale_after
+        self._pending = Pending(stale_after)
+        self._restrictions = Restrictions(bypass)
+        # Linux can take XDP's traffic, so there a controller that is gone is reason enough.
+        self._churn = None if target == "xdp" else Churn()
+        self._gate: gate.Gate | None = None
+        self._replaced: list[gate.Gate] = []  # programs that forward until the new one is filled
+        self._closed: dict[int, str] = {}
+        self._level = 0.0  # as of when the device holds all that the kernel did
+        self._unsure = False  # of what the device has closed
+        self._error = ""
+        self._serial = self._reopenings = 0
+        self._told: Message = {}
+        self._polled = self._started = self._enforced = time.monotonic()
+        self._next_poll = self._next_question = self._next_look = self._next_attempt = 0.0
+        self._pending.note(_ORDINARY, self._started, self._started)
+
+    def run(self) -> None:
+        while not self._home.dismissed:
+            messages = self._home.receive()
+            self._listen(thoroughly=any("serial" in each for each in messages))
+            for message in messages:
+                self._take(message)
+            now = time.monotonic()
+            self._enforce(now)
+            self._tell(anyway=any("applied" in each or "gate" in each for each in messages))
+            if self._is_needless(now):
+                return
+            watch = select.poll()
+            for fd in (*self._home.filenos(), *self._restrictions.filenos()):
+                watch.register(fd, select.POLLIN)
+            due = min(self._next_poll, self._pending.next_due(now))
+            watch.poll(max(1000 * (due - time.monotonic()), 0))
+
+    def abandon(self) -> None:
+        """Hands XDP's traffic to Linux. A switch's CPU could not carry it."""
+        if self._gate and not self._churn:
+            for each in (self._gate, *self._replaced):
+                each.close({EVERYTHING})
+
+    def _listen(self, *, thoroughly: bool) -> None:
+        began = time.monotonic()
+        self._note(self._restrictions.read(), began)
+        if began < self._next_poll and not thoroughly:
+            return
+        cpu, coverage = time.thread_time(), self._pending.coverage
+        self._note(self._restrictions.poll(coverage.interfaces if coverage else ()), self._polled)
+        if self._churn.poll(began) if self._churn else began >= self._next_question:
+            self._next_question = began + min(1, self._stale_after / 4)
+            self._note([_ORDINARY], self._polled)
+        self._polled = began
+        self._next_poll = began + max(_POLL_SECONDS, (time.thread_time() - cpu) / _POLL_SHARE)
+
+    def _note(self, changes: Iterable[Change], earliest: float) -> None:
+        now = time.monotonic()
+        for change in changes:
+            self._pending.note(change, earliest, now)
+
+    def _take(self, message: Message) -> None:
+        if "gate" in message:
+            self._take_gate(gate.of(*message["gate"], fd=message["fd"]))
+        if "coverage" in message:
+            interfaces, tables = message["coverage"]
+            self._pending.coverage = Coverage({int(n): x for n, x in interfaces.items()}, tables)
+        self._serial = message.get("serial", self._serial)
+        for stage, until in message.get("applied", {}).items():
+            self._pending.applied(Stage(stage), until)
+            if stage == Stage.ROUTES and until > self._level and self._gate:
+                self._unsure |= not self._level
+                self._level = until
+                self._gate.lease(until + self._stale_after)
+                while self._replaced:
+                    self._replaced.pop().release()
+        if "applied" in message:
+            if self._churn:
+                self._churn.deadline = message["deadline"]
+            # The controller may have written over what we closed.
+            if self._closed and time.monotonic() > self._enforced + _REASSERT_SECONDS:
+                self._unsure = True
+
+    def _take_gate(self, new: gate.Gate) -> None:
+        if self._gate and self._gate.key != new.key:
+            self._replaced.append(self._gate)
+        elif self._gate:
+            self._gate.release()
+        self._gate, self._unsure, self._next_attempt = new, True, 0
+
+    def _enforce(self, now: float) -> None:
+        wanted = self._pending.closed(now)
+        if not self._gate or now < self._next_attempt:
+            return
+        if wanted.keys() == self._closed.keys() and not self._unsure:
+            return
+        try:
+            if wanted:
+                self._gate.close(wanted.keys())
+                for each in self._replaced:
+                    each.close({EVERYTHING})
+            # What an earlier guard closed stays so until the controller has been level.
+            if self._level:
+                self._gate.open(but=wanted.keys())
+        except TargetError as error:
+            self._closed |= wanted
+            self._unsure, self._error, self._next_attempt = True, str(error), now + _RETRY_SECONDS
+            return
+        self._reopenings += any(self._closed) and not any(wanted)
+        self._closed, self._unsure, self._error, self._enforced = wanted, False, "", now
+
+    def _tell(self, *, anyway: bool) -> None:
+        state = {
+            "wanted": sorted(self._pending.stages),
+            "restrictive": self._pending.restrictive or not self._restrictions.drained,
+            "closed": self._closed.get(EVERYTHING) or next(iter(self._closed.values()), ""),
+            "all": EVERYTHING in self._closed,
+            "settled": bool(self._level) and not self._unsure,
+            "error": self._error,
+            "reopenings": self._reopenings,
+            "serial": self._serial,
+        }
+        if anyway or state != self._told:
+            self._home.tell(state)
+        self._told = state
+
+    def _is_needless(self, now: float) -> bool:
+        if self._home.attended or now < self._next_look:
+            return False
+        self._next_look = now + _LOOK_AROUND_SECONDS
+        coverage, present = self._pending.coverage, dict(socket.if_nameindex())
+        lapsed = not self._churn and now > (self._level or self._started) + self._stale_after
+        portless = coverage and present.keys().isdisjoint(coverage.interfaces)
+        return bool(not self._gate or lapsed or portless or resident.deserted())
+
+
+def main() -> None:
+    home = Resident()
+    target, stale_after, bypass = home.arguments
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    guard = None
+    try:
+        guard = Guard(home, target, float(stale_after), bypass == str(True))
+        guard.run()
+    except Exception as error:
+        home.tell({"failure": f"{type(error).__name__}: {error}"})
+    finally:
+        # One that is dismissed has a successor, or is not wanted.
+        if guard and not home.dismissed:
+            guard.abandon()
+        os._exit(0)  # gRPC's threads would hold up a normal exit
+
+
+if __name__ == "__main__":
+    main()

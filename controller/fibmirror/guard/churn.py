@@ -1,0 +1,57 @@
+"""Hears whether anything at all has changed, for a switch that stays open while nothing does."""
+
+from fibmirror.kernel.values import Family
+from fibmirror.linux import neighbours, netlink, sysctls, tunnels
+from fibmirror.linux.netlink import Events, Netlink
+
+# An address comes and goes with its local route.
+_ROUTES_AND_NEXTHOPS = 7, 11, 32
+_NEIGHBOURS = (3,)
+_EVENTS_AT_ONCE = 500
+_SETTINGS_SECONDS = 1
+
+
+class Churn:
+    def __init__(self) -> None:
+        self.deadline = 0.0  # at which a route expires, if one does
+        # One event says as much as a million, so the kernel is left to drop the rest.
+        self._routes = Events(_ROUTES_AND_NEXTHOPS, buffer=0)
+        self._neighbours = Events(_NEIGHBOURS, buffer=8 << 20)
+        self._macs: dict[tuple[int, bytes], bytes] = {}
+        self._settings, self._next_look = _settings(), 0.0
+        with Netlink() as channel:
+            request = neighbours.NDMSG.pack(0, 0, 0, 0, 0)
+            for body in channel.dump(neighbours.GET_NEIGHBOUR, request):
+                self._moves_a_neighbour(neighbours.NEW_NEIGHBOUR, body)
+
+    def poll(self, now: float) -> bool:
+        changed = bool(self._routes.read(_EVENTS_AT_ONCE)[0])
+        data, _ = self._neighbours.read(_EVENTS_AT_ONCE)
+        for kind, _, body in netlink.messages(data):
+            changed |= self._moves_a_neighbour(kind, body)
+        changed |= self._neighbours.overrun
+        self._neighbours.overrun = False
+        if now >= self._next_look:
+            before, self._settings = self._settings, _settings()
+            self._next_look = now + _SETTINGS_SECONDS
+            changed |= before != self._settings
+        if 0 < self.deadline <= now:
+            changed, self.deadline = True, 0
+        return changed
+
+    def _moves_a_neighbour(self, kind: int, body: bytes) -> bool:
+        """One that is new, or is only probed again, makes no entry wrong."""
+        try:
+            entry = neighbours.decode(body)
+        except netlink.MalformedError:
+            return True
+        if entry is None:
+            return False
+        old = self._macs.pop(entry[0], None)
+        if kind == neighbours.NEW_NEIGHBOUR and entry[1].mac:
+            self._macs[entry[0]] = entry[1].mac
+        return old is not None and old != self._macs.get(entry[0])
+
+
+def _settings() -> object:
+    return [sysctls.settings(family) for family in Family], tunnels.settings()

@@ -1,0 +1,39 @@
+"""Which links and tables the data plane's entries depend on."""
+
+from collections import Counter, defaultdict
+
+from fibmirror.fib.fib import Fib
+from fibmirror.fib.placement import InterfaceId, TableId
+from fibmirror.guard.pending import Coverage
+from fibmirror.pipeline.tables import Pool
+
+
+def of(fib: Fib) -> Coverage:
+    state, graph = fib.state, fib.graph
+    interfaces: defaultdict[int, list[int]] = defaultdict(list)
+    for recipe, number in graph.ids.given(Pool.INTERFACE).items():
+        if isinstance(recipe, InterfaceId) and (link := state.links.get(recipe.link)):
+            members = state.bond_members.get(link.parent or link.index, ())
+            for index in {link.index, link.parent, link.master, *members} - {0}:
+                interfaces[index].append(number)
+
+    # An empty table is not searched, but its first route would be.
+    tables = {n for index in graph.derived.rule_indexes.values() for n in index.named_tables}
+    held_for_routes = Counter(number for _, number in fib.tables)
+    for recipe in graph.ids.given(Pool.TABLE):
+        node = graph.nodes.get(recipe) if isinstance(recipe, TableId) else None
+        if node and isinstance(recipe, TableId) and node.users > held_for_routes[recipe.table]:
+            tables.add(recipe.table)
+    # SRv6 can lead into a VRF that has no interface.
+    for link in state.links.values():
+        if link.vrf_table in tables and link.index not in interfaces:
+            interfaces[link.index].append(0)
+    return Coverage(dict(interfaces), sorted(tables))
+
+
+def union(one: Coverage, other: Coverage) -> Coverage:
+    interfaces = {
+        link: sorted({*one.interfaces.get(link, ()), *other.interfaces.get(link, ())})
+        for link in one.interfaces.keys() | other.interfaces.keys()
+    }
+    return Coverage(interfaces, sorted({*one.tables, *other.tables}))

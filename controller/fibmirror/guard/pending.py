@@ -1,0 +1,94 @@
+"""The kernel's changes that the controller has yet to apply, and what they close. It does no I/O.
+
+Times are those of the monotonic clock, which the guard and the controller share.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+# No interface has this id.
+EVERYTHING = 0
+# Half of the 50 ms that are promised. The rest is for waking up, and for a switch's write.
+GRACE = 0.025
+_MOST_CHANGES = 100_000
+
+
+class Stage(str, Enum):
+    """The controller reports each by itself, since routes can lag far behind the others."""
+
+    FILTERS = "filters"
+    OBJECTS = "objects"  # links, rules, sysctls and nexthops
+    ROUTES = "routes"
+
+
+class Change(NamedTuple):
+    stage: Stage
+    cause: str
+    link: int = 0
+    table: int = 0
+    restrictive: bool = True
+
+
+class Coverage(NamedTuple):
+    """What the data plane depends on. A change to any other link or table closes nothing."""
+
+    interfaces: Mapping[int, Sequence[int]]  # their ids, by each link that they depend on
+    tables: Sequence[int]
+
+
+@dataclass
+class _Span:
+    first: float  # the earliest at which one that is not applied can have happened
+    last: float
+
+
+class Pending:
+    def __init__(self, stale_after: float) -> None:
+        self.coverage: Coverage | None = None  # while it is unknown, any change closes everything
+        self._stale_after = stale_after
+        self._spans: dict[Change, _Span] = {}
+
+    @property
+    def stages(self) -> set[Stage]:
+        return {change.stage for change in self._spans}
+
+    @property
+    def restrictive(self) -> bool:
+        return any(change.restrictive for change in self._spans)
+
+    def note(self, change: Change, earliest: float, latest: float) -> None:
+        if len(self._spans) >= _MOST_CHANGES:
+            change = change._replace(link=0, table=0)
+        self._spans.setdefault(change, _Span(earliest, latest)).last = latest
+
+    def applied(self, stage: Stage, until: float) -> None:
+        for change, span in list(self._spans.items()):
+            if change.stage is stage:
+                span.first = max(span.first, until)
+                if until >= span.last:
+                    del self._spans[change]
+
+    def closed(self, now: float) -> dict[int, str]:
+        """The interfaces that must punt, each with a cause."""
+        return {
+            interface: change.cause
+            for change in self._spans
+            if self._due(change) <= now
+            for interface in self._reach(change)
+        }
+
+    def next_due(self, now: float) -> float:
+        return min((due for due in map(self._due, self._spans) if due > now), default=float("inf"))
+
+    def _due(self, change: Change) -> float:
+        patience = min(GRACE, self._stale_after) if change.restrictive else self._stale_after
+        return self._spans[change].first + patience
+
+    def _reach(self, change: Change) -> Sequence[int]:
+        if self.coverage and change.link:
+            return self.coverage.interfaces.get(change.link, ())
+        if self.coverage and change.table and change.table not in self.coverage.tables:
+            return ()
+        return (EVERYTHING,)

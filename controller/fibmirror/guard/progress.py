@@ -1,0 +1,46 @@
+"""How far one of the mirror's rounds brings the device, in the terms that the guard goes by."""
+
+import time
+
+from fibmirror.guard.pending import Stage
+from fibmirror.linux.watcher import Watcher
+from fibmirror.pipeline.tables import Changes, Layer
+
+
+class Progress:
+    def __init__(self, watcher: Watcher) -> None:
+        self.uncovered = True  # the guard may not know all that the device depends on
+        self._watcher = watcher
+        self._began = 0.0
+        self._drains = 0
+        # As of the last time that the state was exact. A later loss may have been of anything.
+        self._overruns: int | None = None
+        self._translated: dict[Stage, float] = {}
+
+    def begin(self) -> None:
+        self._began, self._drains = time.monotonic(), self._watcher.reads_drained
+
+    def distrust(self) -> None:
+        """Until the next exact dump."""
+        self._overruns = None
+
+    def translating(self, filters_scanned_at: float) -> None:
+        """Comes just before the translation takes the state's changes."""
+        watcher, state = self._watcher, self._watcher.state
+        if not watcher.waiting_for:
+            self._overruns = watcher.overruns
+        self._translated = {Stage.FILTERS: filters_scanned_at}
+        heard_all = watcher.reads_drained > self._drains and watcher.overruns == self._overruns
+        if heard_all and not watcher.must_fetch:
+            self._translated |= dict.fromkeys((Stage.OBJECTS, Stage.ROUTES), self._began)
+        shaping = state.links.name, state.rules.name
+        self.uncovered |= any(name in shaping for name, _ in state.changed)
+
+    def must_cover(self, changes: Changes) -> bool:
+        searches = any(table.layer > Layer.ROUTE and new for (table, _), new in changes.items())
+        needed, self.uncovered = self.uncovered or searches, False
+        return needed
+
+    def applied(self, *, routes_too: bool) -> dict[Stage, float]:
+        """For when the translation has been written."""
+        return {s: at for s, at in self._translated.items() if routes_too or s is not Stage.ROUTES}

@@ -1,0 +1,103 @@
+"""Hears of the kernel's changes that can make Linux drop a packet which the data plane forwards."""
+
+import ctypes
+import socket
+import struct
+from collections.abc import Collection, Iterator
+
+from fibmirror.guard.pending import Change, Stage
+from fibmirror.kernel.values import Family, Link, RouteType
+from fibmirror.linux import links, netlink, nexthops, routes, rules
+from fibmirror.linux.filters.alarms import Alarms
+from fibmirror.linux.netlink import Events, Netlink
+
+# Links, IPv4 and IPv6 routes, rules and netconf, and nexthops.
+_GROUPS = 1, 7, 8, 11, 19, 24, 25, 32
+_BUFFER = 32 << 20
+_EVENTS_AT_ONCE = 500
+_NEW_NETCONF, _NETCONF_LINK = 80, 1
+_ALL_LINKS, _LINKS_TO_COME = 0xFFFFFFFF, 0xFFFFFFFE
+_LOST = [Change(stage, "events that were lost") for stage in (Stage.OBJECTS, Stage.ROUTES)]
+
+_ATTACH_FILTER = 26
+_LOAD_HALF, _LOAD_BYTE, _IF_EQUAL, _IF_ABOVE, _IF_AT_LEAST, _RETURN = (
+    0x28,
+    0x30,
+    0x15,
+    0x25,
+    0x35,
+    6,
+)
+# Of the route events it passes only new routes that drop, so a full table costs the guard nothing.
+_FILTER = (
+    (_LOAD_HALF, 0, 0, 4),
+    (_IF_EQUAL, 5, 0, socket.htons(routes.DEL_ROUTE)),
+    (_IF_EQUAL, 0, 3, socket.htons(routes.NEW_ROUTE)),
+    (_LOAD_BYTE, 0, 0, netlink.HEADER.size + 7),
+    (_IF_AT_LEAST, 0, 2, RouteType.BLACKHOLE),
+    (_IF_ABOVE, 1, 0, RouteType.PROHIBIT),
+    (_RETURN, 0, 0, 0xFFFFFFFF),
+    (_RETURN, 0, 0, 0),
+)
+
+
+class Restrictions:
+    def __init__(self, bypass_netfilter: bool) -> None:
+        self.drained = True
+        self._alarms = Alarms(bypass_netfilter)
+        self._events = Events(_GROUPS, buffer=_BUFFER)
+        program = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *x) for x in _FILTER))
+        with socket.fromfd(self._events.fileno(), socket.AF_NETLINK, socket.SOCK_RAW) as handle:
+            pointer = struct.pack("HP", len(_FILTER), ctypes.addressof(program))
+            handle.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, pointer)
+        self._links: dict[int, Link] = {}
+        try:
+            with Netlink() as channel:
+                self._links = {x.index: x for x in map(links.decode_link, links.dump(channel))}
+        except InterruptedError:
+            pass  # Each link's next event then counts as a change.
+
+    def filenos(self) -> tuple[int, ...]:
+        return self._events.fileno(), *self._alarms.filenos()
+
+    def read(self) -> set[Change]:
+        found = _of_filters(self._alarms.read())
+        data, self.drained = self._events.read(_EVENTS_AT_ONCE)
+        if self._events.overrun:
+            self._events.overrun = not self.drained
+            self._links.clear()
+            found.update(_LOST)
+        for kind, _, body in netlink.messages(data):
+            try:
+                found.update(self._changes(kind, body))
+            except netlink.MalformedError:
+                found.update(_LOST)
+        return found
+
+    def poll(self, among: Collection[int]) -> set[Change]:
+        """Looks at the filters that send no event."""
+        return _of_filters(self._alarms.poll(among))
+
+    def _changes(self, kind: int, body: bytes) -> Iterator[Change]:
+        if kind in (links.NEW_LINK, links.DEL_LINK) and links.is_about_link(body):
+            link = links.decode_link(body)
+            old = self._links.pop(link.index, None)
+            if kind == links.NEW_LINK:
+                self._links[link.index] = link
+            if kind == links.DEL_LINK or link != old:
+                for index in {link.index, link.diverts} - {0}:
+                    yield Change(Stage.OBJECTS, "a change to a link", link=index)
+        elif kind == routes.NEW_ROUTE and (route := routes.decode(body)):
+            yield Change(Stage.ROUTES, "a route that drops", table=route.table[1])
+        elif kind in (rules.NEW_RULE, rules.DEL_RULE):
+            yield Change(Stage.OBJECTS, "a change to the rules")
+        elif kind == nexthops.NEW_NEXTHOP and nexthops.decode(body).blackhole:
+            yield Change(Stage.OBJECTS, "a nexthop that drops")
+        elif kind == _NEW_NETCONF and body[0] in (Family.IPV4, Family.IPV6):
+            index = netlink.number(netlink.attributes(body, 4), _NETCONF_LINK)
+            if index != _LINKS_TO_COME:
+                yield Change(Stage.OBJECTS, "a sysctl", link=0 if index == _ALL_LINKS else index)
+
+
+def _of_filters(indexes: set[int]) -> set[Change]:
+    return {Change(Stage.FILTERS, "a change to a filter", link=index) for index in indexes}
