@@ -9,20 +9,18 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from fibmirror import resident
 from fibmirror.errors import TargetError
 from fibmirror.guard import gate
 from fibmirror.guard.churn import Churn
 from fibmirror.guard.pending import EVERYTHING, Change, Coverage, Pending, Stage
+from fibmirror.guard.polling import Poller
 from fibmirror.guard.restrictions import Restrictions
 from fibmirror.resident import Message, Resident
 
 _ORDINARY = Change(Stage.ROUTES, "changes older than --stale-after", restrictive=False)
-_POLL_SECONDS = 0.02
-# With thousands of links a poll is slow, and then it is done less often.
-_POLL_SHARE = 0.03
 _REASSERT_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _LOOK_AROUND_SECONDS = 1
@@ -44,9 +42,10 @@ class Guard:
         self._error = ""
         self._serial = self._reopenings = 0
         self._told: Message = {}
-        self._polled = self._started = self._enforced = time.monotonic()
-        self._next_poll = self._next_question = self._next_look = self._next_attempt = 0.0
+        self._started = self._enforced = time.monotonic()
+        self._next_question = self._next_look = self._next_attempt = 0.0
         self._pending.note(_ORDINARY, self._started, self._started)
+        self._poller = Poller(self._poll)
 
     def run(self) -> None:
         while not self._home.dismissed:
@@ -60,9 +59,9 @@ class Guard:
             if self._is_needless(now):
                 return
             watch = select.poll()
-            for fd in (*self._home.filenos(), *self._restrictions.filenos()):
+            for fd in (*self._home.filenos(), *self._restrictions.filenos(), self._poller):
                 watch.register(fd, select.POLLIN)
-            due = min(self._next_poll, self._pending.next_due(now))
+            due = min(now + _RETRY_SECONDS, self._pending.next_due(now))
             watch.poll(max(1000 * (due - time.monotonic()), 0))
 
     def abandon(self) -> None:
@@ -72,22 +71,20 @@ class Guard:
                 each.close({EVERYTHING})
 
     def _listen(self, *, thoroughly: bool) -> None:
+        if thoroughly:
+            self._poller.poll()
         began = time.monotonic()
-        self._note(self._restrictions.read(), began)
-        if began < self._next_poll and not thoroughly:
-            return
-        cpu, coverage = time.thread_time(), self._pending.coverage
-        self._note(self._restrictions.poll(coverage.interfaces if coverage else ()), self._polled)
-        if self._churn.poll(began) if self._churn else began >= self._next_question:
-            self._next_question = began + min(1, self._stale_after / 4)
-            self._note([_ORDINARY], self._polled)
-        self._polled = began
-        self._next_poll = began + max(_POLL_SECONDS, (time.thread_time() - cpu) / _POLL_SHARE)
+        heard = [(change, began) for change in self._restrictions.read()]
+        for change, earliest in (*heard, *self._poller.read()):
+            self._pending.note(change, earliest, time.monotonic())
 
-    def _note(self, changes: Iterable[Change], earliest: float) -> None:
-        now = time.monotonic()
-        for change in changes:
-            self._pending.note(change, earliest, now)
+    def _poll(self) -> Iterator[Change]:
+        now, coverage = time.monotonic(), self._pending.coverage
+        yield from self._restrictions.poll(coverage.interfaces if coverage else ())
+        # On XDP this only has the controller report, which renews the lease.
+        if self._churn.poll(now) if self._churn else now >= self._next_question:
+            self._next_question = now + min(1, self._stale_after / 4)
+            yield _ORDINARY
 
     def _take(self, message: Message) -> None:
         if "gate" in message:

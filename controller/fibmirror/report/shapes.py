@@ -47,6 +47,13 @@ class TableUse(TypedDict):
     left_out: int
 
 
+class GuardState(TypedDict):
+    """Whether it has the data plane or an interface punt now, and how often that has begun."""
+
+    closed: bool
+    closures: int
+
+
 class Status(TypedDict):
     """`sync_lag` is in seconds, and `memory` in bytes. `packets` needs the device."""
 
@@ -63,6 +70,7 @@ class Status(TypedDict):
     writes: int
     resyncs: int
     faults: Figures
+    guard: GuardState | None
     warnings: list[str]
 
 
