@@ -59,7 +59,7 @@ class Guard:
             if self._is_needless(now):
                 return
             watch = select.poll()
-            for fd in (*self._home.filenos(), *self._restrictions.filenos(), self._poller):
+            for fd in (*self._home.filenos(), *self._restrictions.filenos(), self._poller.fileno()):
                 watch.register(fd, select.POLLIN)
             due = min(now + _RETRY_SECONDS, self._pending.next_due(now))
             watch.poll(max(1000 * (due - time.monotonic()), 0))
@@ -88,7 +88,8 @@ class Guard:
 
     def _take(self, message: Message) -> None:
         if "gate" in message:
-            self._take_gate(gate.of(*message["gate"], fd=message["fd"]))
+            kind, settings = message["gate"]
+            self._take_gate(gate.of(kind, settings, message["fd"]))
         if "coverage" in message:
             interfaces, tables = message["coverage"]
             self._pending.coverage = Coverage({int(n): x for n, x in interfaces.items()}, tables)
