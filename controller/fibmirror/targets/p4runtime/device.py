@@ -103,6 +103,7 @@ class P4Device:
 
         cookie = await channel.cookie()
         if empty or cookie != self._program.cookie:
+            self._stream.let_packets_out(loaded=False)
             await channel.load(self._program)
             self._written.clear()
             self._limits.clear()
@@ -111,7 +112,7 @@ class P4Device:
             elif not empty:
                 log.warning("the switch ran another pipeline; reloaded it, and will refill it")
         await channel.write(self._punt_setup.updates())
-        self._stream.let_packets_out()
+        self._stream.let_packets_out(loaded=True)
         await self._user_tables.fill(channel)
 
     async def police(self, rate: int) -> None:

@@ -105,13 +105,13 @@ class Bridge:
 
     def requests(self) -> Iterator[p4r.StreamMessageRequest]:
         """Takes one frame from each port in turn. gRPC serialises one before it takes the next."""
-        # BMv2 ends the stream on a packet that comes while it is loading its first pipeline.
-        self._loaded.wait()
         selector = selectors.DefaultSelector()
         for port, handle in self._handles.items():
             selector.register(handle, selectors.EVENT_READ, (handle, self._packet_out(port)))
         while True:
             for ready, _ in selector.select():
+                # BMv2 ends the stream on a packet that comes while it loads its first pipeline.
+                self._loaded.wait()
                 handle, request = ready.data
                 try:
                     request.packet.payload = _receive(handle)
@@ -164,7 +164,7 @@ def main() -> None:
                 busy, _, _ = select.select(home.filenos(), (), (), _LOOK_AROUND_SECONDS)
                 for message in home.receive():
                     if "loaded" in message:
-                        loaded.set()
+                        (loaded.set if message["loaded"] else loaded.clear)()
                     elif primary:
                         home.tell(primary)
                 if not (busy or home.attended) and is_needless():

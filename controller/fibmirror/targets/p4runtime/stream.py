@@ -62,9 +62,9 @@ class Stream:
             pass
         self.on_loss(report["ended"])
 
-    def let_packets_out(self) -> None:
-        """For when the switch has our pipeline. Until then they wait in the ports' sockets."""
-        self._send({"loaded": True})
+    def let_packets_out(self, loaded: bool) -> None:
+        """While the switch lacks our pipeline, they wait in the ports' sockets."""
+        self._send({"loaded": loaded})
 
     @property
     def alive(self) -> bool:
