@@ -86,3 +86,14 @@ def test_tcx_is_polled_on_the_links_that_were_seen_before(box):
 def test_bpf_on_a_netfilter_hook_is_polled(box):
     with watching(box) as alarms, attach_netfilter(box, socket.AF_INET, 2):
         assert alarms.poll([]) == {0}
+
+
+@pytest.mark.parametrize(("mode", "named"), [("passthru", {A}), ("bridge", set())])
+def test_macvlan_that_moves_to_another_namespace_is_polled(box, mode, named):
+    with Namespace() as other, watching(box) as alarms:
+        box.ip(f"link add link a name up0 type macvlan mode {mode}")
+        assert alarms.poll([]) == set()
+        with other.entered(), open("/proc/thread-self/ns/net") as there:
+            path = f"/proc/{os.getpid()}/fd/{there.fileno()}"
+            box.ip(f"link set dev up0 netns {path}")
+        assert (alarms.poll([]), alarms.poll([])) == (named, set())

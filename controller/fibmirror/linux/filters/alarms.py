@@ -10,7 +10,8 @@ from functools import partial
 
 from fibmirror.kernel.filters import EVERY_LINK
 from fibmirror.linux import netlink
-from fibmirror.linux.filters import bpf_hooks, ila, ipsec, iptables, ipvs, nftables, tc, tcx
+from fibmirror.linux.filters import bpf_hooks, ila, ipsec, iptables, ipvs, nftables, tc, tcx, uppers
+from fibmirror.linux.filters.source import Paced
 
 _DATAGRAMS_AT_ONCE = 2000
 
@@ -38,6 +39,7 @@ class Alarms:
             self._listen(netlink.NETLINK_XFRM, ipsec.POLICY_GROUP, lambda *_: EVERY_LINK)
             self._sources["iptables"] = iptables.fingerprint
             self._sources["bpf"] = _NewestHook().read
+        self._diversions = _Diversions()
         self._fingerprints: dict[Hashable, object] = {}
 
     def _listen(self, protocol: int, group: int, reader: _Reader) -> None:
@@ -69,7 +71,7 @@ class Alarms:
     def poll(self, links: Collection[int]) -> set[int]:
         """The same for what sends no event. What is seen for the first time raises no alarm.
 
-        Asking a link for its tcx programs waits for the RTNL.
+        It may wait for the RTNL.
         """
         now: dict[Hashable, object] = {
             name: _fingerprint(source) for name, source in self._sources.items()
@@ -79,12 +81,46 @@ class Alarms:
         before, self._fingerprints = self._fingerprints, now
         changed = (key for key, value in now.items() if before.get(key, value) != value)
         named = {key if isinstance(key, int) else EVERY_LINK for key in changed}
+        named |= self._diversions.read()
         # Without one of the sockets, anything may have changed at any time.
         return named | {EVERY_LINK} if self._deaf else named
 
     def close(self) -> None:
+        self._diversions.close()
         while self._sockets:
             self._sockets.popitem()[0].close()
+
+
+class _Diversions:
+    """The links that an upper link in another namespace has begun to take frames from.
+
+    The event that hints at one is too common to raise an alarm by itself.
+    """
+
+    def __init__(self) -> None:
+        self._source: uppers.ForeignUppers | None = None
+        self._known: set[int] | None = None
+        self._paced = Paced(self._look)
+        self._hints = 0
+
+    def read(self) -> set[int]:
+        try:
+            self._source = self._source or uppers.ForeignUppers()
+            self._hints += self._source.drain()
+            now = self._paced.get(self._hints)
+        except OSError:
+            self.close()
+            return set()
+        before, self._known = self._known, now
+        return set() if before is None else now - before
+
+    def _look(self) -> set[int]:
+        return {parent for parent, _ in self._source.diverted()} if self._source else set()
+
+    def close(self) -> None:
+        if self._source:
+            self._source.close()
+        self._source = None
 
 
 class _NewestHook:

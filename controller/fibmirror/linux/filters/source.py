@@ -77,7 +77,7 @@ class Announced(Source):
 
 
 class Paced(Generic[T]):
-    """Reads a table of connections, which may be huge, for at most a hundredth of the time."""
+    """Reads what may be huge, such as all connections, for at most a hundredth of the time."""
 
     def __init__(self, read: Callable[[], T]) -> None:
         self._read = read

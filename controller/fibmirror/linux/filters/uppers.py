@@ -62,6 +62,15 @@ class ForeignUppers(Announced):
         return self._must_search
 
     def scan(self, links: Mapping[int, Link]) -> Findings:
+        found: Findings = []
+        for parent, kind in sorted(self.diverted()):
+            if parent in links:
+                name = f"the {kind} that another namespace has on {links[parent].name}"
+                found += at(Reach.INGRESS, Family, Filter(name, bypassable=False), parent)
+        return found
+
+    def diverted(self) -> set[tuple[int, str]]:
+        """Each link whose frames are taken, with the kind of upper link that takes them."""
         if self.stale:
             self._links = {x.index: x for x in map(decode_link, link_messages.dump(self.channel))}
         # A change of mode, or a move to a third namespace, sends no event to this one.
@@ -69,14 +78,7 @@ class ForeignUppers(Announced):
             for namespace in self._namespaces() | self._holders.keys():
                 self._read(namespace)
         self.stale = self._must_search = False
-        diverted = {each for uppers in self._holders.values() for each in uppers.values()}
-        return [
-            finding
-            for parent, kind in sorted(diverted)
-            if kind and parent in links
-            for name in [f"the {kind} that another namespace has on {links[parent].name}"]
-            for finding in at(Reach.INGRESS, Family, Filter(name, bypassable=False), parent)
-        ]
+        return {each for uppers in self._holders.values() for each in uppers.values() if each[1]}
 
     def _read(self, namespace: int) -> bool:
         """False if an upper link has left the namespace."""
@@ -112,7 +114,7 @@ class ForeignUppers(Announced):
                 yield IFINFO.unpack_from(body)[2], (parent, netlink.text(kind) if diverts else "")
 
     def _namespaces(self) -> set[int]:
-        """Gives an id to each namespace that has a process or a name, and returns all ids."""
+        """Gives an id to each namespace that has a process or a name, and returns all but ours."""
         seen = {netns.OWN.stat().st_ino}
         for process in filter(str.isdigit, os.listdir("/proc")):
             with suppress(OSError):
@@ -127,7 +129,8 @@ class ForeignUppers(Announced):
                 if path.stat().st_ino not in seen:
                     self._id_of_file(path, assign=True)
         bodies = self.channel.dump(_GET_ID, _ID_HEADER)
-        return {number(attributes(body, len(_ID_HEADER)), _ID) for body in bodies}
+        ids = {number(attributes(body, len(_ID_HEADER)), _ID) for body in bodies}
+        return ids - {self._id_of_file(netns.OWN, assign=False)}
 
     def _id_of_file(self, path: Path, *, assign: bool) -> int:
         with path.open("rb") as handle:
