@@ -53,8 +53,9 @@ class Lab:
             shown = self.ip(f"link show e{n}").split("link/ether ")[1].split()[0]
             self.macs[n] = bytes.fromhex(shown.replace(":", ""))
             own = tap.getsockname()[4].hex(":")
+            # The collector removes IPv6 exceptions whose gateway is not marked as a router.
             for address in (f"10.0.{n}.2", f"fc00:{n}::2", ROUTER):
-                self.ip(f"neigh replace {address} dev e{n} lladdr {own} nud permanent")
+                self.ip(f"neigh replace {address} dev e{n} lladdr {own} nud permanent router")
         self.ip("route add default via 10.0.3.2\nroute add default via fc00:3::2 metric 2000")
         self.sysctl("ipv6/conf/e2/accept_ra", 2)
 
