@@ -33,6 +33,7 @@ class Keepalive:
         self._channel = channel
         self._resilience = Resilience(state)
         self._not_before: dict[_Probe, float] = {}
+        self._ids: set[int] = set()
 
     async def due(self, fib: Fib, installed: Entries) -> list[Chore]:
         """Resolves gateways, probes the stale neighbours that packets use, and moves buckets."""
@@ -40,7 +41,8 @@ class Keepalive:
         self._not_before = {each: due for each, due in self._not_before.items() if due > now}
         state = self._state
         unresolved, stale, lanes = [], {}, {}
-        for recipe, node in fib.graph.instances(Adjacency):
+        adjacencies = fib.graph.instances(Adjacency)
+        for recipe, node in adjacencies:
             is_installed = (ADJACENCIES, node.id) in installed
             if recipe.group and is_installed:
                 lanes[node.id] = recipe
@@ -53,7 +55,9 @@ class Keepalive:
             elif neighbour.reachability is Reachability.STALE and is_installed:
                 stale[node.id] = probe
         buckets = dict(state.buckets)
-        used = await self._device.used_adjacencies(stale.keys() | lanes.keys())
+        # Asking clears a mark, which the next holder of a freed id would otherwise inherit.
+        before, self._ids = self._ids, {node.id for _, node in adjacencies}
+        used = await self._device.used_adjacencies({*stale, *lanes, *(before - self._ids)})
         self._resilience.note((lanes[number] for number in used & lanes.keys()), now)
         wanted = dict.fromkeys([*(stale[number] for number in used & stale.keys()), *unresolved])
         chosen = list(wanted)[:_PROBES_AT_ONCE]

@@ -7,7 +7,7 @@ tests, so each uses prefixes of its own.
 import select
 import socket
 import struct
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from ipaddress import ip_address
 
 import pytest
@@ -113,12 +113,6 @@ class Lab:
         until(lambda: "dev e3" in self.ip(f"route get {to}"), "the route to expire")
         until(lambda: (self.wait(), self.fate(to))[1] == ("dataplane", 3), "the backup", 5)
 
-    @contextmanager
-    def without_controller(self):
-        self.net.router.stop_controller()
-        yield
-        self.net.router.start()
-
 
 @pytest.fixture(scope="module", params=["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)])
 def lab(request):
@@ -199,10 +193,14 @@ def test_an_advertised_preference_is_followed(lab):
 
 
 def test_an_advertised_mtu_is_followed_down_and_up(lab):
+    lab.ip("route add 2001:db8:31::/48 via fc00:2::2 mtu 1450")
+    lab.wait()
     for mtu, expected in ((1300, ("kernel", "error")), (1500, ("dataplane", 2))):
         lab.advertise(1800, struct.pack("!BBHI", 5, 1, 0, mtu))
         lab.wait()
         assert lab.fate("2001:db8:30::1", 1400) == expected
+    # A route's own MTU went down with the link's, and did not come back up.
+    assert lab.fate("2001:db8:31::1", 1400) == ("kernel", "error")
     lab.advertise(0)
 
 
@@ -237,10 +235,11 @@ def test_a_path_mtu_and_the_mtu_of_one_hop_are_found_at_a_start(lab):
         lab.icmp6("fc00:2::2", "fc00:2::1", 2, struct.pack("!I", 1300) + quoted)
 
     lab.ip("route add 2001:db8:40::/48 via fc00:2::2")
-    with lab.without_controller():
-        shrink("2001:db8:40::1")
-        lab.ip("route add 2001:db8:41::/48 via fc00:2::2")
-        lab.ip("route append 2001:db8:41::/48 via fc00:3::2 mtu 1300")
+    shrink("2001:db8:40::1")
+    lab.net.router.stop_controller()
+    lab.ip("route add 2001:db8:41::/48 via fc00:2::2")
+    lab.ip("route append 2001:db8:41::/48 via fc00:3::2 mtu 1300")
+    lab.net.router.start()
     shrink("2001:db8:40::2")
     lab.wait()
     assert lab.fate("2001:db8:40::1", 1400) == ("kernel", "error")
