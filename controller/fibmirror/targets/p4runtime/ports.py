@@ -9,6 +9,7 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Link
 from fibmirror.linux import ethtool, links
 from fibmirror.linux.netlink import Netlink
+from fibmirror.linux.veths import Veths
 from fibmirror.options import SwitchPort
 from fibmirror.targets.p4runtime import netdevs
 from fibmirror.targets.p4runtime.gnmi import Gnmi
@@ -85,6 +86,10 @@ class SwitchPorts:
         # BMv2 would be handed merged segments that are larger than any MTU.
         with self._sides[port.namespace].entered():
             ethtool.turn_off(wire.name, ethtool.Offload.GRO)
+        # It would also copy a checksum that the sender has left to its link.
+        if wire.kind == "veth" and (there := self._sides[port.namespace].channel()):
+            with suppress(OSError), Veths(there).at_peer(wire.index) as peer:
+                ethtool.turn_off(links.decode_link(peer).name, ethtool.Offload.TX_CHECKSUM)
         # In our namespace the kernel would answer ARP for the port's addresses with the wire's MAC.
         if not port.namespace:
             netdevs.silence(self._channel, wire)

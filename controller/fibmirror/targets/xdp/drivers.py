@@ -78,10 +78,13 @@ DRIVERS = (
         queue_per_cpu=True,
     ),
     Driver("iavf", Native.NO, "`iavf_netdev_ops`"),
-    Driver("ice", read="`ice_xdp_xmit`"),
+    Driver("ice", read="`ice_xdp_setup_prog`, `ice_xdp_xmit`", needs="one reset"),
     Driver("mlx4_en", Native.CANNOT_SEND, "`mlx4_netdev_ops`"),
     Driver(
-        "mlx5_core", read="`mlx5e_xdp_set`, `mlx5e_xdp_xmit`", needs=_FEW_QUEUES, queue_per_cpu=True
+        "mlx5_core",
+        read="`mlx5e_xdp_set`, `mlx5e_xdp_xmit`",
+        needs=f"one reset; {_FEW_QUEUES}",
+        queue_per_cpu=True,
     ),
     Driver(
         "bnxt_en",

@@ -93,18 +93,23 @@ class XdpPorts:
         fit = [link for link in named if not unfit(link)]
 
         self._look(fit, state.links.values())
+        first = filled and not self._ever_attached
         if filled:
             self._device.vouch()
-            # The second time is for a port that had to make way for one below it.
-            for _ in range(2):
-                if not self._set_up(state):
-                    break
-                self._look(fit, state.links.values())
+            try:
+                # The second time is for a port that had to make way for one below it.
+                for _ in range(2):
+                    if not self._set_up(state):
+                        break
+                    self._look(fit, state.links.values())
+                self._ever_attached = True
+            except OSError as error:
+                # A link is not touched until what its reset would delete has been read.
+                self._warnings.append(f"the ports are not set up yet: {error.strerror or error}")
         state.ports.become({x.link.index: Port(x.link.index, self._blind(x)) for x in self._ports})
         self._device.limits.set_uppers(_uppers(self._ports, state.links.values()))
         self._warnings += self._advice(state)
-        if filled and not self._ever_attached:
-            self._ever_attached = True
+        if first:
             self._restorer.wait()
 
     def _look(self, fit: list[Link], every: Collection[Link]) -> None:
