@@ -5,8 +5,10 @@ import os
 import select
 import socket
 import struct
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from differential.probe import checksum
 from rig.namespace import Namespace
@@ -15,6 +17,7 @@ PORT = 9
 _EVERY_PROTOCOL = 3
 _SET_INTERFACE, _TAP, _NO_PACKET_INFO, _VIRTIO_HEADER = 0x400454CA, 0x2, 0x1000, 0x4000
 _PATIENCE = 20
+_TUN = Path("/dev/net/tun")
 
 
 def mac(text: str) -> bytes:
@@ -49,8 +52,10 @@ def raw(namespace: Namespace, link: str) -> Iterator[int]:
 @contextmanager
 def tap(namespace: Namespace, link: str, *, virtio_header: bool = False) -> Iterator[int]:
     """Makes a tap, and gives the descriptor that a virtual machine would have."""
+    if not _TUN.exists():
+        subprocess.run(["modprobe", "tun"], check=True)
     with namespace.entered():
-        fd = os.open("/dev/net/tun", os.O_RDWR)
+        fd = os.open(_TUN, os.O_RDWR)
     try:
         flags = _TAP | _NO_PACKET_INFO | _VIRTIO_HEADER * virtio_header
         fcntl.ioctl(fd, _SET_INTERFACE, struct.pack("16sH22x", link.encode(), flags))
