@@ -43,6 +43,8 @@ def status(answer: Answer) -> Iterator[str]:
     for port in answer["ports"]:
         detail = f"port {port['number']}" if "number" in port else port["mode"] or "not attached"
         yield f"port     {port['name']}: {'up' if port['up'] else 'down'}, {detail}"
+        if lost := port.get("lost"):
+            yield f"         {sum(lost.values()):,} frames lost on the way out{_counts(lost)}"
     yield (
         f"routes   {routes['total']:,}: {routes['offloaded']:,} offloaded, "
         f"{routes['punted']:,} punted{_counts(routes['punted_by_reason'])}"

@@ -48,6 +48,8 @@ class _Snapshot:
         yield _single("in_sync", "Whether the device holds all that Linux does.", now["in_sync"])
         yield _single("sync_lag_seconds", "How long the device has been behind.", now["sync_lag"])
         yield _single("warnings", "Those that `fibmirror status` shows.", len(now["warnings"]))
+        meaning = "Filters that --bypass-netfilter lets offloaded packets skip."
+        yield _single("bypassed_filters", meaning, len(now["bypassed"]))
         yield _single("device_writes_total", "Entries written to the device.", now["writes"])
         yield _single("resyncs_total", "Dumps of the kernel.", now["resyncs"])
         yield _single("overruns_total", "Times that netlink events were lost.", faults["overruns"])
@@ -80,6 +82,9 @@ class _Snapshot:
         yield _metric("port_up", "Whether it is up and has carrier.", "port", live)
         modes = ((port["name"], port["mode"] or "none", 1) for port in ports if "mode" in port)
         yield _metric("port_xdp_mode", "native, generic or none.", "port mode", modes)
+        lost = ((port["name"], *each) for port in ports for each in port.get("lost", {}).items())
+        meaning = "Frames that XDP forwarded, and the way out did not send."
+        yield _metric("lost_frames_total", meaning, "port cause", lost)
 
     def _packets(self) -> Iterator[Metric]:
         packets = self.status["packets"]

@@ -32,11 +32,15 @@ class RouteCounts(TypedDict):
 
 
 class PortState(TypedDict):
-    """XDP gives `mode`, and a P4 target `number` and `carrier_from`."""
+    """XDP gives `mode` and `lost`, and a P4 target `number` and `carrier_from`.
+
+    `lost` counts, by cause, the forwarded frames that the port then failed to send.
+    """
 
     name: str
     up: bool
     mode: NotRequired[str | None]
+    lost: NotRequired[dict[str, int]]
     number: NotRequired[int | None]
     carrier_from: NotRequired[str | None]
 
@@ -71,6 +75,7 @@ class Status(TypedDict):
     resyncs: int
     faults: Figures
     guard: GuardState | None
+    bypassed: list[str]
     warnings: list[str]
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fibmirror.errors import TargetError
-from fibmirror.fib import census
+from fibmirror.fib import bypass, census
 from fibmirror.mirror import Mirror
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import TABLES
@@ -91,5 +91,6 @@ async def status(mirror: Mirror) -> dict[str, Any]:
         "resyncs": mirror.watcher.resyncs,
         "faults": asdict(mirror.figures),
         "guard": {"closed": guard.closed, "closures": guard.closures} if guard else None,
+        "bypassed": bypass.bypassed(mirror.state, mirror.fib.graph.config),
         "warnings": mirror.warnings(),
     }
