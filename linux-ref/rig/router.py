@@ -37,6 +37,7 @@ class Router:
         self.ports = dict(ports)
         self.flags = list(flags)
         self.program: list[str | Path] = [FIBMIRROR]
+        self.minds_errors = True
         self.switch: subprocess.Popen[bytes] | None = None
         self.controller: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] = log.open("ab+") if log else tempfile.TemporaryFile("ab+")  # noqa: SIM115
@@ -104,11 +105,17 @@ class Router:
                 resident.dismiss(role)
 
     def close(self) -> None:
+        if self._log.closed:
+            return
         self.stop_controller()
         self.stop_residents()
         if self.switch:
             stop(self.switch)
+        errors = {line.partition("ERROR ")[2] for line in self.log().splitlines()}
         self._log.close()
+        # The controller recovers from these, so nothing else would show them.
+        if self.minds_errors and (found := [x for x in errors if x.startswith("internal error")]):
+            raise RuntimeError("\n".join(found))
 
     def log(self) -> str:
         self._log.seek(0)

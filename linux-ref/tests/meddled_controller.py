@@ -23,11 +23,11 @@ def meddle(moment):
         script.unlink()
 
 
-def meddled_dump(channel, kind, body, *size):
+def meddled_dump(channel, kind, body, *size, **more):
     if kind != routes.GET_ROUTE:
-        return dump_raw(channel, kind, body, *size)
+        return dump_raw(channel, kind, body, *size, **more)
     meddle("before" if body[0] == Family.IPV4 else "between")
-    datagrams = dump_raw(channel, kind, body, *size)
+    datagrams = dump_raw(channel, kind, body, *size, **more)
     if body[0] == Family.IPV6:
         meddle("after")
     return datagrams

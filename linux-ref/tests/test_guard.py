@@ -250,7 +250,7 @@ cli.main()
 """)
     with triangle("xdp") as net:
         net.router.stop_controller()
-        net.router.program = [sys.executable, faulty]
+        net.router.program, net.router.minds_errors = [sys.executable, faulty], False
         net.router.start()
         net.hosts[2].ip(f"addr add {FAR}/32 dev lo")
         net.namespace.ip("nexthop add id 1 via 10.0.2.2 dev e2\nroute add default nhid 1")
