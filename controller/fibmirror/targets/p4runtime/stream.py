@@ -34,11 +34,18 @@ class Stream:
         indexes = {name: index for index, name in socket.if_nameindex()}
         links = [(port, link, indexes[link]) for port, link in far_ends.items() if link in indexes]
         arguments = endpoint.to_json(), json.dumps(wiring), json.dumps(links)
-        plan, found = resident.Plan(resident.PUNT, punt.__name__, arguments), None
+        plan = resident.Plan(resident.PUNT, punt.__name__, arguments)
         if lasting:
             await asyncio.to_thread(resident.dismiss, resident.PUNT, plan)
-            found = resident.find(plan)
-        stream = cls(found or resident.start(plan, lasting=lasting))
+            if found := resident.find(plan):
+                # It may be just ending.
+                with suppress(TargetError):
+                    return await cls._over(found, endpoint)
+        return await cls._over(resident.start(plan, lasting=lasting), endpoint)
+
+    @classmethod
+    async def _over(cls, connection: Connection, endpoint: Endpoint) -> "Stream":
+        stream = cls(connection)
         try:
             await stream._await_primacy(endpoint)
         except BaseException:
