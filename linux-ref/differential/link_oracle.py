@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from differential.outcome import Outcome
-from differential.plan import LINKS, far_end
+from differential.plan import far_end
 from differential.script import Setup
 from differential.side import Side
 
 _NATIVE = 1
 # The longest frame that is sure to fit in a page, beside XDP's headroom and an skb's tail.
-_ONE_BUFFER = 3500
+_ONE_PAGE = 3500
+# virtio-net sizes its buffers by the frames that it has seen, and never below this.
+_VIRTIO_BUFFER = 1518
 
 
 class LinkOracle:
@@ -39,24 +41,28 @@ class LinkOracle:
             yield "an unfinished checksum"
         if self._far_offloads(link, "tx-vlan-offload"):
             yield "a veth's peer may keep tags beside the frame"
-        if not self.is_native(link):
-            return
         for frame in outcome.passed_on:
-            if self._setup.cable(frame.link).kind == "e1000e":
-                yield "from native mode to a driver that has no XDP"
-            if len(probe.frame(0)) > _ONE_BUFFER and _release() < (6, 3):
-                yield "a frame in several buffers, which native mode cannot redirect before 6.3"
+            yield from self._redirect_reasons(link, frame.link, len(probe.frame(0)))
+
+    def _redirect_reasons(self, way_in: str, way_out: str, size: int) -> Iterator[str]:
+        native, out = self.is_native(way_in), self._setup.cable(way_out)
+        if native and out.is_nic and not self.is_native(way_out):
+            yield "from native mode to a NIC that is not in it"
+        kind = self._setup.cable(way_in).kind
+        if size <= (_VIRTIO_BUFFER if native and kind == "virtio-net" else _ONE_PAGE):
+            return
+        if native and (_release() < (6, 3) or out.kind == "tap"):
+            yield "several buffers, which native mode cannot send there"
+        # A tap gives long frames to generic XDP in either mode.
+        if (not native or kind == "tap") and not self._has(way_out, "tx-scatter-gather"):
+            yield "several buffers, for a link without scatter-gather"
 
     def _far_offloads(self, link: str, feature: str) -> bool:
-        return f"{feature}: on" in self._far_features.get(link, "")
-
-    @cached_property
-    def _far_features(self) -> dict[str, str]:
         """Of veths only. A NIC finishes a frame before it is on the cable."""
-        if not self._side.has_run("ethtool"):
-            return {}
-        veths = [link for link in LINKS if self._setup.cable(link).kind == "veth"]
-        return {link: self._side.run(f"wire ethtool -k {far_end(link)}").text for link in veths}
+        return self._setup.cable(link).kind == "veth" and self._has(far_end(link), feature)
+
+    def _has(self, link: str, feature: str) -> bool:
+        return f"{feature}: on" in self._side.offloads(link)
 
     @cached_property
     def _native(self) -> set[str]:

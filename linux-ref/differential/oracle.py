@@ -140,9 +140,11 @@ class Oracle:
 
     def _hop_reasons(self, probe: Probe, route: Listed) -> Iterator[str]:
         hops = self._hops(route)
+        if {device for device, _ in hops} == {probe.into}:
+            yield "may leave as it came"
         for device, gateway in hops:
-            if device == probe.into:
-                yield "may leave as it came"
+            if len(hops) > 1 and not gateway:
+                yield "a hop of a group has no gateway"
             if not self._is_port(device):
                 yield "may leave by a link that is not a port"
             if (device, gateway or probe.to) not in self._neighbours:

@@ -26,6 +26,7 @@ class Side:
         self.ports, self._setup = setup.ports, setup
         self.router: Router | None = None
         self._used: set[str] = set()
+        self._offloads: dict[str, str] = {}
         self._frozen: set[int] = set()
         with ExitStack() as stack:
             self.namespace = stack.enter_context(Namespace())
@@ -70,14 +71,19 @@ class Side:
         line = line.removeprefix("wire ")
         words = [word for word in line.split() if not word.startswith("-")]
         self._used.update(words[:2])
+        if "ethtool" in words:
+            self._offloads.clear()
         result = shell.run(line)
         if result.ok and shell is self.shell and words[:3] == ["ip", "link", "add"]:
             self._take_out_chance()
         return result
 
-    def has_run(self, program: str) -> bool:
-        """Since the last reset."""
-        return program in self._used
+    def offloads(self, link: str) -> str:
+        """What `ethtool -k` says of a link, or of a far end."""
+        if link not in self._offloads:
+            shell = self.shell if link in LINKS else self._wire
+            self._offloads[link] = shell.run(f"ethtool -k {link}").text
+        return self._offloads[link]
 
     def forget_first_segments(self) -> None:
         """Empties the cache in which each SRv6 route keeps the way to its first segment.
@@ -136,6 +142,7 @@ class Side:
         if "rule" in self._used and not all(map(self._reset_rules, FAMILIES)):
             return False
         self._used.clear()
+        self._offloads.clear()
         return True
 
     def provision(self) -> None:
