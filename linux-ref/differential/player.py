@@ -105,8 +105,8 @@ class Player:
                     if self.verifies:
                         self._pair.verify()
                     return self._pair
-            except (Difference, FibmirrorError):
-                pass
+            except (Difference, FibmirrorError) as error:
+                print(f"making new routers, as resetting them failed: {error}", flush=True)
         self.close()
         self._pair = Pair(self.subject, script.setup, self.tally)
         if not self._pair.reset():
