@@ -4,8 +4,10 @@ import asyncio
 from contextlib import closing
 from types import SimpleNamespace
 
+from fibmirror import prefix
 from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.linux import fetch, routes
+from fibmirror.linux.gaps import DATAGRAM_SIZES
 from fibmirror.linux.netlink import Netlink
 from fibmirror.linux.watcher import Watcher
 from rig.namespace import Namespace
@@ -102,3 +104,15 @@ def test_a_dump_during_which_too_much_changed_undoes_nothing_and_is_taken_again(
 
     with Namespace() as router, router.entered():
         asyncio.run(follow())
+
+
+def test_a_wide_ipv6_multipath_route_does_not_end_the_dump():
+    with Namespace() as router:
+        router.ip("link add e1 up type veth peer name w1\nlink set w1 up")
+        hops = (f"route append 2001:db8::/32 via fe80::{n:x} dev e1" for n in range(1, 201))
+        router.ip("\n".join([*hops, "route add blackhole 2001:db9::/32"]))
+        with router.entered(), Netlink() as channel:
+            state = fetch.everything(channel, min(DATAGRAM_SIZES)).reader.state
+    main = Family.IPV6, MAIN_TABLE
+    assert len(state.routes.get(main, prefix.parse("2001:db8::/32"))[0].hops) == 200
+    assert state.routes.get(main, prefix.parse("2001:db9::/32"))

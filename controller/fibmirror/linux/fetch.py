@@ -58,6 +58,7 @@ def everything(channel: Netlink, datagram_size: int) -> Dump:
             resolving.append(entry[0])
     for family in Family:
         with Netlink() as unused:
+            unused.widen(datagram_size)
             datagrams = unused.dump_raw(
                 routes.GET_ROUTE, routes.dump_request(family), datagram_size
             )

@@ -22,7 +22,7 @@ F_EXCL = 0x200
 F_CREATE = 0x400
 
 _ATTRIBUTE = struct.Struct("=HH")
-_ERROR, _DONE = 2, 3
+_NOTHING, _ERROR, _DONE = 1, 2, 3
 _F_REQUEST, _F_ACK, _F_DUMP_INTERRUPTED, _F_DUMP = 0x1, 0x4, 0x10, 0x300
 _F_ACK_TLVS = 0x200
 _NESTED = 0x8000
@@ -159,6 +159,14 @@ class Netlink:
         request = GENERIC_HEADER.pack(_GET_FAMILY, 1) + pack(_FAMILY_NAME, name)
         reply = self.request(_GENERIC_CONTROLLER, request)[0]
         return number(attributes(reply, GENERIC_HEADER.size), _FAMILY_ID)
+
+    def widen(self, size: int = _DATAGRAM) -> None:
+        """Lets a dump's first datagram be this large too, and not of one page.
+
+        An IPv6 dump ends there, with no error, if a multipath route does not fit.
+        """
+        self._send(_NOTHING, _F_REQUEST | _F_ACK, b"")
+        self._socket.recv(size)
 
     def dump_raw(self, kind: int, body: bytes, size: int = _DATAGRAM, most: int = 0) -> list[bytes]:
         """A dump's datagrams, undecoded so that the window for a concurrent change stays short.

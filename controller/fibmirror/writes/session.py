@@ -72,6 +72,7 @@ class Session:
     def dump_table(self, family: Family, table: int) -> list[bytes]:
         """The routes of every protocol, as datagrams. Table 0 is all of them."""
         try:
+            self.channel.widen()
             return self.channel.dump_raw(routes.GET_ROUTE, _dump_request(family, table))
         except FileNotFoundError:
             return []
