@@ -65,6 +65,22 @@ def test_a_frame_in_pieces_needs_linux_6_3_and_a_driver_that_says_so(xdp, refuse
     assert refuses(nic("ena", xdp=xdp), lib.NATIVE_PIECES) == refused
 
 
+@pytest.mark.parametrize(
+    ("mtu", "xdp", "drops"),
+    [
+        (3490, None, False),
+        (3491, None, True),
+        (9000, EVERYTHING, True),
+        (9000, EVERYTHING | Xdp.TAKES_PIECES, False),
+    ],
+)
+def test_virtio_leaves_native_mode_at_an_mtu_whose_frames_it_would_drop(mtu, xdp, drops):
+    wire = nic("virtio_net", xdp=xdp)
+    wire = replace(wire, link=Link(2, "eth2", bytes(6), mtu=mtu))
+    for port in (wire, bond(wire)):
+        assert ("drops packets over 3490" in plan.native_obstacle(port)) == drops
+
+
 def test_short_frames_are_padded_for_every_driver_but_those_that_linux_does_not_pad_for():
     padded = [refuses(nic(each), lib.SHORT_FRAME) for each in ("bnxt_en", "new", "virtio_net")]
     assert padded == [True, True, False]

@@ -27,6 +27,8 @@ class Driver:
     short_frames: bool = False  # Linux itself sends frames under 60 bytes through it
     keeps_carrier: bool = False  # when its program or its offloads change
     unfinished: bool = False  # it passes on frames whose sender left the checksum to the device
+    # Over this MTU it drops frames that do not fit one buffer, and keeps its program all the same.
+    one_buffer_mtu: int = 0
 
     @property
     def row(self) -> str:
@@ -57,9 +59,13 @@ DRIVERS = (
     Driver(
         "virtio_net",
         read="`virtnet_xdp_set`, `virtnet_xdp_xmit`",
-        needs="a host that lets the guest turn its offloads off, for native mode",
+        needs="a host that lets the guest turn its offloads off and, before Linux 6.3, "
+        "an MTU of at most 3490, for native mode",
         short_frames=True,
         keeps_carrier=True,
+        # A page, less the headroom, skb_shared_info, and the virtio, Ethernet and VLAN headers
+        # (xdp_linearize_page).
+        one_buffer_mtu=4096 - 256 - 320 - 12 - 18,
     ),
     Driver("e1000e", Native.NO, "`e1000_set_features`", "one reset, to turn `rxvlan` off"),
     Driver("e1000", Native.NO, "`e1000_set_features`"),

@@ -9,11 +9,12 @@ _GET_DEVICE, _IFINDEX, _XDP_FEATURES = 1, 1, 3
 
 
 class Xdp(IntFlag):
-    """As enum netdev_xdp_act. Most drivers claim the last two only while they run a program."""
+    """As enum netdev_xdp_act. Most drivers claim to send only while they run a program."""
 
     BASIC = 1 << 0
     REDIRECT = 1 << 1
     SENDS = 1 << 2
+    TAKES_PIECES = 1 << 5
     SENDS_PIECES = 1 << 6
 
 

@@ -62,7 +62,17 @@ def native_obstacle(port: Facts) -> str:
     if not port.wires and not port.attached:
         # In native mode it would refuse a member that has no XDP.
         return f"{port.link.name} has no members"
-    return next(filter(None, map(_native_obstacle, port.wires)), "") or hidden_tags(port)
+    cause = next(filter(None, map(_native_obstacle, port.wires)), "")
+    return cause or hidden_tags(port) or drops_long_frames(port)
+
+
+def drops_long_frames(port: Facts) -> str:
+    """Why native mode would lose frames before the program sees them, with no refusal."""
+    for wire in port.wires:
+        most = wire.driver.one_buffer_mtu
+        if 0 < most < wire.link.mtu and Xdp.TAKES_PIECES not in (wire.xdp or Xdp(0)):
+            return f"the driver of {wire.link.name} drops packets over {most} bytes in native mode"
+    return ""
 
 
 def _native_obstacle(wire: Facts) -> str:

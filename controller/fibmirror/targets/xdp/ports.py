@@ -152,7 +152,8 @@ class XdpPorts:
         """Why the port is in generic mode although that was not asked for."""
         if self._wanted_mode == GENERIC:
             return ""
-        known = plan.native_obstacle(port) if self._wanted_mode == "auto" else ""
+        auto = self._wanted_mode == "auto"
+        known = plan.native_obstacle(port) if auto else plan.drops_long_frames(port)
         return known or self._refusals.get(_circumstances(port), "")
 
     def _mode(self, port: Facts) -> str:
