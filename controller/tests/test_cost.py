@@ -62,7 +62,7 @@ def metrics(family):
     return change
 
 
-@pytest.mark.parametrize("translated", [False])
+@pytest.mark.parametrize("translated", [False, True])
 @pytest.mark.parametrize(
     "change", [addresses, metrics(V4), metrics(V6)], ids=["addresses", "metrics4", "metrics6"]
 )

@@ -66,7 +66,7 @@ class Derived:
         self.searched: Store[Family, frozenset[int]] = Store("searched", state.changed)
         self.sources = Sources(state.changed)
         self.has_sources = self.sources.in_table
-        # The IPv4 prefixes that lead to this host, in each table but main.
+        # The IPv4 prefixes that lead to this host, in each table but main and local.
         self.own_routes = PrefixesByTable("own_routes", state.changed)
 
         self.nearby = Nearby(state.routes)

@@ -12,11 +12,11 @@ from fibmirror.fib.graph import Graph, Node, Recipe
 from fibmirror.fib.ids import Ids
 from fibmirror.fib.interfaces import Interface
 from fibmirror.fib.routes import RouteTable
-from fibmirror.fib.screens import Martians, OwnAddresses, is_own
+from fibmirror.fib.screens import Martians, OwnAddress, is_own
 from fibmirror.fib.srv6.index import Index
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import TableKey
-from fibmirror.kernel.values import MAIN_TABLE, Family
+from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
 from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.prefix import Prefix
 
@@ -136,7 +136,7 @@ class Fib:
         self._srv6.note_routes(key, prefixes)
         family, number = key
         if family is Family.IPV4:
-            if number != MAIN_TABLE:
+            if number not in (MAIN_TABLE, LOCAL_TABLE):
                 derived.own_routes.sift(number, kernel, prefixes, is_own)
             return
         derived.sources.note(number, kernel, prefixes)
@@ -164,7 +164,10 @@ class Fib:
         if name == self.state.links.name:
             index = cast(int, subject)
             self._set_root(Interface(index), index in self.state.links)
-            self._set_root(OwnAddresses(index), index in self.state.links)
+        elif name == self.state.own_addresses.name:
+            key = cast(tuple[int, bytes], subject)
+            if Family.of(key[1]) is Family.IPV4:
+                self._set_root(OwnAddress(*key), key in self.state.own_addresses)
         elif name == self.state.neighbours.name:
             key = cast(tuple[int, bytes], subject)
             self._set_root(NeighbourEntry(*key), key in self.state.neighbours)

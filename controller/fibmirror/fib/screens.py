@@ -42,7 +42,7 @@ class Martians(Recipe):
 
 
 def is_own(held: RouteSet) -> bool:
-    return any(route.type.for_this_host for route in held.routes)
+    return any(kind.for_this_host for kind in held.types)
 
 
 def screen_own_route(build: Build, family: Family, table: int, destination: Prefix) -> None:
@@ -84,15 +84,15 @@ class LeakedInto(Recipe):
 
 
 @dataclass(frozen=True)
-class OwnAddresses(Recipe):
+class OwnAddress(Recipe):
     """Without custom rules Linux tests a source against its addresses, local route or not."""
 
     link: int
+    address: bytes
 
     def build(self, build: Build) -> None:
         link = build.read(build.state.links, self.link)
         if link is None or link.vrf_table or link.master_kind == "vrf":
             return
-        for address in build.read(build.state.addresses, (self.link, Family.IPV4)) or ():
-            if not is_screened(own := prefix.host(address.local)):
-                build.put(tables.SOURCE_SCREEN[Family.IPV4], 0, own, Stop(Reason.OWN_SOURCE))
+        if not is_screened(own := prefix.host(self.address)):
+            build.put(tables.SOURCE_SCREEN[Family.IPV4], 0, own, Stop(Reason.OWN_SOURCE))
