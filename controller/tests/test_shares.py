@@ -22,6 +22,7 @@ from fibmirror.kernel.values import (
 )
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Push
+from fibmirror.pipeline.trace import Trace
 from fibmirror.resilience import Resilience
 
 V4, V6 = Family
@@ -108,6 +109,14 @@ def test_busy_buckets_stay_until_they_are_idle(model):
 
 def test_idle_buckets_move_in_place_of_busy_ones(model):
     assert Resilient(model, busy={4, 6}).at(1) == (1, 1, 1, 1, 2, 1, 2, 1)
+
+
+def test_a_trace_has_one_branch_for_each_member(model):
+    Resilient(model, busy=()).at(1)
+    admitted = next(iter(model.sync.installed[tables.INTERFACES, 4].values()))
+    trace = Trace(model.sync.installed, packed("198.18.0.1"), b"")
+    trace.follow(admitted)
+    assert sorted(branch.share for branch in trace.branches) == [0.25, 0.75]
 
 
 def test_the_unbalanced_timer_moves_busy_buckets(model):

@@ -117,8 +117,12 @@ class Trace(Searcher):
     ) -> Iterator[Branch]:
         group = self.only(tables.NEXTHOPS, nexthop)
         weights = dict(group.members) if isinstance(group, Group) else {}
+        alike: dict[Action | None, Action] = {}
         for span, hop in () if group else self.entries.get((tables.BUCKETS, nexthop), {}).items():
             assert isinstance(span, bytes)
+            # A member has many adjacencies, to tell which of its buckets are busy.
+            if isinstance(hop, Via):
+                hop = alike.setdefault(self.only(tables.ADJACENCIES, hop.adjacency), hop)
             weights[hop] = weights.get(hop, 0) + (1 << 8 * tables.HASH_BYTES - span[-1])
         if len(weights) > 1 and not steps:
             self.steps.append(Step(Stage.GROUP, Group.of(weights)))
