@@ -276,6 +276,7 @@ class Mirror:
             self._settle(exact)
         if tick:
             self.device.tidy()
+        if tick or self.state.unweighed:
             await self._do(await self._keepalive.due(self.fib, self.sync.installed))
 
     async def _restore(self) -> None:
