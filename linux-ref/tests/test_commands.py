@@ -2,6 +2,7 @@
 
 import json
 import pty
+import re
 import subprocess
 import threading
 from contextlib import suppress
@@ -81,6 +82,7 @@ def test_bad_input_gives_one_line_and_changes_nothing(bare, arguments, cause, re
     [
         ('api = "nonsense"', "not an API address"),
         ('metrics = "example:80"', "needs an address, not a name"),
+        ('target = "tofino"\nport = "swp1=1"', "add --pipeline"),
         ('api = "127.0.0.1:8000"', "needs a token"),
         (f'api = "unix:/{"x" * 108}"', "too long"),
         ('api-cert = "settings.toml"\napi-key = "settings.toml"', "is for TCP"),
@@ -90,7 +92,9 @@ def test_bad_input_gives_one_line_and_changes_nothing(bare, arguments, cause, re
     ids=lambda value: value[:12],
 )
 def test_settings_that_can_never_work_exit_with_2(bare, tmp_path, settings, words):
-    (path := tmp_path / "settings.toml").write_text(f'port = "eth0"\n{settings}')
+    (path := tmp_path / "settings.toml").write_text(
+        settings + '\nport = "eth0"' * ("port =" not in settings)
+    )
     done = bare.run(f"{FIBMIRROR} run --config {path}", check=False)
     assert_one_line(done, words)
     assert done.returncode == 2
@@ -113,6 +117,18 @@ def test_names_stay_text_at_the_terminal_and_in_the_log(xdp_net):
     exact = json.loads(router.cli("route", "list", "--json").stdout)["items"]
     assert {hop["dev"] for route in exact for hop in route["hops"]} > set(names)
     assert_one_line(router.cli("run", "--port", "e\udcff"), r"e\xff is not UTF-8")
+
+
+def test_a_remedy_does_not_run_a_links_name():
+    with Namespace() as namespace, namespace.entered():
+        namespace.ip("link add $(id) type veth peer name `id`")
+        namespace.enable_forwarding()
+        namespace.sysctl("ipv4/conf/$(id)/forwarding", 0)
+        remedies = [each.remedy or "" for each in examine(Options("xdp", ("$(id)",)))]
+    named = [each for each in remedies if "(id)" in each or "`id`" in each]
+    assert len(named) >= 2
+    for remedy in named:
+        assert not re.search(r"\(id\)|`id`", re.sub("'[^']*'", "", remedy))
 
 
 def test_output_that_cannot_be_written_gives_one_line(bare):

@@ -1,18 +1,19 @@
 """The namespace's sysctls and filters, and its ports' offloads."""
 
+import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 
 from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
 from fibmirror.fib import bypass
 from fibmirror.kernel.values import LOOPBACK, Family, Link
-from fibmirror.linux import ethtool, links, neighbours, sysctls
+from fibmirror.linux import links, neighbours, sysctls
 from fibmirror.linux.filters import Filters
 from fibmirror.linux.netlink import Netlink
 
 
 def _set(name: str, value: int) -> str:
-    return f"sysctl -w net/{name}={value}"
+    return shlex.join(("sysctl", "-w", f"net/{name}={value}"))
 
 
 def _every_link(channel: Netlink) -> dict[int, Link]:
@@ -81,29 +82,13 @@ def _neighbour_room(channel: Netlink) -> Iterator[Finding]:
 def _links(ports: list[Link]) -> Iterator[Finding]:
     for port in ports:
         if not port.up:
-            yield Finding(WARNING, f"port {port.name} is down", f"ip link set {port.name} up")
+            yield Finding(
+                WARNING, f"port {port.name} is down", f"ip link set {shlex.quote(port.name)} up"
+            )
         elif not port.carrier:
             yield Finding(WARNING, f"port {port.name} has no carrier", "check its far end")
         else:
             yield Finding(OK, f"port {port.name} is up")
-
-
-def xdp_offloads(channel: Netlink, names: Sequence[str]) -> Iterator[Finding]:
-    from fibmirror.targets.xdp.peers import Peers
-
-    peers = Peers(channel)
-    for link in map(links.decode_link, filter(None, (links.get(channel, n) for n in names))):
-        with suppress(OSError):
-            if ethtool.is_on(link.name, ethtool.Offload.RX_VLAN):
-                finding = f"{link.name} strips VLAN tags, which XDP must see"
-                yield Finding(NOTE, finding, f"`run` does `ethtool -K {link.name} rxvlan off`")
-        if link.kind == "veth" and (peer := peers.of(link.index)):
-            if peer.defers_checksums or not peer.takes_redirects:
-                finding = f"the veth peer of {link.name} forces generic XDP, which is slower"
-                yield Finding(WARNING, finding, f"there, ethtool -K {peer.name} gro on tx off")
-            if peer.defers_tags:
-                finding = f"the veth peer of {link.name} would hide VLAN tags from XDP"
-                yield Finding(NOTE, finding, f"there, ethtool -K {peer.name} txvlan off")
 
 
 def filters(channel: Netlink, bypass_netfilter: bool = False) -> Iterator[Finding]:

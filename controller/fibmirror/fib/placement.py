@@ -1,5 +1,6 @@
 """Where a link sits in the data plane, or why its traffic stays in the kernel."""
 
+import shlex
 from dataclasses import dataclass
 
 from fibmirror.fib import bypass, port_limits
@@ -75,9 +76,10 @@ def closed(build: Build, at: Placement, family: Family) -> Reason | None:
         return Reason.UNSUPPORTED_SETTING
     unchecked = family is Family.IPV4 and not build.config.checks_reverse_path
     if unchecked and rp_filter(build, at.link.index):
+        own_off = shlex.quote(f"net/ipv4/conf/{at.link.name}/rp_filter=0")
         build.warnings.add(
             f"IPv4 from {at.link.name} is punted, because this target cannot do rp_filter; run "
-            f"`sysctl net/ipv4/conf/all/rp_filter=0 net/ipv4/conf/{at.link.name}/rp_filter=0`"
+            f"`sysctl net/ipv4/conf/all/rp_filter=0 {own_off}`"
         )
         return Reason.RP_FILTER
     return None

@@ -1,5 +1,6 @@
 """Putting a P4 target's device and ports together."""
 
+from fibmirror.errors import as_bad_settings
 from fibmirror.options import Options
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.endpoint import STRATUM, Endpoint
@@ -8,11 +9,13 @@ from fibmirror.targets.p4runtime.ports import SwitchPorts
 
 
 def parts(options: Options) -> tuple[P4Device, SwitchPorts]:
-    endpoint = Endpoint.of(options)
+    with as_bad_settings():
+        endpoint = Endpoint.of(options)
     gnmi = Gnmi(endpoint) if endpoint.server == STRATUM else None
     ports = SwitchPorts(options.switch_ports(), gnmi)
     try:
-        return P4Device(options, ports, lasting=True), ports
+        with as_bad_settings():
+            return P4Device(options, ports, lasting=True), ports
     except BaseException:
         ports.close()
         raise
