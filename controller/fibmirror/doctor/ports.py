@@ -50,7 +50,7 @@ def _with_program(facts: Facts) -> Facts:
 def _driver(wire: Facts) -> Iterator[Finding]:
     driver, has = wire.driver, f"{wire.link.name} has the driver {wire.driver.name}"
     if driver.run:
-        yield Finding(OK, f"{has}, which has been run on Linux {driver.run}")
+        yield Finding(OK, f"{has}, which has been run on Linux ({driver.run})")
     elif driver.read:
         remedy = f"it needs {driver.needs}" if driver.needs else _SEE_DRIVERS
         yield Finding(NOTE, f"{has}, which has been read and never run", remedy)

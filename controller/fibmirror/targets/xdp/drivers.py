@@ -45,14 +45,14 @@ DRIVERS = (
         "veth",
         read="`veth_xdp_xmit`",
         needs="`gro on tx off` on its peer, for native mode",
-        run="7.3, both modes",
+        run="6.1 and 7.3, both modes",
         short_frames=True,
     ),
     Driver(
         "tun",
         read="`tun_xdp_xmit`, `tun_build_skb`",
         needs="a sender that finishes checksums and segments; other packets are punted",
-        run="7.3, both modes",
+        run="7.3, both modes; 6.1, native",
         short_frames=True,
         unfinished=True,
     ),
@@ -61,13 +61,20 @@ DRIVERS = (
         read="`virtnet_xdp_set`, `virtnet_xdp_xmit`",
         needs="a host that lets the guest turn its offloads off and, before Linux 6.3, "
         "an MTU of at most 3490, for native mode",
+        run="6.1 and 6.12, native",
         short_frames=True,
         keeps_carrier=True,
         # A page, less the headroom, skb_shared_info, and the virtio, Ethernet and VLAN headers
         # (xdp_linearize_page).
         one_buffer_mtu=4096 - 256 - 320 - 12 - 18,
     ),
-    Driver("e1000e", Native.NO, "`e1000_set_features`", "one reset, to turn `rxvlan` off"),
+    Driver(
+        "e1000e",
+        Native.NO,
+        "`e1000_set_features`",
+        "one reset, to turn `rxvlan` off",
+        "6.1 and 6.12, generic",
+    ),
     Driver("e1000", Native.NO, "`e1000_set_features`"),
     Driver("igb", read="`igb_xdp_setup`, `igb_xdp_xmit`", needs=f"one reset; {_SMALL_MTU}"),
     Driver(
