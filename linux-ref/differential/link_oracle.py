@@ -1,7 +1,7 @@
 """Why a packet need not be offloaded, given the kinds of link that it came and left by.
 
-These are limits of Linux and its drivers. The one thing that is asked of the router under test is
-the mode in which its kernel runs XDP on each port.
+Nothing is asked of the controller. Its kernel tells each port's offloads, and in which mode it runs
+XDP there.
 """
 
 import os
@@ -11,6 +11,7 @@ from functools import cached_property
 
 from differential.outcome import Outcome
 from differential.plan import far_end
+from differential.probe import PROTOCOLS, Probe
 from differential.script import Setup
 from differential.side import Side
 
@@ -37,8 +38,8 @@ class LinkOracle:
         kind = self._setup.cable(link).kind
         if probe.mss:
             yield "merged segments"
-        if probe.offload and (kind == "tap" or self._far_offloads(link, "tx-checksumming")):
-            yield "an unfinished checksum"
+        if kind == "tap" or self._far_offloads(link, "tx-checksumming"):
+            yield from _unfinished_reasons(probe)
         if self._far_offloads(link, "tx-vlan-offload"):
             yield "a veth's peer may keep tags beside the frame"
         for frame in outcome.passed_on:
@@ -68,6 +69,16 @@ class LinkOracle:
     def _native(self) -> set[str]:
         links = self._side.shell.query("link show")
         return {link["ifname"] for link in links if link.get("xdp", {}).get("mode") == _NATIVE}
+
+
+def _unfinished_reasons(probe: Probe) -> Iterator[str]:
+    """For a sender that may leave work undone. XDP can tell only by checking the checksum."""
+    if probe.offload:
+        yield "an unfinished checksum"
+    if probe.segs or probe.inner or probe.extra or probe.proto not in PROTOCOLS:
+        yield "perhaps unfinished, and not plain TCP, UDP or ICMP"
+    if len(probe.frame(0)) > _ONE_PAGE:
+        yield "perhaps unfinished, and in several buffers"
 
 
 def _release() -> tuple[int, ...]:
