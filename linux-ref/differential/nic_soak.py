@@ -19,6 +19,7 @@ from differential.pair import Subject, Tally
 from differential.plan import ETHERNET_MTU, LINKS
 from differential.player import Player
 from differential.script import Script, Setup
+from fibmirror.errors import FibmirrorError
 from guest import machine
 from guest.image import NoGuest
 
@@ -146,6 +147,8 @@ def _soak(options: Options, row: Row) -> Row:
             row.failure = shortfall(player.tally, row)
         except soak.Failed as failure:
             row.failure = str(failure)
+        except (FibmirrorError, RuntimeError, TimeoutError) as error:
+            row.failure = f"the routers could not be set up: {error}"
     return _with_figures(row, player.tally, time.monotonic() - started)
 
 

@@ -11,6 +11,8 @@ from differential.difference import Difference
 from differential.plan import BOND, BOND_MEMBERS, FAMILIES, LINKS, Interface, far_end
 from differential.script import Setup
 from differential.shell import Result, Shell
+from fibmirror.errors import FibmirrorError
+from guest import machine
 from rig.namespace import Namespace
 from rig.router import Router
 from rig.waiting import until
@@ -19,6 +21,17 @@ _TENTATIVE = 0x40
 # These leave hooks or connections that last as long as the namespace.
 _LASTING = {"iptables-legacy", "ip6tables-legacy", "ipvsadm"}
 _DEFAULT_RULES = {4: {0: 255, 32766: 254, 32767: 253}, 6: {0: 255, 32766: 254}}
+
+
+class _PatientRouter(Router):
+    def start(self, timeout: float = 300) -> None:
+        try:
+            super().start(timeout)
+        except FibmirrorError:
+            # On a busy emulator, an old kernel's verifier outlasts the first request for `status`.
+            if not machine.inside():
+                raise
+            super().start(timeout)
 
 
 class Side:
@@ -53,7 +66,7 @@ class Side:
             if target:
                 # A punt that the policer dropped would look like a lost packet.
                 words = ["--punt-rate=0", *setup.flags, *flags]
-                router = Router(self.namespace, target, held, words)
+                router = _PatientRouter(self.namespace, target, held, words)
                 self.router = stack.enter_context(router)
             # The order of the links breaks ties between source addresses, so it must be the same.
             for link in LINKS:
