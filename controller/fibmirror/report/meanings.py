@@ -33,7 +33,7 @@ _OF_PACKETS = {
     Reason.UNSUPPORTED_SETTING: f"a setting changes how Linux forwards; {_SEE_STATUS}",
     Reason.LONG_CHAIN: "the rules lead to more tables than the data plane can search",
     Reason.RP_FILTER: "rp_filter is on, and the source fails it or this target cannot check it",
-    Reason.FIREWALL: "netfilter, IPsec or tc must see it; remove those, or use --bypass-netfilter",
+    Reason.FIREWALL: f"a firewall, IPsec, a shaper or IPVS must see it; {_SEE_STATUS}",
     Reason.NO_OFFLOAD: "--no-offload names the link or its VRF",
     Reason.VLAN_STRIPPING: f"an offload hides the port's VLAN tags; {_SEE_STATUS}",
     Reason.TABLE_FULL: "an entry that it needs did not fit; see `fibmirror table list`",
