@@ -136,7 +136,7 @@ struct interface {
     __u16 hash_ports;
     __u32 hash_seed;
     __u16 view;
-    __u16 punt_fragments;
+    __u16 inspected;
 };
 
 // Addresses are numbers, left-aligned in 128 bits, and ports are in host order.

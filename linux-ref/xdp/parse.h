@@ -16,7 +16,7 @@
 #define LABEL_MASK 0xfffff
 #define SEGMENT_BYTES 16
 
-// The bits of an interface's punt_fragments: the kinds of packet that Linux must see.
+// The bits of an interface's inspected: the kinds of packet that Linux must see.
 enum {
     IPV4_FRAGMENTS = 1,
     IPV6_FRAGMENTS = 2,
@@ -191,7 +191,7 @@ static __always_inline __u32 parse(const struct arrival *arrival, struct flow *f
     __u32 reason = ipv6 ? parse_ipv6(flow, ip, end) : parse_ipv4(flow, ip, end);
     if (rarely(reason))
         return reason;
-    __u32 wanted = arrival->in->punt_fragments;
+    __u32 wanted = arrival->in->inspected;
     if (rarely(wanted))
         flow->inspected = wanted & (ipv6 ? ipv6_kinds(flow, ip, end) : ipv4_kinds(ip));
     flow->options += zero;

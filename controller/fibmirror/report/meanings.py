@@ -22,15 +22,18 @@ _OF_PACKETS = {
     Reason.UNREACHABLE: "a route or rule says unreachable, and Linux sends the ICMP error",
     Reason.PROHIBIT: "a route or rule says prohibit, and Linux sends the ICMP error",
     Reason.UNRESOLVED: "the neighbour's MAC is not known, so Linux asks for it; see `ip neigh`",
-    Reason.TOO_BIG: "with any headers that a tunnel adds, it is over the MTU of the way out",
+    Reason.TOO_BIG: "with any headers that a tunnel adds, it is over the MTU of the way out, "
+    "or it is in several buffers, which the way out cannot send",
     Reason.SAME_LINK: "it would leave by the link that it came in on, so Linux may send a redirect",
     Reason.LINK_DOWN: "the way out is down or has no carrier",
-    Reason.FOREIGN_LINK: "the way out is not a --port or a VLAN on one; add it, if it is Ethernet",
+    Reason.FOREIGN_LINK: "the way out is not a --port or a VLAN on one; add it, if it is Ethernet. "
+    "Or its driver cannot send what native XDP redirects",
     Reason.ENCAPSULATION: "the route has an encapsulation that is not offloaded, or not for a "
     "packet of this shape or from this link; a policy also needs a route to its first segment",
     Reason.UNSUPPORTED_ROUTE: "the route has something that the data plane cannot express",
     Reason.UNSUPPORTED_RULE: f"a rule tests what the data plane cannot see; {_SEE_STATUS}",
-    Reason.UNSUPPORTED_SETTING: f"a setting changes how Linux forwards; {_SEE_STATUS}",
+    Reason.UNSUPPORTED_SETTING: "its sender left the checksum or segmentation undone, or "
+    f"a setting changes how Linux forwards; {_SEE_STATUS}",
     Reason.LONG_CHAIN: "the rules lead to more tables than the data plane can search",
     Reason.RP_FILTER: "rp_filter is on, and the source fails it or this target cannot check it",
     Reason.FIREWALL: f"a firewall, IPsec, a shaper or IPVS must see it; {_SEE_STATUS}",

@@ -6,6 +6,7 @@ forwarding until the moment that it is replaced.
 """
 
 import logging
+import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -142,9 +143,12 @@ class XdpDevice:
 
     def vouch(self) -> None:
         """Says that the tables follow the kernel. With no guard, nothing else would open them."""
+        control = self._program.control
         if not self._stale_after:
-            control = self._program.control
             control.stale_at, control.closed = 0, bytes(len(control.closed))
+        elif not control.stale_at:
+            # The first lease, in case no guard ever renews it.
+            control.stale_at = time.monotonic_ns() + int(self._stale_after * _SECOND)
 
     async def police(self, rate: int) -> None:
         """Limits the exceptions that reach Linux to so many a second. 0 is no limit."""

@@ -62,7 +62,7 @@ def interface(key: InterfaceKey, action: Action) -> bytes:
         return _record("interface", {"mac": _mac(key.mac), "stop": action.reason})
     assert isinstance(action, Routed)
     fields = _searching(action, "interface", "vrf", "rule_set", "hash_ports", "hash_seed", "view")
-    return _record("interface", fields | {"mac": _mac(key.mac), "punt_fragments": action.inspected})
+    return _record("interface", fields | {"mac": _mac(key.mac), "inspected": action.inspected})
 
 
 def rule(key: RuleKey, action: Action) -> bytes:
