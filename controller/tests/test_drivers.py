@@ -78,7 +78,9 @@ def test_virtio_leaves_native_mode_at_an_mtu_whose_frames_it_would_drop(mtu, xdp
     wire = nic("virtio_net", xdp=xdp)
     wire = replace(wire, link=Link(2, "eth2", bytes(6), mtu=mtu))
     for port in (wire, bond(wire)):
-        assert ("drops packets over 3490" in plan.native_obstacle(port)) == drops
+        assert ("drops packets over 3490" in plan.drops_long_frames(port)) == drops
+        # The MTU may rise later, and the program can then no longer be removed.
+        assert bool(plan.native_obstacle(port)) == (Xdp.TAKES_PIECES not in (xdp or Xdp(0)))
 
 
 def test_short_frames_are_padded_for_every_driver_but_those_that_linux_does_not_pad_for():

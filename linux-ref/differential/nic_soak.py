@@ -170,7 +170,8 @@ def shortfall(tally: Tally, row: Row) -> str:
         return f"too little was offloaded\n{soak.summary(tally)}"
     if row.mode == "generic" and tally.native:
         return "a port ran in native mode"
-    if (row.model, row.mode) == ("virtio-net", "auto") and not tally.native_on_nics:
+    native = (row.model, row.mode) == ("virtio-net", "auto") and row.kernel != "6.1"
+    if native and not tally.native_on_nics:
         return "no NIC forwarded a packet in native mode"
     return ""
 

@@ -59,8 +59,8 @@ DRIVERS = (
     Driver(
         "virtio_net",
         read="`virtnet_xdp_set`, `virtnet_xdp_xmit`",
-        needs="a host that lets the guest turn its offloads off and, before Linux 6.3, "
-        "an MTU of at most 3490, for native mode",
+        needs="a host that lets the guest turn its offloads off, and Linux 6.3, for native mode. "
+        "Before that, `--xdp-mode native` is safe only while the MTU stays at or under 3490.",
         run="6.1 and 6.12, native",
         short_frames=True,
         keeps_carrier=True,

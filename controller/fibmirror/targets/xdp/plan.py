@@ -63,14 +63,19 @@ def native_obstacle(port: Facts) -> str:
         # In native mode it would refuse a member that has no XDP.
         return f"{port.link.name} has no members"
     cause = next(filter(None, map(_native_obstacle, port.wires)), "")
-    return cause or hidden_tags(port) or drops_long_frames(port)
+    return cause or hidden_tags(port) or drops_long_frames(port, at_any_mtu=True)
 
 
-def drops_long_frames(port: Facts) -> str:
-    """Why native mode would lose frames before the program sees them, with no refusal."""
+def drops_long_frames(port: Facts, *, at_any_mtu: bool = False) -> str:
+    """Why native mode would lose frames before the program sees them, with no refusal.
+
+    Once the MTU has risen, virtnet_xdp_set refuses even to remove the program. So only a port that
+    never had it is safe.
+    """
     for wire in port.wires:
         most = wire.driver.one_buffer_mtu
-        if 0 < most < wire.link.mtu and Xdp.TAKES_PIECES not in (wire.xdp or Xdp(0)):
+        exposed = most and (at_any_mtu or most < wire.link.mtu)
+        if exposed and Xdp.TAKES_PIECES not in (wire.xdp or Xdp(0)):
             return f"the driver of {wire.link.name} drops packets over {most} bytes in native mode"
     return ""
 
