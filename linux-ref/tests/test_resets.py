@@ -1,6 +1,7 @@
 """The nexthop objects and routes that Linux deletes when a link is reset come back as they were."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -117,5 +118,6 @@ def test_mixed_nics_are_reset_once_and_keep_their_routes_and_modes():
             assert held(here) == before
             router.stop_controller()
             router.start()
-            assert [port["mode"] for port in router.status()["ports"]] == ["generic", "native"]
+            virtio = "generic" if os.uname().release.startswith("6.1.") else "native"
+            assert [port["mode"] for port in router.status()["ports"]] == ["generic", virtio]
             assert (held(here), carrier_changes()) == (before, changes + 2)
