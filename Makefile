@@ -27,7 +27,7 @@ LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET)) \
 P4_FLAGS = --p4c $(P4C) $(if $(P4SRC),--source $(P4SRC)) $(if $(OUT),--out $(OUT))
 
 .PHONY: setup packages native demo lab shell stop test lint format p4 tofino bench soak chaos \
-	failover xdp wheel clean
+	failover urgency xdp wheel clean
 
 setup: .venv/ready native
 
@@ -131,6 +131,9 @@ chaos: setup
 
 failover: setup
 	$(AS_ROOT) python -m chaos.failover $(if $(TARGET),--target $(TARGET)) $(FAILOVER_FLAGS)
+
+urgency: setup
+	$(AS_ROOT) python -m chaos.urgency $(if $(TARGET),--target $(TARGET))
 
 clean:
 	rm -rf .venv .venv-shell build dist $(XDP)/*.o $(XDP)/*.so $(XDP)/*.h $(BENCH_OBJECTS)

@@ -103,7 +103,8 @@ def switch(tmp_path):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_each_build_is_loaded_filled_and_fails_over(switch, build, server, cpu_port):
-    router = switch(build, server).configured(f"--cpu-port={cpu_port}")
+    # A guard's write can be refused, when it crosses the controller's deletion of that entry.
+    router = switch(build, server).configured(f"--cpu-port={cpu_port}", "--stale-after=0")
     double = router.double
     (load,) = double.loads
     assert (load.binary, load.context) == (files.BINARY, files.CONTEXT)
@@ -122,6 +123,30 @@ def test_each_build_is_loaded_filled_and_fails_over(switch, build, server, cpu_p
     assert router.default_ports() == [132]
     assert router.cli("verify").returncode == 0
     assert double.refusals == []
+
+
+@pytest.mark.parametrize(("build", "server"), [(0, "stratum"), (-1, "sde")])
+def test_the_guard_closes_a_port_or_the_chip_until_a_controller_is_level(switch, build, server):
+    router = switch(tofino.BUILDS[build], server).configured()
+
+    def closed(table):
+        return sum(params.get("reason") == Reason.STALE for _, params in router.actions(table))
+
+    def exits():
+        return {params["port"] for _, params in router.actions("adjacencies") if "port" in params}
+
+    def screens():
+        return closed("ipv4_source_screen"), closed("ipv6_source_screen")
+
+    router.kill_controller()
+    router.namespace.ip("link set swp2 mtu 1400")
+    until(lambda: (closed("interfaces"), exits()) == (2, {132}), "the port to close")
+    assert screens() == (0, 0)
+    router.namespace.ip("route add blackhole 198.18.0.0/16")
+    until(lambda: screens() == (1, 1), "the chip to close")
+    router.start()
+    assert (screens(), closed("interfaces"), exits()) == ((0, 0), 0, {132, 140})
+    assert router.cli("verify").returncode == 0
 
 
 def test_status_answers_while_the_switch_is_held_up_in_a_write(switch):

@@ -118,7 +118,7 @@ class Guard:
 
     def _enforce(self, now: float) -> None:
         wanted = self._pending.closed(now)
-        if not self._gate or now < self._next_attempt:
+        if not self._gate or (now < self._next_attempt and wanted.keys() <= self._closed.keys()):
             return
         if wanted.keys() == self._closed.keys() and not self._unsure:
             return

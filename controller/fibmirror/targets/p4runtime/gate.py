@@ -29,6 +29,7 @@ SCREENS: list[Place] = [
 BY_INTERFACE = tables.INTERFACES, tables.ADJACENCIES
 
 _SECONDS = 30
+_ATTEMPTS = 3
 
 
 def settings(endpoint: Endpoint, p4info: p4i.P4Info, election_id: int) -> str:
@@ -63,14 +64,17 @@ class P4Gate:
             if not self._write(inserts) and not self._screens().keys() >= set(SCREENS):
                 raise TargetError("the switch refused the entries that close it")
             return
-        stops = [
-            update(self._schema, p4r.Update.MODIFY, place)
-            for table in BY_INTERFACE
-            for place, action in self._read(table)
-            if isinstance(action, Routed | Forward) and action.interface in interfaces
-        ]
-        if not self._write(stops):
-            raise TargetError("the switch refused to close an interface")
+        # The controller may delete an entry between the read and the write.
+        for _ in range(_ATTEMPTS):
+            stops = [
+                update(self._schema, p4r.Update.MODIFY, place)
+                for table in BY_INTERFACE
+                for place, action in self._read(table)
+                if isinstance(action, Routed | Forward) and action.interface in interfaces
+            ]
+            if self._write(stops):
+                return
+        raise TargetError("the switch refused to close an interface")
 
     def open(self, but: Set[int]) -> None:
         if 0 in but or not self._screened:
