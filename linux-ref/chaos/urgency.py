@@ -22,11 +22,12 @@ _GAP_SECONDS = 0.001
 _QUIET_SECONDS = 0.5
 _LONGEST_SECONDS = 10
 _CHAIN = "add table ip t; add chain ip t c { type filter hook forward priority 0; policy drop; }"
+_FORWARDING = "sysctl net.ipv4.conf.e1.forwarding"
 # A command, its undoing, and the protocol and group of its event.
 _CHANGES = {
     "drop policy": (f"nft '{_CHAIN}'", "nft delete table ip t", netlink.NETLINK_NETFILTER, 7),
     "blackhole": (f"ip route add blackhole {_FAR[0]}", f"ip route del {_FAR[0]}", 0, 7),
-    "link down": ("ip link set e1 down", "ip link set e1 up", 0, 1),
+    "forwarding off on a link": (f"{_FORWARDING}=0", f"{_FORWARDING}=1", 0, 24),
 }
 
 
