@@ -85,7 +85,7 @@ class Mirror:
         self._caught_up = self._filling = self._translated_all = self._rtnl_was_free = False
         self._in_sync_at = self._looked_at = time.monotonic()
         self._next_tick = 0.0
-        self._start_afresh = False
+        self._start_afresh = self._restoring = False
         self._logged: set[str] = set()
 
     @property
@@ -143,7 +143,9 @@ class Mirror:
             self._wake.set()
             await done
             # Changes that keep coming would keep the guard from ever having none.
-            if not self.guard or await self.guard.is_clear(strictly=attempt < _STRICT_ATTEMPTS):
+            strictly = attempt < _STRICT_ATTEMPTS
+            clear = not self.guard or await self.guard.is_clear(strictly=strictly)
+            if clear and not self._restoring:
                 return
             await asyncio.sleep(min(attempt * _GATHERING_SECONDS, _PAUSE_BETWEEN_DUMPS))
 
@@ -269,6 +271,7 @@ class Mirror:
             if connection.held is not None and self._translated_all:
                 self._wake.set()
             return
+        self._restoring = False
         if self.guard and self.filled.is_set():
             applied = self._progress.applied(routes_too=not self.fib.behind)
             self.guard.report(applied, self.watcher.next_deadline or 0)
@@ -285,7 +288,7 @@ class Mirror:
             return
         self.guard.must_restore = False
         if isinstance(self.device, Overwritten):
-            self._caught_up = False
+            self._caught_up, self._restoring = False, True
             async with self.connection.writing:
                 if self.connection.in_use:
                     self.sync.correct(await self.device.stopped_by_guard())

@@ -74,6 +74,8 @@ class Connection:
 
     def dismiss(self) -> None:
         """Ends the resident at the other end, and blocks until it has gone."""
+        if self.fileno() < 0:
+            return
         with suppress(OSError):
             self.send({"quit": True})
         # A process of another PID namespace has the id 0.

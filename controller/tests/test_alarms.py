@@ -25,7 +25,7 @@ def box():
 @contextmanager
 def watching(box, *, bypass=False):
     with box.entered(), closing(Alarms(bypass)) as alarms:
-        assert alarms.poll([A, B]) == set()
+        assert alarms.poll() == alarms.poll_links([A, B]) == set()
         yield alarms
 
 
@@ -73,27 +73,27 @@ def test_legacy_iptables_is_polled(box, change):
     box.run("iptables-legacy -A INPUT -j ACCEPT")
     with watching(box) as alarms, watching(box, bypass=True) as bypassing:
         box.run(f"iptables-legacy {change}")
-        assert (alarms.poll([]), alarms.poll([]), bypassing.poll([])) == ({0}, set(), set())
+        assert (alarms.poll(), alarms.poll(), bypassing.poll()) == ({0}, set(), set())
 
 
 def test_tcx_is_polled_on_the_links_that_were_seen_before(box):
     with watching(box) as alarms:
-        alarms.poll([A])
+        alarms.poll_links([A])
         with attach_tcx(box, A, 46), attach_tcx(box, B, 47):
-            assert (alarms.poll([A, B]), alarms.poll([A, B])) == ({A}, set())
+            assert (alarms.poll_links([A, B]), alarms.poll_links([A, B])) == ({A}, set())
 
 
 def test_bpf_on_a_netfilter_hook_is_polled(box):
     with watching(box) as alarms, attach_netfilter(box, socket.AF_INET, 2):
-        assert alarms.poll([]) == {0}
+        assert alarms.poll() == {0}
 
 
 @pytest.mark.parametrize(("mode", "named"), [("passthru", {A}), ("bridge", set())])
 def test_macvlan_that_moves_to_another_namespace_is_polled(box, mode, named):
     with Namespace() as other, watching(box) as alarms:
         box.ip(f"link add link a name up0 type macvlan mode {mode}")
-        assert alarms.poll([]) == set()
+        assert alarms.poll_links([]) == set()
         with other.entered(), open("/proc/thread-self/ns/net") as there:
             path = f"/proc/{os.getpid()}/fd/{there.fileno()}"
             box.ip(f"link set dev up0 netns {path}")
-        assert (alarms.poll([]), alarms.poll([])) == (named, set())
+        assert (alarms.poll_links([]), alarms.poll_links([])) == (named, set())

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from fibmirror import resident
-from fibmirror.api.client import Client, NoController
+from fibmirror.api.client import Client
+from fibmirror.errors import FibmirrorError
 from rig import bmv2
 from rig.namespace import Namespace, stop
 from rig.waiting import until
@@ -66,7 +67,7 @@ class Router:
     def start(self, timeout: float = 300) -> None:
         """Starts whatever is not running, and returns once the kernel is mirrored."""
         self.launch()
-        until(self._answers, "the controller to answer", 300)
+        until(self._answers, "the controller to answer", 600)
         self.wait(timeout)
 
     def launch(self) -> None:
@@ -82,7 +83,8 @@ class Router:
             raise RuntimeError(f"the controller exited:\n{self.log()}")
         try:
             return bool(self.status())
-        except NoController:
+        # An emulated controller can take longer to start than a client waits for an answer.
+        except FibmirrorError:
             return False
 
     def stop_controller(self) -> None:

@@ -197,6 +197,20 @@ def test_a_withdrawn_route_stops_forwarding_once_the_tables_are_stale(net):
         net.namespace.ip("route add default nhid 1")
 
 
+@NEEDS_BMV2
+@pytest.mark.parametrize("running", ["bmv2"], indirect=True)
+def test_a_mistaken_detach_leaves_the_switch_guarded_even_against_a_silent_sysctl(net):
+    net.router.stop_controller()
+    net.router.flags = ["--stale-after=1"]
+    net.router.start()
+    net.router.stop_controller()
+    failed = net.router.cli("detach", "--target=bmv2", "--grpc=127.0.0.1:9")
+    assert (failed.returncode, "nothing was changed" in failed.stderr) == (1, True)
+    assert by_linux(net, FAR) == 0
+    net.namespace.sysctl("ipv6/conf/e2/mtu", 1280)
+    until(lambda: by_linux(net, FAR) == 6, "the switch to be closed")
+
+
 def test_a_controller_that_wakes_opens_nothing_until_it_is_level(net):
     """Host 3 answers for the last of many routes, which then move to host 2, where none does."""
     hosts = [f"100.64.{n >> 8}.{n & 255}" for n in range(10_000)]

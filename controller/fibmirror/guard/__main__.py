@@ -45,12 +45,14 @@ class Guard:
         self._started = self._enforced = time.monotonic()
         self._next_question = self._next_look = self._next_attempt = 0.0
         self._pending.note(_ORDINARY, self._started, self._started)
-        self._poller = Poller(self._poll)
+        self._asked = 0, 0.0  # a serial, which is answered after a poll that began this late
+        # The first needs no RTNL, and so goes on while the kernel flushes a table.
+        self._pollers = Poller(self._restrictions.poll), Poller(self._poll_links)
 
     def run(self) -> None:
         while not self._home.dismissed:
             messages = self._home.receive()
-            self._listen(thoroughly=any("serial" in each for each in messages))
+            self._listen()
             for message in messages:
                 self._take(message)
             now = time.monotonic()
@@ -59,7 +61,8 @@ class Guard:
             if self._is_needless(now):
                 return
             watch = select.poll()
-            for fd in (*self._home.filenos(), *self._restrictions.filenos(), self._poller.fileno()):
+            bells = (each.fileno() for each in self._pollers)
+            for fd in (*self._home.filenos(), *self._restrictions.filenos(), *bells):
                 watch.register(fd, select.POLLIN)
             due = min(now + _RETRY_SECONDS, self._pending.next_due(now))
             watch.poll(max(1000 * (due - time.monotonic()), 0))
@@ -70,19 +73,20 @@ class Guard:
             for each in (self._gate, *self._replaced):
                 each.close({EVERYTHING})
 
-    def _listen(self, *, thoroughly: bool) -> None:
-        if thoroughly:
-            self._poller.poll()
-        began = time.monotonic()
+    def _listen(self) -> None:
+        began, polled = time.monotonic(), min(each.polled for each in self._pollers)
         heard = [(change, began) for change in self._restrictions.read()]
-        for change, earliest in (*heard, *self._poller.read()):
+        for change, earliest in (*heard, *(x for each in self._pollers for x in each.read())):
             self._pending.note(change, earliest, time.monotonic())
+        if polled >= self._asked[1]:
+            self._serial = self._asked[0]
 
-    def _poll(self) -> Iterator[Change]:
+    def _poll_links(self) -> Iterator[Change]:
         now, coverage = time.monotonic(), self._pending.coverage
-        yield from self._restrictions.poll(coverage.interfaces if coverage else ())
+        links = coverage.interfaces if coverage else {}
+        yield from self._restrictions.poll_links(links)
         # On XDP this only has the controller report, which renews the lease.
-        if self._churn.poll(now) if self._churn else now >= self._next_question:
+        if self._churn.poll(now, links) if self._churn else now >= self._next_question:
             self._next_question = now + min(1, self._stale_after / 4)
             yield _ORDINARY
 
@@ -93,7 +97,10 @@ class Guard:
         if "coverage" in message:
             interfaces, tables = message["coverage"]
             self._pending.coverage = Coverage({int(n): x for n, x in interfaces.items()}, tables)
-        self._serial = message.get("serial", self._serial)
+        if "serial" in message:
+            self._asked = message["serial"], time.monotonic()
+            for each in self._pollers:
+                each.hurry()
         for stage, until in message.get("applied", {}).items():
             self._pending.applied(Stage(stage), until)
             if stage == Stage.ROUTES and until > self._level and self._gate:

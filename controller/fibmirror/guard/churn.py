@@ -1,7 +1,9 @@
 """Hears whether anything at all has changed, for a switch that stays open while nothing does."""
 
+from collections.abc import Collection
+
 from fibmirror.kernel.values import Family
-from fibmirror.linux import neighbours, netlink, sysctls, tunnels
+from fibmirror.linux import links, neighbours, netlink, sysctls, tunnels
 from fibmirror.linux.netlink import Events, Netlink
 
 # An address comes and goes with its local route.
@@ -9,6 +11,7 @@ _ROUTES_AND_NEXTHOPS = 7, 11, 32
 _NEIGHBOURS = (3,)
 _EVENTS_AT_ONCE = 500
 _SETTINGS_SECONDS = 1
+_LINKS_AT_ONCE = 100
 
 
 class Churn:
@@ -18,13 +21,15 @@ class Churn:
         self._routes = Events(_ROUTES_AND_NEXTHOPS, buffer=0)
         self._neighbours = Events(_NEIGHBOURS, buffer=8 << 20)
         self._macs: dict[tuple[int, bytes], bytes] = {}
+        self._link_settings: dict[int, object] = {}
+        self._turns: list[int] = []
         self._settings, self._next_look = _settings(), 0.0
         with Netlink() as channel:
             request = neighbours.NDMSG.pack(0, 0, 0, 0, 0)
             for body in channel.dump(neighbours.GET_NEIGHBOUR, request):
                 self._moves_a_neighbour(neighbours.NEW_NEIGHBOUR, body)
 
-    def poll(self, now: float) -> bool:
+    def poll(self, now: float, among: Collection[int]) -> bool:
         changed = bool(self._routes.read(_EVENTS_AT_ONCE)[0])
         data, _ = self._neighbours.read(_EVENTS_AT_ONCE)
         for kind, _, body in netlink.messages(data):
@@ -35,8 +40,23 @@ class Churn:
             before, self._settings = self._settings, _settings()
             self._next_look = now + _SETTINGS_SECONDS
             changed |= before != self._settings
+            changed |= self._changes_a_links_settings(among)
         if 0 < self.deadline <= now:
             changed, self.deadline = True, 0
+        return changed
+
+    def _changes_a_links_settings(self, among: Collection[int]) -> bool:
+        """Some, such as IPv6's own MTU, send no event. Many links are read a few at a time."""
+        self._turns = [index for index in self._turns if index in among] or list(among)
+        changed = False
+        with Netlink() as channel:
+            for index in self._turns[:_LINKS_AT_ONCE]:
+                if body := links.get(channel, index):
+                    now = links.decode_settings(body)
+                    changed |= self._link_settings.get(index, now) != now
+                    self._link_settings[index] = now
+        del self._turns[:_LINKS_AT_ONCE]
+        self._link_settings = {n: held for n, held in self._link_settings.items() if n in among}
         return changed
 
     def _moves_a_neighbour(self, kind: int, body: bytes) -> bool:

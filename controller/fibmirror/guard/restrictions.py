@@ -74,9 +74,13 @@ class Restrictions:
                 found.update(_LOST)
         return found
 
-    def poll(self, among: Collection[int]) -> set[Change]:
+    def poll(self) -> set[Change]:
         """Looks at the filters that send no event."""
-        return _of_filters(self._alarms.poll(among))
+        return _of_filters(self._alarms.poll())
+
+    def poll_links(self, among: Collection[int]) -> set[Change]:
+        """May wait for the RTNL."""
+        return _of_filters(self._alarms.poll_links(among))
 
     def _changes(self, kind: int, body: bytes) -> Iterator[Change]:
         if kind in (links.NEW_LINK, links.DEL_LINK) and links.is_about_link(body):

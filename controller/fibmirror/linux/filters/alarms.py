@@ -5,7 +5,7 @@ It never judges a change: `Filters.scan` does, and sees all that raises an alarm
 
 import errno
 import socket
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from fibmirror.kernel.filters import EVERY_LINK
@@ -22,7 +22,7 @@ _Reader = Callable[[int, bytes], int | None]
 class Alarms:
     """Watches the namespace of the thread that makes it, which must be that of its callers.
 
-    `read` and `poll` share nothing, so they may run in two threads. No method raises OSError.
+    `read` and the two polls share nothing, so each may have a thread. None raises OSError.
     """
 
     def __init__(self, bypass_netfilter: bool) -> None:
@@ -40,7 +40,8 @@ class Alarms:
             self._sources["iptables"] = iptables.fingerprint
             self._sources["bpf"] = _NewestHook().read
         self._diversions = _Diversions()
-        self._fingerprints: dict[Hashable, object] = {}
+        self._fingerprints: dict[str, object] = {}
+        self._programs: dict[int, object] = {}
 
     def _listen(self, protocol: int, group: int, reader: _Reader) -> None:
         try:
@@ -68,22 +69,20 @@ class Alarms:
             named.update(reader(kind, body) for kind, _, body in netlink.messages(data))
         return {index for index in named if index is not None}
 
-    def poll(self, links: Collection[int]) -> set[int]:
-        """The same for what sends no event. What is seen for the first time raises no alarm.
-
-        It may wait for the RTNL.
-        """
-        now: dict[Hashable, object] = {
-            name: _fingerprint(source) for name, source in self._sources.items()
-        }
-        for index in () if self._bypass else links:
-            now[index] = _fingerprint(partial(tcx.occupied_sides, index))
+    def poll(self) -> set[int]:
+        """The same for what sends no event. What is seen for the first time raises no alarm."""
+        now = {name: _fingerprint(source) for name, source in self._sources.items()}
         before, self._fingerprints = self._fingerprints, now
-        changed = (key for key, value in now.items() if before.get(key, value) != value)
-        named = {key if isinstance(key, int) else EVERY_LINK for key in changed}
-        named |= self._diversions.read()
         # Without one of the sockets, anything may have changed at any time.
-        return named | {EVERY_LINK} if self._deaf else named
+        return {EVERY_LINK} if self._deaf or (before and before != now) else set()
+
+    def poll_links(self, links: Collection[int]) -> set[int]:
+        """As `poll`, for what belongs to one link. This one may wait for the RTNL."""
+        asked = () if self._bypass else links
+        now = {index: _fingerprint(partial(tcx.occupied_sides, index)) for index in asked}
+        before, self._programs = self._programs, now
+        changed = {index for index, value in now.items() if before.get(index, value) != value}
+        return changed | self._diversions.read()
 
     def close(self) -> None:
         self._diversions.close()

@@ -39,11 +39,7 @@ def outbid(endpoint: Endpoint) -> str:
 
 def claim(endpoint: Endpoint, connection: grpc.Channel, then: Requests) -> Primacy:
     """Blocks. `then` gives what is sent on the stream once it is the primary's."""
-    try:
-        # A switch is often started just before its controller.
-        grpc.channel_ready_future(connection).result(CONNECT_SECONDS)
-    except grpc.FutureTimeoutError:
-        raise TargetError(endpoint.unreachable()) from None
+    _await_switch(endpoint, connection)
     election_id, deadline = ELECTION_ID, time.monotonic() + _LINGER_SECONDS
     while True:
         try:
@@ -63,6 +59,20 @@ def claim(endpoint: Endpoint, connection: grpc.Channel, then: Requests) -> Prima
         if time.monotonic() > deadline:
             raise TargetError(cause)
         time.sleep(_RETRY_SECONDS)
+
+
+def _await_switch(endpoint: Endpoint, connection: grpc.Channel) -> None:
+    try:
+        # A switch is often started just before its controller.
+        grpc.channel_ready_future(connection).result(CONNECT_SECONDS)
+    except grpc.FutureTimeoutError:
+        raise TargetError(endpoint.unreachable()) from None
+
+
+def check_reachable(endpoint: Endpoint) -> None:
+    """Blocks, and raises TargetError if no switch answers."""
+    with endpoint.dial() as connection:
+        _await_switch(endpoint, connection)
 
 
 def check_vacant(endpoint: Endpoint) -> None:

@@ -1,12 +1,15 @@
 """Taking a P4 data plane away: its entries, and the netdevs of its ports."""
 
+import asyncio
+
 from fibmirror import resident
 from fibmirror.errors import FibmirrorError, TargetError
 from fibmirror.linux import links
 from fibmirror.linux.netlink import Netlink
 from fibmirror.options import Options
-from fibmirror.targets.p4runtime import netdevs
+from fibmirror.targets.p4runtime import arbitration, netdevs
 from fibmirror.targets.p4runtime.device import P4Device
+from fibmirror.targets.p4runtime.endpoint import Endpoint
 
 
 async def detach(options: Options) -> list[str]:
@@ -20,12 +23,15 @@ async def detach(options: Options) -> list[str]:
             ports = [port for port in ports if port.name in named]
 
         device = P4Device(options)
-        # The punt process holds our election id for as long as it can reach the switch.
-        resident.dismiss(resident.PUNT)
+        done = "nothing was changed"
         try:
+            # The punt process holds our election id, but must not end for a mistyped address.
+            await asyncio.to_thread(arbitration.check_reachable, Endpoint.of(options))
+            if resident.dismiss(resident.PUNT):
+                done = "the punt process was ended, but the switch was not emptied"
             await device.connect(lambda cause: None, empty=True)
         except TargetError as error:
-            raise FibmirrorError(f"nothing was changed, because {error}") from None
+            raise FibmirrorError(f"{done}, because {error}") from None
         finally:
             await device.close()
         resident.dismiss(resident.GUARD)
