@@ -61,7 +61,7 @@ DRIVERS = (
         read="`virtnet_xdp_set`, `virtnet_xdp_xmit`",
         needs="a host that lets the guest turn its offloads off, and Linux 6.3, for native mode. "
         "Before that, `--xdp-mode native` is safe only while the MTU stays at or under 3490.",
-        run="6.1 and 6.12, native",
+        run="6.1 and 6.12, both modes",
         short_frames=True,
         keeps_carrier=True,
         # A page, less the headroom, skb_shared_info, and the virtio, Ethernet and VLAN headers
