@@ -5,7 +5,8 @@ Each piece is true when it is appended, so other batches may come in between.
 
 from collections.abc import Iterator
 
-from fibmirror.targets.xdp.ledger import Batch, Ledger, Line
+from fibmirror.targets.xdp.ledger import Ledger
+from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.store import Store
 from fibmirror.targets.xdp.trie import Packed
 

@@ -1,4 +1,4 @@
-"""What has been written to the tables, kept in a map for the next controller.
+"""Records every write to the tables in a BPF map, for the next controller to read.
 
 A trie gives back neither its prefixes nor a group's weights. So each batch is appended here before
 it is applied, and counts from the one store that moves the end past it. A controller that is killed
@@ -7,57 +7,22 @@ at any instruction thus leaves a ledger that says what the tries hold or were ab
 The pages are kernel memory, allocated as they are needed.
 """
 
-import io
-import pickle
 import struct
 import zlib
 from collections.abc import Iterator
-from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
-from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import Key
-from fibmirror.targets.xdp import libbpf
+from fibmirror.targets.xdp import ledger_format, libbpf
+from fibmirror.targets.xdp.ledger_format import Batch
 from fibmirror.targets.xdp.native import lib
-from fibmirror.targets.xdp.trie import Packed
 
 _PAGE: int = lib.LEDGER_PAGE_BYTES
 _NUMBER = struct.Struct("=Q")
 _FRAME = struct.Struct("=II")  # a batch's length and checksum
 
 
-class Line(NamedTuple):
-    table: str
-    scope: int
-    changes: Packed | dict[Key, Action | None]
-
-
-Batch = list[Line]
-
-
 class Unreadable(Exception):
     pass
-
-
-class _Pickler(pickle.Pickler):
-    """Writes our objects as calls of their classes, which every version of Python reads alike."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Enum):
-            return type(value), (value.value,)
-        if isinstance(value, Action):
-            names: tuple[str, ...] = value.__match_args__
-            return type(value), tuple(getattr(value, name) for name in names)
-        return NotImplemented
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        ours = module.startswith(("fibmirror.pipeline.", "fibmirror.targets.xdp."))
-        found = super().find_class(module, name) if ours else None
-        if not (isinstance(found, type) and found.__module__ == module):
-            raise Unreadable(f"it names {module}.{name}")
-        return found
 
 
 class Ledger:
@@ -80,8 +45,7 @@ class Ledger:
 
     def append(self, batch: Batch) -> bool:
         """False if the kernel had no room, after which the ledger is not whole."""
-        _Pickler(stream := io.BytesIO(), protocol=4).dump(batch)
-        body = stream.getvalue()
+        body = ledger_format.encode(batch)
         pending = self._tail + _FRAME.pack(len(body), zlib.crc32(body)) + body
         first = self.end // _PAGE
         try:
@@ -129,4 +93,8 @@ class Ledger:
             body, text = text[_FRAME.size : _FRAME.size + length], text[_FRAME.size + length :]
             if not length or len(body) != length or zlib.crc32(body) != checksum:
                 raise Unreadable("a checksum is wrong")
-            yield _Unpickler(io.BytesIO(body)).load()
+            try:
+                batch = ledger_format.decode(bytes(body))
+            except ValueError as error:
+                raise Unreadable(f"a batch is malformed ({error})") from error
+            yield batch

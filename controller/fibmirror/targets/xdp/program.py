@@ -12,8 +12,8 @@ from typing import Any
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.linux.netlink import U32, Netlink
-from fibmirror.pipeline import actions, tables
-from fibmirror.targets.xdp import attach, libbpf
+from fibmirror.pipeline import tables
+from fibmirror.targets.xdp import attach, ledger_format, libbpf
 from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.targets.xdp.trie import WORD
 
@@ -29,8 +29,6 @@ _MAPS = "trie", "flat", "records", "control", "counts", *_LINK_MAPS, *_UNREAD_MA
 _CONTROL_BYTES = ffi.sizeof("struct control")
 # A smaller trie has no room for a full IPv4 table, so it goes without the flat one.
 _SMALLEST_WITH_FLAT = 16 << 20
-# Raised when the ledger's format changes.
-_LEDGER_VERSION = 1
 
 
 class Program:
@@ -85,11 +83,8 @@ def identity(path: Path, trie_bytes: int) -> bytes:
     A link keeps its program when it moves to another namespace, whose controller must not write to
     maps that the first one still owns.
     """
-    classes = (each for each in vars(actions).values() if isinstance(each, type))
-    fields = [(each.__name__, getattr(each, "__match_args__", ())) for each in classes]
-    keys = tables.InterfaceKey._fields, tables.RuleKey._fields
     namespace = Path("/proc/thread-self/ns/net").stat().st_ino
-    meaning = _LEDGER_VERSION, fields, keys, tables.TABLES, trie_bytes, namespace
+    meaning = ledger_format.schema(), tables.TABLES, trie_bytes, namespace
     return hashlib.sha256(path.read_bytes() + repr(meaning).encode()).digest()
 
 

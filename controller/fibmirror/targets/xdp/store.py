@@ -9,7 +9,7 @@ from fibmirror.pipeline.actions import Action, Routed
 from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section
 from fibmirror.prefix import Prefix
 from fibmirror.targets.xdp import encoding
-from fibmirror.targets.xdp.ledger import Batch, Line
+from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.records import Records
 from fibmirror.targets.xdp.structs import Chain
 from fibmirror.targets.xdp.trie import Packed, Tries
