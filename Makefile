@@ -12,6 +12,9 @@ BIN := $(CURDIR)/.venv/bin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env PATH="$(BIN):$(PATH):/usr/sbin:/sbin" \
 	PYTHONDONTWRITEBYTECODE=$(if $(filter 0,$(shell id -u)),,1)
 
+# Where the Python packages that are not installed with the product are imported from.
+TOOL_FOLDERS := controller/tests linux-ref mininet p4src
+
 XDP := controller/fibmirror/targets/xdp
 WARNINGS := -Wall -Wextra -Werror
 BPF_CFLAGS = -O2 -g -target bpf -mcpu=v3 $(WARNINGS) -Ilinux-ref/xdp \
@@ -40,7 +43,7 @@ packages:
 	$(BIN)/pip install -q -e '.[dev]'
 	site=$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') && \
 		ln -sfn /usr/lib/python3/dist-packages/mininet $$site/mininet && \
-		printf '%s\n' $(CURDIR)/linux-ref $(CURDIR)/mininet > $$site/fibmirror-tools.pth
+		printf '%s\n' $(addprefix $(CURDIR)/,$(TOOL_FOLDERS)) > $$site/fibmirror-tools.pth
 	touch $@
 
 # p4runtime-shell pins a protobuf that the controller cannot use, so it lives apart.
@@ -91,6 +94,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 format: .venv/ready

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from fibmirror import adoption
-from fibmirror.fib.config import Config
-from fibmirror.fib.fib import Fib
-from fibmirror.fib.ids import Ids
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline.tables import Pool
+from fibmirror.sync import adoption
+from fibmirror.translate.config import Config
+from fibmirror.translate.ids import Ids
+from fibmirror.translate.translator import Fib
 
 HERE = Path(__file__).parent
 

@@ -11,19 +11,19 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from fibmirror import resident, systemd
 from fibmirror.api import listening
-from fibmirror.audit import Audit
+from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError, internal
-from fibmirror.fib.config import Config
 from fibmirror.guard.client import GuardClient
-from fibmirror.linux import links, lock
-from fibmirror.linux.netlink import Netlink
-from fibmirror.linux.watcher import Watcher
-from fibmirror.mirror import Mirror
-from fibmirror.options import Options
-from fibmirror.sync import Sync
-from fibmirror.targets.base import Device, Ports
+from fibmirror.mirror.audit import Audit
+from fibmirror.mirror.loop import Mirror
+from fibmirror.netlink import links, lock
+from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.watcher import Watcher
+from fibmirror.process import resident, systemd
+from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.target import Device, Ports
+from fibmirror.translate.config import Config
 
 log = logging.getLogger(__name__)
 

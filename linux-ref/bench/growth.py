@@ -13,7 +13,7 @@ from bench.results import OURS, Row
 from bench.table import Table
 from bench.testbed import Testbed, batch_of, require_offloaded
 from bench.workload import Workload
-from fibmirror.options import DEFAULT_TRIE_MIB
+from fibmirror.config.options import DEFAULT_TRIE_MIB
 
 _CONTENDERS = OURS, names.FIB_LOOKUP, lookups.EMPTY
 _TRIE_BYTES_A_ROUTE = 256

@@ -9,7 +9,7 @@ from bench import fulltable, names
 from bench.results import OURS, Row
 from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
 from bench.workload import Workload
-from fibmirror.resident import GUARD, PUNT
+from fibmirror.process.resident import GUARD, PUNT
 from rig.namespace import stop
 from rig.router import Router
 from rig.waiting import until

@@ -22,8 +22,8 @@ from bench.results import OURS, Row
 from bench.table import Family
 from bench.testbed import WrongAnswer
 from fibmirror.errors import FibmirrorError
-from fibmirror.linux import links
-from fibmirror.linux.netlink import Netlink
+from fibmirror.netlink import links
+from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import attach
 from rig.waiting import until
 

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 
 from bench import ring
 from bench.testbed import Testbed
-from fibmirror.fib.config import Config
-from fibmirror.fib.fib import Fib
+from fibmirror.config.options import DEFAULT_TRIE_MIB
 from fibmirror.kernel.state import KernelState
-from fibmirror.options import DEFAULT_TRIE_MIB
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.sync import Sync
+from fibmirror.sync.synchronizer import Sync
 from fibmirror.targets.xdp.device import XdpDevice
+from fibmirror.translate.config import Config
+from fibmirror.translate.translator import Fib
 
 
 class Planes:

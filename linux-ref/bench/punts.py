@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fibmirror import resident
+from fibmirror.process import resident
 from rig.triangle import Triangle, triangle
 
 ROUTER = "10.0.1.1"

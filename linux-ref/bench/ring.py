@@ -16,7 +16,7 @@ from bench.names import BLIND, BY_FIB, KERNEL
 from bench.results import OURS, Row
 from bench.table import Family
 from bench.testbed import ROUTER_MAC, Testbed, WrongAnswer
-from fibmirror.linux.netlink import Netlink
+from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import attach, libbpf
 from rig.namespace import Namespace
 from rig.router import Router

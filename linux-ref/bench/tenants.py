@@ -12,9 +12,9 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
 from bench.testbed import ROUTER_MAC, gateway_mac
-from fibmirror import prefix
-from fibmirror.kernel import routeset
+from fibmirror.kernel import prefix, routeset
 from fibmirror.kernel.ports import Port
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.srv6 import Behaviour, Headend, LocalSid, Mode
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
@@ -32,7 +32,6 @@ from fibmirror.kernel.values import (
     Settings,
     TunnelSettings,
 )
-from fibmirror.prefix import Prefix
 
 MOST = 4000
 ROUTES = 100

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from fibmirror.linux import netlink
-from fibmirror.linux.netlink import Events
+from fibmirror.netlink import framing
+from fibmirror.netlink.framing import Events
 from rig import bmv2
 from rig.triangle import Triangle, triangle
 
@@ -25,7 +25,7 @@ _CHAIN = "add table ip t; add chain ip t c { type filter hook forward priority 0
 _FORWARDING = "sysctl net.ipv4.conf.e1.forwarding"
 # A command, its undoing, and the protocol and group of its event.
 _CHANGES = {
-    "drop policy": (f"nft '{_CHAIN}'", "nft delete table ip t", netlink.NETLINK_NETFILTER, 7),
+    "drop policy": (f"nft '{_CHAIN}'", "nft delete table ip t", framing.NETLINK_NETFILTER, 7),
     "blackhole": (f"ip route add blackhole {_FAR[0]}", f"ip route del {_FAR[0]}", 0, 7),
     "forwarding off on a link": (f"{_FORWARDING}=0", f"{_FORWARDING}=1", 0, 24),
 }

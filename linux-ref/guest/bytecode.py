@@ -11,7 +11,7 @@ from pathlib import Path
 
 from guest.image import PROJECT
 
-_SOURCES = ("controller/fibmirror", "linux-ref", "mininet")
+_SOURCES = ("controller/fibmirror", "linux-ref", "mininet", "p4src")
 
 
 def pack(archive: Path) -> None:

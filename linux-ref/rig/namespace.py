@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
 
-from fibmirror.linux import netns
+from fibmirror.netlink import netns
 
 Command = str | Sequence[str | Path]
 

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import pytest
 
-from fibmirror.linux.filters import bpf
+from fibmirror.netlink.filters import bpf
 from rig.namespace import Namespace
 
 _LOAD, _CREATE_LINK = 5, 28

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from fibmirror import resident
 from fibmirror.api.client import Client
 from fibmirror.errors import FibmirrorError
+from fibmirror.process import resident
 from rig import bmv2
 from rig.namespace import Namespace, stop
 from rig.waiting import until

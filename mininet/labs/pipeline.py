@@ -22,7 +22,7 @@ def current(own: Path | None, console: Console) -> Path | None:
         raise FibmirrorError(f"{own} is not a folder of .p4 files; see examples/acl for one")
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch, "p4src")
-        shutil.copytree(sources.P4SRC, tree)
+        shutil.copytree(sources.P4SRC, tree, ignore=shutil.ignore_patterns("p4build", "tests"))
         for file in own.rglob("*.p4") if own else ():
             place = tree / file.relative_to(own or "")
             place.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from fibmirror.api.address import RUN_DIRECTORY
+from fibmirror.config.address import RUN_DIRECTORY
 from rig.waiting import until
 
 _PATIENCE = 30

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fibmirror.errors import FibmirrorError
-from fibmirror.linux import netns
+from fibmirror.netlink import netns
 from labs import registry
 from rig import bmv2
 

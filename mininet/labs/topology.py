@@ -12,7 +12,7 @@ from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
 from typing import Any
 
-from fibmirror import documents
+from fibmirror.config import documents
 from fibmirror.errors import FibmirrorError, unknown
 from labs.plan import Cable
 

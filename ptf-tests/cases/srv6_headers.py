@@ -6,8 +6,8 @@ from pathlib import Path
 
 from scapy.utils import RawPcapReader
 
+from fibmirror.kernel.prefix import show_address
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.prefix import show_address
 from harness.case import Case
 from harness.kernel import route
 from harness.names import V6

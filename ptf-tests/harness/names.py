@@ -7,7 +7,7 @@ A case for both families is written in IPv4. For IPv6, a.b.c.d/n stands for thos
 import ipaddress
 from functools import cache
 
-from fibmirror import prefix as prefixes
+from fibmirror.kernel import prefix as prefixes
 from fibmirror.kernel.values import Family
 
 V4, V6 = Family.IPV4, Family.IPV6

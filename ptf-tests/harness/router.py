@@ -5,13 +5,13 @@ import threading
 from collections import Counter
 from contextlib import contextmanager
 
-from fibmirror.fib.config import Config
-from fibmirror.fib.fib import Fib
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Endpoint, Routed
-from fibmirror.sync import Sync
+from fibmirror.sync.synchronizer import Sync
+from fibmirror.translate.config import Config
+from fibmirror.translate.translator import Fib
 from harness import kernel, names
 
 NO_OFFLOAD = frozenset({"eth1.666", "eth2.666", "vrf666"})

@@ -3,8 +3,8 @@
 import sys
 from contextlib import closing
 
-from fibmirror.linux.netlink import Netlink
-from fibmirror.options import Options, SwitchPort
+from fibmirror.config.options import Options, SwitchPort
+from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.ports import SwitchPorts
 from fibmirror.targets.xdp import attach

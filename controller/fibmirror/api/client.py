@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from fibmirror.api import address, credentials
+from fibmirror.api import credentials
+from fibmirror.config import address
 from fibmirror.errors import FibmirrorError
 
 

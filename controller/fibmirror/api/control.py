@@ -8,12 +8,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
-from fibmirror import terminal, verify
 from fibmirror.api.budget import NETWORK_SHARE
 from fibmirror.api.encoding import in_pieces
 from fibmirror.api.turns import Shared, Turns, on_mirror
-from fibmirror.mirror import Mirror
+from fibmirror.mirror import verify
+from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline import tables
+from fibmirror.process import terminal
 from fibmirror.report import shapes, status
 
 _DIFFERENCES_SHOWN = 100

@@ -9,7 +9,7 @@ from fibmirror.errors import FibmirrorError
 
 def token(file: Path | None = None) -> str | None:
     """From the file, else the one that FIBMIRROR_TOKEN_FILE names, else FIBMIRROR_TOKEN."""
-    from fibmirror import documents
+    from fibmirror.config import documents
 
     name = file or os.environ.get("FIBMIRROR_TOKEN_FILE")
     text = documents.read_text(Path(name)) if name else os.environ.get("FIBMIRROR_TOKEN", "")

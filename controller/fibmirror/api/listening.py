@@ -9,9 +9,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fibmirror.api import address, credentials
+from fibmirror.api import credentials
+from fibmirror.config import address
+from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError, as_bad_settings
-from fibmirror.options import Options
 
 _SHORTEST_TOKEN = 16
 _BACKLOG = 2048

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 
 from fibmirror.errors import unknown
+from fibmirror.kernel import protocols
 from fibmirror.pipeline.search import Packet
-from fibmirror.report import protocols
+from fibmirror.provision.fields import MAX_SEGMENTS, Address, Id, Ipv6Address, Network, Spec, packed
 from fibmirror.report.meanings import MEANINGS
-from fibmirror.writes.fields import MAX_SEGMENTS, Address, Id, Ipv6Address, Network, Spec, packed
 
 MAX_PAGE = 5000
 FamilyName = Literal["ipv4", "ipv6"]

@@ -20,14 +20,12 @@ from fibmirror.api.turns import on_mirror
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.srv6 import Headend, LocalSid
 from fibmirror.kernel.values import Family
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
+from fibmirror.provision.fields import with_length
+from fibmirror.provision.tenants import gateway
 from fibmirror.report import answers, lookup, objects, routes, rules, shapes, status, tenants
 from fibmirror.report.answers import Page
 from fibmirror.report.meanings import MEANINGS
-from fibmirror.tenants import gateway
-from fibmirror.writes.fields import (
-    with_length,
-)
 
 
 def router(mirror: Mirror) -> APIRouter:

@@ -21,6 +21,6 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def refuse_invalid(request: Request, error: RequestValidationError) -> Response:
-        from fibmirror.writes.fields import explain
+        from fibmirror.provision.fields import explain
 
         return refusal(422, explain(error.errors()))

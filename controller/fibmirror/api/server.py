@@ -22,13 +22,13 @@ from fastapi import APIRouter, Depends, FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
-from fibmirror import terminal
 from fibmirror.api import budget, connections, control, listening, refusals, turns
 from fibmirror.api.gate import Gate
 from fibmirror.api.listening import Listener
 from fibmirror.api.parameters import only_declared
 from fibmirror.errors import FibmirrorError
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
+from fibmirror.process import terminal
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +64,9 @@ class _Api:
 
     def _load(self) -> ASGIApp:
         with self._loading:
-            from fibmirror.api import whole
+            from fibmirror.api import app
 
-            self._whole = self._whole or whole.create(self._mirror, self._routers)
+            self._whole = self._whole or app.create(self._mirror, self._routers)
             return self._whole
 
 

@@ -14,14 +14,14 @@ from fibmirror.api.encoding import TakesBody
 from fibmirror.api.queries import Parameters
 from fibmirror.api.turns import on_mirror
 from fibmirror.errors import FibmirrorError
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
+from fibmirror.provision import batch, specs
+from fibmirror.provision.fields import Id, LinkName, Spec, explain
+from fibmirror.provision.session import Outcome
+from fibmirror.provision.specs import Batch
+from fibmirror.provision.tenants import gateway
+from fibmirror.provision.tenants.specs import Gateway, OneTenant
 from fibmirror.report.answers import Written
-from fibmirror.tenants import gateway
-from fibmirror.tenants.specs import Gateway, OneTenant
-from fibmirror.writes import batch, specs
-from fibmirror.writes.fields import Id, LinkName, Spec, explain
-from fibmirror.writes.session import Outcome
-from fibmirror.writes.specs import Batch
 
 log = logging.getLogger(__name__)
 

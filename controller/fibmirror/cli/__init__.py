@@ -8,10 +8,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fibmirror import terminal
 from fibmirror.cli import apply, controller, questions
 from fibmirror.cli.flags import Api
 from fibmirror.errors import BadSettings, FibmirrorError
+from fibmirror.process import terminal
 
 _COMMANDS = (
     controller.run,

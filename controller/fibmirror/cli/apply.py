@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from fibmirror.api import address
 from fibmirror.api.client import Client, NoController
 from fibmirror.cli import display
 from fibmirror.cli.flags import Api, Json
+from fibmirror.config import address
 
 _WOULD_CHANGE = 3
 _PATIENCE = 300
@@ -28,7 +28,7 @@ def apply(
     api: Api = None,
 ) -> None:
     """Set up the tenants of a file. With no --api it needs no controller."""
-    from fibmirror.tenants import gateway, specs
+    from fibmirror.provision.tenants import gateway, specs
 
     wanted, client = specs.read(file), Client(api)
     if client.address == address.namespace_file(".sock"):

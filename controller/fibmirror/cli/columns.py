@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fibmirror.cli.display import Answer, hop, table_name
-from fibmirror.terminal import escape
+from fibmirror.process.terminal import escape
 
 
 def _state(item: Answer) -> str:

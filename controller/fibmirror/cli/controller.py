@@ -7,16 +7,22 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from fibmirror import options, terminal
 from fibmirror.cli import display
 from fibmirror.cli.flags import Api, Json
+from fibmirror.config import options
+from fibmirror.config.options import (
+    DEFAULT_EVENT_BUFFER_KIB,
+    DEFAULT_GRPC,
+    DEFAULT_TRIE_MIB,
+    Options,
+)
 from fibmirror.errors import BadSettings, as_bad_settings
-from fibmirror.options import DEFAULT_EVENT_BUFFER_KIB, DEFAULT_GRPC, DEFAULT_TRIE_MIB, Options
+from fibmirror.process import terminal
 
 
 def _read_settings(context: typer.Context, path: Path | None) -> None:
     if path and not context.resilient_parsing:
-        from fibmirror import settings
+        from fibmirror.config import settings
 
         with as_bad_settings():
             context.default_map = settings.read(path)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fibmirror import terminal
+from fibmirror.process import terminal
 
 Answer = dict[str, Any]
 

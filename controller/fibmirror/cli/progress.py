@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from fibmirror.api.client import Client
 from fibmirror.errors import FibmirrorError
-from fibmirror.terminal import escape
+from fibmirror.process.terminal import escape
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from fibmirror.api import address
 from fibmirror.api.client import Client, NoController
+from fibmirror.config import address
+from fibmirror.config.options import Options
 from fibmirror.doctor import kernel, settings
 from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
 from fibmirror.errors import FibmirrorError
-from fibmirror.linux.netlink import Netlink
-from fibmirror.options import Options
+from fibmirror.netlink.framing import Netlink
 
 _P4_PACKAGES = "install it from the P4 project's packages, if the switch is to run here"
 _TOOLS = {"ip": "install iproute2", "ethtool": "install ethtool"}

@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator
 
 from fibmirror.doctor.finding import ERROR, NOTE, OK, Finding
-from fibmirror.writes import probes
-from fibmirror.writes.session import SRV6, VLAN, VRF
+from fibmirror.provision import features
+from fibmirror.provision.session import SRV6, VLAN, VRF
 
 OLDEST = 5, 15
 _ELSEWHERE = "boot a distribution's usual kernel, with its extra modules, if you need"
 _USES = {
-    probes.NEXTHOPS: "FRR's groups",
-    probes.RULES: "ip rule",
-    probes.VETH: "a P4 target",
+    features.NEXTHOPS: "FRR's groups",
+    features.RULES: "ip rule",
+    features.VETH: "a P4 target",
     VLAN: "tenants",
     VRF: "tenants",
     SRV6: "policies, SIDs or tenants",
@@ -26,9 +26,9 @@ def check() -> Iterator[Finding]:
         yield Finding(ERROR, f"Linux {release} is too old", "use {}.{} or later".format(*OLDEST))
     else:
         yield Finding(OK, f"Linux {release}")
-    if not (features := probes.features()):
+    if not (tried := features.features()):
         yield Finding(NOTE, "the kernel's features were not tried", "run as root")
-    for feature, refused in features.items():
+    for feature, refused in tried.items():
         if refused:
             yield Finding(NOTE, f"the kernel has no {feature}", f"{_ELSEWHERE} {_USES[feature]}")
         else:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fibmirror.doctor.finding import NOTE, OK, WARNING, Finding
-from fibmirror.linux import links
-from fibmirror.linux.netlink import Netlink
+from fibmirror.netlink import links
+from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import advice, plan, resets
 from fibmirror.targets.xdp.attach import GENERIC, NATIVE
 from fibmirror.targets.xdp.features import Xdp

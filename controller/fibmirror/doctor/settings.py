@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
-from fibmirror.fib import bypass
 from fibmirror.kernel.values import LOOPBACK, Family, Link
-from fibmirror.linux import links, neighbours, sysctls
-from fibmirror.linux.filters import Filters
-from fibmirror.linux.netlink import Netlink
+from fibmirror.netlink import links, neighbours, sysctls
+from fibmirror.netlink.filters import Filters
+from fibmirror.netlink.framing import Netlink
+from fibmirror.translate import bypass
 
 
 def _set(name: str, value: int) -> str:

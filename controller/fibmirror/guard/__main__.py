@@ -11,14 +11,14 @@ import sys
 import time
 from collections.abc import Iterator
 
-from fibmirror import resident
 from fibmirror.errors import TargetError
 from fibmirror.guard import gate
 from fibmirror.guard.churn import Churn
 from fibmirror.guard.pending import EVERYTHING, Change, Coverage, Pending, Stage
 from fibmirror.guard.polling import Poller
 from fibmirror.guard.restrictions import Restrictions
-from fibmirror.resident import Message, Resident
+from fibmirror.process import resident
+from fibmirror.process.resident import Message, Resident
 
 _ORDINARY = Change(Stage.ROUTES, "changes older than --stale-after", restrictive=False)
 _REASSERT_SECONDS = 0.05

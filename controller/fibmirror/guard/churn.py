@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from fibmirror.kernel.values import Family
-from fibmirror.linux import links, neighbours, netlink, sysctls, tunnels
-from fibmirror.linux.netlink import Events, Netlink
+from fibmirror.netlink import framing, links, neighbours, sysctls, tunnels
+from fibmirror.netlink.framing import Events, Netlink
 
 # An address comes and goes with its local route.
 _ROUTES_AND_NEXTHOPS = 7, 11, 32
@@ -32,7 +32,7 @@ class Churn:
     def poll(self, now: float, among: Collection[int]) -> bool:
         changed = bool(self._routes.read(_EVENTS_AT_ONCE)[0])
         data, _ = self._neighbours.read(_EVENTS_AT_ONCE)
-        for kind, _, body in netlink.messages(data):
+        for kind, _, body in framing.messages(data):
             changed |= self._moves_a_neighbour(kind, body)
         changed |= self._neighbours.overrun
         self._neighbours.overrun = False
@@ -63,7 +63,7 @@ class Churn:
         """One that is new, or is only probed again, makes no entry wrong."""
         try:
             entry = neighbours.decode(body)
-        except netlink.MalformedError:
+        except framing.MalformedError:
             return True
         if entry is None:
             return False

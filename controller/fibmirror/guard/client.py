@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from fibmirror import resident
+from fibmirror.config.options import Options
 from fibmirror.guard import coverage
 from fibmirror.guard.pending import Coverage, Stage
-from fibmirror.options import Options
-from fibmirror.resident import Message
-from fibmirror.targets.base import GatePlan
+from fibmirror.process import resident
+from fibmirror.process.resident import Message
+from fibmirror.sync.target import GatePlan
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 
-from fibmirror.fib.fib import Fib
-from fibmirror.fib.placement import InterfaceId, TableId
 from fibmirror.guard.pending import Coverage
 from fibmirror.pipeline.tables import Pool
+from fibmirror.translate.placement import InterfaceId, TableId
+from fibmirror.translate.translator import Fib
 
 
 def of(fib: Fib) -> Coverage:

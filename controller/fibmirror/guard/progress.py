@@ -3,7 +3,7 @@
 import time
 
 from fibmirror.guard.pending import Stage
-from fibmirror.linux.watcher import Watcher
+from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline.tables import Changes, Layer
 
 

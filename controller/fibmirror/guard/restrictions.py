@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 
 from fibmirror.guard.pending import Change, Stage
 from fibmirror.kernel.values import Family, Link, RouteType
-from fibmirror.linux import links, netlink, nexthops, routes, rules
-from fibmirror.linux.filters.alarms import Alarms
-from fibmirror.linux.netlink import Events, Netlink
+from fibmirror.netlink import framing, links, nexthops, routes, rules
+from fibmirror.netlink.filters.alarms import Alarms
+from fibmirror.netlink.framing import Events, Netlink
 
 # Links, IPv4 and IPv6 routes, rules and netconf, and nexthops.
 _GROUPS = 1, 7, 8, 11, 19, 24, 25, 32
@@ -33,7 +33,7 @@ _FILTER = (
     (_LOAD_HALF, 0, 0, 4),
     (_IF_EQUAL, 5, 0, socket.htons(routes.DEL_ROUTE)),
     (_IF_EQUAL, 0, 3, socket.htons(routes.NEW_ROUTE)),
-    (_LOAD_BYTE, 0, 0, netlink.HEADER.size + 7),
+    (_LOAD_BYTE, 0, 0, framing.HEADER.size + 7),
     (_IF_AT_LEAST, 0, 2, RouteType.BLACKHOLE),
     (_IF_ABOVE, 1, 0, RouteType.PROHIBIT),
     (_RETURN, 0, 0, 0xFFFFFFFF),
@@ -67,10 +67,10 @@ class Restrictions:
             self._events.overrun = not self.drained
             self._links.clear()
             found.update(_LOST)
-        for kind, _, body in netlink.messages(data):
+        for kind, _, body in framing.messages(data):
             try:
                 found.update(self._changes(kind, body))
-            except netlink.MalformedError:
+            except framing.MalformedError:
                 found.update(_LOST)
         return found
 
@@ -98,7 +98,7 @@ class Restrictions:
         elif kind == nexthops.NEW_NEXTHOP and nexthops.decode(body).blackhole:
             yield Change(Stage.OBJECTS, "a nexthop that drops")
         elif kind == _NEW_NETCONF and body[0] in (Family.IPV4, Family.IPV6):
-            index = netlink.number(netlink.attributes(body, 4), _NETCONF_LINK)
+            index = framing.number(framing.attributes(body, 4), _NETCONF_LINK)
             if index != _LINKS_TO_COME:
                 yield Change(Stage.OBJECTS, "a sysctl", link=0 if index == _ALL_LINKS else index)
 

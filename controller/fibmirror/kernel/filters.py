@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
-from fibmirror.prefix import Prefix
 
 EVERY_LINK = 0
 

@@ -15,6 +15,7 @@ from fibmirror.kernel.addresses import Addresses
 from fibmirror.kernel.buckets import Buckets
 from fibmirror.kernel.filters import Filter, FilterKey
 from fibmirror.kernel.ports import Port
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.srv6 import LocalSid
 from fibmirror.kernel.store import Store, Topic
 from fibmirror.kernel.tables import RoutingTables
@@ -29,11 +30,11 @@ from fibmirror.kernel.values import (
     Neighbour,
     Nexthop,
     Route,
+    RouteType,
     Rule,
     Settings,
     TunnelSettings,
 )
-from fibmirror.prefix import Prefix
 
 
 class KernelState:
@@ -101,6 +102,13 @@ class KernelState:
             mine.become(theirs)
         self.routes.become(other.routes)
         self.own_buckets.become(other.own_buckets)
+
+    def hops_of(self, route: Route) -> list[Hop]:
+        """The route's own hops, or those of its nexthop object."""
+        if not (found := self.nexthops.get(route.nexthop)):
+            return list(route.hops) if route.type <= RouteType.MULTICAST else []
+        members = ((self.nexthops.get(n), w) for n, w in found.members or ((route.nexthop, 1),))
+        return [replace(each.hop, weight=weight) for each, weight in members if each and each.hop]
 
     def link_named(self, name: str) -> Link | None:
         return next((x for x in self.links.values() if name in (x.name, *x.altnames)), None)

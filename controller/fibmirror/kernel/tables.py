@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import compress
 
 from fibmirror.kernel import routeset
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import Routes, RouteSet
 from fibmirror.kernel.values import Family, Route
-from fibmirror.prefix import Prefix
 
 TableKey = tuple[Family, int]
 RoutingTable = dict[Prefix, RouteSet]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.srv6 import Encapsulation
-from fibmirror.prefix import Prefix
 
 MAIN_TABLE = 254
 LOCAL_TABLE = 255

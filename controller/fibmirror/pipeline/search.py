@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from fibmirror import prefix
+from fibmirror.kernel import prefix
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Order, Search, Stop, UseNexthop, UseSubtree
 from fibmirror.pipeline.tables import Entries, Key, RuleKey, Table
-from fibmirror.prefix import Prefix
 
 
 @dataclass(frozen=True)

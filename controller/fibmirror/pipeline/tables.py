@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from fibmirror import prefix as prefixes
+from fibmirror.kernel import prefix as prefixes
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline.actions import Action
-from fibmirror.prefix import Prefix
 
 ETHER_TYPES = {Family.IPV4: 0x0800, Family.IPV6: 0x86DD}
 HASH_BYTES = 2

@@ -1,25 +1,15 @@
 """The kernel's hops, as the API shows them."""
 
-from dataclasses import replace
-
-from fibmirror import prefix
+from fibmirror.kernel import prefix
 from fibmirror.kernel.srv6 import Headend, LocalSid
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Hop, Route, RouteType
+from fibmirror.kernel.values import Hop
 from fibmirror.report import answers
 
 
 def link_name(state: KernelState, index: int) -> str:
     link = state.links.get(index)
     return link.name if link else str(index)
-
-
-def hops_of(state: KernelState, route: Route) -> list[Hop]:
-    """Its own, or those of its nexthop object."""
-    if not (found := state.nexthops.get(route.nexthop)):
-        return list(route.hops) if route.type <= RouteType.MULTICAST else []
-    members = ((state.nexthops.get(n), w) for n, w in found.members or ((route.nexthop, 1),))
-    return [replace(each.hop, weight=weight) for each, weight in members if each and each.hop]
 
 
 def describe_hop(state: KernelState, hop: Hop) -> answers.Hop:

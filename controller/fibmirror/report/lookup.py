@@ -6,20 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from fibmirror import prefix
 from fibmirror.errors import FibmirrorError
+from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family, Link
-from fibmirror.linux import netlink, routes
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
+from fibmirror.netlink import framing, routes
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward, Routed, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.search import Packet
 from fibmirror.pipeline.trace import Branch, Trace
-from fibmirror.report.fates import Fates
-from fibmirror.report.hops import describe_hop, hops_of, link_name
+from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.meanings import MEANINGS
 from fibmirror.report.narration import Narrator, mac
+from fibmirror.report.offload import Fates
 
 _STRANGERS = {Family.IPV4: "192.0.2.1", Family.IPV6: "2001:db8::1"}
 _PROTOCOL, _SOURCE_PORT, _DESTINATION_PORT = 27, 28, 29
@@ -79,16 +79,16 @@ def _likely_sender(mirror: Mirror, link: Link, to: bytes) -> bytes:
 
 
 async def _linux(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str, Any]:
-    flow = netlink.pack(_PROTOCOL, bytes((packet.protocol,))) if packet.protocol else b""
+    flow = framing.pack(_PROTOCOL, bytes((packet.protocol,))) if packet.protocol else b""
     for kind, port in (
         (_SOURCE_PORT, packet.source_port),
         (_DESTINATION_PORT, packet.destination_port),
     ):
-        flow += netlink.pack(kind, port.to_bytes(2, "big")) if port else b""
+        flow += framing.pack(kind, port.to_bytes(2, "big")) if port else b""
     question = packet.destination, packet.source, link.index if link else 0, packet.tos, flow
 
     def ask() -> routes.RouteMessage:
-        with netlink.Netlink() as channel:
+        with framing.Netlink() as channel:
             return routes.ask(channel, *question)
 
     try:
@@ -96,7 +96,7 @@ async def _linux(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str,
         answer = await asyncio.wrap_future(_ASKING.submit(ask))
     except OSError as error:
         return {"type": _REFUSALS.get(error.errno or 0, str(error.strerror)), "hops": []}
-    hops = hops_of(mirror.state, answer.route)
+    hops = mirror.state.hops_of(answer.route)
     total = sum(hop.weight for hop in hops)
     return {
         "type": answer.route.type.name.lower(),

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import objects, status
 

@@ -1,9 +1,7 @@
 """The steps of a trace in the operator's words: the kernel's names, in place of ids."""
 
-from fibmirror import prefix
-from fibmirror.fib.adjacencies import Adjacency
-from fibmirror.fib.placement import InterfaceId, TableId
-from fibmirror.mirror import Mirror
+from fibmirror.kernel import prefix
+from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline import actions as act
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
@@ -12,6 +10,8 @@ from fibmirror.pipeline.search import Stage, Step
 from fibmirror.pipeline.trace import Trace
 from fibmirror.report.hops import link_name
 from fibmirror.report.rules import selectors, table_name
+from fibmirror.translate.adjacencies import Adjacency
+from fibmirror.translate.placement import InterfaceId, TableId
 
 
 class Narrator:

@@ -5,19 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from fibmirror import prefix
-from fibmirror.fib.adjacencies import NeighbourEntry
-from fibmirror.fib.choice import Choice
-from fibmirror.fib.placement import InterfaceId
-from fibmirror.fib.srv6.sids import SidId
+from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family, Link
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import answers
-from fibmirror.report.fates import Fates, fate
 from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.meanings import UNUSED
-from fibmirror.targets.base import Traffic
+from fibmirror.report.offload import Fates, fate
+from fibmirror.sync.target import Traffic
+from fibmirror.translate.adjacencies import NeighbourEntry
+from fibmirror.translate.choice import Choice
+from fibmirror.translate.placement import InterfaceId
+from fibmirror.translate.srv6.sids import SidId
 
 T = TypeVar("T")
 Keyed = Iterator[tuple[str, T]]

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
-from fibmirror import prefix
 from fibmirror.errors import FibmirrorError
+from fibmirror.kernel import prefix, protocols
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import RoutingTable, TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, Family, Route
-from fibmirror.mirror import Mirror
-from fibmirror.prefix import Prefix
-from fibmirror.report import answers, protocols
-from fibmirror.report.fates import Fates, fate
-from fibmirror.report.hops import describe_hop, hops_of, link_name
+from fibmirror.mirror.loop import Mirror
+from fibmirror.report import answers
+from fibmirror.report.hops import describe_hop, link_name
+from fibmirror.report.offload import Fates, fate
 
 _SCANNED_AT_ONCE = 2048
 # These count routes, hops and segments, since one route may have thousands of the others.
@@ -43,7 +43,7 @@ class Filter:
         return right and all(family in (None, key[0]) for family in families)
 
     def takes_route(self, state: KernelState, route: Route) -> bool:
-        hops, kind = hops_of(state, route), self.encapsulation
+        hops, kind = state.hops_of(route), self.encapsulation
         return (
             self.protocol in (None, protocols.name(route.protocol))
             and (not self.dev or any(link_name(state, hop.link) == self.dev for hop in hops))
@@ -176,6 +176,6 @@ def _describe(
         "protocol": protocols.name(route.protocol),
         "metric": route.metric,
         "nexthop": route.nexthop or None,
-        "hops": [describe_hop(state, hop) for hop in hops_of(state, route)],
+        "hops": [describe_hop(state, hop) for hop in state.hops_of(route)],
         **fate(fates.route(key, destination)),
     }

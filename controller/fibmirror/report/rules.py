@@ -1,14 +1,14 @@
 """Rules in the words of `ip rule`."""
 
-from fibmirror import prefix
+from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, LOCAL_TABLE, MAIN_TABLE, Family, Rule, RuleAction
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import RuleKey
 from fibmirror.report import answers
-from fibmirror.report.fates import fate
 from fibmirror.report.objects import Keyed
+from fibmirror.report.offload import fate
 
 _TABLE_NAMES = {253: "default", MAIN_TABLE: "main", LOCAL_TABLE: "local"}
 _REJECTS = {RuleAction.UNREACHABLE: Reason.UNREACHABLE, RuleAction.PROHIBIT: Reason.PROHIBIT}

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from fibmirror.figures import Figures
+from fibmirror.mirror.stats import Figures
 from fibmirror.report.answers import Hop
 
 

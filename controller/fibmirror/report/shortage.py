@@ -1,13 +1,13 @@
 """The routes that the translation would offload, and that are punted for lack of room."""
 
-from fibmirror.capacity.room import Room
-from fibmirror.fib.choice import Choice
-from fibmirror.fib.graph import Graph
-from fibmirror.fib.srv6.policies import Policy
-from fibmirror.fib.srv6.sids import Sid, SidId
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline.actions import UseNexthop
 from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES, Layer, Place
+from fibmirror.sync.capacity.planner import Room
+from fibmirror.translate.choice import Choice
+from fibmirror.translate.graph import Graph
+from fibmirror.translate.srv6.policies import Policy
+from fibmirror.translate.srv6.sids import Sid, SidId
 
 
 def sids(graph: Graph, room: Room) -> set[SidId]:

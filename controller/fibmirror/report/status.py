@@ -6,12 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from fibmirror.errors import TargetError
-from fibmirror.fib import bypass, census
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import TABLES
 from fibmirror.report import shortage
-from fibmirror.targets.base import Traffic
+from fibmirror.sync.target import Traffic
+from fibmirror.translate import bypass, counts
 
 _PATIENCE_SECONDS = 0.04
 
@@ -65,7 +65,7 @@ def tables(mirror: Mirror) -> dict[str, dict[str, int | None]]:
 
 async def status(mirror: Mirror) -> dict[str, Any]:
     packets = await _prompt_counters(mirror)
-    routes, guard = census.take(mirror.fib.graph), mirror.guard
+    routes, guard = counts.take(mirror.fib.graph), mirror.guard
     short = shortage.count(mirror.fib.graph, mirror.sync.room, mirror.device.groups_left_out())
     if left_out := min(short + mirror.device.routes_left_out(), routes.offloaded):
         routes.offloaded -= left_out

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from fibmirror.kernel.srv6 import Behaviour
 from fibmirror.kernel.values import MAIN_TABLE, Family
-from fibmirror.mirror import Mirror
+from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.provision.fields import with_length
+from fibmirror.provision.tenants.recipe import DEFAULTS
+from fibmirror.provision.tenants.survey import Held
 from fibmirror.report import answers
-from fibmirror.report.fates import Fates, fate
 from fibmirror.report.meanings import OPENED, UNFINISHED
 from fibmirror.report.objects import paced
-from fibmirror.tenants.recipe import DEFAULTS
-from fibmirror.tenants.survey import Held
-from fibmirror.writes.fields import with_length
+from fibmirror.report.offload import Fates, fate
 
 
 async def describe(mirror: Mirror, held: Held) -> answers.Tenant:

@@ -9,7 +9,7 @@ from itertools import islice
 
 from finsy.proto import p4r
 
-from fibmirror import prefix
+from fibmirror.kernel import prefix
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.tables import Changes, Entries, Key, Section
 from fibmirror.targets.p4runtime.endpoint import BATCH

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from fibmirror import resident
+from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError, TargetError
-from fibmirror.linux import links
-from fibmirror.linux.netlink import Netlink
-from fibmirror.options import Options
+from fibmirror.netlink import links
+from fibmirror.netlink.framing import Netlink
+from fibmirror.process import resident
 from fibmirror.targets.p4runtime import arbitration, netdevs
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.endpoint import Endpoint

@@ -8,14 +8,14 @@ from contextlib import suppress
 
 from finsy.proto import p4r
 
-from fibmirror import resident
+from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError, NoRoom, TargetError
-from fibmirror.options import Options
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Place, Table
-from fibmirror.targets.base import Difference, GatePlan, Health, Traffic
+from fibmirror.process import resident
+from fibmirror.sync.target import Difference, GatePlan, Health, Traffic
 from fibmirror.targets.p4runtime import arbitration, counters, gate, program, readback
 from fibmirror.targets.p4runtime.batches import batches
 from fibmirror.targets.p4runtime.channel import Channel, Refused

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import grpc
 
+from fibmirror.config.options import DEFAULT_GRPC, Options
 from fibmirror.errors import FibmirrorError, TargetError
-from fibmirror.options import DEFAULT_GRPC, Options
 
 BMV2, STRATUM, SDE = "bmv2", "stratum", "sde"
 BATCH = 1000

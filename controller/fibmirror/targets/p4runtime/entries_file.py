@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from finsy.proto import p4i, p4r
 
-from fibmirror import documents
+from fibmirror.config import documents
 from fibmirror.errors import FibmirrorError, unknown
 from fibmirror.targets.p4runtime import literals, matches
 from fibmirror.targets.p4runtime.punt_setup import CPU_PORT_TABLE

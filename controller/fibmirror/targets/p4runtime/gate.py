@@ -13,8 +13,8 @@ from contextlib import contextmanager
 import grpc
 from finsy.proto import U128, p4i, p4r, p4r_grpc
 
-from fibmirror import prefix
 from fibmirror.errors import TargetError
+from fibmirror.kernel import prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, Routed, Stop
 from fibmirror.pipeline.reasons import Reason

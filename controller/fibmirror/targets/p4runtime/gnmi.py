@@ -7,8 +7,8 @@ from dataclasses import replace
 import grpc
 from finsy.proto import gnmi, gnmi_grpc
 
+from fibmirror.config.options import SwitchPort
 from fibmirror.errors import FibmirrorError, TargetError, unknown
-from fibmirror.options import SwitchPort
 from fibmirror.targets.p4runtime.endpoint import Endpoint
 
 _ANSWER_SECONDS = 30

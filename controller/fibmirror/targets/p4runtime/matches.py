@@ -8,8 +8,8 @@ from typing import NamedTuple, cast
 
 from finsy.proto import p4i, p4r
 
-from fibmirror import prefix
 from fibmirror.errors import FibmirrorError
+from fibmirror.kernel import prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.tables import InterfaceKey, Key, Pool, RuleKey, Table
 

@@ -12,9 +12,9 @@ from contextlib import suppress
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.values import Link
-from fibmirror.linux import ethtool, links, netlink, sysctls
-from fibmirror.linux.ethtool import Offload
-from fibmirror.linux.netlink import Netlink
+from fibmirror.netlink import ethtool, framing, links, sysctls
+from fibmirror.netlink.ethtool import Offload
+from fibmirror.netlink.framing import Netlink
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def far_end(name: str) -> str:
 
 
 def is_far_end(body: bytes) -> bool:
-    return netlink.text(links.link_attributes(body).get(links.IFLA_IFALIAS, b"")) == _MARK
+    return framing.text(links.link_attributes(body).get(links.IFLA_IFALIAS, b"")) == _MARK
 
 
 def check(channel: Netlink, name: str) -> None:
@@ -76,19 +76,19 @@ def clear_loose_rp_filter(name: str) -> None:
 
 def _create(channel: Netlink, name: str) -> None:
     header = links.IFINFO.pack(0, 0, 0, 0, 0)
-    peer = header + netlink.pack(links.IFLA_IFNAME, far_end(name))
-    peer += netlink.pack(links.IFLA_MTU, _LARGEST_MTU)
+    peer = header + framing.pack(links.IFLA_IFNAME, far_end(name))
+    peer += framing.pack(links.IFLA_MTU, _LARGEST_MTU)
     info = (
-        netlink.pack(links.INFO_KIND, "veth"),
-        netlink.nest(links.INFO_DATA, netlink.pack(_VETH_PEER, peer)),
+        framing.pack(links.INFO_KIND, "veth"),
+        framing.nest(links.INFO_DATA, framing.pack(_VETH_PEER, peer)),
     )
     # A MAC that is given is one that udev will not replace.
-    request = header + netlink.pack(links.IFLA_ADDRESS, b"\x02" + os.urandom(5))
-    request += netlink.pack(links.IFLA_IFNAME, name) + netlink.nest(links.IFLA_LINKINFO, *info)
-    channel.request(links.NEW_LINK, request, netlink.F_CREATE | netlink.F_EXCL)
+    request = header + framing.pack(links.IFLA_ADDRESS, b"\x02" + os.urandom(5))
+    request += framing.pack(links.IFLA_IFNAME, name) + framing.nest(links.IFLA_LINKINFO, *info)
+    channel.request(links.NEW_LINK, request, framing.F_CREATE | framing.F_EXCL)
 
     near, far = (links.decode_link(links.existing(channel, x)) for x in (name, far_end(name)))
-    links.change(channel, far.index, netlink.pack(links.IFLA_IFALIAS, _MARK))
+    links.change(channel, far.index, framing.pack(links.IFLA_IFALIAS, _MARK))
     silence(channel, far)
     links.change(channel, near.index, on=links.IFF_UP)
 

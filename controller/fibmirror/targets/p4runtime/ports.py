@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from fibmirror.config.options import SwitchPort
 from fibmirror.errors import FibmirrorError, unknown
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Link
-from fibmirror.linux import ethtool, links
-from fibmirror.linux.netlink import Netlink
-from fibmirror.linux.veths import Veths
-from fibmirror.options import SwitchPort
+from fibmirror.netlink import ethtool, links
+from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.veths import Veths
 from fibmirror.targets.p4runtime import netdevs
 from fibmirror.targets.p4runtime.gnmi import Gnmi
 from fibmirror.targets.p4runtime.side import Side

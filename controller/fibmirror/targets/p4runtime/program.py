@@ -10,7 +10,7 @@ from pathlib import Path
 from finsy.proto import p4i
 from google.protobuf import text_format
 
-from fibmirror import documents
+from fibmirror.config import documents
 from fibmirror.errors import FibmirrorError
 from fibmirror.targets.p4runtime import endpoint
 

@@ -23,9 +23,9 @@ from typing import NamedTuple, NoReturn
 import grpc
 from finsy.proto import p4i, p4r, rpc_code
 
-from fibmirror import resident
 from fibmirror.errors import FibmirrorError, TargetError
-from fibmirror.resident import Resident
+from fibmirror.process import resident
+from fibmirror.process.resident import Resident
 from fibmirror.targets.p4runtime import arbitration
 from fibmirror.targets.p4runtime.endpoint import Endpoint
 from fibmirror.targets.p4runtime.matches import number, shortest

@@ -2,8 +2,8 @@
 
 from finsy.proto import p4r
 
+from fibmirror.config.options import CPU_PORT, Options
 from fibmirror.errors import FibmirrorError
-from fibmirror.options import CPU_PORT, Options
 from fibmirror.pipeline.reasons import PuntClass
 from fibmirror.targets.p4runtime.endpoint import BMV2
 from fibmirror.targets.p4runtime.matches import shortest

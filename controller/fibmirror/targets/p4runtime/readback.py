@@ -7,7 +7,7 @@ from finsy.proto import p4r
 
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.tables import Entries, Key, Section, Table
-from fibmirror.targets.base import Difference
+from fibmirror.sync.target import Difference
 from fibmirror.targets.p4runtime.channel import Channel
 from fibmirror.targets.p4runtime.wire import Foreign, Schema, show_call
 

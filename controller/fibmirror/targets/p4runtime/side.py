@@ -5,8 +5,8 @@ import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 
-from fibmirror.linux import links, netlink, netns
-from fibmirror.linux.netlink import Events, Netlink
+from fibmirror.netlink import framing, links, netns
+from fibmirror.netlink.framing import Events, Netlink
 
 _LINK_EVENTS = (1,)
 
@@ -49,7 +49,7 @@ class Side:
         events = self._sockets.enter_context(closing(Events(_LINK_EVENTS)))
 
         def heard() -> None:
-            for kind, _, body in netlink.messages(events.read(1000)[0]):
+            for kind, _, body in framing.messages(events.read(1000)[0]):
                 # A bridge announces its ports under a family of its own.
                 if kind in (links.NEW_LINK, links.DEL_LINK) and body[0] == socket.AF_UNSPEC:
                     link = links.decode_link(body)

@@ -6,9 +6,9 @@ import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from fibmirror import resident
 from fibmirror.errors import TargetError
-from fibmirror.resident import Connection, Message
+from fibmirror.process import resident
+from fibmirror.process.resident import Connection, Message
 from fibmirror.targets.p4runtime import punt
 from fibmirror.targets.p4runtime.endpoint import Endpoint
 

@@ -1,7 +1,7 @@
 """Putting a P4 target's device and ports together."""
 
+from fibmirror.config.options import Options
 from fibmirror.errors import as_bad_settings
-from fibmirror.options import Options
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.endpoint import STRATUM, Endpoint
 from fibmirror.targets.p4runtime.gnmi import Gnmi

@@ -7,8 +7,8 @@ from contextlib import closing
 from typing import NamedTuple
 
 from fibmirror.errors import FibmirrorError
-from fibmirror.linux import links, netlink
-from fibmirror.linux.netlink import Netlink
+from fibmirror.netlink import framing, links
+from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.resets import Restorer
 
@@ -37,17 +37,17 @@ class Attached(NamedTuple):
 
 def attached(body: bytes) -> Attached | None:
     """What a link's message says that it runs."""
-    found = netlink.attributes(links.link_attributes(body).get(links.IFLA_XDP, b""))
+    found = framing.attributes(links.link_attributes(body).get(links.IFLA_XDP, b""))
     for mode, kind in ((NATIVE, _NATIVE_ID), (GENERIC, _GENERIC_ID)):
         if kind in found:
-            return Attached(mode, netlink.number(found, kind))
+            return Attached(mode, framing.number(found, kind))
     return None
 
 
 def set_program(channel: Netlink, index: int, fd: int, mode: str) -> None:
     """Replaces the link's program of that mode in one step. An fd of -1 removes it."""
-    program = netlink.pack(_FD, struct.pack("=i", fd)), netlink.pack(_FLAGS, _MODE_FLAGS[mode])
-    links.change(channel, index, netlink.nest(links.IFLA_XDP, *program))
+    program = framing.pack(_FD, struct.pack("=i", fd)), framing.pack(_FLAGS, _MODE_FLAGS[mode])
+    links.change(channel, index, framing.nest(links.IFLA_XDP, *program))
 
 
 def with_members(channel: Netlink, names: Sequence[str]) -> list[bytes]:

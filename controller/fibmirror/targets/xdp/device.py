@@ -11,18 +11,18 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
-from fibmirror.linux.netlink import U32
-from fibmirror.options import Options
+from fibmirror.netlink.framing import U32
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.pipeline.tables import Changes, Entries, Layer, Place, Pool, Section, Table
-from fibmirror.prefix import Prefix
-from fibmirror.targets.base import Difference, GatePlan, Health, Traffic
+from fibmirror.sync.target import Difference, GatePlan, Health, Traffic
 from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
-from fibmirror.targets.xdp.bookkeeper import Bookkeeper
+from fibmirror.targets.xdp.checkpoint import Bookkeeper
 from fibmirror.targets.xdp.ledger import Ledger, Unreadable
 from fibmirror.targets.xdp.limits import Limits
 from fibmirror.targets.xdp.native import lib

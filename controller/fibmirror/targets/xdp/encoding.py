@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 
-from fibmirror import prefix
+from fibmirror.kernel import prefix
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import (
@@ -24,7 +25,6 @@ from fibmirror.pipeline.actions import (
 )
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Section, Table
-from fibmirror.prefix import Prefix
 from fibmirror.targets.xdp import structs
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.structs import Chain

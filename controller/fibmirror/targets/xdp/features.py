@@ -2,8 +2,8 @@
 
 from enum import IntFlag
 
-from fibmirror.linux import netlink
-from fibmirror.linux.netlink import GENERIC_HEADER, Netlink
+from fibmirror.netlink import framing
+from fibmirror.netlink.framing import GENERIC_HEADER, Netlink
 
 _GET_DEVICE, _IFINDEX, _XDP_FEATURES = 1, 1, 3
 
@@ -20,10 +20,10 @@ class Xdp(IntFlag):
 
 def of(index: int) -> Xdp | None:
     """None if the kernel cannot say."""
-    request = GENERIC_HEADER.pack(_GET_DEVICE, 1) + netlink.pack(_IFINDEX, index)
+    request = GENERIC_HEADER.pack(_GET_DEVICE, 1) + framing.pack(_IFINDEX, index)
     try:
-        with Netlink(netlink.NETLINK_GENERIC) as channel:
+        with Netlink(framing.NETLINK_GENERIC) as channel:
             reply = channel.request(channel.generic_family("netdev"), request)[0]
     except OSError:
         return None
-    return Xdp(netlink.number(netlink.attributes(reply, GENERIC_HEADER.size), _XDP_FEATURES))
+    return Xdp(framing.number(framing.attributes(reply, GENERIC_HEADER.size), _XDP_FEATURES))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from fibmirror.linux.netlink import U32
+from fibmirror.netlink.framing import U32
 from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.program import Program

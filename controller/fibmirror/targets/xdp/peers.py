@@ -3,9 +3,9 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fibmirror.linux import ethtool, links
-from fibmirror.linux.netlink import Netlink
-from fibmirror.linux.veths import Veths
+from fibmirror.netlink import ethtool, links
+from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.veths import Veths
 from fibmirror.targets.xdp import attach
 
 _TAG_OFFLOADS = frozenset({"tx-vlan-hw-insert", "tx-vlan-stag-hw-insert"})

@@ -14,8 +14,8 @@ from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Link
-from fibmirror.linux import ethtool, links
-from fibmirror.linux.netlink import Netlink
+from fibmirror.netlink import ethtool, links
+from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import advice, attach, libbpf, plan
 from fibmirror.targets.xdp.attach import GENERIC, NATIVE
 from fibmirror.targets.xdp.device import XdpDevice

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fibmirror.errors import FibmirrorError
-from fibmirror.linux.netlink import U32, Netlink
+from fibmirror.netlink.framing import U32, Netlink
 from fibmirror.pipeline import tables
 from fibmirror.targets.xdp import attach, ledger_format, libbpf
 from fibmirror.targets.xdp.native import ffi, lib

@@ -10,13 +10,13 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from functools import cache
 from typing import TypeVar
 
-from fibmirror import prefix
+from fibmirror.kernel import prefix
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Key, Section
-from fibmirror.prefix import Prefix
-from fibmirror.targets.base import Difference
+from fibmirror.sync.target import Difference
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.store import Store, section_of
 from fibmirror.targets.xdp.trie import Packed, Ranges

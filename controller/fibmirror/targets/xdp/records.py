@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from fibmirror.linux.netlink import U32
+from fibmirror.netlink.framing import U32
 from fibmirror.pipeline import tables
 from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.native import ffi

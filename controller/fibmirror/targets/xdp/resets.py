@@ -16,10 +16,10 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from fibmirror.kernel.values import Family, Link
-from fibmirror.linux import links, netlink, nexthops, routes
-from fibmirror.linux.netlink import Netlink
-from fibmirror.linux.nexthops import NHMSG
-from fibmirror.linux.routes import RTMSG
+from fibmirror.netlink import framing, links, nexthops, routes
+from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.nexthops import NHMSG
+from fibmirror.netlink.routes import RTMSG
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class AtRisk(NamedTuple):
 
 
 def carrier_changes(body: bytes) -> int:
-    return netlink.number(links.link_attributes(body), _CARRIER_CHANGES)
+    return framing.number(links.link_attributes(body), _CARRIER_CHANGES)
 
 
 def can_reset(link: Link) -> bool:
@@ -66,7 +66,7 @@ def can_reset(link: Link) -> bool:
 def at_risk(channel: Netlink, indexes: Collection[int]) -> AtRisk:
     ours = {n: body for n, body in _nexthops(channel).items() if body[2] != _ZEBRA}
     affected = _with_uppers(channel, indexes) if ours else set()
-    hops = {n: body for n, body in ours.items() if netlink.number(_of(body), _OIF) in affected}
+    hops = {n: body for n, body in ours.items() if framing.number(_of(body), _OIF) in affected}
     return AtRisk(hops, {n: body for n, body in ours.items() if _members(body) & hops.keys()})
 
 
@@ -153,14 +153,14 @@ class _Job(threading.Thread):
     def _restore(self, channel: Netlink) -> bool:
         """Does what it can now. True once all is back, on links that have carrier."""
         hops, groups = self._saved
-        ways_out = {netlink.number(_of(body), _OIF) for body in hops.values()}
+        ways_out = {framing.number(_of(body), _OIF) for body in hops.values()}
         # Linux acts on a lost carrier up to a second late, so what is here may be yet to go.
         live = all(_carrier(channel, index)[1] for index in ways_out)
         held = _nexthops(channel)
         self._deleted |= (hops.keys() | groups.keys()) - held.keys()
         whole = True
         for number in hops.keys() - held.keys():
-            whole &= _create(channel, nexthops.NEW_NEXTHOP, _nexthop(hops[number]), netlink.F_EXCL)
+            whole &= _create(channel, nexthops.NEW_NEXTHOP, _nexthop(hops[number]), framing.F_EXCL)
         for number, body in groups.items():
             missing = _members(body) - (_members(held[number]) if number in held else set())
             # A group that lacks anything but what Linux took has been changed by its owner.
@@ -179,7 +179,7 @@ class _Job(threading.Thread):
 
 def _create(channel: Netlink, kind: int, request: bytes, flags: int) -> bool:
     try:
-        channel.request(kind, request, netlink.F_CREATE | flags)
+        channel.request(kind, request, framing.F_CREATE | flags)
     except OSError as error:
         return isinstance(error, FileExistsError)
     return True
@@ -199,7 +199,7 @@ def _with_uppers(channel: Netlink, indexes: Collection[int]) -> set[int]:
         if link.master_kind != "vrf":
             pairs.append((link.index, link.master))
         if link.kind != "veth" and links.IFLA_LINK_NETNSID not in found:
-            pairs.append((netlink.number(found, links.IFLA_LINK), link.index))
+            pairs.append((framing.number(found, links.IFLA_LINK), link.index))
     reached = set(indexes)
     while more := {upper for lower, upper in pairs if lower in reached and upper} - reached:
         reached |= more
@@ -211,16 +211,16 @@ def _nexthops(channel: Netlink) -> dict[int, bytes]:
     return {nexthops.identify(body): body for body in bodies}
 
 
-def _of(nexthop: bytes) -> netlink.Attributes:
-    return netlink.attributes(nexthop, NHMSG.size)
+def _of(nexthop: bytes) -> framing.Attributes:
+    return framing.attributes(nexthop, NHMSG.size)
 
 
 def _members(nexthop: bytes) -> set[int]:
     return {number for (number,) in _MEMBER.iter_unpack(_of(nexthop).get(_GROUP, b""))}
 
 
-def _kept(found: netlink.Attributes, kinds: Collection[int]) -> bytes:
-    return b"".join(netlink.pack(kind, value) for kind, value in found.items() if kind in kinds)
+def _kept(found: framing.Attributes, kinds: Collection[int]) -> bytes:
+    return b"".join(framing.pack(kind, value) for kind, value in found.items() if kind in kinds)
 
 
 def _nexthop(dumped: bytes) -> bytes:
@@ -229,15 +229,15 @@ def _nexthop(dumped: bytes) -> bytes:
     found = _of(dumped)
     request = NHMSG.pack(family, 0, protocol, flags & _ONLINK) + _kept(found, _NEXTHOP_ATTRIBUTES)
     if _ENCAP in found:
-        request += netlink.nest(_ENCAP, found[_ENCAP])
+        request += framing.nest(_ENCAP, found[_ENCAP])
     if _RESILIENCE in found:
-        timers = netlink.attributes(found[_RESILIENCE])
-        request += netlink.nest(_RESILIENCE, _kept(timers, range(1, _UNBALANCED_TIME)))
+        timers = framing.attributes(found[_RESILIENCE])
+        request += framing.nest(_RESILIENCE, _kept(timers, range(1, _UNBALANCED_TIME)))
     return request
 
 
 def _route_key(body: bytes) -> tuple[bytes | None, ...]:
-    return body[:5], *map(netlink.attributes(body, RTMSG.size).get, _ROUTE_KEY)
+    return body[:5], *map(framing.attributes(body, RTMSG.size).get, _ROUTE_KEY)
 
 
 def _routes_on(channel: Netlink, numbers: Collection[int]) -> list[_Route]:
@@ -245,12 +245,12 @@ def _routes_on(channel: Netlink, numbers: Collection[int]) -> list[_Route]:
     ahead: list[_Route] = []
     behind: list[_Route] = []
     # Most routes of a full table need not be decoded.
-    mark = netlink.pack(_NEXTHOP_ID, 0)[:4]
+    mark = framing.pack(_NEXTHOP_ID, 0)[:4]
     for family in Family:
         passed = b""  # the latest route that is not at risk
         for body in channel.dump(routes.GET_ROUTE, routes.dump_request(family)):
-            found = netlink.attributes(body, RTMSG.size) if mark in body else {}
-            if (number := netlink.number(found, _NEXTHOP_ID)) not in numbers:
+            found = framing.attributes(body, RTMSG.size) if mark in body else {}
+            if (number := framing.number(found, _NEXTHOP_ID)) not in numbers:
                 passed = body
                 continue
             *header, flags = RTMSG.unpack_from(body)
@@ -259,7 +259,7 @@ def _routes_on(channel: Netlink, numbers: Collection[int]) -> list[_Route]:
                 continue
             request = RTMSG.pack(*header, 0) + _kept(found, _ROUTE_ATTRIBUTES)
             if ticks:
-                request += netlink.pack(_EXPIRES, ticks // os.sysconf("SC_CLK_TCK") + 1)
+                request += framing.pack(_EXPIRES, ticks // os.sysconf("SC_CLK_TCK") + 1)
             # IPv6 has no way to put a route first.
             if family is Family.IPV6 or _route_key(passed) == _route_key(body):
                 behind.append(_Route(number, request, _F_APPEND))

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import cast
 
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Routed
 from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section
-from fibmirror.prefix import Prefix
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.records import Records

@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 
 from fibmirror.kernel.values import Link
-from fibmirror.linux import ethtool, links
-from fibmirror.linux.ethtool import Features
-from fibmirror.linux.netlink import Netlink
+from fibmirror.netlink import ethtool, links
+from fibmirror.netlink.ethtool import Features
+from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import attach, drivers, features, resets
 from fibmirror.targets.xdp.attach import Attached
 from fibmirror.targets.xdp.drivers import Driver

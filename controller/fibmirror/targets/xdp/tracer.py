@@ -9,8 +9,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from fibmirror.linux import netns
-from fibmirror.linux.netlink import U32
+from fibmirror.netlink import netns
+from fibmirror.netlink.framing import U32
 from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.targets.xdp.program import LOSS_TRACEPOINTS, TAG_TRACEPOINT, Program

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from fibmirror.prefix import Prefix
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.targets.xdp.native import ffi, lib
 
 WORD = 8

@@ -1,0 +1,1 @@
+"""Reads and checks the settings, and the files that users write."""

@@ -1,0 +1,74 @@
+"""Where the API is: `unix:PATH` or `HOST:PORT`."""
+
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import IO
+
+from fibmirror.errors import BadSettings, FibmirrorError
+from fibmirror.netlink import netns
+
+RUN_DIRECTORY = Path("/run/fibmirror")
+_LONGEST_PATH = 107
+_HOST = re.compile("[!-~]{1,255}")
+
+Address = Path | tuple[str, int]
+
+
+def namespace_file(suffix: str) -> Path:
+    """A file that belongs to the caller's network namespace."""
+    return RUN_DIRECTORY / f"{netns.OWN.stat().st_ino}{suffix}"
+
+
+def lock_file(suffix: str) -> IO[str]:
+    try:
+        RUN_DIRECTORY.mkdir(mode=0o700, exist_ok=True)
+        return namespace_file(suffix).open("w")
+    except OSError as error:
+        raise FibmirrorError(
+            f"cannot write in {RUN_DIRECTORY}: {error.strerror}; run as root or with sudo"
+        ) from None
+
+
+def host_and_port(text: str) -> tuple[str, int] | None:
+    host, _, port = text.rpartition(":")
+    if (
+        _HOST.fullmatch(host)
+        and port.isascii()
+        and port.isdigit()
+        and len(port) < 6
+        and 0 < int(port) < 65536
+    ):
+        return host.strip("[]"), int(port)
+    return None
+
+
+def parse(text: str | None) -> Address:
+    """Reads `--api`, else FIBMIRROR_API, else gives this namespace's own socket."""
+    text = text or os.environ.get("FIBMIRROR_API")
+    if not text:
+        return namespace_file(".sock")
+    if text.startswith("unix:") and text != "unix:" and "\0" not in text:
+        path = Path(text.removeprefix("unix:"))
+        if len(bytes(path)) > _LONGEST_PATH:
+            raise BadSettings(
+                f"{text} is too long; a socket's path has up to {_LONGEST_PATH} bytes"
+            )
+        return path
+    if address := host_and_port(re.sub("^https?://|/$", "", text)):
+        return address
+    raise BadSettings(f"{text!r} is not an API address; write unix:PATH or HOST:PORT")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def show(address: Address) -> str:
+    if isinstance(address, Path):
+        return f"unix:{address}"
+    return ("[{}]:{}" if ":" in address[0] else "{}:{}").format(*address)

@@ -1,0 +1,1 @@
+"""Runs the loop that follows the kernel, with its failover, audit and neighbour refresh."""

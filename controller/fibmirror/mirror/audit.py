@@ -1,0 +1,109 @@
+"""Looking for drift now and then, on both sides, while the mirror carries on."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from fibmirror.errors import TargetError
+from fibmirror.mirror.loop import Mirror
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section
+from fibmirror.sync.synchronizer import Sync
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SECONDS = 600
+
+
+@contextmanager
+def touches(sync: Sync) -> Iterator[dict[Section, set[Key]]]:
+    """Gathers the keys that are changed during the block."""
+    touched: defaultdict[Section, set[Key]] = defaultdict(set)
+
+    def note(changes: Changes) -> None:
+        for section, entries in changes.items():
+            if entries:
+                touched[section].update(entries)
+
+    sync.observers.append(note)
+    try:
+        yield touched
+    finally:
+        sync.observers.remove(note)
+
+
+class Audit:
+    def __init__(self, mirror: Mirror, every: float | None) -> None:
+        self._mirror = mirror
+        self._every = DEFAULT_SECONDS if every is None else every
+
+    async def run(self) -> None:
+        await self._mirror.filled.wait()
+        took = 0.0
+        while self._every:
+            # However short the period, half of the time is left for other work.
+            await asyncio.sleep(max(self._every, took))
+            began = time.monotonic()
+            await self._audit_kernel()
+            # A device that is lost is read in full when it comes back.
+            with suppress(TargetError):
+                await self._audit_device()
+            self._mirror.figures.audits += 1
+            took = time.monotonic() - began
+
+    async def _audit_kernel(self) -> None:
+        watcher = self._mirror.watcher
+        if not watcher.waiting_for and (wrong := await watcher.audit()):
+            self._mirror.figures.kernel_drift_repaired += wrong
+            log.warning("the audit corrected %d things that no event had told of", wrong)
+
+    async def _audit_device(self) -> None:
+        """Looks twice, since the first look changes nothing and the second may be costly."""
+        mirror = self._mirror
+        async with self._steadiness() as (expected, steady):
+            differences = await mirror.device.differences(expected)
+            suspects = [each[:2] for each in differences if steady(*each[:2])]
+        if not suspects:
+            return
+        async with self._steadiness() as (expected, steady):
+            found = await asyncio.to_thread(_differing, await mirror.device.read(), expected)
+            async with mirror.connection.writing:
+                drift = {
+                    section: {key: held for key, held in entries.items() if steady(section, key)}
+                    for section, entries in found.items()
+                }
+                if not any(drift.values()):
+                    return
+                mirror.correct(drift)
+        mirror.figures.device_drift_repaired += len(suspects)
+        example = tables.describe(*suspects[0])
+        log.warning("repairing %d entries that someone changed, such as %s", len(suspects), example)
+
+    @asynccontextmanager
+    async def _steadiness(self) -> AsyncIterator[tuple[Entries, Callable[[Section, Key], bool]]]:
+        """A copy of what is installed, and a test of whether an entry was left alone since."""
+        mirror, sync = self._mirror, self._mirror.sync
+        async with mirror.connection.writing:
+            if not mirror.connection.in_use:
+                raise TargetError("the device is not in use")
+            fib, expected = mirror.fib, {at: each.copy() for at, each in sync.installed.items()}
+
+        def steady(section: Section, key: Key) -> bool:
+            then, now = (each.get(section, {}).get(key) for each in (expected, sync.installed))
+            same_device = mirror.connection.in_use and mirror.fib is fib
+            return same_device and key not in touched.get(section, ()) and then == now
+
+        with touches(sync) as touched:
+            yield expected, steady
+
+
+def _differing(held: Entries, expected: Entries) -> Changes:
+    found: Changes = {}
+    for section in held.keys() | expected.keys():
+        theirs, ours = held.get(section, {}), expected.get(section, {})
+        found[section] = {key: action for key, action in theirs.items() if ours.get(key) != action}
+        found[section].update((key, None) for key in ours if key not in theirs)
+    return found

@@ -1,0 +1,61 @@
+"""Where forwarding is off although it looks wanted. A router of one family is not at fault."""
+
+import shlex
+from collections.abc import Iterator
+from itertools import islice
+
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.values import MAIN_TABLE, PROTOCOL_KERNEL, Family, Link
+from fibmirror.netlink import sysctls
+
+# The mirror asks after each round, so a full table is only sampled.
+_PREFIXES_SAMPLED = 64
+_LINK_LOCAL = b"\xfe\x80", b"\xa9\xfe"
+
+
+def stalled(state: KernelState, family: Family) -> list[Link]:
+    """The ports and VLANs that do not forward the family and have an address of it.
+
+    If none forwards it, then an address or a route on any one counts for all.
+    """
+    shared = state.settings.get(family)
+    if family is Family.IPV6 and (shared is None or shared.forwarding):
+        return []
+    routed = {
+        link.index: own.forwarding
+        for link in state.links.values()
+        if (link.parent or link.index) in state.ports
+        and (own := state.link_settings.get((link.index, family)))
+    }
+    off = [index for index, forwards in routed.items() if not forwards]
+    addressed = [index for index in off if _has_address(state, index, family)]
+    everywhere = len(off) == len(routed) and (addressed or _has_route(state, set(off), family))
+    return [state.links[index] for index in (off if everywhere else addressed)]
+
+
+def warnings(state: KernelState) -> Iterator[str]:
+    for family in Family:
+        if not (links := stalled(state, family)):
+            continue
+        folder, scope, where = family.name.lower(), "all", ""
+        if sysctls.read(f"{folder}/conf/all/forwarding"):
+            scope = links[0].name
+            where = f" on {scope}" + (f" and {len(links) - 1} more" if links[1:] else "")
+        remedy = f"run `sysctl -w {shlex.quote(f'net/{folder}/conf/{scope}/forwarding=1')}`"
+        yield f"{family.label} forwarding is off{where}; {remedy}"
+
+
+def _has_address(state: KernelState, link: int, family: Family) -> bool:
+    own = state.addresses.get((link, family), ())
+    return any(not each.local.startswith(_LINK_LOCAL) for each in own)
+
+
+def _has_route(state: KernelState, links: set[int], family: Family) -> bool:
+    table = state.routes.tables.get((family, MAIN_TABLE), {})
+    return any(
+        hop.link in links
+        for held in islice(table.values(), _PREFIXES_SAMPLED)
+        for route in held.routes
+        if route.protocol != PROTOCOL_KERNEL
+        for hop in state.hops_of(route)
+    )

@@ -1,0 +1,128 @@
+"""Reading from the kernel: the whole state, or the parts that events only point at."""
+
+from dataclasses import dataclass, replace
+
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.values import (
+    LOCAL_TABLE,
+    MAIN_TABLE,
+    Family,
+    Reachability,
+    Rule,
+)
+from fibmirror.netlink import (
+    exceptions,
+    links,
+    neighbours,
+    nexthops,
+    routes,
+    rules,
+    siblings,
+    sysctls,
+    tunnels,
+)
+from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.icmp import Hint
+from fibmirror.netlink.reader import Reader
+
+# Past this many links, one dump is cheaper than a request for each.
+_FEW_LINKS = 32
+_BUILT_IN_RULES = Rule(0, table=LOCAL_TABLE), Rule(32766, table=MAIN_TABLE)
+
+
+@dataclass
+class Dump:
+    reader: Reader
+    resolving: list[tuple[int, bytes]]  # neighbours in a state that the kernel does not announce
+    exceptions: set[Hint]
+
+
+def everything(channel: Netlink, datagram_size: int) -> Dump:
+    """Dumps the namespace into a new state. It shares nothing, so it may run in a thread."""
+    reader = Reader(KernelState())
+    state = reader.state
+    settings(state)
+    for body in links.dump(channel):
+        state.set_link(links.decode_link(body))
+        _take_link_settings(state, body)
+    for body in channel.dump(links.GET_ADDRESS, links.IFADDR.pack(0, 0, 0, 0, 0)):
+        if address := links.decode_address(body):
+            state.add_address(*address)
+    for body in channel.dump(nexthops.GET_NEXTHOP, nexthops.NHMSG.pack(0, 0, 0, 0)):
+        reader.other(nexthops.NEW_NEXTHOP, body)
+    resolving = []
+    for body in channel.dump(neighbours.GET_NEIGHBOUR, neighbours.NDMSG.pack(0, 0, 0, 0, 0)):
+        reader.other(neighbours.NEW_NEIGHBOUR, body)
+        entry = neighbours.decode(body)
+        if entry and entry[1].reachability is Reachability.RESOLVING:
+            resolving.append(entry[0])
+    for family in Family:
+        with Netlink() as unused:
+            unused.widen(datagram_size)
+            datagrams = unused.dump_raw(
+                routes.GET_ROUTE, routes.dump_request(family), datagram_size
+            )
+        datagrams.reverse()
+        while datagrams:
+            reader.apply(datagrams.pop(), dumped=True)
+    # The kernel announces that a link is down before it has flushed the link's routes.
+    state.flush_dead_routes(Family.IPV4, {x.index for x in state.links.values() if not x.up})
+    reader.stale_rules = True
+    reader.contested = set()
+    stale(channel, reader)
+    for key, prefix in list(siblings.likeliest(state)):
+        siblings.learn(channel, reader, key, prefix)
+    state.routes.changed.clear()
+    state.doubt = ""
+    return Dump(reader, resolving, exceptions.dump())
+
+
+def settings(state: KernelState) -> None:
+    for family in Family:
+        new = sysctls.settings(family)
+        if state.dead_hops and new != state.settings.get(family):
+            state.doubt = "a setting that can revive dead hops may have changed"
+        state.settings.put(family, new)
+    state.tunnel_settings.put(Family.IPV6, tunnels.settings())
+
+
+def stale(channel: Netlink, reader: Reader) -> bool:
+    """Fetches what the reader marked as stale. False if there was nothing."""
+    state = reader.state
+    wanted = reader.stale_links & state.links.keys()
+    groups = [
+        n for n in reader.stale_buckets if n in state.nexthops and state.nexthops[n].resilient
+    ]
+    busy = bool(wanted or groups or reader.stale_rules or reader.stale_settings)
+    if reader.stale_settings:
+        settings(state)
+    if reader.stale_settings or len(wanted) > _FEW_LINKS:
+        bodies = links.dump(channel)
+    else:
+        bodies = [body for index in wanted if (body := links.get(channel, index))]
+    for body in bodies:
+        _take_link_settings(state, body)
+    for group in groups:
+        state.set_buckets(group, nexthops.buckets(channel, group))
+    if reader.stale_rules:
+        for family in Family:
+            found = rules.dump(channel, family)
+            state.rules.put(family, _BUILT_IN_RULES if found is None else found)
+    reader.stale_links.clear()
+    reader.stale_buckets.clear()
+    reader.stale_rules = reader.stale_settings = False
+    return busy
+
+
+def _take_link_settings(state: KernelState, body: bytes) -> None:
+    """Takes only the settings. The link itself must change in the order of its events."""
+    link = state.links.get(links.IFINFO.unpack_from(body)[2])
+    if link is None:
+        return
+    found = links.decode_settings(body)
+    ipv6 = found.get(Family.IPV6)
+    if ipv6 and not state.settings[Family.IPV6].forwarding:
+        forced = sysctls.read(f"ipv6/conf/{link.name}/force_forwarding")
+        found[Family.IPV6] = replace(ipv6, forwarding=bool(forced))
+    for family in Family:
+        state.set_link_settings(link.index, family, found.get(family))

@@ -1,0 +1,61 @@
+"""Reads again what Linux changes in place in an IPv6 route: its expiry, preference and MTU.
+
+It does so without an event for a router advertisement (ndisc_router_discovery, rt6_route_rcv,
+addrconf_prefix_rcv), for a change to an address (modify_prefix_route, cleanup_prefix_route), and
+for a request to add an expiring route again, which it then refuses (fib6_add_rt2node).
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fibmirror.kernel import routeset
+from fibmirror.kernel.routeset import Routes
+from fibmirror.kernel.values import Family, Route
+from fibmirror.netlink import routes
+from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.reader import Reader
+
+# Two readings of one deadline differ by the kernel's rounding, and by the time that each took.
+_SAME_DEADLINE = 0.05
+
+
+def refresh(channel: Netlink, reader: Reader, now: float) -> None:
+    """Dumps only the protocols that may have such routes. Routes come and go by events alone."""
+    tables = reader.state.routes
+    for protocol in sorted(reader.mutable_protocols):
+        request = routes.RTMSG.pack(Family.IPV6, 0, 0, 0, 0, protocol, 0, 0, 0)
+        still_has_some = False
+        for message in filter(None, map(routes.decode, channel.dump(routes.GET_ROUTE, request))):
+            key, prefix, shown = message[:3]
+            held = tables.get(key, prefix)
+            still_has_some |= shown.is_mutable
+            for route in held[routeset.ranked_with(held, shown)]:
+                if not (routeset.overlap(route, shown) and (route.is_mutable or shown.is_mutable)):
+                    continue
+                still_has_some = True
+                if len(route.hops) > 1 or len(shown.hops) > 1:
+                    reader.stale_siblings.add((key, prefix))
+                elif (new := amended(route, shown, now)) != route:
+                    tables.edit(key, prefix, route, swapping(route, new))
+                    reader.has_deadlines |= bool(new.deadline)
+        if not still_has_some:
+            reader.mutable_protocols.discard(protocol)
+
+
+def amended(route: Route, shown: Route, now: float) -> Route:
+    # In the tick in which it expires, a route is shown as if it never would.
+    due = shown.deadline or (0 if shown.expired else now)
+    same = route.deadline and not route.lapsed and abs(route.deadline - due) < _SAME_DEADLINE
+    return replace(
+        route,
+        mtu=shown.mtu,
+        preference=shown.preference,
+        deadline=route.deadline if same else shown.deadline,
+        expired=shown.expired,
+        lapsed=shown.lapsed,
+        uneven=shown.uneven,
+    )
+
+
+def swapping(old: Route, new: Route) -> Callable[[Routes], Routes]:
+    return lambda rivals: tuple(new if each == old else each for each in rivals)

@@ -1,0 +1,134 @@
+"""A state from a fresh dump, and correcting the live state by it.
+
+It is done in one step, so that no event is applied to half of it. Only the places where the two may
+differ are visited on the event loop, and a table with very many new routes is taken whole.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
+
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.routeset import RouteSet, rank
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.tables import RoutingTables, TableKey
+from fibmirror.netlink.gaps import Gaps, Places
+from fibmirror.netlink.reader import Reader
+from fibmirror.process import heap
+
+_FREED_AT_ONCE = 10_000
+
+
+@dataclass
+class Snapshot:
+    reader: Reader
+    flaw: str = ""  # why it may be wrong, other than by gaps
+    suspects: Places = field(default_factory=dict)
+    # Where it has all the live state's routes, and more.
+    news: dict[TableKey, list[Prefix]] = field(default_factory=dict)
+    # The live state's changes that have been translated since the two were compared.
+    translated: list[dict[TableKey, list[Prefix]]] = field(default_factory=list)
+
+    @property
+    def exact(self) -> bool:
+        return not (self.flaw or self.reader.shifted)
+
+    @property
+    def state(self) -> KernelState:
+        return self.reader.state
+
+    def find_suspects(self, live: RoutingTables) -> None:
+        """For a thread, before the replay. `live` may change meanwhile, by events to be replayed.
+
+        A prefix that is equal now, and that the replay leaves alone, is then still equal.
+        """
+        fresh, adds = self.state.routes.tables, cache(_only_adds)
+        for key in {*live.tables, *fresh}:
+            old, new = live.tables.get(key, {}), fresh.get(key, {})
+            differing = [p for p, held in new.items() if old.get(p) is not held]
+            self.suspects[key] = others = {p for p in differing if not adds(new[p], old.get(p))}
+            self.news[key] = [p for p in differing if p not in others]
+            others.update([p for p in list(old) if p not in new])
+
+    def correct(self, live: KernelState, gaps: Gaps, many: float = math.inf) -> tuple[int, bool]:
+        """Returns how many things were wrong, and whether routes that it lacks were kept.
+
+        A table with over `many` news is exchanged for the dump's, and those are not counted.
+        """
+        live.routes.catch_up()
+        fresh = self.state.routes
+        exchanged = {key for key, news in self.news.items() if len(news) > many}
+        for key in self.news.keys() - exchanged:
+            self.suspects[key].update(self.news[key])
+        for key, prefixes in fresh.changed.items():
+            self.suspects.setdefault(key, set()).update(prefixes)
+        kept = gaps.unconfirmed(self._doubtfully_lacking(live.routes))
+        wrong = _wrong_objects(live, self.state)
+        lost_links = [link for link in live.links.values() if link.index not in self.state.links]
+        for mine, theirs in zip(live.dumped_stores(), self.state.dumped_stores(), strict=True):
+            mine.become(theirs)
+        for key, suspects in self.suspects.items():
+            old, new = live.routes.tables[key], fresh.tables[key]
+            if key in exchanged:
+                new.update((prefix, old[prefix]) for prefix in kept.get(key, ()))
+                live.routes.tables[key], fresh.tables[key] = new, old
+                since = (each.get(key, ()) for each in self.translated)
+                live.routes.changed[key] += chain(suspects, self.news[key], *since)
+                continue
+            for prefix in suspects - kept.get(key, set()):
+                if (held := new.get(prefix)) is old.get(prefix):
+                    continue
+                # A deadline is read a little differently each time.
+                wrong += not (held and any(route.deadline for route in held.routes))
+                if held:
+                    old[prefix] = held
+                else:
+                    del old[prefix]
+                live.routes.changed[key].append(prefix)
+        for vrf in (link for link in lost_links if link.vrf_table):
+            live.orphan_sids(vrf)
+        return wrong, any(kept.values())
+
+    def _doubtfully_lacking(self, live: RoutingTables) -> Places:
+        fresh, lacks = self.state.routes.tables, cache(_lacks)
+        return {
+            key: {p for p in suspects if lacks(fresh[key].get(p), live.tables[key].get(p))}
+            for key, suspects in self.suspects.items()
+            if self.flaw or key[0] in self.reader.shifted
+        }
+
+    def discard(self) -> None:
+        """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""
+        for table in self.state.routes.tables.values():
+            while table:
+                table.popitem()
+        for news in self.news.values():
+            while news:
+                del news[-_FREED_AT_ONCE:]
+        heap.trim()
+
+
+def _only_adds(new: RouteSet, old: RouteSet | None) -> bool:
+    return old is None or set(old.routes) < set(new.routes)
+
+
+def _lacks(new: RouteSet | None, old: RouteSet | None) -> bool:
+    """Whether a route has gone with no other in its place, whatever else has come."""
+    if old is None or new is None:
+        return old is not None
+    return not Counter(map(rank, old.routes)) <= Counter(map(rank, new.routes))
+
+
+def _wrong_objects(live: KernelState, fresh: KernelState) -> int:
+    """Leaves out what changes without an event, such as settings and a neighbour's freshness."""
+
+    def announced(state: KernelState) -> dict[object, object]:
+        stores = state.links, state.nexthops, state.rules
+        found: dict[object, object] = {(x.name, k): v for x in stores for k, v in x.items()}
+        found.update((key, each.mac) for key, each in state.neighbours.items() if each.mac)
+        return found
+
+    mine, theirs = announced(live), announced(fresh)
+    return sum(mine.get(key) != theirs.get(key) for key in mine.keys() | theirs.keys())

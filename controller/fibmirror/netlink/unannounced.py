@@ -1,0 +1,78 @@
+"""Decides when to look for the changes to routes that no netlink event carries.
+
+A stranger's packets can ask for a look, so looks are paced to a small share of the time.
+"""
+
+import time
+
+from fibmirror.netlink import exceptions, lifetimes, siblings
+from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.icmp import Hint, Listener
+from fibmirror.netlink.reader import Reader
+
+_LEAST_PAUSE, _PAUSE_FOR_WORK = 0.01, 20
+_SIBLINGS_AT_ONCE = 100
+_MAX_HINTS = 256
+
+
+class Unannounced:
+    def __init__(self, reader: Reader) -> None:
+        self.listener = Listener()
+        self.exceptions = exceptions.Exceptions(reader.state)
+        self.not_before = 0.0
+        self._reader = reader
+        self._advertised: set[int] = set()
+        self._recent: set[Hint] = set()
+        self._missed_some = False
+
+    def hear(self) -> None:
+        hints, flooded = self.listener.read()
+        self._missed_some |= flooded
+        for hint in hints:
+            self._take(hint)
+            if len(self._recent) < _MAX_HINTS:
+                self._recent.add(hint)
+
+    def _take(self, hint: Hint) -> None:
+        if hint.destination:
+            self._missed_some |= not self.exceptions.suspect(hint)
+        else:
+            self._advertised.add(hint.link)
+            self._reader.stale_lifetimes = True
+
+    @property
+    def has_work(self) -> bool:
+        reader = self._reader
+        return bool(reader.stale_lifetimes or reader.stale_siblings or self.exceptions.suspects)
+
+    @property
+    def is_due(self) -> bool:
+        return self.has_work and time.monotonic() >= self.not_before
+
+    def poll(self, *, thorough: bool) -> None:
+        # A raw socket gets its copy before the kernel acts, so the first look may be too early.
+        while self._recent:
+            self._take(self._recent.pop())
+        self._reader.stale_lifetimes |= bool(self._reader.mutable_protocols)
+        if thorough:
+            if self._missed_some or not self.listener.sockets:
+                self._missed_some = False
+                for hint in exceptions.dump():
+                    self._take(hint)
+            self.hear()
+            self.exceptions.doubt_oldest()
+            self.not_before = 0
+
+    def fetch(self, channel: Netlink) -> None:
+        began, reader = time.monotonic(), self._reader
+        # An advertisement also sets the link's own MTU and hop limit.
+        reader.stale_links |= self._advertised
+        self._advertised.clear()
+        if reader.stale_lifetimes:
+            lifetimes.refresh(channel, reader, began)
+            reader.stale_lifetimes = False
+        for _ in range(min(len(reader.stale_siblings), _SIBLINGS_AT_ONCE)):
+            siblings.learn(channel, reader, *reader.stale_siblings.pop())
+        self.exceptions.check(channel)
+        now = time.monotonic()
+        self.not_before = now + max(_LEAST_PAUSE, _PAUSE_FOR_WORK * (now - began))

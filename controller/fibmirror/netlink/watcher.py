@@ -1,0 +1,295 @@
+"""Keeping a KernelState equal to the kernel: events for speed, and dumps wherever there is doubt.
+
+Events go on changing the live state while a dump runs. They are also kept, and replayed over the
+dump before it corrects the live state. Once there is a live state only the owner calls `read`, so
+that it can act on a failure before anything else is done.
+"""
+
+import asyncio
+import itertools
+import logging
+import select
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from fibmirror.kernel.state import KernelState
+from fibmirror.netlink import fetch, links, siblings
+from fibmirror.netlink.framing import Events, Netlink
+from fibmirror.netlink.gaps import DATAGRAM_SIZES, DUMPS_NEEDED, Gaps
+from fibmirror.netlink.reader import Reader
+from fibmirror.netlink.snapshot import Snapshot
+from fibmirror.netlink.unannounced import Unannounced
+
+log = logging.getLogger(__name__)
+
+# Links, neighbours, IPv4 and IPv6 addresses, routes, rules and netconf, prefixes, and nexthops.
+_GROUPS = 1, 3, 5, 7, 8, 9, 11, 18, 19, 24, 25, 32
+_EVENTS_AT_ONCE = 2000
+_MAX_JOURNAL = 256 << 20
+_REPLAY_SECONDS = 0.002
+# Correcting this many prefixes one by one takes about 10 ms.
+_MANY_NEWS = 10_000
+_MAY_HAVE_GAPS = "routes were deleted during the last one"
+_RACED = "changes raced with the last one"
+_TOO_MUCH = "too much changed during the last one"
+
+
+class Watcher:
+    def __init__(self, buffer: int) -> None:
+        self.state = KernelState()
+        self.state.routes.postpones = True
+        self.state.doubt = "the first dump"
+        self.channel = Netlink()
+        self.resyncs = self.overruns = self.reads_drained = 0
+        self.ready = False
+        self.drained = False  # the last `read` left no event
+        self.whole = False  # the state lacks no route merely because a dump skipped it
+        self.next_deadline: float | None = None
+        self.wake: Callable[[], None] = lambda: None  # asks the owner to call `read`
+        self._events = Events(_GROUPS, buffer=buffer)
+        self._reader = Reader(self.state)
+        self._unannounced = Unannounced(self._reader)
+        self._sources = select.epoll()
+        self._sources.register(self._events.fileno(), select.EPOLLIN)
+        for source in self._unannounced.listener.sockets:
+            self._sources.register(source.fileno(), select.EPOLLIN)
+        self._reminded_at = 0.0
+        self._unread = b""
+        self._overrun = False
+        self._drained = asyncio.Event()
+        self._journal: deque[bytes] | None = None
+        self._journal_size = 0
+        self._journal_flaw = ""
+        self._one_dump = asyncio.Lock()
+        self._dumping_for = ""
+        self._gaps = Gaps()
+        self._flawless_dumps = 0
+        self._datagram_sizes = itertools.cycle(DATAGRAM_SIZES)
+
+    def fileno(self) -> int:
+        return self._sources.fileno()
+
+    def close(self) -> None:
+        self._sources.close()
+        self._unannounced.listener.close()
+        self._events.close()
+        self.channel.close()
+
+    @property
+    def waiting_for(self) -> str:
+        """Why the state may differ from the kernel's, once the events have been read."""
+        cause = self._dumping_for or self.state.doubt
+        if cause:
+            return f"a dump of the kernel ({cause})"
+        return "a look at which buckets are busy" if self.state.unweighed else ""
+
+    def read(self, limit: int = _EVENTS_AT_ONCE) -> bool:
+        """Applies up to `limit` events, and asks the kernel nothing. True if none is left."""
+        data, empty = (self._unread, False) if self._unread else self._receive(limit)
+        if self.ready and data:
+            self._unread = self._reader.apply(data)
+        if any(source != self._events.fileno() for source, _ in self._sources.poll(0, 4)):
+            self._unannounced.hear()
+        self._remind()
+        self.drained = empty and not self._unread
+        if self.drained:
+            self.reads_drained += 1
+            self._drained.set()
+        return self.drained
+
+    def _remind(self) -> None:
+        """Has the owner woken when a look that had to wait is due."""
+        due = self._unannounced.not_before
+        if due != self._reminded_at and self._unannounced.has_work:
+            self._reminded_at = due
+            with suppress(RuntimeError):  # there is no event loop
+                asyncio.get_running_loop().call_later(due - time.monotonic(), self.wake)
+
+    def _receive(self, limit: int) -> tuple[bytes, bool]:
+        data, empty = self._events.read(limit)
+        if self._journal is not None and data:
+            self._journal_size += len(data)
+            if self._journal_size < _MAX_JOURNAL:
+                self._journal.append(data)
+            else:
+                self._journal_flaw = _TOO_MUCH
+        # After an overrun the kernel drops events, with no new error, until the queue is empty.
+        if self._events.overrun:
+            self.overruns += not self._overrun
+            self.state.doubt = "events were lost"
+            self._journal_flaw = self._journal_flaw or self.state.doubt
+            self._overrun = self._events.overrun = not empty
+        return data, empty
+
+    @property
+    def must_fetch(self) -> bool:
+        """Whether events have pointed at something that they do not carry."""
+        reader = self._reader
+        return bool(
+            reader.stale_links
+            or reader.stale_buckets
+            or reader.stale_rules
+            or reader.stale_settings
+            or self._unannounced.is_due
+        )
+
+    def fetch_stale(self) -> None:
+        """What is fetched may be ahead of the events, so `read` must follow."""
+        try:
+            if self._unannounced.is_due:
+                self._unannounced.fetch(self.channel)
+            fetch.stale(self.channel, self._reader)
+        except InterruptedError:
+            log.debug("changes interrupted a request, which the next round repeats")
+
+    def lapse(self) -> None:
+        """Marks the routes whose time is up."""
+        now = time.monotonic()
+        if self._reader.has_deadlines or (self.next_deadline and self.next_deadline <= now):
+            self._reader.has_deadlines = False
+            self.next_deadline, protocols = self.state.lapse_routes(now)
+            self._reader.watch(*protocols)
+            if protocols:
+                self.wake()
+
+    def poll(self, *, thorough: bool) -> None:
+        """Looks at what changes without an event. Thorough costs time for each link."""
+        fetch.settings(self.state)
+        self._unannounced.poll(thorough=thorough)
+        if thorough:
+            self._reader.stale_settings = True
+            # Asking for one link makes the kernel report a carrier change that it was holding.
+            for index in self.state.ports:
+                links.get(self.channel, index)
+
+    async def _drain(self) -> None:
+        """Returns once the events that were sent before the call have been read."""
+        self._drained.clear()
+        while not (self.ready or self.read()):
+            await asyncio.sleep(0)
+        self.wake()
+        await self._drained.wait()
+
+    async def snapshot(self, *, compared: bool = False) -> Snapshot:
+        """A state from a fresh dump, as of the same event as the live state when it returns."""
+        async with self._one_dump:
+            await self._drain()
+            self._journal, self._journal_size, self._journal_flaw = deque(), 0, ""
+            try:
+                dump = await self._dump()
+                snapshot = Snapshot(dump.reader)
+                for hint in dump.exceptions:
+                    self._unannounced.exceptions.suspect(hint)
+                if compared:
+                    self.state.routes.consumed = snapshot.translated
+                    await asyncio.to_thread(snapshot.find_suspects, self.state.routes)
+                await self._drain()
+                snapshot.flaw = await self._replay(dump, self._journal)
+                stores = snapshot.state.learned_stores(), self.state.learned_stores()
+                for its, ours in zip(*stores, strict=True) if self.ready else ():
+                    its.become(ours)
+                return snapshot
+            finally:
+                self._journal = self.state.routes.consumed = None
+
+    async def _dump(self) -> fetch.Dump:
+        def run() -> fetch.Dump:
+            with Netlink() as channel:
+                return fetch.everything(channel, next(self._datagram_sizes))
+
+        while True:
+            try:
+                return await asyncio.to_thread(run)
+            except InterruptedError:
+                await asyncio.sleep(0.1)
+            except OSError as error:
+                log.warning("could not dump the kernel, and will try again: %s", error)
+                await asyncio.sleep(1)
+
+    async def _replay(self, dump: fetch.Dump, journal: deque[bytes]) -> str:
+        """Returns why the outcome may be wrong."""
+        reader, fresh = dump.reader, dump.reader.state
+        # A neighbour that is being tried has not been announced as such.
+        for key in dump.resolving:
+            known = self.state.neighbours.get(key)
+            if known and not known.mac:
+                fresh.neighbours.put(key, known)
+        silent_changes = fresh.silent_changes
+        while journal or self._unread:
+            await asyncio.sleep(0)
+            pause = time.monotonic() + _REPLAY_SECONDS
+            # Two pieces a turn outpace the reading, which adds one.
+            for count in itertools.count():
+                if not journal or (count > 1 and time.monotonic() > pause):
+                    break
+                reader.apply(journal.popleft())
+        flaw = self._journal_flaw or fresh.doubt
+        # Where the order of a replay could matter, the live state must have come to the same end.
+        contested = reader.contested or ()
+        disputed = any(fresh.routes.get(*at) != self.state.routes.get(*at) for at in contested)
+        if disputed or fresh.silent_changes != silent_changes:
+            flaw = flaw or _RACED
+        try:
+            fetch.stale(self.channel, reader)
+            # A dump leaves some multipath routes unasked, but must not lose what events told.
+            for place in self._reader.uneven - reader.uneven:
+                siblings.learn(self.channel, reader, *place)
+        except OSError:
+            flaw = flaw or _RACED
+        return flaw
+
+    async def resync(self) -> None:
+        """Corrects the live state by one dump, and leaves a doubt if it takes more."""
+        await self._drain()
+        self._dumping_for, self.state.doubt = self.state.doubt, ""
+        try:
+            snapshot = await self.snapshot(compared=self.ready)
+            if self._dumping_for != _MAY_HAVE_GAPS:
+                self._flawless_dumps = 0
+            self._flawless_dumps = 0 if snapshot.flaw else self._flawless_dumps + 1
+            settled = snapshot.exact or self._flawless_dumps >= DUMPS_NEEDED
+            first = not self.ready
+            if first:
+                self.state.become(snapshot.state)
+            # With part of the journal missing, the dump is older than the live state.
+            elif snapshot.flaw != _TOO_MUCH:
+                snapshot.correct(self.state, self._gaps, _MANY_NEWS)
+                self.resyncs += 1
+                log.debug("read the kernel again, because %s", self._dumping_for)
+            if settled:
+                self._gaps = Gaps()
+            self.state.doubt = self.state.doubt or snapshot.flaw
+            self.state.doubt = self.state.doubt or ("" if settled else _MAY_HAVE_GAPS)
+            self.whole |= settled or self.resyncs + 1 >= DUMPS_NEEDED
+            self.ready = True
+            self._after_dump(snapshot)
+        finally:
+            self._dumping_for = ""
+        if not first:
+            await asyncio.to_thread(snapshot.discard)
+
+    async def audit(self) -> int:
+        """Corrects a state that was not in doubt, and returns how many things were wrong."""
+        gaps, total = Gaps(), 0
+        for _ in range(DUMPS_NEEDED):
+            snapshot = await self.snapshot(compared=True)
+            unsure = False
+            if not (snapshot.flaw or self.waiting_for):
+                wrong, unsure = snapshot.correct(self.state, gaps)
+                total += wrong
+                self._after_dump(snapshot)
+            await asyncio.to_thread(snapshot.discard)
+            if not unsure:
+                break
+        return total
+
+    def _after_dump(self, snapshot: Snapshot) -> None:
+        self._reader.forget()
+        self._reader.has_deadlines |= snapshot.reader.has_deadlines
+        self._reader.uneven |= snapshot.reader.uneven
+        self._reader.stale_siblings |= snapshot.reader.stale_siblings
+        # The dump may be older than the last look at the lifetimes.
+        self._reader.watch(*snapshot.reader.mutable_protocols, *self._reader.mutable_protocols)
+        self.wake()

@@ -1,0 +1,102 @@
+"""Whether an object is offloaded: the translation allows it, and the device holds its entries."""
+
+from functools import cached_property
+
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import Family
+from fibmirror.mirror import forwarding
+from fibmirror.mirror.loop import Mirror
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action, Stop
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.report import shortage
+from fibmirror.report.answers import Fate
+from fibmirror.translate import counts
+from fibmirror.translate.graph import Node
+from fibmirror.translate.interfaces import Interface
+from fibmirror.translate.nexthops import Path
+from fibmirror.translate.srv6.policies import Policies, Policy
+from fibmirror.translate.srv6.sids import SidId
+
+
+def fate(reason: Reason | str | None) -> Fate:
+    label = reason.label if isinstance(reason, Reason) else reason
+    return {"offloaded": label is None, "reason": label}
+
+
+class Fates:
+    """Each method gives a reason or None. It remembers, so one serves one answer."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._missing = Reason.SYNCING if mirror.waiting_for else Reason.TABLE_FULL
+        self._of_nodes: dict[Node, Reason | None] = {}
+        # A trie takes every route, and then punts the address ranges that it has no room for.
+        device = mirror.device
+        self._leaves_out = getattr(device, "leaves_out", None) if device.routes_left_out() else None
+        self._groups_left_out = device.groups_left_out()
+
+    def route(self, key: TableKey, destination: Prefix) -> Reason | None:
+        table = self._mirror.fib.tables.get(key)
+        node = table.nodes.get(destination) if table else None
+        if table is None or node is None:
+            return Reason.SYNCING
+        if node not in self._of_nodes:
+            self._of_nodes[node] = self.choice(key[1], node)
+        reason = self._of_nodes[node]
+        if reason is Reason.ENCAPSULATION:
+            reason = counts.punt_reason(self._mirror.fib.graph, key[1], destination, node)
+        if reason:
+            return reason
+        held = self._mirror.sync.installed.get(table.section, {}).get(destination)
+        if held is not node.value and held != node.value:
+            return self._missing
+        if self._sids_left_out and SidId(key[1], destination) in self._sids_left_out:
+            return Reason.TABLE_FULL
+        return Reason.TABLE_FULL if self.is_crowded_out(table.section, destination) else None
+
+    @cached_property
+    def _sids_left_out(self) -> set[SidId]:
+        return shortage.sids(self._mirror.fib.graph, self._mirror.sync.room)
+
+    def is_crowded_out(self, section: tables.Section, route: Prefix) -> bool:
+        return bool(self._leaves_out and self._leaves_out(section, route))
+
+    def choice(self, table: int, node: Node) -> Reason | None:
+        """For all the prefixes that share a node, SIDs aside."""
+        reason = counts.punt_reason(self._mirror.fib.graph, table, b"", node)
+        return reason or (self.entries(node) if node.value else Reason.LINK_DOWN)
+
+    def entries(self, node: Node) -> Reason | None:
+        """Looks for those of a node, and of the nexthops and policies that it leads to."""
+        installed = self._mirror.sync.installed
+        for (section, key), action in node.built.entries.items():
+            if installed.get(section, {}).get(key) != action:
+                return self._missing
+            if (section, key) in self._groups_left_out:
+                return Reason.TABLE_FULL
+        onward = (n for n in node.built.held if isinstance(n.recipe, Path | Policies | Policy))
+        return next(filter(None, map(self.entries, onward)), None)
+
+    def admission(self, link: int, family: Family) -> Action:
+        """The installed entry for a link's packets."""
+        node = self._mirror.fib.graph.nodes.get(Interface(link))
+        for section, key in node.built.entries if node else ():
+            if (
+                isinstance(key, tables.InterfaceKey)
+                and key.ether_type == tables.ETHER_TYPES[family]
+            ):
+                return self._mirror.sync.installed.get(section, {}).get(key, Stop(self._missing))
+        return Stop(Reason.NOT_ROUTED)
+
+    @cached_property
+    def _stalled(self) -> set[int]:
+        state = self._mirror.state
+        return {link.index for family in Family for link in forwarding.stalled(state, family)}
+
+    def interface(self, link: int) -> Reason | None:
+        actions = (self.admission(link, family) for family in Family)
+        reasons = [each.reason if isinstance(each, Stop) else None for each in actions]
+        wanted = [x for x in reasons if x is not Reason.FORWARDING_OFF or link in self._stalled]
+        return next(filter(None, wanted), None) if wanted else Reason.FORWARDING_OFF

@@ -1,0 +1,1 @@
+"""Brings a device's tables to the wanted entries: capacity, write order and adoption."""

@@ -1,0 +1,58 @@
+"""Taking over a device that is forwarding, so that only what differs is written."""
+
+import asyncio
+from dataclasses import replace
+
+from fibmirror.kernel.buckets import Buckets
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Routed
+from fibmirror.pipeline.tables import Entries, Pool
+from fibmirror.sync.adoption import buckets
+from fibmirror.sync.adoption.matching import Matching
+from fibmirror.translate.config import Config
+from fibmirror.translate.ids import Ids
+from fibmirror.translate.translator import Fib
+
+_ROUTES_AT_ONCE = 5000
+
+
+async def retranslate(draft: Fib, held: Entries) -> Fib:
+    """Translates the state of `draft` again, in the ids under which the device holds the same.
+
+    The draft must not be behind, and is of no use afterwards.
+    """
+    ids, kept = await asyncio.to_thread(_recover, draft, held)
+    if kept:
+        for group, table in kept.items():
+            draft.state.own_buckets.put(group, table)
+        draft.update()
+        ids, _ = await asyncio.to_thread(_recover, draft, held)
+    draft.state.mark_all_changed()
+    fib = Fib(draft.state, _with_seed(draft.graph.config, held), ids)
+    fib.update(_ROUTES_AT_ONCE)
+    while fib.behind:
+        await asyncio.sleep(0)
+        fib.update(_ROUTES_AT_ONCE)
+    return fib
+
+
+def _recover(draft: Fib, held: Entries) -> tuple[Ids, dict[int, Buckets]]:
+    matching = Matching(draft.entries(), held)
+    found = matching.solve()
+    promised = {
+        pool: {
+            recipe: found[pool][number]
+            for recipe, number in draft.graph.ids.given(pool).items()
+            if number in found[pool]
+        }
+        for pool in Pool
+    }
+    kept = buckets.recover(draft, held, found[Pool.NEXTHOP])
+    return Ids.inherit(promised, matching.held.ids), kept
+
+
+def _with_seed(config: Config, held: Entries) -> Config:
+    """Another hash seed would move flows between the hops of unchanged routes."""
+    interfaces = (entries for (table, _), entries in held.items() if table is tables.INTERFACES)
+    seeds = (x.hash_seed for each in interfaces for x in each.values() if isinstance(x, Routed))
+    return replace(config, hash_seed=next(seeds, config.hash_seed))

@@ -1,0 +1,217 @@
+"""Making a section of prefixes smaller, by putting one *cover* in the place of many.
+
+A *block* is a prefix with all that is wanted inside it, and is as small as can hold those. A cover
+is one entry at a block's prefix that punts. Nothing inside it is installed, and no address inside
+it can reach a shorter prefix, so only the addresses of covered blocks change their fate.
+
+Blocks are runs of the sorted prefixes. Each operation costs in proportion to the entries that it
+changes, and not to the size of the table.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+from sortedcontainers import SortedList
+
+from fibmirror.kernel import prefix as prefixes
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.tables import Key
+from fibmirror.sync.ordering.nesting import end
+
+# A *cell* is an IPv4 /16 or an IPv6 /32. Covering the fullest ones frees many entries and punts few
+# addresses, for as long as they have this many entries and covers are no more than this share.
+_FULL_CELL, _COVER_SHARE = 16, 0.25
+
+
+class Covers:
+    def __init__(self, cover: Action, address_bytes: int, given: Mapping[Key, Action]) -> None:
+        self.wanted = dict(given)
+        self.hidden = 0
+        self._cover = cover
+        self._changes: dict[Prefix, Action | None] = {}
+        self._order = SortedList(cast(Mapping[Prefix, Action], given))
+        self._covers: list[Prefix] = []
+        self._counts: dict[Prefix, int] = {}  # how many prefixes each cover hides: two or more
+        self._by_count: SortedList[tuple[int, Prefix]] = SortedList()
+        self._fitted_to = -1
+
+        self._cell_bytes = 4 if address_bytes == 16 else 2
+        self._cell_tail = bytes(address_bytes - self._cell_bytes) + bytes((8 * self._cell_bytes,))
+        self._cells: dict[bytes, int] = {}  # the entries of the full ones
+        self._by_entries: SortedList[tuple[int, bytes]] = SortedList()
+        self._uncounted = {key[: self._cell_bytes] for key in self._order}
+
+    @property
+    def size(self) -> int:
+        return len(self.wanted) - self.hidden + len(self._covers)
+
+    def cover_of(self, key: Prefix) -> Prefix | None:
+        place = bisect_right(self._covers, key)
+        return self._covers[place - 1] if place and key <= end(self._covers[place - 1]) else None
+
+    def shown(self) -> dict[Key, Action]:
+        found = {key: self.wanted[key] for key in self._uncovered(range(len(self._order)))}
+        return cast(dict[Key, Action], found | dict.fromkeys(self._covers, self._cover))
+
+    def take_changes(self) -> dict[Key, Action | None]:
+        """What has changed among the entries shown."""
+        self._note_cells()
+        changes, self._changes = self._changes, {}
+        return cast(dict[Key, Action | None], changes)
+
+    def update(self, entries: Mapping[Key, Action | None]) -> None:
+        self._fitted_to = -1
+        added, resized = [], set()
+        for key, action in cast(Mapping[Prefix, Action | None], entries).items():
+            known = key in self.wanted
+            if action:
+                self.wanted[key] = action
+                if not known:
+                    added.append(key)
+            elif known:
+                del self.wanted[key]
+                self._order.remove(key)
+            if cover := self.cover_of(key):
+                resized.add(cover)
+            else:
+                self._changes[key] = action
+        self._order.update(added)
+        for cover in resized:
+            self._lift(cover)
+            self._place(self._run(cover))
+
+    def resume(self, earlier: Mapping[Key, Action]) -> None:
+        """Takes over the covers among entries that were chosen before."""
+        for key in sorted(cast(Prefix, k) for k, old in earlier.items() if old == self._cover):
+            run = self._run(key)
+            if len(run) > 1 and self._order[run[-1]] not in earlier and not self.cover_of(key):
+                self._hide(run)
+
+    def fit(self, size: int) -> None:
+        """Shows as many entries as it can, up to `size`, which is at least 1."""
+        if size != self._fitted_to:
+            if self.size > size:
+                self._shrink(size)
+            while self.size < size and self._grow(size - self.size):
+                pass
+        self._fitted_to = size
+
+    def _shrink(self, size: int) -> None:
+        self._note_cells()
+        while self._uncounted:
+            self._count(self._uncounted.pop())
+        while self.size > size and self._cells and len(self._covers) <= _COVER_SHARE * size:
+            entries, cell = self._by_entries[-1]
+            self._free(self._run(cell + self._cell_tail), min(entries - 1, self.size - size))
+            self._count(cell)
+        self._free(range(len(self._order)), max(self.size - size, 0))
+
+    def _note_cells(self) -> None:
+        self._uncounted.update(key[: self._cell_bytes] for key in self._changes)
+
+    def _count(self, cell: bytes) -> None:
+        if cell in self._cells:
+            self._by_entries.remove((self._cells.pop(cell), cell))
+        block = cell + self._cell_tail
+        run = self._run(block)
+        if len(run) < _FULL_CELL or self.cover_of(block):
+            return
+        if (entries := self._entries_of(run)) >= _FULL_CELL:
+            self._cells[cell] = entries
+            self._by_entries.add((entries, cell))
+
+    def _free(self, run: range, excess: int) -> None:
+        """Covers the denser half first, since that punts the fewest addresses for each entry."""
+        while excess:
+            for half in sorted(self._halves(run), key=self._density, reverse=True):
+                gain = self._entries_of(half) - 1
+                if gain >= excess:
+                    run = half
+                    break
+                if gain:
+                    self._hide(half)
+                    excess -= gain
+            else:
+                self._hide(run)
+                return
+
+    def _grow(self, room: int) -> bool:
+        """Lifts or halves the smallest cover that it can, so that covers stay few."""
+        for _, cover in self._by_count:
+            run = self._run(cover)
+            if len(run) - 1 <= room:
+                self._lift(cover)
+                self._show(run)
+                return True
+            halves = self._halves(run)
+            own = range(run.start, halves[0].start)
+            if len(own) + len(halves) - 1 <= room:
+                self._lift(cover)
+                for part in (own, *halves):
+                    self._place(part)
+                return True
+        return False
+
+    def _run(self, block: Prefix) -> range:
+        return range(self._order.bisect_left(block), self._order.bisect_right(end(block)))
+
+    def _block(self, run: range) -> Prefix:
+        first, last = self._order[run[0]], self._order[run[-1]]
+        differing = int.from_bytes(first[:-1], "big") ^ int.from_bytes(last[:-1], "big")
+        shared = 8 * (len(first) - 1) - differing.bit_length()
+        return prefixes.make(first[:-1], min(shared, first[-1]))
+
+    def _halves(self, run: range) -> list[range]:
+        """The blocks directly inside one that has two or more prefixes."""
+        block = self._block(run)
+        start = run.start + (self._order[run.start] == block)
+        middle = self._order.bisect_right(end(block[:-1] + bytes((block[-1] + 1,))))
+        return [half for half in (range(start, middle), range(middle, run.stop)) if half]
+
+    def _density(self, run: range) -> int:
+        return len(run) << self._block(run)[-1]
+
+    def _covers_in(self, run: range) -> list[Prefix]:
+        block = self._block(run)
+        covers = self._covers
+        return covers[bisect_left(covers, block) : bisect_right(covers, end(block))]
+
+    def _entries_of(self, run: range) -> int:
+        return len(run) - sum(self._counts[cover] - 1 for cover in self._covers_in(run))
+
+    def _uncovered(self, run: range) -> Iterator[Prefix]:
+        start = run.start
+        for inside in map(self._run, self._covers_in(run) if run else ()):
+            yield from self._order.islice(start, inside.start)
+            start = inside.stop
+        yield from self._order.islice(start, run.stop)
+
+    def _hide(self, run: range) -> None:
+        self._changes.update(dict.fromkeys(self._uncovered(run)))
+        for cover in self._covers_in(run):
+            self._lift(cover)
+        self._place(run)
+
+    def _show(self, run: range) -> None:
+        keys = self._order.islice(run.start, run.stop)
+        self._changes.update((key, self.wanted[key]) for key in keys)
+
+    def _place(self, run: range) -> None:
+        """Gives one entry to a block that has none."""
+        if len(run) < 2:
+            self._show(run)
+            return
+        block = self._block(run)
+        self._covers.insert(bisect_left(self._covers, block), block)
+        self._counts[block] = len(run)
+        self._by_count.add((len(run), block))
+        self.hidden += len(run)
+        self._changes[block] = self._cover
+
+    def _lift(self, cover: Prefix) -> None:
+        del self._covers[bisect_left(self._covers, cover)]
+        self._by_count.remove((self._counts[cover], cover))
+        self.hidden -= self._counts.pop(cover)
+        self._changes[cover] = None

@@ -1,0 +1,149 @@
+"""From what is wanted to what fits, such that whatever is left out is punted.
+
+Tables are fitted from the bottom up, so an entry is judged after all that it refers to. A table
+with room to spare passes its changes straight on, and nothing about it is kept here.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import cast
+
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Section, Table
+from fibmirror.sync.capacity import bounded
+from fibmirror.sync.capacity.blocked import Blocked
+from fibmirror.sync.capacity.shares import Shares
+from fibmirror.sync.ordering.device_state import Ledger
+from fibmirror.sync.ordering.plan import DEFINED_BY
+
+_BOTTOM_UP = sorted(tables.TABLES, key=lambda table: table.layer)
+_BELOW_ROUTES = tables.NEXTHOPS, tables.BUCKETS, tables.MAIN_SOURCES, tables.OTHER_SOURCES
+# A table is still treated as full until its need falls to this, since starting over is slow.
+_RELIEF = 0.9
+
+
+class Room:
+    def __init__(self, capacity: Callable[[Table], int | None]) -> None:
+        self.capacity = capacity
+        self._blocked = Blocked()
+        self._full: dict[Table, bounded.Shelf | Shares] = {}
+        self._left_out: dict[Table, int] = {}
+
+    def left_out(self, table: Table) -> int:
+        """How many wanted entries have no room, or refer to something that has none."""
+        if table not in self._left_out:
+            count, full = self._blocked.counts[table], self._full.get(table)
+            if full and full.left_out:
+                blocked = (each for each in self._blocked.entries.items() if each[0][0] is table)
+                twice = sum(full.hides(at, key) for at, entries in blocked for key in entries)
+                count += full.left_out - twice
+            self._left_out[table] = count
+        return self._left_out[table]
+
+    def is_left_out(self, section: Section, key: Key) -> bool:
+        full = self._full.get(section[0])
+        blocked = key in self._blocked.entries.get(section, ())
+        return blocked or (full is not None and full.hides(section, key))
+
+    def stopped_nexthops(self) -> set[int]:
+        """Those that punt for lack of an adjacency, although their routes are installed."""
+        hops = tables.NEXTHOPS, tables.BUCKETS
+        return {scope for table, scope in self._blocked.entries if table in hops}
+
+    def warnings(self) -> list[str]:
+        full = [
+            f"table {table.name} holds {self.capacity(table)} entries and more are needed"
+            for table, each in self._full.items()
+            if each.left_out
+        ]
+        full += [
+            f"all {pool.size - 1} {pool.name.lower()} ids are in use"
+            for pool in self._blocked.exhausted
+        ]
+        return [f"{each}, so what is left out is punted" for each in full]
+
+    def fit_all(self, wanted: Entries, earlier: Entries) -> Entries:
+        """For a new Room. Where there is a choice, it keeps to what `earlier` holds."""
+        fitted = self.fit(cast(Changes, wanted), Ledger({}), earlier)
+        for section, entries in fitted.items():
+            if not all(entries.values()):
+                fitted[section] = {key: action for key, action in entries.items() if action}
+        return {section: entries for section, entries in cast(Entries, fitted).items() if entries}
+
+    def fit(self, changes: Changes, ledger: Ledger, earlier: Entries | None = None) -> Changes:
+        """The changes to make to the ledger's goal."""
+        by_table: defaultdict[Table, Changes] = defaultdict(dict)
+        for section, entries in changes.items():
+            if entries:
+                by_table[section[0]][section] = entries
+        fitted: Changes = {}
+        evicted: set[Table] = set()
+        for table in _BOTTOM_UP:
+            if evicted and (table.layer is not Layer.ROUTE or evicted & set(_BELOW_ROUTES)):
+                _add_older(by_table, self._newly_blocked(table, ledger))
+            if table not in by_table:
+                continue
+            self._left_out.pop(table, None)
+            own = {at: self._screen(at, each, ledger) for at, each in by_table[table].items()}
+            if table not in self._full and self._overflows(table, own, ledger):
+                self._full[table] = self._start(table, ledger)
+            if full := self._full.get(table):
+                own = full.update(own, earlier or {})
+                for section in own:
+                    if section in self._blocked.missing and not full.lacks(section):
+                        _add_older(by_table, self._blocked.admit(section))
+                    elif section not in self._blocked.missing and full.lacks(section):
+                        self._blocked.missing.add(section)
+                        if _may_be_in_use(section, ledger):
+                            evicted.add(table)
+                if not full.left_out and full.need <= _RELIEF * (self.capacity(table) or 0):
+                    del self._full[table]
+            fitted.update(own)
+        return fitted
+
+    def _screen(
+        self, section: Section, entries: dict[Key, Action | None], ledger: Ledger
+    ) -> dict[Key, Action | None]:
+        before: Mapping[Key, Action] = {}
+        if section[0] is tables.BUCKETS and (self._blocked.missing or self._blocked.entries):
+            full = self._full.get(tables.BUCKETS)
+            before = full.entries(section) if full else ledger.goal(section)
+        return self._blocked.screen(section, entries, before)
+
+    def _newly_blocked(self, table: Table, ledger: Ledger) -> Changes:
+        full = self._full.get(table)
+        found: Changes = {}
+        for section, entries in (full.wanted if full else ledger.goals(table)).items():
+            if causes := self._blocked.causes(section, entries):
+                found[section] = {key: action for key, (action, _) in causes.items()}
+        return found
+
+    def _overflows(self, table: Table, changes: Changes, ledger: Ledger) -> bool:
+        capacity = self.capacity(table)
+        if capacity is None:
+            return False
+        at_most = ledger.used[table] + ledger.unwritten(table) + sum(map(len, changes.values()))
+        if at_most <= capacity:
+            return False
+        need = ledger.goal_size(table)
+        for section, entries in changes.items():
+            goal = ledger.goal(section)
+            need += sum((new is not None) - (key in goal) for key, new in entries.items())
+        return need > capacity
+
+    def _start(self, table: Table, ledger: Ledger) -> bounded.Shelf | Shares:
+        kind = bounded.Shelf if table in bounded.TABLES else Shares
+        return kind(table, self.capacity(table) or 0, ledger.goals(table))
+
+
+def _may_be_in_use(section: Section, ledger: Ledger) -> bool:
+    """An id that has never had an entry is referred to only by the changes that came with it."""
+    table, scope = section
+    return table not in DEFINED_BY or any(ledger.goal((t, scope)) for t in DEFINED_BY[table])
+
+
+def _add_older(by_table: defaultdict[Table, Changes], older: Changes) -> None:
+    for section, entries in older.items():
+        own = by_table[section[0]]
+        own[section] = entries | own.get(section, {})

@@ -1,0 +1,97 @@
+"""A full table of prefixes: its sections share it, and the largest give way first."""
+
+from functools import partial
+from typing import cast
+
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action, Shadow, Stop
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
+from fibmirror.sync.capacity.covers import Covers
+
+# With fewer entries a section is mostly covers, so a new one then waits for room.
+_USEFUL = 16
+
+
+class Shares:
+    def __init__(self, table: Table, capacity: int, given: Entries) -> None:
+        """`given` is what the table has been given so far, which fits."""
+        self._capacity = capacity
+        # A SID's own route punts, so a Shadow spares the other traffic between SIDs.
+        cover = Shadow() if table is tables.LOCAL_SIDS else Stop(Reason.TABLE_FULL)
+        self._covers = partial(Covers, cover, table.address_bytes)
+        self._sections = {at: self._covers(entries) for at, entries in given.items()}
+        self._admitted = set(given)
+        self.need = sum(map(len, given.values()))
+        self.left_out = 0
+
+    @property
+    def wanted(self) -> Entries:
+        return {section: covers.wanted for section, covers in self._sections.items()}
+
+    def lacks(self, section: Section) -> bool:
+        return section in self._sections and section not in self._admitted
+
+    def hides(self, section: Section, key: Key) -> bool:
+        covers = self._sections.get(section)
+        if covers is None or key not in covers.wanted:
+            return False
+        return self.lacks(section) or covers.cover_of(cast(Prefix, key)) is not None
+
+    def entries(self, section: Section) -> dict[Key, Action]:
+        return self._sections[section].wanted if section in self._sections else {}
+
+    def update(self, changes: Changes, earlier: Entries) -> Changes:
+        """What the table is to be given. New sections take the covers that `earlier` has."""
+        for section, entries in changes.items():
+            new = section not in self._sections
+            if new:
+                self._sections[section] = self._covers({})
+            self._sections[section].update(entries)
+            if new and section in earlier:
+                self._sections[section].resume(earlier[section])
+                self._admitted.add(section)
+        needs = {at: len(each.wanted) for at, each in self._sections.items() if each.wanted}
+        self.need = sum(needs.values())
+        before, shares = self._admitted, self._divide(needs)
+        self._admitted = set(shares)
+
+        out: Changes = {section: {} for section in changes}
+        self.left_out = 0
+        for section, covers in list(self._sections.items()):
+            covers.fit(shares.get(section, 1))
+            own = covers.take_changes()
+            if section in shares:
+                self.left_out += covers.hidden
+                if section not in before:
+                    out[section] = dict(covers.shown())
+                elif own:
+                    out[section] = own
+                continue
+            self.left_out += len(covers.wanted)
+            if section in before:
+                out[section] = dict.fromkeys((*own, *covers.shown()))
+            if not covers.wanted:
+                del self._sections[section]
+        return out
+
+    def _divide(self, needs: dict[Section, int]) -> dict[Section, int]:
+        if self.need <= self._capacity:
+            return needs
+        # A cover must be written before what it replaces is deleted, and so needs a spare entry.
+        budget = self._capacity - min(self._capacity // 8, 1 + self._capacity // 1000)
+        by_scope = sorted(needs, key=lambda section: section[1])
+        admitted = [section for section in by_scope if section in self._admitted][:budget]
+        claimed = sum(min(needs[section], _USEFUL) for section in admitted)
+        for section in by_scope:
+            if claimed < budget and section not in self._admitted:
+                admitted.append(section)
+                claimed += min(needs[section], _USEFUL)
+
+        shares = {}
+        admitted.sort(key=lambda section: (needs[section], section[1]))
+        for position, section in enumerate(admitted):
+            shares[section] = min(needs[section], budget // (len(admitted) - position))
+            budget -= shares[section]
+        return shares

@@ -1,0 +1,107 @@
+"""What a device holds, and what it is yet to be given."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import cast
+
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
+from fibmirror.sync.ordering.punts import punt, punts
+
+
+class Ledger:
+    """Every pending change differs from what is installed."""
+
+    def __init__(self, installed: Entries) -> None:
+        self.installed = {section: entries for section, entries in installed.items() if entries}
+        self.used: Counter[Table] = Counter()
+        self.open: set[tuple[Section, Key]] = set()  # the interface entries that let packets in
+        self.pending: Changes = {}
+        self.held: Changes = {}  # waiting for routes that are still to be translated
+        for section, entries in self.installed.items():
+            self.used[section[0]] += len(entries)
+            self._note_open(section, entries)
+
+    def want(self, changes: Changes) -> None:
+        for section, entries in changes.items():
+            if not entries:
+                continue
+            if held := self.held.get(section):
+                for key in held.keys() & entries.keys():
+                    del held[key]
+            self.pending.setdefault(section, {}).update(entries)
+            self._prune(section)
+
+    def prune(self) -> None:
+        """Forgets the pending changes that have been written."""
+        for section in list(self.pending):
+            self._prune(section)
+
+    def _prune(self, section: Section) -> None:
+        pending, installed = self.pending[section], self.installed.get(section, {})
+        present = installed.keys() & pending.keys()
+        idle = [key for key in present if pending[key] == installed[key]]
+        if not all(pending.values()):
+            idle += [key for key, new in pending.items() if not (new or key in present)]
+        for key in idle:
+            del pending[key]
+        if not pending:
+            del self.pending[section]
+
+    def hold(self, section: Section, entries: dict[Key, Action | None]) -> None:
+        """Puts punts in the place of pending changes until `release`."""
+        table, installed = section[0], self.installed.get(section, {})
+        olds, meanwhile = (
+            ((key, installed.get(key)) for key in entries),
+            punt(table, Reason.SYNCING),
+        )
+        self.want({section: {key: old if punts(table, old) else meanwhile for key, old in olds}})
+        self.held.setdefault(section, {}).update(entries)
+
+    def release(self) -> None:
+        held, self.held = self.held, {}
+        self.want(held)
+
+    def record(self, changes: Changes) -> None:
+        """For changes that the device has confirmed."""
+        for section, entries in changes.items():
+            installed = self.installed.setdefault(section, {})
+            before = len(installed)
+            installed.update(cast(dict[Key, Action], entries))
+            if not all(entries.values()):
+                for key in [key for key, action in entries.items() if action is None]:
+                    del installed[key]
+            self.used[section[0]] += len(installed) - before
+            self._note_open(section, entries)
+            if not installed:
+                del self.installed[section]
+
+    def _note_open(self, section: Section, entries: Mapping[Key, Action | None]) -> None:
+        if section[0] is tables.INTERFACES:
+            for key, action in entries.items():
+                note = self.open.discard if punts(tables.INTERFACES, action) else self.open.add
+                note((section, key))
+
+    def goal(self, section: Section) -> dict[Key, Action]:
+        """What the section will hold in the end. It may be the installed dictionary itself."""
+        installed = self.installed.get(section, {})
+        if not (section in self.pending or self.held.get(section)):
+            return installed
+        merged = installed | self.pending.get(section, {}) | self.held.get(section, {})
+        return {key: action for key, action in merged.items() if action}
+
+    def goals(self, table: Table) -> Entries:
+        sections = {s for each in (self.installed, self.pending, self.held) for s in each}
+        return {s: goal for s in sections if s[0] is table and (goal := self.goal(s))}
+
+    def goal_size(self, table: Table) -> int:
+        open_ended = (s for s in self.pending.keys() | self.held.keys() if s[0] is table)
+        growth = (len(self.goal(s)) - len(self.installed.get(s, ())) for s in open_ended)
+        return self.used[table] + sum(growth)
+
+    def unwritten(self, table: Table) -> int:
+        """No fewer than the table is yet to gain."""
+        both = (*self.pending.items(), *self.held.items())
+        return sum(len(entries) for section, entries in both if section[0] is table)

@@ -1,0 +1,89 @@
+"""Changing a longest-prefix table under traffic.
+
+An address has an old longest match and a new one, and must meet no third. So a prefix is written
+after those inside it, and only then are prefixes deleted, each before those inside it.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import cast
+
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
+
+
+def end(prefix: Prefix) -> bytes:
+    """The prefixes inside this one are those that sort from itself up to this."""
+    spare = 8 * len(prefix) - prefix[-1]
+    return (int.from_bytes(prefix, "big") | (1 << spare) - 1).to_bytes(len(prefix), "big")
+
+
+def waves(changes: Changes) -> list[Changes]:
+    """Batches to write in turn, each of them in any order."""
+    writes: list[Changes] = []
+    deletions: list[Changes] = []
+    for section, entries in changes.items():
+        written: dict[Key, Action | None] = entries
+        deleted: dict[Key, Action | None] = {}
+        if not all(entries.values()):
+            written = {key: new for key, new in entries.items() if new}
+            deleted = {key: None for key, new in entries.items() if not new}
+        for batches, part in ((writes, written), (deletions, deleted)):
+            for depth, wave in enumerate(_innermost_first(section[0], part)):
+                if depth == len(batches):
+                    batches.append({})
+                batches[depth][section] = wave
+    return writes + deletions[::-1]
+
+
+def _innermost_first(
+    table: Table, entries: dict[Key, Action | None]
+) -> Iterator[dict[Key, Action | None]]:
+    if len(entries) < 2 or not table.address_bytes:
+        yield from filter(None, (entries,))
+        return
+    bits, number = 8 * table.address_bytes + 8, int.from_bytes
+    keys, entries = sorted(cast(dict[Prefix, object], entries)), entries.copy()
+    while keys:
+        # In sorted order, a prefix that holds any other holds the next one.
+        pairs = zip(keys, pairwise([number(key, "big") for key in keys]), strict=False)
+        keys = [key for key, (own, after) in pairs if not (own ^ after) >> bits - key[-1]]
+        inner, entries = entries, {key: entries.pop(key) for key in keys}
+        yield inner
+
+
+def portions(changes: Changes, installed: Entries, room: int) -> Iterator[Changes]:
+    """Splits one table's changes so that those which free entries make room for the rest.
+
+    Prefixes that overlap stay together, so one portion may still need more room than there is.
+    """
+    costed = []
+    for section, entries in changes.items():
+        present = installed.get(section, {})
+        for family in _overlapping(entries):
+            added = sum(key not in present for key in family)
+            growth = added - sum(new is None for new in family.values())
+            costed.append((growth, added, section, family))
+    costed.sort(key=lambda each: (each[0] >= 0, each[0] > 0, each[1]))
+
+    portion: dict[Section, dict[Key, Action | None]] = {}
+    peak = net = 0
+    for growth, added, section, family in costed:
+        if portion and peak + added > room:
+            yield portion
+            portion, room, peak, net = {}, room - net, 0, 0
+        portion.setdefault(section, {}).update(family)
+        peak, net = peak + added, net + growth
+    yield portion
+
+
+def _overlapping(entries: dict[Key, Action | None]) -> Iterator[dict[Key, Action | None]]:
+    family: dict[Key, Action | None] = {}
+    limit = b""
+    for key in sorted(cast(dict[Prefix, object], entries)):
+        if key > limit:
+            yield from filter(None, (family,))
+            family, limit = {}, end(key)
+        family[key] = entries[key]
+    yield family

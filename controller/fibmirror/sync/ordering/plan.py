@@ -1,0 +1,211 @@
+"""Turning pending changes into batches, such that each packet meets the old state or the new one.
+
+A device may apply a batch in any order, and may stop anywhere. Three things are safe all the same:
+
+- Entries that nothing refers to can be added, and removed.
+- Any entry can be made to punt. Once *all* changed entries do, they can get their new values in any
+  order, since a packet that meets no punt has met only entries of the new state.
+- A packet passes each stage once, so one stage's changes need not punt first.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import Changes, Entries, Layer, Section, Table
+from fibmirror.sync.ordering import nesting
+from fibmirror.sync.ordering.device_state import Ledger
+from fibmirror.sync.ordering.punts import punt, punts
+
+Capacity = Callable[[Table], int | None]
+Stage = Collection[Table]
+
+_HOPS = tables.NEXTHOPS, tables.BUCKETS
+_SOURCES = tables.MAIN_SOURCES, tables.OTHER_SOURCES
+_TUNNELS = tables.TUNNELS, tables.SEGMENT_LISTS
+_ROUTES = tuple(tuple(each.values()) for each in (tables.MAIN_ROUTES, tables.OTHER_ROUTES))
+# Those whose entries carry the most traffic come first, since they are then spared the punt.
+_STAGES: tuple[Stage, ...] = (
+    _HOPS,
+    (tables.ADJACENCIES,),
+    (tables.POLICIES,),
+    *_ROUTES,
+    *((table,) for table in _SOURCES),
+    (tables.INTERFACES,),
+    (tables.LOCAL_SIDS,),
+    tuple(tables.RULES.values()),
+)
+_STAGE_OF = {table: stage for stage in _STAGES for table in stage}
+
+# For the tables that are reached only by an id: those in which an id that is in use has entries.
+DEFINED_BY: dict[Table, Stage] = {
+    **dict.fromkeys((*_HOPS, tables.POLICIES), _HOPS),
+    **{each: (each,) for each in (tables.ADJACENCIES, *_TUNNELS, *_SOURCES)},
+    **{each: (each,) for each in tables.RULES.values()},
+}
+
+
+def behind_closed_interfaces(pending: Changes) -> list[Changes]:
+    """While no interface lets a packet in, only the interfaces have to wait."""
+    deletions: Changes = {}
+    inside: Changes = {}
+    interfaces: Changes = {}
+    for section, entries in sorted(pending.items(), key=lambda each: each[0][0].layer):
+        if not all(entries.values()):
+            deletions[section] = {key: None for key, new in entries.items() if not new}
+            entries = {key: new for key, new in entries.items() if new}
+        (interfaces if section[0] is tables.INTERFACES else inside)[section] = entries
+    return [deletions, inside, interfaces]
+
+
+def under_traffic(ledger: Ledger, capacity: Capacity, *, hops_first: bool) -> list[Changes] | None:
+    """None if there is no safe order, or none within the capacities.
+
+    With `hops_first`, changes to nexthops and below count as an earlier change than the rest.
+    """
+    plan = _Plan(ledger, capacity)
+    if any(plan.needs_closing(section) for section in plan.live):
+        return None
+    if plan.tight:
+        return next(filter(plan.fits, (f() for f in (plan.in_portions, plan.freeing_first))), None)
+    if not hops_first:
+        return [*plan.around_one_stage(plan.fresh, plan.live), plan.gone]
+    (fresh_low, fresh), (live_low, live) = _split(plan.fresh), _split(plan.live)
+    low, high = plan.around_one_stage(fresh_low, live_low), plan.around_one_stage(fresh, live)
+    return [*low, *high, plan.gone]
+
+
+def _split(changes: Changes) -> tuple[Changes, Changes]:
+    low = {section: each for section, each in changes.items() if section[0].layer <= Layer.POLICY}
+    return low, {section: each for section, each in changes.items() if section not in low}
+
+
+class _Plan:
+    def __init__(self, ledger: Ledger, capacity: Capacity) -> None:
+        self._installed: Entries = ledger.installed
+        self._pending, self._used, self._capacity = ledger.pending, ledger.used, capacity
+        self.fresh: Changes = {}  # nothing refers to these yet
+        self.gone: Changes = {}  # and nothing will to these
+        self.live: Changes = {}
+        sizes: Counter[Table] = Counter()
+        for section, entries in self._pending.items():
+            sizes[section[0]] += len(entries)
+            self._sort(section)
+        self.tight = {table for table, size in sizes.items() if self._is_tight(table, size)}
+
+    def _sort(self, section: Section) -> None:
+        (table, scope), entries = section, self._pending[section]
+        if table is tables.REVERSE_HOPS:
+            self.fresh[section] = {key: new for key, new in entries.items() if new}
+            self.gone[section] = {key: None for key, new in entries.items() if not new}
+            return
+        defining = [(each, scope) for each in DEFINED_BY.get(table, ())]
+        if defining and not any(each in self._installed for each in defining):
+            self.fresh[section] = entries
+        elif defining and not any(map(self._remains, defining)):
+            self.gone[section] = entries
+        else:
+            self.live[section] = entries
+
+    def _remains(self, section: Section) -> bool:
+        entries = self._pending.get(section, {})
+        return any(entries.values()) or len(entries) < len(self._installed.get(section, ()))
+
+    def _room(self, table: Table) -> int:
+        capacity = self._capacity(table)
+        return 1 << 62 if capacity is None else capacity - self._used[table]
+
+    def _is_tight(self, table: Table, changes: int) -> bool:
+        room = self._room(table)
+        return changes > room and room < sum(
+            len(entries) - len(entries.keys() & self._installed.get(section, {}).keys())
+            for section, entries in self._pending.items()
+            if section[0] is table
+        )
+
+    def needs_closing(self, section: Section) -> bool:
+        """Only an id that has changed its meaning does this to a tunnel or a rule set."""
+        if section[0] in tables.RULES.values():
+            return not self.live[section].keys() <= self._installed[section].keys()
+        return section[0] in _TUNNELS
+
+    def around_one_stage(self, fresh: Changes, live: Changes) -> list[Changes]:
+        closing, direct, opening = self._phases(live, self._busiest(live))
+        return [closing | fresh, *nesting.waves(direct), opening]
+
+    def in_portions(self) -> list[Changes] | None:
+        """For a table of prefixes with no room for both its old entries and its new ones."""
+        first = min(self.tight, key=repr)
+        stage = _STAGE_OF.get(first, (first,))
+        if not all(table in stage and table.address_bytes for table in self.tight):
+            return None
+        closing, direct, opening = self._phases(self.live, stage)
+        roomy = {section: each for section, each in direct.items() if section[0] not in self.tight}
+        batches = [closing | self.fresh, *nesting.waves(roomy)]
+        for table in self.tight:
+            own = {section: each for section, each in direct.items() if section[0] is table}
+            for portion in nesting.portions(own, self._installed, self._room(table)):
+                batches += nesting.waves(portion)
+        return [*batches, opening, self.gone]
+
+    def freeing_first(self) -> list[Changes]:
+        """Once all that is changed punts, old entries can go before new ones come."""
+        closing, _, opening = self._phases(self.live, ())
+        return [closing, self.gone, self.fresh, opening]
+
+    def _busiest(self, live: Changes) -> Stage:
+        """The stage that is to go straight from old to new."""
+        routes: Counter[Stage] = Counter()
+        found = set()
+        for section, entries in live.items():
+            table, old = section[0], self._installed.get(section, {})
+            stage = _STAGE_OF.get(table, ())
+            if table.layer is Layer.ROUTE:
+                routes[stage] += len(entries)
+            elif stage not in found and any(
+                not (punts(table, new) or punts(table, old.get(key)))
+                for key, new in entries.items()
+            ):
+                found.add(stage)
+        found.update(stage for stage, _ in routes.most_common(1))
+        return next((stage for stage in _STAGES if stage in found), ())
+
+    def _phases(self, live: Changes, stage: Stage) -> tuple[Changes, Changes, Changes]:
+        closing: Changes = defaultdict(dict)
+        direct: Changes = {}
+        opening: Changes = defaultdict(dict)
+        for section, entries in live.items():
+            table, old = section[0], self._installed.get(section, {})
+            if table in stage:
+                direct[section] = entries
+                continue
+            meanwhile = punt(table, Reason.SYNCING)
+            for key, new in entries.items():
+                if punts(table, new):
+                    closing[section][key] = new
+                    continue
+                opening[section][key] = new
+                if not punts(table, old.get(key)):
+                    closing[section][key] = meanwhile
+        return dict(closing), direct, dict(opening)
+
+    def fits(self, batches: list[Changes] | None) -> bool:
+        """Whatever the order within each batch."""
+        if batches is None:
+            return False
+        room = {table: self._room(table) for table in self.tight}
+        present: dict[tuple[Section, object], bool] = {}
+        for batch in batches:
+            freed: Counter[Table] = Counter()
+            for section, entries in batch.items():
+                table, old = section[0], self._installed.get(section, {})
+                for key, new in entries.items() if table in room else ():
+                    room[table] -= not present.get((section, key), key in old)
+                    freed[table] += new is None
+                    present[section, key] = new is not None
+            if min(room.values()) < 0:
+                return False
+            for table, count in freed.items():
+                room[table] += count
+        return True

@@ -1,0 +1,168 @@
+"""Wanted against installed: writing the difference in an order that no packet can trip over.
+
+An entry counts as installed when the device has said so. `capacity/` decides what the tables are to
+hold, and `writing/` in what order they get it. Where no order would be safe, every interface punts
+until the work is done.
+"""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import cast
+
+from fibmirror.errors import NoRoom
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action, Search, Stop, Throw
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Table
+from fibmirror.sync.capacity.planner import Room
+from fibmirror.sync.ordering import plan
+from fibmirror.sync.ordering.device_state import Ledger
+from fibmirror.sync.target import Device
+
+# Between writes of this many entries, other tasks get their turn.
+_SLICE = 5000
+
+
+class Sync:
+    def __init__(self, device: Device, capacities: Mapping[str, int] | None = None) -> None:
+        """`capacities` makes tables, by name, smaller than the device has them."""
+        self.device = device
+        self._limits = dict(capacities or {})
+        self._ledger = Ledger({})
+        self.room = Room(self._capacity)
+        self.writes = 0
+        self.observers: list[Callable[[Changes], None]] = []
+
+    @property
+    def installed(self) -> Entries:
+        return self._ledger.installed
+
+    @property
+    def used(self) -> Counter[Table]:
+        return self._ledger.used
+
+    def _capacity(self, table: Table) -> int | None:
+        limits = self.device.capacity(table), self._limits.get(table.name)
+        return min((each for each in limits if each is not None), default=None)
+
+    def adopt(self, installed: Entries, wanted: Entries) -> None:
+        """For a device that holds `installed`, which Sync keeps. `apply` writes the difference."""
+        ledger, room = Ledger(installed), Room(self._capacity)
+        fitted = room.fit_all(wanted, ledger.installed)
+        ledger.want(cast(Changes, fitted))
+        for section, entries in ledger.installed.items():
+            ledger.want({section: dict.fromkeys(entries.keys() - fitted.get(section, {}).keys())})
+        self._ledger, self.room = ledger, room
+
+    def correct(self, found: Changes) -> None:
+        """For entries that someone else changed to `found`. The next `apply` puts them back."""
+        ledger = self._ledger
+        for section, entries in found.items():
+            installed = ledger.installed.get(section, {})
+            settled = entries.keys() - ledger.pending.get(section, {}).keys()
+            olds = {key: installed.get(key) for key in settled}
+            held = dict(ledger.held.get(section, {}))
+            ledger.record({section: entries})
+            ledger.want({section: olds})
+            if held:
+                ledger.held[section] = held
+
+    def fitted(self, wanted: Entries) -> Entries:
+        """What the device should hold if just this is wanted, given what was left out so far."""
+        return Room(self._capacity).fit_all(wanted, self.installed)
+
+    async def apply(self, changes: Changes, *, behind: bool = False, afresh: bool = False) -> None:
+        """`behind` says that more routes are to come, and `afresh` that ids have new meanings."""
+        ledger = self._ledger
+        fitted = self.room.fit(changes, ledger)
+        for observer in self.observers:
+            observer(changes)
+            observer(fitted)
+        ledger.want(fitted)
+        if afresh:
+            await self._close_interfaces()
+            ledger.release()
+        if behind:
+            self._hold()
+        else:
+            ledger.release()
+        if not ledger.pending:
+            return
+
+        batches = None
+        if ledger.open:
+            batches = plan.under_traffic(ledger, self._capacity, hops_first=behind)
+        if batches is None:
+            await self._close_interfaces()
+            if any(table.layer is Layer.ROUTE for table, _ in ledger.held):
+                # The punts that stand for them take room, so the interfaces wait in their place.
+                ledger.release()
+                self._hold()
+            batches = plan.behind_closed_interfaces(ledger.pending)
+        try:
+            for batch in batches:
+                await self._write(batch)
+            ledger.pending = {}
+        except NoRoom:
+            # Until the tables have been read and covered, a refused route's packets would follow a
+            # shorter prefix. Closing only modifies entries, so it needs no room.
+            await self._close_interfaces()
+            raise
+        finally:
+            ledger.prune()
+
+    def _hold(self) -> None:
+        """Keeps back, and punts meanwhile, what would lead packets into half-filled tables."""
+        ledger = self._ledger
+        for section, entries in list(ledger.pending.items()):
+            table, installed = section[0], ledger.installed.get(section, {})
+            unreachable = not ledger.open or (table in plan.DEFINED_BY and not installed)
+            if unreachable and table is not tables.INTERFACES:
+                continue
+            held: dict[Key, Action | None] = {}
+            if table.layer > Layer.ROUTE:
+                held = {key: new for key, new in entries.items() if isinstance(new, Search)}
+            elif table in tables.OTHER_ROUTES.values():
+                held = {k: new for k, new in entries.items() if not new or isinstance(new, Throw)}
+            if held:
+                ledger.hold(section, held)
+
+    async def _close_interfaces(self) -> None:
+        """Makes them all punt, and leaves pending what they should do afterwards."""
+        ledger = self._ledger
+        stops: Changes = defaultdict(dict)
+        afterwards: Changes = defaultdict(dict)
+        for section, key in ledger.open:
+            stops[section][key] = Stop(Reason.SYNCING)
+            if key not in ledger.held.get(section, ()):
+                pending = ledger.pending.get(section, {})
+                afterwards[section][key] = pending.get(key, ledger.installed[section][key])
+        await self._write(stops)
+        ledger.want(afterwards)
+        ledger.prune()
+
+    async def _write(self, changes: Changes) -> None:
+        ledger = self._ledger
+        for position, batch in enumerate(_slices(changes)):
+            if position:
+                await asyncio.sleep(0)
+            await self.device.write(batch, ledger.installed)
+            ledger.record(batch)
+            self.writes += sum(map(len, batch.values()))
+
+
+def _slices(changes: Changes) -> Iterator[Changes]:
+    batch: Changes = {}
+    size = 0
+    for section, entries in changes.items():
+        remaining = iter(entries.items())
+        for _ in range(0, len(entries), _SLICE):
+            batch[section] = entries if len(entries) <= _SLICE else dict(islice(remaining, _SLICE))
+            size += len(batch[section])
+            if size >= _SLICE:
+                yield batch
+                batch, size = {}, 0
+    if batch:
+        yield batch

@@ -1,0 +1,74 @@
+"""What the data plane does with each route, and their count by that."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.values import MAIN_TABLE, Family
+from fibmirror.pipeline.actions import Stop
+from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.translate.choice import Choice, OwnRoute, Subtree
+from fibmirror.translate.graph import Graph, Node
+from fibmirror.translate.nexthops import Path
+from fibmirror.translate.srv6.policies import Policies
+from fibmirror.translate.srv6.sids import SidId
+
+
+@dataclass
+class Census:
+    offloaded: int = 0
+    local: int = 0
+    punted: Counter[Reason] = field(default_factory=Counter)
+
+
+def take(graph: Graph) -> Census:
+    """Counts the routes of a prefix together, under the fate of the one in use."""
+    census = Census()
+    sid_routes = sum(_count(graph, sid.table, sid.route) for sid, _ in graph.instances(SidId))
+    counts = [(node, node.users * len(r.routes.routes)) for r, node in graph.instances(Choice)]
+    counts += [(n, _count(graph, r.table, r.destination)) for r, n in graph.instances(Subtree)]
+    for node, count in counts:
+        if isinstance(node.recipe, OwnRoute):
+            census.local += count
+        elif reason := _punt_reason(graph, node):
+            census.punted[reason] += count
+        else:
+            census.offloaded += count
+    # SIDs are translated ahead of their routes.
+    sid_routes = min(sid_routes, census.punted[Reason.ENCAPSULATION])
+    census.offloaded += sid_routes
+    census.punted -= Counter({Reason.ENCAPSULATION: sid_routes})
+    return census
+
+
+def punt_reason(graph: Graph, table: int, destination: Prefix, node: Node) -> Reason | None:
+    """Why a prefix's packets go to Linux, given its node in the RouteTable. None if they do not."""
+    if isinstance(node.recipe, OwnRoute):
+        return Reason.LOCAL
+    return None if SidId(table, destination) in graph.nodes else _punt_reason(graph, node)
+
+
+def _count(graph: Graph, table: int, destination: Prefix) -> int:
+    return len(graph.state.routes.get((Family.IPV6, table), destination))
+
+
+def _punt_reason(graph: Graph, node: Node) -> Reason | None:
+    assert isinstance(node.recipe, Choice | Subtree)
+    if node.recipe.table != MAIN_TABLE and Feature.OTHER_TABLES not in graph.config.features:
+        return Reason.LONG_CHAIN
+    paths = {
+        child.recipe: child.value for child in node.built.held if isinstance(child.recipe, Path)
+    }
+    for child in node.built.held:
+        if isinstance(child.recipe, Policies):
+            for policy in child.built.held:
+                if policy.value is None:
+                    underlays = (e for e in policy.built.held if e.recipe != child.recipe.path)
+                    paths[child.recipe.path] = next(
+                        filter(None, (e.value for e in underlays)), None
+                    )
+                    break
+    outcomes = (node.value, *node.built.entries.values(), *paths.values())
+    stops = (each.reason for each in outcomes if isinstance(each, Stop) and not each.reason.drops)
+    return next(stops, None)

@@ -1,0 +1,76 @@
+"""Summaries of the kernel's state that many recipes read, kept so that each is worked out once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from itertools import compress
+
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.routeset import RouteSet
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.store import Store
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import Family, Rule, RuleAction
+from fibmirror.translate.nearby import Nearby
+from fibmirror.translate.policy import Step
+from fibmirror.translate.sources import Sources
+
+
+class RuleIndex:
+    """One family's rules, arranged so that an interface need not read those of the others."""
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self.rules = rules
+        self.general: list[int] = []
+        self.by_iif: defaultdict[str, list[int]] = defaultdict(list)
+        self.first_at: dict[int, int] = {}
+        # A route says only whether it is short, so each table has room for one threshold.
+        self.thresholds: dict[int, int] = {}
+        for position, rule in enumerate(rules):
+            self.first_at.setdefault(rule.priority, position)
+            if rule.iif and not rule.invert:
+                self.by_iif[rule.iif].append(position)
+            else:
+                self.general.append(position)
+            if rule.action is RuleAction.LOOKUP and rule.table and rule.suppress_length >= 0:
+                self.thresholds.setdefault(rule.table, rule.suppress_length)
+        self.iif_names = {rule.iif for rule in rules}
+        self.named_tables = {rule.table for rule in rules}
+        self.general_tables = {rules[position].table for position in self.general}
+        self.has_l3mdev = any(rule.l3mdev for rule in rules)
+        # For the interfaces that no rule singles out: Derived.searched, its steps and warnings.
+        self.shared: tuple[frozenset[int] | None, tuple[Step, ...], set[str]] | None = None
+
+
+class PrefixesByTable(Store[int, frozenset[Prefix]]):
+    def sift(
+        self,
+        number: int,
+        table: Mapping[Prefix, RouteSet],
+        among: list[Prefix],
+        belongs: Callable[[RouteSet], bool],
+    ) -> None:
+        """Decides again on some of a table's prefixes, asking once for each set of routes."""
+        held = list(map(table.get, among))
+        chosen = {each for each in set(held) if each and belongs(each)}
+        before = self.get(number, frozenset())
+        if before or chosen:
+            now = before.difference(among).union(compress(among, map(chosen.__contains__, held)))
+            self.put(number, now or None)
+
+
+class Derived:
+    def __init__(self, state: KernelState) -> None:
+        self.rule_indexes: Store[Family, RuleIndex] = Store("rule_indexes", state.changed)
+        self.occupied: Store[TableKey, bool] = Store("occupied", state.changed)
+        # The tables with routes among those that RuleIndex.general names.
+        self.searched: Store[Family, frozenset[int]] = Store("searched", state.changed)
+        self.sources = Sources(state.changed)
+        self.has_sources = self.sources.in_table
+        # The IPv4 prefixes that lead to this host, in each table but main and local.
+        self.own_routes = PrefixesByTable("own_routes", state.changed)
+
+        self.nearby = Nearby(state.routes)
+        self.vrfs: Store[int, int] = Store("vrfs", state.changed)  # links by their table
+        self.addressed_links: Store[Family, frozenset[int]] = Store("addressed", state.changed)
+        self.sids = PrefixesByTable("sids", state.changed)
+        self.served_views: Store[TableKey, tuple[Hashable, ...]] = Store("served", state.changed)

@@ -1,0 +1,192 @@
+"""Derived things that rebuild themselves when what they read changes.
+
+A *recipe* is a value that names one derived thing, such as an adjacency, and can build it. Building
+reads kernel state, refers to other recipes and puts table entries, all through a `Build`, which
+notes each. So a change rebuilds only the recipes that read it, equal recipes are one node with one
+id, and a node that nothing refers to takes its entries with it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar, cast
+
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.store import Store, Topic
+from fibmirror.pipeline.actions import Action, Shadow
+from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section, Table
+from fibmirror.translate.config import Config
+from fibmirror.translate.derived import Derived
+from fibmirror.translate.ids import Ids
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+R = TypeVar("R", bound="Recipe")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pool: ClassVar[Pool | None] = None
+    urgent: ClassVar[bool] = False  # on the path of a failover, and so reads no route
+
+    def build(self, build: "Build") -> Action | None:
+        """Puts this thing's entries. The result is the node's value."""
+        return None
+
+
+class Node:
+    __slots__ = ("built", "id", "recipe", "users", "value")
+
+    def __init__(self, recipe: Recipe, number: int, built: "Build") -> None:
+        self.recipe = recipe
+        self.id = number
+        self.built = built
+        self.users = 0
+        self.value: Action | None = None
+
+
+class Build:
+    """One run of a recipe: its view of the state, and the record of what it read and made."""
+
+    def __init__(self, graph: "Graph", number: int) -> None:
+        self._graph = graph
+        self.state = graph.state
+        self.derived = graph.derived
+        self.config = graph.config
+        self.id = number
+        self.topics: set[Topic] = set()
+        self.held: list[Node] = []
+        self.entries: dict[tuple[Section, Key], Action] = {}
+        self.warnings: set[str] = set()
+
+    def read(self, store: Store[K, V], key: K) -> V | None:
+        self.topics.add((store.name, key))
+        return store.get(key)
+
+    def refer(self, recipe: Recipe) -> int:
+        """Keeps another thing alive for as long as this one, and returns its id."""
+        self.held.append(self._graph.hold(recipe))
+        return self.held[-1].id
+
+    def put(self, table: Table, scope: int, key: Key, action: Action) -> None:
+        self.entries[(table, scope), key] = action
+
+
+class Graph:
+    def __init__(self, state: KernelState, config: Config, ids: Ids) -> None:
+        self.state = state
+        self.derived = Derived(state)
+        self.config = config
+        self.ids = ids
+        self.nodes: dict[Recipe, Node] = {}
+        self._by_kind: defaultdict[type[Recipe], dict[Node, None]] = defaultdict(dict)
+        self.readers: dict[Topic, set[Node]] = {}
+        self.warnings: Counter[str] = Counter()
+        self.changes: Changes = defaultdict(dict)
+        self.unused: set[Node] = set()
+        self.turnover: set[type[Recipe]] = set()  # the kinds that came or went
+        # Several nodes may put one key, as an address and its local route do. These are counted.
+        self._claims: dict[tuple[Section, Key], dict[Action, int]] = {}
+
+    def find(self, recipe: Recipe) -> Node:
+        """The recipe's node, which `collect` removes unless it has a user by then."""
+        node = self.nodes.get(recipe)
+        if node is None:
+            number = self.ids.take(recipe.pool, recipe) if recipe.pool else 0
+            node = self.nodes[recipe] = Node(recipe, number, Build(self, number))
+            self._by_kind[type(recipe)][node] = None
+            self.unused.add(node)
+            self.turnover.add(type(recipe))
+            self._rebuild(node)
+        return node
+
+    def instances(self, kind: type[R]) -> list[tuple[R, Node]]:
+        groups = (nodes for each, nodes in self._by_kind.items() if issubclass(each, kind))
+        return [(cast(R, node.recipe), node) for nodes in groups for node in nodes]
+
+    def hold(self, recipe: Recipe) -> Node:
+        node = self.find(recipe)
+        node.users += 1
+        return node
+
+    def release(self, node: Node) -> None:
+        node.users -= 1
+        if not node.users:
+            self.unused.add(node)
+            self.turnover.add(type(node.recipe))
+
+    def refresh(self, topics: Iterable[Topic]) -> set[Node]:
+        """Rebuilds the readers of these topics, and returns those whose value changed."""
+        stale = {node for topic in topics for node in self.readers.get(topic, ())}
+        return {node for node in stale if node.value != self._rebuild(node)}
+
+    def refresh_urgent(self, topics: Iterable[Topic]) -> None:
+        readers = (node for topic in topics for node in self.readers.get(topic, ()))
+        for node in {node for node in readers if node.recipe.urgent}:
+            self._rebuild(node)
+
+    def collect(self) -> list[Node]:
+        removed = []
+        while self.unused:
+            node = self.unused.pop()
+            if not node.users:
+                self._record(node, Build(self, node.id))
+                del self.nodes[node.recipe], self._by_kind[type(node.recipe)][node]
+                if node.recipe.pool:
+                    self.ids.release(node.recipe.pool, node.recipe)
+                removed.append(node)
+        return removed
+
+    def entries(self) -> Entries:
+        found: Entries = defaultdict(dict)
+        for (section, key), claims in self._claims.items():
+            found[section][key] = _winner(claims)
+        return found
+
+    def _rebuild(self, node: Node) -> Action | None:
+        build = Build(self, node.id)
+        node.value = node.recipe.build(build)
+        self._record(node, build)
+        return node.value
+
+    def _record(self, node: Node, new: Build) -> None:
+        old, node.built = node.built, new
+        for topic in old.topics - new.topics:
+            self.readers[topic].remove(node)
+            if not self.readers[topic]:
+                del self.readers[topic]
+        for topic in new.topics - old.topics:
+            self.readers.setdefault(topic, set()).add(node)
+        for place in old.entries.keys() | new.entries.keys():
+            if (before := old.entries.get(place)) != (action := new.entries.get(place)):
+                self._claim(place, before, action)
+        for child in old.held:
+            self.release(child)
+        if old.warnings != new.warnings:
+            self.warnings.update(new.warnings - old.warnings)
+            for warning in old.warnings - new.warnings:
+                _count_down(self.warnings, warning)
+
+    def _claim(self, place: tuple[Section, Key], old: Action | None, new: Action | None) -> None:
+        claims = self._claims.setdefault(place, {})
+        if old:
+            _count_down(claims, old)
+        if new:
+            claims[new] = claims.get(new, 0) + 1
+        if not claims:
+            del self._claims[place]
+        self.changes[place[0]][place[1]] = _winner(claims) if claims else None
+
+
+def _count_down(counts: dict[K, int], key: K) -> None:
+    if left := counts[key] - 1:
+        counts[key] = left
+    else:
+        del counts[key]
+
+
+def _winner(claims: dict[Action, int]) -> Action:
+    if len(claims) == 1:
+        return next(iter(claims))
+    # A SID shadows every route inside it, and one of those may be a SID of its own.
+    return min(claims, key=lambda action: (isinstance(action, Shadow), repr(action)))

@@ -1,0 +1,156 @@
+"""Which of a route's hops Linux uses now, and in what proportions."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from fibmirror.kernel.values import Family, Hop, Nexthop, Route, Settings
+from fibmirror.pipeline.actions import Action, Group, Stop
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.translate import weights
+from fibmirror.translate.graph import Build
+
+
+@dataclass(frozen=True)
+class Way:
+    """What a unicast route does with a packet: a nexthop object's id, or inline hops."""
+
+    nexthop: int
+    hops: tuple[Hop, ...]
+    mtu: int = 0
+    hop_limit: int = 0
+
+    @staticmethod
+    def of(route: Route) -> "Way":
+        hops = tuple(replace(hop, onlink=False) for hop in route.hops)
+        return Way(route.nexthop, hops, route.mtu, route.hop_limit)
+
+
+@dataclass(frozen=True)
+class Selection:
+    listed: list[Hop]  # dead ones too
+    used: list[Hop]
+    resilient: tuple[int, ...] = ()  # the objects of `used`, if buckets choose among them
+
+
+def is_dead(build: Build, family: Family, hop: Hop) -> bool | None:
+    """Whether Linux passes over an inline hop, or None if that cannot be told from its link."""
+    link = build.read(build.state.links, hop.link)
+    if link is None or not link.up:
+        return True
+    if not link.carrier and _ignores_linkdown(build, family, hop.link):
+        # An IPv4 route's IPv6 gateway is marked only if the carrier went after the route came.
+        return None if len(hop.gateway) > family.size else True
+    # IPv4 goes by carrier alone. addrconf_notify marks the hops that a link has when it ceases to
+    # be operationally up, but fib6_nh_init asks only for carrier.
+    if link.dormant and family is Family.IPV6 and _ignores_linkdown(build, family, hop.link):
+        return None if build.read(build.state.unmarked_hops, hop.link) else True
+    return None if build.read(build.state.dead_hops, (hop.link, family)) else False
+
+
+def _ignores_linkdown(build: Build, family: Family, link: int) -> bool:
+    own = build.read(build.state.link_settings, (link, family))
+    shared = build.read(build.state.settings, family)
+    # IPv6 copies a write of `all` to every link and then reads only the link's own.
+    inherited = family is Family.IPV4 and shared is not None and shared.ignore_linkdown
+    return inherited or (own is not None and own.ignore_linkdown)
+
+
+def has_failed(build: Build, family: Family, way: Way) -> bool:
+    """Whether Linux has certainly passed over the route, or removed it."""
+    if way.nexthop:
+        return build.read(build.state.nexthops, way.nexthop) is None
+    return all(is_dead(build, family, hop) for hop in way.hops)
+
+
+def objects(build: Build, number: int) -> dict[int, tuple[Nexthop, int]]:
+    """A group's members with their weights, or the object itself. Empty if it is gone."""
+    found = build.read(build.state.nexthops, number)
+    return {
+        member: (build.read(build.state.nexthops, member) or Nexthop(unsupported=True), weight)
+        for member, weight in ((found.members or ((number, 1),)) if found else ())
+    }
+
+
+def listed(build: Build, way: Way) -> list[Hop]:
+    """Every hop, dead or alive."""
+    if not way.nexthop:
+        return list(way.hops)
+    members = objects(build, way.nexthop).values()
+    return [replace(each.hop, weight=weight) for each, weight in members if each.hop]
+
+
+def select(build: Build, family: Family, way: Way) -> Selection | Stop:
+    return _of_object(build, way) if way.nexthop else _inline(build, family, way)
+
+
+def can_spread(build: Build, family: Family, found: Selection) -> bool:
+    if len(found.used) > 1 and (policy := _settings(build, family).hash_policy) > 1:
+        build.warnings.add(
+            f"{family.label} multipath routes are punted, because "
+            f"fib_multipath_hash_policy is {policy}; set it to 0 or 1 to offload them"
+        )
+        return False
+    return True
+
+
+def group(build: Build, hops: list[Hop], actions: list[Action]) -> Group | None:
+    """Each hop's action with its weight. None if the target cannot hold those weights."""
+    shares: Counter[Action] = Counter()
+    for action, hop in zip(actions, hops, strict=True):
+        if hop.weight:
+            shares[action] += hop.weight
+    fitted = weights.fit(list(shares.values()), build.config.max_group_weight)
+    return None if fitted is None else Group.of(dict(zip(shares, fitted, strict=True)))
+
+
+def _settings(build: Build, family: Family) -> Settings:
+    return build.read(build.state.settings, family) or Settings()
+
+
+def _inline(build: Build, family: Family, way: Way) -> Selection | Stop:
+    dead = [is_dead(build, family, hop) for hop in way.hops]
+    hops = [hop for hop, gone in zip(way.hops, dead, strict=True) if not gone]
+    if not hops or (None in dead and (len(way.hops) > 1 or _is_unmarked(build, family, hops[0]))):
+        return Stop(Reason.LINK_DOWN)
+    if _settings(build, family).use_neighbours:
+        hops = _around_failures(build, hops)
+    return Selection(list(way.hops), hops)
+
+
+def _is_unmarked(build: Build, family: Family, hop: Hop) -> bool:
+    return family is Family.IPV6 and bool(build.read(build.state.unmarked_hops, hop.link))
+
+
+def _of_object(build: Build, way: Way) -> Selection | Stop:
+    found = build.read(build.state.nexthops, way.nexthop)
+    if found is None:
+        return Stop(Reason.SYNCING)
+    members = objects(build, way.nexthop)
+    if any(member.blackhole for member, _ in members.values()):
+        return Stop(Reason.BLACKHOLE)
+    hops = listed(build, way)
+    unsupported = found.unsupported or any(member.unsupported for member, _ in members.values())
+    if unsupported or len(hops) != len(members):
+        return Stop(Reason.UNSUPPORTED_ROUTE)
+    if found.resilient and len(hops) > 1:
+        return Selection(hops, hops, tuple(members))
+    return Selection(hops, _around_failures(build, hops))
+
+
+def _around_failures(build: Build, hops: list[Hop]) -> list[Hop]:
+    """Moves the weight of a hop with no valid neighbour to the next good hop, else to the first.
+
+    The failed hop stays, with no weight, so that its adjacency is still watched and retried.
+    """
+
+    def good(hop: Hop) -> bool:
+        neighbour = build.read(build.state.neighbours, (hop.link, hop.gateway))
+        return neighbour is None or bool(neighbour.mac)
+
+    if len(hops) == 1:
+        return hops
+    usable = [position for position, hop in enumerate(hops) if good(hop)] or [0]
+    shares = [0] * len(hops)
+    for position, hop in enumerate(hops):
+        shares[next((later for later in usable if later >= position), usable[0])] += hop.weight
+    return [replace(hop, weight=share) for hop, share in zip(hops, shares, strict=True)]

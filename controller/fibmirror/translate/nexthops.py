@@ -1,0 +1,203 @@
+"""Nexthop ids: what a nexthop object, or a set of inline hops, does with a packet now.
+
+Routes hold only the id, so nothing that happens here rewrites a route.
+
+A group is punted whole or not at all. Linux would spread one hop's punted share again, by its own
+hash, over every hop, and that hop would get too little.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from fibmirror.kernel import buckets, prefix
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.values import Family, Hop, Reachability
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Accept, Action, Connected, Group, Stop, Via
+from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.translate import hops, port_limits
+from fibmirror.translate.adjacencies import LANES, Adjacency, obstacle
+from fibmirror.translate.exceptions import Exceptions
+from fibmirror.translate.graph import Build, Recipe
+from fibmirror.translate.hops import Selection, Way
+from fibmirror.translate.placement import InterfaceId, barrier, place, rp_filter
+
+MAX_BUCKETS = 4096
+_HASHES = 1 << 8 * tables.HASH_BYTES
+# Buckets that do not divide the hashes evenly get at least this many prefixes' worth each.
+_BUCKET_GRAIN = 64
+
+
+@dataclass(frozen=True)
+class Path(Recipe):
+    """Its value is the Stop that all its packets meet, if there is one."""
+
+    pool = tables.Pool.NEXTHOP
+    urgent = True
+    family: Family  # of the packets, which need not be that of the gateways
+    primary: Way
+    backup: Way | None = None  # the prefix's next route, so that one write moves all that share it
+    neighbour: bytes = b""  # for hops with no gateway, in place of the packet's destination
+    share_mtu: int = 0  # set if it carries one share of a group of policies: what they all can
+
+    def way(self, build: Build) -> Way:
+        """The one in use."""
+        if self.backup and hops.has_failed(build, self.family, self.primary):
+            return self.backup
+        return self.primary
+
+    def build(self, build: Build) -> Stop | None:
+        way = self.way(build)
+        build.refer(Exceptions(self.family))
+        stop = self._fill(build, way)
+        if stop:
+            build.put(tables.NEXTHOPS, build.id, (), Group.of({stop: 1}))
+        if self.backup and way is self.primary:
+            # Holding its adjacencies has them written and resolved before they are needed.
+            listed = hops.listed(build, self.backup)
+            for hop in listed:
+                if not isinstance(self._mtu(build, hop, 0), Stop):
+                    self._member(build, hop, 0, turns_back=self._turns_back(listed))
+        return stop
+
+    def common_mtu(self, build: Build) -> int | Stop:
+        """Up to which size all its packets are forwarded, whatever their hash."""
+        way = self.way(build)
+        found = hops.select(build, self.family, way)
+        if isinstance(found, Stop):
+            return found
+        mtu = self._least_mtu(build, found, way.mtu)
+        return mtu if isinstance(mtu, Stop) else self._obstacle(build, found) or mtu
+
+    def _fill(self, build: Build, way: Way) -> Stop | None:
+        found = hops.select(build, self.family, way)
+        if isinstance(found, Stop):
+            return found
+        self._allow_reverse(build, found.listed)
+        mtu = self._least_mtu(build, found, way.mtu)
+        if isinstance(mtu, Stop):
+            return mtu
+        # Even while the group is punted, its adjacencies are held so that they get resolved.
+        turns_back = self._turns_back(found.used)
+        actions = [self._member(build, hop, mtu, turns_back=turns_back) for hop in found.used]
+        shares = {action for action, hop in zip(actions, found.used, strict=True) if hop.weight}
+        if len(shares) > 1 and (stop := self._obstacle(build, found)):
+            return stop
+        if found.resilient:
+            return self._fill_buckets(build, way.nexthop, found, mtu)
+        group = hops.group(build, found.used, actions)
+        if group is None:
+            return Stop(Reason.UNSUPPORTED_ROUTE)
+        build.put(tables.NEXTHOPS, build.id, (), group)
+        return None
+
+    def _turns_back(self, used: list[Hop]) -> bool:
+        """Whether punting what would leave by its way in would punt only a share."""
+        return bool(self.share_mtu) or len({hop.link for hop in used if hop.weight}) > 1
+
+    def _member(
+        self, build: Build, hop: Hop, mtu: int, *, turns_back: bool, group: int = 0, lane: int = 0
+    ) -> Action:
+        if gateway := hop.gateway or self.neighbour:
+            return Via(build.refer(Adjacency(hop.link, gateway, turns_back, group, lane)), mtu)
+        return Connected(build.refer(InterfaceId(hop.link)), mtu)
+
+    def _obstacle(self, build: Build, found: Selection) -> Stop | None:
+        """Why one of the hops in use may punt a packet that another would forward."""
+        for hop in (hop for hop in found.used if hop.weight):
+            gateway = hop.gateway or self.neighbour
+            stop = obstacle(build, hop.link, gateway) if gateway else Stop(Reason.UNRESOLVED)
+            if stop:
+                _explain(build, hop.link, gateway, stop)
+                return stop
+        return None
+
+    def _least_mtu(self, build: Build, found: Selection, route_mtu: int) -> int | Stop:
+        if not hops.can_spread(build, self.family, found):
+            return Stop(Reason.UNSUPPORTED_SETTING)
+        mtus = [self.share_mtu] if self.share_mtu else []
+        for hop in found.used:
+            mtu = self._mtu(build, hop, route_mtu)
+            if isinstance(mtu, Stop):
+                return mtu
+            if hop.weight:
+                mtus.append(mtu)
+        return min(mtus)
+
+    def _mtu(self, build: Build, hop: Hop, route_mtu: int) -> int | Stop:
+        """Or why the hop is not offloaded at all."""
+        if hop.encapsulation:
+            return Stop(Reason.ENCAPSULATION)
+        at = place(build, hop.link)
+        if at is None or not at.link.arp:
+            return Stop(Reason.FOREIGN_LINK)
+        port = at.link, at.base, at.port
+        if reason := barrier(build, at, self.family) or port_limits.egress(build, *port):
+            return Stop(reason)
+        settings = build.read(build.state.link_settings, (hop.link, self.family))
+        if settings is None:
+            return Stop(Reason.FORWARDING_OFF)
+        mtu = min(filter(None, (route_mtu, settings.mtu, port_limits.mtu(*port))))
+        # Linux ignores an inline gateway that is our own address, if it was when the route came.
+        own = build.read(build.state.own_addresses, (hop.link, hop.gateway))
+        if own and len(hop.gateway) == Family.IPV4.size:
+            return Stop(Reason.UNSUPPORTED_ROUTE)
+        return mtu
+
+    def _fill_buckets(self, build: Build, number: int, found: Selection, mtu: int) -> Stop | None:
+        """Gives each bucket a fixed range of hashes."""
+        kernel = build.read(build.state.buckets, number)
+        if not kernel:
+            return Stop(Reason.SYNCING)
+        if len(kernel) > MAX_BUCKETS or Feature.RESILIENT_GROUPS not in build.config.features:
+            return Stop(Reason.UNSUPPORTED_ROUTE)
+        own = build.read(build.state.own_buckets, number)
+        members = dict(zip(found.resilient, found.used, strict=True))
+        table = buckets.without_lost(own, kernel, members)
+        member_of = partial(self._member, build, mtu=mtu, turns_back=self._turns_back(found.used))
+        for bucket, spans in enumerate(bucket_spans(len(table))):
+            action: Action = Stop(Reason.SYNCING)
+            if hop := members.get(table[bucket]):
+                action = (
+                    member_of(hop, group=number, lane=bucket % LANES) if own else member_of(hop)
+                )
+            for span in spans:
+                build.put(tables.BUCKETS, build.id, span, action)
+        return None
+
+    def _allow_reverse(self, build: Build, listed: list[Hop]) -> None:
+        """Lets sources that are routed here pass rp_filter: on any link, and on the hops' own."""
+        if self.family is not Family.IPV4 or not build.config.checks_reverse_path:
+            return
+        if build.id >= tables.Pool.NEXTHOP.size:  # its key would be another's
+            return
+        key = tables.id_key(build.id)
+        build.put(tables.REVERSE_HOPS, 0, key, Accept())
+        for link in {hop.link for hop in listed}:
+            if rp_filter(build, link) and place(build, link):
+                build.put(tables.REVERSE_HOPS, build.refer(InterfaceId(link)), key, Accept())
+
+
+def bucket_spans(count: int) -> list[list[Prefix]]:
+    """The prefixes of the hash that make up each of so many buckets."""
+    step = max(1, _HASHES // _BUCKET_GRAIN >> (count - 1).bit_length())
+    edges = (bucket * _HASHES // count // step * step for bucket in range(count + 1))
+    return [list(prefix.spanning(*ends, tables.HASH_BYTES)) for ends in pairwise(edges)]
+
+
+def _explain(build: Build, index: int, gateway: bytes, stop: Stop) -> None:
+    """Says nothing of a neighbour that is only being resolved, which passes in a moment."""
+    link = build.read(build.state.links, index)
+    neighbour = build.read(build.state.neighbours, (index, gateway))
+    if not gateway:
+        cause = "that has no gateway; give each hop one"
+    elif stop.reason is Reason.LINK_DOWN:
+        cause = "that Linux uses although it has no carrier; set ignore_routes_with_linkdown=1"
+    elif neighbour and neighbour.reachability is Reachability.FAILED:
+        cause = f"that Linux uses although {prefix.show_address(gateway)} does not answer"
+    else:
+        return
+    name = link.name if link else index
+    build.warnings.add(f"multipath routes are punted while they have a hop on {name} {cause}")

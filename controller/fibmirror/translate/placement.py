@@ -1,0 +1,110 @@
+"""Where a link sits in the data plane, or why its traffic stays in the kernel."""
+
+import shlex
+from dataclasses import dataclass
+
+from fibmirror.kernel.filters import EVERY_LINK, Reach
+from fibmirror.kernel.ports import Port
+from fibmirror.kernel.values import Family, Link, Settings
+from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import Pool
+from fibmirror.translate import bypass, port_limits
+from fibmirror.translate.graph import Build, Recipe
+
+
+@dataclass(frozen=True)
+class InterfaceId(Recipe):
+    pool = Pool.INTERFACE
+    link: int
+
+
+@dataclass(frozen=True)
+class TableId(Recipe):
+    pool = Pool.TABLE
+    table: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    link: Link
+    base: Link  # the port's own link: `link` itself, or the one under a VLAN
+    port: Port
+    vrf: Link | None
+
+    @property
+    def live(self) -> bool:
+        return all(link.up and link.carrier for link in (self.link, self.base))
+
+
+def place(build: Build, index: int) -> Placement | None:
+    """None unless the link is a port or a plain VLAN on one, routed by itself or in a VRF."""
+    state = build.state
+    link = build.read(state.links, index)
+    if link is None:
+        return None
+    base = build.read(state.links, link.parent) if link.vlan else link
+    port = build.read(state.ports, base.index) if base else None
+    if not (base and port and link.mac) or {link.master_kind, base.master_kind} - {"", "vrf"}:
+        return None
+    vrf = build.read(state.links, link.master) if link.master else None
+    if link.master and not (vrf and vrf.vrf_table):
+        return None
+    return Placement(link, base, port, vrf)
+
+
+def place_vrf(build: Build, table: int) -> Placement | None:
+    """A VRF device, as the way in of what SRv6 uncovers for its table."""
+    link = build.read(build.state.links, build.read(build.derived.vrfs, table) or 0)
+    return Placement(link, link, Port(0), link) if link else None
+
+
+def closed(build: Build, at: Placement, family: Family) -> Reason | None:
+    """Why none of this family's packets that come in on the link are offloaded."""
+    shared = build.read(build.state.settings, family) or Settings()
+    own = build.read(build.state.link_settings, (at.link.index, family))
+    if own is None or not (own.forwarding or (family is Family.IPV6 and shared.forwarding)):
+        return Reason.FORWARDING_OFF
+    if reason := barrier(build, at, family, Reach.INGRESS):
+        return reason
+    if at.vrf and Feature.OTHER_TABLES not in build.config.features:
+        return Reason.LONG_CHAIN
+    if reason := port_limits.ingress(build, at.link, at.base, at.port):
+        return reason
+    if shared.unsupported:
+        build.warnings.add(f"{family.label} is punted, because {shared.unsupported} is on")
+        return Reason.UNSUPPORTED_SETTING
+    unchecked = family is Family.IPV4 and not build.config.checks_reverse_path
+    if unchecked and rp_filter(build, at.link.index):
+        own_off = shlex.quote(f"net/ipv4/conf/{at.link.name}/rp_filter=0")
+        build.warnings.add(
+            f"IPv4 from {at.link.name} is punted, because this target cannot do rp_filter; run "
+            f"`sysctl net/ipv4/conf/all/rp_filter=0 {own_off}`"
+        )
+        return Reason.RP_FILTER
+    return None
+
+
+def barrier(
+    build: Build, at: Placement, family: Family, way: Reach = Reach.EGRESS
+) -> Reason | None:
+    """What keeps this family in the kernel on the link, on the way out or on the way in."""
+    if any(build.config.no_offload & {x.name, *x.altnames} for x in (at.link, at.vrf or at.link)):
+        return Reason.NO_OFFLOAD
+    diverters = build.read(build.state.diverters, at.link.index)
+    if diverters and way is Reach.INGRESS:
+        build.warnings.add(
+            f"{at.link.name} is punted, because an ipvlan or a passthru or source macvlan on it "
+            "takes frames that are addressed to it"
+        )
+        return Reason.UNSUPPORTED_SETTING
+    members = build.read(build.state.bond_members, at.base.index) or ()
+    links = {EVERY_LINK, at.link.index, at.base.index, (at.vrf or at.link).index, *members}
+    return Reason.FIREWALL if bypass.obeyed(build, way, family, links) else None
+
+
+def rp_filter(build: Build, index: int) -> int:
+    state = build.state
+    shared = build.read(state.settings, Family.IPV4)
+    own = build.read(state.link_settings, (index, Family.IPV4))
+    return max(shared.rp_filter if shared else 0, own.rp_filter if own else 0)

@@ -1,0 +1,128 @@
+"""Looking a destination up ahead of time, for the packets that the data plane looks up only once.
+
+An answer holds for every packet that the caller describes. Where they could differ there is none.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fibmirror.kernel import prefix
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.routeset import Routes
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
+from fibmirror.pipeline.actions import Order, Stop, Throw
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.translate import exceptions, hops, picking, screens
+from fibmirror.translate.graph import Build
+from fibmirror.translate.nexthops import Path
+from fibmirror.translate.picking import ANY_SOURCE, Pick
+from fibmirror.translate.policy import Plan
+from fibmirror.translate.routing import Routing, tests_only_addresses
+
+_UNSURE = Stop(Reason.UNSUPPORTED_ROUTE)
+
+
+@dataclass(frozen=True)
+class Found:
+    table: int
+    route: Prefix
+    path: Path
+
+
+def resolve(
+    build: Build, routing: Routing, destination: Prefix, source: bytes = b""
+) -> Found | None:
+    """For the addresses of `destination` that no longer route or rule singles out.
+
+    With no source, for any source. None unless they are all forwarded by one route.
+    """
+    if screens.is_screened(destination):
+        return None
+    lookup = _Lookup(build, routing.family, destination, source)
+    if any(lookup.matches(LOCAL_TABLE)):
+        return None
+    answers = {lookup.follow(plan) for plan in set(lookup.plans(routing))}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def toward(
+    build: Build, routing: Routing, address: bytes, source: bytes = b"", *, as_gateway: bool = True
+) -> int:
+    """The id of the nexthop that leads to an address, or 0."""
+    path = path_toward(build, routing, address, source, as_gateway=as_gateway)
+    return build.refer(path) if path else 0
+
+
+def path_toward(
+    build: Build, routing: Routing, address: bytes, source: bytes = b"", *, as_gateway: bool = True
+) -> Path | None:
+    """If the address is on a link, packets go to it `as_gateway`, or else to their destination."""
+    found = resolve(build, routing, prefix.host(address), source)
+    if found is None or exceptions.covers(build, address):
+        return None
+    path = found.path
+    ways = filter(None, (path.primary, path.backup))
+    if as_gateway and not all(hop.gateway for way in ways for hop in hops.listed(build, way)):
+        path = replace(path, neighbour=address)
+    return path
+
+
+class _Lookup:
+    def __init__(self, build: Build, family: Family, destination: Prefix, source: bytes) -> None:
+        self._build = build
+        self._family = family
+        self._destination = destination
+        self._source = prefix.host(source) if source else prefix.everything(family.size)
+        self._enclosing = list(prefix.enclosing(destination))
+
+    def plans(self, routing: Routing) -> Iterator[Plan]:
+        """Those that some of the packets may follow."""
+        for match, plan in routing.outcomes:
+            every_source = prefix.covers(match.source, self._source)
+            some_source = every_source or prefix.covers(self._source, match.source)
+            if some_source and prefix.covers(match.destination, self._destination):
+                yield plan
+                if every_source and tests_only_addresses(match):
+                    return
+        yield routing.default
+
+    def matches(self, table: int) -> Iterator[tuple[Prefix, Routes]]:
+        key: TableKey = self._family, table
+        self._build.topics.add(self._build.derived.nearby.watch(key, self._destination))
+        held = self._build.state.routes.tables.get(key, {})
+        return ((each, held[each].routes) for each in filter(held.__contains__, self._enclosing))
+
+    def follow(self, plan: Plan) -> Found | None:
+        turns = [(plan.other, Order.OTHER_SKIP), (MAIN_TABLE * plan.main, Order.MAIN_SKIP)]
+        if Order.MAIN_FIRST in plan.order:
+            turns.reverse()
+        index = self._build.read(self._build.derived.rule_indexes, self._family)
+        for table, skip in turns:
+            route, found = self._search(table) if table else (b"", Throw())
+            if isinstance(found, Stop):
+                return None
+            if isinstance(found, Throw):
+                continue
+            if not (skip in plan.order and index and route[-1] <= index.thresholds.get(table, -1)):
+                return Found(table, route, found)
+            if isinstance(hops.select(self._build, self._family, found.way(self._build)), Stop):
+                return None  # it may be a blackhole, which one family suppresses and the other not
+        return None
+
+    def _search(self, table: int) -> tuple[Prefix, Pick]:
+        build = self._build
+        sourced = self._family is Family.IPV6 and build.read(build.derived.has_sources, table)
+        for destination, routes in self.matches(table):
+            by_source = picking.by_source(routes, destination)
+            if by_source.keys() != {ANY_SOURCE} and not self._source[-1]:
+                return destination, _UNSURE
+            fitting = [s for s in by_source if s == ANY_SOURCE or prefix.covers(s, self._source)]
+            if not fitting:
+                continue
+            chosen = by_source[max(fitting, key=lambda source: source[-1])]
+            found = picking.pick(build, self._family, chosen, is_short=False)
+            # After a dead pick fib6_backtrack sees plain routes that source routes otherwise hide.
+            if found or sourced:
+                return destination, found or _UNSURE
+        return b"", Throw()

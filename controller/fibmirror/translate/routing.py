@@ -1,0 +1,63 @@
+"""How packets that come in on a link search for their route: its rules, compiled."""
+
+from dataclasses import dataclass, field
+
+from fibmirror.kernel.values import MAIN_TABLE, Family
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Order
+from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import RuleKey
+from fibmirror.translate import policy, rules
+from fibmirror.translate.graph import Build
+from fibmirror.translate.placement import Placement
+from fibmirror.translate.policy import Outcomes, Plan
+
+# A Search's fields, and the id of the rule set that may override them.
+Searching = tuple[int, int, Order, Reason, int]
+
+
+@dataclass(frozen=True)
+class Routing:
+    family: Family
+    default: Plan
+    outcomes: Outcomes = ()
+    named_by_rules: bool = field(default=False, compare=False)
+
+    @staticmethod
+    def of(build: Build, at: Placement, family: Family) -> "Routing":
+        specialiser = rules.Specialiser(build, at, family)
+        outcomes, default = policy.compile_steps(specialiser.steps(), rules.everything(family))
+        if default.fallback is Reason.TABLE_FULL:
+            build.warnings.add(
+                f"the {family.label} rules need over {tables.MAX_RULES_IN_SET} entries for one "
+                "interface, so packets that the first of those do not match are punted"
+            )
+        if outcomes and Feature.RULES not in build.config.features:
+            build.warnings.add(
+                f"{family.label} from {at.link.name} is punted, because this pipeline takes no "
+                "rule selectors but iif and l3mdev"
+            )
+            outcomes, default = (), Plan(fallback=Reason.UNSUPPORTED_RULE)
+        return Routing(family, default, outcomes, specialiser.named_by_rules)
+
+    @staticmethod
+    def in_table(family: Family, table: int) -> "Routing":
+        return Routing(family, Plan(main=True) if table == MAIN_TABLE else Plan(other=table))
+
+    @property
+    def plans(self) -> set[Plan]:
+        return {self.default, *(plan for _, plan in self.outcomes)}
+
+    @property
+    def by_addresses(self) -> bool:
+        return all(tests_only_addresses(match) for match, _ in self.outcomes)
+
+    def searching(self, build: Build) -> Searching:
+        found = rules.search(build, self.default)
+        rule_set = build.refer(rules.RuleSet(self.family, self.outcomes)) if self.outcomes else 0
+        return found.main_table, found.other_table, found.order, found.fallback, rule_set
+
+
+def tests_only_addresses(match: RuleKey) -> bool:
+    return match[2:] == rules.everything(Family.IPV4)[2:]

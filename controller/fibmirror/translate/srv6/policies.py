@@ -1,0 +1,174 @@
+"""Headend routes: the headers to push, and the way to their first segment."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fibmirror.kernel.srv6 import Headend, Mode
+from fibmirror.kernel.values import LOOPBACK, Family
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import (
+    MAX_SEGMENTS,
+    Action,
+    Encapsulate,
+    Insert,
+    Label,
+    Push,
+    Segments,
+    Stop,
+)
+from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.translate import hops, resolve
+from fibmirror.translate.graph import Build, Recipe
+from fibmirror.translate.nexthops import Path
+from fibmirror.translate.srv6 import source as sources
+from fibmirror.translate.srv6.view import View, view_id
+
+_IPV6_HEADER, _SRH, _SEGMENT = 40, 8, 16
+
+
+@dataclass(frozen=True)
+class Tunnel(Recipe):
+    """Never changes, so a packet cannot meet half of one."""
+
+    pool = tables.Pool.TUNNEL
+    header: Encapsulate | Insert
+    segments: tuple[int, ...]  # as the SRH lists them
+
+    @property
+    def overhead(self) -> int:
+        listed = _SRH + _SEGMENT * len(self.segments) if self.segments else 0
+        return listed + (_SEGMENT if isinstance(self.header, Insert) else _IPV6_HEADER)
+
+    def build(self, build: Build) -> None:
+        build.put(tables.TUNNELS, build.id, (), self.header)
+        if self.segments:
+            build.put(tables.SEGMENT_LISTS, build.id, (), Segments(*self.segments))
+
+
+@dataclass(frozen=True)
+class Policies(Recipe):
+    """A path's policy, for each view that may find it in this table."""
+
+    table: int
+    path: Path
+
+    def build(self, build: Build) -> None:
+        family = self.path.family
+        views = build.read(build.derived.served_views, (family, self.table)) or ()
+        settings = build.read(build.state.settings, family)
+        if settings and settings.rp_filter:
+            build.warnings.add(
+                "IPv4 routes with `encap seg6` are punted while rp_filter is on; run "
+                "`sysctl net/ipv4/conf/all/rp_filter=0`, and the same for the links"
+            )
+        for view in views:
+            assert isinstance(view, View)
+            build.refer(Policy(view, self.path))
+
+
+@dataclass(frozen=True)
+class Policy(Recipe):
+    """Its value is None once it is offloaded."""
+
+    view: View
+    path: Path
+
+    def build(self, build: Build) -> Stop | None:
+        family, way = self.path.family, self.path.way(build)
+        found = hops.select(build, family, way)
+        if isinstance(found, Stop):
+            return found
+        if not hops.can_spread(build, family, found):
+            return Stop(Reason.UNSUPPORTED_SETTING)
+        legs = []
+        for hop in found.used:
+            headend = hop.encapsulation
+            if found.resilient or not isinstance(headend, Headend):
+                return Stop(Reason.ENCAPSULATION)
+            hop_limit = _outer_hop_limit(build, hop.link, way.hop_limit)
+            # An IPv4 route can get `inline` from an IPv6 object. Linux drops its packets.
+            if family is Family.IPV4 and (hop_limit < 1 or headend.mode is Mode.INLINE):
+                return Stop(Reason.ENCAPSULATION)
+            leg = _leg(build, self.view, headend, hop.link, hop_limit * (family is Family.IPV4))
+            if leg is None:
+                return Stop(Reason.ENCAPSULATION)
+            legs.append(leg)
+        if len({leg.underlay for leg in legs}) > 1 or len({x.tunnel.overhead for x in legs}) > 1:
+            levelled = _level(build, legs)
+            if isinstance(levelled, Stop):
+                return levelled
+            legs = levelled
+        members: list[Action] = [leg.push(build) for leg in legs]
+        group = hops.group(build, found.used, members)
+        if group is None:
+            return Stop(Reason.UNSUPPORTED_ROUTE)
+        if not (view := view_id(build, self.view)):
+            return Stop(Reason.TABLE_FULL)
+        build.put(tables.POLICIES, build.refer(self.path), tables.id_key(view), group)
+        return None
+
+
+class _Leg(NamedTuple):
+    tunnel: Tunnel
+    underlay: Path
+
+    def push(self, build: Build) -> Push:
+        return Push(build.refer(self.tunnel), build.refer(self.underlay), self.tunnel.overhead)
+
+
+def _level(build: Build, legs: list[_Leg]) -> list[_Leg] | Stop:
+    """Makes a group's policies all punt the same packets, as a group of plain hops does."""
+    room = []
+    for tunnel, underlay in legs:
+        mtu = underlay.common_mtu(build)
+        if isinstance(mtu, Stop):
+            build.refer(underlay)  # so that its neighbours get resolved
+            return Stop(Reason.ENCAPSULATION) if mtu.reason.drops else mtu
+        room.append(mtu - tunnel.overhead)
+    return [
+        _Leg(tunnel, replace(underlay, share_mtu=max(min(room), 0) + tunnel.overhead))
+        for tunnel, underlay in legs
+    ]
+
+
+def push(build: Build, view: View, headend: Headend, link: int) -> Push | None:
+    """None if the packet is left to Linux. `link` is the route's `dev`."""
+    leg = _leg(build, view, headend, link, 0)
+    return leg.push(build) if leg else None
+
+
+def _leg(build: Build, view: View, headend: Headend, link: int, hop_limit: int) -> _Leg | None:
+    inline = headend.mode is Mode.INLINE
+    settings = build.read(build.state.tunnel_settings, Family.IPV6)
+    if (
+        settings is None
+        or link == LOOPBACK
+        or len(headend.segments) > MAX_SEGMENTS
+        or (Feature.INLINE if inline else Feature.HEADEND) not in build.config.features
+    ):
+        return None
+    first = headend.segments[0]
+    source = b"" if inline else sources.choose(build, settings, link, first)
+    underlay = None if source is None else resolve.path_toward(build, view.ipv6, first, source)
+    if source is None or underlay is None:
+        return None
+
+    listed = tuple(_number(each) for each in reversed(headend.segments))
+    header: Encapsulate | Insert = Insert(listed[-1], len(listed))
+    if not inline:
+        left = len(listed) - 1
+        listed = listed[:-1] if headend.mode is Mode.ENCAP_RED else listed
+        label = {-1: Label.ZERO, 0: Label.COPY, 1: Label.HASH}[max(-1, min(settings.flow_label, 1))]
+        header = Encapsulate(_number(source), _number(first), hop_limit, label, len(listed), left)
+    return _Leg(Tunnel(header, listed), underlay)
+
+
+def _outer_hop_limit(build: Build, link: int, of_route: int) -> int:
+    """As it leaves, around IPv4."""
+    settings = build.read(build.state.link_settings, (link, Family.IPV6))
+    return (of_route or (settings.hop_limit if settings else 0)) - 1
+
+
+def _number(address: bytes) -> int:
+    return int.from_bytes(address, "big")

@@ -1,0 +1,189 @@
+"""The whole translation: kernel changes in, table changes out."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import cast
+
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
+from fibmirror.pipeline.tables import Changes, Entries
+from fibmirror.translate.adjacencies import NeighbourEntry
+from fibmirror.translate.choice import Choice
+from fibmirror.translate.config import Config
+from fibmirror.translate.derived import RuleIndex
+from fibmirror.translate.graph import Graph, Node, Recipe
+from fibmirror.translate.ids import Ids
+from fibmirror.translate.interfaces import Interface
+from fibmirror.translate.routes import RouteTable
+from fibmirror.translate.screens import Martians, OwnAddress, is_own
+from fibmirror.translate.srv6.index import Index
+
+_ALL = 1 << 62
+# `verify` translates in a thread, and no other can run during one call into C.
+_AT_ONCE = 10_000
+
+
+class Fib:
+    """Consumes a state's record of changes, so there can be only one for each state."""
+
+    def __init__(self, state: KernelState, config: Config, ids: Ids | None = None) -> None:
+        self.state = state
+        self.routes_translated = 0
+        self._renumbered = False
+        self._begin(config, ids or Ids())
+
+    def _begin(self, config: Config, ids: Ids) -> None:
+        self.graph = Graph(self.state, config, ids)
+        self.tables: dict[TableKey, RouteTable] = {}
+        self._roots: dict[Recipe, Node] = {}
+        self._srv6 = Index(self.graph)
+        self._busy: set[RouteTable] = set()
+        self._set_root(Martians(), True)
+
+    @property
+    def behind(self) -> bool:
+        """Whether some changed routes have not been translated yet."""
+        return bool(self._busy)
+
+    @property
+    def must_renumber(self) -> bool:
+        return self.graph.ids.exhausted() is not None and self.graph.ids.would_fit_renumbered()
+
+    def take_renumbered(self) -> bool:
+        """Whether ids have changed their meanings since this was last asked."""
+        renumbered, self._renumbered = self._renumbered, False
+        return renumbered
+
+    def fail_over(self) -> Changes:
+        """The changes to nexthops alone, in a time that no route adds to.
+
+        It consumes nothing, so `update` must follow.
+        """
+        self.graph.refresh_urgent(self.state.changed)
+        return self._take_changes()
+
+    def _take_changes(self) -> Changes:
+        changes, self.graph.changes = self.graph.changes, defaultdict(dict)
+        return changes
+
+    def update(self, limit: int = _ALL) -> Changes:
+        """Translates every change but those of routes, and up to `limit` of those."""
+        self.state.routes.catch_up()
+        if self.must_renumber:
+            self._renumber()
+        graph = self.graph
+        graph.ids.recycle()
+        for key, prefixes in self.state.routes.changed.items():
+            self._note_routes(key, prefixes)
+        self.state.routes.consume_changes()
+        self._note_rules()
+        self._srv6.note(list(self.state.changed))
+        self._refresh()
+        self._srv6.serve()
+        self._refresh()
+
+        # A VRF must be closed before main gains a route that it could fall through to.
+        for table in sorted(self._busy, key=lambda each: each.key[1] == MAIN_TABLE):
+            while limit and table.backlog:
+                limit -= (taken := table.advance(min(limit, _AT_ONCE)))
+                self.routes_translated += taken
+            if not table.backlog:
+                self._busy.remove(table)
+                if not table.nodes:
+                    self.tables.pop(table.key).close()
+        for node in graph.collect():
+            if holder := self._table_of(node):
+                holder.forget(cast(Choice, node.recipe))
+        graph.derived.nearby.prune(graph.readers.__contains__)
+        return self._take_changes()
+
+    def _refresh(self) -> None:
+        topics = list(self.state.changed)
+        self.state.changed.clear()
+        self._revalue(self.graph.refresh(topics))
+        for name, subject in topics:
+            self._note_root(name, subject)
+
+    def entries(self) -> Entries:
+        """All that the tables should hold, as far as it has been translated."""
+        found = self.graph.entries()
+        for table in self.tables.values():
+            found[table.section] = {p: n.value for p, n in table.nodes.items() if n.value}
+        return found
+
+    def _renumber(self) -> None:
+        """Starts again from nothing. Every interface must punt until all is written again."""
+        self._renumbered = True
+        old = self.entries()
+        self._begin(self.graph.config, Ids())
+        for section, entries in old.items():
+            changes = self.graph.changes[section]
+            changes.update(dict.fromkeys(entries.keys() - changes.keys()))
+        self.state.mark_all_changed()
+
+    def _note_routes(self, key: TableKey, prefixes: list[Prefix]) -> None:
+        if key not in self.tables:
+            self.tables[key] = RouteTable(self.graph, key)
+            self._set_threshold(self.tables[key])
+        self.tables[key].backlog += prefixes
+        self._busy.add(self.tables[key])
+        derived = self.graph.derived
+        kernel = self.state.routes.tables.get(key, {})
+        derived.occupied.put(key, bool(kernel) or None)
+        self.state.changed.update(derived.nearby.note(key, prefixes))
+        self._srv6.note_routes(key, prefixes)
+        family, number = key
+        if family is Family.IPV4:
+            if number not in (MAIN_TABLE, LOCAL_TABLE):
+                derived.own_routes.sift(number, kernel, prefixes, is_own)
+            return
+        derived.sources.note(number, kernel, prefixes)
+
+    def _note_rules(self) -> None:
+        derived, changed = self.graph.derived, self.state.changed
+        for family in Family:
+            if (self.state.rules.name, family) in changed:
+                derived.rule_indexes.put(family, RuleIndex(self.state.rules.get(family, ())))
+                for table in self.tables.values():
+                    self._set_threshold(table)
+        if any(name in (self.state.rules.name, derived.occupied.name) for name, _ in changed):
+            for family, index in derived.rule_indexes.items():
+                searched = (n for n in index.general_tables if (family, n) in derived.occupied)
+                derived.searched.put(family, frozenset(searched))
+
+    def _set_threshold(self, table: RouteTable) -> None:
+        family, number = table.key
+        index = self.graph.derived.rule_indexes.get(family)
+        table.set_threshold(index.thresholds.get(number, -1) if index else -1)
+        if table.backlog:
+            self._busy.add(table)
+
+    def _note_root(self, name: str, subject: Hashable) -> None:
+        if name == self.state.links.name:
+            index = cast(int, subject)
+            self._set_root(Interface(index), index in self.state.links)
+        elif name == self.state.own_addresses.name:
+            key = cast(tuple[int, bytes], subject)
+            if Family.of(key[1]) is Family.IPV4:
+                self._set_root(OwnAddress(*key), key in self.state.own_addresses)
+        elif name == self.state.neighbours.name:
+            key = cast(tuple[int, bytes], subject)
+            self._set_root(NeighbourEntry(*key), key in self.state.neighbours)
+
+    def _set_root(self, recipe: Recipe, wanted: bool) -> None:
+        if wanted and recipe not in self._roots:
+            self._roots[recipe] = self.graph.hold(recipe)
+        elif not wanted and recipe in self._roots:
+            self.graph.release(self._roots.pop(recipe))
+
+    def _table_of(self, node: Node) -> RouteTable | None:
+        if isinstance(node.recipe, Choice):
+            return self.tables.get((node.recipe.family, node.recipe.table))
+        return None
+
+    def _revalue(self, changed: set[Node]) -> None:
+        for table in {self._table_of(node) for node in changed}:
+            if table:
+                table.revalue(changed)

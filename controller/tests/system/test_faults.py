@@ -1,0 +1,268 @@
+"""Each fault under traffic. An episode fails by itself on a packet that takes a wrong route, and on
+one of an unchanged route that is lost or punted.
+"""
+
+import mmap
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from finsy.proto import p4r
+
+from bench import generated
+from bench.bpf import map_of
+from bench.table import Family, parse_prefix
+from bench.testbed import WrongAnswer, nexthop_id
+from bench.workload import Workload
+from chaos import faults, updates
+from chaos.arena import BACKED_UP, MEMBER, PORT, STEADY, Arena, show
+from chaos.episode import Episode, Tally
+from chaos.faults import Fault
+from fibmirror.kernel import prefix, values
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Stop
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.process import resident
+from fibmirror.targets.p4runtime.program import Program
+from fibmirror.targets.p4runtime.wire import Schema
+from fibmirror.targets.xdp import encoding
+from rig import bmv2
+from rig.namespace import stop
+from rig.waiting import until
+
+NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
+TARGETS = ["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)]
+WORKLOAD = Workload(generated.table(1000))
+DAY = updates.generate(WORKLOAD.routes, 0)
+SPARE = parse_prefix("198.19.200.0/24")
+RIVAL = f"""
+import grpc, queue
+from finsy.proto import p4r, p4r_grpc
+bids = queue.Queue()
+bid = p4r.MasterArbitrationUpdate(election_id=p4r.Uint128(high=1))
+bids.put(p4r.StreamMessageRequest(arbitration=bid))
+switch = p4r_grpc.P4RuntimeStub(grpc.insecure_channel("{bmv2.ADDRESS}"))
+for _ in switch.StreamChannel(iter(bids.get, None)):
+    pass
+"""
+
+
+@pytest.fixture(scope="module", params=TARGETS[::-1])
+def running(request):
+    with Arena(request.param, WORKLOAD, 0, ["--audit-every=0"]) as arena:
+        yield arena
+
+
+@pytest.fixture
+def arena(running):
+    yield running
+    running.recover()
+    running.history.synced()
+    running.verify()
+
+
+def figures(arena):
+    return arena.router.status()["faults"]
+
+
+def restart(arena, *flags):
+    arena.router.stop_controller()
+    arena.router.flags = list(flags)
+    arena.router.start()
+
+
+def lose_events(arena, commands):
+    """The controller is told that some were lost."""
+    with faults.shrunken_buffer(arena) as events:
+        before = events.drops()
+        arena.router.controller.send_signal(signal.SIGSTOP)
+        try:
+            arena.namespace.ip("\n".join(commands))
+        finally:
+            arena.router.controller.send_signal(signal.SIGCONT)
+        assert events.drops() > before
+
+
+def changes(arena, start, count=100):
+    return [arena.command(each) for each in DAY[start : start + count]]
+
+
+def test_a_new_controller_writes_only_what_changed_meanwhile(arena):
+    def ports():
+        listed = (f"address show {port}\nroute show dev {port}" for port in arena.router.ports)
+        return arena.namespace.ip("\n".join(listed))
+
+    with Episode(arena, Tally()):
+        before, entries = ports(), arena.router.status()["tables"].values()
+        faults.end_controller(arena, Fault.SIGKILL)
+        assert ports() == before
+        arena.namespace.ip(arena.route(*SPARE, STEADY[2]))
+    assert figures(arena)["adopted_entries"] == sum(each["used"] for each in entries)
+    assert arena.router.status()["writes"] == 1
+
+
+def test_a_second_controller_is_refused_and_disturbs_nothing(arena):
+    with Episode(arena, Tally()):
+        second = arena.router.cli("run", *arena.router.target_flags())
+    assert (second.returncode, "a controller is running" in second.stderr) == (1, True)
+    assert figures(arena)["reconnects"] == 0
+
+
+def test_a_restarted_switch_gets_what_changed_while_it_was_down(arena):
+    with Episode(arena, Tally(), DAY[:300]) as episode:
+        episode.play([Fault.SWITCH], 0.2)
+    assert figures(arena)["reconnects"] == (arena.router.target == "bmv2")
+
+
+@NEEDS_BMV2
+@pytest.mark.parametrize("running", ["bmv2"], indirect=True)
+def test_a_broken_connection_costs_no_write_and_no_packet(arena):
+    before, (punt_process,) = arena.router.status(), arena.router.residents(resident.PUNT)
+    with Episode(arena, Tally()):
+        os.kill(punt_process, signal.SIGKILL)
+        until(lambda: figures(arena)["reconnects"] > before["faults"]["reconnects"], "it", 120)
+    assert arena.router.status()["writes"] == before["writes"]
+
+
+@NEEDS_BMV2
+@pytest.mark.parametrize("running", ["bmv2"], indirect=True)
+def test_lost_mastership_is_won_back_and_costs_no_packet(arena, tmp_path):
+    writes = arena.router.status()["writes"]
+    with Episode(arena, Tally()), (tmp_path / "rival.log").open("wb") as log:
+        rival = arena.namespace.start([sys.executable, "-c", RIVAL], log)
+        until(lambda: "election id" in (arena.router.status()["waiting_for"] or ""), "it", 120)
+        arena.namespace.ip(arena.route(*SPARE, STEADY[7]))
+        stop(rival)
+    assert arena.router.status()["writes"] == writes + 1
+
+
+def test_an_overrun_ends_in_agreement(arena):
+    before = figures(arena)["overruns"]
+    with Episode(arena, Tally(), DAY[300:400]):
+        lose_events(arena, changes(arena, 300))
+    assert figures(arena)["overruns"] > before
+
+
+@pytest.mark.parametrize("fault", ["cable", "link", "neighbour"])
+def test_traffic_leaves_a_failed_hop_in_a_few_writes(arena, fault):
+    before, member = figures(arena)["failovers"], arena.bed.gateway(Family.IPV4, MEMBER)
+    with Episode(arena, Tally()) as episode:
+        episode.flapped = True
+        if fault == "neighbour":
+            arena.namespace.ip(f"neigh change {member.address} dev {PORT} nud failed")
+        else:
+            arena.cut(pull_cable=fault == "cable")
+        until(lambda: figures(arena)["failovers"] > before, "the failover")
+        arena.router.wait()
+        # In each family a group, a pair and a connected route, and on XDP the reverse paths.
+        assert 0 < figures(arena)["last_failover_writes"] <= 8
+        assert MEMBER not in episode.gateways_in_use(Family.IPV4)
+
+
+def test_a_dump_that_races_with_routes_and_a_flapping_link_deletes_nothing_live(arena, tmp_path):
+    plain = arena.router.program
+    arena.router.program = [
+        sys.executable,
+        Path(__file__).with_name("meddled_controller.py"),
+        tmp_path,
+    ]
+    try:
+        restart(arena, "--audit-every=0")
+    finally:
+        arena.router.program = plain
+    with Episode(arena, Tally(), DAY[400:800]) as episode:
+        episode.flapped = True
+        arena.expect_failover()
+        lost = changes(arena, 400)
+        scripts = {
+            "before": [*changes(arena, 500), f"link set {PORT} down"],
+            "between": changes(arena, 600),
+            "after": [f"link set {PORT} up", *changes(arena, 700)],
+        }
+        for moment, lines in scripts.items():
+            (tmp_path / moment).write_text("\n".join(lines) + "\n")
+        lose_events(arena, lost)
+        until(lambda: not any(tmp_path.iterdir()), "the dump", 120)
+    assert arena.router.status()["resyncs"] > 1
+
+
+def tamper(arena):
+    """Has the device forget that an address is the router's own."""
+    screen = tables.DESTINATION_SCREEN[values.Family.IPV4]
+    if arena.router.target == "xdp":
+        root = encoding.root((screen, 0))
+        with map_of(arena.router.controller.pid, "trie") as fd, mmap.mmap(fd, 4096) as words:
+            words[8 * root : 8 * root + 8] = bytes(8)
+        return
+    schema, request = Schema(Program.load().p4info), p4r.WriteRequest()
+    for kind, text in (
+        (p4r.Update.INSERT, "198.19.255.0/24"),
+        (p4r.Update.DELETE, "198.18.0.1/32"),
+    ):
+        entry = request.updates.add(type=kind).entity.table_entry
+        schema.set_key(entry, (screen, 0), prefix.parse(text))
+        entry.action.action.CopyFrom(schema.action(screen, Stop(Reason.BLACKHOLE)))
+    bmv2.tamper(arena.namespace, request.SerializeToString())
+
+
+def test_the_audit_repairs_and_counts_drift_on_both_sides_and_invents_none(arena):
+    restart(arena, "--audit-every=0.05")
+    with Episode(arena, Tally(), DAY[800:1400]) as episode:
+        episode.play([], 1)
+        audits = figures(arena)["audits"]
+        until(lambda: figures(arena)["audits"] > audits + 1, "an audit", 120)
+    assert figures(arena)["device_drift_repaired"] == figures(arena)["kernel_drift_repaired"] == 0
+
+    with Episode(arena, Tally()):
+        with faults.shrunken_buffer(arena) as events:
+            events.resize(1 << 20)
+            arena.router.controller.send_signal(signal.SIGSTOP)
+            try:
+                arena.namespace.ip(arena.route(*SPARE, STEADY[5]))
+                with suppress(BlockingIOError):
+                    while events.handle.recv(1 << 16, socket.MSG_DONTWAIT):
+                        pass
+            finally:
+                arena.router.controller.send_signal(signal.SIGCONT)
+        until(lambda: figures(arena)["kernel_drift_repaired"], "the kernel's audit", 120)
+    assert figures(arena)["kernel_drift_repaired"] == 1
+
+    tamper(arena)
+    until(lambda: figures(arena)["device_drift_repaired"], "the device's audit", 120)
+    with Episode(arena, Tally()):
+        arena.verify()
+
+
+def test_the_judge_notices_a_wrong_gateway_and_a_lost_packet(arena):
+    family, route = BACKED_UP[0]
+    for way, complaint in ((f"nhid {nexthop_id(family, STEADY[3])}", "left for"), ("", "was lost")):
+        rogue = f"{'' if way else 'blackhole'} {show(family, route)} {way} metric 1"
+        arena.namespace.ip(f"route add {rogue}")
+        arena.router.wait()
+        with pytest.raises(WrongAnswer, match=complaint), Episode(arena, Tally()):
+            pass
+        arena.namespace.ip(f"route del {rogue}")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_short_chaos_run(target):
+    flags = f"--target={target}", "--routes=2000", "--faults=18", "--seed=1"
+    done = subprocess.run([sys.executable, "-m", "chaos", *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "18 faults (2 controller killed, 1 controller stopped, 1 switch restarted" in done.stdout
+
+
+def test_the_failover_measurement_counts_writes_and_sets_linux_beside_them():
+    command = sys.executable, "-m", "chaos.failover", "--target=xdp", "--routes=200", "--runs=1"
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = [re.split(r"\s{2,}", line.strip()) for line in done.stdout.splitlines()]
+    failures = "a member's link", "its neighbour", "the primary's link"
+    assert [row[2:4] for row in rows if row[0] == "xdp"][:3] == [[each, "1"] for each in failures]
+    assert [row[2] for row in rows if row[0] == "Linux"] == [*failures, "ping"]

@@ -1,0 +1,184 @@
+"""The controller's loop: a failure comes before all else, and its backlog has a bound."""
+
+import asyncio
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+
+from fibmirror.kernel.ports import Port
+from fibmirror.kernel.tables import RoutingTables
+from fibmirror.mirror.loop import Mirror
+from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.watcher import Watcher
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Via
+from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.target import Health
+from fibmirror.translate.config import Config
+from rig.namespace import Namespace, cable
+
+LINKS = 1, 2, 3
+
+
+class Diary:
+    """A device and its ports, which note what is asked of them among the costly things."""
+
+    name = "diary"
+
+    def __init__(self):
+        self.notes = []
+        self.failed = set()
+        self.tell_kernel = lambda: None
+
+    async def connect(self, on_loss):
+        pass
+
+    async def read(self):
+        return {}
+
+    async def write(self, changes, installed):
+        self.notes += [table for (table, _), entries in changes.items() for _ in entries]
+
+    async def used_adjacencies(self, among):
+        return set()
+
+    def capacity(self, table):
+        return None
+
+    def health(self):
+        return Health()
+
+    def tidy(self):
+        pass
+
+    def start(self, wake):
+        self.wake = wake
+
+    def warnings(self):
+        return []
+
+    def failing(self):
+        return self.failed
+
+    def tend(self, state, filled):
+        state.ports.become({state.link_named(f"e{n}").index: Port(n) for n in LINKS})
+        if self.failed:
+            self.failed = set()
+            self.tell_kernel()
+
+
+def spy(monkeypatch, owner, name, note):
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: note() or real(*args))
+
+
+def network(router, wire, routes, primary):
+    router.enable_forwarding()
+    router.sysctl("ipv6/conf/default/disable_ipv6", 1)
+    for n in LINKS:
+        cable(router, f"e{n}", wire, f"w{n}")
+        router.ip(f"""
+            link show e{n}
+            address add 10.0.{n}.1/24 dev e{n}
+            neigh add 10.0.{n}.2 lladdr 02:00:00:00:00:0{n} dev e{n}
+            nexthop add id {n} via 10.0.{n}.2 dev e{n}
+        """)
+    router.ip("nexthop add id 12 group 1/2")
+    networks = [f"198.18.{n >> 8}.{n & 255}/32" for n in range(routes)]
+    ways = f"{primary} metric 1", "nhid 3 metric 2"
+    router.ip("\n".join(f"route add {each} {way}" for each in networks for way in ways))
+
+
+def ports_in_use(sync):
+    groups = (each[()] for (table, _), each in sync.installed.items() if table is tables.NEXTHOPS)
+    hops = (x for group in groups for x, _ in group.members if isinstance(x, Via))
+    return {getattr(sync.installed[tables.ADJACENCIES, x.adjacency][()], "port", 0) for x in hops}
+
+
+@pytest.mark.parametrize("routes", [10, 3000])
+@pytest.mark.parametrize(
+    ("primary", "failure", "moves_to"),
+    [
+        ("nhid 12", "link", 2),
+        ("nhid 12", "neighbour", 2),
+        ("nhid 12", "switch port", 2),
+        ("nhid 1", "link", 3),
+        ("nhid 1", "switch port", 3),
+        ("via 10.0.1.2", "link", 3),
+    ],
+)
+def test_the_way_around_is_written_before_any_request_scan_or_route(
+    monkeypatch, routes, primary, failure, moves_to
+):
+    diary = Diary()
+
+    async def play(router, wire, watcher):
+        mirror = Mirror(watcher, Sync(diary), diary, Config())
+        await mirror.connection.open()
+        running = asyncio.create_task(mirror.run())
+        await mirror.wait(120)
+        assert 1 in ports_in_use(mirror.sync)
+        # A tick that was due would rightly come first, as it does not know of the failure.
+        mirror._next_tick = mirror._chores._next_thorough = float("inf")
+        await asyncio.sleep(0.05)
+        seen = []
+
+        def note():
+            diary.notes.append("something costly")
+            seen.append(ports_in_use(mirror.sync))
+
+        for owner, name in ((Netlink, "_send"), (RoutingTables, "_rewrite"), (Diary, "tend")):
+            spy(monkeypatch, owner, name, note)
+        diary.notes.clear()
+        if failure == "link":
+            router.ip("link set e1 down")
+        elif failure == "neighbour":
+            router.ip("neigh change 10.0.1.2 dev e1 nud failed")
+        else:
+            diary.failed = {"e1"}
+            diary.tell_kernel = lambda: (wire.ip("link set w1 down"), router.ip("link show e1"))
+            diary.wake()
+        await mirror.wait(120)
+        running.cancel()
+        await asyncio.wait([running])
+        return seen, mirror.figures
+
+    with Namespace() as router, Namespace() as wire:
+        network(router, wire, routes, primary)
+        with router.entered(), closing(Watcher(1 << 24)) as watcher:
+            seen, figures = asyncio.run(play(router, wire, watcher))
+
+    urgent = diary.notes[: figures.last_failover_writes]
+    assert figures.failovers == 1
+    # A link that is set down also takes the nexthop of its connected route.
+    assert list(map(str, urgent)) == ["nexthops"] * (1 + (failure == "link"))
+    assert seen and all(ports == {moves_to} for ports in seen)
+
+
+@pytest.mark.parametrize(("bound", "grows"), [(1000, False), (1_000_000, True)])
+def test_the_backlog_grows_only_below_its_bound(monkeypatch, bound, grows):
+    monkeypatch.setattr("fibmirror.mirror.loop._MAX_BACKLOG", bound)
+    diary, burst, backlogs = Diary(), 20_000, []
+
+    async def play(router, watcher):
+        mirror = Mirror(watcher, Sync(diary), diary, Config())
+        await mirror.connection.open()
+        running = asyncio.create_task(mirror.run())
+        await mirror.wait(120)
+        before, mirror._next_tick = mirror.sync.used.total(), float("inf")
+        spy(monkeypatch, Watcher, "read", lambda: backlogs.append(mirror._backlog))
+        router.ip("\n".join(f"route add 198.18.{n >> 8}.{n & 255} nhid 3" for n in range(burst)))
+        await mirror.wait(120)
+        running.cancel()
+        await asyncio.wait([running])
+        return mirror.sync.used.total() - before
+
+    with Namespace() as router, Namespace() as wire:
+        network(router, wire, 1, "nhid 1")
+        with router.entered(), closing(Watcher(1 << 25)) as watcher:
+            assert asyncio.run(play(router, watcher)) >= burst - 1
+            assert watcher.overruns == 0
+
+    steps = [after - before for before, after in pairwise(backlogs) if before > 1000]
+    assert (max(steps) > 0) == grows

@@ -1,0 +1,420 @@
+"""The XDP device by itself: entries go in as values, and frames by BPF_PROG_TEST_RUN."""
+
+import asyncio
+import gc
+import mmap
+import multiprocessing
+import random
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from bench import bpf, frames, table
+from fibmirror.kernel import prefix
+from fibmirror.kernel.values import ANY_PORT, LOOPBACK, Family
+from fibmirror.netlink.framing import U32, Netlink
+from fibmirror.pipeline import actions as do
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.tables import InterfaceKey, RuleKey, Shape
+from fibmirror.targets.xdp import attach, encoding, libbpf, native, readback, trie
+from fibmirror.targets.xdp.device import XdpDevice
+from fibmirror.targets.xdp.native import lib
+from rig.namespace import Namespace
+from rig.waiting import until
+
+V4, V6 = Family
+MAC = 0x020000000001
+TRIE_BYTES = 8 << 20
+SEARCH = 1, 0, do.Order.OTHER_FIRST, Reason.NO_ROUTE
+ROUTED = do.Routed(*SEARCH, 1, 0, 0, False, 7, view=1)
+ROUTES = {family: (tables.MAIN_ROUTES[family], 1) for family in Family}
+SIDS = tables.LOCAL_SIDS, tables.sid_scope(1, Shape.OTHER)
+# Shifts the destination, and sends the packet to nexthop 1 whatever the routes say.
+SHIFT = do.ShiftSid(0, 0, do.Order.OTHER_FIRST, Reason.FORWARDED, 0, 1, 1, do.Csid.F32_16)
+PLAIN, TUNNELLED, SID = "2001:db8:1::1", "2001:db8:2::1", "2001:db8:3:4::"
+
+STARTS = [random.Random(n).randbytes(16) for n in range(1500)]
+
+
+def only(member):
+    return do.Group(((member, 1),))
+
+
+BASE = {
+    (tables.INTERFACES, LOOPBACK): {
+        InterfaceKey(0, each, MAC): ROUTED for each in tables.ETHER_TYPES.values()
+    },
+    ROUTES[V6]: {
+        prefix.parse("::/0"): do.UseNexthop(1),
+        prefix.parse(TUNNELLED): do.UseNexthop(2),
+        prefix.parse("2001:db8:ff::1"): do.Stop(Reason.LOCAL),
+    },
+    (tables.NEXTHOPS, 1): {(): only(do.Via(1, 1500))},
+    (tables.NEXTHOPS, 2): {(): only(do.Stop(Reason.ENCAPSULATION))},
+    (tables.ADJACENCIES, 1): {(): do.Forward(2, 2, 0, MAC, MAC + 1)},
+    (tables.POLICIES, 2): {tables.id_key(1): only(do.Push(1, 1, 144))},
+    (tables.TUNNELS, 1): {(): do.Encapsulate(5, 6, 63, do.Label.ZERO, 6, 5)},
+    (tables.SEGMENT_LISTS, 1): {(): do.Segments(1, 2, 3, 4, 5, 6)},
+    SIDS: {prefix.parse("2001:db8:3::/48"): SHIFT},
+}
+
+
+def frame(to, **fields):
+    return frames.udp(table.Family.IPV6, table.Family.IPV6.parse(to), b"payload", **fields)
+
+
+class Bench:
+    """A device whose program is on the loopback of a namespace, where test runs arrive."""
+
+    def __init__(self, trie_bytes=TRIE_BYTES, path=None, **settings):
+        self.device = XdpDevice(trie_bytes, path, ports=["lo"], **settings)
+        asyncio.run(self.device.connect(print))
+
+    def attach(self):
+        with Netlink() as channel:
+            attach.set_program(channel, LOOPBACK, self.device.program_fd, attach.GENERIC)
+
+    def close(self):
+        asyncio.run(self.device.close())
+
+    def write(self, changes):
+        asyncio.run(self.device.write(changes, {}))
+
+    def read(self):
+        return asyncio.run(self.device.read())
+
+    def differences(self, expected):
+        return asyncio.run(self.device.differences(expected))
+
+    def send(self, sent, metadata=0):
+        """The reason that was counted, and the frame as the program left it."""
+        before = asyncio.run(self.device.counters())
+        left = bpf.run_once(self.device.program_fd, sent, metadata)
+        (reason,) = (r for r, n in asyncio.run(self.device.counters()).items() if n != before[r])
+        assert reason is Reason.FORWARDED or left == sent
+        return reason, left
+
+    def fate(self, to, **fields):
+        return self.send(frame(to, **fields))[0]
+
+    @contextmanager
+    def map(self, name):
+        number, _ = libbpf.program_identity(self.device.program_fd)
+        with libbpf.opened_program(number) as (_, maps):
+            yield maps[name].fd
+
+    @contextmanager
+    def words(self):
+        with self.map("trie") as fd, mmap.mmap(fd, TRIE_BYTES) as memory:
+            yield memory
+
+    def assert_holds(self, expected):
+        """Also by the ranges of the route tries, which owe nothing to the builder's own check."""
+        assert self.read() == expected
+        assert self.differences(expected) == []
+        with self.words() as words:
+            for section in ROUTES.values():
+                values = {k: encoding.value(a) for k, a in expected.get(section, {}).items()}
+                assert trie.read_ranges(words, encoding.root(section)) == readback.ranges(values)
+
+
+@pytest.fixture
+def start():
+    with Namespace() as namespace, namespace.entered(), ExitStack() as stack:
+
+        def started(*arguments, **settings):
+            bench = Bench(*arguments, **settings)
+            stack.callback(bench.close)
+            return bench
+
+        yield started
+
+
+@pytest.fixture
+def running(start):
+    bench = start()
+    bench.write(BASE)
+    bench.attach()
+    return bench
+
+
+def batch(number):
+    """Changes to every kind of table, apart from the entries of BASE. A third are removals."""
+    chance = random.Random(number)
+
+    def small():
+        return chance.randrange(3, 20)
+
+    def prefixes(size, many):
+        starts = (each[:size] for each in chance.choices(STARTS[: 5 * many], k=many))
+        return [prefix.make(b"\xa0" + s[1:], 8 + s[0] % (8 * size - 7)) for s in starts]
+
+    def weights(member):
+        return do.Group.of({member(): small() for _ in range(chance.randrange(1, 4))})
+
+    def some(keys, *choices):
+        return {key: chance.choice((*choices, *choices, None)) for key in keys}
+
+    routes = do.UseNexthop(small(), True), do.Throw(), do.Stop(Reason.BLACKHOLE)
+    anywhere = prefix.everything(4)
+    rules = [RuleKey(anywhere, anywhere, (0, 0), (n, 255), ANY_PORT, (0, n), n) for n in range(4)]
+    sid = do.Decapsulate(*SEARCH, 0, 0, small(), small(), True)
+    return {
+        ROUTES[V4]: some(prefixes(4, 300), *routes),
+        ROUTES[V6]: some(prefixes(16, 300), *routes, do.UseSubtree(small())),
+        (tables.NEIGHBOURS[V4], small()): some(prefixes(4, 2), do.UseAdjacency(small())),
+        (tables.BUCKETS, small()): some(prefixes(2, 2), do.Via(3, 900), do.Connected(4, 9000)),
+        (tables.REVERSE_HOPS, small()): some([tables.id_key(small())], do.Accept()),
+        (tables.RP_FILTERS, small()): some([()], do.RpFilter(True)),
+        (tables.NEXTHOPS, small()): some([()], weights(lambda: do.Via(small(), 1500))),
+        (tables.ADJACENCIES, small()): some([()], do.Forward(small(), 3, 4, MAC, small())),
+        (tables.RULES[V4], small()): some(rules, do.Search(small(), 0, *SEARCH[2:])),
+        (tables.INTERFACES, 2 + (small() % 2 << 16)): some(
+            [InterfaceKey(small(), 0x800, MAC)], replace(ROUTED, view=small())
+        ),
+        (tables.LOCAL_SIDS, small()): some(prefixes(16, 4), sid, do.Shadow()),
+        (tables.POLICIES, small()): some(
+            [tables.id_key(small())], weights(lambda: do.Push(small(), 0xC000, 40))
+        ),
+        (tables.TUNNELS, small()): some([()], do.Insert(small() << 100, 2)),
+        (tables.SEGMENT_LISTS, small()): some([()], do.Segments(*range(small() % 6 + 1))),
+    }
+
+
+def copied(entries):
+    return {section: dict(each) for section, each in entries.items()}
+
+
+@pytest.fixture
+def forkable():
+    """A child must not collect earlier tests' gRPC objects: they wait for threads that it lacks."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def churn(first, done):
+    bench = Bench()
+    for number in count(first):
+        bench.write(batch(number))
+        done.value = number + 1
+        bench.device.tidy()
+
+
+@pytest.mark.usefixtures("forkable")
+def test_a_controller_that_is_killed_as_it_writes_leaves_whole_batches_to_the_next(running, start):
+    expected, applied, chance = copied(BASE), 0, random.Random(0)
+    packets = [frame(to) for to in (PLAIN, TUNNELLED, SID)]
+    answers = list(map(running.send, packets))
+    assert [(reason, len(left)) for reason, left in answers] == [
+        (Reason.FORWARDED, len(packets[0]) + growth) for growth in (0, 144, 0)
+    ]
+    running.close()
+    fork = multiprocessing.get_context("fork")
+    for _ in range(10):
+        done = fork.RawValue("q", applied)
+        child = fork.Process(target=churn, args=(applied, done))
+        child.start()
+        try:
+            until(lambda: done.value > applied + 3 or not child.is_alive(), "some writes", 120)  # noqa: B023
+            time.sleep(chance.random() / 100)
+        finally:
+            child.kill()
+            child.join()
+        assert child.exitcode == -9
+
+        heir = start()
+        assert heir.device.adopted
+        for number in range(applied, done.value):
+            readback.overlay(expected, batch(number))
+        applied = done.value
+        if heir.read() != expected:
+            readback.overlay(expected, batch(applied))
+            applied += 1
+        heir.assert_holds(expected)
+        assert list(map(heir.send, packets)) == answers
+        heir.close()
+    assert asyncio.run(start().device.traffic()).by_sid == {1: 11}
+
+
+def test_a_batch_that_reached_only_the_ledger_is_finished_by_the_next_controller(
+    running, start, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("fibmirror.targets.xdp.store.Store.apply", lambda *_: None)
+        running.write(batch(0))
+    running.close()
+    expected = copied(BASE)
+    readback.overlay(expected, batch(0))
+    start().assert_holds(expected)
+
+
+def test_adoption_writes_no_word_and_frees_what_it_should(running, start):
+    for number in range(5):
+        running.write(batch(number))
+    with running.words() as words:
+        before, used = words[:], running.device.health().memory["trie_bytes"]
+        running.close()
+        heir = start()
+        assert words[:] == before
+    assert heir.device.health().memory["trie_bytes"] == used
+
+
+def test_the_ledger_stays_short_under_churn(running, start):
+    expected, sizes = copied(BASE), []
+    for number in range(100):
+        running.write(batch(number))
+        readback.overlay(expected, batch(number))
+        running.device.tidy()
+        sizes.append(running.device.health().memory["ledger_bytes"])
+    assert max(sizes) < 60 * (sizes[1] - sizes[0])
+    running.close()
+    start().assert_holds(expected)
+
+
+def test_a_ledger_that_found_no_room_is_not_adopted_until_it_is_written_again(
+    running, start, monkeypatch
+):
+    def refuse(*_):
+        raise OSError
+
+    blackhole = {ROUTES[V6]: {prefix.parse(PLAIN): do.Stop(Reason.BLACKHOLE)}}
+    with monkeypatch.context() as patch:
+        patch.setattr(libbpf, "update", refuse)
+        running.write(blackhole)
+    assert running.fate(PLAIN) is Reason.BLACKHOLE
+    assert "ledger" in running.device.health().warnings[0]
+    assert not start().device.adopted
+    running.device.tidy()
+    running.close()
+    assert start().read() == BASE | {ROUTES[V6]: BASE[ROUTES[V6]] | blackhole[ROUTES[V6]]}
+
+
+@pytest.mark.parametrize("difference", ["object", "size", "ledger"])
+def test_other_state_is_left_alone(running, start, difference, tmp_path):
+    other = tmp_path / "other.o"
+    other.write_bytes(native.OBJECT.read_bytes() + bytes(difference == "object"))
+    if difference == "ledger":
+        with running.map("ledger") as fd:
+            page = libbpf.lookup(fd, bytes(8), lib.LEDGER_PAGE_BYTES)
+            libbpf.update(fd, bytes(8), page.replace(b"tunnels", b"tunnelz"))
+    new = start(TRIE_BYTES << (difference == "size"), other)
+    assert (new.device.adopted, new.read()) == (False, {})
+    running.assert_holds(BASE)
+
+
+def test_reading_repairs_what_someone_else_changed(running):
+    right = running.send(frame(TUNNELLED))
+    stray, tunnel = encoding.root((tables.NEXTHOPS, 9)), encoding.root((tables.TUNNELS, 1))
+    with running.words() as memory, memoryview(memory).cast("Q") as words:
+        words[stray] = words[encoding.root(SIDS)]
+        words[encoding.root(ROUTES[V6])] = 0xFFFF_FFFF_FFFF_FFF9
+        with running.map("records") as fd:
+            libbpf.update(fd, U32.pack(words[tunnel] >> 32), bytes(64))
+    damaged = {(tables.NEXTHOPS, 9), (tables.TUNNELS, 1), ROUTES[V6]}
+    assert {each.section for each in running.differences(BASE)} == damaged
+    assert {at for at, held in running.read().items() if held != BASE[at]} == damaged & BASE.keys()
+    running.assert_holds(BASE)
+    assert running.send(frame(TUNNELLED)) == right
+
+
+def test_a_large_ipv4_table_is_read_from_the_flat_one_and_the_rest_from_its_trie(start):
+    def fate(to):
+        return bench.send(frames.udp(table.Family.IPV4, table.Family.IPV4.parse(to), b""))[0]
+
+    routes = {(n << 16 | 24).to_bytes(5, "big"): do.UseNexthop(1) for n in range(1 << 16, 3 << 16)}
+    routes[prefix.parse("1.0.5.128/25")] = do.Stop(Reason.LOCAL)
+    expected = BASE | {ROUTES[V4]: routes}
+    bench = start(24 << 20)
+    bench.write(expected)
+    bench.attach()
+    fates = {
+        **dict.fromkeys(("1.0.4.1", "1.0.5.1"), Reason.FORWARDED),
+        "1.0.5.129": Reason.LOCAL,
+        "9.0.0.1": Reason.NO_ROUTE,
+    }
+    assert {to: fate(to) for to in fates} == fates
+    # A nexthop that does not exist, for 1.0.4.0/24 alone.
+    with bench.map("flat") as fd:
+        libbpf.update(fd, U32.pack(0x010004 // lib.FLAT_IDS_IN_WORD), bytes([9]) + bytes(7))
+    assert fate("1.0.4.1") is Reason.SYNCING
+    assert [each.section for each in bench.differences(expected)] == [ROUTES[V4]]
+    bench.close()
+    bench = start(24 << 20)
+    assert bench.device.adopted
+    assert {to: fate(to) for to in fates} == fates
+
+
+def test_differences_name_each_entry(running):
+    wanted, extra = copied(BASE), prefix.parse("::1")
+    wanted[ROUTES[V6]][extra] = do.Throw()
+    wanted[tables.NEXTHOPS, 1] = {(): only(do.Via(2, 1500))}
+    del wanted[tables.TUNNELS, 1]
+    found = {each[:2] for each in running.differences(wanted)}
+    assert found == {(ROUTES[V6], extra), ((tables.NEXTHOPS, 1), ()), ((tables.TUNNELS, 1), ())}
+
+
+def test_whatever_finds_no_record_is_punted_until_there_is_one(start):
+    any6 = prefix.everything(16)
+    rule = RuleKey(any6, any6, (0, 0), (0, 0), ANY_PORT, ANY_PORT)
+    interface = {InterfaceKey(0, 0x86DD, MAC): replace(ROUTED, rule_set=1)}
+    wanted = BASE | {
+        (tables.INTERFACES, LOOPBACK): interface,
+        (tables.RULES[V6], 1): {rule: do.Search(*SEARCH)},
+    }
+    bench = start(records=8)
+    bench.write(wanted)
+    for section in (each for each in wanted if each[0] in encoding.WITH_RECORDS):
+        bench.write({section: dict.fromkeys(wanted[section])})
+        bench.device.tidy()
+        fillers = {(tables.TUNNELS, n): {(): do.Insert(n, 1)} for n in range(2, 10)}
+        bench.write(fillers)
+        bench.device.tidy()
+        bench.write({section: wanted[section]})
+        to = SID if section == SIDS else TUNNELLED
+        assert bench.fate(to) is Reason.TABLE_FULL, section
+        assert section[0].name in bench.device.health().warnings[0]
+        assert bench.differences(wanted | fillers) == []
+        bench.write({each: {(): None} for each in fillers})
+        bench.device.tidy()
+        assert (bench.fate(to), bench.device.health().warnings) == (Reason.FORWARDED, [])
+
+
+def test_a_sid_that_finds_no_room_in_the_trie_is_punted_and_never_routed(start):
+    bench, chance = start(0), random.Random(0)
+    bench.write(BASE)
+    sids = [b"\x30" + chance.randbytes(15) for _ in range(20_000)]
+    bench.write({SIDS: dict.fromkeys(map(prefix.host, sids), SHIFT)})
+    fates = {}
+    for sid in sids[::100]:
+        fates[sid], left = bench.send(frame(prefix.show_address(sid)))
+        assert fates[sid] is Reason.TABLE_FULL or left[38:54] == sid[:4] + sid[6:] + bytes(2)
+    assert set(fates.values()) == {Reason.FORWARDED, Reason.TABLE_FULL}
+    bench.device.tidy()
+    bench.write({SIDS: dict.fromkeys(prefix.host(each) for each in sids if each not in fates)})
+    bench.device.tidy()
+    assert {bench.fate(prefix.show_address(sid)) for sid in fates} == {Reason.FORWARDED}
+
+
+def test_a_packet_with_no_headroom_for_its_tunnel_is_punted_unchanged(running):
+    try:
+        reason, _ = running.send(frame(TUNNELLED), metadata=128)
+    except OSError:
+        pytest.skip("this kernel's test runs cannot take up the headroom")
+    assert reason is Reason.TOO_BIG
+
+
+def test_a_flood_of_expired_packets_is_policed_but_those_for_the_router_are_not(running):
+    asyncio.run(running.device.police(1))
+    began = time.monotonic()
+    bpf.repeat(running.device.program_fd, 10_000, frame(PLAIN, ttl=1))
+    bpf.repeat(running.device.program_fd, 100, frame("2001:db8:ff::1", ttl=1))
+    bpf.repeat(running.device.program_fd, 100, frame("2001:db8:ff::1"))
+    counts = asyncio.run(running.device.counters())
+    assert 101 <= counts[Reason.TTL_EXPIRED] <= 101 + time.monotonic() - began
+    assert counts[Reason.POLICED] + counts[Reason.TTL_EXPIRED] == 10_100
+    assert counts[Reason.LOCAL] == 100
