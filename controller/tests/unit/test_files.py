@@ -159,6 +159,7 @@ def test_the_manual_quotes_the_source_as_it_is():
     source = " ".join(
         w for d, g in files for f in (ROOT / d).rglob(g) for w in f.read_text().split()
     )
-    quotes = re.findall("```\\w+\n(.*?)```", (ROOT / "docs/adding-a-table.md").read_text(), re.S)
+    page = ROOT / "docs/contributing/adding-a-table.md"
+    quotes = re.findall("```\\w+\n(.*?)```", page.read_text(), re.S)
     assert len(quotes) == 5
     assert [quote for quote in quotes if " ".join(quote.split()) not in source] == []
