@@ -13,14 +13,14 @@ from fibmirror.pipeline.tables import Pool
 from fibmirror.sync import adoption
 from fibmirror.translate.config import Config
 from fibmirror.translate.ids import Ids
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 HERE = Path(__file__).parent
 
 
 def translate(state, ids):
     state.mark_all_changed()
-    fib = Fib(state, Config(checks_reverse_path=True), ids)
+    fib = Translator(state, Config(checks_reverse_path=True), ids)
     fib.update()
     return fib
 
@@ -49,7 +49,7 @@ def test_the_last_state_of_each_case_is_adopted_as_it_is(module, monkeypatch):
         state = KernelState()
         state.become(kernel.baseline())
         state.ports.become({names.index(f"eth{n}"): Port(n) for n in names.PORTS})
-        for step in (step for step in each.steps if isinstance(step, kernel.Change)):
+        for step in (step for step in each.steps if isinstance(step, kernel.KernelEdit)):
             for family in each.families:
                 step.apply(state, family)
         held = entries(translate(state, shuffled_ids()))

@@ -21,7 +21,7 @@ from fibmirror.netlink import links, lock
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.process import resident, systemd
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import Device, Ports
 from fibmirror.translate.config import Config
 
@@ -112,7 +112,9 @@ async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
             bypass_netfilter=options.bypass_netfilter,
             no_offload=frozenset(options.no_offload),
         )
-        mirror = Mirror(watcher, Sync(device, dict(options.capacities)), ports, config, guard)
+        mirror = Mirror(
+            watcher, Synchronizer(device, dict(options.capacities)), ports, config, guard
+        )
         mirror.background.append(Audit(mirror, options.audit_every).run)
         try:
             await mirror.connection.open()

@@ -23,9 +23,9 @@ from bench import (
     table,
     tenants,
 )
-from bench.plan import QUICK, Plan
+from bench.plan import QUICK, BenchPlan
 from bench.results import Row
-from bench.table import Table
+from bench.table import PrefixTable
 from bench.workload import Workload
 from fibmirror.errors import FibmirrorError
 
@@ -39,10 +39,10 @@ _LIMITS = {
 _COLUMNS = 160
 
 
-def plan_of(arguments: argparse.Namespace) -> Plan:
-    given = {each.name: getattr(arguments, each.name) for each in fields(Plan)}
+def plan_of(arguments: argparse.Namespace) -> BenchPlan:
+    given = {each.name: getattr(arguments, each.name) for each in fields(BenchPlan)}
     given = {name: value for name, value in given.items() if value is not None}
-    plan = replace(QUICK if arguments.quick else Plan(), **given)
+    plan = replace(QUICK if arguments.quick else BenchPlan(), **given)
     for name, most in _LIMITS.items():
         if getattr(plan, name) > most:
             raise FibmirrorError(f"--{name.replace('_', '-')} can be at most {most:,}")
@@ -67,7 +67,7 @@ def choose(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
     return [part for part in wanted if part not in obstacles], left_out
 
 
-def workload_of(arguments: argparse.Namespace, plan: Plan) -> Workload:
+def workload_of(arguments: argparse.Namespace, plan: BenchPlan) -> Workload:
     if not arguments.table:
         return Workload(generated.table(plan.routes, plan.seed), plan.seed)
     read = table.read(arguments.table)
@@ -78,7 +78,7 @@ def workload_of(arguments: argparse.Namespace, plan: Plan) -> Workload:
             family: sorted(chance.sample(prefixes, len(prefixes) * plan.routes // size))
             for family, prefixes in read.prefixes.items()
         }
-        read = Table(f"a sample of {read.name}", kept, read.nexthops)
+        read = PrefixTable(f"a sample of {read.name}", kept, read.nexthops)
     return Workload(read, plan.seed, arguments.own_nexthops)
 
 
@@ -139,7 +139,7 @@ def parser() -> argparse.ArgumentParser:
         ("shape_routes", options.positive, "host routes, for `shapes`"),
         ("insertions", options.positive, "routes, for `insertion`"),
     ):
-        default = getattr(Plan(), name)
+        default = getattr(BenchPlan(), name)
         several = isinstance(default, tuple)
         made.add_argument(
             f"--{name.replace('_', '-')}",

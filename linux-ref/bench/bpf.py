@@ -14,7 +14,7 @@ import cffi
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.table import Family
+from bench.table import TableFamily
 from bench.workload import Destination
 from fibmirror.errors import FibmirrorError
 from fibmirror.targets.xdp import libbpf
@@ -92,7 +92,7 @@ def loaded(
             yield programs, [Globals(memory, fields, size * n) for n in range(structs)]
 
 
-def packed(family: Family, destinations: Sequence[Destination]) -> Destinations:
+def packed(family: TableFamily, destinations: Sequence[Destination]) -> Destinations:
     return np.array([(family.pack(address), hop) for address, hop in destinations], DESTINATION)
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from bench import bpf, cores, frames, names, ring
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import OURS, Row
 from bench.ring import Circuit, Ring
-from bench.table import Family
+from bench.table import TableFamily
 
 
-def one_core(circle: Ring, family: Family, targets: bpf.Destinations, plan: Plan) -> Iterator[Row]:
+def one_core(
+    circle: Ring, family: TableFamily, targets: bpf.Destinations, plan: BenchPlan
+) -> Iterator[Row]:
     key = f"{family.label} forwarding"
     title = f"{key} on one core, {len(ring.seed_of(family))}-byte frames"
     row = Row(title, "Mpps", higher_is_better=True, key=key)
@@ -19,7 +21,9 @@ def one_core(circle: Ring, family: Family, targets: bpf.Destinations, plan: Plan
     yield row
 
 
-def two_cores(circle: Ring, family: Family, targets: bpf.Destinations, plan: Plan) -> Iterator[Row]:
+def two_cores(
+    circle: Ring, family: TableFamily, targets: bpf.Destinations, plan: BenchPlan
+) -> Iterator[Row]:
     """The rig's limit shows how well the machine itself scales."""
     key = f"{family.label} on two cores"
     row = Row(f"{family.label} forwarding of many flows on two cores", "Mpps", True, key=key)
@@ -42,7 +46,9 @@ def two_cores(circle: Ring, family: Family, targets: bpf.Destinations, plan: Pla
     yield row
 
 
-def sizes(circle: Ring, family: Family, targets: bpf.Destinations, plan: Plan) -> Iterator[Row]:
+def sizes(
+    circle: Ring, family: TableFamily, targets: bpf.Destinations, plan: BenchPlan
+) -> Iterator[Row]:
     seeds = {len(seed): seed for seed in (ring.seed_of(family, n) for n in plan.frame_sizes)}
     # Each run starts at the head of the list, so a short run must not be given the same one.
     shares = [targets[number :: plan.runs] for number in range(min(plan.runs, len(targets)))]

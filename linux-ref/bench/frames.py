@@ -3,7 +3,7 @@
 import socket
 import struct
 
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, SENDER_MAC, SOURCES
 from rig.namespace import Namespace
 
@@ -17,7 +17,7 @@ _ETH_P_8021Q = 0x8100
 
 
 def udp(
-    family: Family,
+    family: TableFamily,
     destination: int,
     payload: bytes,
     *,
@@ -28,10 +28,10 @@ def udp(
 ) -> bytes:
     """A frame with no UDP checksum, which routers do not read. A short payload is filled out."""
     addresses = family.pack(family.parse(source or SOURCES[family])) + family.pack(destination)
-    if family is Family.IPV4:
+    if family is TableFamily.IPV4:
         payload = payload.ljust(SHORTEST_FRAME - 42, b"\0")
     datagram = struct.pack("!4H", DISCARD_PORT, DISCARD_PORT, 8 + len(payload), 0) + payload
-    if family is Family.IPV4:
+    if family is TableFamily.IPV4:
         start = struct.pack("!BxH4xBB", 0x45, 20 + len(datagram), ttl, socket.IPPROTO_UDP)
         header = b"\x08\x00" + start + _checksum(start + addresses)
     else:
@@ -39,9 +39,9 @@ def udp(
     return bytes.fromhex((to_mac + from_mac).replace(":", "")) + header + addresses + datagram
 
 
-def filled(family: Family, payload: bytes, size: int) -> bytes:
+def filled(family: TableFamily, payload: bytes, size: int) -> bytes:
     """The payload of a frame that has `size` bytes with its FCS, or as few more as it can."""
-    headers = 42 if family is Family.IPV4 else 62
+    headers = 42 if family is TableFamily.IPV4 else 62
     return payload.ljust(size - FCS_BYTES - headers, b"\0")
 
 

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from bench import frames, options
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import (
     GATEWAYS,
     PATIENCE,
@@ -36,12 +36,12 @@ PLAIN, GROUP = 0, HOPS - 1
 IN_FLIGHT = 32
 
 
-class Probe(NamedTuple):
-    family: Family
+class Destination(NamedTuple):
+    family: TableFamily
     address: int
 
 
-class Change(NamedTuple):
+class TableChange(NamedTuple):
     do: str
     undo: str
 
@@ -87,17 +87,17 @@ def check(
         say(check_forwarding(bed, router, probes))
 
 
-def choose_probes(workload: Workload, count: int) -> list[Probe]:
+def choose_probes(workload: Workload, count: int) -> list[Destination]:
     """`count` destinations, shared evenly between the table's families."""
     families = list(workload.routes)
     return [
-        Probe(family, destination.address)
+        Destination(family, destination.address)
         for index, family in enumerate(families)
         for destination in workload.destinations(family, len(range(index, count, len(families))))
     ]
 
 
-def check_forwarding(bed: Testbed, router: Router, probes: Sequence[Probe]) -> str:
+def check_forwarding(bed: Testbed, router: Router, probes: Sequence[Destination]) -> str:
     """Each probe must leave the data plane as a whole frame for a hop that the kernel names."""
     allowed = [
         {
@@ -116,12 +116,14 @@ def check_forwarding(bed: Testbed, router: Router, probes: Sequence[Probe]) -> s
     return f"{len(probes):,} random destinations left by the kernel's hop ({counted})"
 
 
-def _ask_kernel(bed: Testbed, probes: Sequence[Probe]) -> list[list[int]]:
+def _ask_kernel(bed: Testbed, probes: Sequence[Destination]) -> list[list[int]]:
     """The gateways of the route that the kernel matches for each probe."""
     questions = "".join(f"route get fibmatch {f.show(address)}\n" for f, address in probes)
     answers = bed.router.run("ip -json -batch -", stdin=questions).stdout
     numbers = {
-        bed.gateway(f, number).address: number for f in Family for number in range(bed.gateways)
+        bed.gateway(f, number).address: number
+        for f in TableFamily
+        for number in range(bed.gateways)
     }
     return [
         [numbers[hop["gateway"]] for hop in route.get("nexthops", [route])]
@@ -129,7 +131,7 @@ def _ask_kernel(bed: Testbed, probes: Sequence[Probe]) -> list[list[int]]:
     ]
 
 
-def _frame(probe: Probe, number: int, gateway_mac: str | None = None) -> bytes:
+def _frame(probe: Destination, number: int, gateway_mac: str | None = None) -> bytes:
     """A probe as it is sent, or as it should leave for a gateway."""
     payload = number.to_bytes(4, "big")
     if gateway_mac is None:
@@ -138,7 +140,7 @@ def _frame(probe: Probe, number: int, gateway_mac: str | None = None) -> bytes:
 
 
 def _exchange(
-    bed: Testbed, probes: Sequence[Probe], allowed: Sequence[set[tuple[str, bytes]]]
+    bed: Testbed, probes: Sequence[Destination], allowed: Sequence[set[tuple[str, bytes]]]
 ) -> None:
     with ExitStack() as stack:
         sender = stack.enter_context(frames.sender(bed.wire, "gen0"))
@@ -164,23 +166,23 @@ def _exchange(
                     awaited -= {owner}
 
 
-def _prepare_changes(bed: Testbed, families: Sequence[Family]) -> Mapping[str, Change]:
+def _prepare_changes(bed: Testbed, families: Sequence[TableFamily]) -> Mapping[str, TableChange]:
     changes = {}
     for family in families:
         plain, group = nexthop_id(family, PLAIN), nexthop_id(family, GROUP)
         a, b, c, d = (nexthop_id(family, HOPS + spare) for spare in range(4))
         bed.router.ip(f"nexthop del id {group}\nnexthop add id {group} group {a}/{b}")
-        changes[f"an {family.label} nexthop"] = Change(
+        changes[f"an {family.label} nexthop"] = TableChange(
             do=f"nexthop replace id {plain} {bed.via(family, GATEWAYS - 1)}",
             undo=f"nexthop replace id {plain} {bed.via(family, PLAIN)}",
         )
-        changes[f"an {family.label} group"] = Change(
+        changes[f"an {family.label} group"] = TableChange(
             do=f"nexthop replace id {group} group {c},1/{d},3",
             undo=f"nexthop replace id {group} group {a}/{b}",
         )
         # So that both are in use with few routes too, whichever hops those happen to have.
         ranges = ("198.19.0.0/24", "198.19.1.0/24", "2001:2:0:100::/64", "2001:2:0:101::/64")
-        first, second = ranges[:2] if family is Family.IPV4 else ranges[2:]
+        first, second = ranges[:2] if family is TableFamily.IPV4 else ranges[2:]
         bed.router.ip(f"route add {first} nhid {plain}\nroute add {second} nhid {group}")
     return changes
 

@@ -12,19 +12,19 @@ from functools import partial
 import numpy as np
 
 from bench import bpf, frames, names, planes, ring, tenants
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import OURS, Row
-from bench.table import Family, Prefix, Table
+from bench.table import Prefix, PrefixTable, TableFamily
 from bench.testbed import Testbed, batch_of
 from bench.workload import Workload
 
 BASELINES = {"the kernel's plain IPv6 forwarding": names.KERNEL, names.BLIND: names.BLIND}
-SEED = frames.tagged(ring.seed_of(Family.IPV4), 1)
-_FIRST_LOCATOR = Family.IPV6.parse("2001:db8::")
+SEED = frames.tagged(ring.seed_of(TableFamily.IPV4), 1)
+_FIRST_LOCATOR = TableFamily.IPV6.parse("2001:db8::")
 
 
 @dataclass(frozen=True)
-class Gateway:
+class GatewayBench:
     bed: Testbed
     circle: ring.Ring
     count: int
@@ -38,19 +38,19 @@ class Gateway:
 
 
 @contextmanager
-def prepared(count: int, routes: int = tenants.ROUTES) -> Iterator[Gateway]:
+def prepared(count: int, routes: int = tenants.ROUTES) -> Iterator[GatewayBench]:
     with Testbed() as bed, planes.rigged(bed) as (ours, circle):
         ours.add("access", "fabric", partial(tenants.state, count, routes))
         for port in ("access", "fabric"):
             circle.reflect(f"{port}-end", f"reflect_{port}")
-        yield Gateway(bed, circle, count, routes)
+        yield GatewayBench(bed, circle, count, routes)
 
 
-def rows(plan: Plan) -> Iterator[Row]:
+def rows(plan: BenchPlan) -> Iterator[Row]:
     # One route for each tenant, where the gateway has a hundred.
     prefixes = [Prefix(_FIRST_LOCATOR | number << 80, 48) for number in range(plan.tenants)]
-    locators = Workload(Table("locators", {Family.IPV6: prefixes}), plan.seed)
-    plain = bpf.packed(Family.IPV6, locators.destinations(Family.IPV6, plan.destinations))
+    locators = Workload(PrefixTable("locators", {TableFamily.IPV6: prefixes}), plan.seed)
+    plain = bpf.packed(TableFamily.IPV6, locators.destinations(TableFamily.IPV6, plan.destinations))
     title = f"SRv6 gateway on one core, {plan.tenants:,} tenants, into tunnels and out in turn"
     row = Row(title, "Mpps", higher_is_better=True)
     with prepared(plan.tenants) as gateway:
@@ -60,5 +60,7 @@ def rows(plan: Plan) -> Iterator[Row]:
         for _ in range(plan.runs):
             row.add(OURS, gateway.time(ours, plan.packets))
             for name, contender in BASELINES.items():
-                circle.record(row, name, circle.time(contender, Family.IPV6, plain, plan.packets))
+                circle.record(
+                    row, name, circle.time(contender, TableFamily.IPV6, plain, plan.packets)
+                )
     yield row

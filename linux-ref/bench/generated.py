@@ -8,13 +8,13 @@ import itertools
 import random
 from dataclasses import dataclass
 
-from bench.table import Family, Prefix, Table, parse_prefix
+from bench.table import Prefix, PrefixTable, TableFamily, parse_prefix
 
 FULL_SIZE = 1_288_500
 
 
 @dataclass(frozen=True)
-class Shape:
+class TableShape:
     share: float
     regions: list[str]
     allocation_length: int
@@ -24,7 +24,7 @@ class Shape:
 
 # fmt: off
 SHAPES = {
-    Family.IPV4: Shape(
+    TableFamily.IPV4: TableShape(
         share=0.809,
         regions=[f"{octet}.0.0.0/8" for octet in range(1, 224) if octet not in (10, 127, 198)],
         allocation_length=16,
@@ -34,7 +34,7 @@ SHAPES = {
             18: 1280, 19: 2450, 20: 4380, 21: 5030, 22: 10900, 23: 10350, 24: 63070,
         },
     ),
-    Family.IPV6: Shape(
+    TableFamily.IPV6: TableShape(
         share=0.191,
         regions=["2400::/12", "2600::/12", "2800::/12", "2a00::/12", "2a10::/12", "2c00::/12"],
         allocation_length=32,
@@ -49,16 +49,16 @@ SHAPES = {
 # fmt: on
 
 
-def table(size: int = FULL_SIZE, seed: int = 0) -> Table:
+def table(size: int = FULL_SIZE, seed: int = 0) -> PrefixTable:
     chance = random.Random(seed)
-    ipv4 = round(size * SHAPES[Family.IPV4].share)
-    counts = {Family.IPV4: ipv4, Family.IPV6: size - ipv4}
-    return Table(
+    ipv4 = round(size * SHAPES[TableFamily.IPV4].share)
+    counts = {TableFamily.IPV4: ipv4, TableFamily.IPV6: size - ipv4}
+    return PrefixTable(
         "generated", {family: _prefixes(family, count, chance) for family, count in counts.items()}
     )
 
 
-def _prefixes(family: Family, count: int, chance: random.Random) -> list[Prefix]:
+def _prefixes(family: TableFamily, count: int, chance: random.Random) -> list[Prefix]:
     shape = SHAPES[family]
     regions = [parse_prefix(region)[1] for region in shape.regions]
     allocations = [
@@ -82,6 +82,6 @@ def _prefixes(family: Family, count: int, chance: random.Random) -> list[Prefix]
     return sorted(found)
 
 
-def _inside(family: Family, outer: Prefix, length: int, chance: random.Random) -> Prefix:
+def _inside(family: TableFamily, outer: Prefix, length: int, chance: random.Random) -> Prefix:
     subnet = chance.getrandbits(length - outer.length)
     return Prefix(outer.network | subnet << family.bits - length, length)

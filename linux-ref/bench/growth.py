@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bench import bpf, generated, loading, lookups, names, shapes
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import OURS, Row
-from bench.table import Table
+from bench.table import PrefixTable
 from bench.testbed import Testbed, batch_of, require_offloaded
 from bench.workload import Workload
 from fibmirror.config.options import DEFAULT_TRIE_MIB
@@ -20,13 +20,13 @@ _TRIE_BYTES_A_ROUTE = 256
 _LARGEST_TRIE_MIB = 2048
 
 
-def by_size(plan: Plan) -> Iterator[Row]:
+def by_size(plan: BenchPlan) -> Iterator[Row]:
     for size in plan.table_sizes:
         for row in measure(generated.table(size, plan.seed), plan):
             yield replace(row, axis="generated routes", point=size)
 
 
-def by_shape(plan: Plan) -> Iterator[Row]:
+def by_shape(plan: BenchPlan) -> Iterator[Row]:
     for table in shapes.tables(plan.shape_routes, plan.seed):
         for row in measure(table, plan):
             # A shape has one family, so both can share a table.
@@ -34,7 +34,7 @@ def by_shape(plan: Plan) -> Iterator[Row]:
             yield replace(row, title=title, axis="shape", point=table.name)
 
 
-def measure(table: Table, plan: Plan) -> list[Row]:
+def measure(table: PrefixTable, plan: BenchPlan) -> list[Row]:
     workload = Workload(table, plan.seed)
     size, batch = workload.size, batch_of(workload.routes)
     room = min(DEFAULT_TRIE_MIB + (size * _TRIE_BYTES_A_ROUTE >> 20), _LARGEST_TRIE_MIB)

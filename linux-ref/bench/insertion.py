@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 
 from bench import fulltable, generated, names
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import OURS, Row
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import PATIENCE, Testbed, WrongAnswer, nexthop_id, require_offloaded
 from bench.workload import HOPS, Workload
 
@@ -20,13 +20,13 @@ _PROBES = 200
 _GROUP_IDS = 1000
 
 
-def rows(plan: Plan) -> Iterator[Row]:
+def rows(plan: BenchPlan) -> Iterator[Row]:
     workload = Workload(generated.table(plan.insertions, plan.seed), plan.seed)
     probes = fulltable.choose_probes(workload, _PROBES)
     with Testbed(hops=2 * HOPS) as alone, Testbed(hops=2 * HOPS) as mirrored:
         for bed in (alone, mirrored):
             bed.add_nexthops()
-            bed.load("".join(_group(family, hop) for family in Family for hop in range(HOPS)))
+            bed.load("".join(_group(family, hop) for family in TableFamily for hop in range(HOPS)))
         router = mirrored.start_controller()
         own_routes = router.status()["routes"]["total"]
 
@@ -54,7 +54,7 @@ def rows(plan: Plan) -> Iterator[Row]:
             yield row
 
 
-def _group(family: Family, hop: int) -> str:
+def _group(family: TableFamily, hop: int) -> str:
     # No two share a member. For IPv6, `ip route get` names whichever route last cached the member.
     first, second = nexthop_id(family, hop), nexthop_id(family, hop + HOPS)
     return f"nexthop add id {_GROUP_IDS + first} group {first}/{second}\n"

@@ -10,7 +10,7 @@ import numpy as np
 
 from bench import bpf, cores, names
 from bench.results import OURS, Row
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import WrongAnswer
 from bench.workload import Workload
 from fibmirror.targets.xdp import libbpf
@@ -47,7 +47,7 @@ class Lookups:
 
     def compare(
         self,
-        family: Family,
+        family: TableFamily,
         destinations: bpf.Destinations,
         runs: int,
         contenders: Sequence[str] = tuple(PROGRAMS),
@@ -62,7 +62,7 @@ class Lookups:
                     net.add(name, cost - costs[EMPTY])
         return [gross, net]
 
-    def time(self, contender: str, family: Family, destinations: bpf.Destinations) -> float:
+    def time(self, contender: str, family: TableFamily, destinations: bpf.Destinations) -> float:
         """Nanoseconds a lookup, once every answer has been found right."""
         questions = destinations.copy()
         questions["hop"] = NO_ANSWER
@@ -89,7 +89,7 @@ class Lookups:
         if not correct:
             raise WrongAnswer(f"some answers of {contender} are not the longest match's hop")
 
-    def _main_root(self, family: Family) -> int:
+    def _main_root(self, family: TableFamily) -> int:
         """The controller picks the main table's id. It is the only one with routes here."""
         first = int(getattr(lib, f"MAIN_{family.name}_ROUTES"))
         with mmap.mmap(self._trie_fd, 8 * lib.DIRECTORY_WORDS) as directory:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from bench import bpf, frames, layout, names, offered, options, results
 from bench.results import OURS, Row
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import WrongAnswer
 from fibmirror.errors import FibmirrorError
 from fibmirror.netlink import links
@@ -36,20 +36,22 @@ MOST_FLOWS = 65_536
 _STRAGGLER_SECONDS = 0.5
 
 
-class Outcome(Enum):
+class TrialResult(Enum):
     CLEAN = "none lost"
     LOSS = "loss"
     BEHIND = "the sender fell behind"
 
 
-def search(trial: Callable[[int], Outcome], most: int, precision: float) -> tuple[int, Outcome]:
+def search(
+    trial: Callable[[int], TrialResult], most: int, precision: float
+) -> tuple[int, TrialResult]:
     """The highest clean rate, or 0, and the outcome of the nearest trial above it."""
-    if (above := trial(most)) is Outcome.CLEAN:
+    if (above := trial(most)) is TrialResult.CLEAN:
         return most, above
     clean, failed = 0, most
     while failed - clean > max(precision * failed, 1) and failed > LOWEST_RATE:
         rate = max((clean + failed) // 2, LOWEST_RATE)
-        if (outcome := trial(rate)) is Outcome.CLEAN:
+        if (outcome := trial(rate)) is TrialResult.CLEAN:
             clean = rate
         else:
             failed, above = rate, outcome
@@ -62,7 +64,7 @@ class Tester:
         self._own_mac = own_mac
         self._tally = tally
         network = arguments.destinations
-        self.family = Family.IPV4 if network.version == 4 else Family.IPV6
+        self.family = TableFamily.IPV4 if network.version == 4 else TableFamily.IPV6
         chance = random.Random(0)
         self._destinations = [
             int(network[chance.randrange(network.num_addresses)]) for _ in range(arguments.flows)
@@ -79,12 +81,12 @@ class Tester:
             source=str(self._given.source),
         )
 
-    def trial(self, size: int, rate: int) -> Outcome:
+    def trial(self, size: int, rate: int) -> TrialResult:
         given, tally = self._given, self._tally
         # So that neither an earlier trial's stragglers nor other traffic can hide a loss.
         trial = secrets.randbits(32)
         flows = [self.frame(size, destination, trial) for destination in self._destinations]
-        settings = trial, len(flows[0]) - _ETHERNET_BYTES, self.family is Family.IPV6, 0, 0
+        settings = trial, len(flows[0]) - _ETHERNET_BYTES, self.family is TableFamily.IPV6, 0, 0
         for place, value in enumerate(settings):
             tally[place] = value
         if given.vlan:
@@ -98,7 +100,13 @@ class Tester:
             raise WrongAnswer(f"{wrong:,} packets came back with a wrong TTL, checksum or address")
         if right > sent:
             raise WrongAnswer(f"{right:,} packets came back of {sent:,}, so some were duplicated")
-        outcome = Outcome.LOSS if right < sent else Outcome.CLEAN if kept_pace else Outcome.BEHIND
+        outcome = (
+            TrialResult.LOSS
+            if right < sent
+            else TrialResult.CLEAN
+            if kept_pace
+            else TrialResult.BEHIND
+        )
         print(
             f"  {rate:>11,} a second: {right:,} of {sent:,} came back; {outcome.value}", flush=True
         )
@@ -165,11 +173,11 @@ def _measure(tester: Tester, size: int, arguments: argparse.Namespace) -> Row:
             raise FibmirrorError(
                 f"no rate was free of loss; check --router-mac, and that {arguments.destinations} "
                 f"is routed to {arguments.receive}"
-                if above is Outcome.LOSS
+                if above is TrialResult.LOSS
                 else f"{arguments.send} could not be fed steadily at any rate; use an idle tester"
             )
         row.add(OURS, rate / 1000)
-        limit = {Outcome.CLEAN: "--max-rate", Outcome.BEHIND: "the sender"}.get(above)
+        limit = {TrialResult.CLEAN: "--max-rate", TrialResult.BEHIND: "the sender"}.get(above)
         note = f"At {size} bytes the limit was {limit}, so the router can do more."
         if limit and note not in row.notes:
             row.notes.append(note)

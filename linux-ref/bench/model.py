@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bench import bpf, generated, ring
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import OURS, Row
 from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
 from bench.workload import Workload
@@ -13,7 +13,7 @@ MOST_ROUTES = 10_000
 IN_FLIGHT = 32
 
 
-def rows(plan: Plan) -> Iterator[Row]:
+def rows(plan: BenchPlan) -> Iterator[Row]:
     workload = Workload(generated.table(min(plan.routes, MOST_ROUTES), plan.seed), plan.seed)
     count = min(plan.destinations, plan.bmv2_packets)
     with Testbed("bmv2") as bed:

@@ -18,7 +18,7 @@ from bench import (
     srv6,
 )
 from bench.loading import Loading
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import Row
 from bench.testbed import Testbed, batch_of, require_offloaded
 from bench.workload import Workload
@@ -32,7 +32,7 @@ _IN_THE_RING = {
     "sizes": forwarding.sizes,
 }
 ON_THE_TABLE = {*_LOADING, "lookup", *_IN_THE_RING}
-_APART: dict[str, Callable[[Plan], Iterator[Row]]] = {
+_APART: dict[str, Callable[[BenchPlan], Iterator[Row]]] = {
     "rules": rules.rows,
     "gateway": gateway.rows,
     "srv6": srv6.rows,
@@ -55,7 +55,7 @@ def obstacle(part: str) -> str | None:
 
 
 def on_the_table(
-    chosen: Collection[str], workload: Workload, plan: Plan, flags: Sequence[str]
+    chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
 ) -> Iterator[Row]:
     for rows in (_loading, _speed):
         for row in rows(chosen, workload, plan, flags):
@@ -64,14 +64,14 @@ def on_the_table(
             yield replace(row, part=names.OWN_NEXTHOPS, key="") if workload.own_hops else row
 
 
-def apart(chosen: Collection[str], plan: Plan) -> Iterator[Row]:
+def apart(chosen: Collection[str], plan: BenchPlan) -> Iterator[Row]:
     for part, rows in _APART.items():
         if part in chosen:
             yield from _of(part, rows(plan))
 
 
 def _loading(
-    chosen: Collection[str], workload: Workload, plan: Plan, flags: Sequence[str]
+    chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
 ) -> Iterator[Row]:
     if targets := {part: target for part, target in _LOADING.items() if part in chosen}:
         loading = Loading(workload, list(targets.values()), flags)
@@ -82,7 +82,7 @@ def _loading(
 
 
 def _speed(
-    chosen: Collection[str], workload: Workload, plan: Plan, flags: Sequence[str]
+    chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
 ) -> Iterator[Row]:
     in_the_ring = {part: rows for part, rows in _IN_THE_RING.items() if part in chosen}
     if not (in_the_ring or "lookup" in chosen):

@@ -6,7 +6,7 @@ from bench import generated
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     runs: int = 5
     routes: int = generated.FULL_SIZE
     destinations: int = 1_000_000
@@ -35,7 +35,7 @@ class Plan:
         return max(self.packets // 400, 200)
 
 
-QUICK = Plan(
+QUICK = BenchPlan(
     runs=3,
     routes=100_000,
     destinations=200_000,

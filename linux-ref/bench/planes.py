@@ -12,10 +12,10 @@ from bench.testbed import Testbed
 from fibmirror.config.options import DEFAULT_TRIE_MIB
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.translate.config import Config
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 
 class Planes:
@@ -55,4 +55,4 @@ def rigged(bed: Testbed) -> Iterator[tuple[Planes, ring.Ring]]:
 async def _fill(device: XdpDevice, state: KernelState) -> None:
     await device.connect(print)
     config = Config(device.max_group_weight, device.checks_reverse_path, device.features)
-    await Sync(device).apply(Fib(state, config).update())
+    await Synchronizer(device).apply(Translator(state, config).update())

@@ -14,7 +14,7 @@ import numpy as np
 from bench import bpf, cores, frames
 from bench.names import BLIND, BY_FIB, KERNEL
 from bench.results import OURS, Row
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, Testbed, WrongAnswer
 from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import attach, libbpf
@@ -86,7 +86,7 @@ class Ring:
             row.notes.append(unfair)
 
     def time(
-        self, contender: str, family: Family, destinations: bpf.Destinations, packets: int
+        self, contender: str, family: TableFamily, destinations: bpf.Destinations, packets: int
     ) -> float:
         return self.circulate(Circuit(contender, seed_of(family)), destinations, packets)
 
@@ -217,7 +217,7 @@ def _total(states: list[bpf.Globals], field: str) -> int:
     return sum(state[field] for state in states)
 
 
-def seed_of(family: Family, size: int = 0) -> bytes:
+def seed_of(family: TableFamily, size: int = 0) -> bytes:
     """A frame that can join the ring, of `size` bytes with its FCS if that is enough."""
     return frames.udp(family, 0, frames.filled(family, bytes(NOTE_BYTES), size))
 

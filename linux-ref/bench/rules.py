@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 
 from bench import bpf, gateway, names, planes, ring, tenants
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import OURS, Row
-from bench.table import Family, Prefix, Table
+from bench.table import Prefix, PrefixTable, TableFamily
 from bench.testbed import Testbed, batch_of
 from bench.workload import HOPS, Workload
 
@@ -49,14 +49,14 @@ class Tenants:
         return self._circle.circulate(self._circuit, destinations, packets)
 
 
-def rows(plan: Plan) -> Iterator[Row]:
+def rows(plan: BenchPlan) -> Iterator[Row]:
     count = plan.sweep_destinations
     prefixes = [
         Prefix(int.from_bytes(tenants.remote_host(route, 0), "big"), 24)
         for route in range(tenants.ROUTES)
     ]
-    table = Workload(Table("a tenant's", {Family.IPV4: prefixes}), plan.seed)
-    plain = bpf.packed(Family.IPV4, table.destinations(Family.IPV4, count))
+    table = Workload(PrefixTable("a tenant's", {TableFamily.IPV4: prefixes}), plan.seed)
+    plain = bpf.packed(TableFamily.IPV4, table.destinations(TableFamily.IPV4, count))
 
     with ExitStack() as stack:
         kernels = {}
@@ -79,7 +79,7 @@ def rows(plan: Plan) -> Iterator[Row]:
                 for name, (plane, targets) in turns.items():
                     row.add(name, plane.time(targets, plan.packets))
                 for name, kernel in kernels.items() if kind == names.RULES else ():
-                    rate = kernel.time(names.KERNEL, Family.IPV4, plain, plan.sweep_packets)
+                    rate = kernel.time(names.KERNEL, TableFamily.IPV4, plain, plan.sweep_packets)
                     kernel.record(row, name, rate)
             yield row
 

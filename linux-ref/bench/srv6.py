@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from bench import gateway, names, results, ring, tenants
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import OURS, Row
 from bench.testbed import PATIENCE, ROUTER_MAC, WrongAnswer
 from guest import features, machine
@@ -26,11 +26,11 @@ def is_native() -> bool:
     return features.present() >= NEEDS
 
 
-def rows(plan: Plan) -> Iterator[Row]:
+def rows(plan: BenchPlan) -> Iterator[Row]:
     yield measure(plan, tenants.ROUTES) if is_native() else _in_guest(plan)
 
 
-def measure(plan: Plan, routes: int) -> Row:
+def measure(plan: BenchPlan, routes: int) -> Row:
     title = f"SRv6 gateway on one core, {plan.tenants:,} tenants of {routes} routes"
     row = Row(title, "kpps", higher_is_better=True, key=names.SRV6)
     with gateway.prepared(plan.tenants, routes) as ours:
@@ -44,7 +44,7 @@ def measure(plan: Plan, routes: int) -> Row:
     return row
 
 
-def _add_kernels_gateway(ours: gateway.Gateway) -> None:
+def _add_kernels_gateway(ours: gateway.GatewayBench) -> None:
     bed, router = ours.bed, ours.bed.router
     for port, reflector in ((_ACCESS, "reflect_access"), (_FABRIC, "reflect_fabric")):
         bed.cable(port, f"{port}-end")
@@ -61,7 +61,7 @@ def _add_kernels_gateway(ours: gateway.Gateway) -> None:
     bed.load(script.vlans + script.routes)
 
 
-def _in_guest(plan: Plan) -> Row:
+def _in_guest(plan: BenchPlan) -> Row:
     packets = plan.emulated_packets
     plan = replace(plan, packets=packets, destinations=min(plan.destinations, packets))
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as output:
@@ -81,5 +81,5 @@ def _in_guest(plan: Plan) -> Row:
 
 
 if __name__ == "__main__":
-    row = measure(Plan(**json.loads(sys.argv[1])), _GUEST_ROUTES)
+    row = measure(BenchPlan(**json.loads(sys.argv[1])), _GUEST_ROUTES)
     results.save(Path(sys.argv[2]), results.Run("", results.machine(), {}, [row]))

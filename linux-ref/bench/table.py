@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fibmirror.errors import FibmirrorError
 
 
-class Family(Enum):
+class TableFamily(Enum):
     IPV4 = ("IPv4", socket.AF_INET, 32)
     IPV6 = ("IPv6", socket.AF_INET6, 128)
 
@@ -38,21 +38,21 @@ class Prefix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class PrefixTable:
     """Each family's prefixes, without repeats and in the order given, and any nexthops given."""
 
     name: str
-    prefixes: dict[Family, list[Prefix]]
-    nexthops: dict[Family, dict[Prefix, str]] = field(default_factory=dict)
+    prefixes: dict[TableFamily, list[Prefix]]
+    nexthops: dict[TableFamily, dict[Prefix, str]] = field(default_factory=dict)
 
 
 _SEPARATORS = re.compile(r"""[\s,;|"']+""")
 
 
-def read(path: Path) -> Table:
+def read(path: Path) -> PrefixTable:
     """Reads one prefix a line. A nexthop may follow it."""
-    found: dict[Family, dict[Prefix, None]] = {family: {} for family in Family}
-    nexthops: dict[Family, dict[Prefix, str]] = {family: {} for family in Family}
+    found: dict[TableFamily, dict[Prefix, None]] = {family: {} for family in TableFamily}
+    nexthops: dict[TableFamily, dict[Prefix, str]] = {family: {} for family in TableFamily}
     for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1):
         words = [word for word in _SEPARATORS.split(line.partition("#")[0]) if word]
         if not words:
@@ -69,15 +69,15 @@ def read(path: Path) -> Table:
             nexthops[family].setdefault(prefix, words[-1])
     if not any(found.values()):
         raise FibmirrorError(f"{path} holds no prefixes; write one a line, such as 192.0.2.0/24")
-    return Table(
+    return PrefixTable(
         path.name, {family: list(prefixes) for family, prefixes in found.items()}, nexthops
     )
 
 
-def parse_prefix(text: str) -> tuple[Family, Prefix]:
+def parse_prefix(text: str) -> tuple[TableFamily, Prefix]:
     """An address with no length is a host route, as `ip route` shows one."""
     address, slash, digits = text.partition("/")
-    family = Family.IPV6 if ":" in address else Family.IPV4
+    family = TableFamily.IPV6 if ":" in address else TableFamily.IPV4
     try:
         network = family.parse(address)
     except (OSError, ValueError):
@@ -96,7 +96,7 @@ def parse_prefix(text: str) -> tuple[Family, Prefix]:
     return family, Prefix(network, length)
 
 
-def _is_length(word: str, family: Family) -> bool:
+def _is_length(word: str, family: TableFamily) -> bool:
     """Or a netmask. No gateway has an address that begins so."""
     if word.isascii() and word.isdigit():
         return len(word) <= 3 and int(word) <= family.bits

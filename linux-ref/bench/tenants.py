@@ -22,6 +22,7 @@ from fibmirror.kernel.values import (
     MAIN_TABLE,
     Address,
     Family,
+    FamilySettings,
     Hop,
     Link,
     LinkSettings,
@@ -29,7 +30,6 @@ from fibmirror.kernel.values import (
     Route,
     RouteType,
     Rule,
-    Settings,
     TunnelSettings,
 )
 
@@ -99,7 +99,7 @@ def routed_state(
     return made
 
 
-class Script(NamedTuple):
+class IpBatch(NamedTuple):
     """For `ip -batch`. Links come before routes, since each new one makes Linux walk its tables."""
 
     vrfs: str
@@ -107,7 +107,7 @@ class Script(NamedTuple):
     routes: str
 
 
-def script(tenants: int, routes: int, access: str, fabric: str) -> Script:
+def script(tenants: int, routes: int, access: str, fabric: str) -> IpBatch:
     """What `state` holds, for the kernel."""
     vrfs, vlans = [], []
     lines = [
@@ -138,13 +138,13 @@ def script(tenants: int, routes: int, access: str, fabric: str) -> Script:
             ),
             f"route add {sids[0]} encap seg6local action End.DT46 vrftable {table} dev vrf{n}",
         ]
-    return Script(*("".join(f"{line}\n" for line in each) for each in (vrfs, vlans, lines)))
+    return IpBatch(*("".join(f"{line}\n" for line in each) for each in (vrfs, vlans, lines)))
 
 
 def _bare(rules: Sequence[Rule], *ports: int) -> KernelState:
     made = KernelState()
     for family in Family:
-        made.settings.put(family, Settings())
+        made.settings.put(family, FamilySettings())
         made.rules.put(family, (Rule(0, table=LOCAL_TABLE), *rules, Rule(32766, table=MAIN_TABLE)))
     for port in ports:
         _add_link(made, Link(port, f"port{port}", _mac(ROUTER_MAC)))

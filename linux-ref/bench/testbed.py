@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from bench.table import Family, Prefix
+from bench.table import Prefix, TableFamily
 from bench.workload import HOPS
 from rig.namespace import Namespace, cable
 from rig.router import Router
@@ -19,14 +19,14 @@ from rig.router import Router
 # Every port has this address. The BPF programs know it too, and how gateways' addresses are made.
 ROUTER_MAC = "02:00:00:00:00:01"
 SENDER_MAC = "02:00:00:00:00:02"
-SOURCES = {Family.IPV4: "198.18.0.2", Family.IPV6: "2001:2::2"}
+SOURCES = {TableFamily.IPV4: "198.18.0.2", TableFamily.IPV6: "2001:2::2"}
 # The gateways beyond HOPS carry no routes, and are there to move nexthops to.
 GATEWAYS = HOPS + 8
 PATIENCE = 1800
 _BYTES_IN_A_BATCH = 1 << 20
 # Gateways from this number on do not fit in their port's /24, and are in a wider subnet.
 _FEW = 200
-_WIDE_SUBNET = Family.IPV4.parse("198.18.128.0")
+_WIDE_SUBNET = TableFamily.IPV4.parse("198.18.128.0")
 
 
 class WrongAnswer(Exception):
@@ -34,7 +34,7 @@ class WrongAnswer(Exception):
 
 
 @dataclass(frozen=True)
-class Gateway:
+class NexthopSink:
     address: str
     mac: str
     port: str
@@ -91,17 +91,17 @@ class Testbed:
         """Returns once the kernel is mirrored."""
         return self._undo.enter_context(Router(self.router, self.target, self._ports, list(flags)))
 
-    def gateway(self, family: Family, number: int) -> Gateway:
+    def gateway(self, family: TableFamily, number: int) -> NexthopSink:
         way_out = number % self.exits
-        wide = family is Family.IPV4 and number >= _FEW
-        return Gateway(
+        wide = family is TableFamily.IPV4 and number >= _FEW
+        return NexthopSink(
             address=_wide(way_out, number) if wide else _address(family, 1 + way_out, 10 + number),
             mac=gateway_mac(number),
             port=f"out{way_out}",
             sink=f"sink{way_out}",
         )
 
-    def via(self, family: Family, number: int) -> str:
+    def via(self, family: TableFamily, number: int) -> str:
         gateway = self.gateway(family, number)
         return f"via {gateway.address} dev {gateway.port}"
 
@@ -111,12 +111,12 @@ class Testbed:
         for subnet, port in enumerate(self._ports):
             lines += [
                 f"link set {port} address {ROUTER_MAC}",
-                f"address add {_address(Family.IPV4, subnet, 1)}/24 dev {port}",
-                f"address add {_address(Family.IPV6, subnet, 1)}/64 dev {port}",
+                f"address add {_address(TableFamily.IPV4, subnet, 1)}/24 dev {port}",
+                f"address add {_address(TableFamily.IPV6, subnet, 1)}/64 dev {port}",
             ]
         if self.gateways > _FEW:
             lines += [f"address add {_wide(n, 1)}/20 dev out{n}" for n in range(self.exits)]
-        for family in Family:
+        for family in TableFamily:
             for number in range(self.gateways):
                 gateway = self.gateway(family, number)
                 lines += [
@@ -152,15 +152,15 @@ def require_offloaded(router: Router, size: int) -> None:
         )
 
 
-def nexthop_id(family: Family, number: int) -> int:
-    return (4 if family is Family.IPV4 else 6) * (100 if number < _FEW else 10_000) + number
+def nexthop_id(family: TableFamily, number: int) -> int:
+    return (4 if family is TableFamily.IPV4 else 6) * (100 if number < _FEW else 10_000) + number
 
 
 def gateway_mac(number: int) -> str:
     return (0x0200_0000_0100 + number).to_bytes(6, "big").hex(":")
 
 
-def batch_of(routes: Mapping[Family, Mapping[Prefix, int]]) -> str:
+def batch_of(routes: Mapping[TableFamily, Mapping[Prefix, int]]) -> str:
     """The `ip -batch` script that adds the routes."""
     return "".join(
         f"route add {family.show(network)}/{length} nhid {nexthop_id(family, hop)}\n"
@@ -170,8 +170,8 @@ def batch_of(routes: Mapping[Family, Mapping[Prefix, int]]) -> str:
 
 
 def _wide(way_out: int, host: int) -> str:
-    return Family.IPV4.show(_WIDE_SUBNET + (way_out << 12) + host)
+    return TableFamily.IPV4.show(_WIDE_SUBNET + (way_out << 12) + host)
 
 
-def _address(family: Family, subnet: int, host: int) -> str:
-    return f"198.18.{subnet}.{host}" if family is Family.IPV4 else f"2001:2:0:{subnet}::{host}"
+def _address(family: TableFamily, subnet: int, host: int) -> str:
+    return f"198.18.{subnet}.{host}" if family is TableFamily.IPV4 else f"2001:2:0:{subnet}::{host}"

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from bench.table import Family, Prefix, Table, parse_prefix
+from bench.table import Prefix, PrefixTable, TableFamily, parse_prefix
 from fibmirror.errors import FibmirrorError
 
 HOPS = 16
@@ -35,10 +35,10 @@ class Workload:
     With `own_hops`, prefixes share a hop if the table gives them the same nexthop.
     """
 
-    def __init__(self, table: Table, seed: int = 0, own_hops: bool = False) -> None:
+    def __init__(self, table: PrefixTable, seed: int = 0, own_hops: bool = False) -> None:
         self.name = table.name
         self.own_hops = own_hops
-        self.routes: dict[Family, dict[Prefix, int]] = {}
+        self.routes: dict[TableFamily, dict[Prefix, int]] = {}
         self._chance = random.Random(seed)
         for family, prefixes in table.prefixes.items():
             if usable := _outside_reserved(family, prefixes):
@@ -61,7 +61,7 @@ class Workload:
         spread = "over their own" if self.own_hops else "at random over"
         return f"{self.name}: {families} routes {spread} {self.hops:,} nexthops{left_out}"
 
-    def destinations(self, family: Family, count: int) -> list[Destination]:
+    def destinations(self, family: TableFamily, count: int) -> list[Destination]:
         """Random addresses in random routes, so that a /24 is as likely a target as a /8."""
         routes = self.routes[family]
         reserved = {prefix: None for each, prefix in RESERVED if each is family}
@@ -82,7 +82,7 @@ class Workload:
 class Ranges:
     """Longest-prefix match, by bisecting the address ranges that the prefixes leave."""
 
-    def __init__(self, family: Family, routes: Mapping[Prefix, int | None]) -> None:
+    def __init__(self, family: TableFamily, routes: Mapping[Prefix, int | None]) -> None:
         self._starts = [0]
         self._hops: list[int | None] = [None]
         top = 1 << family.bits
@@ -99,7 +99,9 @@ class Ranges:
         return self._hops[bisect_right(self._starts, address) - 1]
 
 
-def _numbered_nexthops(table: Table, family: Family, prefixes: list[Prefix]) -> list[int]:
+def _numbered_nexthops(
+    table: PrefixTable, family: TableFamily, prefixes: list[Prefix]
+) -> list[int]:
     named = table.nexthops.get(family, {})
     if bare := next((prefix for prefix in prefixes if prefix not in named), None):
         raise FibmirrorError(
@@ -116,7 +118,7 @@ def _numbered_nexthops(table: Table, family: Family, prefixes: list[Prefix]) -> 
     return hops
 
 
-def _outside_reserved(family: Family, prefixes: list[Prefix]) -> list[Prefix]:
+def _outside_reserved(family: TableFamily, prefixes: list[Prefix]) -> list[Prefix]:
     for each, (start, shortest) in RESERVED:
         if each is family:
             end = start + (1 << family.bits - shortest)

@@ -14,7 +14,7 @@ from bench.testbed import WrongAnswer
 from bench.workload import Workload
 from chaos import updates
 from chaos.arena import Arena
-from chaos.episode import Episode, Tally
+from chaos.episode import Episode, EpisodeCounts
 from chaos.faults import Fault
 from chaos.updates import Update
 from fibmirror.errors import FibmirrorError
@@ -70,9 +70,9 @@ def _show(memory: dict[str, int]) -> str:
     return ", ".join(f"{name} {size / MIB:.0f} MiB" for name, size in memory.items())
 
 
-def run(arena: Arena, day: Sequence[Update], count: int) -> Tally:
+def run(arena: Arena, day: Sequence[Update], count: int) -> EpisodeCounts:
     """Raises WrongAnswer at the first thing that does not hold."""
-    tally, plan = Tally(), scripts(count, arena.chance)
+    tally, plan = EpisodeCounts(), scripts(count, arena.chance)
     with Episode(arena, tally) as first:
         arena.router.stop_controller()
     print(f"  a restart takes {first.recovery:.1f} s; {_show(_memory(arena))}", flush=True)

@@ -10,10 +10,10 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from bench.table import Family, Prefix, parse_prefix
+from bench.table import Prefix, TableFamily, parse_prefix
 from bench.testbed import GATEWAYS, PATIENCE, Testbed, WrongAnswer, nexthop_id
 from bench.workload import HOPS, RESERVED, Workload
-from chaos.history import ABSENT, History
+from chaos.history import ABSENT, RouteHistory
 from chaos.probes import Destination
 from chaos.updates import Update
 from rig.waiting import until
@@ -36,13 +36,13 @@ _GATEWAYS_OF = {n: frozenset({n}) for n in range(GATEWAYS)} | {
 }
 
 
-def show(family: Family, prefix: Prefix) -> str:
+def show(family: TableFamily, prefix: Prefix) -> str:
     return f"{family.show(prefix.network)}/{prefix.length}"
 
 
 class Arena:
     def __init__(self, target: str, workload: Workload, seed: int, flags: Sequence[str]) -> None:
-        self.history = History()
+        self.history = RouteHistory()
         self.chance = random.Random(seed)
         self._prefixes = [(f, prefix) for f, hops in workload.routes.items() for prefix in hops]
         with ExitStack() as stack:
@@ -65,7 +65,7 @@ class Arena:
         lines = self._flapping_side()
         for family, hops in workload.routes.items():
             lines += (self.route(family, prefix, _OF_HOP[hop]) for prefix, hop in hops.items())
-        lines += (self.route(family, Prefix(0, 0), DEFAULT) for family in Family)
+        lines += (self.route(family, Prefix(0, 0), DEFAULT) for family in TableFamily)
         for family, prefix in BACKED_UP:
             self.history.set(family, prefix, _GATEWAYS_OF[PRIMARY])
             backup = nexthop_id(family, BACKUP)
@@ -74,7 +74,7 @@ class Arena:
         self.router.wait(PATIENCE)
         self.history.synced()
 
-    def route(self, family: Family, prefix: Prefix, gateway: int) -> str:
+    def route(self, family: TableFamily, prefix: Prefix, gateway: int) -> str:
         """Records a route, and returns the command that sets it."""
         self.history.set(family, prefix, _GATEWAYS_OF[gateway])
         return f"route replace {show(family, prefix)} nhid {nexthop_id(family, gateway)}"
@@ -112,7 +112,7 @@ class Arena:
 
     def _flapping_side(self) -> list[str]:
         lines = []
-        for family in Family:
+        for family in TableFamily:
             for number in (MEMBER, PRIMARY):
                 gateway, via = self.bed.gateway(family, number), self.bed.via(family, number)
                 lines += [
@@ -178,6 +178,6 @@ class Feed:
                 raise RuntimeError("the kernel refused an update")
 
 
-def _holds_reserved(family: Family, network: int, length: int) -> bool:
+def _holds_reserved(family: TableFamily, network: int, length: int) -> bool:
     spare = family.bits - length
     return any(f is family and x.network >> spare == network >> spare for f, x in RESERVED)

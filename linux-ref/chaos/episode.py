@@ -7,12 +7,12 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache
 
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import WrongAnswer
 from chaos import faults
 from chaos.arena import EXITS, FLAPPING, Arena, Feed
 from chaos.faults import Fault
-from chaos.probes import Probe, Traffic
+from chaos.probes import ChaosProbe, ProbeSender
 from chaos.updates import Update
 from chaos.window import IN_FLIGHT
 from rig.waiting import until
@@ -25,7 +25,7 @@ _BUSY_EXITS = [f"sink{number}" for number in range(EXITS) if number != FLAPPING]
 
 
 @dataclass
-class Tally:
+class EpisodeCounts:
     faults: Counter[Fault] = field(default_factory=Counter)
     updates: int = 0
     packets: int = 0
@@ -37,7 +37,7 @@ class Tally:
 class Episode:
     """Traffic flows for as long as the block lasts, which ends with a completed sync."""
 
-    def __init__(self, arena: Arena, tally: Tally, updates: Sequence[Update] = ()) -> None:
+    def __init__(self, arena: Arena, tally: EpisodeCounts, updates: Sequence[Update] = ()) -> None:
         self._arena = arena
         self._tally = tally
         self._updates = updates
@@ -48,8 +48,8 @@ class Episode:
         self._traffic = self._send(_RATES[arena.router.target])
         self.recovery = 0.0  # seconds from the end of the block to the sync
 
-    def _send(self, rate: int) -> Traffic:
-        return Traffic(self._arena.bed, self._destinations, rate, busy_exits=_BUSY_EXITS)
+    def _send(self, rate: int) -> ProbeSender:
+        return ProbeSender(self._arena.bed, self._destinations, rate, busy_exits=_BUSY_EXITS)
 
     def __enter__(self) -> "Episode":
         self._traffic.__enter__()
@@ -83,7 +83,7 @@ class Episode:
                 self.cause(fault, feed)
             self._pass(feed, (1 - max(moments, default=0)) * seconds, 1)
 
-    def gateways_in_use(self, family: Family) -> set[int]:
+    def gateways_in_use(self, family: TableFamily) -> set[int]:
         """Those that the next round of packets to every destination leaves for."""
         probes, first = self._traffic.probes, len(self._traffic.probes)
         last = first + len(self._destinations)
@@ -138,7 +138,7 @@ class Episode:
 
             until(overran, "an event to be lost", 120)
 
-    def _judge(self, probes: Sequence[Probe]) -> None:
+    def _judge(self, probes: Sequence[ChaosProbe]) -> None:
         tally, allowed = self._tally, cache(self._arena.history.allowed)
         for number, probe in enumerate(probes):
             gateways, changed = allowed(probe.family, probe.address)

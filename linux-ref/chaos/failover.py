@@ -21,9 +21,9 @@ from rich.console import Console
 from rich.table import Table
 
 from bench import options
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import PATIENCE, SOURCES, Testbed, WrongAnswer, nexthop_id
-from chaos.probes import Traffic
+from chaos.probes import ProbeSender
 from fibmirror.errors import FibmirrorError
 from rig import bmv2
 from rig.router import Router
@@ -36,7 +36,7 @@ LINUX = "Linux"
 MEMBER, SURVIVOR, BACKUP, GROUP = 0, 1, 2, 99
 _FIRST_NETWORK = 16 << 24
 _MOST_ROUTES = (127 - 16) << 16
-_V4 = Family.IPV4
+_V4 = TableFamily.IPV4
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Rig:
     def measure(self, fail: Callable[[], object], leads_to: int) -> Sample:
         self.settle()
         before = self.router.status()["faults"]["failovers"] if self.router else 0
-        with Traffic(self.bed, self._destinations, RATE, patient=False) as traffic:
+        with ProbeSender(self.bed, self._destinations, RATE, patient=False) as traffic:
             time.sleep(0.3)
             fail()
             # Nothing is asked of the controller until it has had time to act.

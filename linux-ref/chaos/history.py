@@ -3,18 +3,20 @@
 It knows the routes from the commands that were given, and shares nothing with the controller.
 """
 
-from bench.table import Family, Prefix
+from bench.table import Prefix, TableFamily
 
 Gateways = frozenset[int]  # those that a route may send a packet to
 ABSENT: Gateways = frozenset()
 
 
-class History:
+class RouteHistory:
     def __init__(self) -> None:
-        self.now: dict[Family, dict[Prefix, Gateways]] = {family: {} for family in Family}
-        self.earlier: dict[Family, dict[Prefix, set[Gateways]]] = {family: {} for family in Family}
+        self.now: dict[TableFamily, dict[Prefix, Gateways]] = {family: {} for family in TableFamily}
+        self.earlier: dict[TableFamily, dict[Prefix, set[Gateways]]] = {
+            family: {} for family in TableFamily
+        }
 
-    def set(self, family: Family, prefix: Prefix, gateways: Gateways) -> None:
+    def set(self, family: TableFamily, prefix: Prefix, gateways: Gateways) -> None:
         routes = self.now[family]
         self.note(family, prefix, routes.get(prefix, ABSENT))
         if gateways:
@@ -22,7 +24,7 @@ class History:
         else:
             del routes[prefix]
 
-    def note(self, family: Family, prefix: Prefix, gateways: Gateways) -> None:
+    def note(self, family: TableFamily, prefix: Prefix, gateways: Gateways) -> None:
         """Records a state that a route held for a while."""
         self.earlier[family].setdefault(prefix, set()).add(gateways)
 
@@ -30,7 +32,7 @@ class History:
         for states in self.earlier.values():
             states.clear()
 
-    def allowed(self, family: Family, address: int) -> tuple[Gateways, bool]:
+    def allowed(self, family: TableFamily, address: int) -> tuple[Gateways, bool]:
         """The gateways that a packet may leave for, and whether its route was ever changed.
 
         A shorter prefix counts only if each longer one was absent at some time.

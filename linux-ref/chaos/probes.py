@@ -10,11 +10,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from bench import frames
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import GATEWAYS, ROUTER_MAC, Testbed
 from chaos.window import Window
 
-Destination = tuple[Family, int]
+Destination = tuple[TableFamily, int]
 
 _MARK = b"chaos!"
 _NUMBER_BYTES = 8
@@ -25,8 +25,8 @@ _MOST_PROBES = 20_000_000
 
 
 @dataclass(slots=True)
-class Probe:
-    family: Family
+class ChaosProbe:
+    family: TableFamily
     address: int
     sent: float
     gateways: list[int] = field(default_factory=list)  # one for each copy that came out
@@ -37,7 +37,7 @@ class Probe:
         return f"a packet to {self.family.show(self.address)}"
 
 
-class Traffic:
+class ProbeSender:
     """Sends from a thread for as long as the block lasts.
 
     If `patient`, it holds back while packets are missing. Otherwise it keeps its rate.
@@ -52,7 +52,7 @@ class Traffic:
         patient: bool = True,
         busy_exits: Sequence[str] = (),
     ) -> None:
-        self.probes: list[Probe] = []
+        self.probes: list[ChaosProbe] = []
         self._bed = bed
         self._destinations = destinations
         self._rate = rate
@@ -64,10 +64,10 @@ class Traffic:
         self._gateways = {
             (gateway.sink, bytes.fromhex(gateway.mac.replace(":", ""))): number
             for number in range(GATEWAYS)
-            for gateway in (bed.gateway(Family.IPV4, number),)
+            for gateway in (bed.gateway(TableFamily.IPV4, number),)
         }
 
-    def __enter__(self) -> "Traffic":
+    def __enter__(self) -> "ProbeSender":
         bed = self._bed
         with ExitStack() as stack:
             self._sender = stack.enter_context(frames.sender(bed.wire, "gen0"))
@@ -119,7 +119,7 @@ class Traffic:
     def _send(self, now: float) -> None:
         number = len(self.probes)
         destination = self._destinations[number % len(self._destinations)]
-        self.probes.append(Probe(*destination, now))
+        self.probes.append(ChaosProbe(*destination, now))
         # A veth refuses a frame while the program on its peer is being replaced.
         with suppress(OSError):
             self._sender.send(frames.udp(*destination, self._payload(number)))

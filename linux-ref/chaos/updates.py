@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench import table
-from bench.table import Family, Prefix, parse_prefix
+from bench.table import Prefix, TableFamily, parse_prefix
 from bench.workload import RESERVED
 from fibmirror.errors import FibmirrorError
 
@@ -17,7 +17,7 @@ _WITHDRAWALS = 0.025
 
 class Update(NamedTuple):
     announces: bool
-    family: Family
+    family: TableFamily
     prefix: Prefix
 
 
@@ -61,7 +61,7 @@ def _parse(line: str) -> Update | None:
     return None if any(inside) or not prefix.length else Update(words[0] in "Aa", family, prefix)
 
 
-def generate(routes: Mapping[Family, Mapping[Prefix, int]], seed: int) -> list[Update]:
+def generate(routes: Mapping[TableFamily, Mapping[Prefix, int]], seed: int) -> list[Update]:
     """As on a real day, most routes stay as they are and a few change again and again."""
     chance = random.Random(seed)
     every = [(family, prefix) for family, hops in routes.items() for prefix in hops]

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from differential import capped, casebook, needs, nic_report, nic_soak, script, soak
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.pair import Subject
 from differential.plan import NICS
 from differential.player import Player
@@ -118,7 +118,7 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
     print(f"{options.target}, seed {options.seed}, Linux {os.uname().release}")
     settings = (options.failures, options.shrink_seconds, options.first_episode, options.srv6)
     try:
-        chosen = soak.Options(subject, options.seed, changes, features, *settings)
+        chosen = soak.SoakOptions(subject, options.seed, changes, features, *settings)
         if changes and options.capped:
             for which, tally in capped.run(chosen).items():
                 print(f"No difference with {which} capped.\n{soak.summary(tally)}")
@@ -141,7 +141,7 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
 
 
 def _nics(options: argparse.Namespace, _subject: Subject) -> int:
-    chosen = nic_soak.Options(
+    chosen = nic_soak.NicSoakOptions(
         options.until - time.time() if options.until else options.minutes * 60,
         options.kernel or SERIES,
         options.nic or NICS,
@@ -174,7 +174,7 @@ def _replay(options: argparse.Namespace, subject: Subject) -> int:
     with Player(subject) as player:
         try:
             player.play(played)
-        except Difference as fault:
+        except Divergence as fault:
             print(fault)
             return 1
     print(f"No difference.\n{soak.summary(player.tally)}")

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.outcome import Frame, Outcome
 from differential.plan import LINKS, far_end
 from differential.probe import VLAN, Probe, serial_in
@@ -96,7 +96,7 @@ class Cables:
         while waiting:
             if time.monotonic() > deadline:
                 links = ", ".join(sorted(waiting.values()))
-                raise Difference("stuck", f"frames that are not IP, sent on {links}, never arrive")
+                raise Divergence("stuck", f"frames that are not IP, sent on {links}, never arrive")
             for marker, name in waiting.items():
                 with suppress(OSError):
                     start.sendto(marker, (name, 0))

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from differential.plan import JUMBO, LINKS, Cable, far_end, members
+from differential.plan import JUMBO, LINKS, Uplink, far_end, members
 from differential.shell import Shell
 from differential.tap import TapCable
 from guest import nics
@@ -14,7 +14,7 @@ class Cabling:
         # The router's NICs. Each has a carrier soon after it is up, whatever the far end does.
         self.nics: list[str] = []
 
-    def lay(self, cable: Cable, link: str, near: str, mtu: int) -> None:
+    def lay(self, cable: Uplink, link: str, near: str, mtu: int) -> None:
         """`near` is the name for the router's end. Both ends are left up."""
         far = far_end(link)
         if cable.bonded:

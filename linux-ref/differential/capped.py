@@ -25,7 +25,7 @@ _FEW = 3
 _EPISODES_TO_OFFLOAD = 3
 
 
-def run(options: soak.Options) -> dict[str, Tally]:
+def run(options: soak.SoakOptions) -> dict[str, Tally]:
     """The tallies of the runs with all tables capped, and with a few."""
     with (
         Player(options.subject) as roomy,

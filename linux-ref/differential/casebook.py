@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from differential import needs, script
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.pair import Subject
 from differential.player import Player
 from differential.script import BadScript, Script
@@ -71,6 +71,6 @@ def play(subject: Subject, cases: Mapping[str, Script]) -> Iterator[tuple[str, s
                     yield name, LACKS + ", ".join(missing)
                     continue
                 player.play(case, strict=True)
-            except (Difference, BadScript) as error:
+            except (Divergence, BadScript) as error:
                 faults.append(error)
             yield name, "\n".join(map(str, faults)) or PASSED

@@ -1,7 +1,7 @@
 """The one way in which a script fails."""
 
 
-class Difference(Exception):
+class Divergence(Exception):
     """The router under fibmirror did not do as Linux did, or as the script said.
 
     Shrinking keeps the `kind`, so that it does not wander off to another fault.

@@ -13,7 +13,7 @@ from differential.link_changes import LinkChanges
 from differential.plan import ROUTER
 from differential.probe import Probe
 from differential.routing_changes import RoutingChanges
-from differential.script import VETHS, Check, Command, Script, Send, Setup, Step
+from differential.script import VETHS, Check, Command, Script, SendStep, Setup, Step
 from differential.senders import Senders
 from differential.srv6_changes import Srv6Changes
 from differential.world import ROOMY, TOS, TRANSPORT_PORTS, World
@@ -77,7 +77,7 @@ def episode(
         for kind in rng.choices(list(weights), list(weights.values()), k=rng.randint(1, 9)):
             lines += kind()
         steps += map(Command, lines)
-        steps += (Send(probe(lines)) for _ in range(len(lines) * packets))
+        steps += (SendStep(probe(lines)) for _ in range(len(lines) * packets))
         if made // _CHANGES_BETWEEN_VERIFIES != (made + len(lines)) // _CHANGES_BETWEEN_VERIFIES:
             steps.append(Check("verify"))
         made += len(lines)

@@ -2,27 +2,29 @@
 
 from collections.abc import Sequence
 
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.oracle import route_get
 from differential.outcome import RATIONED, Outcome
 from differential.pair import Pair
 from differential.plan import ETHERNET_MTU
-from differential.script import Expectation, Send
+from differential.script import Expectation, SendStep
 
 TABLE_FULL = "a table is full"
 UNEXCUSED = "for no reason that the oracle knows"
 _MOST_EXAMPLES = 8
 
 
-class Culprit(Difference):
+class Culprit(Divergence):
     """A difference that one packet shows."""
 
-    def __init__(self, kind: str, send: Send, detail: str) -> None:
+    def __init__(self, kind: str, send: SendStep, detail: str) -> None:
         super().__init__(kind, f"{send}\n  {detail}")
         self.send = send
 
 
-def judge(pair: Pair, sends: Sequence[Send], count: bool = True) -> list[tuple[Outcome, Outcome]]:
+def judge(
+    pair: Pair, sends: Sequence[SendStep], count: bool = True
+) -> list[tuple[Outcome, Outcome]]:
     """Raises a Difference, or returns what Linux and the other router did with each packet."""
     if count:
         pair.start_counting()
@@ -50,7 +52,7 @@ def judge(pair: Pair, sends: Sequence[Send], count: bool = True) -> list[tuple[O
 
 
 def _compare_frames(
-    pair: Pair, sent: dict[int, Send], plain: dict[int, Outcome], mirrored: dict[int, Outcome]
+    pair: Pair, sent: dict[int, SendStep], plain: dict[int, Outcome], mirrored: dict[int, Outcome]
 ) -> None:
     with_redirects = {s.probe for s in sent.values() if s.expected and s.expected.redirects}
 
@@ -84,7 +86,7 @@ def _no_hop_explains(pair: Pair, linux: Outcome, other: Outcome) -> bool:
     )
 
 
-def _is_up_to_the_clock(pair: Pair, send: Send, linux: Outcome, other: Outcome) -> bool:
+def _is_up_to_the_clock(pair: Pair, send: SendStep, linux: Outcome, other: Outcome) -> bool:
     """Two kernels that are handed the same packet can still differ, in these two ways."""
     if any({linux.words(), other.words()} == {error, "nothing"} for error in RATIONED) and any(
         layer.family == 4 for layer in linux.probe.layers
@@ -93,7 +95,9 @@ def _is_up_to_the_clock(pair: Pair, send: Send, linux: Outcome, other: Outcome) 
     return not send.expected and pair.oracle.has_unresolved_choice
 
 
-def _meets(pair: Pair, send: Send, expected: Expectation, linux: Outcome, other: Outcome) -> None:
+def _meets(
+    pair: Pair, send: SendStep, expected: Expectation, linux: Outcome, other: Outcome
+) -> None:
     for name, outcome in (("Linux", linux), ("the router under fibmirror", other)):
         words = outcome.words(expected.redirects)
         macs = {frame.mac for frame in outcome.passed_on}
@@ -107,7 +111,7 @@ def _meets(pair: Pair, send: Send, expected: Expectation, linux: Outcome, other:
         raise Culprit("who", send, f"it was handled by the {other.who}; {_own_reason(pair, send)}")
 
 
-def _excuse(pair: Pair, send: Send, other: Outcome) -> str | None:
+def _excuse(pair: Pair, send: SendStep, other: Outcome) -> str | None:
     """Checks who handled a packet that has no expectation. Gives the reason if one was needed."""
     if other.who == "dataplane" and not other.frames and not pair.oracle.may_drop(send.probe):
         raise Culprit("lost", send, "the data plane kept it from Linux, which has no blackhole")
@@ -120,7 +124,7 @@ def _excuse(pair: Pair, send: Send, other: Outcome) -> str | None:
     return None
 
 
-def _unexcused(pair: Pair, send: Send) -> str:
+def _unexcused(pair: Pair, send: SendStep) -> str:
     if not pair.counts_punts or len(pair.tally.unexcused) < _MOST_EXAMPLES:
         detail = f"{_own_reason(pair, send)}; Linux has {_route(pair, send)}"
         culprit = Culprit("punted", send, detail)
@@ -141,7 +145,7 @@ def _check_counters(
     through_kernel = sum(bool(outcome.passed_on) for outcome in punted)
     seen = (offloaded, len(kept) - offloaded)
     if (forwarded, dropped) != seen or not through_kernel <= by_kernel <= len(punted):
-        raise Difference(
+        raise Divergence(
             "counters",
             f"the data plane counts {forwarded} forwarded and {dropped} dropped, and its kernel"
             f" {by_kernel} forwarded; on the cables it was {seen[0]}, {seen[1]}"
@@ -160,11 +164,11 @@ def _check_counters(
             pair.tally.jumbo += probe.size > ETHERNET_MTU
 
 
-def _route(pair: Pair, send: Send) -> str:
+def _route(pair: Pair, send: SendStep) -> str:
     return " ".join(pair.plain.shell.run(f"ip {route_get(send.probe)}").text.split())
 
 
-def _own_reason(pair: Pair, send: Send) -> str:
+def _own_reason(pair: Pair, send: SendStep) -> str:
     """The data plane's word on the packet, from the counter that moves when it comes again."""
     assert pair.router
     before = pair.router.api.counters()["punted"]

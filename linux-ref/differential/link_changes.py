@@ -6,7 +6,7 @@ What breaks a link also schedules its repair, or after a while nothing would be 
 from collections.abc import Callable
 
 from differential import prefixes
-from differential.plan import FAMILIES, JUMBO, LINKS, Interface, far_end, members
+from differential.plan import FAMILIES, JUMBO, LINKS, RouterInterface, far_end, members
 from differential.world import ROOMY, World
 
 
@@ -20,7 +20,7 @@ class LinkChanges:
         for name, table in self._world.vrfs.items():
             lines += [f"ip link add {name} type vrf table {table}", f"ip link set {name} up"]
         for name in self._world.vlans:
-            lines += _create(Interface(name))
+            lines += _create(RouterInterface(name))
         for interface in self._world.interfaces:
             if self._world.vrfs and self._world.chance(0.3):
                 vrf = self._rng.choice(list(self._world.vrfs))
@@ -63,14 +63,14 @@ class LinkChanges:
 
     def raise_mtus(self) -> list[str]:
         """Before there are VLANs, which then inherit it."""
-        return [line for link in LINKS for line in self._set_mtu([Interface(link)], JUMBO)]
+        return [line for link in LINKS for line in self._set_mtu([RouterInterface(link)], JUMBO)]
 
     def mtu(self) -> list[str]:
         link = self._rng.choice(LINKS)
         riders = [i for i in self._world.interfaces if i.link == link]
         return self._set_mtu(riders, self._rng.choice((1500, 3000, 4000, JUMBO, JUMBO)))
 
-    def _set_mtu(self, riders: list[Interface], mtu: int) -> list[str]:
+    def _set_mtu(self, riders: list[RouterInterface], mtu: int) -> list[str]:
         link = riders[0].link
         cable = self._world.setup.cable(link)
         self._world.mtus[link] = mtu
@@ -145,7 +145,7 @@ class LinkChanges:
         return [f"sysctl -w net.{name}={value}"]
 
 
-def _create(vlan: Interface) -> list[str]:
+def _create(vlan: RouterInterface) -> list[str]:
     return [
         f"ip link add {vlan.name} link {vlan.link} type vlan id {vlan.vlan}",
         f"ip link set {vlan.name} up",

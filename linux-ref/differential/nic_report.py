@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from differential.nic_soak import Row
+from differential.nic_soak import SoakRow
 
 _HEADINGS = (
     *("Linux", "NIC", "mode", "seconds", "changes", "packets", "passed on", "can be offloaded"),
@@ -15,9 +15,9 @@ _SUMMED = (
 )
 
 
-def report(rows: Sequence[Row]) -> str:
+def report(rows: Sequence[SoakRow]) -> str:
     failed = [row for row in rows if row.failure]
-    total = Row("all", "", "", failure="some" * bool(failed))
+    total = SoakRow("all", "", "", failure="some" * bool(failed))
     for name in _SUMMED:
         setattr(total, name, sum(getattr(row, name) for row in rows))
     reasons = sum((Counter(row.punted_because) for row in rows), Counter[str]())
@@ -26,7 +26,7 @@ def report(rows: Sequence[Row]) -> str:
     return "\n".join([*lines, "", *_table([_HEADINGS, *map(_cells, (*rows, total))])])
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: SoakRow) -> list[str]:
     figures = {name: f"{getattr(row, name):,}" for name in _SUMMED}
     figures["offloaded"] += f" ({row.offloaded / max(row.offloadable, 1):.1%})"
     result = "FAILED" if row.failure else "passed"

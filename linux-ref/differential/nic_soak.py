@@ -38,7 +38,7 @@ _GRACE_SECONDS = 900
 
 
 @dataclass(frozen=True)
-class Options:
+class NicSoakOptions:
     seconds: float
     kernels: Sequence[str]
     models: Sequence[str]
@@ -49,7 +49,7 @@ class Options:
 
 
 @dataclass
-class Row:
+class SoakRow:
     """One run's figures."""
 
     kernel: str
@@ -74,7 +74,7 @@ def setup(model: str, mode: str, mtu: int = ETHERNET_MTU) -> Setup:
     return Setup(LINKS, (f"--xdp-mode={mode}",), cables, mtu)
 
 
-def run(options: Options) -> list[Row]:
+def run(options: NicSoakOptions) -> list[SoakRow]:
     """Boots the guests in turn. One that overruns takes the time from those after it."""
     end = time.time() + options.seconds
     guests = list(itertools.product(options.kernels, options.models))
@@ -86,7 +86,7 @@ def run(options: Options) -> list[Row]:
     return rows
 
 
-def _boot(options: Options, kernel: str, model: str) -> list[Row]:
+def _boot(options: NicSoakOptions, kernel: str, model: str) -> list[SoakRow]:
     with tempfile.TemporaryDirectory(prefix="soak-") as folder:
         results = Path(folder, "rows")
         results.touch()
@@ -108,28 +108,30 @@ def _boot(options: Options, kernel: str, model: str) -> list[Row]:
             cause = f"the tester in the guest ended with status {status}"
         except NoGuest as error:
             cause = str(error)
-        rows = [Row(**json.loads(line)) for line in results.read_text().splitlines()]
-    return rows + [Row(kernel, model, mode, failure=cause) for mode in options.modes[len(rows) :]]
+        rows = [SoakRow(**json.loads(line)) for line in results.read_text().splitlines()]
+    return rows + [
+        SoakRow(kernel, model, mode, failure=cause) for mode in options.modes[len(rows) :]
+    ]
 
 
-def run_here(options: Options, results: Path) -> None:
+def run_here(options: NicSoakOptions, results: Path) -> None:
     """The guest's part. Each row is written as soon as it is known."""
     end = time.monotonic() + options.seconds
     (kernel,), (model,) = options.kernels, options.models
     for done, mode in enumerate(options.modes):
         print(f"Linux {os.uname().release}, {model}, --xdp-mode {mode}", flush=True)
         share = (end - time.monotonic()) / (len(options.modes) - done)
-        row = _soak(replace(options, seconds=share), Row(kernel, model, mode))
+        row = _soak(replace(options, seconds=share), SoakRow(kernel, model, mode))
         with results.open("a") as file:
             file.write(json.dumps(asdict(row)) + "\n")
 
 
-def _soak(options: Options, row: Row) -> Row:
+def _soak(options: NicSoakOptions, row: SoakRow) -> SoakRow:
     """However short the time, one episode is played with MTU 1500 and one with MTU 9000."""
     started = time.monotonic()
     end, routers = started + options.seconds, setup(row.model, row.mode)
     label = f"{row.kernel}-{row.model}-{row.mode}"
-    chosen = soak.Options(
+    chosen = soak.SoakOptions(
         Subject("xdp"), options.seed, 0, (), options.failures, options.shrink_seconds
     )
     chosen = replace(chosen, label=label, replay_flags=f" --kernel {row.kernel}")
@@ -160,7 +162,7 @@ def episode(seed: str, number: int, routers: Setup) -> Script:
     )
 
 
-def shortfall(tally: Tally, row: Row) -> str:
+def shortfall(tally: Tally, row: SoakRow) -> str:
     """What is wrong with a run that showed no difference, if anything."""
     offloadable = tally.offloaded + tally.punted_because[UNEXCUSED]
     if tally.offloaded < LEAST_OFFLOADED * offloadable:
@@ -176,7 +178,7 @@ def shortfall(tally: Tally, row: Row) -> str:
     return ""
 
 
-def _with_figures(row: Row, tally: Tally, seconds: float) -> Row:
+def _with_figures(row: SoakRow, tally: Tally, seconds: float) -> SoakRow:
     copied = ("changes", "packets", "passed_on", "offloaded", "native", "jumbo", "counted")
     for example in tally.unexcused:
         print(example)

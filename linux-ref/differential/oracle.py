@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from differential import rule_walk
-from differential.plan import FAMILIES, ROUTER, Interface
+from differential.plan import FAMILIES, ROUTER, RouterInterface
 from differential.probe import Probe
 from differential.rule_walk import LOCAL, MAIN, Listed
 from differential.side import Side
@@ -204,7 +204,7 @@ class Oracle:
         return [hop for hop in hops if "dev" in hop and "dead" not in hop.get("flags", ())]
 
     def _is_port(self, device: str) -> bool:
-        return Interface(device).link in self._side.ports
+        return RouterInterface(device).link in self._side.ports
 
     def _vrf(self, device: str) -> tuple[str, int] | None:
         master = self._links.get(device, {}).get("master", device)

@@ -16,7 +16,7 @@ _PING6 = (6, 128)
 _FAMILY_INSIDE = {protocol: family for family, protocol in CARRIED.items()}
 
 
-class _Layer(NamedTuple):
+class _IpLayer(NamedTuple):
     family: int
     start: int
     addresses: bytes
@@ -64,7 +64,7 @@ class Frame:
         return int.from_bytes(self.packet[1:4], "big") & 0xFFFFF
 
     @cached_property
-    def _layers(self) -> list[_Layer]:
+    def _layers(self) -> list[_IpLayer]:
         """The IP headers, outermost first."""
         data, start, family, found = self.data, self._start, self.family, []
         while family and len(data) >= start + (20 if family == 4 else 40):
@@ -75,7 +75,7 @@ class Frame:
                 protocol, end, addresses = data[start + 6], start + 40, data[start + 8 : start + 40]
                 while protocol == ROUTING and len(data) >= end + 8:
                     protocol, end = data[end], end + 8 + data[end + 1] * 8
-            found.append(_Layer(family, start, addresses, protocol, data[end : end + 2]))
+            found.append(_IpLayer(family, start, addresses, protocol, data[end : end + 2]))
             start, family = end, _FAMILY_INSIDE.get(protocol, 0) * (family == 6)
         return found
 

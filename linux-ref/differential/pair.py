@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.link_oracle import LinkOracle
 from differential.outcome import Outcome
 from differential.probe import Probe
@@ -100,7 +100,7 @@ class Pair:
         """Runs a line on both, and returns the error if the kernel refuses it."""
         plain, mirrored = (side.run(line) for side in self.sides)
         if plain.ok != mirrored.ok:
-            raise Difference("command", f"{line}: Linux said {plain}, the other {mirrored}")
+            raise Divergence("command", f"{line}: Linux said {plain}, the other {mirrored}")
         if {"link", "address", "ethtool"} & set(line.split()[:3]) or "disable_ipv6" in line:
             self.settle()
         self.has_srv6 |= "encap seg6" in line
@@ -155,7 +155,7 @@ class Pair:
             self.synchronise()
             report = self.router.api.verify()
             if report["drift"]:
-                raise Difference("verify", str(report))
+                raise Divergence("verify", str(report))
             self.tally.verified += 1
 
     def exchange(self, probes: Iterable[Probe]) -> tuple[dict[int, Outcome], dict[int, Outcome]]:

@@ -17,7 +17,7 @@ CABLES = ("veth", "tap", *NICS, *(f"bond:{model}" for model in NICS))
 
 
 @dataclass(frozen=True)
-class Cable:
+class Uplink:
     """One of CABLES. A bond has the link's name, and two members that are named after it."""
 
     name: str
@@ -40,7 +40,7 @@ class Cable:
 
 
 @dataclass(frozen=True)
-class Interface:
+class RouterInterface:
     """A link such as `e1`, or a VLAN on it such as `e1.100`."""
 
     name: str

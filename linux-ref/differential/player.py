@@ -9,14 +9,23 @@ from dataclasses import replace
 
 from differential import needs, spread
 from differential.cables import PATIENCE_SECONDS
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.judge import Culprit, judge
 from differential.kernel_faults import mend_source_routes
 from differential.outcome import RATIONED
 from differential.pair import DRAWS, FEW_DRAWS, Pair, Subject, Tally
-from differential.script import BadScript, Check, Command, Script, Send, Spread, Step, Traffic
+from differential.script import (
+    BadScript,
+    Check,
+    Command,
+    Script,
+    SendStep,
+    SpreadStep,
+    Step,
+    TrafficStep,
+)
 from differential.side import soon
-from differential.traffic import Stream
+from differential.traffic import PacketStream
 from fibmirror.errors import FibmirrorError
 from rig.waiting import until
 
@@ -34,7 +43,7 @@ class Player:
         self._pair: Pair | None = None
         # If set, gets each packet that differs, and the script goes on.
         self.on_culprit: Callable[[Culprit], None] | None = None
-        self._streams: list[Stream] = []
+        self._streams: list[PacketStream] = []
         self._paths: spread.Paths | None = None
         self._strict = False
         self._hosts = itertools.cycle(range(100, 250))
@@ -64,17 +73,17 @@ class Player:
         try:
             for batch in _batches(script.steps):
                 self._step(pair, batch)
-                if isinstance(batch[0], Send) and time.monotonic() > self.deadline:
+                if isinstance(batch[0], SendStep) and time.monotonic() > self.deadline:
                     break
             if self.verifies:
                 pair.verify()
         except FibmirrorError as error:
             log = pair.router.log()[-3000:] if pair.router else ""
-            raise Difference("controller", f"{error}\n{log}") from None
+            raise Divergence("controller", f"{error}\n{log}") from None
         finally:
             self._end_streams()
 
-    def second_look(self, fault: Difference) -> list[str]:
+    def second_look(self, fault: Divergence) -> list[str]:
         """What the same routers say after a packet differed, which a replay may never show."""
         pair, notes = self._pair, []
         if not (pair and pair.router and isinstance(fault, Culprit)):
@@ -87,11 +96,11 @@ class Player:
             try:
                 look()
                 notes.append(f"{what} on the same routers: no difference.")
-            except (Difference, FibmirrorError) as again:
+            except (Divergence, FibmirrorError) as again:
                 notes.append(f"{what} on the same routers: {again}")
         return [*notes, "The controller's log ends:", *pair.router.log().splitlines()[-10:]]
 
-    def _end_streams(self) -> list[Stream]:
+    def _end_streams(self) -> list[PacketStream]:
         ended, self._streams = self._streams, []
         for stream in ended:
             stream.end()
@@ -105,7 +114,7 @@ class Player:
                     if self.verifies:
                         self._pair.verify()
                     return self._pair
-            except (Difference, FibmirrorError) as error:
+            except (Divergence, FibmirrorError) as error:
                 print(f"making new routers, as resetting them failed: {error}", flush=True)
         self.close()
         self._pair = Pair(self.subject, script.setup, self.tally)
@@ -119,15 +128,15 @@ class Player:
             error = pair.command(step.line)
             if error is not None and self._strict:
                 raise BadScript(f"{step}: {error}")
-        elif isinstance(step, Send) and step.eventually:
+        elif isinstance(step, SendStep) and step.eventually:
             _eventually(pair, step)
-        elif isinstance(step, Send):
-            sends = [self._with_own_sender(pair, s) for s in batch if isinstance(s, Send)]
+        elif isinstance(step, SendStep):
+            sends = [self._with_own_sender(pair, s) for s in batch if isinstance(s, SendStep)]
             self._send(pair, sends)
-        elif isinstance(step, Spread):
+        elif isinstance(step, SpreadStep):
             self._paths = spread.spread(pair, step, self._paths)
-        elif isinstance(step, Traffic):
-            self._streams.append(Stream(pair, step))
+        elif isinstance(step, TrafficStep):
+            self._streams.append(PacketStream(pair, step))
         elif step.verb == "stop":
             if not self._streams:
                 raise BadScript("stop: no traffic is running")
@@ -137,7 +146,7 @@ class Player:
         else:
             _check(pair, step)
 
-    def _send(self, pair: Pair, sends: list[Send]) -> None:
+    def _send(self, pair: Pair, sends: list[SendStep]) -> None:
         try:
             judge(pair, sends, count=not self._streams)
         except Culprit as culprit:
@@ -159,7 +168,7 @@ class Player:
             else:
                 raise
 
-    def _with_own_sender(self, pair: Pair, send: Send) -> Send:
+    def _with_own_sender(self, pair: Pair, send: SendStep) -> SendStep:
         """A packet that must draw a rationed error comes from a host that has had none lately."""
         probe = send.probe
         if probe.family == 6 or probe.source or not send.expected:
@@ -173,7 +182,9 @@ class Player:
 
 def _batches(steps: Iterable[Step]) -> Iterable[list[Step]]:
     """Packets in a row are sent together."""
-    for together, run in itertools.groupby(steps, lambda s: type(s) is Send and not s.eventually):
+    for together, run in itertools.groupby(
+        steps, lambda s: type(s) is SendStep and not s.eventually
+    ):
         listed = list(run)
         yield from [listed] if together else ([step] for step in listed)
 
@@ -187,14 +198,14 @@ def _check(pair: Pair, step: Check) -> None:
             status = pair.router.status()
             said = json.dumps([status["warnings"], status["routes"]["punted_by_reason"]])
             if step.text.lower() not in said.lower():
-                raise Difference("status", f"{step}\n  it has only {said}")
+                raise Divergence("status", f"{step}\n  it has only {said}")
     else:
         sides = pair.sides if step.verb == "until" else [s for s in pair.sides if s.router]
         soon(lambda: all(step.text in side.run(step.command).text for side in sides), str(step))
         pair.settle()
 
 
-def _eventually(pair: Pair, step: Send) -> None:
+def _eventually(pair: Pair, step: SendStep) -> None:
     last: list[Culprit] = []
 
     def holds() -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from differential import srh
-from differential.plan import LINKS, NEIGHBOURS, ROUTER, Interface
+from differential.plan import LINKS, NEIGHBOURS, ROUTER, RouterInterface
 
 MAGIC = b"\xf1\xb3\x1d\x1f"
 IPV4, IPV6, VLAN = 0x0800, 0x86DD, 0x8100
@@ -71,7 +71,7 @@ class Probe:
             if name not in kinds or text not in _CHOICES.get(name, (text,)):
                 raise ValueError(f"a packet cannot have {word}")
             values[name] = int(text, 0) if kinds[name] is int else text
-        if "to" not in values or Interface(words[0]).link not in LINKS:
+        if "to" not in values or RouterInterface(words[0]).link not in LINKS:
             raise ValueError(f"a packet needs one of {', '.join(LINKS)} and to=ADDRESS")
         probe = cls(words[0], **values)
         if (probe.segs and probe.family == 4) or (probe.srh and not probe.segs):
@@ -133,8 +133,8 @@ class Probe:
         return 6 if ":" in self.to else 4
 
     @property
-    def interface(self) -> Interface:
-        return Interface(self.into)
+    def interface(self) -> RouterInterface:
+        return RouterInterface(self.into)
 
     @property
     def sender(self) -> str:

@@ -4,7 +4,7 @@ The generator only half remembers what the kernel holds. A command that the kern
 harmless, and is not counted as a change.
 """
 
-from differential.plan import FAMILIES, Interface
+from differential.plan import FAMILIES, RouterInterface
 from differential.prefixes import DESTINATIONS
 from differential.world import TOS, TRANSPORT_PORTS, World
 
@@ -21,7 +21,7 @@ class RoutingChanges:
         self._ipv6_objects = not other_tables or world.chance(0.5)
         self._routes: list[tuple[int, str, str]] = []
         self._rules: list[tuple[int, int]] = []
-        self._nexthops: dict[int, Interface | None] = {}
+        self._nexthops: dict[int, RouterInterface | None] = {}
 
     def opening(self) -> list[str]:
         """Mostly a route that covers every destination, so that misses are not all there is."""

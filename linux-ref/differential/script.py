@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from differential.plan import CABLES, ETHERNET_MTU, LINKS, PORTS, Cable, Interface
+from differential.plan import CABLES, ETHERNET_MTU, LINKS, PORTS, RouterInterface, Uplink
 from differential.probe import Probe
 
 TARGETS = ("xdp", "bmv2")
@@ -59,7 +59,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Send:
+class SendStep:
     probe: Probe
     expected: Expectation | None = None
     # Repeat until the expectation holds: for what takes the kernel's timers.
@@ -71,7 +71,7 @@ class Send:
 
 
 @dataclass(frozen=True)
-class Spread:
+class SpreadStep:
     """Many flows that differ in one field, and how they must be shared among the ways out."""
 
     probe: Probe
@@ -87,7 +87,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class TrafficStep:
     """Keeps a packet coming until `stop`, while the lines in between run."""
 
     probe: Probe
@@ -109,7 +109,7 @@ class Check:
         return f"{self.verb} {self.command}".strip() + (f" ~ {self.text}" if self.text else "")
 
 
-Step = Command | Send | Spread | Traffic | Check
+Step = Command | SendStep | SpreadStep | TrafficStep | Check
 
 
 @dataclass(frozen=True)
@@ -122,13 +122,13 @@ class Setup:
     cables: tuple[str, ...] = ()
     mtu: int = ETHERNET_MTU
 
-    def cable(self, link: str) -> Cable:
-        return Cable(self.cables[LINKS.index(link)] if self.cables else "veth")
+    def cable(self, link: str) -> Uplink:
+        return Uplink(self.cables[LINKS.index(link)] if self.cables else "veth")
 
     @property
     def nics(self) -> list[str]:
         """The model of each pair of NICs that one router needs."""
-        cables = [cable for cable in map(Cable, self.cables) if cable.is_nic]
+        cables = [cable for cable in map(Uplink, self.cables) if cable.is_nic]
         return [cable.kind for cable in cables for _ in range(1 + cable.bonded)]
 
 
@@ -189,7 +189,7 @@ def _add(script: Script, line: str) -> None:
             raise ValueError(f"the targets are {' and '.join(TARGETS)}")
         script.targets = tuple(rest)
     elif verb == "provision":
-        script.steps += map(Command, Interface(rest[0]).provision(*rest[1:2]))
+        script.steps += map(Command, RouterInterface(rest[0]).provision(*rest[1:2]))
     else:
         script.steps.append(_step(verb, rest, line))
 
@@ -206,15 +206,15 @@ def _step(verb: str, rest: list[str], line: str) -> Step:
     if verb == "spread":
         return _spread(packet, result, line)
     if verb == "send":
-        return Send(Probe.parse(packet), Expectation.parse(result) if result else None)
+        return SendStep(Probe.parse(packet), Expectation.parse(result) if result else None)
     if verb == "eventually":
-        return Send(Probe.parse(packet), Expectation.parse(result), eventually=True)
+        return SendStep(Probe.parse(packet), Expectation.parse(result), eventually=True)
     if verb == "traffic":
-        return Traffic(Probe.parse(packet), Expectation.parse(result))
+        return TrafficStep(Probe.parse(packet), Expectation.parse(result))
     raise ValueError(f"no line starts with {verb}")
 
 
-def _spread(packet: list[str], result: list[str], line: str) -> Spread:
+def _spread(packet: list[str], result: list[str], line: str) -> SpreadStep:
     vary = packet.pop().removeprefix("vary=")
     if vary.removeprefix("inner-") not in ("from", "to", "sport", "label"):
         raise ValueError("end the packet with vary=from, to, sport or label, or inner-to and so on")
@@ -225,4 +225,6 @@ def _spread(packet: list[str], result: list[str], line: str) -> Spread:
     pairs = [] if rest == ["one-path"] else [word.split(":") for word in rest]
     shares = tuple((name, float(percent) / 100) for name, percent in pairs)
     expected = Expectation.parse([who, "any"])
-    return Spread(Probe.parse(packet), vary, expected, shares, moves, line, "linux-pins" in result)
+    return SpreadStep(
+        Probe.parse(packet), vary, expected, shares, moves, line, "linux-pins" in result
+    )

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.judge import Culprit
 from differential.pair import FEW_DRAWS
 from differential.player import Player
-from differential.script import Command, Script, Send, Step
+from differential.script import Command, Script, SendStep, Step
 
 T = TypeVar("T")
 
@@ -30,18 +30,18 @@ def minimise(items: list[T], fails: Callable[[list[T]], bool]) -> list[T]:
 
 
 def shrink(
-    player: Player, script: Script, fault: Difference, seconds: float
-) -> tuple[Script, Difference | None]:
+    player: Player, script: Script, fault: Divergence, seconds: float
+) -> tuple[Script, Divergence | None]:
     """The shortest script found in the time, and the fault that it gives on new routers.
 
     Where that is None, the fault depends on timing or on what ran before the script.
     """
     deadline = time.monotonic() + seconds
 
-    def fault_of(steps: list[Step], fresh: bool) -> Difference | None:
+    def fault_of(steps: list[Step], fresh: bool) -> Divergence | None:
         try:
             player.play(replace(script, steps=steps, fresh=fresh))
-        except Difference as found:
+        except Divergence as found:
             return found if found.kind == fault.kind else None
         return None
 
@@ -71,7 +71,7 @@ def shrink(
     return script, None
 
 
-def _guesses(steps: list[Step], fault: Difference) -> Iterator[list[Step]]:
+def _guesses(steps: list[Step], fault: Divergence) -> Iterator[list[Step]]:
     """Big cuts that usually keep the fault, boldest first."""
     if isinstance(fault, Culprit) and fault.send in steps:
         last, family = fault.send, fault.send.probe.family
@@ -82,13 +82,13 @@ def _guesses(steps: list[Step], fault: Difference) -> Iterator[list[Step]]:
         yield [*commands, last]
         yield [*head, last]
     else:
-        yield [step for step in steps if not isinstance(step, Send)]
+        yield [step for step in steps if not isinstance(step, SendStep)]
     yield steps
 
 
 def _simplify_packets(steps: list[Step], fails: Callable[[list[Step]], bool]) -> list[Step]:
     for index, step in enumerate(steps):
-        if isinstance(step, Send):
+        if isinstance(step, SendStep):
             for probe in step.probe.simpler():
                 candidate = [*steps[:index], replace(step, probe=probe), *steps[index + 1 :]]
                 if fails(candidate):

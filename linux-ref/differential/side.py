@@ -7,8 +7,8 @@ from pathlib import Path
 from differential import plan
 from differential.cables import PATIENCE_SECONDS, Cables
 from differential.cabling import Cabling
-from differential.difference import Difference
-from differential.plan import BOND, BOND_MEMBERS, FAMILIES, LINKS, Interface, far_end
+from differential.difference import Divergence
+from differential.plan import BOND, BOND_MEMBERS, FAMILIES, LINKS, RouterInterface, far_end
 from differential.script import Setup
 from differential.shell import Result, Shell
 from fibmirror.errors import FibmirrorError
@@ -161,9 +161,9 @@ class Side:
     def provision(self) -> None:
         bonded = BOND in self.ports
         plain = [link for link in LINKS if not (bonded and link in BOND_MEMBERS)]
-        self.shell.must(*(line for link in plain for line in Interface(link).provision()))
+        self.shell.must(*(line for link in plain for line in RouterInterface(link).provision()))
         if bonded:
-            self.shell.must(*Interface(BOND_MEMBERS[0]).provision(BOND))
+            self.shell.must(*RouterInterface(BOND_MEMBERS[0]).provision(BOND))
 
     def _lay_cable(self, link: str, near: str) -> None:
         self._cabling.lay(self._setup.cable(link), link, near, self._setup.mtu)
@@ -185,7 +185,7 @@ class Side:
 
     def _reset_links(self) -> None:
         near, far = [], []
-        for interface in map(Interface, LINKS):
+        for interface in map(RouterInterface, LINKS):
             link, end = interface.name, far_end(interface.name)
             mtu, far_mtu = self._setup.mtu, self._setup.cable(link).far_mtu(self._setup.mtu)
             far += [
@@ -205,7 +205,7 @@ class Side:
         if bonded:
             near += [
                 f"ip link set {BOND} type bond mode active-backup miimon 50",
-                f"ip link set {BOND} address {Interface(BOND_MEMBERS[0]).mac(plan.ROUTER)}",
+                f"ip link set {BOND} address {RouterInterface(BOND_MEMBERS[0]).mac(plan.ROUTER)}",
                 *(f"ip link set {member} master {BOND}" for member in BOND_MEMBERS),
             ]
         self._wire.must(*far)
@@ -245,7 +245,7 @@ def soon(condition: Callable[[], object], what: str) -> None:
         if not any(condition() for _ in range(10)):
             until(condition, what, PATIENCE_SECONDS)
     except TimeoutError as error:
-        raise Difference("stuck", str(error)) from None
+        raise Divergence("stuck", str(error)) from None
 
 
 def _links(shell: Shell) -> dict[str, frozenset[str]]:

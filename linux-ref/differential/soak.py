@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from differential import generate
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.pair import Subject, Tally
 from differential.player import Player
 from differential.script import Script
@@ -23,7 +23,7 @@ _MOST_LINES_SHOWN = 60
 
 
 @dataclass(frozen=True)
-class Options:
+class SoakOptions:
     subject: Subject
     seed: int
     changes: int
@@ -42,7 +42,7 @@ class Failed(Exception):
     """The soak found a difference. The text has the script that shows it."""
 
 
-def soak(options: Options) -> Tally:
+def soak(options: SoakOptions) -> Tally:
     started = time.monotonic()
     packets = options.changes * generate.PACKETS_PER_CHANGE
     with Player(options.subject) as player:
@@ -62,7 +62,7 @@ def show_progress(tally: Tally, started: float) -> None:
     print(f"{elapsed:5.0f} s  {tally.changes} changes, {tally.packets} packets", flush=True)
 
 
-def episode(options: Options, number: int) -> Script:
+def episode(options: SoakOptions, number: int) -> Script:
     """Every other one leaves SRv6 out, unless that is what the soak is for."""
     features = set(options.features) - ({"srv6"} if number % 2 and not options.only_srv6 else set())
     script = generate.episode(f"{options.seed}/{number}", options.episode_changes, features)
@@ -70,10 +70,10 @@ def episode(options: Options, number: int) -> Script:
     return script
 
 
-def play(player: Player, script: Script, options: Options, number: int) -> None:
+def play(player: Player, script: Script, options: SoakOptions, number: int) -> None:
     try:
         player.play(script)
-    except Difference as fault:
+    except Divergence as fault:
         print(f"episode {number} differs, shrinking it: {fault}", flush=True)
         raise Failed(_explain(player, script, fault, options, number)) from None
 
@@ -101,7 +101,7 @@ def summary(tally: Tally) -> str:
 
 
 def _explain(
-    player: Player, script: Script, fault: Difference, options: Options, number: int
+    player: Player, script: Script, fault: Divergence, options: SoakOptions, number: int
 ) -> str:
     player.deadline = math.inf
     afterwards = player.second_look(fault)

@@ -5,12 +5,12 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.judge import judge
 from differential.outcome import Outcome
 from differential.pair import Pair
 from differential.probe import Probe
-from differential.script import Send, Spread
+from differential.script import SendStep, SpreadStep
 
 # Enough flows to tell weights 1:3 from 2:4.
 FLOWS = 2000
@@ -24,26 +24,26 @@ Paths = tuple[list[str], list[str]]
 _NAMES = ("Linux", "the router under fibmirror")
 
 
-def spread(pair: Pair, step: Spread, before: Paths | None) -> Paths:
+def spread(pair: Pair, step: SpreadStep, before: Paths | None) -> Paths:
     flows = [_flow(step.probe, step.vary, n) for n in range(_flow_count(step))]
     paths = _paths(pair, step, flows)
     for name, taken in zip(_NAMES, paths, strict=True):
         if step.pinned and (name == _NAMES[0] or not pair.target):
             continue
         if problem := wrong_shares(taken, dict(step.shares)):
-            raise Difference("shares", f"{step}\n  on {name}, {problem}")
+            raise Divergence("shares", f"{step}\n  on {name}, {problem}")
     if step.probe.fragment:
         rest = _paths(pair, step, [replace(flow, fragment="later") for flow in flows])
         # Linux itself parts them under hash policy 1 in some versions, so it is not asked.
         if rest[1] != paths[1]:
-            raise Difference("shares", f"{step}\n  the fragments of a datagram took two paths")
+            raise Divergence("shares", f"{step}\n  the fragments of a datagram took two paths")
     if step.moves is not None:
         if before is None:
-            raise Difference("shares", f"{step}\n  no earlier spread to compare with")
+            raise Divergence("shares", f"{step}\n  no earlier spread to compare with")
         for name, old, new in zip(_NAMES, before, paths, strict=True):
             moves = {f"{a}>{b}" for a, b in zip(old, new, strict=False) if a != b}
             if moves - set(step.moves):
-                raise Difference("shares", f"{step}\n  on {name}, flows moved {sorted(moves)}")
+                raise Divergence("shares", f"{step}\n  on {name}, flows moved {sorted(moves)}")
     return paths
 
 
@@ -60,21 +60,21 @@ def wrong_shares(taken: list[str], shares: dict[str, float]) -> str | None:
     return None
 
 
-def _flow_count(step: Spread) -> int:
+def _flow_count(step: SpreadStep) -> int:
     """Only uneven shares need many. An even split is there to show that every hop is used."""
     if len(step.shares) < 2:
         return FLOWS_ON_ONE_PATH
     return FLOWS if len({share for _, share in step.shares}) > 1 else FLOWS_EVENLY_SHARED
 
 
-def _paths(pair: Pair, step: Spread, flows: list[Probe]) -> Paths:
-    both = judge(pair, [Send(flow, step.who) for flow in flows])
+def _paths(pair: Pair, step: SpreadStep, flows: list[Probe]) -> Paths:
+    both = judge(pair, [SendStep(flow, step.who) for flow in flows])
     if pair.hashes_labels:
         _check_labels(pair, step, [other for _, other in both])
     return [linux.words() for linux, _ in both], [other.words() for _, other in both]
 
 
-def _check_labels(pair: Pair, step: Spread, outcomes: list[Outcome]) -> None:
+def _check_labels(pair: Pair, step: SpreadStep, outcomes: list[Outcome]) -> None:
     """A hashed label cannot be compared with Linux's. It must tell flows apart, and only flows."""
 
     def labels(seen: list[Outcome]) -> list[int]:
@@ -83,11 +83,11 @@ def _check_labels(pair: Pair, step: Spread, outcomes: list[Outcome]) -> None:
     first = labels(outcomes)
     if len(set(first)) < _DISTINCT_LABELS * len(first):
         problem = f"{len(first)} flows got {len(set(first))} labels"
-        raise Difference("labels", f"{step}\n  {problem}")
+        raise Divergence("labels", f"{step}\n  {problem}")
     few = outcomes[:_FLOWS_SENT_AGAIN]
-    again = judge(pair, [Send(replace(seen.probe, size=200), step.who) for seen in few])
+    again = judge(pair, [SendStep(replace(seen.probe, size=200), step.who) for seen in few])
     if labels([other for _, other in again]) != labels(few):
-        raise Difference("labels", f"{step}\n  two packets of a flow got different labels")
+        raise Divergence("labels", f"{step}\n  two packets of a flow got different labels")
 
 
 def _flow(probe: Probe, vary: str, number: int) -> Probe:

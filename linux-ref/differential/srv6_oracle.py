@@ -25,7 +25,7 @@ _BLACKHOLE, _REJECTS = "6", ("6", "7", "8")
 
 
 @dataclass(frozen=True)
-class _Lookup:
+class _LinuxLookup:
     """Linux routes `probe` by the rules, or in one `table`. That is not always the real packet."""
 
     probe: Probe
@@ -111,7 +111,7 @@ class Srv6Oracle(Oracle):
                 if self._filters_reverse_path(self._vrf_named(encap) or probe.into):
                     yield "rp_filter with SRv6"
 
-    def _lookup_reasons(self, arrived: Probe, lookup: _Lookup) -> Iterator[str]:
+    def _lookup_reasons(self, arrived: Probe, lookup: _LinuxLookup) -> Iterator[str]:
         probe = lookup.probe
         routes = self._found(lookup)
         for route in routes:
@@ -129,14 +129,14 @@ class Srv6Oracle(Oracle):
             for found in routes or [{"table": 0}]:
                 yield from self._rule_reasons(probe, int(found.get("table", MAIN)))
 
-    def _lookups(self, probe: Probe, encap: Listed, device: str) -> Iterator[_Lookup]:
+    def _lookups(self, probe: Probe, encap: Listed, device: str) -> Iterator[_LinuxLookup]:
         name, size = _name(encap), len(probe.packet())
         if segments := _segments(encap):
             kept = len(segments) + {"encap.red": -1, "inline": 1}.get(name, 0)
             size += 40 * (name != "inline") + (8 + 16 * kept) * bool(kept)
             source = probe.sender if name == "inline" else self._outer_source(device, segments[0])
             outer = Probe(probe.into, segments[0], source, proto="43", size=size)
-            yield _Lookup(outer, any_source=name == "inline")
+            yield _LinuxLookup(outer, any_source=name == "inline")
             return
         if name in _DECAPSULATING:
             if not probe.inner:
@@ -152,11 +152,11 @@ class Srv6Oracle(Oracle):
         if hop := encap.get("nh4") or encap.get("nh6"):
             if (":" in hop) == (after.family == 6):
                 neighbour = after.to if "nh4" in encap else ""
-                yield _Lookup(replace(after, to=hop), neighbour=neighbour, any_source=True)
+                yield _LinuxLookup(replace(after, to=hop), neighbour=neighbour, any_source=True)
         else:
-            yield _Lookup(after, encap.get("table"))
+            yield _LinuxLookup(after, encap.get("table"))
 
-    def _found(self, lookup: _Lookup) -> list[Listed]:
+    def _found(self, lookup: _LinuxLookup) -> list[Listed]:
         """`ip` cannot search one table, so there it is those that could win."""
         if lookup.table is None:
             return self._routes_taken(lookup.probe)

@@ -7,11 +7,11 @@ must be one of the outcomes that the script allows.
 import threading
 from dataclasses import replace
 
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.outcome import RATIONED, Outcome
 from differential.pair import Pair
 from differential.probe import Probe
-from differential.script import Traffic
+from differential.script import TrafficStep
 from guest import machine
 
 _MOST_PACKETS = 4000
@@ -20,8 +20,8 @@ _GAP_SECONDS = {"xdp": 0.002, "bmv2": 0.01, None: 0.002}
 _GUEST_SLOWNESS = 10
 
 
-class Stream:
-    def __init__(self, pair: Pair, step: Traffic) -> None:
+class PacketStream:
+    def __init__(self, pair: Pair, step: TrafficStep) -> None:
         self._pair, self._step = pair, step
         self._sent: dict[int, Probe] = {}
         self._stopping = threading.Event()
@@ -45,13 +45,13 @@ class Stream:
 
         seen = {outcome.words() for outcome in outcomes if outcome.frames or not rationed(outcome)}
         if strays := seen - set(expected.outputs):
-            raise Difference("traffic", f"{self._step}\n  some packets gave {sorted(strays)}")
+            raise Divergence("traffic", f"{self._step}\n  some packets gave {sorted(strays)}")
         for outcome in outcomes:
             if wrong := outcome.contradicts(expected.details):
-                raise Difference("traffic", f"{self._step}\n  a packet gave {wrong}")
+                raise Divergence("traffic", f"{self._step}\n  a packet gave {wrong}")
         who = expected.handler(pair.target) if pair.target else "either"
         if who != "either" and not any(outcome.who == who for outcome in outcomes):
-            raise Difference("traffic", f"{self._step}\n  the {who} handled none")
+            raise Divergence("traffic", f"{self._step}\n  the {who} handled none")
 
     def _send(self) -> None:
         probe = self._step.probe

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ipaddress import ip_network
 
 from differential import prefixes
-from differential.plan import FAMILIES, LINKS, NEIGHBOURS, Interface
+from differential.plan import FAMILIES, LINKS, NEIGHBOURS, RouterInterface
 from differential.prefixes import Network
 from differential.script import VETHS, Setup
 
@@ -27,7 +27,7 @@ class World:
         self.vlans = (VLANS_ON_CABLES if setup.cables else VLANS) if "vlan" in features else ()
         self.vrfs = VRFS if "vrf" in features else {}
         self.tables = [*self.vrfs.values(), *rng.sample((7, 100, 252, 253, 70000), 2)]
-        self.interfaces = [Interface(name) for name in (*LINKS, *self.vlans)]
+        self.interfaces = [RouterInterface(name) for name in (*LINKS, *self.vlans)]
         self._ports = [i for i in self.interfaces if i.link in setup.ports]
         count = rng.choice((4, 12, 40))
         self.destinations = {family: self._destinations(family, count) for family in FAMILIES}
@@ -44,7 +44,7 @@ class World:
     def family(self) -> int:
         return self.rng.choice(FAMILIES)
 
-    def interface(self) -> Interface:
+    def interface(self) -> RouterInterface:
         return self.rng.choice(self.interfaces if self.chance(0.15) else self._ports)
 
     def host(self) -> int:

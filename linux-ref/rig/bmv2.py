@@ -52,10 +52,10 @@ def _write_input() -> None:
     import asyncio
 
     from fibmirror.targets.p4runtime.channel import Channel
-    from fibmirror.targets.p4runtime.endpoint import Endpoint
+    from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 
     async def write() -> None:
-        channel = Channel(Endpoint(ADDRESS))
+        channel = Channel(ServerEndpoint(ADDRESS))
         await channel.write_batches([bytes.fromhex(sys.stdin.read())])
         await channel.close()
 

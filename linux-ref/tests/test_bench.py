@@ -28,9 +28,9 @@ from bench import (
     srv6,
     table,
 )
-from bench.plan import Plan
+from bench.plan import BenchPlan
 from bench.results import OURS, Row
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import Testbed, WrongAnswer, batch_of
 from bench.workload import HOPS, Workload
 from fibmirror.errors import FibmirrorError
@@ -39,7 +39,7 @@ from rig.namespace import Namespace
 
 WORKLOAD = Workload(generated.table(2000))
 PACKETS = 20_000
-TINY = Plan(
+TINY = BenchPlan(
     runs=1,
     routes=300,
     destinations=2000,
@@ -228,7 +228,7 @@ def destinations(family, spoiled=False):
     return packed
 
 
-@pytest.mark.parametrize("family", Family)
+@pytest.mark.parametrize("family", TableFamily)
 def test_one_wrong_lookup_fails_the_run(loaded, family):
     with lookups.prepared(loaded[1], WORKLOAD) as prepared:
         for contender in set(lookups.PROGRAMS) - {lookups.EMPTY}:
@@ -236,7 +236,7 @@ def test_one_wrong_lookup_fails_the_run(loaded, family):
                 prepared.time(contender, family, destinations(family, spoiled=True))
 
 
-@pytest.mark.parametrize("family", Family)
+@pytest.mark.parametrize("family", TableFamily)
 @pytest.mark.parametrize("contender", [OURS, ring.KERNEL, "XDP on bpf_fib_lookup"])
 def test_packet_for_the_wrong_gateway_fails_the_run(circle, contender, family):
     with pytest.raises(WrongAnswer, match="wrongly"):
@@ -253,11 +253,11 @@ def test_packet_in_the_wrong_tunnel_fails_the_run():
 
 @pytest.mark.skipif(len(cores.PAIR) < 2, reason="needs an even and an odd core")
 def test_wrong_packet_on_two_cores_fails_the_run(circle):
-    circuit = ring.Circuit(OURS, ring.seed_of(Family.IPV4))
+    circuit = ring.Circuit(OURS, ring.seed_of(TableFamily.IPV4))
     circle.reflect("sink0", "reflect_by_core")
     try:
         with pytest.raises(WrongAnswer, match="wrongly"):
-            circle.circulate_on(cores.PAIR, circuit, destinations(Family.IPV4, True), PACKETS)
+            circle.circulate_on(cores.PAIR, circuit, destinations(TableFamily.IPV4, True), PACKETS)
     finally:
         circle.reflect("sink0", "reflect")
 
@@ -288,20 +288,20 @@ def disturb(monkeypatch, router, times):
 
 def test_run_in_which_the_router_sends_is_taken_again(loaded, circle, monkeypatch):
     runs = disturb(monkeypatch, loaded[0].router, 2)
-    circle.time(OURS, Family.IPV4, destinations(Family.IPV4), PACKETS)
+    circle.time(OURS, TableFamily.IPV4, destinations(TableFamily.IPV4), PACKETS)
     assert len(runs) >= 3
 
 
 def test_router_that_never_falls_silent_gives_no_figure(loaded, circle, monkeypatch):
     disturb(monkeypatch, loaded[0].router, ring._MOST_TRIES)
     with pytest.raises(WrongAnswer, match="multicast disturbed 10 runs"):
-        circle.time(OURS, Family.IPV4, destinations(Family.IPV4), PACKETS)
+        circle.time(OURS, TableFamily.IPV4, destinations(TableFamily.IPV4), PACKETS)
 
 
 def test_wrong_packet_fails_a_disturbed_run_too(loaded, circle, monkeypatch):
     runs = disturb(monkeypatch, loaded[0].router, 1)
     with pytest.raises(WrongAnswer, match="wrongly"):
-        circle.time(OURS, Family.IPV4, destinations(Family.IPV4, spoiled=True), PACKETS)
+        circle.time(OURS, TableFamily.IPV4, destinations(TableFamily.IPV4, spoiled=True), PACKETS)
     assert len(runs) == 1
 
 
@@ -312,7 +312,7 @@ def test_punted_packets_do_not_count_as_ours(loaded, circle):
     router.wait()
     try:
         with pytest.raises(WrongAnswer, match="the data plane forwarded 0 "):
-            circle.time(OURS, Family.IPV6, destinations(Family.IPV6), PACKETS)
+            circle.time(OURS, TableFamily.IPV6, destinations(TableFamily.IPV6), PACKETS)
     finally:
         bed.router.run("ip -6 rule del fwmark 1 blackhole")
         router.wait()

@@ -3,19 +3,19 @@
 import pytest
 
 from bench import gateway, lossless, results
-from bench.lossless import Outcome
+from bench.lossless import TrialResult
 from bench.results import OURS
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, SOURCES, Testbed, WrongAnswer
 from fibmirror.errors import FibmirrorError
 
-PREFIXES = {Family.IPV4: "198.19.0.0/16", Family.IPV6: "2001:2:0:100::/64"}
+PREFIXES = {TableFamily.IPV4: "198.19.0.0/16", TableFamily.IPV6: "2001:2:0:100::/64"}
 
 
 @pytest.mark.parametrize("limit", [1000, 1234, 777_777, 9_990_000])
-@pytest.mark.parametrize("above", [Outcome.LOSS, Outcome.BEHIND])
+@pytest.mark.parametrize("above", [TrialResult.LOSS, TrialResult.BEHIND])
 def test_search_ends_just_under_the_limit_and_says_what_it_was(limit, above):
-    rate, cause = lossless.search(lambda n: Outcome.CLEAN if n <= limit else above, 10**7, 0.01)
+    rate, cause = lossless.search(lambda n: TrialResult.CLEAN if n <= limit else above, 10**7, 0.01)
     assert 0.99 * limit <= rate <= limit
     assert cause is above
 
@@ -34,7 +34,7 @@ def find(bed, tmp_path, monkeypatch):
     # A busy machine may hold the sender up for any time, and no speed is asserted here.
     monkeypatch.setattr(lossless.offered, "_GRACE", 1000)
 
-    def run(*flags, family=Family.IPV4, wire=bed.wire):
+    def run(*flags, family=TableFamily.IPV4, wire=bed.wire):
         words = [
             *("--send=gen0", "--receive=sink0", f"--router-mac={ROUTER_MAC}", "--flows=50"),
             *(f"--source={SOURCES[family]}", f"--destinations={PREFIXES[family]}", "--runs=1"),
@@ -50,7 +50,7 @@ def find(bed, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("family", "smallest"), [(Family.IPV4, 64), (Family.IPV6, 74)])
+@pytest.mark.parametrize(("family", "smallest"), [(TableFamily.IPV4, 64), (TableFamily.IPV6, 74)])
 def test_router_that_loses_nothing_reaches_the_highest_rate(bed, find, family, smallest):
     before = bed.router.kernel_forwarded()
     rows = find("--frame-sizes=64,1518", "--senders=2", family=family)

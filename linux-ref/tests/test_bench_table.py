@@ -10,14 +10,14 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
 from bench import frames, generated, shapes, table
-from bench.table import Family, Prefix, Table
+from bench.table import Prefix, PrefixTable, TableFamily
 from bench.workload import HOPS, Ranges, Workload
 from fibmirror.errors import FibmirrorError
 
 PLAIN = "192.0.2.0/24\n2001:db8:ab::/48\n198.51.100.7/32\n"
 PREFIXES = {
-    Family.IPV4: [Prefix(0xC0000200, 24), Prefix(0xC6336407, 32)],
-    Family.IPV6: [Prefix(0x20010DB800AB << 80, 48)],
+    TableFamily.IPV4: [Prefix(0xC0000200, 24), Prefix(0xC6336407, 32)],
+    TableFamily.IPV6: [Prefix(0x20010DB800AB << 80, 48)],
 }
 SPELLINGS = {
     "plain": PLAIN.encode(),
@@ -37,7 +37,9 @@ SPELLINGS = {
 
 def table_of(*texts):
     parsed = [table.parse_prefix(text) for text in texts]
-    return Table("test", {family: [p for f, p in parsed if f is family] for family in Family})
+    return PrefixTable(
+        "test", {family: [p for f, p in parsed if f is family] for family in TableFamily}
+    )
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -85,7 +87,7 @@ def test_generated_table_is_repeatable_and_has_the_internets_mix():
     assert made == generated.table(20_000, seed=1) != generated.table(20_000, seed=2)
     assert made.name == "generated"
     assert sum(len(set(prefixes)) for prefixes in made.prefixes.values()) == 20_000
-    for family, commonest, share in ((Family.IPV4, 24, 0.63), (Family.IPV6, 48, 0.45)):
+    for family, commonest, share in ((TableFamily.IPV4, 24, 0.63), (TableFamily.IPV6, 48, 0.45)):
         prefixes = made.prefixes[family]
         lengths = Counter(length for _, length in prefixes)
         assert lengths[commonest] / len(prefixes) == pytest.approx(share, abs=0.03)
@@ -97,7 +99,7 @@ def test_ranges_agree_with_a_search_of_every_prefix(seed):
     chance = random.Random(seed)
     lengths = chance.choices(range(9), range(1, 10), k=40)
     routes = {Prefix(chance.getrandbits(n) << 32 - n, n): hop for hop, n in enumerate(lengths)}
-    ranges = Ranges(Family.IPV4, routes)
+    ranges = Ranges(TableFamily.IPV4, routes)
     for address in (octet << 24 | rest for octet in range(256) for rest in (0, 0xFFFFFF)):
         matches = [p for p in routes if (address ^ p.network) >> 32 - p.length == 0]
         longest = max(matches, key=lambda prefix: prefix.length, default=None)
@@ -112,7 +114,7 @@ def test_routes_are_spread_over_every_hop():
 def test_own_nexthops_are_kept_and_a_prefix_without_one_is_named(tmp_path):
     (tmp_path / "table").write_text("1.0.0.0/8 7\n2.0.0.0/8 via 192.0.2.1\n3.0.0.0/8 7\n")
     workload = Workload(table.read(tmp_path / "table"), own_hops=True)
-    assert (list(workload.routes[Family.IPV4].values()), workload.hops) == ([0, 1, 0], 2)
+    assert (list(workload.routes[TableFamily.IPV4].values()), workload.hops) == ([0, 1, 0], 2)
     (tmp_path / "table").write_text("1.0.0.0/8 7\n2.0.0.0/8\n")
     with pytest.raises(FibmirrorError, match=r"no nexthop for 2\.0\.0\.0/8"):
         Workload(table.read(tmp_path / "table"), own_hops=True)
@@ -132,7 +134,7 @@ def test_shapes_have_their_lengths_and_densities():
 def test_reserved_ranges_get_neither_routes_nor_destinations():
     workload = Workload(table_of("0.0.0.0/0", "198.18.1.0/24", "224.0.0.0/4", "fe80::/64"))
     assert (workload.size, workload.left_out) == (1, 3)
-    octets = {address >> 24 for address, _ in workload.destinations(Family.IPV4, 10_000)}
+    octets = {address >> 24 for address, _ in workload.destinations(TableFamily.IPV4, 10_000)}
     assert octets == set(range(1, 224)) - {127}
     with pytest.raises(FibmirrorError, match="reserved"):
         Workload(table_of("127.0.0.0/8"))
@@ -142,8 +144,8 @@ def test_frames_are_those_that_scapy_builds():
     ethernet = Ether(dst="02:00:00:00:00:01", src="02:00:00:00:00:02")
     datagram = UDP(sport=9, dport=9, chksum=0) / (b"x" * 18)
     for family, header in (
-        (Family.IPV4, IP(src="198.18.0.2", dst="192.0.2.1", id=0)),
-        (Family.IPV6, IPv6(src="2001:2::2", dst="2001:db8::1")),
+        (TableFamily.IPV4, IP(src="198.18.0.2", dst="192.0.2.1", id=0)),
+        (TableFamily.IPV6, IPv6(src="2001:2::2", dst="2001:db8::1")),
     ):
         built = frames.udp(family, family.parse(header.dst), b"x" * 18)
         assert built == bytes(ethernet / header / datagram)

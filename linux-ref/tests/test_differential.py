@@ -54,7 +54,7 @@ def test_written_case(target, name, player):
 @pytest.mark.guest(*needs.GENERATED)
 @pytest.mark.parametrize("target", [on("bmv2"), on("xdp")])
 def test_generated_srv6_vrfs_and_vlans_show_no_difference(target, player, tmp_path):
-    options = soak.Options(Subject(target), SEED, 0, needs.GENERATED, tmp_path, 0)
+    options = soak.SoakOptions(Subject(target), SEED, 0, needs.GENERATED, tmp_path, 0)
     script = soak.episode(replace(options, episode_changes=GUEST_CHANGES), 0)
     kept = player(target)
     kept.tally.by_behaviour.clear()
@@ -65,7 +65,7 @@ def test_generated_srv6_vrfs_and_vlans_show_no_difference(target, player, tmp_pa
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
 def test_generated_changes_show_no_difference(target, tmp_path):
     changes, features = NATIVE_CHANGES[target], needs.GENERATED & needs.met()
-    tally = soak.soak(soak.Options(Subject(target), SEED, changes, features, tmp_path, 120))
+    tally = soak.soak(soak.SoakOptions(Subject(target), SEED, changes, features, tmp_path, 120))
     assert tally.changes >= changes
     assert tally.offloaded > changes
     assert tally.verified > 0
@@ -74,7 +74,9 @@ def test_generated_changes_show_no_difference(target, tmp_path):
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
 def test_tables_a_tenth_of_their_need_punt_and_never_misroute(target, tmp_path):
     features = needs.GENERATED & needs.met()
-    options = soak.Options(Subject(target), SEED, CAPPED_CHANGES[target], features, tmp_path, 120)
+    options = soak.SoakOptions(
+        Subject(target), SEED, CAPPED_CHANGES[target], features, tmp_path, 120
+    )
     all_capped, few_capped = capped.run(replace(options, episode_changes=120)).values()
     assert all_capped.punted_because[TABLE_FULL] > 0
     assert few_capped.punted_because[TABLE_FULL] > 0
@@ -85,6 +87,6 @@ def test_tables_a_tenth_of_their_need_punt_and_never_misroute(target, tmp_path):
 @pytest.mark.guest(*needs.GENERATED)
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
 def test_small_tables_never_misroute_srv6_vrfs_or_vlans(target, tmp_path):
-    options = soak.Options(Subject(target), SEED, 1, needs.GENERATED, tmp_path, 0)
+    options = soak.SoakOptions(Subject(target), SEED, 1, needs.GENERATED, tmp_path, 0)
     all_capped, _ = capped.run(replace(options, episode_changes=GUEST_CHANGES)).values()
     assert all_capped.punted_because[TABLE_FULL] > 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from differential import needs, script, soak
-from differential.difference import Difference
+from differential.difference import Divergence
 from differential.pair import Subject
 from differential.plan import PORTS
 from differential.player import Player
@@ -29,7 +29,7 @@ def faulty_xdp(folder, file, right, wrong):
 
 
 def shrunk_failure(subject, folder):
-    options = soak.Options(subject, 1, 500, needs.GENERATED & needs.met(), folder / "failures")
+    options = soak.SoakOptions(subject, 1, 500, needs.GENERATED & needs.met(), folder / "failures")
     with pytest.raises(soak.Failed):
         soak.soak(options)
     (saved,) = options.failures.iterdir()
@@ -37,7 +37,7 @@ def shrunk_failure(subject, folder):
 
 
 def fault_in(subject, played):
-    with Player(subject) as player, pytest.raises(Difference) as caught:
+    with Player(subject) as player, pytest.raises(Divergence) as caught:
         player.play(played)
     return caught.value
 

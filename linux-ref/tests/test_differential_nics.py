@@ -31,7 +31,7 @@ def test_written_case(kernel, model, mode, name):
 @pytest.mark.timeout(0)
 @GUESTS
 def test_generated_changes_show_no_difference(kernel, model, tmp_path):
-    options = nic_soak.Options(SOAK_SECONDS, [kernel], [model], nic_soak.MODES, 1, tmp_path)
+    options = nic_soak.NicSoakOptions(SOAK_SECONDS, [kernel], [model], nic_soak.MODES, 1, tmp_path)
     rows = nic_soak.run(options)
     assert [row.failure for row in rows] == ["", ""], nic_report.report(rows)
 
@@ -48,7 +48,7 @@ def test_generated_changes_show_no_difference(kernel, model, tmp_path):
     ],
 )
 def test_a_run_with_no_difference_must_still_offload_in_its_mode(mode, tally, complaint):
-    said = nic_soak.shortfall(tally, nic_soak.Row("6.12", "virtio-net", mode))
+    said = nic_soak.shortfall(tally, nic_soak.SoakRow("6.12", "virtio-net", mode))
     assert said.startswith(complaint) and bool(said) == bool(complaint)
 
 

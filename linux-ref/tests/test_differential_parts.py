@@ -54,16 +54,18 @@ def test_an_episode_keeps_to_its_features_and_to_test_addresses(seed):
     episode = generate.episode(str(seed), 300, ())
     assert needs.of(episode) == set()
     ranges = (prefixes.DESTINATIONS, prefixes.CONNECTED, prefixes.SOURCES)
-    for probe in (step.probe for step in episode.steps if isinstance(step, script.Send)):
+    for probe in (step.probe for step in episode.steps if isinstance(step, script.SendStep)):
         for address in map(ipaddress.ip_address, (probe.to, probe.sender)):
             assert any(address in allowed[probe.family] for allowed in ranges)
 
 
 def test_every_written_packet_says_who_must_handle_it():
     for name, case in casebook.load().items():
-        sends = [step for step in case.steps if isinstance(step, (script.Send, script.Spread))]
+        sends = [
+            step for step in case.steps if isinstance(step, (script.SendStep, script.SpreadStep))
+        ]
         assert sends, name
-        assert all(isinstance(step, script.Spread) or step.expected for step in sends), name
+        assert all(isinstance(step, script.SpreadStep) or step.expected for step in sends), name
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from labs import (
 )
 from labs.network import Network
 from labs.proof import Disproved
-from labs.settings import Settings
+from labs.settings import LabSettings
 from rig import bmv2
 
 LABS = {"triangle": triangle.LAB, "fabric": fabric.LAB, "srv6": srv6.LAB, "l3vpn": l3vpn.LAB}
@@ -46,7 +46,7 @@ def choose_lab(name: str | None, file: Path | None) -> tuple[str, demo.Lab]:
     return name, LABS[name]
 
 
-def choose_settings(arguments: argparse.Namespace) -> Settings:
+def choose_settings(arguments: argparse.Namespace) -> LabSettings:
     target = settings.choose_target(arguments.target)
     if target != "bmv2" and (arguments.p4 or arguments.entries):
         raise FibmirrorError("P4 and ENTRIES are for BMv2, and this lab would run on XDP")
@@ -58,7 +58,7 @@ def choose_settings(arguments: argparse.Namespace) -> Settings:
     if target == "xdp" and not arguments.target:
         console.print(f"BMv2 ({bmv2.PROGRAM}) is not installed, so the lab runs on XDP.")
     compiled = pipeline.current(arguments.p4, console) if target == "bmv2" else None
-    return Settings(target, arguments.pcap, arguments.log, compiled, arguments.entries)
+    return LabSettings(target, arguments.pcap, arguments.log, compiled, arguments.entries)
 
 
 def run_lab(arguments: argparse.Namespace) -> int:

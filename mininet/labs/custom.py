@@ -6,14 +6,14 @@ from itertools import combinations
 
 from labs import traffic
 from labs.demo import Lab
-from labs.layout import Layout
+from labs.layout import Addressing
 from labs.network import Network
 from labs.plan import Plan
 from labs.proof import Disproved, Proof
 from labs.topology import Topology
 
 
-def warm_up(layout: Layout, network: Network) -> None:
+def warm_up(layout: Addressing, network: Network) -> None:
     for name, site in layout.sites.items():
         traffic.warm(network.nodes[name], str(site.gateway))
     for name, hops in layout.hops.items():
@@ -22,7 +22,7 @@ def warm_up(layout: Layout, network: Network) -> None:
     network.wait()
 
 
-def ping_all(layout: Layout, proof: Proof) -> None:
+def ping_all(layout: Addressing, proof: Proof) -> None:
     for (name, near), (_, far) in combinations(layout.sites.items(), 2):
         out, back = layout.distances[near.switch], layout.distances[far.switch]
         length = out[far.switch]
@@ -34,7 +34,7 @@ def ping_all(layout: Layout, proof: Proof) -> None:
 
 
 def lab(topology: Topology) -> Lab:
-    layout = Layout(topology)
+    layout = Addressing(topology)
     plan = Plan(
         picture="".join(layout.picture()),
         hosts={name: "\n".join(layout.host_commands(name)) for name in topology.hosts},

@@ -25,14 +25,14 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Hop:
+class PathHop:
     port: str
     own: IPv4Address
     neighbour: str
     gateway: IPv4Address
 
 
-class Layout:
+class Addressing:
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         hosts = topology.hosts.values()
@@ -44,14 +44,14 @@ class Layout:
             for name, host in topology.hosts.items()
         }
         self.sites: dict[str, Site] = {}
-        self.hops: dict[str, list[Hop]] = defaultdict(list)
+        self.hops: dict[str, list[PathHop]] = defaultdict(list)
         for cable in topology.cables:
             if cable.near in topology.hosts:
                 self.sites[cable.near] = self._site(cable)
             else:
                 near, far = next(self._links).hosts()
-                self.hops[cable.near].append(Hop(f"swp{cable.near_port}", near, cable.far, far))
-                self.hops[cable.far].append(Hop(f"swp{cable.far_port}", far, cable.near, near))
+                self.hops[cable.near].append(PathHop(f"swp{cable.near_port}", near, cable.far, far))
+                self.hops[cable.far].append(PathHop(f"swp{cable.far_port}", far, cable.near, near))
         self.distances = {name: self._distances_from(name) for name in topology.switches}
 
     def _free(self, pools: tuple[str, ...], length: int) -> Iterator[IPv4Network]:

@@ -14,7 +14,7 @@ from mininet.node import Switch
 from labs import settings
 from labs.patch_panel import PatchedMininet
 from labs.plan import LINUX, Cable, Plan
-from labs.settings import Settings
+from labs.settings import LabSettings
 from rig import bmv2
 from rig.namespace import Namespace
 from rig.router import FIBMIRROR, Router
@@ -23,7 +23,7 @@ from rig.router import FIBMIRROR, Router
 class Network:
     """`routers` are those under fibmirror, and `targets` says what each of the plan's runs on."""
 
-    def __init__(self, plan: Plan, chosen: Settings) -> None:
+    def __init__(self, plan: Plan, chosen: LabSettings) -> None:
         self.plan = plan
         self.settings = chosen
         self.targets = {name: plan.always.get(name, chosen.target) for name in plan.routers}

@@ -14,7 +14,7 @@ OUTPUT = "FIBMIRROR_LAB_OUTPUT"
 
 
 @dataclass(frozen=True)
-class Settings:
+class LabSettings:
     target: str
     pcap: bool = False
     log: bool = False

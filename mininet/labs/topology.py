@@ -28,7 +28,7 @@ _GATEWAY = re.compile(r"(?:ip )?route add default (?:gw|via) (\S+)( dev \S+)?")
 
 
 @dataclass(frozen=True)
-class Host:
+class HostSpec:
     address: IPv4Interface | None = None
     mac: str | None = None
     gateway: IPv4Address | None = None
@@ -38,7 +38,7 @@ class Host:
 class Topology:
     """In a cable between a host and a switch the host is `near`. Every switch port has a number."""
 
-    hosts: dict[str, Host] = field(default_factory=dict)
+    hosts: dict[str, HostSpec] = field(default_factory=dict)
     switches: list[str] = field(default_factory=list)
     cables: list[Cable] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
@@ -107,7 +107,7 @@ def _nodes(document: dict[str, Any], key: str) -> dict[str, dict[str, Any]]:
     return {name: given or {} for name, given in nodes.items()}
 
 
-def _host(given: dict[str, Any], ignored: list[str]) -> Host:
+def _host(given: dict[str, Any], ignored: list[str]) -> HostSpec:
     for key in given:
         if key not in _HOST_KEYS:
             raise ValueError(unknown("key of a host", key, _HOST_KEYS))
@@ -131,7 +131,7 @@ def _host(given: dict[str, Any], ignored: list[str]) -> Host:
             _check_unicast(gateway)
         elif not command.startswith("arp "):  # The routers answer ARP themselves.
             ignored.append(f"the command {command!r}")
-    return Host(address, mac, gateway)
+    return HostSpec(address, mac, gateway)
 
 
 def _check_unicast(address: IPv4Address) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from fibmirror.errors import FibmirrorError
 from labs import topology
-from labs.layout import Layout
+from labs.layout import Addressing
 
 SMALL = {"hosts": ["h1", "h2"], "switches": ["s1"], "links": [["h1", "s1"], ["s1", "h2"]]}
 
@@ -16,7 +16,7 @@ def laid_out(tmp_path):
     def read(content=None, **changes):
         path = tmp_path / "topology.json"
         path.write_bytes(content or json.dumps(SMALL | changes).encode())
-        return Layout(topology.read(path))
+        return Addressing(topology.read(path))
 
     return read
 

@@ -22,7 +22,7 @@ on a Tofino or its model. [The pipeline](pipeline.md#on-tofino) says what limits
 """
 
 
-def p4info_of(build: tofino.Build) -> p4i.P4Info:
+def p4info_of(build: tofino.TofinoBuild) -> p4i.P4Info:
     return text_format.Parse((build.folder / program.P4INFO).read_text(), p4i.P4Info())
 
 

@@ -17,7 +17,7 @@ _FIT = "fit.json"
 
 
 @dataclass(frozen=True)
-class Build:
+class TofinoBuild:
     chip: str
     profile: str
 
@@ -48,7 +48,7 @@ class Build:
         return sources.digest("tofino", tree, self.defines)
 
 
-BUILDS = [Build(chip, profile) for chip in CHIPS for profile in PROFILES]
+BUILDS = [TofinoBuild(chip, profile) for chip in CHIPS for profile in PROFILES]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def available(p4c: str) -> bool:
     return "tofino-tna" in sources.targets_of(p4c)
 
 
-def build(p4c: str, which: Build, out: Path, tree: Path = sources.P4SRC) -> Fit:
+def build(p4c: str, which: TofinoBuild, out: Path, tree: Path = sources.P4SRC) -> Fit:
     """Replaces `out` with a folder that `run --pipeline` loads."""
     if not available(p4c):
         raise FibmirrorError(f"{p4c} has no Tofino back end; name one that has with P4C=")
@@ -103,14 +103,14 @@ def check_parser(p4c: str, out: Path) -> None:
             )
 
 
-def record(which: Build, out: Path, fit: Fit) -> None:
+def record(which: TofinoBuild, out: Path, fit: Fit) -> None:
     which.folder.mkdir(parents=True, exist_ok=True)
     for name in (program.P4INFO, program.SOURCE_HASH):
         shutil.copyfile(out / name, which.folder / name)
     (which.folder / _FIT).write_text(json.dumps(asdict(fit)) + "\n")
 
 
-def recorded(which: Build) -> Fit | None:
+def recorded(which: TofinoBuild) -> Fit | None:
     path = which.folder / _FIT
     return Fit(**json.loads(path.read_text())) if path.exists() else None
 

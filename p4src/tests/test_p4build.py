@@ -11,7 +11,7 @@ from fibmirror.pipeline.features import EVERY_FEATURE, Feature
 from fibmirror.pipeline.tables import Pool
 from fibmirror.targets.p4runtime import program
 from p4build import bmv2, reasons, report, sources, tofino
-from p4build.tofino import Build
+from p4build.tofino import TofinoBuild
 
 HAS_P4C = shutil.which("p4c") is not None
 needs_p4c = pytest.mark.skipif(not HAS_P4C, reason="p4c is not on PATH")
@@ -86,7 +86,7 @@ def test_the_tofino_report_is_current():
 
 
 def test_a_hash_follows_the_code_that_its_build_compiles(tree):
-    fabric, edge = Build("tofino1", "fabric"), Build("tofino1", "edge")
+    fabric, edge = TofinoBuild("tofino1", "fabric"), TofinoBuild("tofino1", "edge")
     replace(tree / "verdict.p4", "// The one reason", "\n// The only reason")
     assert (fabric.digest(tree), edge.digest(tree)) == (fabric.digest(), edge.digest())
     replace(tree / "policies.p4", "meta.view != 0", "meta.view != 1")
@@ -124,7 +124,7 @@ def test_a_profile_has_the_sizes_and_features_that_it_promises(build):
 
 
 def test_bmv2_has_every_feature_and_room_for_a_thousand_tenants():
-    p4info = program.Program.load().p4info
+    p4info = program.P4Program.load().p4info
     assert report.features(p4info) == EVERY_FEATURE & ~Feature.INSPECTION
     for table in ("other.ipv4_routes", "other.ipv6_routes", "policies"):
         assert report.size(p4info, table) >= 102_000
@@ -153,7 +153,7 @@ def test_a_users_tree_compiles_to_the_shipped_tables_and_its_own(tree, tmp_path)
     (tree / "custom.p4").write_text(ACL)
     done = p4build("bmv2", "--source", tree, "--out", tmp_path / "new/out")
     assert done.returncode == 0, done.stderr
-    built, shipped = program.Program.load(tmp_path / "new/out"), program.Program.load()
+    built, shipped = program.P4Program.load(tmp_path / "new/out"), program.P4Program.load()
     added = [table for table in built.p4info.tables if table not in shipped.p4info.tables]
     assert [table.preamble.alias for table in added] == ["acl"]
     assert len(built.p4info.tables) == len(shipped.p4info.tables) + 1
@@ -167,12 +167,12 @@ def test_a_tree_that_does_not_compile_leaves_the_last_build(tree, tmp_path):
     (tree / "custom.p4").write_text("control Custom(")
     with pytest.raises(FibmirrorError, match="could not compile"):
         bmv2.build("p4c", tmp_path / "work", out, tree)
-    assert program.Program.load(out) == program.Program.load()
+    assert program.P4Program.load(out) == program.P4Program.load()
 
 
 @needs_tofino
 def test_the_same_stages_fit_tofino(tmp_path):
-    build = Build("tofino1", "edge")
+    build = TofinoBuild("tofino1", "edge")
     try:
         used, stages = tofino.build("p4c", build, tmp_path).resources["Stages"]
     except tofino.FaultyCompiler as fault:

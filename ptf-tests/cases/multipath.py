@@ -4,7 +4,16 @@ from dataclasses import replace
 
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case
-from harness.kernel import Via, delete_nexthop, group, neighbour, nexthop, route, set_link, sysctl
+from harness.kernel import (
+    ViaHop,
+    delete_nexthop,
+    group,
+    neighbour,
+    nexthop,
+    route,
+    set_link,
+    sysctl,
+)
 from harness.names import V4, V6
 from harness.packets import ICMP, MORE_FRAGMENTS, TCP, UDP, Packet, flows
 from harness.steps import Send, Spread, Together
@@ -32,7 +41,7 @@ class Weights254To253(Case):
 
 class InlineHopsHaveWeightsAndFlowsStayPut(Case):
     steps = (
-        route("198.18.0.0/16", Via("eth2", 1), Via("eth3", 2), Via("eth4", 5)),
+        route("198.18.0.0/16", ViaHop("eth2", 1), ViaHop("eth3", 2), ViaHop("eth4", 5)),
         Spread(FLOWS, {"eth2": 1, "eth3": 2, "eth4": 5}),
         route("198.18.7.0/24", "eth2", "eth4"),
         Spread(FLOWS, {"eth2": 1, "eth3": 2, "eth4": 5}, moves=()),

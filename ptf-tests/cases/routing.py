@@ -5,7 +5,7 @@ import ipaddress
 from fibmirror.kernel.values import RouteType
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case
-from harness.kernel import Via, delete_route, link, link_sysctl, neighbour, route, set_link
+from harness.kernel import ViaHop, delete_route, link, link_sysctl, neighbour, route, set_link
 from harness.names import V4, V6
 from harness.packets import Packet, flows
 from harness.steps import Out, Send
@@ -80,7 +80,7 @@ class EachKindOfRouteHasItsReason(Case):
         route("198.18.2.0/24", type=RouteType.UNREACHABLE),
         route("198.18.3.0/24", type=RouteType.PROHIBIT),
         route("198.18.4.0/24", type=RouteType.THROW),
-        route("198.18.5.0/24", Via("eth2", encapsulation=b"mpls")),
+        route("198.18.5.0/24", ViaHop("eth2", encapsulation=b"mpls")),
         route("198.18.6.0/24", "eth2", unsupported=True),
         route("198.18.7.0/24", "eth2", lapsed=True),
         route("198.18.1.128/25", "eth3"),
@@ -118,7 +118,7 @@ class PacketThatWouldTurnBackIsPunted(Case):
 
 class GatewayIsFollowedAsItResolvesMovesAndFails(Case):
     steps = (
-        route("198.18.0.0/24", Via("eth2", host=5)),
+        route("198.18.0.0/24", ViaHop("eth2", host=5)),
         Send(Packet(), Reason.UNRESOLVED),
         Send(Packet(length=1501), Reason.UNRESOLVED),
         neighbour("eth2", 5),
@@ -137,7 +137,7 @@ class ConnectedRouteReachesOnlyKnownNeighbours(Case):
         Send(Packet("10.0.2.6"), Reason.UNRESOLVED),
         route("10.0.2.0/25", "eth3"),
         Send(Packet("10.0.2.5"), "eth3"),
-        route("10.0.2.0/25", Via("eth3", host=None)),
+        route("10.0.2.0/25", ViaHop("eth3", host=None)),
         Send(Packet("10.0.2.5"), Reason.UNRESOLVED),
     )
 
@@ -146,7 +146,7 @@ class Ipv4GoesOverAnIpv6Gateway(Case):
     families = (V4,)
     steps = (
         neighbour("eth2", mac_of=7),
-        route("198.18.0.0/24", Via("eth2", family=V6)),
+        route("198.18.0.0/24", ViaHop("eth2", family=V6)),
         Send(Packet(), "eth2"),
         Send(Packet("10.0.2.2"), Out("eth2", 7)),
     )

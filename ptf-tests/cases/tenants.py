@@ -5,7 +5,7 @@ from dataclasses import replace
 from fibmirror.kernel.values import RouteType
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case
-from harness.kernel import Change, delete_link, delete_route, link, route, rule
+from harness.kernel import KernelEdit, delete_link, delete_route, link, route, rule
 from harness.packets import Packet, Srh
 from harness.rewrites import Decapsulated, Encapsulated
 from harness.srv6 import FABRIC, seg6, sid
@@ -114,7 +114,7 @@ def _all_tenants(state, family):
 class ThousandTenantsWithHundredThousandRoutes(Case):
     steps = (
         *GATEWAY,
-        Change(_all_tenants),
+        KernelEdit(_all_tenants),
         *(
             step
             for tenant in (*TENANTS[::7], TENANTS[-1])

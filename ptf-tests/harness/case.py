@@ -9,7 +9,7 @@ from ptf.base_tests import BaseTest
 
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline.reasons import Reason
-from harness.kernel import Change
+from harness.kernel import KernelEdit
 from harness.packets import Packet
 from harness.steps import (
     PUNTED,
@@ -51,7 +51,9 @@ class Case(BaseTest):
         self._placed = {}
 
     def run_steps(self):
-        self.assertTrue(any(not isinstance(step, Change) for step in self.steps), "sends nothing")
+        self.assertTrue(
+            any(not isinstance(step, KernelEdit) for step in self.steps), "sends nothing"
+        )
         senders = {
             Spread: self._spread,
             Together: self._together,
@@ -63,7 +65,7 @@ class Case(BaseTest):
         # The last packet flushes out any frame that should not have come.
         for kind, run in groupby((*self.steps, _LAST), type):
             steps = list(run)
-            if kind is Change:
+            if kind is KernelEdit:
                 self.change(steps)
                 continue
             for family in self.families:
@@ -80,7 +82,7 @@ class Case(BaseTest):
                 step.apply(self.router.state, family)
         self.router.mirror()
         if not self.capacities:
-            self.assertEqual(self.router.sync.room.warnings(), [])
+            self.assertEqual(self.router.sync.planner.warnings(), [])
 
     def _send(self, family, steps):
         """Sends the packets of each reason apart, so that every count is tied to its packets."""

@@ -16,6 +16,7 @@ from fibmirror.kernel.values import (
     MAIN_TABLE,
     Address,
     Family,
+    FamilySettings,
     Hop,
     Link,
     LinkSettings,
@@ -26,7 +27,6 @@ from fibmirror.kernel.values import (
     RouteType,
     Rule,
     RuleAction,
-    Settings,
 )
 from harness import names
 from harness.names import GATEWAY, OWN, V6
@@ -35,7 +35,7 @@ MAIN_PRIORITY = 32766
 
 
 @dataclass(frozen=True)
-class Change:
+class KernelEdit:
     """Applied once for each family of its case."""
 
     apply: Callable[[KernelState, Family], None]
@@ -46,18 +46,18 @@ def change(function):
 
     @wraps(function)
     def describe(*arguments, **keywords):
-        return Change(lambda state, family: function(state, family, *arguments, **keywords))
+        return KernelEdit(lambda state, family: function(state, family, *arguments, **keywords))
 
     return describe
 
 
 def only(family, step):
     """The step for that family, whichever its case has."""
-    return Change(lambda state, _: step.apply(state, family))
+    return KernelEdit(lambda state, _: step.apply(state, family))
 
 
 @dataclass(frozen=True)
-class Via:
+class ViaHop:
     link: str
     weight: int = 1
     host: int | None = GATEWAY  # None for no gateway
@@ -72,7 +72,7 @@ class Via:
 
 
 def _hop(via, family):
-    return (Via(via) if isinstance(via, str) else via).hop(family)
+    return (ViaHop(via) if isinstance(via, str) else via).hop(family)
 
 
 def _object_id(family, number):
@@ -83,7 +83,7 @@ def _object_id(family, number):
 def baseline():
     state = KernelState()
     for family in Family:
-        state.settings.put(family, Settings(forwarding=False))
+        state.settings.put(family, FamilySettings(forwarding=False))
         local, main = Rule(0, table=LOCAL_TABLE), Rule(MAIN_PRIORITY, table=MAIN_TABLE)
         state.rules.put(family, (local, main))
         for port in names.PORTS:
@@ -110,7 +110,7 @@ def link(state, family, name, vrf=0, **fields):
     neighbour(name).apply(state, family)
     route(own, type=RouteType.LOCAL, table=vrf or LOCAL_TABLE).apply(state, family)
     if vrf or not vlan:
-        route(f"{own}/24", Via(name, host=None), table=vrf or MAIN_TABLE).apply(state, family)
+        route(f"{own}/24", ViaHop(name, host=None), table=vrf or MAIN_TABLE).apply(state, family)
 
 
 @change

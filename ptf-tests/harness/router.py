@@ -9,15 +9,15 @@ from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Endpoint, Routed
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.config import Config
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 from harness import kernel, names
 
 NO_OFFLOAD = frozenset({"eth1.666", "eth2.666", "vrf666"})
 
 
-class Router:
+class RouterUnderTest:
     """One for the whole run, so each case also tests the removal of what the last one left."""
 
     def __init__(self, device, port_numbers):
@@ -31,8 +31,8 @@ class Router:
             hash_seed=0x5EED,
             no_offload=NO_OFFLOAD,
         )
-        self._fib = Fib(self.state, config)
-        self.sync = Sync(device)
+        self._fib = Translator(self.state, config)
+        self.sync = Synchronizer(device)
         self._limits = {}
         self._losses = []
         # A device may have tasks of its own, which must go on while a case waits for packets.
@@ -59,7 +59,7 @@ class Router:
         """As a restart with other --capacity flags."""
         if capacities != self._limits:
             installed, self._limits = self.sync.installed, capacities
-            self.sync = Sync(self.device, capacities)
+            self.sync = Synchronizer(self.device, capacities)
             self.sync.adopt(installed, self._fib.entries())
             self.mirror()
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fibmirror.kernel.srv6 import Behaviour, Headend, LocalSid, Mode
 from fibmirror.kernel.values import MAIN_TABLE, TunnelSettings
 from harness import names
-from harness.kernel import Via, change, only, route, sysctl
+from harness.kernel import ViaHop, change, only, route, sysctl
 from harness.names import V4, V6
 from harness.packets import Packet, Srh
 from harness.rewrites import TUNNEL_SOURCE
@@ -37,7 +37,7 @@ def seg6(segments, mode="encap", *, dev="eth4", weight=1):
     """A hop. What is not mirrored is known only by the kernel's own bytes."""
     known = mode in _MODES
     encapsulation = Headend(_MODES[mode], _packed(segments)) if known else mode.encode()
-    return Via(dev, weight, host=None, encapsulation=encapsulation)
+    return ViaHop(dev, weight, host=None, encapsulation=encapsulation)
 
 
 def sid(to, action, *, within=MAIN_TABLE, dev="eth4", nexthop="", segments=(), vrf=0, **fields):
@@ -46,7 +46,7 @@ def sid(to, action, *, within=MAIN_TABLE, dev="eth4", nexthop="", segments=(), v
         via = names.address(V4 if action == "End.DX4" else V6, nexthop) if nexthop else b""
         fields |= {"vrf_table": vrf, "via": via, "segments": _packed(segments)}
         encapsulation = LocalSid(_BEHAVIOURS[action], **fields)
-    return route(to, Via(dev, host=None, encapsulation=encapsulation), table=within)
+    return route(to, ViaHop(dev, host=None, encapsulation=encapsulation), table=within)
 
 
 def _set_tunnels(state, **fields):

@@ -10,7 +10,7 @@ from fibmirror.targets.p4runtime.ports import SwitchPorts
 from fibmirror.targets.xdp import attach
 from fibmirror.targets.xdp.device import XdpDevice
 from harness.names import PORTS
-from harness.router import Router
+from harness.router import RouterUnderTest
 from rig import bmv2
 
 MTU = 9216
@@ -39,7 +39,7 @@ def lay_cables(namespace):
 
 
 def _xdp(mode):
-    router = Router(XdpDevice(_TRIE_BYTES), _INDEXES)
+    router = RouterUnderTest(XdpDevice(_TRIE_BYTES), _INDEXES)
     with Netlink() as channel:
         for index in _INDEXES.values():
             attach.set_program(channel, index, router.device.program_fd, mode)
@@ -55,7 +55,7 @@ def _bmv2(namespace):
     for port in ports:
         namespace.ip(f"link set dev {port.name} mtu {MTU}")
     bmv2.start(namespace, [port.link for port in ports], sys.stderr.buffer)
-    router = Router(
+    router = RouterUnderTest(
         P4Device(Options("bmv2", (), bmv2.ADDRESS), netdevs), {port: port for port in PORTS}
     )
     return router, {port.number: port.name for port in ports}

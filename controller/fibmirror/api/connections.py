@@ -33,7 +33,7 @@ def limit() -> int:
     return min(_MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_FOR_EACH)
 
 
-class Connection(H11Protocol):
+class HttpConnection(H11Protocol):
     """Uvicorn's own timeout covers only the silence after an answer, and any byte ends it."""
 
     _watch: asyncio.TimerHandle
@@ -97,13 +97,13 @@ class Connection(H11Protocol):
         self._begin_period()
 
 
-class Connections:
+class HttpConnections:
     def __init__(self, config: Config, state: ServerState, tls: ssl.SSLContext | None) -> None:
         self._config, self._state, self._tls = config, state, tls
         self._limit = limit()
         # Uvicorn answers the one beyond the limit with 503, and the next one replaces it.
         config.limit_concurrency = self._limit + 1
-        self._open: list[Connection] = []
+        self._open: list[HttpConnection] = []
         self._starting: set[asyncio.Task[None]] = set()
 
     async def accept(self, listener: socket.socket) -> None:
@@ -115,7 +115,7 @@ class Connections:
                 log.warning("the API cannot take a connection: %s", error.strerror)
                 await asyncio.sleep(_PAUSE)
                 continue
-            new = Connection(self._config, self._state, stream, peer[0] if peer else "")
+            new = HttpConnection(self._config, self._state, stream, peer[0] if peer else "")
             await self._make_room()
             self._open.append(new)
             self._starting.add(start := asyncio.create_task(self._start(new)))
@@ -126,7 +126,7 @@ class Connections:
         for each in self._open:
             each.drop()
 
-    async def _start(self, new: Connection) -> None:
+    async def _start(self, new: HttpConnection) -> None:
         try:
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: new,

@@ -19,7 +19,7 @@ _CHANGE_NOTHING = "/v1/wait", "/v1/verify"
 LARGE, _LARGE_AT_ONCE = 16 << 10, 2
 
 
-class Gate:
+class Admission:
     def __init__(self, app: ASGIApp, token: str | None, *, takes_bodies: bool = True) -> None:
         self._app = app
         self._token = token

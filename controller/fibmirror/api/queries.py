@@ -6,7 +6,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from fibmirror.errors import unknown
 from fibmirror.kernel import protocols
-from fibmirror.pipeline.search import Packet
+from fibmirror.pipeline.search import TracedPacket
 from fibmirror.provision.fields import MAX_SEGMENTS, Address, Id, Ipv6Address, Network, Spec, packed
 from fibmirror.report.meanings import MEANINGS
 
@@ -92,8 +92,8 @@ class Question(Parameters):
     ]
     inner: Annotated[Address | None, Field(description="Where the packet inside it goes.")] = None
 
-    def packet(self) -> Packet:
-        return Packet(
+    def packet(self) -> TracedPacket:
+        return TracedPacket(
             destination=packed(self.destination),
             source=packed(self.source) if self.source else b"",
             tos=self.tos & 0xFC,
@@ -102,5 +102,5 @@ class Question(Parameters):
             destination_port=self.destination_port,
             size=self.size,
             segments=tuple(map(packed, self.segment)),
-            inner=Packet(packed(self.inner)) if self.inner else None,
+            inner=TracedPacket(packed(self.inner)) if self.inner else None,
         )

@@ -166,7 +166,7 @@ async def _routes(
         if not (link and link.vrf_table):
             raise FibmirrorError(f"there is no VRF {paged.vrf!r}; see `fibmirror vrf list`")
         table = link.vrf_table
-    wanted = routes.Filter(
+    wanted = routes.RouteFilter(
         table=table,
         family=Family[paged.family.upper()] if paged.family else None,
         within=with_length(paged.within) if paged.within else None,

@@ -23,7 +23,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
 from fibmirror.api import budget, connections, control, listening, refusals, turns
-from fibmirror.api.gate import Gate
+from fibmirror.api.gate import Admission
 from fibmirror.api.listening import Listener
 from fibmirror.api.parameters import only_declared
 from fibmirror.errors import FibmirrorError
@@ -90,7 +90,7 @@ class _FrugalSelector(selectors.DefaultSelector):
 class Server:
     def __init__(self, app: ASGIApp, listener: Listener) -> None:
         self._config = uvicorn.Config(
-            Gate(app, listener.token, takes_bodies=not listener.metrics_only),
+            Admission(app, listener.token, takes_bodies=not listener.metrics_only),
             interface="asgi3",
             lifespan="off",
             http="h11",
@@ -129,7 +129,7 @@ class Server:
 
     async def _serve(self) -> None:
         state, path = ServerState(), self._listener.path
-        clients = connections.Connections(self._config, state, self._listener.tls)
+        clients = connections.HttpConnections(self._config, state, self._listener.tls)
         accepting = asyncio.create_task(clients.accept(self._listener.socket))
         stopped, complaint = asyncio.wrap_future(self._stop), ""
         with ExitStack() as sockets:

@@ -17,7 +17,7 @@ from fibmirror.errors import FibmirrorError
 from fibmirror.mirror.loop import Mirror
 from fibmirror.provision import batch, specs
 from fibmirror.provision.fields import Id, LinkName, Spec, explain
-from fibmirror.provision.session import Outcome
+from fibmirror.provision.session import WriteResult
 from fibmirror.provision.specs import Batch
 from fibmirror.provision.tenants import gateway
 from fibmirror.provision.tenants.specs import Gateway, OneTenant
@@ -48,11 +48,11 @@ async def _checked(kind: type[S], body: object) -> S:
         raise HTTPException(422, explain(error.errors())) from None
 
 
-def _apply(wanted: Gateway, **how: Any) -> Outcome:
-    return Outcome(gateway.apply(wanted, **how))
+def _apply(wanted: Gateway, **how: Any) -> WriteResult:
+    return WriteResult(gateway.apply(wanted, **how))
 
 
-class _Writer:
+class _WriteQueue:
     """One write at a time, in a thread, since the kernel may take seconds over one."""
 
     def __init__(self, mirror: Mirror) -> None:
@@ -61,7 +61,7 @@ class _Writer:
         self._waiting = 0
 
     @on_mirror
-    async def write(self, response: Response, job: Callable[[], Outcome]) -> Written:
+    async def write(self, response: Response, job: Callable[[], WriteResult]) -> Written:
         changes, left = await self._run(job)
         if changes:
             more = f" and {len(changes) - 1} more" if len(changes) > 1 else ""
@@ -70,11 +70,11 @@ class _Writer:
         return {**written, "left": list(left)} if left else written
 
     @on_mirror
-    async def pretend(self, job: Callable[[], Outcome]) -> Written:
+    async def pretend(self, job: Callable[[], WriteResult]) -> Written:
         changes, _ = await self._run(job)
         return {"changed": bool(changes), "changes": changes, "waiting_for": None}
 
-    async def _run(self, job: Callable[[], Outcome]) -> Outcome:
+    async def _run(self, job: Callable[[], WriteResult]) -> WriteResult:
         if self._waiting >= _MAX_WAITING:
             raise HTTPException(429, f"{_MAX_WAITING} writes are waiting; use /v1/batch")
         self._waiting += 1
@@ -95,7 +95,7 @@ class _Writer:
 def router(mirror: Mirror) -> APIRouter:
     late = {"model": Written, "description": "The kernel has it, and the device not yet."}
     api = APIRouter(prefix="/v1", tags=["write"], responses={202: late}, route_class=TakesBody)
-    writer = _Writer(mirror)
+    writer = _WriteQueue(mirror)
 
     async def write_batch(
         changes: Batch, response: Response, only: batch.Kind | None = None

@@ -10,7 +10,7 @@ from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import advice, plan, resets
 from fibmirror.targets.xdp.attach import GENERIC, NATIVE
 from fibmirror.targets.xdp.features import Xdp
-from fibmirror.targets.xdp.survey import Facts, Survey
+from fibmirror.targets.xdp.survey import Facts, PortSurvey
 
 _SEE_DRIVERS = "see docs/drivers.md"
 
@@ -19,7 +19,7 @@ def check(channel: Netlink, names: Sequence[str], wanted_mode: str) -> Iterator[
     bodies = {name: links.get(channel, name) for name in names}
     yield from (Finding.of(WARNING, advice.absent(n)) for n, body in bodies.items() if not body)
     every = list(map(links.decode_link, links.dump(channel)))
-    ports = Survey(channel).ports(map(links.decode_link, filter(None, bodies.values())), every)
+    ports = PortSurvey(channel).ports(map(links.decode_link, filter(None, bodies.values())), every)
     modes, started = {}, []
     for port in ports:
         after = _with_tags_shown(port)

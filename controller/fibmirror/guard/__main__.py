@@ -14,13 +14,13 @@ from collections.abc import Iterator
 from fibmirror.errors import TargetError
 from fibmirror.guard import gate
 from fibmirror.guard.churn import Churn
-from fibmirror.guard.pending import EVERYTHING, Change, Coverage, Pending, Stage
+from fibmirror.guard.pending import EVERYTHING, ChangeKind, Coverage, KernelChange, Pending
 from fibmirror.guard.polling import Poller
 from fibmirror.guard.restrictions import Restrictions
 from fibmirror.process import resident
 from fibmirror.process.resident import Message, Resident
 
-_ORDINARY = Change(Stage.ROUTES, "changes older than --stale-after", restrictive=False)
+_ORDINARY = KernelChange(ChangeKind.ROUTES, "changes older than --stale-after", restrictive=False)
 _REASSERT_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _LOOK_AROUND_SECONDS = 1
@@ -81,7 +81,7 @@ class Guard:
         if polled >= self._asked[1]:
             self._serial = self._asked[0]
 
-    def _poll_links(self) -> Iterator[Change]:
+    def _poll_links(self) -> Iterator[KernelChange]:
         now, coverage = time.monotonic(), self._pending.coverage
         links = coverage.interfaces if coverage else {}
         yield from self._restrictions.poll_links(links)
@@ -102,8 +102,8 @@ class Guard:
             for each in self._pollers:
                 each.hurry()
         for stage, until in message.get("applied", {}).items():
-            self._pending.applied(Stage(stage), until)
-            if stage == Stage.ROUTES and until > self._level and self._gate:
+            self._pending.applied(ChangeKind(stage), until)
+            if stage == ChangeKind.ROUTES and until > self._level and self._gate:
                 self._unsure |= not self._level
                 self._level = until
                 self._gate.lease(until + self._stale_after)

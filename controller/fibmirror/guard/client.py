@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from fibmirror.config.options import Options
 from fibmirror.guard import coverage
-from fibmirror.guard.pending import Coverage, Stage
+from fibmirror.guard.pending import ChangeKind, Coverage
 from fibmirror.process import resident
 from fibmirror.process.resident import Message
 from fibmirror.sync.target import GatePlan
@@ -25,14 +25,16 @@ _LOG_SECONDS = 10
 class GuardClient:
     def __init__(self, options: Options) -> None:
         settings = options.target, float(options.stale_after), options.bypass_netfilter
-        self._plan = resident.Plan(resident.GUARD, "fibmirror.guard", list(map(str, settings)))
+        self._plan = resident.ResidentSpec(
+            resident.GUARD, "fibmirror.guard", list(map(str, settings))
+        )
         self.wake: Callable[[], None] = lambda: None
         self.closures = 0
         self.must_restore = False  # entries that the guard stopped are to be written again
         self._connection = resident.find(self._plan) or resident.start(self._plan)
         self._gate: Callable[[], GatePlan] | None = None
         self._coverage = self._covered = Coverage({}, ())
-        self._applied: dict[Stage, float] = {}
+        self._applied: dict[ChangeKind, float] = {}
         self._deadline = 0.0
         self._state: Message = {}
         self._asked_at = self._next_log = 0.0
@@ -50,7 +52,7 @@ class GuardClient:
     def closed(self) -> bool:
         return bool(self._state.get("closed"))
 
-    def wants(self, stage: Stage) -> bool:
+    def wants(self, stage: ChangeKind) -> bool:
         """Whether the guard waits for a later time than the last that it was given."""
         fresh = self._applied.get(stage, 0) > self._asked_at
         return stage in self._state.get("wanted", ()) and not fresh
@@ -76,7 +78,7 @@ class GuardClient:
             self._covered = both
             self._send({"coverage": both})
 
-    def report(self, applied: dict[Stage, float], deadline: float) -> None:
+    def report(self, applied: dict[ChangeKind, float], deadline: float) -> None:
         """For each stage, a time before which every change has reached the device."""
         wanted = any(self.wants(s) and at > self._applied.get(s, 0) for s, at in applied.items())
         news = wanted or deadline != self._deadline

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from fibmirror.guard.pending import Coverage
 from fibmirror.pipeline.tables import Pool
 from fibmirror.translate.placement import InterfaceId, TableId
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 
-def of(fib: Fib) -> Coverage:
+def of(fib: Translator) -> Coverage:
     state, graph = fib.state, fib.graph
     interfaces: defaultdict[int, list[int]] = defaultdict(list)
     for recipe, number in graph.ids.given(Pool.INTERFACE).items():

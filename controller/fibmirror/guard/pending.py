@@ -15,7 +15,7 @@ GRACE = 0.025
 _MOST_CHANGES = 100_000
 
 
-class Stage(str, Enum):
+class ChangeKind(str, Enum):
     """The controller reports each by itself, since routes can lag far behind the others."""
 
     FILTERS = "filters"
@@ -23,8 +23,8 @@ class Stage(str, Enum):
     ROUTES = "routes"
 
 
-class Change(NamedTuple):
-    stage: Stage
+class KernelChange(NamedTuple):
+    stage: ChangeKind
     cause: str
     link: int = 0
     table: int = 0
@@ -48,22 +48,22 @@ class Pending:
     def __init__(self, stale_after: float) -> None:
         self.coverage: Coverage | None = None  # while it is unknown, any change closes everything
         self._stale_after = stale_after
-        self._spans: dict[Change, _Span] = {}
+        self._spans: dict[KernelChange, _Span] = {}
 
     @property
-    def stages(self) -> set[Stage]:
+    def stages(self) -> set[ChangeKind]:
         return {change.stage for change in self._spans}
 
     @property
     def restrictive(self) -> bool:
         return any(change.restrictive for change in self._spans)
 
-    def note(self, change: Change, earliest: float, latest: float) -> None:
+    def note(self, change: KernelChange, earliest: float, latest: float) -> None:
         if len(self._spans) >= _MOST_CHANGES:
             change = change._replace(link=0, table=0)
         self._spans.setdefault(change, _Span(earliest, latest)).last = latest
 
-    def applied(self, stage: Stage, until: float) -> None:
+    def applied(self, stage: ChangeKind, until: float) -> None:
         for change, span in list(self._spans.items()):
             if change.stage is stage:
                 span.first = max(span.first, until)
@@ -82,11 +82,11 @@ class Pending:
     def next_due(self, now: float) -> float:
         return min((due for due in map(self._due, self._spans) if due > now), default=float("inf"))
 
-    def _due(self, change: Change) -> float:
+    def _due(self, change: KernelChange) -> float:
         patience = min(GRACE, self._stale_after) if change.restrictive else self._stale_after
         return self._spans[change].first + patience
 
-    def _reach(self, change: Change) -> Sequence[int]:
+    def _reach(self, change: KernelChange) -> Sequence[int]:
         if self.coverage and change.link:
             return self.coverage.interfaces.get(change.link, ())
         if self.coverage and change.table and change.table not in self.coverage.tables:

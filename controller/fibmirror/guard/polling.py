@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-from fibmirror.guard.pending import Change
+from fibmirror.guard.pending import KernelChange
 
 _PERIOD_SECONDS = 0.02
 # With thousands of links a poll is slow, and then it is done less often.
@@ -15,10 +15,10 @@ _CPU_SHARE = 0.02
 
 
 class Poller:
-    def __init__(self, poll: Callable[[], Iterable[Change]]) -> None:
+    def __init__(self, poll: Callable[[], Iterable[KernelChange]]) -> None:
         self.polled = time.monotonic()  # what happened before this can be had from `read`
         self._poll = poll
-        self._found: deque[tuple[Change, float]] = deque()
+        self._found: deque[tuple[KernelChange, float]] = deque()
         self._failure: Exception | None = None
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
         self._hurried = threading.Event()
@@ -31,7 +31,7 @@ class Poller:
         """Has it poll at once, and become readable afterwards whatever it finds."""
         self._hurried.set()
 
-    def read(self) -> Iterator[tuple[Change, float]]:
+    def read(self) -> Iterator[tuple[KernelChange, float]]:
         """Each change, with the earliest time at which it can have happened."""
         with suppress(BlockingIOError):
             os.eventfd_read(self._bell)

@@ -2,7 +2,7 @@
 
 import time
 
-from fibmirror.guard.pending import Stage
+from fibmirror.guard.pending import ChangeKind
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline.tables import Changes, Layer
 
@@ -15,7 +15,7 @@ class Progress:
         self._drains = 0
         # As of the last time that the state was exact. A later loss may have been of anything.
         self._overruns: int | None = None
-        self._translated: dict[Stage, float] = {}
+        self._translated: dict[ChangeKind, float] = {}
 
     def begin(self) -> None:
         self._began, self._drains = time.monotonic(), self._watcher.reads_drained
@@ -29,10 +29,10 @@ class Progress:
         watcher, state = self._watcher, self._watcher.state
         if not watcher.waiting_for:
             self._overruns = watcher.overruns
-        self._translated = {Stage.FILTERS: filters_scanned_at}
+        self._translated = {ChangeKind.FILTERS: filters_scanned_at}
         heard_all = watcher.reads_drained > self._drains and watcher.overruns == self._overruns
         if heard_all and not watcher.must_fetch:
-            self._translated |= dict.fromkeys((Stage.OBJECTS, Stage.ROUTES), self._began)
+            self._translated |= dict.fromkeys((ChangeKind.OBJECTS, ChangeKind.ROUTES), self._began)
         shaping = state.links.name, state.rules.name
         self.uncovered |= any(name in shaping for name, _ in state.changed)
 
@@ -41,6 +41,8 @@ class Progress:
         needed, self.uncovered = self.uncovered or searches, False
         return needed
 
-    def applied(self, *, routes_too: bool) -> dict[Stage, float]:
+    def applied(self, *, routes_too: bool) -> dict[ChangeKind, float]:
         """For when the translation has been written."""
-        return {s: at for s, at in self._translated.items() if routes_too or s is not Stage.ROUTES}
+        return {
+            s: at for s, at in self._translated.items() if routes_too or s is not ChangeKind.ROUTES
+        }

@@ -5,7 +5,7 @@ import socket
 import struct
 from collections.abc import Collection, Iterator
 
-from fibmirror.guard.pending import Change, Stage
+from fibmirror.guard.pending import ChangeKind, KernelChange
 from fibmirror.kernel.values import Family, Link, RouteType
 from fibmirror.netlink import framing, links, nexthops, routes, rules
 from fibmirror.netlink.filters.alarms import Alarms
@@ -17,7 +17,10 @@ _BUFFER = 32 << 20
 _EVENTS_AT_ONCE = 500
 _NEW_NETCONF, _NETCONF_LINK = 80, 1
 _ALL_LINKS, _LINKS_TO_COME = 0xFFFFFFFF, 0xFFFFFFFE
-_LOST = [Change(stage, "events that were lost") for stage in (Stage.OBJECTS, Stage.ROUTES)]
+_LOST = [
+    KernelChange(stage, "events that were lost")
+    for stage in (ChangeKind.OBJECTS, ChangeKind.ROUTES)
+]
 
 _ATTACH_FILTER = 26
 _LOAD_HALF, _LOAD_BYTE, _IF_EQUAL, _IF_ABOVE, _IF_AT_LEAST, _RETURN = (
@@ -60,7 +63,7 @@ class Restrictions:
     def filenos(self) -> tuple[int, ...]:
         return self._events.fileno(), *self._alarms.filenos()
 
-    def read(self) -> set[Change]:
+    def read(self) -> set[KernelChange]:
         found = _of_filters(self._alarms.read())
         data, self.drained = self._events.read(_EVENTS_AT_ONCE)
         if self._events.overrun:
@@ -74,15 +77,15 @@ class Restrictions:
                 found.update(_LOST)
         return found
 
-    def poll(self) -> set[Change]:
+    def poll(self) -> set[KernelChange]:
         """Looks at the filters that send no event."""
         return _of_filters(self._alarms.poll())
 
-    def poll_links(self, among: Collection[int]) -> set[Change]:
+    def poll_links(self, among: Collection[int]) -> set[KernelChange]:
         """May wait for the RTNL."""
         return _of_filters(self._alarms.poll_links(among))
 
-    def _changes(self, kind: int, body: bytes) -> Iterator[Change]:
+    def _changes(self, kind: int, body: bytes) -> Iterator[KernelChange]:
         if kind in (links.NEW_LINK, links.DEL_LINK) and links.is_about_link(body):
             link = links.decode_link(body)
             old = self._links.pop(link.index, None)
@@ -90,18 +93,22 @@ class Restrictions:
                 self._links[link.index] = link
             if kind == links.DEL_LINK or link != old:
                 for index in {link.index, link.diverts} - {0}:
-                    yield Change(Stage.OBJECTS, "a change to a link", link=index)
+                    yield KernelChange(ChangeKind.OBJECTS, "a change to a link", link=index)
         elif kind == routes.NEW_ROUTE and (route := routes.decode(body)):
-            yield Change(Stage.ROUTES, "a route that drops", table=route.table[1])
+            yield KernelChange(ChangeKind.ROUTES, "a route that drops", table=route.table[1])
         elif kind in (rules.NEW_RULE, rules.DEL_RULE):
-            yield Change(Stage.OBJECTS, "a change to the rules")
+            yield KernelChange(ChangeKind.OBJECTS, "a change to the rules")
         elif kind == nexthops.NEW_NEXTHOP and nexthops.decode(body).blackhole:
-            yield Change(Stage.OBJECTS, "a nexthop that drops")
+            yield KernelChange(ChangeKind.OBJECTS, "a nexthop that drops")
         elif kind == _NEW_NETCONF and body[0] in (Family.IPV4, Family.IPV6):
             index = framing.number(framing.attributes(body, 4), _NETCONF_LINK)
             if index != _LINKS_TO_COME:
-                yield Change(Stage.OBJECTS, "a sysctl", link=0 if index == _ALL_LINKS else index)
+                yield KernelChange(
+                    ChangeKind.OBJECTS, "a sysctl", link=0 if index == _ALL_LINKS else index
+                )
 
 
-def _of_filters(indexes: set[int]) -> set[Change]:
-    return {Change(Stage.FILTERS, "a change to a filter", link=index) for index in indexes}
+def _of_filters(indexes: set[int]) -> set[KernelChange]:
+    return {
+        KernelChange(ChangeKind.FILTERS, "a change to a filter", link=index) for index in indexes
+    }

@@ -26,7 +26,7 @@ class RouteSet:
     """
 
     __slots__ = ("__weakref__", "_digest", "inline_sids", "routes", "types")
-    _interned: ClassVar["WeakValueDictionary[_Contents, RouteSet]"] = WeakValueDictionary()
+    _interned: ClassVar["WeakValueDictionary[_RouteSetKey, RouteSet]"] = WeakValueDictionary()
 
     def __init__(self) -> None:
         self.routes: Routes = ()
@@ -43,7 +43,7 @@ class RouteSet:
         old = self.routes[place]
         routes = self.routes[: place.start] + new + self.routes[place.stop :]
         digest = self._digest + sum(map(hash, new)) - sum(map(hash, old))
-        contents = _Contents(routes, digest)
+        contents = _RouteSetKey(routes, digest)
         if known := self._interned.get(contents):
             return known
         made = RouteSet()
@@ -60,7 +60,7 @@ class RouteSet:
         return f"RouteSet{self.routes}"
 
 
-class _Contents(NamedTuple):
+class _RouteSetKey(NamedTuple):
     routes: Routes
     digest: int
 

@@ -1,8 +1,8 @@
 """One namespace's forwarding state, with the changes that the kernel makes without a word.
 
 Linux sends no event for most of what follows from a link going down, an address going or a nexthop
-being deleted. Those effects are worked out here. Where they cannot be known for sure, `doubt` asks
-for a new dump.
+being deleted. Those effects are worked out here. Where they cannot be known for sure,
+`resync_reason` asks for a new dump.
 """
 
 from collections.abc import Set
@@ -17,13 +17,14 @@ from fibmirror.kernel.filters import Filter, FilterKey
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.srv6 import LocalSid
-from fibmirror.kernel.store import Store, Topic
+from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.kernel.tables import RoutingTables
 from fibmirror.kernel.values import (
     PROTOCOL_KERNEL,
     SCOPE_HOST,
     Address,
     Family,
+    FamilySettings,
     Hop,
     Link,
     LinkSettings,
@@ -32,7 +33,6 @@ from fibmirror.kernel.values import (
     Route,
     RouteType,
     Rule,
-    Settings,
     TunnelSettings,
 )
 
@@ -40,56 +40,60 @@ from fibmirror.kernel.values import (
 class KernelState:
     def __init__(self) -> None:
         self.changed: set[Topic] = set()
-        self.doubt = ""
+        self.resync_reason = ""
         self.silent_changes = 0
         self.routes = RoutingTables()
 
-        self.links: Store[int, Link] = self._store("links")
-        self.bond_members: Store[int, frozenset[int]] = self._store("bond_members")
-        self.diverters: Store[int, frozenset[int]] = self._store("diverters")
-        self.link_settings: Store[tuple[int, Family], LinkSettings] = self._store("link_settings")
-        self.settings: Store[Family, Settings] = self._store("settings")
+        self.links: TrackedDict[int, Link] = self._store("links")
+        self.bond_members: TrackedDict[int, frozenset[int]] = self._store("bond_members")
+        self.diverters: TrackedDict[int, frozenset[int]] = self._store("diverters")
+        self.link_settings: TrackedDict[tuple[int, Family], LinkSettings] = self._store(
+            "link_settings"
+        )
+        self.settings: TrackedDict[Family, FamilySettings] = self._store("settings")
         # Under IPv6, unless the kernel has no SRv6 or does not tell.
-        self.tunnel_settings: Store[Family, TunnelSettings] = self._store("tunnel_settings")
-        self.addresses: Store[tuple[int, Family], Addresses] = self._store("addresses")
+        self.tunnel_settings: TrackedDict[Family, TunnelSettings] = self._store("tunnel_settings")
+        self.addresses: TrackedDict[tuple[int, Family], Addresses] = self._store("addresses")
         # How many of a link's addresses have this local part.
-        self.own_addresses: Store[tuple[int, bytes], int] = self._store("own_addresses")
+        self.own_addresses: TrackedDict[tuple[int, bytes], int] = self._store("own_addresses")
         # The links that have had an IPv6 address with a lifetime since the last dump.
-        self.expiring_links: Store[int, bool] = self._store("expiring_links")
+        self.expiring_links: TrackedDict[int, bool] = self._store("expiring_links")
         # The addresses that an IPv4 route has named as its `src` since the last dump.
-        self.preferred_sources: Store[bytes, bool] = self._store("preferred_sources")
+        self.preferred_sources: TrackedDict[bytes, bool] = self._store("preferred_sources")
         # Links that are up, on which inline multipath hops may still be marked dead.
-        self.dead_hops: Store[tuple[int, Family], bool] = self._store("dead_hops")
+        self.dead_hops: TrackedDict[tuple[int, Family], bool] = self._store("dead_hops")
         # Dormant links with IPv6 hops that Linux has not marked as down, because they came later.
-        self.unmarked_hops: Store[int, bool] = self._store("unmarked_hops")
-        self.neighbours: Store[tuple[int, bytes], Neighbour] = self._store("neighbours")
-        self.nexthops: Store[int, Nexthop] = self._store("nexthops")
-        self.buckets: Store[int, Buckets] = self._store("buckets")
-        self.rules: Store[Family, tuple[Rule, ...]] = self._store("rules")
+        self.unmarked_hops: TrackedDict[int, bool] = self._store("unmarked_hops")
+        self.neighbours: TrackedDict[tuple[int, bytes], Neighbour] = self._store("neighbours")
+        self.nexthops: TrackedDict[int, Nexthop] = self._store("nexthops")
+        self.buckets: TrackedDict[int, Buckets] = self._store("buckets")
+        self.rules: TrackedDict[Family, tuple[Rule, ...]] = self._store("rules")
 
         # The data plane's buckets, for the groups that keep busy ones in place.
-        self.own_buckets: Store[int, Buckets] = self._store("own_buckets")
+        self.own_buckets: TrackedDict[int, Buckets] = self._store("own_buckets")
         # The destinations for which a cached exception overrules the route.
-        self.exceptions: Store[Family, frozenset[Prefix]] = self._store("exceptions")
+        self.exceptions: TrackedDict[Family, frozenset[Prefix]] = self._store("exceptions")
         # SIDs that are tied to a VRF device that has gone: routes by their metrics, and objects.
-        self.orphaned_routes: Store[tuple[int, Prefix], frozenset[int]] = self._store("orphans")
-        self.orphaned_objects: Store[int, bool] = self._store("orphaned_objects")
+        self.orphaned_routes: TrackedDict[tuple[int, Prefix], frozenset[int]] = self._store(
+            "orphans"
+        )
+        self.orphaned_objects: TrackedDict[int, bool] = self._store("orphaned_objects")
         self.unweighed: set[int] = set()  # groups whose buckets moved since the traffic was read
 
         # What could touch transit packets besides the routes.
-        self.filters: Store[FilterKey, tuple[Filter, ...]] = self._store("filters")
-        self.ports: Store[int, Port] = self._store("ports")
+        self.filters: TrackedDict[FilterKey, tuple[Filter, ...]] = self._store("filters")
+        self.ports: TrackedDict[int, Port] = self._store("ports")
 
-    def _store(self, name: str) -> Store[Any, Any]:
-        return Store(name, self.changed)
+    def _store(self, name: str) -> TrackedDict[Any, Any]:
+        return TrackedDict(name, self.changed)
 
-    def dumped_stores(self) -> list[Store[Any, Any]]:
+    def dumped_stores(self) -> list[TrackedDict[Any, Any]]:
         """The stores that a dump fills."""
-        stores = (value for value in vars(self).values() if isinstance(value, Store))
+        stores = (value for value in vars(self).values() if isinstance(value, TrackedDict))
         others = {self.filters.name, self.ports.name, *(x.name for x in self.learned_stores())}
         return [store for store in stores if store.name not in others]
 
-    def learned_stores(self) -> list[Store[Any, Any]]:
+    def learned_stores(self) -> list[TrackedDict[Any, Any]]:
         """What only the controller knows, or finds out in other ways."""
         return [self.own_buckets, self.exceptions, self.orphaned_routes, self.orphaned_objects]
 
@@ -131,15 +135,15 @@ class KernelState:
         # IPv6 revives a link's hops only once it is operationally up.
         ready = link.carrier and not link.dormant
         if link.up and not (old.up or ready) and self._in_ipv6_multipath(link.index):
-            self.doubt = f"{link.name} came up without carrier"
+            self.resync_reason = f"{link.name} came up without carrier"
         if old.up and not link.up:
             for family in Family:
                 self.flush_dead_routes(family, {link.index})
         if old.master != link.master and "vrf" in (old.master_kind, link.master_kind):
             self._flush_ipv4(link.index)
-            self.doubt = f"{link.name} changed its VRF"
+            self.resync_reason = f"{link.name} changed its VRF"
         if old.mtu != link.mtu and any(route.mtu for route in self.routes.distinct(Family.IPV6)):
-            self.doubt = f"the MTU of {link.name} may have changed that of IPv6 routes"
+            self.resync_reason = f"the MTU of {link.name} may have changed that of IPv6 routes"
 
     def _in_ipv6_multipath(self, index: int) -> bool:
         return any(len(r.hops) > 1 and _uses(r, index) for r in self.routes.distinct(Family.IPV6))
@@ -148,7 +152,7 @@ class KernelState:
         """Only a dump tells whether dead hops are still there, and still dead."""
         for index, _ in self.dead_hops:
             if index == changed_link or self.links[index].carrier:
-                self.doubt = "multipath hops that were dead may have changed"
+                self.resync_reason = "multipath hops that were dead may have changed"
 
     def remove_link(self, index: int) -> None:
         if (link := self.links.get(index)) and link.vrf_table:
@@ -224,7 +228,7 @@ class KernelState:
             if links <= down:
                 return None
             if links <= down | unsure:
-                self.doubt = "a multipath route may have lost its last live hop"
+                self.resync_reason = "a multipath route may have lost its last live hop"
             return route
 
         if lost:
@@ -241,7 +245,7 @@ class KernelState:
                 return None
             if index in self.links and self.links[index].up:
                 self.dead_hops.put((index, Family.IPV4), True)
-            self.doubt = "a multipath route may have lost its last live hop"
+            self.resync_reason = "a multipath route may have lost its last live hop"
             return route
 
         self.routes.rewrite(Family.IPV4, survivor)
@@ -282,7 +286,7 @@ class KernelState:
             route.preferred_source == address.local and route.protocol != PROTOCOL_KERNEL
             for route in self.routes.distinct(Family.IPV4)
         ):
-            self.doubt = "an address that routes use as their source was deleted"
+            self.resync_reason = "an address that routes use as their source was deleted"
 
     def set_link_settings(self, index: int, family: Family, new: LinkSettings | None) -> None:
         key = index, family
@@ -293,17 +297,19 @@ class KernelState:
         self.link_settings.put(key, new)
         # An advertised MTU also changes that of the link's routes (rt6_mtu_change).
         if old and new and old.mtu != new.mtu and any(r.mtu for r in self.routes.distinct(family)):
-            self.doubt = "the IPv6 MTU of a link may have changed that of its routes"
+            self.resync_reason = "the IPv6 MTU of a link may have changed that of its routes"
         # Switching IPv6 off kills a link's hops as taking it down does, and may send no event.
         if switched_off and any(_uses(route, index) for route in self.routes.distinct(family)):
-            self.doubt = f"{family.label} was switched off on a link that routes use"
+            self.resync_reason = f"{family.label} was switched off on a link that routes use"
 
     def set_nexthop(self, number: int, nexthop: Nexthop) -> None:
         old = self.nexthops.get(number)
         self.nexthops.put(number, nexthop)
         self.orphaned_objects.put(number, None)
         if old and old.blackhole and not nexthop.blackhole:
-            self.doubt = f"nexthop {number} was a blackhole, which hid the type of its routes"
+            self.resync_reason = (
+                f"nexthop {number} was a blackhole, which hid the type of its routes"
+            )
 
     def set_buckets(self, number: int, table: Buckets | None) -> None:
         moved = table != self.buckets.get(number)

@@ -9,7 +9,7 @@ V = TypeVar("V")
 Topic = tuple[str, Hashable]
 
 
-class Store(dict[K, V]):
+class TrackedDict(dict[K, V]):
     """Write to it only through these methods, which add a topic for each real change."""
 
     def __init__(self, name: str, changed: set[Topic]) -> None:

@@ -71,7 +71,7 @@ class LinkSettings:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class FamilySettings:
     """The namespace's sysctls for one family."""
 
     forwarding: bool = True  # IPv6 only: IPv4 goes by each link's own

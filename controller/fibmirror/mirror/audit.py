@@ -11,7 +11,7 @@ from fibmirror.errors import TargetError
 from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.tables import Changes, Entries, Key, Section
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ DEFAULT_SECONDS = 600
 
 
 @contextmanager
-def touches(sync: Sync) -> Iterator[dict[Section, set[Key]]]:
+def touches(sync: Synchronizer) -> Iterator[dict[Section, set[Key]]]:
     """Gathers the keys that are changed during the block."""
     touched: defaultdict[Section, set[Key]] = defaultdict(set)
 
@@ -51,13 +51,13 @@ class Audit:
             # A device that is lost is read in full when it comes back.
             with suppress(TargetError):
                 await self._audit_device()
-            self._mirror.figures.audits += 1
+            self._mirror.stats.audits += 1
             took = time.monotonic() - began
 
     async def _audit_kernel(self) -> None:
         watcher = self._mirror.watcher
         if not watcher.waiting_for and (wrong := await watcher.audit()):
-            self._mirror.figures.kernel_drift_repaired += wrong
+            self._mirror.stats.kernel_drift_repaired += wrong
             log.warning("the audit corrected %d things that no event had told of", wrong)
 
     async def _audit_device(self) -> None:
@@ -78,7 +78,7 @@ class Audit:
                 if not any(drift.values()):
                     return
                 mirror.correct(drift)
-        mirror.figures.device_drift_repaired += len(suspects)
+        mirror.stats.device_drift_repaired += len(suspects)
         example = tables.describe(*suspects[0])
         log.warning("repairing %d entries that someone changed, such as %s", len(suspects), example)
 

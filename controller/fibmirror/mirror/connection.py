@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from fibmirror.errors import TargetError
-from fibmirror.mirror.stats import Figures
+from fibmirror.mirror.stats import Stats
 from fibmirror.pipeline.tables import Entries
 from fibmirror.sync.target import Device
 
@@ -15,17 +15,17 @@ log = logging.getLogger(__name__)
 _SHORTEST_BACKOFF, _LONGEST_BACKOFF = 0.1, 5
 
 
-class Connection:
+class DeviceConnection:
     """A device is lost, then connected, then read, and then in use until it is lost again."""
 
-    def __init__(self, device: Device, figures: Figures, wake: Callable[[], None]) -> None:
+    def __init__(self, device: Device, stats: Stats, wake: Callable[[], None]) -> None:
         self.lost = ""  # why the device cannot be written to
         self.held: Entries | None = None  # read, and waiting for the mirror to take it
         self.in_use = False
         self.writing = asyncio.Lock()
         self.connected: Callable[[], None] = lambda: None
         self._device = device
-        self._figures = figures
+        self._stats = stats
         self._wake = wake
         self._unknown = asyncio.Event()
         self._backoff = _SHORTEST_BACKOFF
@@ -70,7 +70,7 @@ class Connection:
             if self._unknown.is_set():
                 return
             self.lost = ""
-            self._figures.reconnects += 1
+            self._stats.reconnects += 1
             log.info("reconnected to the device")
         held = await self._device.read()
         if not self._unknown.is_set():

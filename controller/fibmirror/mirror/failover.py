@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.store import Store, Topic
+from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.pipeline.tables import Changes
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 
 class Failover:
@@ -16,7 +16,7 @@ class Failover:
         self._state = state
         self._handled: set[Topic] = set()
 
-    def changes(self, fib: Fib, failing_ports: Set[str]) -> Changes:
+    def changes(self, fib: Translator, failing_ports: Set[str]) -> Changes:
         """What to write at once for the failures that are new. It asks the kernel nothing.
 
         The kernel has yet to be told of the `failing_ports`.
@@ -49,7 +49,12 @@ def _presumed_dead(state: KernelState, ports: Set[str]) -> Iterator[None]:
     if not ports:
         yield
         return
-    stores: list[Store[Any, Any]] = [state.links, state.nexthops, state.buckets, state.own_buckets]
+    stores: list[TrackedDict[Any, Any]] = [
+        state.links,
+        state.nexthops,
+        state.buckets,
+        state.own_buckets,
+    ]
     saved, scans = [dict(store) for store in stores], len(state.routes.postponed)
     dead = {link.index for link in state.links.values() if link.name in ports}
     for link in [x for x in state.links.values() if dead & {x.index, x.parent}]:

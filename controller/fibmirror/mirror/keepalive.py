@@ -7,20 +7,20 @@ from typing import NamedTuple
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Neighbour, Reachability
 from fibmirror.mirror.buckets import Resilience
-from fibmirror.mirror.poller import Chore
+from fibmirror.mirror.poller import PollStep
 from fibmirror.netlink import neighbours
 from fibmirror.netlink.framing import Netlink
 from fibmirror.pipeline.tables import ADJACENCIES, Entries
 from fibmirror.sync.target import Device
 from fibmirror.translate.adjacencies import Adjacency
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 # The kernel needs three seconds to give up on a neighbour.
 _RETRY_SECONDS = 5
 _PROBES_AT_ONCE = 500
 
 
-class _Probe(NamedTuple):
+class _NeighbourProbe(NamedTuple):
     link: int
     address: bytes
     creates: bool  # so that a failed entry which the kernel has collected is made again at once
@@ -32,10 +32,10 @@ class Keepalive:
         self._device = device
         self._channel = channel
         self._resilience = Resilience(state)
-        self._not_before: dict[_Probe, float] = {}
+        self._not_before: dict[_NeighbourProbe, float] = {}
         self._ids: set[int] = set()
 
-    async def due(self, fib: Fib, installed: Entries) -> list[Chore]:
+    async def due(self, fib: Translator, installed: Entries) -> list[PollStep]:
         """Resolves gateways, probes the stale neighbours that packets use, and moves buckets."""
         now = time.monotonic()
         self._not_before = {each: due for each, due in self._not_before.items() if due > now}
@@ -47,7 +47,7 @@ class Keepalive:
             if recipe.group and is_installed:
                 lanes[node.id] = recipe
             neighbour = state.neighbours.get((recipe.link, recipe.address))
-            probe = _Probe(recipe.link, recipe.address, neighbour is None)
+            probe = _NeighbourProbe(recipe.link, recipe.address, neighbour is None)
             if probe in self._not_before or not self._can_probe(recipe):
                 continue
             if not (neighbour and neighbour.mac):
@@ -62,12 +62,12 @@ class Keepalive:
         wanted = dict.fromkeys([*(stale[number] for number in used & stale.keys()), *unresolved])
         chosen = list(wanted)[:_PROBES_AT_ONCE]
         self._not_before |= dict.fromkeys(chosen, now + _RETRY_SECONDS)
-        chores: list[Chore] = [partial(self._probe, each) for each in chosen]
+        steps: list[PollStep] = [partial(self._probe, each) for each in chosen]
         if state.own_buckets or state.unweighed or lanes:
-            chores.insert(0, partial(self._resilience.rebalance, buckets, now))
-        return chores
+            steps.insert(0, partial(self._resilience.rebalance, buckets, now))
+        return steps
 
-    def _probe(self, probe: _Probe) -> None:
+    def _probe(self, probe: _NeighbourProbe) -> None:
         key = probe.link, probe.address
         # From now on Linux steers groups round it, so they need not be punted while it is silent.
         if neighbours.probe(self._channel, *key) and key not in self._state.neighbours:

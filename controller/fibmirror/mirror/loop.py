@@ -16,21 +16,21 @@ from typing import Any
 from fibmirror.errors import FibmirrorError, TargetError, internal
 from fibmirror.guard import coverage
 from fibmirror.guard.client import GuardClient
-from fibmirror.guard.pending import Stage
+from fibmirror.guard.pending import ChangeKind
 from fibmirror.guard.progress import Progress
 from fibmirror.mirror import forwarding
-from fibmirror.mirror.connection import Connection
+from fibmirror.mirror.connection import DeviceConnection
 from fibmirror.mirror.failover import Failover
 from fibmirror.mirror.keepalive import Keepalive
-from fibmirror.mirror.poller import Chore, Chores, await_rtnl
-from fibmirror.mirror.stats import Figures
+from fibmirror.mirror.poller import KernelPoller, PollStep, await_rtnl
+from fibmirror.mirror.stats import Stats
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.sync import adoption
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import Overwritten, Ports
 from fibmirror.translate.config import Config
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Mirror:
     def __init__(
         self,
         watcher: Watcher,
-        sync: Sync,
+        sync: Synchronizer,
         ports: Ports,
         config: Config,
         guard: GuardClient | None = None,
@@ -61,16 +61,16 @@ class Mirror:
         self.state = watcher.state
         self.device = device = sync.device
         self.ports = ports
-        self.fib = Fib(self.state, config)
+        self.fib = Translator(self.state, config)
         self.sync = sync
-        self.figures = Figures()
+        self.stats = Stats()
         self.last_counters: dict[str, Any] | None = None
         self.filled = asyncio.Event()  # the device has been in sync once
         self.background: list[Callable[[], Coroutine[None, None, None]]] = []
         self._wake = asyncio.Event()
-        self.connection = Connection(device, self.figures, self._wake.set)
+        self.connection = DeviceConnection(device, self.stats, self._wake.set)
         watcher.wake = self._wake.set
-        self._chores = Chores(watcher, ports)
+        self._poller = KernelPoller(watcher, ports)
         self._failover = Failover(self.state)
         self._keepalive = Keepalive(self.state, device, watcher.channel)
         self.guard = guard
@@ -79,7 +79,7 @@ class Mirror:
             guard.wake = self._wake.set
             self.connection.connected = partial(guard.hand_over, device.gate)
             self.background += guard.run, self._relieve_old_guards
-        self._doubt = asyncio.Event()
+        self._resync_wanted = asyncio.Event()
         self._asked: list[asyncio.Future[None]] = []
         self._polled_for: list[asyncio.Future[None]] = []
         self._caught_up = self._filling = self._translated_all = self._rtnl_was_free = False
@@ -117,7 +117,7 @@ class Mirror:
     def warnings(self) -> list[str]:
         absent = (n for n in self.fib.graph.config.no_offload if not self.state.link_named(n))
         return [
-            *self.sync.room.warnings(),
+            *self.sync.planner.warnings(),
             *(f"--no-offload {name} names no link yet" for name in sorted(absent)),
             *sorted(self.fib.graph.warnings),
             *forwarding.warnings(self.state),
@@ -170,7 +170,7 @@ class Mirror:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            self._chores.filters.close()
+            self._poller.filters.close()
 
     async def _keep_going(self, job: Callable[[], Coroutine[None, None, None]]) -> None:
         """After a fault of our own, nothing that we hold is trusted until it is read again."""
@@ -180,24 +180,24 @@ class Mirror:
             except Exception as error:
                 if isinstance(error, FibmirrorError) and not self.filled.is_set():
                     raise
-                self.figures.internal_errors += 1
+                self.stats.internal_errors += 1
                 self._progress.distrust()
-                self.state.doubt = "an internal error"
+                self.state.resync_reason = "an internal error"
                 self.connection.lose(f"{internal(error)}; reading the kernel and the device again")
                 self._start_afresh = True
             await asyncio.sleep(_TICK_SECONDS)
 
     def _ports_changed(self) -> None:
-        self._chores.ports_changed = True
+        self._poller.ports_changed = True
         self._wake.set()
 
     async def _dumps(self) -> None:
         while True:
-            await self._doubt.wait()
-            self._doubt.clear()
-            if self.state.doubt:
+            await self._resync_wanted.wait()
+            self._resync_wanted.clear()
+            if self.state.resync_reason:
                 await self.watcher.resync()
-            if self.state.doubt:
+            if self.state.resync_reason:
                 await asyncio.sleep(_PAUSE_BETWEEN_DUMPS)
 
     async def _rounds(self) -> None:
@@ -209,14 +209,14 @@ class Mirror:
             except TargetError as error:
                 self.connection.lose(str(error))
             unfinished = self.connection.in_use and not self._caught_up
-            unread = not self.watcher.drained or self._chores.ports_changed
+            unread = not self.watcher.drained or self._poller.ports_changed
             if unfinished or self.fib.behind or (unread and self.watcher.ready):
                 await asyncio.sleep(0)
             elif self.fib.routes_translated - routes >= _STREAM:
                 await asyncio.sleep(_GATHERING_SECONDS)
             else:
                 due = min(self._next_tick, self.watcher.next_deadline or self._next_tick)
-                await self._rest(self._chores.filters.filenos(), due - time.monotonic())
+                await self._rest(self._poller.filters.filenos(), due - time.monotonic())
 
     async def _rest(self, more_sources: Iterable[int], seconds: float) -> None:
         loop = asyncio.get_running_loop()
@@ -250,8 +250,8 @@ class Mirror:
         await self._hear()
         if self.watcher.ready:
             await self._look(tick)
-        if self.state.doubt:
-            self._doubt.set()
+        if self.state.resync_reason:
+            self._resync_wanted.set()
         if not self.watcher.ready:
             return
 
@@ -260,7 +260,7 @@ class Mirror:
             await self._adopt(connection.held)
         await self._restore()
         exact = not self.watcher.waiting_for
-        self._progress.translating(self._chores.scanned_at)
+        self._progress.translating(self._poller.scanned_at)
         quick = connection.in_use and not self._filling
         changes = self.fib.update(_ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND)
         self._failover.translated()
@@ -300,44 +300,44 @@ class Mirror:
             self._in_sync_at = self._looked_at
         pace = _EVENTS_IN_A_ROUND if self._backlog < _MAX_BACKLOG else _EVENTS_IN_A_ROUND // 10
         drained = self.watcher.read(pace)
-        self.figures.overruns = self.watcher.overruns
+        self.stats.overruns = self.watcher.overruns
         if not drained or state.changed or state.routes.changed or self.watcher.must_fetch:
             self._caught_up = False
         if not self.connection.in_use:
             return
-        if changes := self._failover.changes(self.fib, self._chores.failing_ports()):
+        if changes := self._failover.changes(self.fib, self._poller.failing_ports()):
             self._rtnl_was_free, writes = False, self.sync.writes
             await self._write(changes, behind=True)
             if self.sync.writes > writes:
-                self.figures.failovers += 1
-                self.figures.last_failover_writes = self.sync.writes - writes
-                self.figures.last_failover_seconds = time.monotonic() - since
+                self.stats.failovers += 1
+                self.stats.last_failover_writes = self.sync.writes - writes
+                self.stats.last_failover_seconds = time.monotonic() - since
 
     async def _look(self, tick: bool) -> None:
         """Brings up to date what events do not carry."""
         asked = bool(self._asked)
         self._polled_for = [done for done in self._polled_for + self._asked if not done.done()]
         self._asked = []
-        alarmed = bool(self.guard and self.filled.is_set() and self.guard.wants(Stage.FILTERS))
-        await self._do(self._chores.due(tick=tick, asked=asked, alarmed=alarmed))
+        alarmed = bool(self.guard and self.filled.is_set() and self.guard.wants(ChangeKind.FILTERS))
+        await self._do(self._poller.due(tick=tick, asked=asked, alarmed=alarmed))
         # An update before the kernel's own word on a failed port would undo the failover.
-        while self._chores.failing_ports():
-            await self._do([self._chores.tend] if self._chores.ports_changed else [])
+        while self._poller.failing_ports():
+            await self._do([self._poller.reconcile] if self._poller.ports_changed else [])
             await asyncio.sleep(0)
             await self._hear()
         self.watcher.lapse()
 
-    async def _do(self, chores: Iterable[Chore]) -> None:
+    async def _do(self, steps: Iterable[PollStep]) -> None:
         try:
-            for chore in chores:
+            for step in steps:
                 if not self._rtnl_was_free:
                     await self._await_rtnl()
-                chore()
+                step()
                 await asyncio.sleep(0)
                 await self._hear()
         except OSError as error:
             log.warning("could not read the kernel, and will try again: %s", error)
-            self.state.doubt = "a request failed"
+            self.state.resync_reason = "a request failed"
             self._progress.distrust()
             await asyncio.sleep(_PAUSE_BETWEEN_DUMPS)
 
@@ -366,7 +366,7 @@ class Mirror:
         return self.connection.in_use
 
     def _forget_translation(self) -> None:
-        self.fib = Fib(self.state, self.fib.graph.config)
+        self.fib = Translator(self.state, self.fib.graph.config)
         self.state.mark_all_changed()
 
     def _can_adopt(self, held: Entries) -> bool:
@@ -380,7 +380,7 @@ class Mirror:
             self._forget_translation()
         else:
             self.fib = await adoption.retranslate(self.fib, held)
-        self.figures.adopted_entries = size
+        self.stats.adopted_entries = size
         self._progress.uncovered = True
         await asyncio.to_thread(lambda: self.sync.adopt(held, self.fib.entries() if size else {}))
         if connection.held is held:
@@ -392,13 +392,13 @@ class Mirror:
         self.fib.graph.ids.end_inheritance()
         self.connection.proved()
         if not self.filled.is_set():
-            self._chores.filled = True
-            self._chores.tend()
+            self._poller.filled = True
+            self._poller.reconcile()
             self.filled.set()
             log.info(
                 "mirroring %d entries into %s, which had %d and took %d writes",
                 *(self.sync.used.total(), self.device.name),
-                *(self.figures.adopted_entries, self.sync.writes),
+                *(self.stats.adopted_entries, self.sync.writes),
             )
             return
         self._caught_up = not (self.state.changed or self.fib.must_renumber)

@@ -14,18 +14,18 @@ from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.sync.target import Ports
 
-Chore = Callable[[], None]
+PollStep = Callable[[], None]
 
 _THOROUGH_SECONDS = 5
 _LOOPBACK = 1
 
 
 @runtime_checkable
-class Forewarned(Protocol):
+class LinkMonitor(Protocol):
     """Ports that hear of a failed link before the kernel does, since it is they who tell it."""
 
     def failing(self) -> set[str]:
-        """The ports that the next `tend` will take the carrier from. Makes no request."""
+        """The ports that the next `reconcile` will take the carrier from. Makes no request."""
 
 
 def await_rtnl() -> None:
@@ -34,7 +34,7 @@ def await_rtnl() -> None:
         links.get(channel, _LOOPBACK)
 
 
-class Chores:
+class KernelPoller:
     def __init__(self, watcher: Watcher, ports: Ports) -> None:
         self.filled = False
         self.ports_changed = False
@@ -43,22 +43,22 @@ class Chores:
         self._watcher = watcher
         self._state = watcher.state
         self._ports = ports
-        self._failing = ports.failing if isinstance(ports, Forewarned) else set[str]
+        self._failing = ports.failing if isinstance(ports, LinkMonitor) else set[str]
         self._next_thorough = 0.0
         self._told: set[str] = set()
-        self._tended_at = 0
+        self._reconciled_at = 0
 
-    def due(self, *, tick: bool, asked: bool, alarmed: bool) -> Iterator[Chore]:
+    def due(self, *, tick: bool, asked: bool, alarmed: bool) -> Iterator[PollStep]:
         """Decides on each step only once the one before it is done."""
         began = time.monotonic()
         thorough = asked or began >= self._next_thorough
         if self.ports_changed:
-            yield self.tend
+            yield self.reconcile
         if tick or thorough:
             yield lambda: self._watcher.poll(thorough=thorough)
         yield from self._fetches()
         if tick or thorough or self._links_changed():
-            yield self.tend
+            yield self.reconcile
             yield from self._fetches()
         if self.filters.changed() or alarmed or tick or thorough or self._links_changed():
             yield self._scan_filters
@@ -66,7 +66,7 @@ class Chores:
             # With thousands of links it takes long, so it is done less often.
             self._next_thorough = began + max(_THOROUGH_SECONDS, 20 * (time.monotonic() - began))
 
-    def _fetches(self) -> Iterator[Chore]:
+    def _fetches(self) -> Iterator[PollStep]:
         for _ in range(3):
             # A rule fetched ahead of unread events could lead to a table that is yet to be filled.
             if self._watcher.must_fetch and self._watcher.drained:
@@ -77,14 +77,14 @@ class Chores:
 
     def failing_ports(self) -> set[str]:
         """Those whose link has failed, until the events that follow from that have been read."""
-        read_all = self._watcher.reads_drained > self._tended_at
+        read_all = self._watcher.reads_drained > self._reconciled_at
         self._told = {name for name in self._told if self._state.is_live(name) and not read_all}
         return self._told | (self._failing() if self.ports_changed else set())
 
-    def tend(self) -> None:
-        self._told, self._tended_at = self.failing_ports(), self._watcher.reads_drained
+    def reconcile(self) -> None:
+        self._told, self._reconciled_at = self.failing_ports(), self._watcher.reads_drained
         self.ports_changed = False
-        self._ports.tend(self._state, self.filled)
+        self._ports.reconcile(self._state, self.filled)
 
     def _scan_filters(self) -> None:
         began = time.monotonic()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Figures:
+class Stats:
     adopted_entries: int = 0  # that the device held when it was last connected
     reconnects: int = 0
     overruns: int = 0  # of the netlink buffer

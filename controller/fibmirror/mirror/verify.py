@@ -7,8 +7,8 @@ from fibmirror.errors import FibmirrorError
 from fibmirror.mirror.audit import touches
 from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline.tables import Entries, Key, Section
-from fibmirror.sync.target import Difference
-from fibmirror.translate.translator import Fib
+from fibmirror.sync.target import EntryDifference
+from fibmirror.translate.translator import Translator
 
 _ATTEMPTS = 3
 _PATIENCE = 300
@@ -17,7 +17,7 @@ _PATIENCE = 300
 @dataclass
 class Verdict:
     entries: int
-    differences: list[Difference]
+    differences: list[EntryDifference]
 
 
 async def verify(mirror: Mirror) -> Verdict:
@@ -46,7 +46,7 @@ async def _compare(mirror: Mirror) -> tuple[Verdict, bool]:
 
         def translate() -> Entries:
             fresh.mark_all_changed()
-            fib = Fib(fresh, mirror.fib.graph.config, ids)
+            fib = Translator(fresh, mirror.fib.graph.config, ids)
             fib.update()
             return fib.entries()
 

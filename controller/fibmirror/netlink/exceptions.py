@@ -71,7 +71,7 @@ def _exists(channel: Netlink, hint: Hint) -> bool:
     return False
 
 
-class Exceptions:
+class ExceptionCache:
     def __init__(self, state: KernelState) -> None:
         self.suspects: dict[Hint, None] = {}
         self._state = state
@@ -83,7 +83,7 @@ class Exceptions:
             self.suspects[hint] = None
         return room
 
-    def doubt_oldest(self) -> None:
+    def recheck_oldest(self) -> None:
         """Exceptions also go without an event."""
         self.suspects.update(dict.fromkeys(islice(self._known, _CHECKED_AT_ONCE)))
 

@@ -73,7 +73,7 @@ def everything(channel: Netlink, datagram_size: int) -> Dump:
     for key, prefix in list(siblings.likeliest(state)):
         siblings.learn(channel, reader, key, prefix)
     state.routes.changed.clear()
-    state.doubt = ""
+    state.resync_reason = ""
     return Dump(reader, resolving, exceptions.dump())
 
 
@@ -81,7 +81,7 @@ def settings(state: KernelState) -> None:
     for family in Family:
         new = sysctls.settings(family)
         if state.dead_hops and new != state.settings.get(family):
-            state.doubt = "a setting that can revive dead hops may have changed"
+            state.resync_reason = "a setting that can revive dead hops may have changed"
         state.settings.put(family, new)
     state.tunnel_settings.put(Family.IPV6, tunnels.settings())
 

@@ -21,7 +21,7 @@ class Hint(NamedTuple):
     source: bytes = b""
 
 
-class Listener:
+class IcmpListener:
     """Raw sockets get a copy of each message, so the kernel's own handling is as it was."""
 
     def __init__(self) -> None:

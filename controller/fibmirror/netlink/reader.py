@@ -116,7 +116,7 @@ class Reader:
         return b""
 
     def _run(
-        self, key: TableKey, layout: runs.Layout, data: bytes, start: int, end: int
+        self, key: TableKey, layout: runs.MessageLayout, data: bytes, start: int, end: int
     ) -> tuple[Prefix, ...]:
         """Applies the next messages at once, if they give new prefixes routes that are known."""
         table, most = self.state.routes.tables[key], min(4 * self._streak, _LONGEST_RUN)
@@ -136,7 +136,7 @@ class Reader:
         """A dump with a hole in it fails. An event that is not understood is as good as lost."""
         if dumped:
             raise error
-        self.state.doubt = str(error)
+        self.state.resync_reason = str(error)
 
     def _route(self, kind: int, flags: int, body: bytes, shape: runs.Shape) -> None:
         message = routes.decode(body)
@@ -213,7 +213,7 @@ class Reader:
         if self.contested is not None and contested:
             self.contested.add((key, prefix))
         if rivals > 1 and key[0] is Family.IPV6 and flags & NLM_F_REPLACE:
-            self.state.doubt = "one of several IPv6 routes of equal metric was replaced"
+            self.state.resync_reason = "one of several IPv6 routes of equal metric was replaced"
         if multipath := any(len(other.hops) > 1 for other in same_rank):
             self.state.recheck_dead_hops()
         self.state.routes.add(key, prefix, route, flags)

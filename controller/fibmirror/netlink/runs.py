@@ -27,7 +27,7 @@ _LENGTHS = [bytes((length,)) for length in range(256)]
 _HOST_BITS = [bytes(255 >> max(n - 8 * byte, 0) for n in range(256)) for byte in range(16)]
 
 
-class Layout:
+class MessageLayout:
     """Of the messages that have one length, and a destination of one size in the usual place."""
 
     def __init__(self, length: int, size: int) -> None:
@@ -66,7 +66,7 @@ class Layout:
 
 
 @lru_cache(maxsize=256)
-def layout(length: int, marker: int) -> Layout | None:
+def layout(length: int, marker: int) -> MessageLayout | None:
     """`marker` is the word in the place of RTA_DST's header."""
     size = _ADDRESS_SIZES.get(marker)
-    return Layout(length, size) if size and length >= _DESTINATION_AT + size else None
+    return MessageLayout(length, size) if size and length >= _DESTINATION_AT + size else None

@@ -54,7 +54,7 @@ def learn(channel: Netlink, reader: Reader, key: TableKey, prefix: Prefix) -> No
         if len(seen) == len(route.hops):
             shown = routeset.combined(*seen)
         elif len(route.hops) == 1:
-            state.doubt = "an IPv6 route lost a hop that was unlike the other"
+            state.resync_reason = "an IPv6 route lost a hop that was unlike the other"
             continue
         else:
             shown = routeset.combined(route, *seen)

@@ -22,7 +22,7 @@ _FREED_AT_ONCE = 10_000
 
 
 @dataclass
-class Snapshot:
+class DumpedState:
     reader: Reader
     flaw: str = ""  # why it may be wrong, other than by gaps
     suspects: Places = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Snapshot:
             self.suspects[key].update(self.news[key])
         for key, prefixes in fresh.changed.items():
             self.suspects.setdefault(key, set()).update(prefixes)
-        kept = gaps.unconfirmed(self._doubtfully_lacking(live.routes))
+        kept = gaps.unconfirmed(self._possibly_skipped(live.routes))
         wrong = _wrong_objects(live, self.state)
         lost_links = [link for link in live.links.values() if link.index not in self.state.links]
         for mine, theirs in zip(live.dumped_stores(), self.state.dumped_stores(), strict=True):
@@ -91,7 +91,7 @@ class Snapshot:
             live.orphan_sids(vrf)
         return wrong, any(kept.values())
 
-    def _doubtfully_lacking(self, live: RoutingTables) -> Places:
+    def _possibly_skipped(self, live: RoutingTables) -> Places:
         fresh, lacks = self.state.routes.tables, cache(_lacks)
         return {
             key: {p for p in suspects if lacks(fresh[key].get(p), live.tables[key].get(p))}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fibmirror.kernel.values import Family, Settings
+from fibmirror.kernel.values import Family, FamilySettings
 
 _ROOT = Path("/proc/sys/net")
 
@@ -21,16 +21,16 @@ def write(name: str, value: int) -> None:
         (_ROOT / name).write_text(str(value))
 
 
-def settings(family: Family) -> Settings:
+def settings(family: Family) -> FamilySettings:
     if family is Family.IPV4:
-        return Settings(
+        return FamilySettings(
             ignore_linkdown=bool(read("ipv4/conf/all/ignore_routes_with_linkdown")),
             rp_filter=read("ipv4/conf/all/rp_filter"),
             hash_policy=read("ipv4/fib_multipath_hash_policy"),
             use_neighbours=bool(read("ipv4/fib_multipath_use_neigh")),
             unsupported=_if_on("ipv4/ip_forward_use_pmtu"),
         )
-    return Settings(
+    return FamilySettings(
         forwarding=bool(read("ipv6/conf/all/forwarding")),
         hash_policy=read("ipv6/fib_multipath_hash_policy"),
         unsupported=_if_on("ipv6/conf/all/proxy_ndp"),

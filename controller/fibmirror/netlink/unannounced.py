@@ -7,7 +7,7 @@ import time
 
 from fibmirror.netlink import exceptions, lifetimes, siblings
 from fibmirror.netlink.framing import Netlink
-from fibmirror.netlink.icmp import Hint, Listener
+from fibmirror.netlink.icmp import Hint, IcmpListener
 from fibmirror.netlink.reader import Reader
 
 _LEAST_PAUSE, _PAUSE_FOR_WORK = 0.01, 20
@@ -17,8 +17,8 @@ _MAX_HINTS = 256
 
 class Unannounced:
     def __init__(self, reader: Reader) -> None:
-        self.listener = Listener()
-        self.exceptions = exceptions.Exceptions(reader.state)
+        self.listener = IcmpListener()
+        self.exceptions = exceptions.ExceptionCache(reader.state)
         self.not_before = 0.0
         self._reader = reader
         self._advertised: set[int] = set()
@@ -60,7 +60,7 @@ class Unannounced:
                 for hint in exceptions.dump():
                     self._take(hint)
             self.hear()
-            self.exceptions.doubt_oldest()
+            self.exceptions.recheck_oldest()
             self.not_before = 0
 
     def fetch(self, channel: Netlink) -> None:

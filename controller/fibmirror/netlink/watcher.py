@@ -19,7 +19,7 @@ from fibmirror.netlink import fetch, links, siblings
 from fibmirror.netlink.framing import Events, Netlink
 from fibmirror.netlink.gaps import DATAGRAM_SIZES, DUMPS_NEEDED, Gaps
 from fibmirror.netlink.reader import Reader
-from fibmirror.netlink.snapshot import Snapshot
+from fibmirror.netlink.snapshot import DumpedState
 from fibmirror.netlink.unannounced import Unannounced
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Watcher:
     def __init__(self, buffer: int) -> None:
         self.state = KernelState()
         self.state.routes.postpones = True
-        self.state.doubt = "the first dump"
+        self.state.resync_reason = "the first dump"
         self.channel = Netlink()
         self.resyncs = self.overruns = self.reads_drained = 0
         self.ready = False
@@ -80,7 +80,7 @@ class Watcher:
     @property
     def waiting_for(self) -> str:
         """Why the state may differ from the kernel's, once the events have been read."""
-        cause = self._dumping_for or self.state.doubt
+        cause = self._dumping_for or self.state.resync_reason
         if cause:
             return f"a dump of the kernel ({cause})"
         return "a look at which buckets are busy" if self.state.unweighed else ""
@@ -118,8 +118,8 @@ class Watcher:
         # After an overrun the kernel drops events, with no new error, until the queue is empty.
         if self._events.overrun:
             self.overruns += not self._overrun
-            self.state.doubt = "events were lost"
-            self._journal_flaw = self._journal_flaw or self.state.doubt
+            self.state.resync_reason = "events were lost"
+            self._journal_flaw = self._journal_flaw or self.state.resync_reason
             self._overrun = self._events.overrun = not empty
         return data, empty
 
@@ -172,14 +172,14 @@ class Watcher:
         self.wake()
         await self._drained.wait()
 
-    async def snapshot(self, *, compared: bool = False) -> Snapshot:
+    async def snapshot(self, *, compared: bool = False) -> DumpedState:
         """A state from a fresh dump, as of the same event as the live state when it returns."""
         async with self._one_dump:
             await self._drain()
             self._journal, self._journal_size, self._journal_flaw = deque(), 0, ""
             try:
                 dump = await self._dump()
-                snapshot = Snapshot(dump.reader)
+                snapshot = DumpedState(dump.reader)
                 for hint in dump.exceptions:
                     self._unannounced.exceptions.suspect(hint)
                 if compared:
@@ -225,7 +225,7 @@ class Watcher:
                 if not journal or (count > 1 and time.monotonic() > pause):
                     break
                 reader.apply(journal.popleft())
-        flaw = self._journal_flaw or fresh.doubt
+        flaw = self._journal_flaw or fresh.resync_reason
         # Where the order of a replay could matter, the live state must have come to the same end.
         contested = reader.contested or ()
         disputed = any(fresh.routes.get(*at) != self.state.routes.get(*at) for at in contested)
@@ -243,7 +243,7 @@ class Watcher:
     async def resync(self) -> None:
         """Corrects the live state by one dump, and leaves a doubt if it takes more."""
         await self._drain()
-        self._dumping_for, self.state.doubt = self.state.doubt, ""
+        self._dumping_for, self.state.resync_reason = self.state.resync_reason, ""
         try:
             snapshot = await self.snapshot(compared=self.ready)
             if self._dumping_for != _MAY_HAVE_GAPS:
@@ -260,8 +260,10 @@ class Watcher:
                 log.debug("read the kernel again, because %s", self._dumping_for)
             if settled:
                 self._gaps = Gaps()
-            self.state.doubt = self.state.doubt or snapshot.flaw
-            self.state.doubt = self.state.doubt or ("" if settled else _MAY_HAVE_GAPS)
+            self.state.resync_reason = self.state.resync_reason or snapshot.flaw
+            self.state.resync_reason = self.state.resync_reason or (
+                "" if settled else _MAY_HAVE_GAPS
+            )
             self.whole |= settled or self.resyncs + 1 >= DUMPS_NEEDED
             self.ready = True
             self._after_dump(snapshot)
@@ -285,7 +287,7 @@ class Watcher:
                 break
         return total
 
-    def _after_dump(self, snapshot: Snapshot) -> None:
+    def _after_dump(self, snapshot: DumpedState) -> None:
         self._reader.forget()
         self._reader.has_deadlines |= snapshot.reader.has_deadlines
         self._reader.uneven |= snapshot.reader.uneven

@@ -13,7 +13,7 @@ from fibmirror.pipeline.tables import Entries, Key, RuleKey, Table
 
 
 @dataclass(frozen=True)
-class Packet:
+class TracedPacket:
     """It is well formed and has TTL to spare."""
 
     destination: bytes
@@ -24,7 +24,7 @@ class Packet:
     destination_port: int = 0
     size: int = 0
     segments: tuple[bytes, ...] = ()  # those still to be visited after `destination`
-    inner: "Packet | None" = None
+    inner: "TracedPacket | None" = None
 
     @property
     def family(self) -> Family:
@@ -66,7 +66,7 @@ class Searcher:
         around = prefix.enclosing(_as_prefix(address, table.address_bytes))
         return next(((each, section[each]) for each in around if each in section), (b"", None))
 
-    def screen(self, packet: Packet, vrf: int) -> Action | None:
+    def screen(self, packet: TracedPacket, vrf: int) -> Action | None:
         screens = [
             (tables.DESTINATION_SCREEN[packet.family], 0, packet.destination),
             (tables.SOURCE_SCREEN[packet.family], 0, packet.source),
@@ -80,7 +80,7 @@ class Searcher:
                 return stop
         return None
 
-    def find(self, packet: Packet, default: Search, rule_set: int) -> Action:
+    def find(self, packet: TracedPacket, default: Search, rule_set: int) -> Action:
         search = self._rule(packet, default, rule_set)
         main = search.main_table, tables.MAIN_ROUTES, tables.MAIN_SOURCES
         other = search.other_table, tables.OTHER_ROUTES, tables.OTHER_SOURCES
@@ -103,7 +103,7 @@ class Searcher:
                 return found
         return Stop(search.fallback)
 
-    def _rule(self, packet: Packet, default: Search, rule_set: int) -> Search:
+    def _rule(self, packet: TracedPacket, default: Search, rule_set: int) -> Search:
         matching = {
             key: action
             for key, action in self.entries.get((tables.RULES[packet.family], rule_set), {}).items()
@@ -119,7 +119,7 @@ def _as_prefix(address: bytes, size: int) -> Prefix:
     return prefix.host(address) if address else prefix.everything(size)
 
 
-def _matches(key: RuleKey, packet: Packet) -> bool:
+def _matches(key: RuleKey, packet: TracedPacket) -> bool:
     return (
         prefix.covers(key.source, _as_prefix(packet.source, packet.family.size))
         and prefix.covers(key.destination, prefix.host(packet.destination))

@@ -28,7 +28,7 @@ from fibmirror.pipeline.actions import (
     Via,
 )
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.search import Packet, Searcher, Stage, Step
+from fibmirror.pipeline.search import Searcher, Stage, Step, TracedPacket
 from fibmirror.pipeline.tables import Entries, Shape
 
 _CSID_BYTES = {Csid.F32_16: (4, 2), Csid.F32_32: (4, 4), Csid.F48_16: (6, 2)}
@@ -56,7 +56,7 @@ class Trace(Searcher):
     def __init__(self, entries: Entries, destination: bytes, source: bytes, **more: Any) -> None:
         """`more` gives the other fields of Packet."""
         super().__init__(entries)
-        self.packet = Packet(destination, source, **more)
+        self.packet = TracedPacket(destination, source, **more)
         self.branches: list[Branch] = []
         self._interface = self._view = self._overhead = 0
 
@@ -183,7 +183,7 @@ class Trace(Searcher):
         )
 
 
-def _shape(packet: Packet) -> Shape:
+def _shape(packet: TracedPacket) -> Shape:
     if packet.segments:
         return Shape.MORE_SEGMENTS if len(packet.segments) > 1 else Shape.LAST_SEGMENT
     return Shape[packet.inner.family.name] if packet.inner else Shape.OTHER

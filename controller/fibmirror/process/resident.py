@@ -33,7 +33,7 @@ _END_SECONDS = 5
 _children: list[subprocess.Popen[bytes]] = []
 
 
-class Connection:
+class ResidentConnection:
     """Never blocks. Raises OSError once the peer has gone, or has stopped reading."""
 
     def __init__(self, handle: socket.socket, pid: int = 0) -> None:
@@ -86,7 +86,7 @@ class Connection:
         self.close()
 
 
-class Plan(NamedTuple):
+class ResidentSpec(NamedTuple):
     role: str
     module: str
     arguments: Sequence[str]
@@ -98,7 +98,7 @@ class Plan(NamedTuple):
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def running(role: str) -> Iterator[tuple[str, Connection]]:
+def running(role: str) -> Iterator[tuple[str, ResidentConnection]]:
     """This namespace's residents of a role, with their identities. The caller closes each."""
     listing = Path("/proc/thread-self/net/unix").read_bytes()
     pattern = rf"@({_MARK}/{role}/([0-9a-f]+)/[0-9a-f]+)$".encode()
@@ -106,7 +106,7 @@ def running(role: str) -> Iterator[tuple[str, Connection]]:
         handle = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         if (
             not handle.connect_ex(b"\0" + name)
-            and (found := Connection(handle)).uid == os.geteuid()
+            and (found := ResidentConnection(handle)).uid == os.geteuid()
         ):
             yield identity.decode(), found
         else:
@@ -120,7 +120,7 @@ def pids(role: str) -> list[int]:
     return [connection.pid for connection in found]
 
 
-def dismiss(role: str, but: Plan | None = None) -> int:
+def dismiss(role: str, but: ResidentSpec | None = None) -> int:
     """Blocks. Returns how many it ended."""
     ended = 0
     for identity, connection in running(role):
@@ -132,7 +132,7 @@ def dismiss(role: str, but: Plan | None = None) -> int:
     return ended
 
 
-def find(plan: Plan) -> Connection | None:
+def find(plan: ResidentSpec) -> ResidentConnection | None:
     for identity, connection in running(plan.role):
         if identity == plan.identity:
             return connection
@@ -140,7 +140,7 @@ def find(plan: Plan) -> Connection | None:
     return None
 
 
-def start(plan: Plan, *, lasting: bool = True) -> Connection:
+def start(plan: ResidentSpec, *, lasting: bool = True) -> ResidentConnection:
     """One that is not `lasting` ends with this connection."""
     _children[:] = [child for child in _children if child.poll() is None]
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -157,7 +157,7 @@ def start(plan: Plan, *, lasting: bool = True) -> Connection:
             cwd="/",
         )
     _children.append(child)
-    return Connection(ours, child.pid)
+    return ResidentConnection(ours, child.pid)
 
 
 class Resident:
@@ -166,7 +166,7 @@ class Resident:
     def __init__(self) -> None:
         name, first, *self.arguments = sys.argv[1:]
         self.dismissed = False
-        self._peers = [Connection(socket.socket(fileno=int(first)))]
+        self._peers = [ResidentConnection(socket.socket(fileno=int(first)))]
         self._listener: socket.socket | None = None
         if name != _MARK:
             kind = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
@@ -186,7 +186,7 @@ class Resident:
     def receive(self) -> list[Message]:
         with suppress(OSError):
             if self._listener:
-                peer = Connection(self._listener.accept()[0])
+                peer = ResidentConnection(self._listener.accept()[0])
                 if peer.uid == os.geteuid():
                     self._peers.append(peer)
                 else:

@@ -15,9 +15,9 @@ from fibmirror.provision.session import (
     CREATE,
     REPLACE,
     SRV6,
-    Outcome,
-    Refused,
     Session,
+    WriteRefused,
+    WriteResult,
     transaction,
 )
 from fibmirror.provision.slot import STATIC, Slot
@@ -27,7 +27,7 @@ Kind = Literal["policy", "SID", "nexthop", "group"]
 _STATIC_NEXTHOPS = 0, *STATIC
 
 
-def write(batch: specs.Batch, only: Kind | None = None) -> Outcome:
+def write(batch: specs.Batch, only: Kind | None = None) -> WriteResult:
     """With `only`, to delete an object of another kind is an error."""
     puts: list[tuple[str, specs.RouteKey, specs.Sid | specs.Policy | specs.Route]] = [
         *(("SID", each.key, each) for each in batch.sids),
@@ -37,7 +37,7 @@ def write(batch: specs.Batch, only: Kind | None = None) -> Outcome:
     keys = [key for _, key, _ in puts] + batch.delete_routes
     with transaction() as session:
         _each_once(keys, [each.id for each in batch.nexthops + batch.groups], batch.delete_nexthops)
-        writer = _Writer(session, occupants.Occupants(session, keys), only)
+        writer = _BatchWriter(session, occupants.ExistingRoutes(session, keys), only)
         for nexthop in batch.nexthops + batch.groups:
             writer.put_nexthop(nexthop)
         for each in puts:
@@ -51,7 +51,7 @@ def write(batch: specs.Batch, only: Kind | None = None) -> Outcome:
                 session.channel.request(nexthops.DEL_NEXTHOP, encode.nexthop_key(number))
             session.changes.append(f"deleted {only or 'nexthop'} {number}")
         left = (line for key in batch.delete_routes for line in writer.left(key))
-        return Outcome(session.changes, list(dict.fromkeys(left)))
+        return WriteResult(session.changes, list(dict.fromkeys(left)))
 
 
 def _each_once(keys: list[specs.RouteKey], *numbers: list[int]) -> None:
@@ -62,12 +62,12 @@ def _each_once(keys: list[specs.RouteKey], *numbers: list[int]) -> None:
     seen = set()
     for identity, what in named:
         if identity in seen:
-            raise Refused(f"{what} is named twice in the batch")
+            raise WriteRefused(f"{what} is named twice in the batch")
         seen.add(identity)
 
 
-class _Writer:
-    def __init__(self, session: Session, held: occupants.Occupants, only: Kind | None) -> None:
+class _BatchWriter:
+    def __init__(self, session: Session, held: occupants.ExistingRoutes, only: Kind | None) -> None:
         self._session = session
         self._held = held
         self._only = only
@@ -81,7 +81,7 @@ class _Writer:
         except FileNotFoundError:
             return None
         if not _is_static(body):
-            raise Refused(f"nexthop {number} belongs to a routing daemon; use another id")
+            raise WriteRefused(f"nexthop {number} belongs to a routing daemon; use another id")
         return body
 
     def put_nexthop(self, spec: specs.Nexthop | specs.Group) -> None:
@@ -105,13 +105,15 @@ class _Writer:
             return []
         for number, each in found.items():
             if self._only not in (None, kind := "group" if each.members else "nexthop"):
-                raise Refused(f"{number} is a {kind}, not a {self._only}; delete it as a {kind}")
+                raise WriteRefused(
+                    f"{number} is a {kind}, not a {self._only}; delete it as a {kind}"
+                )
         lost = set(found)
         everything = nexthops.NHMSG.pack(0, 0, 0, 0)
         for body in self._session.channel.dump(nexthops.GET_NEXTHOP, everything):
             group, members = nexthops.identify(body), dict(nexthops.decode(body).members).keys()
             if (leaving := members & found.keys()) and not _is_static(body):
-                raise Refused(
+                raise WriteRefused(
                     f"nexthop {min(leaving)} is in group {group} of a routing daemon; "
                     "take it out there first"
                 )
@@ -119,7 +121,7 @@ class _Writer:
                 lost.add(group)
         for (_, table), destination, route, _ in occupants.users(self._session, lost):
             if route.protocol not in STATIC:
-                raise Refused(
+                raise WriteRefused(
                     f"the {protocols.name(route.protocol)} route to {prefix.show(destination)} in "
                     f"table {table} would go with nexthop {route.nexthop}; withdraw it first"
                 )
@@ -135,7 +137,7 @@ class _Writer:
             body = encode.route(spec, session.index, PROTOCOL_STATIC)
         try:
             session.request(what, routes.NEW_ROUTE, body, CREATE, SRV6)
-        except Refused as refusal:
+        except WriteRefused as refusal:
             if refusal.code != errno.EEXIST:
                 raise
             if Slot(session, self._held, key, what).replace(body):
@@ -149,7 +151,7 @@ class _Writer:
         slot = Slot(self._session, self._held, key, what)
         for route in (each.route for each in slot.held if self._only):
             if route.protocol in STATIC and not self._is_of_the_kind(route):
-                raise Refused(f"{_describe(key)} is not a {self._only}; delete it as a route")
+                raise WriteRefused(f"{_describe(key)} is not a {self._only}; delete it as a route")
         if slot.vacate():
             self._session.changes.append(f"deleted {what}")
 

@@ -19,7 +19,7 @@ from fibmirror.provision.session import Session
 from fibmirror.provision.specs import RouteKey
 
 
-class Occupant(NamedTuple):
+class ExistingRoute(NamedTuple):
     route: Route
     message: bytes
 
@@ -30,17 +30,17 @@ class Occupant(NamedTuple):
         return (self.route.source, self.route.metric, self.route.tos) == wanted
 
 
-class Occupants:
+class ExistingRoutes:
     """The routes to the destinations of some keys. A table is read once, when first needed."""
 
     def __init__(self, session: Session, keys: Iterable[RouteKey]) -> None:
         self._session = session
         self._wanted: dict[TableKey, set[Prefix]] = defaultdict(set)
-        self._found: dict[TableKey, dict[Prefix, list[Occupant]]] = {}
+        self._found: dict[TableKey, dict[Prefix, list[ExistingRoute]]] = {}
         for table, destination in map(place, keys):
             self._wanted[table].add(destination)
 
-    def around(self, key: RouteKey) -> list[Occupant]:
+    def around(self, key: RouteKey) -> list[ExistingRoute]:
         """Those of every metric and source, in the kernel's order."""
         table, destination = place(key)
         if table not in self._found:
@@ -49,10 +49,10 @@ class Occupants:
             default = any(not each[-1] for each in self._wanted[table])
             for body in _search(self._session, table, routes.DESTINATION, addresses, default):
                 if decoded := routes.decode(body):
-                    found[decoded.destination].append(Occupant(decoded.route, body))
+                    found[decoded.destination].append(ExistingRoute(decoded.route, body))
         return self._found[table][destination]
 
-    def at(self, key: RouteKey) -> list[Occupant]:
+    def at(self, key: RouteKey) -> list[ExistingRoute]:
         return [each for each in self.around(key) if each.is_at(key)]
 
 

@@ -22,7 +22,7 @@ VRF = "VRFs (CONFIG_NET_VRF)"
 VLAN = "VLANs (CONFIG_VLAN_8021Q)"
 
 
-class Refused(FibmirrorError):
+class WriteRefused(FibmirrorError):
     """The kernel, or what it holds, does not allow a write."""
 
     def __init__(self, message: str, code: int | None = None) -> None:
@@ -30,7 +30,7 @@ class Refused(FibmirrorError):
         self.code = code
 
 
-class Outcome(NamedTuple):
+class WriteResult(NamedTuple):
     changes: list[str]
     left: Sequence[str] = ()  # the routes to a deleted destination that are still there, and why
 
@@ -50,7 +50,7 @@ class Session:
         except OSError as error:
             lacking = f"this kernel has no {needs}: " if needs else ""
             cause = (lacking if error.errno == errno.EOPNOTSUPP else "") + str(error.strerror)
-            raise Refused(f"the kernel refused {what}: {cause}", error.errno) from None
+            raise WriteRefused(f"the kernel refused {what}: {cause}", error.errno) from None
 
     def undo_with(self, kind: int, body: bytes, flags: int = 0) -> None:
         self.undo.append(partial(self.channel.request, kind, body, flags))
@@ -58,7 +58,7 @@ class Session:
     def index(self, name: str) -> int:
         if body := links.get(self.channel, name):
             return int(links.IFINFO.unpack_from(body)[2])
-        raise Refused(f"link {name} does not exist in this namespace; see `ip link`")
+        raise WriteRefused(f"link {name} does not exist in this namespace; see `ip link`")
 
     def dump_routes(
         self, family: Family, table: int = 0, protocol: int = 0, kind: int = 0
@@ -105,4 +105,4 @@ def transaction() -> Iterator[Session]:
             if not isinstance(error, OSError | FibmirrorError):
                 raise
             outcome = f"undoing it failed too: {failures[0]}" if failures else "nothing was changed"
-            raise Refused(f"{error}; {outcome}") from None
+            raise WriteRefused(f"{error}; {outcome}") from None

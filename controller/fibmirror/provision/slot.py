@@ -13,8 +13,8 @@ from fibmirror.kernel import protocols
 from fibmirror.kernel.values import Route
 from fibmirror.netlink import framing, routes
 from fibmirror.provision import encode
-from fibmirror.provision.occupants import Occupant, Occupants
-from fibmirror.provision.session import F_APPEND, F_ECHO, REPLACE, SRV6, Refused, Session
+from fibmirror.provision.occupants import ExistingRoute, ExistingRoutes
+from fibmirror.provision.session import F_APPEND, F_ECHO, REPLACE, SRV6, Session, WriteRefused
 from fibmirror.provision.specs import RouteKey
 
 # `ip route` writes the second, boot, when it is given no protocol.
@@ -23,7 +23,9 @@ _APPEND = framing.F_CREATE | F_APPEND
 
 
 class Slot:
-    def __init__(self, session: Session, occupants: Occupants, key: RouteKey, what: str) -> None:
+    def __init__(
+        self, session: Session, occupants: ExistingRoutes, key: RouteKey, what: str
+    ) -> None:
         self._session = session
         self._key = key
         self._what = what
@@ -35,9 +37,9 @@ class Slot:
         for other in (each.route for each in self.held if each.route.protocol not in STATIC):
             raise self._shared(f"a route of protocol {protocols.name(other.protocol)}")
         if not self.held:
-            raise Refused(f"someone else is changing {self._what}; try again")
+            raise WriteRefused(f"someone else is changing {self._what}; try again")
         if self.held[1:]:
-            raise Refused(f"{self._what} would replace one of several; delete them first")
+            raise WriteRefused(f"{self._what} would replace one of several; delete them first")
         (old,) = self.held
         first, *joined = self._parts(old)
         if joined and _asks_for(body, old.route):
@@ -81,7 +83,7 @@ class Slot:
         for body in behind:
             self._session.channel.request(routes.NEW_ROUTE, body, _APPEND)
 
-    def _parts(self, held: Occupant) -> list[bytes]:
+    def _parts(self, held: ExistingRoute) -> list[bytes]:
         """The request that makes it, or one for each hop if the kernel keeps them apart."""
         whole = encode.route_again(held.message)
         joined = ":" in self._key.destination and len(held.route.hops) > 1
@@ -93,15 +95,15 @@ class Slot:
             request = encode.with_protocol(hop, protocol)
             try:
                 self._session.request(self._what, routes.DEL_ROUTE, request)
-            except Refused as refusal:
+            except WriteRefused as refusal:
                 if refusal.code != errno.ESRCH:
                     raise
             else:
                 return request
         return None
 
-    def _shared(self, rival: str) -> Refused:
-        return Refused(
+    def _shared(self, rival: str) -> WriteRefused:
+        return WriteRefused(
             f"{self._what} would displace {rival}, which belongs to the kernel, a routing daemon "
             "or a tenant; change it there, or use another metric"
         )

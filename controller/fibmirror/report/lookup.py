@@ -14,12 +14,12 @@ from fibmirror.netlink import framing, routes
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward, Routed, Stop
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.search import Packet
+from fibmirror.pipeline.search import TracedPacket
 from fibmirror.pipeline.trace import Branch, Trace
 from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.meanings import MEANINGS
 from fibmirror.report.narration import Narrator, mac
-from fibmirror.report.offload import Fates
+from fibmirror.report.offload import OffloadState
 
 _STRANGERS = {Family.IPV4: "192.0.2.1", Family.IPV6: "2001:db8::1"}
 _PROTOCOL, _SOURCE_PORT, _DESTINATION_PORT = 27, 28, 29
@@ -36,7 +36,7 @@ _REFUSALS = {
 }
 
 
-async def lookup(mirror: Mirror, packet: Packet, iif: str | None) -> dict[str, Any]:
+async def lookup(mirror: Mirror, packet: TracedPacket, iif: str | None) -> dict[str, Any]:
     _check(packet)
     link = mirror.state.link_named(iif) if iif else None
     if iif and link is None:
@@ -57,7 +57,7 @@ async def lookup(mirror: Mirror, packet: Packet, iif: str | None) -> dict[str, A
     }
 
 
-def _check(packet: Packet) -> None:
+def _check(packet: TracedPacket) -> None:
     if packet.source and len(packet.source) != len(packet.destination):
         both = " and ".join(map(prefix.show_address, (packet.source, packet.destination)))
         raise FibmirrorError(f"{both} are of different families")
@@ -78,7 +78,7 @@ def _likely_sender(mirror: Mirror, link: Link, to: bytes) -> bytes:
     return min(others, default=_stranger(Family.IPV4))
 
 
-async def _linux(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str, Any]:
+async def _linux(mirror: Mirror, packet: TracedPacket, link: Link | None) -> dict[str, Any]:
     flow = framing.pack(_PROTOCOL, bytes((packet.protocol,))) if packet.protocol else b""
     for kind, port in (
         (_SOURCE_PORT, packet.source_port),
@@ -106,26 +106,26 @@ async def _linux(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str,
     }
 
 
-def _follow(mirror: Mirror, packet: Packet, link: Link | None) -> Trace:
+def _follow(mirror: Mirror, packet: TracedPacket, link: Link | None) -> Trace:
     trace = Trace(mirror.sync.installed, **vars(packet))
-    fates = Fates(mirror)
-    trace.follow(fates.admission(link.index if link else 0, packet.family))
+    offload = OffloadState(mirror)
+    trace.follow(offload.admission(link.index if link else 0, packet.family))
     address = prefix.host(trace.packet.destination)
     for by_family in (tables.MAIN_ROUTES, tables.OTHER_ROUTES):
         section = by_family[trace.packet.family], trace.table
-        if section in trace.entries and fates.is_crowded_out(section, address):
+        if section in trace.entries and offload.is_crowded_out(section, address):
             trace.branches = [Branch(1, Stop(Reason.TABLE_FULL))]
     return trace
 
 
-def _likely_way_in(mirror: Mirror, packet: Packet) -> Link | None:
+def _likely_way_in(mirror: Mirror, packet: TracedPacket) -> Link | None:
     """An offloaded interface outside any VRF that the packet does not leave by, or else a port."""
-    fates, ports = Fates(mirror), mirror.state.ports
+    offload, ports = OffloadState(mirror), mirror.state.ports
     links = [x for x in mirror.state.links.values() if (x.parent or x.index) in ports]
     routed = [
         x
         for x in links
-        if not x.master and isinstance(fates.admission(x.index, packet.family), Routed)
+        if not x.master and isinstance(offload.admission(x.index, packet.family), Routed)
     ]
     for link in routed[:_WAYS_TRIED]:
         outcomes = (branch.outcome for branch in _follow(mirror, packet, link).branches)
@@ -134,7 +134,7 @@ def _likely_way_in(mirror: Mirror, packet: Packet) -> Link | None:
     return next(iter(routed or links), None)
 
 
-def _data_plane(mirror: Mirror, packet: Packet, link: Link | None) -> dict[str, Any]:
+def _data_plane(mirror: Mirror, packet: TracedPacket, link: Link | None) -> dict[str, Any]:
     link = link or _likely_way_in(mirror, packet)
     trace = _follow(mirror, packet, link)
     narrator = Narrator(mirror, trace, link.name if link else None)

@@ -31,7 +31,7 @@ def _single(name: str, meaning: str, value: float) -> Metric:
 
 
 @dataclass(eq=False)
-class _Snapshot:
+class _Collector:
     status: dict[str, Any]
     interfaces: Rows
     sids: Rows
@@ -99,7 +99,7 @@ class _Snapshot:
 
 
 async def render(mirror: Mirror) -> bytes:
-    snapshot = _Snapshot(await status.status(mirror), [], [])
+    snapshot = _Collector(await status.status(mirror), [], [])
     if traffic := await status.traffic(mirror):
         snapshot.interfaces = [
             (port, link.vlan, link.name, traffic.by_interface.get(number, 0))

@@ -12,8 +12,8 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import answers
 from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.meanings import UNUSED
-from fibmirror.report.offload import Fates, fate
-from fibmirror.sync.target import Traffic
+from fibmirror.report.offload import OffloadState, fate
+from fibmirror.sync.target import TrafficCounts
 from fibmirror.translate.adjacencies import NeighbourEntry
 from fibmirror.translate.choice import Choice
 from fibmirror.translate.placement import InterfaceId
@@ -62,7 +62,7 @@ async def page(
 
 
 def ports(mirror: Mirror) -> Keyed[answers.Port]:
-    fates = Fates(mirror)
+    offload = OffloadState(mirror)
     described: list[dict[str, Any]] = mirror.ports.describe(mirror.state)
     for position, port in enumerate(described):
         link = mirror.state.link_named(port["name"])
@@ -72,7 +72,7 @@ def ports(mirror: Mirror) -> Keyed[answers.Port]:
             "mode": port.get("mode"),
             "number": port.get("number"),
             "carrier_from": port.get("carrier_from"),
-            **fate(fates.interface(link.index) if link else Reason.NOT_ROUTED),
+            **fate(offload.interface(link.index) if link else Reason.NOT_ROUTED),
         }
         yield f"{position:04}", shown
 
@@ -87,7 +87,7 @@ def routed_links(mirror: Mirror) -> Iterator[tuple[Link, str, int]]:
 
 
 def interfaces(mirror: Mirror, packets: dict[int, int] | None) -> Keyed[answers.Interface]:
-    state, fates = mirror.state, Fates(mirror)
+    state, offload = mirror.state, OffloadState(mirror)
     for link, port, number in routed_links(mirror):
         own = (a for family in Family for a in state.addresses.get((link.index, family), ()))
         shown: answers.Interface = {
@@ -97,13 +97,13 @@ def interfaces(mirror: Mirror, packets: dict[int, int] | None) -> Keyed[answers.
             "vrf": link_name(state, link.master) if link.master_kind == "vrf" else None,
             "addresses": sorted(f"{prefix.show_address(a.local)}/{a.length}" for a in own),
             "packets": None if packets is None else packets.get(number, 0),
-            **fate(fates.interface(link.index)),
+            **fate(offload.interface(link.index)),
         }
         yield f"{port},{link.vlan:04}", shown
 
 
 def neighbours(mirror: Mirror) -> Keyed[answers.Neighbour]:
-    fates = Fates(mirror)
+    offload = OffloadState(mirror)
     for (index, address), neighbour in mirror.state.neighbours.copy().items():
         node = mirror.fib.graph.nodes.get(NeighbourEntry(index, address))
         reason = Reason.FOREIGN_LINK if neighbour.mac else Reason.UNRESOLVED
@@ -112,21 +112,21 @@ def neighbours(mirror: Mirror) -> Keyed[answers.Neighbour]:
             "dev": link_name(mirror.state, index),
             "mac": neighbour.mac.hex(":") or None,
             "state": neighbour.reachability.name.lower(),
-            **fate(fates.entries(node) if node and node.built.entries else reason),
+            **fate(offload.entries(node) if node and node.built.entries else reason),
         }
         yield f"{index:010},{address.hex():0>32}", shown
 
 
 async def nexthop_reasons(mirror: Mirror) -> dict[int, Reason | None]:
     """By id, for the objects in use. One that any route uses in the data plane is offloaded."""
-    state, fates = mirror.state, Fates(mirror)
+    state, offload = mirror.state, OffloadState(mirror)
 
     def uses() -> Iterator[list[tuple[int, Reason | None]]]:
         for node in list(mirror.fib.graph.nodes.values()):
             recipe = node.recipe
             if isinstance(recipe, Choice):
                 numbers = [route.nexthop for route in recipe.routes.routes if route.nexthop]
-                yield [(number, fates.choice(recipe.table, node)) for number in numbers]
+                yield [(number, offload.choice(recipe.table, node)) for number in numbers]
             elif isinstance(recipe, SidId):
                 held = state.routes.get((Family.IPV6, recipe.table), recipe.route)
                 yield [(route.nexthop, None) for route in held]
@@ -166,12 +166,12 @@ def groups(mirror: Mirror, reasons: dict[int, Reason | None]) -> Keyed[answers.G
 
 
 def vrfs(mirror: Mirror) -> Keyed[answers.Vrf]:
-    state, fates = mirror.state, Fates(mirror)
+    state, offload = mirror.state, OffloadState(mirror)
     members = defaultdict(list)
     for link in state.links.values():
         members[link.master].append(link)
     for vrf in [link for link in state.links.values() if link.vrf_table]:
-        reasons = [fates.interface(link.index) for link in members[vrf.index]]
+        reasons = [offload.interface(link.index) for link in members[vrf.index]]
         shown: answers.Vrf = {
             "name": vrf.name,
             "table": vrf.vrf_table,
@@ -182,7 +182,7 @@ def vrfs(mirror: Mirror) -> Keyed[answers.Vrf]:
         yield vrf.name, shown
 
 
-def sid_packets(mirror: Mirror, traffic: Traffic) -> dict[tuple[int, str], int]:
+def sid_packets(mirror: Mirror, traffic: TrafficCounts) -> dict[tuple[int, str], int]:
     """By table and prefix, for the SIDs that are offloaded."""
     return {
         (sid.table, prefix.show(sid.route)): traffic.by_sid.get(node.id, 0)

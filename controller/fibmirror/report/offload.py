@@ -25,7 +25,7 @@ def fate(reason: Reason | str | None) -> Fate:
     return {"offloaded": label is None, "reason": label}
 
 
-class Fates:
+class OffloadState:
     """Each method gives a reason or None. It remembers, so one serves one answer."""
 
     def __init__(self, mirror: Mirror) -> None:
@@ -58,7 +58,7 @@ class Fates:
 
     @cached_property
     def _sids_left_out(self) -> set[SidId]:
-        return shortage.sids(self._mirror.fib.graph, self._mirror.sync.room)
+        return shortage.sids(self._mirror.fib.graph, self._mirror.sync.planner)
 
     def is_crowded_out(self, section: tables.Section, route: Prefix) -> bool:
         return bool(self._leaves_out and self._leaves_out(section, route))

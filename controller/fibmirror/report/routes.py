@@ -17,7 +17,7 @@ from fibmirror.kernel.values import LOCAL_TABLE, Family, Route
 from fibmirror.mirror.loop import Mirror
 from fibmirror.report import answers
 from fibmirror.report.hops import describe_hop, link_name
-from fibmirror.report.offload import Fates, fate
+from fibmirror.report.offload import OffloadState, fate
 
 _SCANNED_AT_ONCE = 2048
 # These count routes, hops and segments, since one route may have thousands of the others.
@@ -27,7 +27,7 @@ _COPIES_TRIED = 3
 
 
 @dataclass(frozen=True)
-class Filter:
+class RouteFilter:
     table: int | None = None  # None for all but the local table
     family: Family | None = None
     within: Prefix | None = None
@@ -52,10 +52,10 @@ class Filter:
 
 
 async def page(
-    mirror: Mirror, wanted: Filter, after: str | None, limit: int
+    mirror: Mirror, wanted: RouteFilter, after: str | None, limit: int
 ) -> answers.Page[answers.Route]:
     """In the order of table, family and prefix. The routes of one prefix stay together."""
-    state, fates = mirror.state, Fates(mirror)
+    state, offload = mirror.state, OffloadState(mirror)
     start = _cursor(after) if after else (0, 0, b"")
     items: list[answers.Route] = []
     parts = paused_at = 0
@@ -64,12 +64,12 @@ async def page(
         if (number, family) < start[:2]:
             continue
         key, low = (family, number), start[2] if (number, family) == start[:2] else b""
-        found = await _smallest(state, key, wanted, _test(state, fates, key, wanted), low, limit)
+        found = await _smallest(state, key, wanted, _test(state, offload, key, wanted), low, limit)
         for destination in found:
             held = state.routes.tables.get(key, {}).get(destination)
             for route in held.routes if held else ():
                 if wanted.takes_route(state, route):
-                    items.append(_describe(state, fates, key, destination, route))
+                    items.append(_describe(state, offload, key, destination, route))
                     parts += 1 + sum(1 + len(hop.get("segments", ())) for hop in items[-1]["hops"])
                 if parts >= paused_at + _SHOWN_AT_ONCE:
                     paused_at = parts
@@ -91,7 +91,7 @@ def _cursor(text: str) -> tuple[int, int, Prefix]:
 
 
 def _test(
-    state: KernelState, fates: Fates, key: TableKey, wanted: Filter
+    state: KernelState, offload: OffloadState, key: TableKey, wanted: RouteFilter
 ) -> Callable[[Prefix], bool] | None:
     by_route = bool(wanted.dev or wanted.protocol or wanted.encapsulation)
     by_fate = wanted.offloaded is not None or bool(wanted.reason)
@@ -105,7 +105,7 @@ def _test(
             return False
         if not by_fate:
             return True
-        if reason := fates.route(key, destination):
+        if reason := offload.route(key, destination):
             return not wanted.offloaded and wanted.reason in (None, reason.label)
         return bool(wanted.offloaded) and not wanted.reason
 
@@ -115,7 +115,7 @@ def _test(
 async def _smallest(
     state: KernelState,
     key: TableKey,
-    wanted: Filter,
+    wanted: RouteFilter,
     test: Callable[[Prefix], bool] | None,
     low: bytes,
     limit: int,
@@ -166,7 +166,7 @@ async def _prefixes(current: Callable[[], RoutingTable]) -> list[tuple[Prefix, .
 
 
 def _describe(
-    state: KernelState, fates: Fates, key: TableKey, destination: Prefix, route: Route
+    state: KernelState, offload: OffloadState, key: TableKey, destination: Prefix, route: Route
 ) -> answers.Route:
     return {
         "destination": prefix.show(destination),
@@ -177,5 +177,5 @@ def _describe(
         "metric": route.metric,
         "nexthop": route.nexthop or None,
         "hops": [describe_hop(state, hop) for hop in state.hops_of(route)],
-        **fate(fates.route(key, destination)),
+        **fate(offload.route(key, destination)),
     }

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from fibmirror.mirror.stats import Figures
+from fibmirror.mirror.stats import Stats
 from fibmirror.report.answers import Hop
 
 
@@ -73,7 +73,7 @@ class Status(TypedDict):
     memory: dict[str, int]
     writes: int
     resyncs: int
-    faults: Figures
+    faults: Stats
     guard: GuardState | None
     bypassed: list[str]
     warnings: list[str]

@@ -3,14 +3,14 @@
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline.actions import UseNexthop
 from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES, Layer, Place
-from fibmirror.sync.capacity.planner import Room
+from fibmirror.sync.capacity.planner import CapacityPlanner
 from fibmirror.translate.choice import Choice
 from fibmirror.translate.graph import Graph
 from fibmirror.translate.srv6.policies import Policy
 from fibmirror.translate.srv6.sids import Sid, SidId
 
 
-def sids(graph: Graph, room: Room) -> set[SidId]:
+def sids(graph: Graph, room: CapacityPlanner) -> set[SidId]:
     """Those of which some view lacks an entry."""
     return {
         held.recipe
@@ -21,7 +21,7 @@ def sids(graph: Graph, room: Room) -> set[SidId]:
     }
 
 
-def count(graph: Graph, room: Room, groups_left_out: set[Place]) -> int:
+def count(graph: Graph, room: CapacityPlanner, groups_left_out: set[Place]) -> int:
     """With those that are installed, and punt because a hop, a policy or a SID is not."""
     total = sum(room.left_out(table) for table in TABLES if table.layer is Layer.ROUTE)
     stopped = room.stopped_nexthops() | {nexthop for (_, nexthop), _ in groups_left_out}

@@ -10,7 +10,7 @@ from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import TABLES
 from fibmirror.report import shortage
-from fibmirror.sync.target import Traffic
+from fibmirror.sync.target import TrafficCounts
 from fibmirror.translate import bypass, counts
 
 _PATIENCE_SECONDS = 0.04
@@ -43,7 +43,7 @@ async def _prompt_counters(mirror: Mirror) -> dict[str, Any] | None:
         reading.cancel()
 
 
-async def traffic(mirror: Mirror) -> Traffic | None:
+async def traffic(mirror: Mirror) -> TrafficCounts | None:
     try:
         return None if mirror.lost else await mirror.device.traffic()
     except TargetError:
@@ -56,8 +56,8 @@ def tables(mirror: Mirror) -> dict[str, dict[str, int | None]]:
     return {
         table.name: {
             "used": sync.used[table],
-            "capacity": sync.room.capacity(table),
-            "left_out": sync.room.left_out(table) + groups[table],
+            "capacity": sync.planner.capacity(table),
+            "left_out": sync.planner.left_out(table) + groups[table],
         }
         for table in TABLES
     }
@@ -66,7 +66,7 @@ def tables(mirror: Mirror) -> dict[str, dict[str, int | None]]:
 async def status(mirror: Mirror) -> dict[str, Any]:
     packets = await _prompt_counters(mirror)
     routes, guard = counts.take(mirror.fib.graph), mirror.guard
-    short = shortage.count(mirror.fib.graph, mirror.sync.room, mirror.device.groups_left_out())
+    short = shortage.count(mirror.fib.graph, mirror.sync.planner, mirror.device.groups_left_out())
     if left_out := min(short + mirror.device.routes_left_out(), routes.offloaded):
         routes.offloaded -= left_out
         routes.punted[Reason.TABLE_FULL] += left_out
@@ -89,7 +89,7 @@ async def status(mirror: Mirror) -> dict[str, Any]:
         "memory": mirror.device.health().memory,
         "writes": mirror.sync.writes,
         "resyncs": mirror.watcher.resyncs,
-        "faults": asdict(mirror.figures),
+        "faults": asdict(mirror.stats),
         "guard": {"closed": guard.closed, "closures": guard.closures} if guard else None,
         "bypassed": bypass.bypassed(mirror.state, mirror.fib.graph.config),
         "warnings": mirror.warnings(),

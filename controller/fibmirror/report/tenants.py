@@ -8,16 +8,16 @@ from fibmirror.mirror.loop import Mirror
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.provision.fields import with_length
 from fibmirror.provision.tenants.recipe import DEFAULTS
-from fibmirror.provision.tenants.survey import Held
+from fibmirror.provision.tenants.survey import InstalledTenant
 from fibmirror.report import answers
 from fibmirror.report.meanings import OPENED, UNFINISHED
 from fibmirror.report.objects import paced
-from fibmirror.report.offload import Fates, fate
+from fibmirror.report.offload import OffloadState, fate
 
 
-async def describe(mirror: Mirror, held: Held) -> answers.Tenant:
+async def describe(mirror: Mirror, held: InstalledTenant) -> answers.Tenant:
     """It is offloaded if its link, its SID and all its routes are."""
-    reasons = await paced(_reasons(Fates(mirror), held))
+    reasons = await paced(_reasons(OffloadState(mirror), held))
     return {
         "name": held.name,
         "table": held.table,
@@ -35,13 +35,13 @@ async def describe(mirror: Mirror, held: Held) -> answers.Tenant:
     }
 
 
-def _reasons(fates: Fates, held: Held) -> Iterator[Reason | str | None]:
+def _reasons(offload: OffloadState, held: InstalledTenant) -> Iterator[Reason | str | None]:
     if not (held.link and held.sids and held.closed.issuperset(DEFAULTS)):
         yield UNFINISHED
         return
     if Behaviour.END_DT4 in held.sids.values() and not held.ipv4_only:
         yield OPENED
-    yield fates.interface(held.link.index)
+    yield offload.interface(held.link.index)
     for table, shown in ((MAIN_TABLE, held.sids), (held.table, held.routes)):
         for destination in map(with_length, shown):
-            yield fates.route((Family.of(destination[:-1]), table), destination)
+            yield offload.route((Family.of(destination[:-1]), table), destination)

@@ -1,7 +1,7 @@
 """Wanted against installed: writing the difference in an order that no packet can trip over.
 
 An entry counts as installed when the device has said so. `capacity/` decides what the tables are to
-hold, and `writing/` in what order they get it. Where no order would be safe, every interface punts
+hold, and `ordering/` in what order they get it. Where no order would be safe, every interface punts
 until the work is done.
 """
 
@@ -16,22 +16,22 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Search, Stop, Throw
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Table
-from fibmirror.sync.capacity.planner import Room
+from fibmirror.sync.capacity.planner import CapacityPlanner
 from fibmirror.sync.ordering import plan
-from fibmirror.sync.ordering.device_state import Ledger
+from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.target import Device
 
 # Between writes of this many entries, other tasks get their turn.
 _SLICE = 5000
 
 
-class Sync:
+class Synchronizer:
     def __init__(self, device: Device, capacities: Mapping[str, int] | None = None) -> None:
         """`capacities` makes tables, by name, smaller than the device has them."""
         self.device = device
         self._limits = dict(capacities or {})
-        self._ledger = Ledger({})
-        self.room = Room(self._capacity)
+        self._ledger = DeviceState({})
+        self.planner = CapacityPlanner(self._capacity)
         self.writes = 0
         self.observers: list[Callable[[Changes], None]] = []
 
@@ -48,13 +48,13 @@ class Sync:
         return min((each for each in limits if each is not None), default=None)
 
     def adopt(self, installed: Entries, wanted: Entries) -> None:
-        """For a device that holds `installed`, which Sync keeps. `apply` writes the difference."""
-        ledger, room = Ledger(installed), Room(self._capacity)
-        fitted = room.fit_all(wanted, ledger.installed)
+        """For a device that holds `installed`, which is kept. `apply` writes the difference."""
+        ledger, planner = DeviceState(installed), CapacityPlanner(self._capacity)
+        fitted = planner.fit_all(wanted, ledger.installed)
         ledger.want(cast(Changes, fitted))
         for section, entries in ledger.installed.items():
             ledger.want({section: dict.fromkeys(entries.keys() - fitted.get(section, {}).keys())})
-        self._ledger, self.room = ledger, room
+        self._ledger, self.planner = ledger, planner
 
     def correct(self, found: Changes) -> None:
         """For entries that someone else changed to `found`. The next `apply` puts them back."""
@@ -71,12 +71,12 @@ class Sync:
 
     def fitted(self, wanted: Entries) -> Entries:
         """What the device should hold if just this is wanted, given what was left out so far."""
-        return Room(self._capacity).fit_all(wanted, self.installed)
+        return CapacityPlanner(self._capacity).fit_all(wanted, self.installed)
 
     async def apply(self, changes: Changes, *, behind: bool = False, afresh: bool = False) -> None:
         """`behind` says that more routes are to come, and `afresh` that ids have new meanings."""
         ledger = self._ledger
-        fitted = self.room.fit(changes, ledger)
+        fitted = self.planner.fit(changes, ledger)
         for observer in self.observers:
             observer(changes)
             observer(fitted)

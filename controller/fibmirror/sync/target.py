@@ -10,7 +10,7 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Key, Place, Section, Table
 
 
-class Difference(NamedTuple):
+class EntryDifference(NamedTuple):
     section: Section
     key: Key
     expected: str
@@ -24,7 +24,7 @@ class Health:
 
 
 @dataclass
-class Traffic:
+class TrafficCounts:
     """Forwarded packets by id. A count runs on when its id is given to something else."""
 
     by_interface: dict[int, int] = field(default_factory=dict)  # that they came in on
@@ -68,12 +68,12 @@ class Device(Protocol):
     async def write(self, changes: Changes, installed: Entries) -> None:
         """Applies changes that do not depend on each other, over what is installed."""
 
-    async def differences(self, expected: Entries) -> list[Difference]:
+    async def differences(self, expected: Entries) -> list[EntryDifference]:
         """Reads the device back."""
 
     async def counters(self) -> dict[Reason, int]: ...
 
-    async def traffic(self) -> Traffic: ...
+    async def traffic(self) -> TrafficCounts: ...
 
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         """Those that a packet has used since they were last asked about."""
@@ -111,7 +111,7 @@ class Ports(Protocol):
 
     def close(self) -> None: ...
 
-    def tend(self, state: KernelState, filled: bool) -> None:
+    def reconcile(self, state: KernelState, filled: bool) -> None:
         """Keeps the links set up and `state.ports` true. `filled` says the tables are ready."""
 
     def set_carrier(self, name: str, up: bool) -> None:

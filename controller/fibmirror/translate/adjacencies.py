@@ -16,7 +16,7 @@ LANES = 64
 
 
 @dataclass(frozen=True)
-class WayOut(InterfaceId):
+class EgressLink(InterfaceId):
     """A second id for a link, by which a packet may leave although it came in on that link."""
 
     def build(self, build: Build) -> None:
@@ -48,7 +48,7 @@ class Adjacency(Recipe):
             assert at
             action = Forward(
                 port=at.port.number,
-                interface=build.refer((WayOut if self.turns_back else InterfaceId)(self.link)),
+                interface=build.refer((EgressLink if self.turns_back else InterfaceId)(self.link)),
                 vlan=at.link.vlan,
                 source_mac=int.from_bytes(at.link.mac, "big"),
                 destination_mac=int.from_bytes(

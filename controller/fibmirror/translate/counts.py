@@ -16,30 +16,30 @@ from fibmirror.translate.srv6.sids import SidId
 
 
 @dataclass
-class Census:
+class RouteCounts:
     offloaded: int = 0
     local: int = 0
     punted: Counter[Reason] = field(default_factory=Counter)
 
 
-def take(graph: Graph) -> Census:
+def take(graph: Graph) -> RouteCounts:
     """Counts the routes of a prefix together, under the fate of the one in use."""
-    census = Census()
+    route_counts = RouteCounts()
     sid_routes = sum(_count(graph, sid.table, sid.route) for sid, _ in graph.instances(SidId))
     counts = [(node, node.users * len(r.routes.routes)) for r, node in graph.instances(Choice)]
     counts += [(n, _count(graph, r.table, r.destination)) for r, n in graph.instances(Subtree)]
     for node, count in counts:
         if isinstance(node.recipe, OwnRoute):
-            census.local += count
+            route_counts.local += count
         elif reason := _punt_reason(graph, node):
-            census.punted[reason] += count
+            route_counts.punted[reason] += count
         else:
-            census.offloaded += count
+            route_counts.offloaded += count
     # SIDs are translated ahead of their routes.
-    sid_routes = min(sid_routes, census.punted[Reason.ENCAPSULATION])
-    census.offloaded += sid_routes
-    census.punted -= Counter({Reason.ENCAPSULATION: sid_routes})
-    return census
+    sid_routes = min(sid_routes, route_counts.punted[Reason.ENCAPSULATION])
+    route_counts.offloaded += sid_routes
+    route_counts.punted -= Counter({Reason.ENCAPSULATION: sid_routes})
+    return route_counts
 
 
 def punt_reason(graph: Graph, table: int, destination: Prefix, node: Node) -> Reason | None:

@@ -7,11 +7,11 @@ from itertools import compress
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.store import Store
+from fibmirror.kernel.store import TrackedDict
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import Family, Rule, RuleAction
 from fibmirror.translate.nearby import Nearby
-from fibmirror.translate.policy import Step
+from fibmirror.translate.policy import CompiledRule
 from fibmirror.translate.sources import Sources
 
 
@@ -38,10 +38,10 @@ class RuleIndex:
         self.general_tables = {rules[position].table for position in self.general}
         self.has_l3mdev = any(rule.l3mdev for rule in rules)
         # For the interfaces that no rule singles out: Derived.searched, its steps and warnings.
-        self.shared: tuple[frozenset[int] | None, tuple[Step, ...], set[str]] | None = None
+        self.shared: tuple[frozenset[int] | None, tuple[CompiledRule, ...], set[str]] | None = None
 
 
-class PrefixesByTable(Store[int, frozenset[Prefix]]):
+class PrefixesByTable(TrackedDict[int, frozenset[Prefix]]):
     def sift(
         self,
         number: int,
@@ -60,17 +60,25 @@ class PrefixesByTable(Store[int, frozenset[Prefix]]):
 
 class Derived:
     def __init__(self, state: KernelState) -> None:
-        self.rule_indexes: Store[Family, RuleIndex] = Store("rule_indexes", state.changed)
-        self.occupied: Store[TableKey, bool] = Store("occupied", state.changed)
+        self.rule_indexes: TrackedDict[Family, RuleIndex] = TrackedDict(
+            "rule_indexes", state.changed
+        )
+        self.occupied: TrackedDict[TableKey, bool] = TrackedDict("occupied", state.changed)
         # The tables with routes among those that RuleIndex.general names.
-        self.searched: Store[Family, frozenset[int]] = Store("searched", state.changed)
+        self.searched: TrackedDict[Family, frozenset[int]] = TrackedDict("searched", state.changed)
         self.sources = Sources(state.changed)
         self.has_sources = self.sources.in_table
         # The IPv4 prefixes that lead to this host, in each table but main and local.
         self.own_routes = PrefixesByTable("own_routes", state.changed)
 
         self.nearby = Nearby(state.routes)
-        self.vrfs: Store[int, int] = Store("vrfs", state.changed)  # links by their table
-        self.addressed_links: Store[Family, frozenset[int]] = Store("addressed", state.changed)
+        self.vrfs: TrackedDict[int, int] = TrackedDict(
+            "vrfs", state.changed
+        )  # links by their table
+        self.addressed_links: TrackedDict[Family, frozenset[int]] = TrackedDict(
+            "addressed", state.changed
+        )
         self.sids = PrefixesByTable("sids", state.changed)
-        self.served_views: Store[TableKey, tuple[Hashable, ...]] = Store("served", state.changed)
+        self.served_views: TrackedDict[TableKey, tuple[Hashable, ...]] = TrackedDict(
+            "served", state.changed
+        )

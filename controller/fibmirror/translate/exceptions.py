@@ -12,7 +12,7 @@ from fibmirror.translate.graph import Build, Recipe
 
 
 @dataclass(frozen=True)
-class Exceptions(Recipe):
+class ExceptionPunts(Recipe):
     """Held by the family's nexthops, since each exception belongs to a hop."""
 
     family: Family

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeVar, cast
 
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.store import Store, Topic
+from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.pipeline.actions import Action, Shadow
 from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section, Table
 from fibmirror.translate.config import Config
@@ -59,7 +59,7 @@ class Build:
         self.entries: dict[tuple[Section, Key], Action] = {}
         self.warnings: set[str] = set()
 
-    def read(self, store: Store[K, V], key: K) -> V | None:
+    def read(self, store: TrackedDict[K, V], key: K) -> V | None:
         self.topics.add((store.name, key))
         return store.get(key)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from fibmirror.kernel.values import Family, Hop, Nexthop, Route, Settings
+from fibmirror.kernel.values import Family, FamilySettings, Hop, Nexthop, Route
 from fibmirror.pipeline.actions import Action, Group, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import weights
@@ -11,7 +11,7 @@ from fibmirror.translate.graph import Build
 
 
 @dataclass(frozen=True)
-class Way:
+class ResolvedHop:
     """What a unicast route does with a packet: a nexthop object's id, or inline hops."""
 
     nexthop: int
@@ -20,13 +20,13 @@ class Way:
     hop_limit: int = 0
 
     @staticmethod
-    def of(route: Route) -> "Way":
+    def of(route: Route) -> "ResolvedHop":
         hops = tuple(replace(hop, onlink=False) for hop in route.hops)
-        return Way(route.nexthop, hops, route.mtu, route.hop_limit)
+        return ResolvedHop(route.nexthop, hops, route.mtu, route.hop_limit)
 
 
 @dataclass(frozen=True)
-class Selection:
+class HopSelection:
     listed: list[Hop]  # dead ones too
     used: list[Hop]
     resilient: tuple[int, ...] = ()  # the objects of `used`, if buckets choose among them
@@ -55,7 +55,7 @@ def _ignores_linkdown(build: Build, family: Family, link: int) -> bool:
     return inherited or (own is not None and own.ignore_linkdown)
 
 
-def has_failed(build: Build, family: Family, way: Way) -> bool:
+def has_failed(build: Build, family: Family, way: ResolvedHop) -> bool:
     """Whether Linux has certainly passed over the route, or removed it."""
     if way.nexthop:
         return build.read(build.state.nexthops, way.nexthop) is None
@@ -71,7 +71,7 @@ def objects(build: Build, number: int) -> dict[int, tuple[Nexthop, int]]:
     }
 
 
-def listed(build: Build, way: Way) -> list[Hop]:
+def listed(build: Build, way: ResolvedHop) -> list[Hop]:
     """Every hop, dead or alive."""
     if not way.nexthop:
         return list(way.hops)
@@ -79,11 +79,11 @@ def listed(build: Build, way: Way) -> list[Hop]:
     return [replace(each.hop, weight=weight) for each, weight in members if each.hop]
 
 
-def select(build: Build, family: Family, way: Way) -> Selection | Stop:
+def select(build: Build, family: Family, way: ResolvedHop) -> HopSelection | Stop:
     return _of_object(build, way) if way.nexthop else _inline(build, family, way)
 
 
-def can_spread(build: Build, family: Family, found: Selection) -> bool:
+def can_spread(build: Build, family: Family, found: HopSelection) -> bool:
     if len(found.used) > 1 and (policy := _settings(build, family).hash_policy) > 1:
         build.warnings.add(
             f"{family.label} multipath routes are punted, because "
@@ -103,25 +103,25 @@ def group(build: Build, hops: list[Hop], actions: list[Action]) -> Group | None:
     return None if fitted is None else Group.of(dict(zip(shares, fitted, strict=True)))
 
 
-def _settings(build: Build, family: Family) -> Settings:
-    return build.read(build.state.settings, family) or Settings()
+def _settings(build: Build, family: Family) -> FamilySettings:
+    return build.read(build.state.settings, family) or FamilySettings()
 
 
-def _inline(build: Build, family: Family, way: Way) -> Selection | Stop:
+def _inline(build: Build, family: Family, way: ResolvedHop) -> HopSelection | Stop:
     dead = [is_dead(build, family, hop) for hop in way.hops]
     hops = [hop for hop, gone in zip(way.hops, dead, strict=True) if not gone]
     if not hops or (None in dead and (len(way.hops) > 1 or _is_unmarked(build, family, hops[0]))):
         return Stop(Reason.LINK_DOWN)
     if _settings(build, family).use_neighbours:
         hops = _around_failures(build, hops)
-    return Selection(list(way.hops), hops)
+    return HopSelection(list(way.hops), hops)
 
 
 def _is_unmarked(build: Build, family: Family, hop: Hop) -> bool:
     return family is Family.IPV6 and bool(build.read(build.state.unmarked_hops, hop.link))
 
 
-def _of_object(build: Build, way: Way) -> Selection | Stop:
+def _of_object(build: Build, way: ResolvedHop) -> HopSelection | Stop:
     found = build.read(build.state.nexthops, way.nexthop)
     if found is None:
         return Stop(Reason.SYNCING)
@@ -133,8 +133,8 @@ def _of_object(build: Build, way: Way) -> Selection | Stop:
     if unsupported or len(hops) != len(members):
         return Stop(Reason.UNSUPPORTED_ROUTE)
     if found.resilient and len(hops) > 1:
-        return Selection(hops, hops, tuple(members))
-    return Selection(hops, _around_failures(build, hops))
+        return HopSelection(hops, hops, tuple(members))
+    return HopSelection(hops, _around_failures(build, hops))
 
 
 def _around_failures(build: Build, hops: list[Hop]) -> list[Hop]:

@@ -10,7 +10,7 @@ from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import bypass, rules
 from fibmirror.translate.graph import Build, Recipe
-from fibmirror.translate.policy import Plan
+from fibmirror.translate.policy import SearchPlan
 from fibmirror.translate.routing import Routing
 from fibmirror.translate.screens import is_screened
 
@@ -24,7 +24,7 @@ _SCREENS = {Reach.SOURCES: tables.SOURCE_SCREEN, Reach.DESTINATIONS: tables.DEST
 # Routing, fragment, authentication and destination options: find_prev_fhdr looks past each.
 _EXTENSION_HEADERS = 43, 44, 51, 60
 _ICMPV6 = 58
-_PUNT = Plan(fallback=Reason.FIREWALL)
+_PUNT = SearchPlan(fallback=Reason.FIREWALL)
 
 
 def kinds(build: Build) -> Inspected:

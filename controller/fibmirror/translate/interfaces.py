@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fibmirror.kernel.values import Family, Settings
+from fibmirror.kernel.values import Family, FamilySettings
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Inspected, ReversePath, Routed, RpFilter, Stop
 from fibmirror.pipeline.features import Feature
@@ -69,6 +69,6 @@ class Interface(Recipe):
             build.refer(Viewer(view, routing))
         if view and family is Family.IPV6:
             build.refer(Sids(view))
-        hash_ports = (build.read(build.state.settings, family) or Settings()).hash_policy == 1
+        hash_ports = (build.read(build.state.settings, family) or FamilySettings()).hash_policy == 1
         seed, number = build.config.hash_seed, view_id(build, view) if view else 0
         return Routed(*search, interface, vrf, rule_set, hash_ports, seed, number, inspected)

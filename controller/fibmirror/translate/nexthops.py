@@ -19,9 +19,9 @@ from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import hops, port_limits
 from fibmirror.translate.adjacencies import LANES, Adjacency, obstacle
-from fibmirror.translate.exceptions import Exceptions
+from fibmirror.translate.exceptions import ExceptionPunts
 from fibmirror.translate.graph import Build, Recipe
-from fibmirror.translate.hops import Selection, Way
+from fibmirror.translate.hops import HopSelection, ResolvedHop
 from fibmirror.translate.placement import InterfaceId, barrier, place, rp_filter
 
 MAX_BUCKETS = 4096
@@ -37,12 +37,14 @@ class Path(Recipe):
     pool = tables.Pool.NEXTHOP
     urgent = True
     family: Family  # of the packets, which need not be that of the gateways
-    primary: Way
-    backup: Way | None = None  # the prefix's next route, so that one write moves all that share it
+    primary: ResolvedHop
+    backup: ResolvedHop | None = (
+        None  # the prefix's next route, so that one write moves all that share it
+    )
     neighbour: bytes = b""  # for hops with no gateway, in place of the packet's destination
     share_mtu: int = 0  # set if it carries one share of a group of policies: what they all can
 
-    def way(self, build: Build) -> Way:
+    def way(self, build: Build) -> ResolvedHop:
         """The one in use."""
         if self.backup and hops.has_failed(build, self.family, self.primary):
             return self.backup
@@ -50,7 +52,7 @@ class Path(Recipe):
 
     def build(self, build: Build) -> Stop | None:
         way = self.way(build)
-        build.refer(Exceptions(self.family))
+        build.refer(ExceptionPunts(self.family))
         stop = self._fill(build, way)
         if stop:
             build.put(tables.NEXTHOPS, build.id, (), Group.of({stop: 1}))
@@ -71,7 +73,7 @@ class Path(Recipe):
         mtu = self._least_mtu(build, found, way.mtu)
         return mtu if isinstance(mtu, Stop) else self._obstacle(build, found) or mtu
 
-    def _fill(self, build: Build, way: Way) -> Stop | None:
+    def _fill(self, build: Build, way: ResolvedHop) -> Stop | None:
         found = hops.select(build, self.family, way)
         if isinstance(found, Stop):
             return found
@@ -104,7 +106,7 @@ class Path(Recipe):
             return Via(build.refer(Adjacency(hop.link, gateway, turns_back, group, lane)), mtu)
         return Connected(build.refer(InterfaceId(hop.link)), mtu)
 
-    def _obstacle(self, build: Build, found: Selection) -> Stop | None:
+    def _obstacle(self, build: Build, found: HopSelection) -> Stop | None:
         """Why one of the hops in use may punt a packet that another would forward."""
         for hop in (hop for hop in found.used if hop.weight):
             gateway = hop.gateway or self.neighbour
@@ -114,7 +116,7 @@ class Path(Recipe):
                 return stop
         return None
 
-    def _least_mtu(self, build: Build, found: Selection, route_mtu: int) -> int | Stop:
+    def _least_mtu(self, build: Build, found: HopSelection, route_mtu: int) -> int | Stop:
         if not hops.can_spread(build, self.family, found):
             return Stop(Reason.UNSUPPORTED_SETTING)
         mtus = [self.share_mtu] if self.share_mtu else []
@@ -146,7 +148,9 @@ class Path(Recipe):
             return Stop(Reason.UNSUPPORTED_ROUTE)
         return mtu
 
-    def _fill_buckets(self, build: Build, number: int, found: Selection, mtu: int) -> Stop | None:
+    def _fill_buckets(
+        self, build: Build, number: int, found: HopSelection, mtu: int
+    ) -> Stop | None:
         """Gives each bucket a fixed range of hashes."""
         kernel = build.read(build.state.buckets, number)
         if not kernel:

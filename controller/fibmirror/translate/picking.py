@@ -12,7 +12,7 @@ from fibmirror.pipeline.actions import Stop, Throw
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import hops
 from fibmirror.translate.graph import Build
-from fibmirror.translate.hops import Way
+from fibmirror.translate.hops import ResolvedHop
 from fibmirror.translate.nexthops import Path
 
 ANY_SOURCE = prefix.everything(16)
@@ -46,8 +46,8 @@ def pick(build: Build, family: Family, routes: Sequence[Route], is_short: bool) 
         and not _outlives_its_link(first)
         and not (_refusal(build, first, is_short) or _refusal(build, second, is_short))
     ):
-        return Path(family, Way.of(first), Way.of(second))
-    return Path(family, Way.of(best))
+        return Path(family, ResolvedHop.of(first), ResolvedHop.of(second))
+    return Path(family, ResolvedHop.of(best))
 
 
 def by_source(routes: Routes, destination: Prefix) -> dict[Prefix, list[Route]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fibmirror.kernel.filters import EVERY_LINK, Reach
 from fibmirror.kernel.ports import Port
-from fibmirror.kernel.values import Family, Link, Settings
+from fibmirror.kernel.values import Family, FamilySettings, Link
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Pool
@@ -61,7 +61,7 @@ def place_vrf(build: Build, table: int) -> Placement | None:
 
 def closed(build: Build, at: Placement, family: Family) -> Reason | None:
     """Why none of this family's packets that come in on the link are offloaded."""
-    shared = build.read(build.state.settings, family) or Settings()
+    shared = build.read(build.state.settings, family) or FamilySettings()
     own = build.read(build.state.link_settings, (at.link.index, family))
     if own is None or not (own.forwarding or (family is Family.IPV6 and shared.forwarding)):
         return Reason.FORWARDING_OFF

@@ -33,7 +33,7 @@ class Hashed(tuple[T, ...]):
 
 
 @dataclass(frozen=True)
-class Lookup:
+class TableLookup:
     table: int
     skip_short: bool = False
 
@@ -44,15 +44,15 @@ class Jump:
 
 
 @dataclass(frozen=True)
-class Step:
+class CompiledRule:
     """A rule as it stands for one interface. It matches every packet if `match` is None."""
 
     match: RuleKey | None
-    effect: Lookup | Jump | Reason
+    effect: TableLookup | Jump | Reason
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchPlan:
     """A Search, with the kernel's table numbers."""
 
     main: bool = False
@@ -61,16 +61,18 @@ class Plan:
     fallback: Reason = Reason.NO_ROUTE
 
 
-Outcomes = tuple[tuple[RuleKey, Plan], ...]
+Outcomes = tuple[tuple[RuleKey, SearchPlan], ...]
 
 
 @lru_cache(maxsize=256)
-def compile_steps(steps: tuple[Step, ...], everything: RuleKey) -> tuple[Outcomes, Plan]:
+def compile_steps(
+    steps: tuple[CompiledRule, ...], everything: RuleKey
+) -> tuple[Outcomes, SearchPlan]:
     """The entries in the order that they are tried, and the plan for packets that match none."""
-    found: list[tuple[RuleKey, Plan]] = []
+    found: list[tuple[RuleKey, SearchPlan]] = []
     for outcome in _walk(steps, everything):
         if len(found) == MAX_RULES_IN_SET and outcome[0] != everything:
-            found.append((everything, Plan(fallback=Reason.TABLE_FULL)))
+            found.append((everything, SearchPlan(fallback=Reason.TABLE_FULL)))
             break
         found.append(outcome)
     default = found.pop()[1]
@@ -79,13 +81,15 @@ def compile_steps(steps: tuple[Step, ...], everything: RuleKey) -> tuple[Outcome
     return Hashed(found), default
 
 
-def _walk(steps: tuple[Step, ...], everything: RuleKey) -> Iterator[tuple[RuleKey, Plan]]:
+def _walk(
+    steps: tuple[CompiledRule, ...], everything: RuleKey
+) -> Iterator[tuple[RuleKey, SearchPlan]]:
     """The outcomes for all packets. A region's comes after those of its parts.
 
     Each outcome costs one pass over the steps at most. Regions may nest as deep as there are
     rules, so those that wait for a part are kept in a list and not on Python's stack.
     """
-    waiting = [(0, everything, Plan())]
+    waiting = [(0, everything, SearchPlan())]
     settled: set[RuleKey] = set()
     while waiting:
         position, region, plan = waiting.pop()
@@ -104,7 +108,7 @@ def _walk(steps: tuple[Step, ...], everything: RuleKey) -> Iterator[tuple[RuleKe
         yield region, plan
 
 
-def _apply(step: Step, plan: Plan, position: int, end: int) -> tuple[Plan, int]:
+def _apply(step: CompiledRule, plan: SearchPlan, position: int, end: int) -> tuple[SearchPlan, int]:
     if isinstance(step.effect, Jump):
         return plan, step.effect.position
     if isinstance(step.effect, Reason):
@@ -114,7 +118,7 @@ def _apply(step: Step, plan: Plan, position: int, end: int) -> tuple[Plan, int]:
     return replace(plan, fallback=Reason.LONG_CHAIN), end
 
 
-def _extend(plan: Plan, lookup: Lookup) -> Plan | None:
+def _extend(plan: SearchPlan, lookup: TableLookup) -> SearchPlan | None:
     """The plan with one more lookup at its end, if the pipeline can do that."""
     is_main = lookup.table == MAIN_TABLE
     skip, last = (

@@ -17,14 +17,14 @@ from fibmirror.translate import exceptions, hops, picking, screens
 from fibmirror.translate.graph import Build
 from fibmirror.translate.nexthops import Path
 from fibmirror.translate.picking import ANY_SOURCE, Pick
-from fibmirror.translate.policy import Plan
+from fibmirror.translate.policy import SearchPlan
 from fibmirror.translate.routing import Routing, tests_only_addresses
 
 _UNSURE = Stop(Reason.UNSUPPORTED_ROUTE)
 
 
 @dataclass(frozen=True)
-class Found:
+class Resolution:
     table: int
     route: Prefix
     path: Path
@@ -32,14 +32,14 @@ class Found:
 
 def resolve(
     build: Build, routing: Routing, destination: Prefix, source: bytes = b""
-) -> Found | None:
+) -> Resolution | None:
     """For the addresses of `destination` that no longer route or rule singles out.
 
     With no source, for any source. None unless they are all forwarded by one route.
     """
     if screens.is_screened(destination):
         return None
-    lookup = _Lookup(build, routing.family, destination, source)
+    lookup = _Resolver(build, routing.family, destination, source)
     if any(lookup.matches(LOCAL_TABLE)):
         return None
     answers = {lookup.follow(plan) for plan in set(lookup.plans(routing))}
@@ -68,7 +68,7 @@ def path_toward(
     return path
 
 
-class _Lookup:
+class _Resolver:
     def __init__(self, build: Build, family: Family, destination: Prefix, source: bytes) -> None:
         self._build = build
         self._family = family
@@ -76,7 +76,7 @@ class _Lookup:
         self._source = prefix.host(source) if source else prefix.everything(family.size)
         self._enclosing = list(prefix.enclosing(destination))
 
-    def plans(self, routing: Routing) -> Iterator[Plan]:
+    def plans(self, routing: Routing) -> Iterator[SearchPlan]:
         """Those that some of the packets may follow."""
         for match, plan in routing.outcomes:
             every_source = prefix.covers(match.source, self._source)
@@ -93,7 +93,7 @@ class _Lookup:
         held = self._build.state.routes.tables.get(key, {})
         return ((each, held[each].routes) for each in filter(held.__contains__, self._enclosing))
 
-    def follow(self, plan: Plan) -> Found | None:
+    def follow(self, plan: SearchPlan) -> Resolution | None:
         turns = [(plan.other, Order.OTHER_SKIP), (MAIN_TABLE * plan.main, Order.MAIN_SKIP)]
         if Order.MAIN_FIRST in plan.order:
             turns.reverse()
@@ -105,7 +105,7 @@ class _Lookup:
             if isinstance(found, Throw):
                 continue
             if not (skip in plan.order and index and route[-1] <= index.thresholds.get(table, -1)):
-                return Found(table, route, found)
+                return Resolution(table, route, found)
             if isinstance(hops.select(self._build, self._family, found.way(self._build)), Stop):
                 return None  # it may be a blackhole, which one family suppresses and the other not
         return None

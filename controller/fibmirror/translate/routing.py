@@ -11,7 +11,7 @@ from fibmirror.pipeline.tables import RuleKey
 from fibmirror.translate import policy, rules
 from fibmirror.translate.graph import Build
 from fibmirror.translate.placement import Placement
-from fibmirror.translate.policy import Outcomes, Plan
+from fibmirror.translate.policy import Outcomes, SearchPlan
 
 # A Search's fields, and the id of the rule set that may override them.
 Searching = tuple[int, int, Order, Reason, int]
@@ -20,7 +20,7 @@ Searching = tuple[int, int, Order, Reason, int]
 @dataclass(frozen=True)
 class Routing:
     family: Family
-    default: Plan
+    default: SearchPlan
     outcomes: Outcomes = ()
     named_by_rules: bool = field(default=False, compare=False)
 
@@ -38,15 +38,17 @@ class Routing:
                 f"{family.label} from {at.link.name} is punted, because this pipeline takes no "
                 "rule selectors but iif and l3mdev"
             )
-            outcomes, default = (), Plan(fallback=Reason.UNSUPPORTED_RULE)
+            outcomes, default = (), SearchPlan(fallback=Reason.UNSUPPORTED_RULE)
         return Routing(family, default, outcomes, specialiser.named_by_rules)
 
     @staticmethod
     def in_table(family: Family, table: int) -> "Routing":
-        return Routing(family, Plan(main=True) if table == MAIN_TABLE else Plan(other=table))
+        return Routing(
+            family, SearchPlan(main=True) if table == MAIN_TABLE else SearchPlan(other=table)
+        )
 
     @property
-    def plans(self) -> set[Plan]:
+    def plans(self) -> set[SearchPlan]:
         return {self.default, *(plan for _, plan in self.outcomes)}
 
     @property

@@ -15,7 +15,7 @@ from fibmirror.translate import policy
 from fibmirror.translate.derived import RuleIndex
 from fibmirror.translate.graph import Build, Recipe
 from fibmirror.translate.placement import Placement, TableId
-from fibmirror.translate.policy import Jump, Lookup, Plan, Step
+from fibmirror.translate.policy import CompiledRule, Jump, SearchPlan, TableLookup
 
 _REJECTS = {
     RuleAction.BLACKHOLE: Reason.BLACKHOLE,
@@ -42,10 +42,10 @@ class RuleSet(Recipe):
             build.put(tables.RULES[self.family], build.id, key, search(build, plan))
 
 
-def search(build: Build, plan: Plan) -> Search:
+def search(build: Build, plan: SearchPlan) -> Search:
     if plan.other and Feature.OTHER_TABLES not in build.config.features:
         main_first = plan.order & (Order.MAIN_FIRST | Order.MAIN_SKIP)
-        plan = Plan(Order.MAIN_FIRST in plan.order, 0, main_first, Reason.LONG_CHAIN)
+        plan = SearchPlan(Order.MAIN_FIRST in plan.order, 0, main_first, Reason.LONG_CHAIN)
     return Search(
         main_table=build.refer(TableId(MAIN_TABLE)) if plan.main else 0,
         other_table=build.refer(TableId(plan.other)) if plan.other else 0,
@@ -80,7 +80,7 @@ class Specialiser:
     def named_by_rules(self) -> bool:
         return not self._index.iif_names.isdisjoint(self._names | self._unsure)
 
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[CompiledRule, ...]:
         """Most interfaces have the same, which are made once however many there are."""
         index = self._index
         if self.named_by_rules or (self._at.vrf and index.has_l3mdev):
@@ -92,21 +92,21 @@ class Specialiser:
         self._build.warnings |= warnings
         return steps
 
-    def _own_steps(self) -> tuple[Step, ...]:
+    def _own_steps(self) -> tuple[CompiledRule, ...]:
         index = self._index
         own = (index.by_iif.get(name, ()) for name in self._names | self._unsure)
         positions = sorted(set(index.general).union(*own))
         drafts = [(position, step) for position in positions for step in self._draft(position)]
         origins = [position for position, _ in drafts]
 
-        def linked(step: Step) -> Step:
+        def linked(step: CompiledRule) -> CompiledRule:
             if not isinstance(step.effect, Jump):
                 return step
-            return Step(step.match, Jump(bisect_left(origins, step.effect.position)))
+            return CompiledRule(step.match, Jump(bisect_left(origins, step.effect.position)))
 
         return policy.Hashed(linked(step) for _, step in drafts)
 
-    def _draft(self, position: int) -> Iterator[Step]:
+    def _draft(self, position: int) -> Iterator[CompiledRule]:
         """One rule's steps. Their jumps still count in rules."""
         rule = self._index.rules[position]
         effect = self._effect(rule)
@@ -125,13 +125,13 @@ class Specialiser:
                 hidden = (match or everything(self._family))._replace(
                     protocol=(protocol, 0xFF), source_ports=ANY_PORT, destination_ports=ANY_PORT
                 )
-                yield Step(hidden, Reason.UNSUPPORTED_RULE)
+                yield CompiledRule(hidden, Reason.UNSUPPORTED_RULE)
             if doubt:
-                yield Step(match, self._punt(rule, doubt))
+                yield CompiledRule(match, self._punt(rule, doubt))
             else:
-                yield Step(match, Jump(position + 1) if rule.invert else effect)
+                yield CompiledRule(match, Jump(position + 1) if rule.invert else effect)
         if rule.invert:
-            yield Step(None, effect)
+            yield CompiledRule(None, effect)
 
     def _match(self, rule: Rule) -> RuleKey | None:
         anything = everything(self._family)
@@ -153,7 +153,7 @@ class Specialiser:
             hidden += _EXTENSION_HEADERS
         return hidden
 
-    def _effect(self, rule: Rule) -> Lookup | Jump | Reason | None:
+    def _effect(self, rule: Rule) -> TableLookup | Jump | Reason | None:
         """What a match does. None if the walk goes on whatever the packet."""
         if rule.action is RuleAction.NOP:
             return None
@@ -170,10 +170,10 @@ class Specialiser:
         if not self._is_occupied(table):
             return None
         if rule.suppress_length < 0:
-            return Lookup(table)
+            return TableLookup(table)
         if self._index.thresholds.get(table) != rule.suppress_length:
             return self._punt(rule, "a second suppress_prefixlength for one table")
-        return Lookup(table, skip_short=True)
+        return TableLookup(table, skip_short=True)
 
     def _is_occupied(self, table: int) -> bool:
         if table in self._index.general_tables:

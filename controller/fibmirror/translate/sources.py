@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import Routes, RouteSet
-from fibmirror.kernel.store import Store, Topic
+from fibmirror.kernel.store import Topic, TrackedDict
 
 # The routes of a prefix changed; and, what the prefixes inside it inherit did.
 OWN_TOPIC, INHERITED_TOPIC = "own routes", "inherited routes"
@@ -29,7 +29,7 @@ class Summary(NamedTuple):
 
 class Sources:
     def __init__(self, changed: set[Topic]) -> None:
-        self.in_table: Store[int, bool] = Store("has_sources", changed)
+        self.in_table: TrackedDict[int, bool] = TrackedDict("has_sources", changed)
         self.summaries: dict[tuple[int, Prefix], Summary] = {}
         self._changed = changed
         self._sourced: defaultdict[int, set[Prefix]] = defaultdict(set)

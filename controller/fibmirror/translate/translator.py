@@ -25,7 +25,7 @@ _ALL = 1 << 62
 _AT_ONCE = 10_000
 
 
-class Fib:
+class Translator:
     """Consumes a state's record of changes, so there can be only one for each state."""
 
     def __init__(self, state: KernelState, config: Config, ids: Ids | None = None) -> None:

@@ -11,7 +11,7 @@ Call = tuple[str, dict[str, int]]
 _RANKED = p4i.MatchField.TERNARY, p4i.MatchField.RANGE, p4i.MatchField.OPTIONAL
 
 
-class Refusal(Exception):
+class StatusError(Exception):
     def __init__(self, code: StatusCode, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -19,7 +19,7 @@ class Refusal(Exception):
 
 def require(holds: object, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
     if not holds:
-        raise Refusal(code, message)
+        raise StatusError(code, message)
 
 
 def _number(holder: object, attribute: str, bits: int) -> int:

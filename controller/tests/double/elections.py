@@ -8,9 +8,9 @@ from contextlib import suppress
 import grpc
 from finsy.proto import U128, p4r, rpc_code
 
-from double.checks import Refusal, require
+from double.checks import StatusError, require
 
-Replies = queue.SimpleQueue[p4r.StreamMessageResponse | Refusal | None]
+Replies = queue.SimpleQueue[p4r.StreamMessageResponse | StatusError | None]
 
 
 class Elections:
@@ -62,7 +62,7 @@ class Elections:
         replies: Replies = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(requests, replies), daemon=True).start()
         while (reply := replies.get()) is not None:
-            if isinstance(reply, Refusal):
+            if isinstance(reply, StatusError):
                 raise reply
             yield reply
 
@@ -80,7 +80,7 @@ class Elections:
                         joined = election_id
                     elif joined == self.primary:
                         self.packets_out.put(request.packet)
-        except Refusal as refusal:
+        except StatusError as refusal:
             replies.put(refusal)
         if joined is not None:
             self.leave(joined)

@@ -7,7 +7,7 @@ import grpc
 from finsy.proto import gnmi
 
 
-class Ports:
+class GnmiPorts:
     def __init__(self, numbers: Mapping[str, int]) -> None:
         self._numbers = numbers
         self._up = dict.fromkeys(numbers, True)

@@ -11,10 +11,10 @@ from finsy.proto import U128, gnmi_grpc, p4r, p4r_grpc, rpc_status
 from grpc import StatusCode
 
 from double import configs
-from double.checks import Refusal, require
+from double.checks import StatusError, require
 from double.elections import Elections
-from double.ports import Ports
-from double.store import Store
+from double.ports import GnmiPorts
+from double.store import EntryStore
 from rig.namespace import Namespace
 
 
@@ -29,7 +29,7 @@ class Double:
     ) -> None:
         self.device_id = 0 if ports is None else 1
         self.elections = Elections(self.device_id)
-        self.ports = Ports(ports or {})
+        self.ports = GnmiPorts(ports or {})
         self.room: dict[str, int] = {}
         self.loads: list[configs.Unpacked] = []
         self.cookie = 0
@@ -39,7 +39,7 @@ class Double:
         self.before_update: Callable[[p4r.Update], None] = lambda update: None
         self.before_reply: Callable[[p4r.WriteRequest], None] = lambda request: None
         self.while_loading: Callable[[], None] = lambda: None
-        self._store: Store | None = None
+        self._store: EntryStore | None = None
         self._lock = threading.Lock()
         self._server = grpc.server(
             ThreadPoolExecutor(16), options=[("grpc.max_receive_message_length", 256 << 20)]
@@ -61,9 +61,9 @@ class Double:
         self._server.stop(0).wait()
 
     @property
-    def store(self) -> Store:
+    def store(self) -> EntryStore:
         if self._store is None:
-            raise Refusal(StatusCode.FAILED_PRECONDITION, "no pipeline")
+            raise StatusError(StatusCode.FAILED_PRECONDITION, "no pipeline")
         return self._store
 
     @contextmanager
@@ -75,7 +75,7 @@ class Double:
                     primary = U128.decode(request.election_id) == self.elections.primary
                     require(primary, "not the primary", StatusCode.PERMISSION_DENIED)
                 yield
-        except Refusal as refusal:
+        except StatusError as refusal:
             context.abort(refusal.code, str(refusal))
 
     def StreamChannel(
@@ -83,7 +83,7 @@ class Double:
     ) -> Iterator[p4r.StreamMessageResponse]:
         try:
             yield from self.elections.serve(requests)
-        except Refusal as refusal:
+        except StatusError as refusal:
             context.abort(refusal.code, str(refusal))
 
     def SetForwardingPipelineConfig(
@@ -94,7 +94,7 @@ class Double:
             unpack = configs.for_stratum if self.device_id else configs.for_sde
             self.while_loading()
             self.loads.append(unpack(request.config.p4_device_config))
-            self._store = Store(request.config.p4info, self.room)
+            self._store = EntryStore(request.config.p4info, self.room)
             self.cookie = request.config.cookie.cookie
         return p4r.SetForwardingPipelineConfigResponse()
 
@@ -120,14 +120,14 @@ class Double:
                     status.details.add().Pack(outcome)
                 details = "grpc-status-details-bin", status.SerializeToString()
                 context.set_trailing_metadata((details,))
-                raise Refusal(StatusCode.UNKNOWN, "one or more updates failed")
+                raise StatusError(StatusCode.UNKNOWN, "one or more updates failed")
         return p4r.WriteResponse()
 
-    def _attempt(self, store: Store, update: p4r.Update) -> p4r.Error:
+    def _attempt(self, store: EntryStore, update: p4r.Update) -> p4r.Error:
         try:
             self.before_update(update)
             store.write(update)
-        except Refusal as refusal:
+        except StatusError as refusal:
             self.refusals.append(str(refusal))
             return p4r.Error(canonical_code=refusal.code.value[0], message=str(refusal))
         return p4r.Error()

@@ -14,7 +14,7 @@ from double.checks import Call, Key, require
 MEMBERS, GROUPS = "members", "groups"
 
 
-class Store:
+class EntryStore:
     def __init__(self, p4info: p4i.P4Info, room: dict[str, int]) -> None:
         """`room` holds limits that the P4Info does not show, for MEMBERS, GROUPS or a table."""
         self.p4info = p4info
@@ -56,7 +56,7 @@ class Store:
         kind = str(update.entity.WhichOneof("entity"))
         writer = getattr(self, f"_write_{kind}", None)
         if writer is None:
-            raise checks.Refusal(StatusCode.UNIMPLEMENTED, kind)
+            raise checks.StatusError(StatusCode.UNIMPLEMENTED, kind)
         writer(update.type, getattr(update.entity, kind))
 
     def _change(self, held: dict[Any, Any], kind: int, key: object, new: object, size: int) -> None:

@@ -5,12 +5,12 @@ import pytest
 from fibmirror.kernel.srv6 import Behaviour
 from fibmirror.netlink import links
 from fibmirror.provision import batch
-from fibmirror.provision.session import Refused, transaction
+from fibmirror.provision.session import WriteRefused, transaction
 from fibmirror.provision.specs import Batch
 from fibmirror.provision.tenants import gateway
-from fibmirror.provision.tenants.recipe import Recipe
+from fibmirror.provision.tenants.recipe import TenantSteps
 from fibmirror.provision.tenants.specs import Gateway, Tenant, TenantRoute
-from fibmirror.provision.tenants.survey import Held
+from fibmirror.provision.tenants.survey import InstalledTenant
 from guest import features
 from rig.namespace import Namespace
 
@@ -69,7 +69,7 @@ def test_a_route_that_shares_its_metric_is_deleted_alone_and_never_replaced(
 ):
     stack(host, destination, *protocols.split())
     before = kernel(host)
-    with pytest.raises(Refused, match=r"would displace .*protocol.*nothing was changed"):
+    with pytest.raises(WriteRefused, match=r"would displace .*protocol.*nothing was changed"):
         write(routes=[{"destination": destination, "via": via(destination, 9)}])
     assert kernel(host) == before
     changes, (left,) = write(delete_routes=[{"destination": destination}])
@@ -80,7 +80,7 @@ def test_a_route_that_shares_its_metric_is_deleted_alone_and_never_replaced(
 
 def test_a_connected_route_is_not_replaced(host):
     host.ip("route append 10.0.1.0/24 dev far proto static")
-    with pytest.raises(Refused, match="protocol kernel"):
+    with pytest.raises(WriteRefused, match="protocol kernel"):
         write(routes=[{"destination": "10.0.1.0/24", "type": "blackhole"}])
 
 
@@ -91,14 +91,14 @@ def test_a_connected_route_is_not_replaced(host):
 def test_deletions_are_undone_in_their_order(host, monkeypatch, destination, protocols):
     def refuse(writer, key):
         assert len(gateways(host, destination)) == protocols.count("bgp")
-        raise Refused("on purpose")
+        raise WriteRefused("on purpose")
 
     stack(host, destination, *protocols.split())
     before = kernel(host)
-    with pytest.raises(Refused, match="named twice"):
+    with pytest.raises(WriteRefused, match="named twice"):
         write(delete_routes=[{"destination": destination}] * 2)
-    monkeypatch.setattr(batch._Writer, "left", refuse)
-    with pytest.raises(Refused, match="on purpose; nothing was changed"):
+    monkeypatch.setattr(batch._BatchWriter, "left", refuse)
+    with pytest.raises(WriteRefused, match="on purpose; nothing was changed"):
         write(delete_routes=[{"destination": destination}])
     assert kernel(host) == before
 
@@ -108,7 +108,7 @@ def test_an_ipv6_multipath_route_is_replaced_and_put_back_with_its_weights(host)
     write(routes=[{"destination": V6, "hops": hops}])
     before = kernel(host)
     assert write(routes=[{"destination": V6, "hops": hops}]).changes == []
-    with pytest.raises(Refused, match="nothing was changed"):
+    with pytest.raises(WriteRefused, match="nothing was changed"):
         write(routes=[{"destination": V6, "hops": hops[1:]}, BAD])
     assert kernel(host) == before
     assert write(routes=[{"destination": V6, "via": via(V6, 4)}]).changes
@@ -137,7 +137,7 @@ def test_a_deletion_names_the_routes_that_it_left(host):
 def test_a_nexthop_that_a_daemon_uses_is_not_deleted(host, script, words):
     host.ip(f"nexthop add id 1 dev e1\nnexthop add id 2 dev e1\n{script}")
     before = kernel(host)
-    with pytest.raises(Refused, match=words):
+    with pytest.raises(WriteRefused, match=words):
         write(delete_nexthops=[1])
     assert kernel(host) == before
 
@@ -162,11 +162,15 @@ def test_a_tenants_route_does_not_displace_anothers(host, destination):
     own = ["10.0.1.1/24", "fc00:1::1/64"]
     for routes in [[new], []] if ":" in destination else [[new]]:
         wanted = {"port": "far", "vlan": 1, "link": "e1", "addresses": own, "routes": routes}
-        with pytest.raises(Refused, match="shares its metric"), transaction() as session:
+        with pytest.raises(WriteRefused, match="shares its metric"), transaction() as session:
             link = links.decode_link(links.existing(session.channel, "e1"))
-            held = Held("red", 7, link=link, addresses=set(own), routes={destination: old})
+            held = InstalledTenant(
+                "red", 7, link=link, addresses=set(own), routes={destination: old}
+            )
             held.sids["fc00::9"] = Behaviour.END_DT46
-            Recipe(session, held, pretend=False).fill(Tenant(name="red", sid="fc00::9", **wanted))
+            TenantSteps(session, held, pretend=False).fill(
+                Tenant(name="red", sid="fc00::9", **wanted)
+            )
     assert kernel(host) == before
 
 
@@ -175,5 +179,5 @@ def test_a_check_of_tenants_names_the_feature_that_the_kernel_lacks(host):
         pytest.skip("this kernel has VRFs")
     host.enable_forwarding()
     red = {"name": "red", "port": "e1", "vlan": 9, "sid": "fc00::9"}
-    with pytest.raises(Refused, match="this kernel has no VRFs"):
+    with pytest.raises(WriteRefused, match="this kernel has no VRFs"):
         gateway.apply(Gateway(tunnel_source="fc00::1", tenants=[red]), check=True)

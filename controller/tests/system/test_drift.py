@@ -10,7 +10,7 @@ from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.targets.p4runtime.program import Program
+from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.wire import Schema
 from fibmirror.targets.xdp import encoding
 from rig import bmv2
@@ -24,7 +24,7 @@ def assert_drift(net, *words):
 
 
 def test_verify_finds_an_entry_that_was_added_to_the_switch_or_taken_from_it(bmv2_net):
-    schema = Schema(Program.load().p4info)
+    schema = Schema(P4Program.load().p4info)
     screen = tables.DESTINATION_SCREEN[Family.IPV4]
     request = p4r.WriteRequest()
     for kind, text in ((p4r.Update.INSERT, "198.18.0.0/15"), (p4r.Update.DELETE, "10.0.1.1/32")):

@@ -47,7 +47,7 @@ def test_an_ipv4_route_that_a_dump_skips_is_kept(monkeypatch):
 
     held = state.routes.tables[Family.IPV4, MAIN_TABLE].values()
     assert [[r.metric for r in each.routes] for each in held] == [[*METRICS[1:]]] * len(PREFIXES)
-    assert state.doubt
+    assert state.resync_reason
 
 
 def throws(numbers):
@@ -65,7 +65,7 @@ def test_a_table_that_an_overrun_hid_is_taken_whole_and_later_events_change_it()
             router.ip(throws(range(1, 12_000)))
             while not watcher.read():
                 pass
-            assert watcher.state.doubt == "events were lost"
+            assert watcher.state.resync_reason == "events were lost"
             await watcher.resync()
             assert tables.tables[key] is not before
             assert len(tables.tables[key]) == len(set(tables.changed[key])) == 12_000
@@ -73,7 +73,7 @@ def test_a_table_that_an_overrun_hid_is_taken_whole_and_later_events_change_it()
             assert watcher.read()
             tables.catch_up()
             assert len(tables.tables[key]) == 12_009
-            assert not watcher.state.doubt
+            assert not watcher.state.resync_reason
 
     with Namespace() as router, router.entered():
         router.ip(throws([0]))
@@ -97,10 +97,14 @@ def test_a_dump_during_which_too_much_changed_undoes_nothing_and_is_taken_again(
                 patch.setattr(fetch, "everything", followed_by_changes)
                 await watcher.resync()
             tables.catch_up()
-            assert watcher.state.doubt == "too much changed during the last one"
+            assert watcher.state.resync_reason == "too much changed during the last one"
             assert (watcher.resyncs, len(tables.tables[key])) == (0, 100)
             await watcher.resync()
-            assert (watcher.resyncs, len(tables.tables[key]), watcher.state.doubt) == (1, 100, "")
+            assert (watcher.resyncs, len(tables.tables[key]), watcher.state.resync_reason) == (
+                1,
+                100,
+                "",
+            )
 
     with Namespace() as router, router.entered():
         asyncio.run(follow())

@@ -17,19 +17,19 @@ from finsy.proto import p4r
 
 from bench import generated
 from bench.bpf import map_of
-from bench.table import Family, parse_prefix
+from bench.table import TableFamily, parse_prefix
 from bench.testbed import WrongAnswer, nexthop_id
 from bench.workload import Workload
 from chaos import faults, updates
 from chaos.arena import BACKED_UP, MEMBER, PORT, STEADY, Arena, show
-from chaos.episode import Episode, Tally
+from chaos.episode import Episode, EpisodeCounts
 from chaos.faults import Fault
 from fibmirror.kernel import prefix, values
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.process import resident
-from fibmirror.targets.p4runtime.program import Program
+from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.wire import Schema
 from fibmirror.targets.xdp import encoding
 from rig import bmv2
@@ -67,7 +67,7 @@ def arena(running):
     running.verify()
 
 
-def figures(arena):
+def stats(arena):
     return arena.router.status()["faults"]
 
 
@@ -98,35 +98,35 @@ def test_a_new_controller_writes_only_what_changed_meanwhile(arena):
         listed = (f"address show {port}\nroute show dev {port}" for port in arena.router.ports)
         return arena.namespace.ip("\n".join(listed))
 
-    with Episode(arena, Tally()):
+    with Episode(arena, EpisodeCounts()):
         before, entries = ports(), arena.router.status()["tables"].values()
         faults.end_controller(arena, Fault.SIGKILL)
         assert ports() == before
         arena.namespace.ip(arena.route(*SPARE, STEADY[2]))
-    assert figures(arena)["adopted_entries"] == sum(each["used"] for each in entries)
+    assert stats(arena)["adopted_entries"] == sum(each["used"] for each in entries)
     assert arena.router.status()["writes"] == 1
 
 
 def test_a_second_controller_is_refused_and_disturbs_nothing(arena):
-    with Episode(arena, Tally()):
+    with Episode(arena, EpisodeCounts()):
         second = arena.router.cli("run", *arena.router.target_flags())
     assert (second.returncode, "a controller is running" in second.stderr) == (1, True)
-    assert figures(arena)["reconnects"] == 0
+    assert stats(arena)["reconnects"] == 0
 
 
 def test_a_restarted_switch_gets_what_changed_while_it_was_down(arena):
-    with Episode(arena, Tally(), DAY[:300]) as episode:
+    with Episode(arena, EpisodeCounts(), DAY[:300]) as episode:
         episode.play([Fault.SWITCH], 0.2)
-    assert figures(arena)["reconnects"] == (arena.router.target == "bmv2")
+    assert stats(arena)["reconnects"] == (arena.router.target == "bmv2")
 
 
 @NEEDS_BMV2
 @pytest.mark.parametrize("running", ["bmv2"], indirect=True)
 def test_a_broken_connection_costs_no_write_and_no_packet(arena):
     before, (punt_process,) = arena.router.status(), arena.router.residents(resident.PUNT)
-    with Episode(arena, Tally()):
+    with Episode(arena, EpisodeCounts()):
         os.kill(punt_process, signal.SIGKILL)
-        until(lambda: figures(arena)["reconnects"] > before["faults"]["reconnects"], "it", 120)
+        until(lambda: stats(arena)["reconnects"] > before["faults"]["reconnects"], "it", 120)
     assert arena.router.status()["writes"] == before["writes"]
 
 
@@ -134,7 +134,7 @@ def test_a_broken_connection_costs_no_write_and_no_packet(arena):
 @pytest.mark.parametrize("running", ["bmv2"], indirect=True)
 def test_lost_mastership_is_won_back_and_costs_no_packet(arena, tmp_path):
     writes = arena.router.status()["writes"]
-    with Episode(arena, Tally()), (tmp_path / "rival.log").open("wb") as log:
+    with Episode(arena, EpisodeCounts()), (tmp_path / "rival.log").open("wb") as log:
         rival = arena.namespace.start([sys.executable, "-c", RIVAL], log)
         until(lambda: "election id" in (arena.router.status()["waiting_for"] or ""), "it", 120)
         arena.namespace.ip(arena.route(*SPARE, STEADY[7]))
@@ -143,26 +143,26 @@ def test_lost_mastership_is_won_back_and_costs_no_packet(arena, tmp_path):
 
 
 def test_an_overrun_ends_in_agreement(arena):
-    before = figures(arena)["overruns"]
-    with Episode(arena, Tally(), DAY[300:400]):
+    before = stats(arena)["overruns"]
+    with Episode(arena, EpisodeCounts(), DAY[300:400]):
         lose_events(arena, changes(arena, 300))
-    assert figures(arena)["overruns"] > before
+    assert stats(arena)["overruns"] > before
 
 
 @pytest.mark.parametrize("fault", ["cable", "link", "neighbour"])
 def test_traffic_leaves_a_failed_hop_in_a_few_writes(arena, fault):
-    before, member = figures(arena)["failovers"], arena.bed.gateway(Family.IPV4, MEMBER)
-    with Episode(arena, Tally()) as episode:
+    before, member = stats(arena)["failovers"], arena.bed.gateway(TableFamily.IPV4, MEMBER)
+    with Episode(arena, EpisodeCounts()) as episode:
         episode.flapped = True
         if fault == "neighbour":
             arena.namespace.ip(f"neigh change {member.address} dev {PORT} nud failed")
         else:
             arena.cut(pull_cable=fault == "cable")
-        until(lambda: figures(arena)["failovers"] > before, "the failover")
+        until(lambda: stats(arena)["failovers"] > before, "the failover")
         arena.router.wait()
         # In each family a group, a pair and a connected route, and on XDP the reverse paths.
-        assert 0 < figures(arena)["last_failover_writes"] <= 8
-        assert MEMBER not in episode.gateways_in_use(Family.IPV4)
+        assert 0 < stats(arena)["last_failover_writes"] <= 8
+        assert MEMBER not in episode.gateways_in_use(TableFamily.IPV4)
 
 
 def test_a_dump_that_races_with_routes_and_a_flapping_link_deletes_nothing_live(arena, tmp_path):
@@ -176,7 +176,7 @@ def test_a_dump_that_races_with_routes_and_a_flapping_link_deletes_nothing_live(
         restart(arena, "--audit-every=0")
     finally:
         arena.router.program = plain
-    with Episode(arena, Tally(), DAY[400:800]) as episode:
+    with Episode(arena, EpisodeCounts(), DAY[400:800]) as episode:
         episode.flapped = True
         arena.expect_failover()
         lost = changes(arena, 400)
@@ -200,7 +200,7 @@ def tamper(arena):
         with map_of(arena.router.controller.pid, "trie") as fd, mmap.mmap(fd, 4096) as words:
             words[8 * root : 8 * root + 8] = bytes(8)
         return
-    schema, request = Schema(Program.load().p4info), p4r.WriteRequest()
+    schema, request = Schema(P4Program.load().p4info), p4r.WriteRequest()
     for kind, text in (
         (p4r.Update.INSERT, "198.19.255.0/24"),
         (p4r.Update.DELETE, "198.18.0.1/32"),
@@ -213,13 +213,13 @@ def tamper(arena):
 
 def test_the_audit_repairs_and_counts_drift_on_both_sides_and_invents_none(arena):
     restart(arena, "--audit-every=0.05")
-    with Episode(arena, Tally(), DAY[800:1400]) as episode:
+    with Episode(arena, EpisodeCounts(), DAY[800:1400]) as episode:
         episode.play([], 1)
-        audits = figures(arena)["audits"]
-        until(lambda: figures(arena)["audits"] > audits + 1, "an audit", 120)
-    assert figures(arena)["device_drift_repaired"] == figures(arena)["kernel_drift_repaired"] == 0
+        audits = stats(arena)["audits"]
+        until(lambda: stats(arena)["audits"] > audits + 1, "an audit", 120)
+    assert stats(arena)["device_drift_repaired"] == stats(arena)["kernel_drift_repaired"] == 0
 
-    with Episode(arena, Tally()):
+    with Episode(arena, EpisodeCounts()):
         with faults.shrunken_buffer(arena) as events:
             events.resize(1 << 20)
             arena.router.controller.send_signal(signal.SIGSTOP)
@@ -230,12 +230,12 @@ def test_the_audit_repairs_and_counts_drift_on_both_sides_and_invents_none(arena
                         pass
             finally:
                 arena.router.controller.send_signal(signal.SIGCONT)
-        until(lambda: figures(arena)["kernel_drift_repaired"], "the kernel's audit", 120)
-    assert figures(arena)["kernel_drift_repaired"] == 1
+        until(lambda: stats(arena)["kernel_drift_repaired"], "the kernel's audit", 120)
+    assert stats(arena)["kernel_drift_repaired"] == 1
 
     tamper(arena)
-    until(lambda: figures(arena)["device_drift_repaired"], "the device's audit", 120)
-    with Episode(arena, Tally()):
+    until(lambda: stats(arena)["device_drift_repaired"], "the device's audit", 120)
+    with Episode(arena, EpisodeCounts()):
         arena.verify()
 
 
@@ -245,7 +245,7 @@ def test_the_judge_notices_a_wrong_gateway_and_a_lost_packet(arena):
         rogue = f"{'' if way else 'blackhole'} {show(family, route)} {way} metric 1"
         arena.namespace.ip(f"route add {rogue}")
         arena.router.wait()
-        with pytest.raises(WrongAnswer, match=complaint), Episode(arena, Tally()):
+        with pytest.raises(WrongAnswer, match=complaint), Episode(arena, EpisodeCounts()):
             pass
         arena.namespace.ip(f"route del {rogue}")
 

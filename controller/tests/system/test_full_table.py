@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bench import fulltable, generated
-from bench.table import Family
+from bench.table import TableFamily
 from bench.testbed import Testbed, WrongAnswer, batch_of
 from bench.workload import Workload
 from rig import bmv2
@@ -37,7 +37,7 @@ def loaded():
 
 def test_frame_for_the_wrong_gateway_is_noticed(loaded):
     bed, router, probes = loaded
-    gateway, other = bed.gateway(Family.IPV6, 0), bed.gateway(Family.IPV6, 2)
+    gateway, other = bed.gateway(TableFamily.IPV6, 0), bed.gateway(TableFamily.IPV6, 2)
     bed.router.ip(f"neigh replace {gateway.address} lladdr {other.mac} dev {gateway.port}")
     router.wait()
     with pytest.raises(WrongAnswer, match="a wrong frame came out"):

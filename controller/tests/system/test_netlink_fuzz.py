@@ -12,12 +12,12 @@ import pytest
 
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.values import Family, Settings, TunnelSettings
+from fibmirror.kernel.values import Family, FamilySettings, TunnelSettings
 from fibmirror.netlink import framing, links, routes, rules
 from fibmirror.netlink.framing import HEADER, Events, nest, pack
 from fibmirror.netlink.reader import Reader
 from fibmirror.translate.config import Config
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 from rig.namespace import Namespace
 
 SEED = int(os.environ.get("FUZZ_SEED", "1"))
@@ -101,16 +101,16 @@ class Mirrored:
     def __init__(self, corpus):
         self.state, (messages, own_rules) = KernelState(), corpus
         self.reader = Reader(self.state)
-        self.fib = Fib(self.state, Config(checks_reverse_path=True))
+        self.fib = Translator(self.state, Config(checks_reverse_path=True))
         for family in Family:
-            self.state.settings.put(family, Settings())
+            self.state.settings.put(family, FamilySettings())
             self.state.rules.put(family, own_rules[family])
         self.state.tunnel_settings.put(Family.IPV6, TunnelSettings(b"\xfc" + bytes(15)))
         for index in (FIRST, SECOND):
             self.state.ports.put(index, Port(index))
         for kind, body in messages:
             self.hear(kind, body)
-        self.state.doubt = ""
+        self.state.resync_reason = ""
         self.fib.update()
 
     def hear(self, kind, body):
@@ -120,7 +120,7 @@ class Mirrored:
             if kind == rules.NEW_RULE and body[:1] in (b"\x02", b"\x0a"):
                 known = self.state.rules[Family(body[0])]
                 self.state.rules.put(Family(body[0]), (known[0], rules.decode(body), known[-1]))
-            elif kind == links.NEW_LINK and not self.state.doubt:
+            elif kind == links.NEW_LINK and not self.state.resync_reason:
                 for family, settings in links.decode_settings(body).items():
                     self.state.link_settings.put((links.decode_link(body).index, family), settings)
 
@@ -205,7 +205,7 @@ def test_a_damaged_message_crashes_nothing_and_a_broken_one_only_asks_for_a_dump
             mirrored = Mirrored(corpus)
         kind = rng.choice(kinds)
         kind, body = mutated(rng, kind, rng.choice(by_kind[kind]))
-        state, state.doubt = mirrored.state, ""
+        state, state.resync_reason = mirrored.state, ""
         try:
             mirrored.hear(kind, body)
             if not is_whole(kind, body):
@@ -223,5 +223,5 @@ def test_a_datagram_that_is_cut_short_asks_for_a_dump():
     for size in range(1, len(whole)):
         state = KernelState()
         Reader(state).apply(whole[:size])
-        assert bool(state.doubt) == (size != first)
+        assert bool(state.resync_reason) == (size != first)
         assert sum(map(len, state.routes.tables.values())) == (size >= first)

@@ -11,7 +11,7 @@ from finsy.proto import p4r
 from grpc import StatusCode
 
 from double import files
-from double.checks import Refusal
+from double.checks import StatusError
 from double.server import Double
 from double.store import GROUPS, MEMBERS
 from fibmirror.config.options import Options
@@ -194,7 +194,7 @@ def test_a_nexthop_punts_while_the_chip_has_no_room_for_it(controller, double, h
 
 
 def test_the_selector_of_the_p4info_is_never_overfilled(double, folder):
-    p4info = program.Program.load(folder, "sde").p4info
+    p4info = program.P4Program.load(folder, "sde").p4info
     for profile in p4info.action_profiles:
         profile.size = 5
     (folder / program.P4INFO).write_text(str(p4info))
@@ -233,7 +233,7 @@ def test_failed_updates_and_lost_replies_end_in_agreement_on_one_stream(controll
     def sometimes(rate, code):
         def fail(_):
             if chance.random() < rate:
-                raise Refusal(code, "injected")
+                raise StatusError(code, "injected")
 
         return fail
 

@@ -13,7 +13,7 @@ from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Via
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import Health
 from fibmirror.translate.config import Config
 from rig.namespace import Namespace, cable
@@ -61,7 +61,7 @@ class Diary:
     def failing(self):
         return self.failed
 
-    def tend(self, state, filled):
+    def reconcile(self, state, filled):
         state.ports.become({state.link_named(f"e{n}").index: Port(n) for n in LINKS})
         if self.failed:
             self.failed = set()
@@ -114,13 +114,13 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
     diary = Diary()
 
     async def play(router, wire, watcher):
-        mirror = Mirror(watcher, Sync(diary), diary, Config())
+        mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
         await mirror.connection.open()
         running = asyncio.create_task(mirror.run())
         await mirror.wait(120)
         assert 1 in ports_in_use(mirror.sync)
         # A tick that was due would rightly come first, as it does not know of the failure.
-        mirror._next_tick = mirror._chores._next_thorough = float("inf")
+        mirror._next_tick = mirror._poller._next_thorough = float("inf")
         await asyncio.sleep(0.05)
         seen = []
 
@@ -128,7 +128,7 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
             diary.notes.append("something costly")
             seen.append(ports_in_use(mirror.sync))
 
-        for owner, name in ((Netlink, "_send"), (RoutingTables, "_rewrite"), (Diary, "tend")):
+        for owner, name in ((Netlink, "_send"), (RoutingTables, "_rewrite"), (Diary, "reconcile")):
             spy(monkeypatch, owner, name, note)
         diary.notes.clear()
         if failure == "link":
@@ -142,15 +142,15 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
         await mirror.wait(120)
         running.cancel()
         await asyncio.wait([running])
-        return seen, mirror.figures
+        return seen, mirror.stats
 
     with Namespace() as router, Namespace() as wire:
         network(router, wire, routes, primary)
         with router.entered(), closing(Watcher(1 << 24)) as watcher:
-            seen, figures = asyncio.run(play(router, wire, watcher))
+            seen, stats = asyncio.run(play(router, wire, watcher))
 
-    urgent = diary.notes[: figures.last_failover_writes]
-    assert figures.failovers == 1
+    urgent = diary.notes[: stats.last_failover_writes]
+    assert stats.failovers == 1
     # A link that is set down also takes the nexthop of its connected route.
     assert list(map(str, urgent)) == ["nexthops"] * (1 + (failure == "link"))
     assert seen and all(ports == {moves_to} for ports in seen)
@@ -162,7 +162,7 @@ def test_the_backlog_grows_only_below_its_bound(monkeypatch, bound, grows):
     diary, burst, backlogs = Diary(), 20_000, []
 
     async def play(router, watcher):
-        mirror = Mirror(watcher, Sync(diary), diary, Config())
+        mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
         await mirror.connection.open()
         running = asyncio.create_task(mirror.run())
         await mirror.wait(120)

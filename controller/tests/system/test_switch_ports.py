@@ -25,7 +25,7 @@ def test_a_wire_may_be_absent_at_the_start_and_is_taken_when_it_appears():
         assert "LOWER_UP" in namespace.ip("link show swp1")
         assert "LOWER_UP" not in namespace.ip("link show swp2")
         add_wire(namespace, 2)
-        ports.tend(KernelState(), True)
+        ports.reconcile(KernelState(), True)
         assert not any("wire2" in each for each in ports.warnings())
         assert "LOWER_UP" in namespace.ip("link show swp2")
 
@@ -43,9 +43,9 @@ def test_the_rp_filter_that_udev_gives_a_new_netdev_is_undone_and_a_later_one_is
         add_wire(namespace, 1)
         ports.open()
         assert (sysctls.read(setting), (tmp_path / "udevadm.settle").exists()) == (0, True)
-        ports.tend(KernelState(), True)
+        ports.reconcile(KernelState(), True)
         namespace.sysctl(setting, 2)
-        ports.tend(KernelState(), True)
+        ports.reconcile(KernelState(), True)
         assert sysctls.read(setting) == 2
 
 

@@ -8,7 +8,7 @@ import pytest
 from fibmirror.netlink import links, routes
 from fibmirror.netlink.framing import Netlink
 from fibmirror.provision.fields import packed
-from fibmirror.provision.session import Refused
+from fibmirror.provision.session import WriteRefused
 from fibmirror.provision.tenants import gateway
 from fibmirror.provision.tenants.specs import Gateway
 from rig.namespace import Namespace
@@ -129,7 +129,7 @@ def test_a_write_refused_at_its_last_step_leaves_everything_as_it_was(host):
     host.ip("route add fc00:1::300 dev e1")
     before = seen_by_ip(host)
     green = {"name": "green", "port": "e1", "vlan": 300, "sid": "fc00:1::300"}
-    with pytest.raises(Refused, match=r"add SID fc00:1::300 .*exists.*nothing was changed"):
+    with pytest.raises(WriteRefused, match=r"add SID fc00:1::300 .*exists.*nothing was changed"):
         apply(host, changed(RED, routes=[]), green, source="fc00:1::2", prune=True)
     assert seen_by_ip(host) == before
 
@@ -155,9 +155,9 @@ def test_clashes_are_refused(host):
         ({"name": "far"}, "link far exists"),
         ({"port": "e9"}, "port e9"),
     ]:
-        with pytest.raises(Refused, match=words):
+        with pytest.raises(WriteRefused, match=words):
             apply(host, green | fields)
-    with pytest.raises(Refused, match="far is in the VRF of tenant blue"):
+    with pytest.raises(WriteRefused, match="far is in the VRF of tenant blue"):
         apply(host, remove=["blue"])
     assert seen_by_ip(host) == before
     assert apply(host, green | toward("fc00:9::1") | {"ipv4_only": True}) == ["added tenant green"]
@@ -165,7 +165,7 @@ def test_clashes_are_refused(host):
 
 def test_tenants_are_refused_while_lo_is_down(host):
     host.ip("link set lo down")
-    with pytest.raises(Refused, match="ip link set lo up"):
+    with pytest.raises(WriteRefused, match="ip link set lo up"):
         apply(host, RED)
 
 

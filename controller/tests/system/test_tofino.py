@@ -15,7 +15,7 @@ from double.store import GROUPS
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.p4runtime import program
 from p4build import report, tofino
-from p4build.tofino import Build
+from p4build.tofino import TofinoBuild
 from rig.namespace import Namespace
 from rig.router import Router
 from rig.waiting import until
@@ -95,10 +95,10 @@ def switch(tmp_path):
 @pytest.mark.parametrize(
     ("build", "server", "cpu_port"),
     [
-        (Build("tofino1", "fabric"), "stratum", 320),
-        (Build("tofino1", "edge"), "sde", 64),
-        (Build("tofino2", "fabric"), "sde", 2),
-        (Build("tofino2", "edge"), "stratum", 3),
+        (TofinoBuild("tofino1", "fabric"), "stratum", 320),
+        (TofinoBuild("tofino1", "edge"), "sde", 64),
+        (TofinoBuild("tofino2", "fabric"), "sde", 2),
+        (TofinoBuild("tofino2", "edge"), "stratum", 3),
     ],
     ids=lambda value: getattr(value, "name", value),
 )

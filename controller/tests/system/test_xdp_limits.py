@@ -35,7 +35,9 @@ BASE = {
 
 
 def frame(to, **fields):
-    return frames.udp(table.Family.IPV6, table.Family.IPV6.parse(to), b"payload", **fields)
+    return frames.udp(
+        table.TableFamily.IPV6, table.TableFamily.IPV6.parse(to), b"payload", **fields
+    )
 
 
 class Bench:

@@ -7,7 +7,7 @@ import pytest
 from bench import generated
 from bench.testbed import Testbed, batch_of
 from bench.workload import Workload
-from chaos.probes import Traffic
+from chaos.probes import ProbeSender
 from fibmirror.targets.xdp import native
 from rig.waiting import until
 
@@ -51,7 +51,7 @@ def test_a_restart_adopts_the_program_and_an_upgrade_replaces_it(bed, tmp_path):
     upgrade.write_bytes(native.OBJECT.read_bytes() + b"\0")
     router = bed.start_controller()
     first = programs(bed)
-    with Traffic(bed, list(HOPS), 1000) as traffic:
+    with ProbeSender(bed, list(HOPS), 1000) as traffic:
         more(traffic)
         kill(router)
         more(traffic)
@@ -61,7 +61,7 @@ def test_a_restart_adopts_the_program_and_an_upgrade_replaces_it(bed, tmp_path):
     assert (programs(bed), router.forwarded()) == (first, len(traffic.probes))
     assert "took 0 writes" in router.log()
 
-    with Traffic(bed, list(HOPS), 1000) as traffic:
+    with ProbeSender(bed, list(HOPS), 1000) as traffic:
         router.stop_controller()
         router.flags.append(f"--xdp-object={upgrade}")
         router.start()
@@ -75,7 +75,7 @@ def test_a_restart_adopts_the_program_and_an_upgrade_replaces_it(bed, tmp_path):
 
 def test_linux_takes_over_from_a_controller_that_stays_away(bed):
     router = bed.start_controller(["--stale-after=2"])
-    with Traffic(bed, list(HOPS), 1000) as traffic:
+    with ProbeSender(bed, list(HOPS), 1000) as traffic:
         more(traffic)
         assert bed.router.kernel_forwarded() == 0
         kill(router)

@@ -64,7 +64,9 @@ BASE = {
 
 
 def frame(to, **fields):
-    return frames.udp(table.Family.IPV6, table.Family.IPV6.parse(to), b"payload", **fields)
+    return frames.udp(
+        table.TableFamily.IPV6, table.TableFamily.IPV6.parse(to), b"payload", **fields
+    )
 
 
 class Bench:
@@ -245,7 +247,7 @@ def test_a_batch_that_reached_only_the_ledger_is_finished_by_the_next_controller
     running, start, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("fibmirror.targets.xdp.store.Store.apply", lambda *_: None)
+        patch.setattr("fibmirror.targets.xdp.store.XdpTables.apply", lambda *_: None)
         running.write(batch(0))
     running.close()
     expected = copied(BASE)
@@ -324,7 +326,9 @@ def test_reading_repairs_what_someone_else_changed(running):
 
 def test_a_large_ipv4_table_is_read_from_the_flat_one_and_the_rest_from_its_trie(start):
     def fate(to):
-        return bench.send(frames.udp(table.Family.IPV4, table.Family.IPV4.parse(to), b""))[0]
+        return bench.send(
+            frames.udp(table.TableFamily.IPV4, table.TableFamily.IPV4.parse(to), b"")
+        )[0]
 
     routes = {(n << 16 | 24).to_bytes(5, "big"): do.UseNexthop(1) for n in range(1 << 16, 3 << 16)}
     routes[prefix.parse("1.0.5.128/25")] = do.Stop(Reason.LOCAL)

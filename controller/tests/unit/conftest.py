@@ -11,20 +11,20 @@ from fibmirror.kernel.values import (
     LOCAL_TABLE,
     MAIN_TABLE,
     Family,
+    FamilySettings,
     Hop,
     Link,
     LinkSettings,
     Neighbour,
     Route,
     Rule,
-    Settings,
 )
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward
 from fibmirror.pipeline.trace import Trace
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.config import Config
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 
 def packed(text):
@@ -53,11 +53,11 @@ class Model:
     def __init__(self):
         self.state = KernelState()
         self.config = Config(checks_reverse_path=True)
-        self.fib = Fib(self.state, self.config)
+        self.fib = Translator(self.state, self.config)
         self.device = Recorder()
-        self.sync = Sync(self.device)
+        self.sync = Synchronizer(self.device)
         for family in Family:
-            self.state.settings.put(family, Settings())
+            self.state.settings.put(family, FamilySettings())
             self.set_rules(family)
         for n in range(1, 5):
             self.state.set_link(Link(n, f"e{n}", bytes([2, 0, 0, 0, 0, n])))
@@ -104,7 +104,7 @@ class Model:
         state.ports.become(self.state.ports)
         state.routes.tables.update((key, dict(t)) for key, t in self.state.routes.tables.items())
         state.routes.mark_all_changed()
-        fresh = Fib(state, self.config, self.fib.graph.ids.clone())
+        fresh = Translator(state, self.config, self.fib.graph.ids.clone())
         fresh.update()
         assert self.sync.installed == {s: e for s, e in fresh.entries().items() if e}
         assert self.fib.graph.nodes.keys() == fresh.graph.nodes.keys()
@@ -113,7 +113,7 @@ class Model:
     def without(self, features):
         """Must come before the first step."""
         self.config = dataclasses.replace(self.config, features=self.config.features & ~features)
-        self.fib = Fib(self.state, self.config)
+        self.fib = Translator(self.state, self.config)
 
     def fate(self, destination, source="", link=4):
         """The share of each egress port or reason, by the entries that are installed."""

@@ -10,9 +10,9 @@ from fibmirror.kernel.values import Family, Neighbour, Nexthop, Rule
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.tables import Layer, Pool
 from fibmirror.sync import adoption
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.ids import Ids
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 LINKS = (1,), (2,), (3,), (1, 2), (2, 3), (1, 2, 3)
 
@@ -23,7 +23,7 @@ def old(model):
     ids = Ids.inherit({}, {pool: {1000} for pool in Pool})
     for free in ids._free.values():
         random.Random(0).shuffle(free)
-    model.fib = Fib(model.state, model.config, ids)
+    model.fib = Translator(model.state, model.config, ids)
     model.state.set_nexthop(7, Nexthop(model.hop(1)))
     model.state.set_nexthop(8, Nexthop(model.hop(2)))
     model.routes = [model.add(f"198.18.{n}.0/24", *LINKS[n % 6]) for n in range(30)]
@@ -41,10 +41,10 @@ def restart(model, held=None, config=None):
     """Returns the entries that the new controller writes."""
     held = {at: dict(each) for at, each in (held or model.sync.installed).items()}
     model.state.mark_all_changed()
-    draft = Fib(model.state, config or model.config)
+    draft = Translator(model.state, config or model.config)
     draft.update()
     model.fib = asyncio.run(adoption.retranslate(draft, held))
-    model.sync = Sync(model.device)
+    model.sync = Synchronizer(model.device)
     model.sync.adopt(held, model.fib.entries())
     model.device.batches.clear()
     model.step()

@@ -21,11 +21,11 @@ from fibmirror.kernel.values import (
     MAIN_TABLE,
     Address,
     Family,
+    FamilySettings,
     Hop,
     Link,
     LinkSettings,
     Route,
-    Settings,
 )
 from fibmirror.mirror import forwarding
 from fibmirror.provision.specs import Batch
@@ -249,7 +249,7 @@ def test_a_table_is_copied_in_slices_and_no_change_loses_a_prefix(monkeypatch, c
 
 def test_forwarding_matters_only_for_a_family_with_addresses_or_routes_on_ports():
     state, table = KernelState(), (Family.IPV6, MAIN_TABLE)
-    state.settings.put(Family.IPV6, Settings(forwarding=False))
+    state.settings.put(Family.IPV6, FamilySettings(forwarding=False))
     state.ports.put(2, Port(2))
     for index in (2, 3):
         state.links.put(index, Link(index, f"e{index}"))

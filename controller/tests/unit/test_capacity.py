@@ -12,7 +12,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop, UseNexthop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.capacity.covers import Covers
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 
 V4 = Family.IPV4
 MAIN, OTHER = tables.MAIN_ROUTES[V4], tables.OTHER_ROUTES[V4]
@@ -33,19 +33,19 @@ def test_a_route_that_does_not_fit_never_falls_to_a_shorter_one(model):
     model.step()
     assert (model.fate("198.18.0.1"), model.fate("198.18.1.1")) == (FULL, FULL)
     assert (model.fate("198.18.2.1"), model.fate("10.0.0.1")) == ({1: 1}, {3: 1})
-    assert model.sync.room.left_out(MAIN) == 2
-    (warning,) = model.sync.room.warnings()
+    assert model.sync.planner.left_out(MAIN) == 2
+    (warning,) = model.sync.planner.warnings()
     assert warning.startswith("table main.ipv4_routes holds 3 entries and more are needed")
 
     model.state.routes.remove(*spare)
     model.step()
     assert model.fate("198.18.0.1") == {2: 1}
-    assert not model.sync.room.warnings()
+    assert not model.sync.planner.warnings()
 
 
 def test_a_flag_makes_a_table_smaller_and_never_larger(model):
     model.device.capacities.update({MAIN: 10, OTHER: 10})
-    room = Sync(model.device, {MAIN.name: 5, OTHER.name: 50, "nexthops": 7}).room
+    room = Synchronizer(model.device, {MAIN.name: 5, OTHER.name: 50, "nexthops": 7}).room
     shown = map(room.capacity, (MAIN, OTHER, tables.NEXTHOPS, tables.BUCKETS))
     assert list(shown) == [5, 10, 7, None]
 
@@ -64,7 +64,9 @@ def test_nearly_all_of_a_full_table_is_real_routes(model, limit):
         pass
     fates = [model.fate(host_of(route)) for route in routes]
     assert fates.count({2: 1}) >= 475
-    assert fates.count(FULL) == len(routes) - fates.count({2: 1}) == model.sync.room.left_out(MAIN)
+    assert (
+        fates.count(FULL) == len(routes) - fates.count({2: 1}) == model.sync.planner.left_out(MAIN)
+    )
     assert model.fate("198.18.0.1") == {1: 1}
 
 
@@ -126,11 +128,11 @@ def test_a_restarted_controller_leaves_out_the_same_routes(model):
     for seed in range(5):
         many_routes(model, random.Random(seed), 100)
         model.step()
-    successor = Sync(model.device)
+    successor = Synchronizer(model.device)
     successor.adopt(model.sync.installed, model.fib.entries())
     asyncio.run(successor.apply({}))
     assert successor.writes == 0
-    assert successor.room.left_out(MAIN) == model.sync.room.left_out(MAIN) > 400
+    assert successor.room.left_out(MAIN) == model.sync.planner.left_out(MAIN) > 400
 
 
 def test_the_largest_table_gives_way_and_none_falls_through_to_main(model):
@@ -159,7 +161,7 @@ def test_a_route_waits_for_room_for_what_it_refers_to(model, table):
     model.add("198.18.0.0/16", 2)
     model.step()
     assert (model.fate("198.18.0.1"), model.fate("10.9.9.9")) == (FULL, {1: 1})
-    assert bool(model.sync.room.stopped_nexthops()) == (table is tables.ADJACENCIES)
+    assert bool(model.sync.planner.stopped_nexthops()) == (table is tables.ADJACENCIES)
     model.state.routes.remove(*spare)
     model.step()
     assert model.fate("198.18.0.1") == {"unresolved": 1}
@@ -172,7 +174,7 @@ def test_only_what_needs_too_wide_an_id_is_punted_until_the_rest_would_fit(model
     model.set_rules(V4, Rule(5, table=5199, iif="e4"))
     model.step()
     assert (model.fate("198.18.0.1"), model.fate("198.18.0.1", link=3)) == (FULL, {1: 1})
-    assert model.sync.room.warnings()[0].startswith("all 4095 table ids are in use")
+    assert model.sync.planner.warnings()[0].startswith("all 4095 table ids are in use")
     assert max(scope for _, scope in model.sync.installed) == 4095
 
     for route in added[:4000]:
@@ -184,5 +186,5 @@ def test_only_what_needs_too_wide_an_id_is_punted_until_the_rest_would_fit(model
         pass
     assert all(fate in ({1: 1}, {"syncing": 1}) for fate in seen)
     assert model.fate("198.18.0.1") == {2: 1}
-    assert not model.sync.room.warnings()
+    assert not model.sync.planner.warnings()
     assert model.sync.installed == {s: e for s, e in model.fib.entries().items() if e}

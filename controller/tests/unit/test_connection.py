@@ -8,7 +8,7 @@ import pytest
 
 from fibmirror.errors import TargetError
 from fibmirror.mirror import connection
-from fibmirror.mirror.stats import Figures
+from fibmirror.mirror.stats import Stats
 
 
 def test_the_pauses_double_up_to_a_limit_and_start_again_once_the_device_took_a_write(monkeypatch):
@@ -26,7 +26,7 @@ def test_the_pauses_double_up_to_a_limit_and_start_again_once_the_device_took_a_
             raise EOFError
         raise TargetError("no answer")
 
-    link = connection.Connection(SimpleNamespace(connect=connect), Figures(), lambda: None)
+    link = connection.DeviceConnection(SimpleNamespace(connect=connect), Stats(), lambda: None)
     monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(connection, "asyncio", SimpleNamespace(sleep=sleep))
     link.lose("gone")

@@ -7,7 +7,7 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import MAIN_TABLE, Family, Route
 from fibmirror.netlink.gaps import Gaps
 from fibmirror.netlink.reader import Reader
-from fibmirror.netlink.snapshot import Snapshot
+from fibmirror.netlink.snapshot import DumpedState
 
 
 def state(family, *numbers, metrics=(0,)):
@@ -21,7 +21,7 @@ def state(family, *numbers, metrics=(0,)):
 
 
 def correct(live, dumped, gaps, *, flaw="", shifted=()):
-    snapshot = Snapshot(Reader(dumped), flaw)
+    snapshot = DumpedState(Reader(dumped), flaw)
     snapshot.reader.shifted = set(shifted)
     snapshot.find_suspects(live.routes)
     return snapshot.correct(live, gaps)
@@ -77,7 +77,7 @@ def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, doubt
         dumped = state(family, 2, *range(4, 9), metrics=(1,))
         dumped.routes.tables[key].update(state(family, 3, metrics=(1, 2, 3)).routes.tables[key])
         before, theirs = dict(live.routes.tables[key]), dumped.routes.tables[key]
-        snapshot = Snapshot(Reader(dumped), doubt)
+        snapshot = DumpedState(Reader(dumped), doubt)
         snapshot.find_suspects(live.routes)
         _, kept = snapshot.correct(live, Gaps(), many)
         snapshot.discard()
@@ -94,7 +94,7 @@ def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, doubt
 def test_an_exchange_keeps_a_route_beside_which_a_late_event_put_the_dumps():
     family = Family.IPV6
     key, live = (family, MAIN_TABLE), state(family, 1, metrics=(1,))
-    snapshot = Snapshot(Reader(state(family, 1, 2, 3, metrics=(2,))), "events were lost")
+    snapshot = DumpedState(Reader(state(family, 1, 2, 3, metrics=(2,))), "events were lost")
     snapshot.find_suspects(live.routes)
     (place,) = live.routes.tables[key]
     live.routes.add(key, place, Route(metric=2))
@@ -105,7 +105,7 @@ def test_an_exchange_keeps_a_route_beside_which_a_late_event_put_the_dumps():
 def test_an_exchange_has_just_the_news_translated_and_what_it_undoes():
     family = Family.IPV4
     key, live = (family, MAIN_TABLE), state(family, *range(50))
-    snapshot = Snapshot(Reader(state(family, *range(53))))
+    snapshot = DumpedState(Reader(state(family, *range(53))))
     live.routes.consumed = snapshot.translated
     snapshot.find_suspects(live.routes)
     live.routes.put(key, prefix.parse("198.18.7.0/24"), ())

@@ -12,7 +12,7 @@ from fibmirror.pipeline.actions import Forward
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.trace import Trace
 from fibmirror.translate.bypass import bypassed
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 V4, V6 = Family
 ICMP, UDP, FRAGMENT, ICMPV6 = 1, 17, 44, 58
@@ -86,7 +86,7 @@ def test_only_what_offloaded_packets_really_skip_counts_as_bypassed(model):
     assert bypassed(model.state, model.config) == []
     config = dataclasses.replace(model.config, bypass_netfilter=True)
     assert bypassed(model.state, config) == ["on a port"]
-    model.fib = Fib(model.state, config)
+    model.fib = Translator(model.state, config)
     model.step()
     assert (model.fate("198.18.1.1"), model.fate("198.18.2.1")) == ({1: 1}, {"firewall": 1})
     assert sum("bypass on a port" in each for each in model.fib.graph.warnings) == 1

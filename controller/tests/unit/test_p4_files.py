@@ -10,7 +10,7 @@ from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError
 from fibmirror.targets.p4runtime import entries_file, program
 from fibmirror.targets.p4runtime.device import P4Device
-from fibmirror.targets.p4runtime.program import Program
+from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.wire import Schema
 
 ADDED = """
@@ -29,7 +29,7 @@ ADDED = """
       params { id: 1 name: "colour" bitwidth: 2 }
     }
 """
-SCHEMA = Schema(text_format.Merge(ADDED, Program.load().p4info))
+SCHEMA = Schema(text_format.Merge(ADDED, P4Program.load().p4info))
 ENTRY = {
     "table": "acl",
     "match": {"mac": 1},
@@ -112,7 +112,7 @@ def test_a_bad_file_is_refused(tmp_path, text, words):
 def test_a_pipeline_may_have_the_tutorials_file_names(tmp_path):
     shutil.copy(program.BMV2 / program.P4INFO, tmp_path / "mine.p4.p4info.txt")
     shutil.copy(program.BMV2 / program.DEVICE_CONFIG, tmp_path / "mine.json")
-    assert Program.load(tmp_path).cookie == Program.load().cookie
+    assert P4Program.load(tmp_path).cookie == P4Program.load().cookie
 
 
 @pytest.mark.parametrize(

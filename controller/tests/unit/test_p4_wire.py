@@ -11,12 +11,12 @@ from fibmirror.pipeline.features import EVERY_FEATURE, Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import InterfaceKey, RuleKey, Shape
 from fibmirror.targets.p4runtime.batches import batches
-from fibmirror.targets.p4runtime.program import Program
+from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.wire import Schema
 from fibmirror.targets.xdp.native import lib
 
 V4, V6 = Family
-SCHEMA = Schema(Program.load().p4info)
+SCHEMA = Schema(P4Program.load().p4info)
 RULE = RuleKey(
     prefix.parse("::/0"), prefix.parse("2001:db8::/33"), (0x10, 0xFC), (0, 0), ANY_PORT, (0, 80), 3
 )

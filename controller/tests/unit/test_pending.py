@@ -1,9 +1,9 @@
 """What the guard closes, and when."""
 
-from fibmirror.guard.pending import EVERYTHING, Change, Coverage, Pending, Stage
+from fibmirror.guard.pending import EVERYTHING, ChangeKind, Coverage, KernelChange, Pending
 
-RULE = Change(Stage.OBJECTS, "a rule")
-ORDINARY = Change(Stage.ROUTES, "a route", restrictive=False)
+RULE = KernelChange(ChangeKind.OBJECTS, "a rule")
+ORDINARY = KernelChange(ChangeKind.ROUTES, "a route", restrictive=False)
 
 
 def pending(*changes):
@@ -39,10 +39,10 @@ def test_a_change_is_judged_by_what_the_device_comes_to_depend_on_later():
 
 def test_only_a_report_of_the_same_stage_and_a_later_time_opens():
     held = pending(RULE)
-    held.applied(Stage.ROUTES, 101)
-    held.applied(Stage.OBJECTS, 99.9)
+    held.applied(ChangeKind.ROUTES, 101)
+    held.applied(ChangeKind.OBJECTS, 99.9)
     assert held.closed(101)
-    held.applied(Stage.OBJECTS, 100)
+    held.applied(ChangeKind.OBJECTS, 100)
     assert (held.closed(200), held.stages) == ({}, set())
 
 
@@ -50,7 +50,7 @@ def test_changes_that_keep_coming_close_nothing_while_the_controller_keeps_up():
     held = pending(ORDINARY)
     for now in range(110, 200, 10):
         held.note(ORDINARY, now, now)
-        held.applied(Stage.ROUTES, now - 5)
+        held.applied(ChangeKind.ROUTES, now - 5)
         assert held.closed(now) == {}
     assert held.next_due(190) == 215
     assert held.closed(215)

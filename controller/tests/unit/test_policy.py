@@ -10,7 +10,7 @@ from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.pipeline.actions import Order
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import MAX_RULES_IN_SET
-from fibmirror.translate.policy import Jump, Lookup, Step, compile_steps
+from fibmirror.translate.policy import CompiledRule, Jump, TableLookup, compile_steps
 from fibmirror.translate.rules import everything
 
 ANY = everything(Family.IPV4)
@@ -64,9 +64,9 @@ def random_steps(rng, tables):
             source=rng.choice([*SOURCES, ANY.source]),
             destination_ports=rng.choice([(1, 100), (50, 200), ANY.destination_ports]),
         )
-        lookups = [Lookup(rng.choice(tables), rng.random() < 0.4)] * 4
+        lookups = [TableLookup(rng.choice(tables), rng.random() < 0.4)] * 4
         effect = rng.choice([*lookups, Jump(rng.randint(position + 1, count)), Reason.BLACKHOLE])
-        steps.append(Step(match if rng.random() < 0.6 else None, effect))
+        steps.append(CompiledRule(match if rng.random() < 0.6 else None, effect))
     return tuple(steps)
 
 
@@ -89,13 +89,13 @@ def test_a_packet_ends_where_the_walk_does_or_is_punted(tables, most_punted):
 
 
 def test_the_default_rules_need_no_entries():
-    outcomes, default = compile_steps((Step(None, Lookup(MAIN_TABLE)),), ANY)
+    outcomes, default = compile_steps((CompiledRule(None, TableLookup(MAIN_TABLE)),), ANY)
     assert (outcomes, default.main, default.fallback) == ((), True, Reason.NO_ROUTE)
 
 
 def test_rules_past_the_limit_punt():
     sources = (prefix.host(n.to_bytes(4, "big")) for n in range(MAX_RULES_IN_SET + 1))
-    steps = tuple(Step(ANY._replace(source=each), Reason.BLACKHOLE) for each in sources)
+    steps = tuple(CompiledRule(ANY._replace(source=each), Reason.BLACKHOLE) for each in sources)
     assert compile_steps(steps[:-1], ANY)[1].fallback is Reason.NO_ROUTE
     outcomes, default = compile_steps(steps, ANY)
     assert (len(outcomes), default.fallback) == (MAX_RULES_IN_SET, Reason.TABLE_FULL)

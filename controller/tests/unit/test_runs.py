@@ -54,7 +54,7 @@ def outcome(data):
     assert reader.apply(data) == b""
     tables = reader.state.routes
     changed = {key: each for key, each in tables.changed.items() if each}
-    return tables.tables, changed, reader.contested, reader.state.doubt
+    return tables.tables, changed, reader.contested, reader.state.resync_reason
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -24,7 +24,7 @@ from fibmirror.pipeline.actions import Push
 from fibmirror.pipeline.trace import Trace
 from fibmirror.sync import adoption
 from fibmirror.translate.adjacencies import Adjacency
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 V4, V6 = Family
 EVEN, SKEWED = (1, 1, 1, 1, 2, 2, 2, 2), (1, 1, 1, 1, 1, 1, 2, 2)
@@ -139,7 +139,7 @@ def test_a_restart_leaves_busy_buckets_where_they_are(model):
     held = model.sync.installed
     model.state.own_buckets.put(9, SKEWED)
     model.state.mark_all_changed()
-    draft = Fib(model.state, model.config)
+    draft = Translator(model.state, model.config)
     draft.update()
     entries = asyncio.run(adoption.retranslate(draft, held)).entries()
     assert {section: each for section, each in entries.items() if each} == held

@@ -11,9 +11,9 @@ from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, Route
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.provision.tenants.recipe import DEFAULTS
-from fibmirror.provision.tenants.survey import Held
+from fibmirror.provision.tenants.survey import InstalledTenant
 from fibmirror.report import shortage, tenants
-from fibmirror.report.offload import Fates
+from fibmirror.report.offload import OffloadState
 
 MAIN = Family.IPV6, MAIN_TABLE
 SIDS = [prefix.parse(f"fcbb::{number}/128") for number in range(1, 11)]
@@ -33,10 +33,10 @@ def test_a_sid_without_room_is_reported_as_punted(model, capacity, punted):
     end = Route(hops=(Hop(2, encapsulation=LocalSid(Behaviour.END)),))
     for sid in SIDS:
         model.state.routes.add(MAIN, sid, end)
-    fates = Fates(mirror_of(model))
+    fates = OffloadState(mirror_of(model))
     reasons = [fates.route(MAIN, sid) for sid in SIDS]
     assert reasons == [Reason.TABLE_FULL] * punted + [None] * (len(SIDS) - punted)
-    assert shortage.count(model.fib.graph, model.sync.room, set()) == punted
+    assert shortage.count(model.fib.graph, model.sync.planner, set()) == punted
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,9 @@ def test_a_sid_without_room_is_reported_as_punted(model, capacity, punted):
     ],
 )
 def test_an_ipv4_only_tenant_whose_link_has_ipv6_is_reported(model, behaviour, ipv6_is_off, opened):
-    held = Held("red", 100, link=model.state.links[1], ipv4_only=ipv6_is_off, closed=set(DEFAULTS))
+    held = InstalledTenant(
+        "red", 100, link=model.state.links[1], ipv4_only=ipv6_is_off, closed=set(DEFAULTS)
+    )
     held.sids["fcbb::1"] = behaviour
     answer = asyncio.run(tenants.describe(mirror_of(model), held))
     assert (answer["reason"] == "opened") == opened

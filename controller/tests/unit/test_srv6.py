@@ -85,7 +85,7 @@ def test_a_policy_follows_the_route_to_its_first_segment(model):
     assert counts.take(model.fib.graph).punted == {Reason.ENCAPSULATION: 1}
     model.add("fcbb::/32", 3)
     model.step()
-    assert counts.take(model.fib.graph) == counts.Census(offloaded=2)
+    assert counts.take(model.fib.graph) == counts.RouteCounts(offloaded=2)
     model.add("fcbb::2/128", 1)
     assert tables.POLICIES not in written(model)
     model.add("fcbb::1/128", type=RouteType.UNREACHABLE)

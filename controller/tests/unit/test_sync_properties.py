@@ -15,7 +15,7 @@ from fibmirror.kernel.values import Family
 from fibmirror.pipeline import actions as a
 from fibmirror.pipeline import tables as t
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.sync.synchronizer import Sync
+from fibmirror.sync.synchronizer import Synchronizer
 
 V6 = Family.IPV6
 BITS = 4
@@ -322,7 +322,7 @@ def started(seed, limit=lambda rng, need: {}):
     need = Counter()
     for (table, _), entries in world.entries.items():
         need[table] += len(entries)
-    sync = Sync(Device(rng, limit(rng, need)))
+    sync = Synchronizer(Device(rng, limit(rng, need)))
     apply(sync, copy(world.entries))
     return rng, world, sync
 
@@ -336,7 +336,7 @@ def routes_short(rng, need):
 
 
 def check_fit(sync, world):
-    installed, room = sync.installed, sync.room
+    installed, room = sync.installed, sync.planner
     for probe in PROBES:
         wanted, found = Walk(world.entries, probe), Walk(installed, probe)
         # A SID's own route punts, which the made-up routes do not know.
@@ -399,7 +399,7 @@ def test_a_successor_finishes_whatever_a_killed_controller_left(seed, limit):
         device.seen.clear()
         if rng.random() < 0.3:
             world = World(rng)  # in which every id means something else
-        sync = Sync(device)
+        sync = Synchronizer(device)
         sync.adopt(copy(device.entries), copy(world.entries))
         apply(sync, {})
         check_fit(sync, world)

@@ -47,7 +47,7 @@ _DIALECTS = {
 
 
 @dataclass(frozen=True)
-class _Table:
+class _LegacyTable:
     name: str
     info: bytes  # its size, and where its chains begin and end
     filtering_chain: str | None
@@ -85,7 +85,7 @@ def fingerprint() -> object:
     ]
 
 
-def _read_tables(family: Family, dialect: _Dialect) -> Iterator[_Table]:
+def _read_tables(family: Family, dialect: _Dialect) -> Iterator[_LegacyTable]:
     """Up to the first that filters transit packets, beside which the others do not matter."""
     for name in _tables(dialect):
         with socket.socket(family, socket.SOCK_DGRAM) as handle:
@@ -102,7 +102,7 @@ def _tables(dialect: _Dialect) -> list[bytes]:
         return []
 
 
-def _read_table(handle: socket.socket, dialect: _Dialect, table: bytes) -> _Table:
+def _read_table(handle: socket.socket, dialect: _Dialect, table: bytes) -> _LegacyTable:
     for _ in range(_ATTEMPTS):
         info = _ask(handle, dialect, _GET_INFO, table, _INFO.size)
         _, valid, *offsets, _, size = _INFO.unpack(info)
@@ -111,7 +111,7 @@ def _read_table(handle: socket.socket, dialect: _Dialect, table: bytes) -> _Tabl
         hooks = [hook for hook in _TRANSIT_HOOKS if valid >> hook & 1]
         for hook in hooks:
             if starts[hook] != policies[hook]:
-                return _Table(table.decode(), info, _TRANSIT_HOOKS[hook])
+                return _LegacyTable(table.decode(), info, _TRANSIT_HOOKS[hook])
         try:
             question = _ENTRIES.pack(table, size)
             entries = _ask(handle, dialect, _GET_ENTRIES, question, _ENTRIES.size + size)
@@ -121,8 +121,8 @@ def _read_table(handle: socket.socket, dialect: _Dialect, table: bytes) -> _Tabl
             continue
         for hook in hooks:
             if _verdict(entries, _ENTRIES.size + policies[hook], dialect) != _ACCEPT:
-                return _Table(table.decode(), info, _TRANSIT_HOOKS[hook])
-        return _Table(table.decode(), info, None, entries)
+                return _LegacyTable(table.decode(), info, _TRANSIT_HOOKS[hook])
+        return _LegacyTable(table.decode(), info, None, entries)
     raise InterruptedError(errno.EINTR, "they keep changing")
 
 

@@ -39,7 +39,7 @@ class _Qdisc(NamedTuple):
         return self.kind in qdiscs.TAKE_FILTERS and (self.handle != 0 or self.parent == _ROOT)
 
 
-class _Found(NamedTuple):
+class _TcFilter(NamedTuple):
     reach: Reach
     families: tuple[Family, ...]
     what: str
@@ -65,7 +65,7 @@ class Tc(Announced):
     def __init__(self) -> None:
         super().__init__(socket.NETLINK_ROUTE, (LINK_GROUP, TC_GROUP))
         self._touched: set[int] = set()
-        self._found: dict[int, list[_Found]] = {}
+        self._found: dict[int, list[_TcFilter]] = {}
 
     def notice(self, kind: int, body: bytes) -> bool:
         index = touched_link(kind, body, clsact=True)
@@ -110,17 +110,17 @@ class Tc(Announced):
                 trees[index].append(_Qdisc(kind, handle, parent, options))
         return trees
 
-    def _judge(self, index: int, qdisc: _Qdisc) -> Iterator[_Found]:
+    def _judge(self, index: int, qdisc: _Qdisc) -> Iterator[_TcFilter]:
         if qdisc.parent == _CLSACT:
             # An ingress qdisc answers for either parent with its one block.
             for side in _SIDES if qdisc.kind == "clsact" else (Reach.INGRESS,):
                 protocols = self._protocols(index, _SIDES[side])
                 if families := {x for each in protocols for x in _PROTOCOLS.get(each, ())}:
-                    yield _Found(side, tuple(families), f"a tc {side.name.lower()} filter", True)
+                    yield _TcFilter(side, tuple(families), f"a tc {side.name.lower()} filter", True)
         elif not qdiscs.is_plain(qdisc.kind, qdisc.options):
-            yield _Found(Reach.EGRESS, _BOTH, f"the {qdisc.kind} qdisc", False)
+            yield _TcFilter(Reach.EGRESS, _BOTH, f"the {qdisc.kind} qdisc", False)
         elif qdisc.takes_filters and self._protocols(index, qdisc.handle):
-            yield _Found(Reach.EGRESS, _BOTH, f"a filter of the {qdisc.kind} qdisc", False)
+            yield _TcFilter(Reach.EGRESS, _BOTH, f"a filter of the {qdisc.kind} qdisc", False)
 
     def _protocols(self, index: int, parent: int) -> set[int]:
         bodies = self.channel.dump(_GET_FILTER, _MESSAGE.pack(index, 0, parent, 0))

@@ -9,14 +9,14 @@ from itertools import count
 
 from fibmirror.kernel.values import Family
 from fibmirror.netlink import rules
-from fibmirror.provision.session import Refused, Session
+from fibmirror.provision.session import Session, WriteRefused
 from fibmirror.provision.tenants.specs import Tenant
-from fibmirror.provision.tenants.survey import Survey
+from fibmirror.provision.tenants.survey import TenantReader
 
 _FIRST_TABLE = 1000
 
 
-def check_links(survey: Survey, wanted: Sequence[Tenant], leaving: Collection[str]) -> None:
+def check_links(survey: TenantReader, wanted: Sequence[Tenant], leaving: Collection[str]) -> None:
     given_up = {link for name in leaving for link in survey.tenants[name].link_names}
     vlans = {
         (link.parent, link.vlan): f"link {link.name}"
@@ -26,15 +26,17 @@ def check_links(survey: Survey, wanted: Sequence[Tenant], leaving: Collection[st
     for tenant in wanted:
         me, port = f"tenant {tenant.name}", survey.named.get(tenant.port)
         if port is None or port.name in given_up:
-            raise Refused(f"port {tenant.port} of {me} does not exist; see `ip link`")
+            raise WriteRefused(f"port {tenant.port} of {me} does not exist; see `ip link`")
         if (owner := vlans.setdefault((port.index, tenant.vlan), me)) != me:
-            raise Refused(f"{me} and {owner} both have VLAN {tenant.vlan} on {tenant.port}")
+            raise WriteRefused(f"{me} and {owner} both have VLAN {tenant.vlan} on {tenant.port}")
         for name in (tenant.name, tenant.link_name):
             if name in survey.named and name not in given_up:
-                raise Refused(f"link {name} exists, and is not of {me}; rename one")
+                raise WriteRefused(f"link {name} exists, and is not of {me}; rename one")
 
 
-def check_segments(survey: Survey, wanted: Sequence[Tenant], leaving: Collection[str]) -> None:
+def check_segments(
+    survey: TenantReader, wanted: Sequence[Tenant], leaving: Collection[str]
+) -> None:
     """A tenant with IPv6 can send to its first segments, so they must be nobody else's."""
     staying = [held for held in survey.tenants.values() if held.name not in leaving]
     uses = [(h.name, list(h.sids), h.throws, h.ipv4_only) for h in staying]
@@ -44,19 +46,21 @@ def check_segments(survey: Survey, wanted: Sequence[Tenant], leaving: Collection
     for name, sids, segments, ipv4_only in uses:
         for sid in sids:
             if owners.setdefault(sid, name) != name:
-                raise Refused(f"tenants {owners[sid]} and {name} both have SID {sid}")
+                raise WriteRefused(f"tenants {owners[sid]} and {name} both have SID {sid}")
         for segment in segments:
             senders[segment][name] = ipv4_only
     for segment, names in senders.items():
         first, *others = sorted({*names, owners[segment]} if segment in owners else names)
         if others and (segment in owners or not all(names.values())):
-            raise Refused(
+            raise WriteRefused(
                 f"tenants {first} and {others[0]} would reach each other through {segment}; only "
                 "ipv4_only tenants can share a first segment, and it cannot be a tenant's SID"
             )
 
 
-def choose_tables(session: Session, survey: Survey, wanted: Sequence[Tenant]) -> dict[str, int]:
+def choose_tables(
+    session: Session, survey: TenantReader, wanted: Sequence[Tenant]
+) -> dict[str, int]:
     """A tenant keeps its table, and a new one gets a table that nothing else leads to or fills."""
     vrfs = {x.vrf_table: x.name for x in survey.links.values() if x.vrf_table}
     named = {rule.table for f in Family for rule in rules.dump(session.channel, f) or ()}
@@ -74,9 +78,9 @@ def choose_tables(session: Session, survey: Survey, wanted: Sequence[Tenant]) ->
         if not (table := tenant.table or (held.table if held else 0)):
             unplaced.append(tenant)
         elif taken.setdefault(table, name) != name:
-            raise Refused(f"tenants {taken[table]} and {name} would both have table {table}")
+            raise WriteRefused(f"tenants {taken[table]} and {name} would both have table {table}")
         elif vrfs.get(table) != name and (found := user(table)):
-            raise Refused(f"table {table} is in use by {found}; give tenant {name} another")
+            raise WriteRefused(f"table {table} is in use by {found}; give tenant {name} another")
     for tenant in unplaced:
         free = (n for n in count(_FIRST_TABLE + tenant.vlan) if not (n in taken or user(n)))
         taken[next(free)] = tenant.name

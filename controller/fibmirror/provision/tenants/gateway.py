@@ -5,12 +5,12 @@ from functools import partial
 
 from fibmirror.kernel.values import LOOPBACK
 from fibmirror.netlink.framing import Netlink
-from fibmirror.provision.session import Refused, Session, transaction
+from fibmirror.provision.session import Session, WriteRefused, transaction
 from fibmirror.provision.tenants import clashes
-from fibmirror.provision.tenants.host import Host
-from fibmirror.provision.tenants.recipe import Recipe, behaviour
+from fibmirror.provision.tenants.host import HostSettings
+from fibmirror.provision.tenants.recipe import TenantSteps, behaviour
 from fibmirror.provision.tenants.specs import Gateway, Tenant
-from fibmirror.provision.tenants.survey import Held, Survey
+from fibmirror.provision.tenants.survey import InstalledTenant, TenantReader
 
 _STEPS_SHOWN = 3
 
@@ -20,16 +20,16 @@ def apply(
 ) -> list[str]:
     """Returns what changed, or with `check` what would. `prune` removes every other tenant."""
     with transaction() as session:
-        survey = Survey(session)
+        survey = TenantReader(session)
         names = {tenant.name for tenant in gateway.tenants}
         leaving = {n for n in survey.tenants if prune or n in names or n in remove}
         clashes.check_links(survey, gateway.tenants, leaving)
         clashes.check_segments(survey, gateway.tenants, leaving)
         tables = clashes.choose_tables(session, survey, gateway.tenants)
         wanted = [t.model_copy(update={"table": tables[t.name]}) for t in gateway.tenants]
-        change = _Change(session, survey, wanted, leaving, check)
+        change = _TenantChange(session, survey, wanted, leaving, check)
         change.check_strangers()
-        host = Host(session, check)
+        host = HostSettings(session, check)
         if check and wanted and not survey.tenants:
             host.check_features()
         if wanted or gateway.tunnel_source:
@@ -46,36 +46,38 @@ def apply(
         return session.changes
 
 
-def read(only: str | None = None, after: str = "", limit: int | None = None) -> list[Held]:
+def read(
+    only: str | None = None, after: str = "", limit: int | None = None
+) -> list[InstalledTenant]:
     """In the order of their names."""
     with Netlink() as channel:
-        survey = Survey(Session(channel))
+        survey = TenantReader(Session(channel))
         names = sorted(name for name in survey.tenants if name > after and only in (None, name))
         return [survey.read_routes(survey.tenants[name]) for name in names[:limit]]
 
 
 def _restore(session: Session, before: Sequence[Tenant], touched: set[str]) -> None:
-    survey = Survey(session)
-    change = _Change(session, survey, before, touched & survey.tenants.keys(), pretend=False)
+    survey = TenantReader(session)
+    change = _TenantChange(session, survey, before, touched & survey.tenants.keys(), pretend=False)
     change.clear_the_way()
     change.build(lambda: None)
 
 
-class _Change:
+class _TenantChange:
     """From the tenants named in `leaving`, as they are, to those `wanted`."""
 
     def __init__(
         self,
         session: Session,
-        survey: Survey,
+        survey: TenantReader,
         wanted: Sequence[Tenant],
         leaving: set[str],
         pretend: bool,
     ) -> None:
         self._wanted = {tenant.name: tenant for tenant in wanted}
-        self._recipe = partial(Recipe, session, pretend=pretend)
-        self._kept: dict[str, Recipe] = {}
-        self._doomed: dict[str, Recipe] = {}
+        self._recipe = partial(TenantSteps, session, pretend=pretend)
+        self._kept: dict[str, TenantSteps] = {}
+        self._doomed: dict[str, TenantSteps] = {}
         for name in sorted(leaving):
             held = survey.read_routes(survey.tenants[name])
             in_place = name in self._wanted and _can_become(survey, held, self._wanted[name])
@@ -84,7 +86,7 @@ class _Change:
     def check_strangers(self) -> None:
         for name, recipe in self._doomed.items():
             for link in recipe.held.strangers:
-                raise Refused(
+                raise WriteRefused(
                     f"{link} is in the VRF of tenant {name}, and would be routed by main without "
                     "it; delete that link first"
                 )
@@ -103,7 +105,7 @@ class _Change:
     def build(self, after_first_vrf: Callable[[], None]) -> list[str]:
         changes = [f"removed tenant {name}" for name in self._doomed if name not in self._wanted]
         for position, (name, tenant) in enumerate(self._wanted.items()):
-            recipe = self._kept.get(name) or self._recipe(Held(name, tenant.table or 0))
+            recipe = self._kept.get(name) or self._recipe(InstalledTenant(name, tenant.table or 0))
             recipe.close()
             if position == 0:
                 after_first_vrf()
@@ -115,7 +117,7 @@ class _Change:
         return changes
 
 
-def _can_become(survey: Survey, held: Held, tenant: Tenant) -> bool:
+def _can_become(survey: TenantReader, held: InstalledTenant, tenant: Tenant) -> bool:
     """Whether it can be changed in place."""
     if tenant.table != held.table:
         return False

@@ -8,13 +8,13 @@ from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink import framing, rules, sysctls, tunnels
 from fibmirror.provision import features
 from fibmirror.provision.fields import packed
-from fibmirror.provision.session import SRV6, VLAN, VRF, Refused, Session
+from fibmirror.provision.session import SRV6, VLAN, VRF, Session, WriteRefused
 
 _STRICT_MODE = "vrf/strict_mode"
 _RP_FILTER = "ipv4/conf/{}/rp_filter"
 
 
-class Host:
+class HostSettings:
     def __init__(self, session: Session, pretend: bool) -> None:
         self._session = session
         self._pretend = pretend
@@ -22,9 +22,11 @@ class Host:
     def set_tunnel_source(self, wanted: str | None) -> None:
         found = tunnels.settings()
         if found is None:
-            raise Refused(f"this kernel has no {SRV6}, or this is not its first user namespace")
+            raise WriteRefused(
+                f"this kernel has no {SRV6}, or this is not its first user namespace"
+            )
         if not (wanted or found.source) or wanted == "::":
-            raise Refused("tunnels have no source address yet; give tunnel_source")
+            raise WriteRefused("tunnels have no source address yet; give tunnel_source")
         if wanted and packed(wanted) != found.source:
             old, what = found.source or bytes(16), f"set the tunnel source to {wanted}"
             self._change(what, _set_tunnel_source, old, packed(wanted))
@@ -33,21 +35,23 @@ class Host:
         """For a change that is only pretended, and so meets no refusal of the kernel's."""
         found = features.features()
         if lacking := [each for each in (VRF, VLAN, SRV6) if found.get(each) == errno.EOPNOTSUPP]:
-            raise Refused(f"this kernel has no {' and no '.join(lacking)}, which tenants need")
+            raise WriteRefused(f"this kernel has no {' and no '.join(lacking)}, which tenants need")
 
     def check(self, loopback: Link) -> None:
         # Linux keeps IPv6 unreachable routes on lo, and deletes them when it goes down.
         if not loopback.up:
-            raise Refused("tenants are closed only while lo is up; run `ip link set lo up`")
+            raise WriteRefused("tenants are closed only while lo is up; run `ip link set lo up`")
         if not sysctls.read("ipv6/conf/all/forwarding"):
-            raise Refused("a gateway forwards IPv6; run `sysctl net.ipv6.conf.all.forwarding=1`")
+            raise WriteRefused(
+                "a gateway forwards IPv6; run `sysctl net.ipv6.conf.all.forwarding=1`"
+            )
 
     def prepare_vrfs(self) -> None:
         """The kernel has this sysctl and these rules only once it has had a VRF."""
         self._sysctl(_STRICT_MODE, 1)
         for family in () if self._pretend else Family:
             if not any(rule.l3mdev for rule in rules.dump(self._session.channel, family) or ()):
-                raise Refused(
+                raise WriteRefused(
                     f"the {family.label} rule for VRFs is gone, so tenants would be routed by "
                     f"main; run `ip -{family.label[-1]} rule add l3mdev pref 1000`"
                 )
@@ -71,7 +75,7 @@ class Host:
         try:
             setter(new)
         except OSError as error:
-            raise Refused(f"the kernel refused to {what}: {error.strerror}") from None
+            raise WriteRefused(f"the kernel refused to {what}: {error.strerror}") from None
         self._session.undo.append(partial(setter, old))
 
 

@@ -16,11 +16,11 @@ from fibmirror.netlink import links, routes, sysctls
 from fibmirror.netlink.framing import nest, pack
 from fibmirror.provision import encode
 from fibmirror.provision.fields import with_length
-from fibmirror.provision.occupants import Occupants
-from fibmirror.provision.session import CREATE, REPLACE, SRV6, VLAN, VRF, Refused, Session
+from fibmirror.provision.occupants import ExistingRoutes
+from fibmirror.provision.session import CREATE, REPLACE, SRV6, VLAN, VRF, Session, WriteRefused
 from fibmirror.provision.specs import Route, RouteKey, Sid
 from fibmirror.provision.tenants.specs import Tenant, TenantRoute
-from fibmirror.provision.tenants.survey import IFLA_GROUP, MARK, Held
+from fibmirror.provision.tenants.survey import IFLA_GROUP, MARK, InstalledTenant
 
 # The metric that the kernel's VRF guide gives, which FRR reads as a distance of 255.
 _LAST_RESORT = 4278198272
@@ -29,16 +29,16 @@ _VRF_TABLE = _VLAN_ID = 1
 _IFA_ADDRESS, _IFA_LOCAL, _NO_DAD = 1, 2, 0x2
 
 
-class Recipe:
+class TenantSteps:
     """With `pretend` it only lists its steps."""
 
-    def __init__(self, session: Session, held: Held, pretend: bool) -> None:
+    def __init__(self, session: Session, held: InstalledTenant, pretend: bool) -> None:
         self.steps: list[str] = []
         self.held = held
         self._session = session
         self._pretend = pretend
         self._index = cache(session.index)
-        self._occupants: Occupants | None = None
+        self._occupants: ExistingRoutes | None = None
 
     def close(self) -> None:
         """Makes the VRF, with no way in or out."""
@@ -172,12 +172,12 @@ class Recipe:
     def _check_alone(self, destination: str) -> None:
         """The kernel would replace another's route that has the same prefix and metric."""
         key = partial(RouteKey, table=self.held.table)
-        self._occupants = self._occupants or Occupants(
+        self._occupants = self._occupants or ExistingRoutes(
             self._session, (key(destination=each) for each in self.held.routes)
         )
         held = self._occupants.at(key(destination=destination))
         if any(each.route.protocol != MARK or len(each.route.hops) > 1 for each in held):
-            raise Refused(
+            raise WriteRefused(
                 f"the route to {destination} of tenant {self.held.name} shares its metric with "
                 "another's route; delete that one, or give it another metric"
             )

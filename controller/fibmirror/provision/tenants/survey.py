@@ -21,7 +21,7 @@ _LINK_LOCAL = prefix.parse("fe80::/64")
 
 
 @dataclass
-class Held:
+class InstalledTenant:
     """As much of a tenant as exists."""
 
     name: str
@@ -59,14 +59,14 @@ class Held:
         )
 
 
-class Survey:
+class TenantReader:
     def __init__(self, session: Session) -> None:
         self._session = session
         bodies = {links.IFINFO.unpack_from(body)[2]: body for body in links.dump(session.channel)}
         self.links = {index: links.decode_link(body) for index, body in bodies.items()}
         self.named = {name: x for x in self.links.values() for name in (x.name, *x.altnames)}
         self._by_index = {
-            index: Held(link.name, link.vrf_table, link)
+            index: InstalledTenant(link.name, link.vrf_table, link)
             for index, link in self.links.items()
             if link.vrf_table and _is_marked(bodies[index])
         }
@@ -102,7 +102,7 @@ class Survey:
                     address = prefix.show_address(found.destination[:-1])
                     by_table[sid.vrf_table].sids[address] = sid.behaviour
 
-    def read_routes(self, held: Held) -> Held:
+    def read_routes(self, held: InstalledTenant) -> InstalledTenant:
         for family in Family:
             for _, destination, route, _ in self._routes(family, held.table):
                 shown = prefix.show(destination)

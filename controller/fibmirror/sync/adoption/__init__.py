@@ -11,12 +11,12 @@ from fibmirror.sync.adoption import buckets
 from fibmirror.sync.adoption.matching import Matching
 from fibmirror.translate.config import Config
 from fibmirror.translate.ids import Ids
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 _ROUTES_AT_ONCE = 5000
 
 
-async def retranslate(draft: Fib, held: Entries) -> Fib:
+async def retranslate(draft: Translator, held: Entries) -> Translator:
     """Translates the state of `draft` again, in the ids under which the device holds the same.
 
     The draft must not be behind, and is of no use afterwards.
@@ -28,7 +28,7 @@ async def retranslate(draft: Fib, held: Entries) -> Fib:
         draft.update()
         ids, _ = await asyncio.to_thread(_recover, draft, held)
     draft.state.mark_all_changed()
-    fib = Fib(draft.state, _with_seed(draft.graph.config, held), ids)
+    fib = Translator(draft.state, _with_seed(draft.graph.config, held), ids)
     fib.update(_ROUTES_AT_ONCE)
     while fib.behind:
         await asyncio.sleep(0)
@@ -36,7 +36,7 @@ async def retranslate(draft: Fib, held: Entries) -> Fib:
     return fib
 
 
-def _recover(draft: Fib, held: Entries) -> tuple[Ids, dict[int, Buckets]]:
+def _recover(draft: Translator, held: Entries) -> tuple[Ids, dict[int, Buckets]]:
     matching = Matching(draft.entries(), held)
     found = matching.solve()
     promised = {

@@ -8,10 +8,10 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, Via
 from fibmirror.pipeline.tables import Entries
 from fibmirror.translate.nexthops import Path, bucket_spans
-from fibmirror.translate.translator import Fib
+from fibmirror.translate.translator import Translator
 
 
-def recover(draft: Fib, held: Entries, nexthop_ids: dict[int, int]) -> dict[int, Buckets]:
+def recover(draft: Translator, held: Entries, nexthop_ids: dict[int, int]) -> dict[int, Buckets]:
     """The tables that differ from the draft's. `nexthop_ids` gives the device's for the draft's."""
     found: dict[int, Buckets] = {}
     wanted = draft.graph.entries() if draft.state.own_buckets else {}

@@ -40,7 +40,7 @@ def id_in(key: Key) -> int:
     return int.from_bytes(key[:-1], "big")
 
 
-class Contents:
+class EntriesById:
     def __init__(self, entries: Entries) -> None:
         # The sections that have no id for a scope are kept under None.
         self.parts: defaultdict[Id | None, dict[Part, dict[Key, Action]]] = defaultdict(dict)
@@ -67,7 +67,7 @@ class Contents:
 class Meanings:
     """Values that are equal for actions, or ids, that do the same with a packet."""
 
-    def __init__(self, contents: Contents, name: Namer) -> None:
+    def __init__(self, contents: EntriesById, name: Namer) -> None:
         self._contents = contents
         self._name = name
         self._known: dict[Id, Hashable] = {}

@@ -15,7 +15,7 @@ from fibmirror.pipeline.tables import Entries, Key, Pool
 from fibmirror.sync.adoption.contents import (
     ID_KEYS,
     NAMES,
-    Contents,
+    EntriesById,
     Id,
     Meanings,
     Part,
@@ -34,7 +34,7 @@ _TELLING = 8  # an entry that more ids than this have in common says nothing abo
 
 class Matching:
     def __init__(self, wanted: Entries, held: Entries) -> None:
-        self.wanted, self.held = Contents(wanted), Contents(held)
+        self.wanted, self.held = EntriesById(wanted), EntriesById(held)
         self._found: dict[Pool, dict[int, int]] = {pool: {} for pool in Pool}
         self._taken: set[Id] = set()
         self._votes: dict[Pool, Counter[Pair]] = {pool: Counter() for pool in Pool}
@@ -172,7 +172,7 @@ class Matching:
             yield odd[0][0], odd[1][0]
 
 
-def _ways_out(contents: Contents, others: set[int]) -> dict[tuple[int, int], set[int]]:
+def _ways_out(contents: EntriesById, others: set[int]) -> dict[tuple[int, int], set[int]]:
     found = defaultdict(set)
     for number in contents.ids[Pool.ADJACENCY]:
         parts = contents.parts.get((Pool.ADJACENCY, number), {})

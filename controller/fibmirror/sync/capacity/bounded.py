@@ -18,7 +18,7 @@ TABLES = frozenset(
 Unit = tuple[Section, Key | None]
 
 
-class Shelf:
+class BoundedTable:
     def __init__(self, table: Table, capacity: int, given: Entries) -> None:
         """`given` is what the table has been given so far, which fits."""
         self.wanted = {section: dict(entries) for section, entries in given.items()}

@@ -14,7 +14,7 @@ from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Section, Tab
 from fibmirror.sync.capacity import bounded
 from fibmirror.sync.capacity.blocked import Blocked
 from fibmirror.sync.capacity.shares import Shares
-from fibmirror.sync.ordering.device_state import Ledger
+from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.plan import DEFINED_BY
 
 _BOTTOM_UP = sorted(tables.TABLES, key=lambda table: table.layer)
@@ -23,11 +23,11 @@ _BELOW_ROUTES = tables.NEXTHOPS, tables.BUCKETS, tables.MAIN_SOURCES, tables.OTH
 _RELIEF = 0.9
 
 
-class Room:
+class CapacityPlanner:
     def __init__(self, capacity: Callable[[Table], int | None]) -> None:
         self.capacity = capacity
         self._blocked = Blocked()
-        self._full: dict[Table, bounded.Shelf | Shares] = {}
+        self._full: dict[Table, bounded.BoundedTable | Shares] = {}
         self._left_out: dict[Table, int] = {}
 
     def left_out(self, table: Table) -> int:
@@ -65,13 +65,13 @@ class Room:
 
     def fit_all(self, wanted: Entries, earlier: Entries) -> Entries:
         """For a new Room. Where there is a choice, it keeps to what `earlier` holds."""
-        fitted = self.fit(cast(Changes, wanted), Ledger({}), earlier)
+        fitted = self.fit(cast(Changes, wanted), DeviceState({}), earlier)
         for section, entries in fitted.items():
             if not all(entries.values()):
                 fitted[section] = {key: action for key, action in entries.items() if action}
         return {section: entries for section, entries in cast(Entries, fitted).items() if entries}
 
-    def fit(self, changes: Changes, ledger: Ledger, earlier: Entries | None = None) -> Changes:
+    def fit(self, changes: Changes, ledger: DeviceState, earlier: Entries | None = None) -> Changes:
         """The changes to make to the ledger's goal."""
         by_table: defaultdict[Table, Changes] = defaultdict(dict)
         for section, entries in changes.items():
@@ -103,7 +103,7 @@ class Room:
         return fitted
 
     def _screen(
-        self, section: Section, entries: dict[Key, Action | None], ledger: Ledger
+        self, section: Section, entries: dict[Key, Action | None], ledger: DeviceState
     ) -> dict[Key, Action | None]:
         before: Mapping[Key, Action] = {}
         if section[0] is tables.BUCKETS and (self._blocked.missing or self._blocked.entries):
@@ -111,7 +111,7 @@ class Room:
             before = full.entries(section) if full else ledger.goal(section)
         return self._blocked.screen(section, entries, before)
 
-    def _newly_blocked(self, table: Table, ledger: Ledger) -> Changes:
+    def _newly_blocked(self, table: Table, ledger: DeviceState) -> Changes:
         full = self._full.get(table)
         found: Changes = {}
         for section, entries in (full.wanted if full else ledger.goals(table)).items():
@@ -119,7 +119,7 @@ class Room:
                 found[section] = {key: action for key, (action, _) in causes.items()}
         return found
 
-    def _overflows(self, table: Table, changes: Changes, ledger: Ledger) -> bool:
+    def _overflows(self, table: Table, changes: Changes, ledger: DeviceState) -> bool:
         capacity = self.capacity(table)
         if capacity is None:
             return False
@@ -132,12 +132,12 @@ class Room:
             need += sum((new is not None) - (key in goal) for key, new in entries.items())
         return need > capacity
 
-    def _start(self, table: Table, ledger: Ledger) -> bounded.Shelf | Shares:
-        kind = bounded.Shelf if table in bounded.TABLES else Shares
+    def _start(self, table: Table, ledger: DeviceState) -> bounded.BoundedTable | Shares:
+        kind = bounded.BoundedTable if table in bounded.TABLES else Shares
         return kind(table, self.capacity(table) or 0, ledger.goals(table))
 
 
-def _may_be_in_use(section: Section, ledger: Ledger) -> bool:
+def _may_be_in_use(section: Section, ledger: DeviceState) -> bool:
     """An id that has never had an entry is referred to only by the changes that came with it."""
     table, scope = section
     return table not in DEFINED_BY or any(ledger.goal((t, scope)) for t in DEFINED_BY[table])

@@ -11,7 +11,7 @@ from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
 from fibmirror.sync.ordering.punts import punt, punts
 
 
-class Ledger:
+class DeviceState:
     """Every pending change differs from what is installed."""
 
     def __init__(self, installed: Entries) -> None:

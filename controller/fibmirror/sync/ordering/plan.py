@@ -15,7 +15,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Layer, Section, Table
 from fibmirror.sync.ordering import nesting
-from fibmirror.sync.ordering.device_state import Ledger
+from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.punts import punt, punts
 
 Capacity = Callable[[Table], int | None]
@@ -59,12 +59,14 @@ def behind_closed_interfaces(pending: Changes) -> list[Changes]:
     return [deletions, inside, interfaces]
 
 
-def under_traffic(ledger: Ledger, capacity: Capacity, *, hops_first: bool) -> list[Changes] | None:
+def under_traffic(
+    ledger: DeviceState, capacity: Capacity, *, hops_first: bool
+) -> list[Changes] | None:
     """None if there is no safe order, or none within the capacities.
 
     With `hops_first`, changes to nexthops and below count as an earlier change than the rest.
     """
-    plan = _Plan(ledger, capacity)
+    plan = _WritePlan(ledger, capacity)
     if any(plan.needs_closing(section) for section in plan.live):
         return None
     if plan.tight:
@@ -81,8 +83,8 @@ def _split(changes: Changes) -> tuple[Changes, Changes]:
     return low, {section: each for section, each in changes.items() if section not in low}
 
 
-class _Plan:
-    def __init__(self, ledger: Ledger, capacity: Capacity) -> None:
+class _WritePlan:
+    def __init__(self, ledger: DeviceState, capacity: Capacity) -> None:
         self._installed: Entries = ledger.installed
         self._pending, self._used, self._capacity = ledger.pending, ledger.used, capacity
         self.fresh: Changes = {}  # nothing refers to these yet

@@ -13,7 +13,7 @@ import grpc
 from finsy.proto import U128, p4r, p4r_grpc, rpc_code
 
 from fibmirror.errors import TargetError
-from fibmirror.targets.p4runtime.endpoint import CONNECT_SECONDS, Endpoint
+from fibmirror.targets.p4runtime.endpoint import CONNECT_SECONDS, ServerEndpoint
 
 # Low, so that a tool which is asked to take over can. A backup, as `make shell` is, bids less.
 ELECTION_ID = 1000
@@ -30,14 +30,14 @@ class Primacy(NamedTuple):
     replies: Any  # gRPC's call, which iterates over the stream
 
 
-def outbid(endpoint: Endpoint) -> str:
+def outbid(endpoint: ServerEndpoint) -> str:
     return (
         f"a client with a higher election id controls the switch at {endpoint.address}; "
         "stop it, or have it join with election id 0,1"
     )
 
 
-def claim(endpoint: Endpoint, connection: grpc.Channel, then: Requests) -> Primacy:
+def claim(endpoint: ServerEndpoint, connection: grpc.Channel, then: Requests) -> Primacy:
     """Blocks. `then` gives what is sent on the stream once it is the primary's."""
     _await_switch(endpoint, connection)
     election_id, deadline = ELECTION_ID, time.monotonic() + _LINGER_SECONDS
@@ -61,7 +61,7 @@ def claim(endpoint: Endpoint, connection: grpc.Channel, then: Requests) -> Prima
         time.sleep(_RETRY_SECONDS)
 
 
-def _await_switch(endpoint: Endpoint, connection: grpc.Channel) -> None:
+def _await_switch(endpoint: ServerEndpoint, connection: grpc.Channel) -> None:
     try:
         # A switch is often started just before its controller.
         grpc.channel_ready_future(connection).result(CONNECT_SECONDS)
@@ -69,20 +69,20 @@ def _await_switch(endpoint: Endpoint, connection: grpc.Channel) -> None:
         raise TargetError(endpoint.unreachable()) from None
 
 
-def check_reachable(endpoint: Endpoint) -> None:
+def check_reachable(endpoint: ServerEndpoint) -> None:
     """Blocks, and raises TargetError if no switch answers."""
     with endpoint.dial() as connection:
         _await_switch(endpoint, connection)
 
 
-def check_vacant(endpoint: Endpoint) -> None:
+def check_vacant(endpoint: ServerEndpoint) -> None:
     """Blocks, and raises TargetError unless a claim would succeed."""
     with endpoint.dial() as connection:
         claim(endpoint, connection, lambda: iter(())).replies.cancel()
 
 
 def _bid(
-    endpoint: Endpoint, connection: grpc.Channel, election_id: int, then: Requests
+    endpoint: ServerEndpoint, connection: grpc.Channel, election_id: int, then: Requests
 ) -> tuple[Any, p4r.MasterArbitrationUpdate]:
     answered, won = threading.Event(), threading.Event()
 
@@ -110,7 +110,7 @@ def _bid(
         answered.set()
 
 
-def _refusal(endpoint: Endpoint, error: grpc.RpcError) -> str:
+def _refusal(endpoint: ServerEndpoint, error: grpc.RpcError) -> str:
     code, switch = error.code(), f"the switch at {endpoint.address}"
     if code is grpc.StatusCode.INVALID_ARGUMENT:
         return f"another fibmirror controls {switch}; stop it first"

@@ -10,8 +10,8 @@ from finsy.proto import U128, p4r, p4r_grpc, rpc_code, rpc_status
 
 from fibmirror.errors import TargetError
 from fibmirror.targets.p4runtime import arbitration
-from fibmirror.targets.p4runtime.endpoint import BATCH, Endpoint
-from fibmirror.targets.p4runtime.program import Program
+from fibmirror.targets.p4runtime.endpoint import BATCH, ServerEndpoint
+from fibmirror.targets.p4runtime.program import P4Program
 
 _WRITE_SECONDS = 60
 _READ_SECONDS = 600
@@ -19,7 +19,7 @@ _ENTITIES_IN_A_TURN = 200
 _NO_PIPELINE = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND
 
 
-class Refused(TargetError):
+class UpdateRefused(TargetError):
     """The switch answered a batch, and `update` is the first that failed."""
 
     def __init__(self, address: str, update: p4r.Update, code: str, message: str) -> None:
@@ -31,7 +31,9 @@ class Refused(TargetError):
 
 
 class Channel:
-    def __init__(self, endpoint: Endpoint, election_id: int = arbitration.ELECTION_ID) -> None:
+    def __init__(
+        self, endpoint: ServerEndpoint, election_id: int = arbitration.ELECTION_ID
+    ) -> None:
         self.endpoint = endpoint
         self.cut = False  # whether an answer has put the stream's primacy in doubt
         self._closed = False
@@ -88,7 +90,7 @@ class Channel:
                 raise
         return reply.config.cookie.cookie
 
-    async def load(self, program: Program) -> None:
+    async def load(self, program: P4Program) -> None:
         """Installs the pipeline, which empties every table."""
         request = p4r.SetForwardingPipelineConfigRequest(
             device_id=self.endpoint.device_id,
@@ -158,7 +160,7 @@ def _pieces(reply: bytes) -> Iterator[bytes]:
         yield reply[start:]
 
 
-def _first_failure(address: str, error: grpc.aio.AioRpcError, batch: bytes) -> Refused | None:
+def _first_failure(address: str, error: grpc.aio.AioRpcError, batch: bytes) -> UpdateRefused | None:
     details = (error.trailing_metadata() or {}).get("grpc-status-details-bin")
     if not isinstance(details, bytes):
         return None
@@ -167,5 +169,5 @@ def _first_failure(address: str, error: grpc.aio.AioRpcError, batch: bytes) -> R
         outcome = p4r.Error.FromString(detail.value)
         if outcome.canonical_code:
             code = rpc_code.Code.Name(rpc_code.Code.ValueType(outcome.canonical_code))
-            return Refused(address, update, code, " ".join(outcome.message.split()))
+            return UpdateRefused(address, update, code, " ".join(outcome.message.split()))
     return None

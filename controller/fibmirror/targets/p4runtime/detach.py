@@ -9,7 +9,7 @@ from fibmirror.netlink.framing import Netlink
 from fibmirror.process import resident
 from fibmirror.targets.p4runtime import arbitration, netdevs
 from fibmirror.targets.p4runtime.device import P4Device
-from fibmirror.targets.p4runtime.endpoint import Endpoint
+from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 
 
 async def detach(options: Options) -> list[str]:
@@ -26,7 +26,7 @@ async def detach(options: Options) -> list[str]:
         done = "nothing was changed"
         try:
             # The punt process holds our election id, but must not end for a mistyped address.
-            await asyncio.to_thread(arbitration.check_reachable, Endpoint.of(options))
+            await asyncio.to_thread(arbitration.check_reachable, ServerEndpoint.of(options))
             if resident.dismiss(resident.PUNT):
                 done = "the punt process was ended, but the switch was not emptied"
             await device.connect(lambda cause: None, empty=True)

@@ -15,16 +15,16 @@ from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Place, Table
 from fibmirror.process import resident
-from fibmirror.sync.target import Difference, GatePlan, Health, Traffic
+from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
 from fibmirror.targets.p4runtime import arbitration, counters, gate, program, readback
 from fibmirror.targets.p4runtime.batches import batches
-from fibmirror.targets.p4runtime.channel import Channel, Refused
-from fibmirror.targets.p4runtime.endpoint import Endpoint
+from fibmirror.targets.p4runtime.channel import Channel, UpdateRefused
+from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 from fibmirror.targets.p4runtime.ports import SwitchPorts
-from fibmirror.targets.p4runtime.program import Program
+from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.punt import Wiring
 from fibmirror.targets.p4runtime.punt_setup import PuntSetup
-from fibmirror.targets.p4runtime.selection import Selection
+from fibmirror.targets.p4runtime.selection import SelectorTable
 from fibmirror.targets.p4runtime.stream import Stream
 from fibmirror.targets.p4runtime.user_tables import UserTables
 from fibmirror.targets.p4runtime.wire import Schema
@@ -47,11 +47,11 @@ class P4Device:
                 "that `make tofino` wrote"
             )
         self.name = options.target
-        self._endpoint = Endpoint.of(options)
+        self._endpoint = ServerEndpoint.of(options)
         self._ports = ports
         self._lasting = lasting
         self._guarded = lasting and bool(options.stale_after)
-        self._program = Program.load(options.pipeline or program.BMV2, self._endpoint.server)
+        self._program = P4Program.load(options.pipeline or program.BMV2, self._endpoint.server)
         self._schema = schema = Schema(self._program.p4info)
         self._wiring = Wiring.of(schema.p4info)
         self._punt_setup = PuntSetup(schema, self._program.chip, options)
@@ -63,7 +63,7 @@ class P4Device:
         self._open_channel: Channel | None = None
         self._stream: Stream | None = None
         self._election_id = arbitration.ELECTION_ID
-        self._selections: dict[Table, Selection] = {}
+        self._selections: dict[Table, SelectorTable] = {}
         self._adjacency_use = counters.AdjacencyUse(schema)
         self._tidying: asyncio.Task[None] | None = None
         # What was written, for the entries that the pipeline holds less exactly.
@@ -98,7 +98,9 @@ class P4Device:
         self._stream.on_loss = on_loss
         self._election_id = self._stream.election_id
         self._open_channel = channel = Channel(self._endpoint, self._election_id)
-        self._selections = {t: Selection(channel, self._schema, t) for t in self._schema.selectors}
+        self._selections = {
+            t: SelectorTable(channel, self._schema, t) for t in self._schema.selectors
+        }
         self._adjacency_use = counters.AdjacencyUse(self._schema)
 
         cookie = await channel.cookie()
@@ -195,7 +197,7 @@ class P4Device:
         for section, key in gate.SCREENS if self._guarded else ():
             # A full screen needs the guard's key, which may or may not be there.
             if changes.get(section, {}).get(key) and key not in installed.get(section, {}):
-                with suppress(Refused):
+                with suppress(UpdateRefused):
                     await channel.write(
                         [gate.update(self._schema, p4r.Update.INSERT, (section, key))]
                     )
@@ -204,7 +206,7 @@ class P4Device:
             for table, groups in selected.items():
                 await self._selections[table].write(groups)
             await channel.write_batches(batches(self._schema, plain, installed))
-        except Refused as refusal:
+        except UpdateRefused as refusal:
             if self._note_refusal(refusal):
                 raise NoRoom(str(refusal)) from None
             raise
@@ -221,7 +223,7 @@ class P4Device:
             self._written[place] = action
         return held
 
-    def _note_refusal(self, refusal: Refused) -> bool:
+    def _note_refusal(self, refusal: UpdateRefused) -> bool:
         """Whether a table may be full. PI says UNKNOWN, which is believed the second time."""
         certainty = {"RESOURCE_EXHAUSTED": 2, "UNKNOWN": 1}.get(refusal.code, 0)
         table_id = refusal.update.entity.table_entry.table_id
@@ -231,15 +233,15 @@ class P4Device:
                 return certainty > 0
         return False
 
-    async def differences(self, expected: Entries) -> list[Difference]:
+    async def differences(self, expected: Entries) -> list[EntryDifference]:
         return await readback.differences(expected, await self.read())
 
     async def counters(self) -> dict[Reason, int]:
         counts = await counters.indexed(self._channel, self._schema, counters.VERDICTS)
         return {reason: counts.get(reason, 0) for reason in Reason}
 
-    async def traffic(self) -> Traffic:
-        return Traffic(
+    async def traffic(self) -> TrafficCounts:
+        return TrafficCounts(
             await counters.indexed(self._channel, self._schema, counters.BY_INTERFACE),
             await counters.indexed(self._channel, self._schema, counters.BY_SID),
         )
@@ -253,7 +255,7 @@ class P4Device:
         if untidy and self._open_channel and (self._tidying is None or self._tidying.done()):
             self._tidying = asyncio.ensure_future(self._tidy(untidy))
 
-    async def _tidy(self, selections: list[Selection]) -> None:
+    async def _tidy(self, selections: list[SelectorTable]) -> None:
         try:
             for selection in selections:
                 await selection.tidy()

@@ -35,7 +35,7 @@ _HOW_TO_START = {
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ServerEndpoint:
     address: str = DEFAULT_GRPC
     server: str = BMV2
     device_id: int = 0
@@ -44,12 +44,12 @@ class Endpoint:
     tls_key: str = ""
 
     @staticmethod
-    def of(options: Options) -> "Endpoint":
+    def of(options: Options) -> "ServerEndpoint":
         server = options.server if options.target == "tofino" else BMV2
         usual_id = 1 if server == STRATUM else 0
         if server == STRATUM and options.device_id == 0:
             raise FibmirrorError("Stratum has no --device-id 0; give the id of its chassis's node")
-        endpoint = Endpoint(
+        endpoint = ServerEndpoint(
             options.grpc or DEFAULT_GRPC,
             server,
             usual_id if options.device_id is None else options.device_id,

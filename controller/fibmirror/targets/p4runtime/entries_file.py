@@ -24,7 +24,7 @@ _KEYS = "table", "match", "priority", "default_action", "action_name", "action_p
 
 
 @dataclass
-class Contents:
+class TableEntries:
     table: p4i.Table
     entries: dict[Identity, p4r.TableEntry] = field(default_factory=dict)
     default: p4r.TableEntry | None = None
@@ -34,15 +34,15 @@ def identity(table: p4i.Table, entry: p4r.TableEntry) -> Identity:
     return entry.priority, tuple(matches.read_matches(table.match_fields, entry))
 
 
-def read(path: Path, schema: Schema) -> list[Contents]:
+def read(path: Path, schema: Schema) -> list[TableEntries]:
     text, where = documents.read_text(path), str(path)
-    found: dict[int, Contents] = {}
+    found: dict[int, TableEntries] = {}
     try:
         for position, given in enumerate(_listed(text), 1):
             where = f"{path}, entry {position}"
             given = _object(given, "an entry", _KEYS)
             table = _table(schema, given.get("table"))
-            _add(found.setdefault(table.preamble.id, Contents(table)), schema, given)
+            _add(found.setdefault(table.preamble.id, TableEntries(table)), schema, given)
     except json.JSONDecodeError as error:
         raise FibmirrorError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
@@ -116,7 +116,7 @@ def _table(schema: Schema, name: Any) -> p4i.Table:
     return table
 
 
-def _add(contents: Contents, schema: Schema, given: dict[str, Any]) -> None:
+def _add(contents: TableEntries, schema: Schema, given: dict[str, Any]) -> None:
     table = contents.table
     name, entry = table.preamble.name, p4r.TableEntry(table_id=table.preamble.id)
     if not isinstance(is_default := given.get("default_action", False), bool):

@@ -19,7 +19,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, Routed, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Place, Table
-from fibmirror.targets.p4runtime.endpoint import BATCH, Endpoint
+from fibmirror.targets.p4runtime.endpoint import BATCH, ServerEndpoint
 from fibmirror.targets.p4runtime.wire import Schema
 
 CLOSED = Stop(Reason.STALE)
@@ -32,7 +32,7 @@ _SECONDS = 30
 _ATTEMPTS = 3
 
 
-def settings(endpoint: Endpoint, p4info: p4i.P4Info, election_id: int) -> str:
+def settings(endpoint: ServerEndpoint, p4info: p4i.P4Info, election_id: int) -> str:
     packed = base64.b64encode(p4info.SerializeToString()).decode()
     return json.dumps([endpoint.to_json(), packed, election_id])
 
@@ -48,7 +48,7 @@ def update(schema: Schema, kind: p4r.Update.Type.ValueType, place: Place) -> p4r
 class P4Gate:
     def __init__(self, described: str) -> None:
         endpoint, p4info, election_id = json.loads(described)
-        self._endpoint = Endpoint(**json.loads(endpoint))
+        self._endpoint = ServerEndpoint(**json.loads(endpoint))
         self.key = "switch"
         self._schema = Schema(p4i.P4Info.FromString(base64.b64decode(p4info)))
         self._election_id = U128.encode(election_id)

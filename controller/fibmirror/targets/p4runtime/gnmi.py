@@ -9,7 +9,7 @@ from finsy.proto import gnmi, gnmi_grpc
 
 from fibmirror.config.options import SwitchPort
 from fibmirror.errors import FibmirrorError, TargetError, unknown
-from fibmirror.targets.p4runtime.endpoint import Endpoint
+from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 
 _ANSWER_SECONDS = 30
 _RETRY_SECONDS = 1
@@ -18,7 +18,7 @@ _NUMBER, _STATE = "ifindex", "oper-status"
 
 
 class Gnmi:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: ServerEndpoint) -> None:
         self.carriers: dict[str, bool] = {}  # by the switch's name for the port
         self._endpoint = endpoint
         self._trouble = ""

@@ -13,7 +13,7 @@ from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.veths import Veths
 from fibmirror.targets.p4runtime import netdevs
 from fibmirror.targets.p4runtime.gnmi import Gnmi
-from fibmirror.targets.p4runtime.side import Side
+from fibmirror.targets.p4runtime.side import WireNamespace
 
 
 class SwitchPorts:
@@ -26,12 +26,12 @@ class SwitchPorts:
         self._ports = list(ports)
         self._gnmi = gnmi
         self._channel = Netlink()
-        self._sides = {port.namespace: Side(port.namespace) for port in ports if port.link}
+        self._sides = {port.namespace: WireNamespace(port.namespace) for port in ports if port.link}
         self._prepared: dict[SwitchPort, int] = {}
         self._warnings: list[str] = []
         self._new: list[str] = []  # netdevs that we have made, until the start is over
         self._live: dict[str, bool] = {}  # the carriers as they were last set
-        self._asked: dict[str, bool] = {}  # those that the next `tend` is to set
+        self._asked: dict[str, bool] = {}  # those that the next `reconcile` is to set
         self._wake: Callable[[], None] = self._follow_carriers
 
     @property
@@ -149,7 +149,7 @@ class SwitchPorts:
             # Asking makes the kernel act on the carrier now, and not within a second.
             links.get(self._channel, port.name)
 
-    def tend(self, state: KernelState, filled: bool) -> None:
+    def reconcile(self, state: KernelState, filled: bool) -> None:
         self._undo_udev()
         if filled:
             self._new.clear()

@@ -22,7 +22,7 @@ _PIPES = range(4)
 
 
 @dataclass(frozen=True)
-class Program:
+class P4Program:
     p4info: p4i.P4Info
     device_config: bytes
     chip: str = endpoint.BMV2  # or the name of the binary, tofino or tofino2
@@ -35,7 +35,7 @@ class Program:
         return int.from_bytes(digest.digest()[:8], "big")
 
     @staticmethod
-    def load(directory: Path = BMV2, server: str = endpoint.BMV2) -> "Program":
+    def load(directory: Path = BMV2, server: str = endpoint.BMV2) -> "P4Program":
         flag = f"--p4runtime-files {directory / P4INFO}"
         path = _one(directory, "P4Info", flag, P4INFO, "*.txtpb", "*p4info*.txt")
         try:
@@ -43,9 +43,9 @@ class Program:
         except text_format.ParseError as error:
             raise FibmirrorError(f"{path} is not a P4Info in text form: {error}"[:300]) from None
         if server == endpoint.BMV2:
-            return Program(p4info, _for_bmv2(directory))
+            return P4Program(p4info, _for_bmv2(directory))
         binary = _one(directory, "Tofino binary", "`make tofino`", "*/tofino*.bin")
-        return Program(p4info, _for_tofino(directory, binary, server), binary.stem)
+        return P4Program(p4info, _for_tofino(directory, binary, server), binary.stem)
 
 
 def _one(directory: Path, what: str, flag: str, *patterns: str) -> Path:

@@ -27,7 +27,7 @@ from fibmirror.errors import FibmirrorError, TargetError
 from fibmirror.process import resident
 from fibmirror.process.resident import Resident
 from fibmirror.targets.p4runtime import arbitration
-from fibmirror.targets.p4runtime.endpoint import Endpoint
+from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 from fibmirror.targets.p4runtime.matches import number, shortest
 
 _LOOK_AROUND_SECONDS = 1
@@ -128,7 +128,7 @@ class Bridge:
                 return
 
 
-def _serve(endpoint: Endpoint, bridge: Bridge, announce: Callable[[int], None]) -> str:
+def _serve(endpoint: ServerEndpoint, bridge: Bridge, announce: Callable[[int], None]) -> str:
     """Returns why it ended."""
     primacy = arbitration.claim(endpoint, endpoint.dial(_FIXED_WINDOW), bridge.requests)
     announce(primacy.election_id)
@@ -175,7 +175,7 @@ def main() -> None:
     threading.Thread(target=follow_controllers, daemon=True).start()
     try:
         bridge = Bridge(Wiring(*wiring), {port: link for port, link, _ in far_ends}, loaded)
-        cause = _serve(Endpoint(**endpoint), bridge, announce)
+        cause = _serve(ServerEndpoint(**endpoint), bridge, announce)
     except TargetError as error:
         cause = str(error)
     except OSError as error:

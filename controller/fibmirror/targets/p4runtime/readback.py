@@ -7,7 +7,7 @@ from finsy.proto import p4r
 
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.tables import Entries, Key, Section, Table
-from fibmirror.sync.target import Difference
+from fibmirror.sync.target import EntryDifference
 from fibmirror.targets.p4runtime.channel import Channel
 from fibmirror.targets.p4runtime.wire import Foreign, Schema, show_call
 
@@ -34,13 +34,13 @@ async def entries(channel: Channel, schema: Schema, table: Table) -> Entries:
     return {(table, scope): held for scope, held in by_scope.items()}
 
 
-async def differences(expected: Entries, held: Entries) -> list[Difference]:
+async def differences(expected: Entries, held: Entries) -> list[EntryDifference]:
     """Takes `held` apart."""
-    found: list[Difference] = []
+    found: list[EntryDifference] = []
     compared = 0
 
     def note(section: Section, key: Key, should: Action | None, does: Action | None) -> None:
-        found.append(Difference(section, key, _show(should), _show(does)))
+        found.append(EntryDifference(section, key, _show(should), _show(does)))
 
     for section, wanted in expected.items():
         present = held.get(section, {})

@@ -13,14 +13,14 @@ from finsy.proto import p4r
 from fibmirror.pipeline.actions import Group
 from fibmirror.pipeline.tables import Entries, Place, Table
 from fibmirror.targets.p4runtime import readback
-from fibmirror.targets.p4runtime.channel import Channel, Refused
+from fibmirror.targets.p4runtime.channel import Channel, UpdateRefused
 from fibmirror.targets.p4runtime.selector import Selector
 from fibmirror.targets.p4runtime.wire import Schema
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
 
 
-class Selection:
+class SelectorTable:
     def __init__(self, channel: Channel, schema: Schema, table: Table) -> None:
         self._channel, self._schema, self._table = channel, schema, table
         self._selector = self._empty()
@@ -115,7 +115,7 @@ class Selection:
         plan = self._selector.plan(changes, may_grow=True)
         try:
             await self._carry_out(plan.members, plan.groups, plan.entries)
-        except Refused as refusal:
+        except UpdateRefused as refusal:
             if refusal.update.entity.HasField("table_entry"):
                 raise
             # A chip can be full before its P4Info says so. Make do with what it has taken.

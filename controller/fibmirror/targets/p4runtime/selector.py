@@ -29,7 +29,7 @@ class Ref(NamedTuple):
     id: int
 
 
-class Plan(NamedTuple):
+class SelectorUpdates(NamedTuple):
     """Each list of updates needs the ones before it."""
 
     members: list[p4r.Update]
@@ -102,8 +102,8 @@ class Selector:
         fits = len(self._members_of) + new_groups <= self._most_groups
         return not lacking or (fits and members <= self.profile.size)
 
-    def plan(self, changes: Mapping[Place, Group | None], *, may_grow: bool) -> Plan:
-        plan = Plan([], [], [], {})
+    def plan(self, changes: Mapping[Place, Group | None], *, may_grow: bool) -> SelectorUpdates:
+        plan = SelectorUpdates([], [], [], {})
         if self.stand_in:
             self._obtain(self.stand_in, plan)
         for place, wanted in changes.items():
@@ -112,9 +112,9 @@ class Selector:
             self._point(place, self._obtain(wanted, plan) if wanted else None, plan)
         return plan
 
-    def collect(self) -> Plan:
+    def collect(self) -> SelectorUpdates:
         """Deletes what is unused. Here the groups go before the members."""
-        plan = Plan([], [], [], {})
+        plan = SelectorUpdates([], [], [], {})
         for is_group, updates in ((True, plan.groups), (False, plan.members)):
             for ref in [ref for ref in self.unused if ref.is_group == is_group]:
                 updates.append(self._update(p4r.Update.DELETE, ref))
@@ -136,7 +136,7 @@ class Selector:
         ]
         return [*lacking, group] if len(group.members) > 1 else lacking
 
-    def _obtain(self, group: Group, plan: Plan) -> Ref:
+    def _obtain(self, group: Group, plan: SelectorUpdates) -> Ref:
         for part in self._lacking(group):
             ref = self._fresh(isinstance(part, Group))
             update = self._update(p4r.Update.INSERT, ref)
@@ -159,7 +159,7 @@ class Selector:
         message.max_size = sum(weight for _, weight in group.members)
         return refs
 
-    def _point(self, place: Place, ref: Ref | None, plan: Plan) -> None:
+    def _point(self, place: Place, ref: Ref | None, plan: SelectorUpdates) -> None:
         old = self._points.get(place)
         if ref == old:
             return

@@ -11,7 +11,7 @@ from fibmirror.netlink.framing import Events, Netlink
 _LINK_EVENTS = (1,)
 
 
-class Side:
+class WireNamespace:
     """Follows the name. Our sockets would keep a deleted namespace alive, with its links up."""
 
     def __init__(self, name: str) -> None:

@@ -8,15 +8,15 @@ from contextlib import suppress
 
 from fibmirror.errors import TargetError
 from fibmirror.process import resident
-from fibmirror.process.resident import Connection, Message
+from fibmirror.process.resident import Message, ResidentConnection
 from fibmirror.targets.p4runtime import punt
-from fibmirror.targets.p4runtime.endpoint import Endpoint
+from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 
 _START_SECONDS = 120
 
 
 class Stream:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: ResidentConnection) -> None:
         self.election_id = 0
         self.on_loss: Callable[[str], None] = lambda cause: None
         self._connection = connection
@@ -24,7 +24,12 @@ class Stream:
 
     @classmethod
     async def open(
-        cls, endpoint: Endpoint, wiring: punt.Wiring, far_ends: Mapping[int, str], *, lasting: bool
+        cls,
+        endpoint: ServerEndpoint,
+        wiring: punt.Wiring,
+        far_ends: Mapping[int, str],
+        *,
+        lasting: bool,
     ) -> "Stream":
         """Returns once we are the switch's primary controller.
 
@@ -34,7 +39,7 @@ class Stream:
         indexes = {name: index for index, name in socket.if_nameindex()}
         links = [(port, link, indexes[link]) for port, link in far_ends.items() if link in indexes]
         arguments = endpoint.to_json(), json.dumps(wiring), json.dumps(links)
-        plan = resident.Plan(resident.PUNT, punt.__name__, arguments)
+        plan = resident.ResidentSpec(resident.PUNT, punt.__name__, arguments)
         if lasting:
             await asyncio.to_thread(resident.dismiss, resident.PUNT, plan)
             if found := resident.find(plan):
@@ -44,7 +49,7 @@ class Stream:
         return await cls._over(resident.start(plan, lasting=lasting), endpoint)
 
     @classmethod
-    async def _over(cls, connection: Connection, endpoint: Endpoint) -> "Stream":
+    async def _over(cls, connection: ResidentConnection, endpoint: ServerEndpoint) -> "Stream":
         stream = cls(connection)
         try:
             await stream._await_primacy(endpoint)
@@ -53,7 +58,7 @@ class Stream:
             raise
         return stream
 
-    async def _await_primacy(self, endpoint: Endpoint) -> None:
+    async def _await_primacy(self, endpoint: ServerEndpoint) -> None:
         self._send({"hello": True})
         try:
             report = await asyncio.wait_for(self._report(), _START_SECONDS)

@@ -3,14 +3,14 @@
 from fibmirror.config.options import Options
 from fibmirror.errors import as_bad_settings
 from fibmirror.targets.p4runtime.device import P4Device
-from fibmirror.targets.p4runtime.endpoint import STRATUM, Endpoint
+from fibmirror.targets.p4runtime.endpoint import STRATUM, ServerEndpoint
 from fibmirror.targets.p4runtime.gnmi import Gnmi
 from fibmirror.targets.p4runtime.ports import SwitchPorts
 
 
 def parts(options: Options) -> tuple[P4Device, SwitchPorts]:
     with as_bad_settings():
-        endpoint = Endpoint.of(options)
+        endpoint = ServerEndpoint.of(options)
     gnmi = Gnmi(endpoint) if endpoint.server == STRATUM else None
     ports = SwitchPorts(options.switch_ports(), gnmi)
     try:

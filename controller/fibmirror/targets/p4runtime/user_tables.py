@@ -7,7 +7,7 @@ from finsy.proto import p4r
 
 from fibmirror.targets.p4runtime import entries_file, readback
 from fibmirror.targets.p4runtime.channel import Channel
-from fibmirror.targets.p4runtime.entries_file import Contents, identity
+from fibmirror.targets.p4runtime.entries_file import TableEntries, identity
 from fibmirror.targets.p4runtime.matches import number
 from fibmirror.targets.p4runtime.wire import Schema
 
@@ -27,7 +27,7 @@ class UserTables:
                 log.info("changed %d entries of %s to match %s", count, name, self._path)
 
 
-async def _fill(channel: Channel, contents: Contents) -> int:
+async def _fill(channel: Channel, contents: TableEntries) -> int:
     table = contents.table
     found = (
         [] if table.is_const_table else await channel.read_all(readback.whole(table.preamble.id))

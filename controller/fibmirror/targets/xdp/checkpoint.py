@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from fibmirror.targets.xdp.ledger import Ledger
 from fibmirror.targets.xdp.ledger_format import Batch, Line
-from fibmirror.targets.xdp.store import Store
+from fibmirror.targets.xdp.store import XdpTables
 from fibmirror.targets.xdp.trie import Packed
 
 _SLACK = 20_000
@@ -24,8 +24,8 @@ def _cost(line: Line) -> int:
     return _size(line) * (1 if isinstance(line.changes, Packed) else _OBJECT_COST)
 
 
-class Bookkeeper:
-    def __init__(self, ledger: Ledger, store: Store) -> None:
+class Checkpointer:
+    def __init__(self, ledger: Ledger, store: XdpTables) -> None:
         self._ledger = ledger
         self._store = store
         self._logged = 0  # the entries in the ledger

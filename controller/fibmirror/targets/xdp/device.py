@@ -20,15 +20,15 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.pipeline.tables import Changes, Entries, Layer, Place, Pool, Section, Table
-from fibmirror.sync.target import Difference, GatePlan, Health, Traffic
+from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
 from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
-from fibmirror.targets.xdp.checkpoint import Bookkeeper
+from fibmirror.targets.xdp.checkpoint import Checkpointer
 from fibmirror.targets.xdp.ledger import Ledger, Unreadable
 from fibmirror.targets.xdp.limits import Limits
 from fibmirror.targets.xdp.native import lib
-from fibmirror.targets.xdp.program import Program
+from fibmirror.targets.xdp.program import XdpProgram
 from fibmirror.targets.xdp.records import Records
-from fibmirror.targets.xdp.store import Store, batch_of
+from fibmirror.targets.xdp.store import XdpTables, batch_of
 from fibmirror.targets.xdp.tracer import Tracer
 from fibmirror.targets.xdp.trie import WORD, Tries
 
@@ -111,14 +111,14 @@ class XdpDevice:
             return False
         self._open(found)
         try:
-            self._bookkeeper.adopt()
+            self._checkpointer.adopt()
         except Unreadable as error:
             log.warning("cannot adopt the attached program's ledger, as %s; replacing it", error)
             return False
         log.info("adopted the attached program and its tables")
         return True
 
-    def _open(self, opened: Program) -> None:
+    def _open(self, opened: XdpProgram) -> None:
         keep = self._resources.enter_context
         self._program = keep(closing(opened))
         self.limits = Limits(opened)
@@ -131,9 +131,9 @@ class XdpDevice:
             for screen, bits in _SCREEN_ROOT_BITS.items():
                 tries.widen(encoding.root((screen, 0)), bits)
         records = Records(opened.maps["records"], self._records, opened.grace)
-        self._store = Store(tries, records, opened.grace)
+        self._store = XdpTables(tries, records, opened.grace)
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
-        self._bookkeeper = Bookkeeper(self._ledger, self._store)
+        self._checkpointer = Checkpointer(self._ledger, self._store)
 
     async def close(self) -> None:
         self._resources.close()
@@ -141,7 +141,7 @@ class XdpDevice:
     def gate(self) -> GatePlan:
         return GatePlan("xdp", "", self._program.maps["control"])
 
-    def vouch(self) -> None:
+    def grant_lease(self) -> None:
         """Says that the tables follow the kernel. With no guard, nothing else would open them."""
         control = self._program.control
         if not self._stale_after:
@@ -163,7 +163,7 @@ class XdpDevice:
         return _CAPACITIES.get(table)
 
     async def write(self, changes: Changes, installed: Entries) -> None:
-        self._bookkeeper.write(batch_of(changes))
+        self._checkpointer.write(batch_of(changes))
         for written in self._written_while_reading.values():
             written.append({section: dict(entries) for section, entries in changes.items()})
 
@@ -182,7 +182,7 @@ class XdpDevice:
             readback.overlay(found, changes)
         return found
 
-    async def differences(self, expected: Entries) -> list[Difference]:
+    async def differences(self, expected: Entries) -> list[EntryDifference]:
         return await readback.differences(self._store, expected)
 
     def _counts(self, first: int, size: int) -> list[int]:
@@ -199,9 +199,11 @@ class XdpDevice:
         counts[Reason.FORWARDED] = sum(self._counts(lib.INTERFACE_COUNTS, lib.INTERFACE_IDS))
         return {reason: counts[reason] for reason in Reason}
 
-    async def traffic(self) -> Traffic:
+    async def traffic(self) -> TrafficCounts:
         ranges = (lib.INTERFACE_COUNTS, lib.INTERFACE_IDS), (lib.SID_COUNTS, lib.SID_IDS)
-        return Traffic(*({n: c for n, c in enumerate(self._counts(*each)) if c} for each in ranges))
+        return TrafficCounts(
+            *({n: c for n, c in enumerate(self._counts(*each)) if c} for each in ranges)
+        )
 
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         marks = self._program.control.used
@@ -212,7 +214,7 @@ class XdpDevice:
 
     def tidy(self) -> None:
         self._store.move_in()
-        self._bookkeeper.step()
+        self._checkpointer.step()
 
     def routes_left_out(self) -> int:
         tries = self._store.tries

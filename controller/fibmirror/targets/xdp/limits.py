@@ -9,13 +9,13 @@ from typing import Any
 from fibmirror.netlink.framing import U32
 from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.native import lib
-from fibmirror.targets.xdp.program import Program
+from fibmirror.targets.xdp.program import XdpProgram
 
 _LINK_AND_VLAN = struct.Struct("=II")
 
 
 class Limits:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: XdpProgram) -> None:
         self._control = program.control
         self._present, self._uppers = program.maps["present"], program.maps["upper_links"]
         held = libbpf.keys(self._uppers, _LINK_AND_VLAN.size)

@@ -14,7 +14,7 @@ _SECONDS_TO_WARN_OF_OVERRUN = 60
 
 
 @dataclass
-class _History:
+class _LossRecord:
     overruns: int
     warn_until: float = 0
     pause: float = _FIRST_PAUSE
@@ -23,12 +23,12 @@ class _History:
 
 class Losses:
     def __init__(self) -> None:
-        self._ports: dict[int, _History] = {}
+        self._ports: dict[int, _LossRecord] = {}
 
     def review(self, port: Facts, limits: Limits, lost: Mapping[str, int], now: float) -> list[str]:
         """Returns the port's warnings."""
         index, overruns = port.link.index, lost.get("queue_full", 0)
-        past = self._ports.setdefault(index, _History(overruns))
+        past = self._ports.setdefault(index, _LossRecord(overruns))
         if overruns > past.overruns:
             past.warn_until = now + _SECONDS_TO_WARN_OF_OVERRUN
         past.overruns = overruns

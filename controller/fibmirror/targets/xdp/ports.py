@@ -22,7 +22,7 @@ from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.losses import Losses
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.resets import Restorer
-from fibmirror.targets.xdp.survey import Facts, Survey
+from fibmirror.targets.xdp.survey import Facts, PortSurvey
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class XdpPorts:
         self._wanted_mode = mode
         self._device = device
         self._channel = Netlink()
-        self._survey = Survey(self._channel, show_tags=True)
+        self._survey = PortSurvey(self._channel, show_tags=True)
         self._restorer = Restorer()
         self._ports: list[Facts] = []
         self._modes: dict[int, str] = {}
@@ -83,7 +83,7 @@ class XdpPorts:
         self._restorer.close()
         self._channel.close()
 
-    def tend(self, state: KernelState, filled: bool) -> None:
+    def reconcile(self, state: KernelState, filled: bool) -> None:
         self._warnings = []
         wanted = set(self._names)
         named = [x for x in state.links.values() if x.name in wanted or wanted & set(x.altnames)]
@@ -95,7 +95,7 @@ class XdpPorts:
         self._look(fit, state.links.values())
         first = filled and not self._ever_attached
         if filled:
-            self._device.vouch()
+            self._device.grant_lease()
             try:
                 # The second time is for a port that had to make way for one below it.
                 for _ in range(2):

@@ -31,7 +31,7 @@ _CONTROL_BYTES = ffi.sizeof("struct control")
 _SMALLEST_WITH_FLAT = 16 << 20
 
 
-class Program:
+class XdpProgram:
     """Owns its descriptors. What is attached stays when they close."""
 
     def __init__(self, fd: int, maps: dict[str, int], trie_bytes: int) -> None:
@@ -88,7 +88,7 @@ def identity(path: Path, trie_bytes: int) -> bytes:
     return hashlib.sha256(path.read_bytes() + repr(meaning).encode()).digest()
 
 
-def load(path: Path, trie_bytes: int) -> Program:
+def load(path: Path, trie_bytes: int) -> XdpProgram:
     failures: list[OSError] = []
     for name, other in (_PROGRAMS, reversed(_PROGRAMS)):
         try:
@@ -100,7 +100,7 @@ def load(path: Path, trie_bytes: int) -> Program:
                     loaded.leave_out(each)
                 loaded.load()
                 maps = {each: loaded.map_fd(each) for each in _MAPS}
-                program = Program(loaded.program_fd(name), maps, trie_bytes)
+                program = XdpProgram(loaded.program_fd(name), maps, trie_bytes)
         except OSError as error:
             failures.append(error)
             continue
@@ -120,7 +120,7 @@ def load(path: Path, trie_bytes: int) -> Program:
     raise FibmirrorError(f"cannot load {path.name}: {failure.strerror}; {remedy}")
 
 
-def attached(ports: Sequence[str], path: Path, trie_bytes: int) -> Program | None:
+def attached(ports: Sequence[str], path: Path, trie_bytes: int) -> XdpProgram | None:
     """The newest program of ours on these ports, if it is this very one."""
     newest = max(_ids_on(ports), default=0)
     if not newest:
@@ -131,7 +131,7 @@ def attached(ports: Sequence[str], path: Path, trie_bytes: int) -> Program | Non
             if control.startswith(
                 identity(path, trie_bytes), ffi.offsetof("struct control", "identity")
             ):
-                return Program(fd, {name: maps[name].fd for name in _MAPS}, trie_bytes)
+                return XdpProgram(fd, {name: maps[name].fd for name in _MAPS}, trie_bytes)
     log.info("the attached program is of another version or size; filling a new one to replace it")
     return None
 

@@ -16,9 +16,9 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Key, Section
-from fibmirror.sync.target import Difference
+from fibmirror.sync.target import EntryDifference
 from fibmirror.targets.xdp import encoding
-from fibmirror.targets.xdp.store import Store, section_of
+from fibmirror.targets.xdp.store import XdpTables, section_of
 from fibmirror.targets.xdp.trie import Packed, Ranges
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ async def _paced(steps: Iterable[T]) -> AsyncIterator[T]:
             due = time.monotonic() + _TURN_SECONDS
 
 
-def _pieces(store: Store) -> Iterator[tuple[Section, Iterable[tuple[Key, Action]]]]:
+def _pieces(store: XdpTables) -> Iterator[tuple[Section, Iterable[tuple[Key, Action]]]]:
     decode = cache(encoding.action_of)
     for line in store.lines():
         section = table, _ = section_of(line)
@@ -49,12 +49,12 @@ def _pieces(store: Store) -> Iterator[tuple[Section, Iterable[tuple[Key, Action]
             yield section, store.entries[section].items()
 
 
-async def damaged_roots(store: Store) -> list[int]:
+async def damaged_roots(store: XdpTables) -> list[int]:
     steps = ((root, sound) for root in store.tries.roots() for sound in store.check(root))
     return sorted({root async for root, sound in _paced(steps) if not sound})
 
 
-async def entries(store: Store) -> Entries:
+async def entries(store: XdpTables) -> Entries:
     found: Entries = {}
     async for section, piece in _paced(_pieces(store)):
         found.setdefault(section, {}).update(piece)
@@ -81,27 +81,27 @@ def overlay(found: Entries, changes: Changes) -> None:
             del found[section]
 
 
-async def differences(store: Store, expected: Entries) -> list[Difference]:
+async def differences(store: XdpTables, expected: Entries) -> list[EntryDifference]:
     """A range that is punted for lack of room is as it should be."""
-    found: list[Difference] = []
+    found: list[EntryDifference] = []
     unseen: Entries = {}
     async for section, piece in _paced(_pieces(store)):
         if section not in unseen:
             unseen[section] = dict(expected.get(section, {}))
         take = unseen[section].pop
         found += (
-            Difference(section, key, str(wanted or "nothing"), str(action))
+            EntryDifference(section, key, str(wanted or "nothing"), str(action))
             for key, action in piece
             if (wanted := take(key, None)) is not action and wanted != action
         )
     async for section, rest in _paced((expected | unseen).items()):
-        found += (Difference(section, key, str(each), "nothing") for key, each in rest.items())
+        found += (EntryDifference(section, key, str(each), "nothing") for key, each in rest.items())
     for root in await damaged_roots(store):
         found += _damage(store, root)
     return found
 
 
-def _damage(store: Store, root: int) -> list[Difference]:
+def _damage(store: XdpTables, root: int) -> list[EntryDifference]:
     """A trie does not give its prefixes back, so both sides are reduced to ranges of addresses."""
     section = table, _ = encoding.section_at(root)
     size = encoding.key_bytes(table)
@@ -113,14 +113,16 @@ def _damage(store: Store, root: int) -> list[Difference]:
         (next(prefix.spanning(start >> spare, (end - 1 >> spare) + 1, size)), should, does)
         for start, end, should, does in _mismatches(ranges(written), store.tries.ranges(root))
     ]
-    shown = [Difference(section, key, _show(should), _show(does)) for key, should, does in found]
+    shown = [
+        EntryDifference(section, key, _show(should), _show(does)) for key, should, does in found
+    ]
     shown += (
-        Difference(section, key, f"record {chain[0].rstrip(bytes(1)).hex()}", "another")
+        EntryDifference(section, key, f"record {chain[0].rstrip(bytes(1)).hex()}", "another")
         for key, chain in store.chains.get(root, {}).items()
         if not store.records.is_intact(chain)
     )
     whole = prefix.everything(table.address_bytes or tables.HASH_BYTES)
-    return shown or [Difference(section, whole, "a sound trie", "a broken node")]
+    return shown or [EntryDifference(section, whole, "a sound trie", "a broken node")]
 
 
 def ranges(contents: dict[Prefix, int]) -> Ranges:

@@ -41,7 +41,7 @@ _SECONDS_TO_WAIT, _SECONDS_TO_RETURN = 20, 120
 _PAUSE = 0.05
 
 
-class _Route(NamedTuple):
+class _SavedRoute(NamedTuple):
     nexthop: int
     request: bytes
     flags: int
@@ -240,10 +240,10 @@ def _route_key(body: bytes) -> tuple[bytes | None, ...]:
     return body[:5], *map(framing.attributes(body, RTMSG.size).get, _ROUTE_KEY)
 
 
-def _routes_on(channel: Netlink, numbers: Collection[int]) -> list[_Route]:
+def _routes_on(channel: Netlink, numbers: Collection[int]) -> list[_SavedRoute]:
     """In an order that gives each its old place, before or after the others of its metric."""
-    ahead: list[_Route] = []
-    behind: list[_Route] = []
+    ahead: list[_SavedRoute] = []
+    behind: list[_SavedRoute] = []
     # Most routes of a full table need not be decoded.
     mark = framing.pack(_NEXTHOP_ID, 0)[:4]
     for family in Family:
@@ -262,7 +262,7 @@ def _routes_on(channel: Netlink, numbers: Collection[int]) -> list[_Route]:
                 request += framing.pack(_EXPIRES, ticks // os.sysconf("SC_CLK_TCK") + 1)
             # IPv6 has no way to put a route first.
             if family is Family.IPV6 or _route_key(passed) == _route_key(body):
-                behind.append(_Route(number, request, _F_APPEND))
+                behind.append(_SavedRoute(number, request, _F_APPEND))
             else:
-                ahead.append(_Route(number, request, 0))
+                ahead.append(_SavedRoute(number, request, 0))
     return [*reversed(ahead), *behind]

@@ -32,7 +32,7 @@ def batch_of(changes: Changes) -> Batch:
     return batch
 
 
-class Store:
+class XdpTables:
     def __init__(self, tries: Tries, records: Records, grace: Callable[[], None]) -> None:
         self.tries = tries
         self.records = records

@@ -39,7 +39,7 @@ class Facts:
         return self.members if self.link.kind == "bond" else (self,)
 
 
-class Survey:
+class PortSurvey:
     def __init__(self, channel: Netlink, *, show_tags: bool = False) -> None:
         """It changes nothing, but for `show_tags` on the peers of veths."""
         self._channel = channel

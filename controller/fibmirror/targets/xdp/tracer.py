@@ -13,7 +13,7 @@ from fibmirror.netlink import netns
 from fibmirror.netlink.framing import U32
 from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.native import ffi, lib
-from fibmirror.targets.xdp.program import LOSS_TRACEPOINTS, TAG_TRACEPOINT, Program
+from fibmirror.targets.xdp.program import LOSS_TRACEPOINTS, TAG_TRACEPOINT, XdpProgram
 
 CAUSES = "unsupported", "no_queue", "queue_full", "link_down", "too_big", "other"
 _FIELDS = {
@@ -27,7 +27,7 @@ _LOSSES_BYTES = ffi.sizeof("struct losses")
 
 
 class Tracer:
-    def __init__(self, program: Program, path: Path) -> None:
+    def __init__(self, program: XdpProgram, path: Path) -> None:
         self.failure = ""  # why the kernel will not run them
         self._program = program
         self._path = path

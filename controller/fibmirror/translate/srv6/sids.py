@@ -100,7 +100,7 @@ class Sid(Recipe):
         return {shape: replace(each, sid=counter) for shape, each in actions.items()}, bare
 
 
-def _is_orphan(build: Build, found: resolve.Found) -> bool:
+def _is_orphan(build: Build, found: resolve.Resolution) -> bool:
     if number := found.path.way(build).nexthop:
         return any(build.read(build.state.orphaned_objects, n) for n in hops.objects(build, number))
     return bool(build.read(build.state.orphaned_routes, (found.table, found.route)))
