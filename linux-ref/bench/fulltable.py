@@ -36,7 +36,7 @@ PLAIN, GROUP = 0, HOPS - 1
 IN_FLIGHT = 32
 
 
-class Destination(NamedTuple):
+class ProbeTarget(NamedTuple):
     family: TableFamily
     address: int
 
@@ -87,17 +87,17 @@ def check(
         say(check_forwarding(bed, router, probes))
 
 
-def choose_probes(workload: Workload, count: int) -> list[Destination]:
+def choose_probes(workload: Workload, count: int) -> list[ProbeTarget]:
     """`count` destinations, shared evenly between the table's families."""
     families = list(workload.routes)
     return [
-        Destination(family, destination.address)
+        ProbeTarget(family, destination.address)
         for index, family in enumerate(families)
         for destination in workload.destinations(family, len(range(index, count, len(families))))
     ]
 
 
-def check_forwarding(bed: Testbed, router: Router, probes: Sequence[Destination]) -> str:
+def check_forwarding(bed: Testbed, router: Router, probes: Sequence[ProbeTarget]) -> str:
     """Each probe must leave the data plane as a whole frame for a hop that the kernel names."""
     allowed = [
         {
@@ -116,7 +116,7 @@ def check_forwarding(bed: Testbed, router: Router, probes: Sequence[Destination]
     return f"{len(probes):,} random destinations left by the kernel's hop ({counted})"
 
 
-def _ask_kernel(bed: Testbed, probes: Sequence[Destination]) -> list[list[int]]:
+def _ask_kernel(bed: Testbed, probes: Sequence[ProbeTarget]) -> list[list[int]]:
     """The gateways of the route that the kernel matches for each probe."""
     questions = "".join(f"route get fibmatch {f.show(address)}\n" for f, address in probes)
     answers = bed.router.run("ip -json -batch -", stdin=questions).stdout
@@ -131,7 +131,7 @@ def _ask_kernel(bed: Testbed, probes: Sequence[Destination]) -> list[list[int]]:
     ]
 
 
-def _frame(probe: Destination, number: int, gateway_mac: str | None = None) -> bytes:
+def _frame(probe: ProbeTarget, number: int, gateway_mac: str | None = None) -> bytes:
     """A probe as it is sent, or as it should leave for a gateway."""
     payload = number.to_bytes(4, "big")
     if gateway_mac is None:
@@ -140,7 +140,7 @@ def _frame(probe: Destination, number: int, gateway_mac: str | None = None) -> b
 
 
 def _exchange(
-    bed: Testbed, probes: Sequence[Destination], allowed: Sequence[set[tuple[str, bytes]]]
+    bed: Testbed, probes: Sequence[ProbeTarget], allowed: Sequence[set[tuple[str, bytes]]]
 ) -> None:
     with ExitStack() as stack:
         sender = stack.enter_context(frames.sender(bed.wire, "gen0"))

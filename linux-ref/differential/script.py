@@ -1,4 +1,4 @@
-"""The language of written cases, generated runs and shrunk failures. See docs/differential.md."""
+"""Parses written cases and shrunk failures, as docs/contributing/testing.md describes them."""
 
 from dataclasses import dataclass, field, replace
 

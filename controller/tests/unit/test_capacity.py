@@ -45,7 +45,7 @@ def test_a_route_that_does_not_fit_never_falls_to_a_shorter_one(model):
 
 def test_a_flag_makes_a_table_smaller_and_never_larger(model):
     model.device.capacities.update({MAIN: 10, OTHER: 10})
-    room = Synchronizer(model.device, {MAIN.name: 5, OTHER.name: 50, "nexthops": 7}).room
+    room = Synchronizer(model.device, {MAIN.name: 5, OTHER.name: 50, "nexthops": 7}).planner
     shown = map(room.capacity, (MAIN, OTHER, tables.NEXTHOPS, tables.BUCKETS))
     assert list(shown) == [5, 10, 7, None]
 
@@ -132,7 +132,7 @@ def test_a_restarted_controller_leaves_out_the_same_routes(model):
     successor.adopt(model.sync.installed, model.fib.entries())
     asyncio.run(successor.apply({}))
     assert successor.writes == 0
-    assert successor.room.left_out(MAIN) == model.sync.planner.left_out(MAIN) > 400
+    assert successor.planner.left_out(MAIN) == model.sync.planner.left_out(MAIN) > 400
 
 
 def test_the_largest_table_gives_way_and_none_falls_through_to_main(model):

@@ -178,7 +178,7 @@ def test_a_table_that_falls_through_to_main_holds_no_copy_of_it(model):
 
 
 def test_the_translation_imports_neither_netlink_nor_a_target():
-    script = "import sys, fibmirror.fib.fib; print(*sys.modules)"
+    script = "import sys, fibmirror.translate.translator; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "fibmirror.translate.routes" in modules
     assert not [

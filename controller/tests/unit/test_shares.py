@@ -114,7 +114,8 @@ def test_idle_buckets_move_in_place_of_busy_ones(model):
 
 def test_a_trace_has_one_branch_for_each_member(model):
     Resilient(model, busy=()).at(1)
-    admitted = next(iter(model.sync.installed[tables.INTERFACES, 4].values()))
+    interfaces = model.sync.installed[tables.INTERFACES, 4]
+    (admitted,) = (x for key, x in interfaces.items() if key.ether_type == tables.ETHER_TYPES[V4])
     trace = Trace(model.sync.installed, packed("198.18.0.1"), b"")
     trace.follow(admitted)
     assert sorted(branch.share for branch in trace.branches) == [0.25, 0.75]
