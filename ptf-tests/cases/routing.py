@@ -2,6 +2,7 @@
 
 import ipaddress
 
+from fibmirror.kernel.encapsulation import UnknownEncap
 from fibmirror.kernel.values import RouteType
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case
@@ -80,7 +81,7 @@ class EachKindOfRouteHasItsReason(Case):
         route("198.18.2.0/24", type=RouteType.UNREACHABLE),
         route("198.18.3.0/24", type=RouteType.PROHIBIT),
         route("198.18.4.0/24", type=RouteType.THROW),
-        route("198.18.5.0/24", ViaHop("eth2", encapsulation=b"mpls")),
+        route("198.18.5.0/24", ViaHop("eth2", encapsulation=UnknownEncap(1, b"mpls"))),
         route("198.18.6.0/24", "eth2", unsupported=True),
         route("198.18.7.0/24", "eth2", lapsed=True),
         route("198.18.1.128/25", "eth3"),

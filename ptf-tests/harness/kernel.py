@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import wraps
 
 from fibmirror.kernel import routeset
+from fibmirror.kernel.encapsulation import Encapsulation
 from fibmirror.kernel.filters import Filter, Reach
-from fibmirror.kernel.srv6 import Encapsulation
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
     LOCAL_TABLE,
@@ -62,7 +62,7 @@ class ViaHop:
     weight: int = 1
     host: int | None = GATEWAY  # None for no gateway
     family: Family | None = None  # of the gateway, if not that of the route
-    encapsulation: Encapsulation = b""
+    encapsulation: Encapsulation | None = None
 
     def hop(self, family):
         gateway = b""

@@ -5,6 +5,7 @@ Our own SIDs are in fc00:1::/32. fc00:2::/32 lies behind eth2, and fc00:3::/32 b
 
 from dataclasses import replace
 
+from fibmirror.kernel.encapsulation import EncapType, UnknownEncap
 from fibmirror.kernel.srv6 import Behaviour, Headend, LocalSid, Mode
 from fibmirror.kernel.values import MAIN_TABLE, TunnelSettings
 from harness import names
@@ -36,12 +37,13 @@ def _packed(segments):
 def seg6(segments, mode="encap", *, dev="eth4", weight=1):
     """A hop. What is not mirrored is known only by the kernel's own bytes."""
     known = mode in _MODES
-    encapsulation = Headend(_MODES[mode], _packed(segments)) if known else mode.encode()
+    unknown = UnknownEncap(EncapType.SEG6, mode.encode())
+    encapsulation = Headend(_MODES[mode], _packed(segments)) if known else unknown
     return ViaHop(dev, weight, host=None, encapsulation=encapsulation)
 
 
 def sid(to, action, *, within=MAIN_TABLE, dev="eth4", nexthop="", segments=(), vrf=0, **fields):
-    encapsulation = action.encode()
+    encapsulation = UnknownEncap(EncapType.SEG6_LOCAL, action.encode())
     if action in _BEHAVIOURS:
         via = names.address(V4 if action == "End.DX4" else V6, nexthop) if nexthop else b""
         fields |= {"vrf_table": vrf, "via": via, "segments": _packed(segments)}

@@ -18,7 +18,7 @@ from fibmirror.api.queries import (
 )
 from fibmirror.api.turns import on_mirror
 from fibmirror.errors import FibmirrorError
-from fibmirror.kernel.srv6 import Headend, LocalSid
+from fibmirror.kernel.encapsulation import EncapType
 from fibmirror.kernel.values import Family
 from fibmirror.mirror.loop import Mirror
 from fibmirror.provision.fields import with_length
@@ -93,14 +93,15 @@ def router(mirror: Mirror) -> APIRouter:
     @on_mirror
     async def list_policies(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Route]:
         """The routes with `encap seg6`."""
-        return await _routes(mirror, paged, Headend)
+        return await _routes(mirror, paged, EncapType.SEG6)
 
     @api.get("/sids")
     @in_pieces
     @on_mirror
     async def list_sids(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Sid]:
         """The routes with `encap seg6local`, with the packets that each has forwarded."""
-        found = await _routes(mirror, paged.model_copy(update={"family": "ipv6"}), LocalSid)
+        ipv6 = paged.model_copy(update={"family": "ipv6"})
+        found = await _routes(mirror, ipv6, EncapType.SEG6_LOCAL)
         traffic = await status.traffic(mirror)
         counts = objects.sid_packets(mirror, traffic) if traffic else {}
         items: list[answers.Sid] = [
@@ -157,7 +158,7 @@ def _check_links(mirror: Mirror, *names: str | None) -> None:
 
 
 async def _routes(
-    mirror: Mirror, paged: OfRoutes, encapsulation: type | None = None
+    mirror: Mirror, paged: OfRoutes, encapsulation: EncapType | None = None
 ) -> Page[answers.Route]:
     _check_links(mirror, paged.dev)
     table = paged.table

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
-from fibmirror.kernel.srv6 import Encapsulation, LocalSid
+from fibmirror.kernel.encapsulation import Encapsulation
 from fibmirror.kernel.values import Family, Hop, Route, RouteType
 
 Routes = tuple[Route, ...]
@@ -69,7 +69,8 @@ class _RouteSetKey(NamedTuple):
 
 
 def _count_sids(routes: Routes) -> int:
-    return sum(isinstance(hop.encapsulation, LocalSid) for route in routes for hop in route.hops)
+    found = (hop.encapsulation for route in routes for hop in route.hops)
+    return sum(each.is_endpoint for each in found if each)
 
 
 def rank(route: Route) -> tuple[bytes, int, int]:
@@ -165,11 +166,11 @@ def _has_gateway(route: Route) -> bool:
     return any(hop.gateway for hop in route.hops)
 
 
-def _end(hop: Hop) -> tuple[int, bytes, Encapsulation]:
+def _end(hop: Hop) -> tuple[int, bytes, Encapsulation | None]:
     return hop.link, hop.gateway, hop.encapsulation
 
 
-def _ends(route: Route) -> set[tuple[int, bytes, Encapsulation]]:
+def _ends(route: Route) -> set[tuple[int, bytes, Encapsulation | None]]:
     return {_end(hop) for hop in route.hops}
 
 

@@ -1,7 +1,13 @@
-"""What `encap seg6` and `encap seg6local` say. Segments are in the order that they are visited."""
+"""Defines the values of `encap seg6` and `encap seg6local`.
+
+Segments are listed in the order that they are visited.
+"""
 
 from dataclasses import dataclass
 from enum import IntEnum
+
+from fibmirror.kernel import prefix
+from fibmirror.kernel.encapsulation import EncapFields, Encapsulation, EncapType
 
 
 class Mode(IntEnum):
@@ -9,11 +15,23 @@ class Mode(IntEnum):
     ENCAP = 1
     ENCAP_RED = 3
 
+    @property
+    def label(self) -> str:
+        """As `ip` spells it."""
+        return self.name.lower().replace("_", ".")
+
 
 @dataclass(frozen=True, slots=True)
-class Headend:
+class Headend(Encapsulation):
     mode: Mode
     segments: tuple[bytes, ...]  # without the place that `inline` keeps for the old destination
+
+    type = EncapType.SEG6
+    is_endpoint = False
+    bound_vrf_table = 0
+
+    def describe(self) -> EncapFields:
+        return {"encap": "seg6", "mode": self.mode.label, "segments": _show(self.segments)}
 
 
 class Behaviour(IntEnum):
@@ -34,7 +52,7 @@ class Behaviour(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class LocalSid:
+class LocalSid(Encapsulation):
     behaviour: Behaviour
     table: int = 0
     vrf_table: int = 0
@@ -43,6 +61,25 @@ class LocalSid:
     psp: bool = False
     csid: tuple[int, int] | None = None  # NEXT-CSID's bits of locator block and of function
 
+    type = EncapType.SEG6_LOCAL
+    is_endpoint = True
 
-# Any other encapsulation is the kernel's own attribute, which only tells one hop from another.
-Encapsulation = Headend | LocalSid | bytes
+    @property
+    def bound_vrf_table(self) -> int:
+        return self.vrf_table
+
+    def describe(self) -> EncapFields:
+        fields: EncapFields = {"encap": "seg6local", "behaviour": self.behaviour.label}
+        if self.via:
+            fields["behaviour_via"] = prefix.show_address(self.via)
+        if table := self.table or self.vrf_table:
+            fields["lookup_table"] = table
+        if flavours := ["psp"] * self.psp + ["next-csid"] * bool(self.csid):
+            fields["flavour"] = ",".join(flavours)
+        if self.segments:
+            fields["segments"] = _show(self.segments)
+        return fields
+
+
+def _show(segments: tuple[bytes, ...]) -> list[str]:
+    return [prefix.show_address(segment) for segment in segments]

@@ -16,7 +16,6 @@ from fibmirror.kernel.buckets import Buckets
 from fibmirror.kernel.filters import Filter, FilterKey
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.prefix import Prefix
-from fibmirror.kernel.srv6 import LocalSid
 from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.kernel.tables import RoutingTables
 from fibmirror.kernel.values import (
@@ -184,7 +183,7 @@ class KernelState:
 
         def is_tied(hop: Hop | None) -> bool:
             sid = hop.encapsulation if hop and hop.link != vrf.index else None
-            return isinstance(sid, LocalSid) and sid.vrf_table == vrf.vrf_table
+            return sid is not None and sid.bound_vrf_table == vrf.vrf_table
 
         for number, nexthop in self.nexthops.items():
             if is_tied(nexthop.hop):

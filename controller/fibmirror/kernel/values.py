@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
+from fibmirror.kernel.encapsulation import Encapsulation, EncapType
 from fibmirror.kernel.prefix import Prefix
-from fibmirror.kernel.srv6 import Encapsulation
 
 MAIN_TABLE = 254
 LOCAL_TABLE = 255
@@ -132,9 +132,13 @@ class Neighbour:
 class Hop:
     link: int
     gateway: bytes = b""
-    encapsulation: Encapsulation = b""
+    encapsulation: Encapsulation | None = None
     weight: int = 1
     onlink: bool = False
+
+    @property
+    def encap_type(self) -> EncapType | None:
+        return self.encapsulation.type if self.encapsulation else None
 
 
 @dataclass(frozen=True, slots=True)

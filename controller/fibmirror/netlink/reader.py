@@ -8,7 +8,6 @@ from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import NLM_F_APPEND, NLM_F_REPLACE, RouteSet, ranked_with
-from fibmirror.kernel.srv6 import LocalSid
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import RoutingTable, TableKey
 from fibmirror.kernel.values import (
@@ -281,4 +280,4 @@ class Reader:
 def _names_vrf(route: Route) -> bool:
     """Adding such a SID again changes no value, but ties it to the VRF that has the table now."""
     sids = (hop.encapsulation for hop in route.hops)
-    return any(isinstance(sid, LocalSid) and sid.vrf_table for sid in sids)
+    return any(sid and sid.bound_vrf_table for sid in sids)

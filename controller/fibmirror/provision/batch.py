@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Literal
 
 from fibmirror.kernel import prefix, protocols
-from fibmirror.kernel.srv6 import Headend, LocalSid
+from fibmirror.kernel.encapsulation import EncapType
 from fibmirror.kernel.values import Route
 from fibmirror.netlink import nexthops, routes
 from fibmirror.provision import encode, occupants, specs
@@ -156,14 +156,15 @@ class _BatchWriter:
             self._session.changes.append(f"deleted {what}")
 
     def _is_of_the_kind(self, route: Route) -> bool:
-        hops, kind = list(route.hops), LocalSid if self._only == "SID" else Headend
+        kind = EncapType.SEG6_LOCAL if self._only == "SID" else EncapType.SEG6
+        hops = list(route.hops)
         numbers = [route.nexthop] if route.nexthop else []
         while numbers:
             request = encode.nexthop_key(numbers.pop())
             found = nexthops.decode(self._session.channel.request(nexthops.GET_NEXTHOP, request)[0])
             numbers += dict(found.members)
             hops += [found.hop] if found.hop else []
-        return any(isinstance(hop.encapsulation, kind) for hop in hops)
+        return any(hop.encap_type is kind for hop in hops)
 
     def left(self, key: specs.RouteKey) -> Iterator[str]:
         """The routes to a destination that its deletion did not take, each with the reason."""

@@ -1,12 +1,11 @@
-"""Routes and nexthops as the bodies of netlink requests."""
+"""Encodes routes and nexthops as the bodies of netlink requests."""
 
 import struct
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 
-from fibmirror.kernel.srv6 import Behaviour, Mode
+from fibmirror.kernel.srv6 import Behaviour, Headend, LocalSid, Mode
 from fibmirror.kernel.values import Family, RouteType
-from fibmirror.netlink import encapsulations as seg6
-from fibmirror.netlink import framing, nexthops, routes
+from fibmirror.netlink import encapsulations, framing, nexthops, routes
 from fibmirror.netlink.framing import nest, pack
 from fibmirror.provision import specs
 from fibmirror.provision.fields import packed, with_length
@@ -27,7 +26,6 @@ _RTA_OF_HOPS = _RTA_OIF, _RTA_GATEWAY, _RTA_MULTIPATH, _RTA_VIA, _RTA_ENCAP_TYPE
 _NHA_ID, _NHA_GROUP, _NHA_GROUP_TYPE, _NHA_BLACKHOLE, _NHA_OIF, _NHA_GATEWAY = range(1, 7)
 _NHA_ENCAP_TYPE, _NHA_ENCAP, _NHA_RESILIENT = 7, 8, 12
 _BUCKETS, _UNBALANCED_TIME = 1, 4
-_FLAVOUR_BITS = {"psp": seg6.PSP, "next-csid": seg6.NEXT_CSID}
 _HOP = struct.Struct("=HBBi")
 _U16 = struct.Struct("=H")
 _ONLINK, _SCOPE_LINK, _SCOPE_ANY = 0x4, 253, 255
@@ -53,23 +51,18 @@ def route(spec: specs.Route | specs.Policy, index: Index, protocol: int) -> byte
 
 def sid(spec: specs.Sid, index: Index, protocol: int) -> bytes:
     behaviour = next(each for each in Behaviour if each.label == spec.behaviour)
-    parts = [pack(seg6.ACTION, behaviour)]
-    if spec.via:
-        parts.append(
-            pack(seg6.NH4 if behaviour is Behaviour.END_DX4 else seg6.NH6, packed(spec.via))
-        )
-    if spec.lookup_table:
-        in_vrf = behaviour in (Behaviour.END_DT4, Behaviour.END_DT46)
-        parts.append(pack(seg6.VRF_TABLE if in_vrf else seg6.TABLE, spec.lookup_table))
-    if spec.segments:
-        parts.append(pack(seg6.LOCAL_SRH, _srh(spec.segments)))
-    if spec.flavour:
-        bits = (seg6.BLOCK_BITS, spec.block_bits), (seg6.FUNCTION_BITS, spec.function_bits)
-        sizes = (pack(kind, bytes((n,))) for kind, n in bits if spec.flavour == "next-csid")
-        parts.append(
-            nest(seg6.FLAVOURS, pack(seg6.FLAVOUR_BITS, _FLAVOUR_BITS[spec.flavour]), *sizes)
-        )
-    encapsulation = pack(_RTA_ENCAP_TYPE, _U16.pack(seg6.SEG6_LOCAL)) + nest(_RTA_ENCAP, *parts)
+    in_vrf = behaviour in (Behaviour.END_DT4, Behaviour.END_DT46)
+    table = spec.lookup_table or 0
+    value = LocalSid(
+        behaviour,
+        table=0 if in_vrf else table,
+        vrf_table=table if in_vrf else 0,
+        via=packed(spec.via) if spec.via else b"",
+        segments=tuple(map(packed, spec.segments or ())),
+        psp=spec.flavour == "psp",
+        csid=(spec.block_bits, spec.function_bits) if spec.flavour == "next-csid" else None,
+    )
+    encapsulation = encapsulations.encode(value, _RTA_ENCAP_TYPE, _RTA_ENCAP)
     head = _head(spec.key, protocol, RouteType.UNICAST)
     return head + pack(_RTA_OIF, index(spec.dev)) + encapsulation
 
@@ -108,17 +101,9 @@ def _hop(key: specs.RouteKey, hop: specs.Hop, index: Index | None) -> bytes:
 def _headend(hop: specs.Hop, type_attribute: int, attribute: int) -> bytes:
     if not hop.segments:
         return b""
-    mode = Mode[hop.mode.upper().replace(".", "_")]
-    # The kernel puts the packet's own destination in the last place.
-    segments = [*hop.segments, "::"] if mode is Mode.INLINE else hop.segments
-    tunnel = pack(seg6.TUNNEL, framing.U32.pack(mode) + _srh(segments))
-    return pack(type_attribute, _U16.pack(seg6.SEG6)) + nest(attribute, tunnel)
-
-
-def _srh(segments: Sequence[str]) -> bytes:
-    last = len(segments) - 1
-    header = seg6.SRH.pack(0, 2 * len(segments), seg6.SRH_TYPE, last, last, 0, 0)
-    return header + b"".join(map(packed, reversed(segments)))
+    mode = next(each for each in Mode if each.label == hop.mode)
+    value = Headend(mode, tuple(map(packed, hop.segments)))
+    return encapsulations.encode(value, type_attribute, attribute)
 
 
 def nexthop(spec: specs.Nexthop | specs.Group, index: Index) -> bytes:

@@ -5,6 +5,8 @@ from typing import Generic, TypeVar
 # Before Python 3.12, Pydantic cannot read those of `typing`.
 from typing_extensions import NotRequired, TypedDict
 
+from fibmirror.kernel.encapsulation import EncapFields
+
 T = TypeVar("T")
 
 
@@ -22,17 +24,10 @@ class Fate(TypedDict):
     reason: str | None
 
 
-class Hop(TypedDict, total=False):
+class Hop(EncapFields, total=False):
     via: str
     dev: str
     weight: int
-    encap: str
-    segments: list[str]
-    mode: str
-    behaviour: str
-    behaviour_via: str
-    lookup_table: int
-    flavour: str
 
 
 class Route(Fate):

@@ -9,6 +9,7 @@ from itertools import islice
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel import prefix, protocols
+from fibmirror.kernel.encapsulation import EncapType
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
@@ -33,7 +34,7 @@ class RouteFilter:
     within: Prefix | None = None
     dev: str | None = None
     protocol: str | None = None
-    encapsulation: type | None = None
+    encapsulation: EncapType | None = None
     offloaded: bool | None = None
     reason: str | None = None
 
@@ -47,7 +48,7 @@ class RouteFilter:
         return (
             self.protocol in (None, protocols.name(route.protocol))
             and (not self.dev or any(link_name(state, hop.link) == self.dev for hop in hops))
-            and (not kind or any(isinstance(hop.encapsulation, kind) for hop in hops))
+            and (not kind or any(hop.encap_type is kind for hop in hops))
         )
 
 

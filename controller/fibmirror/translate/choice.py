@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
-from fibmirror.kernel.srv6 import Headend
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family, Route
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop, UseNexthop, UseSubtree
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.translate import hops, picking, screens
+from fibmirror.translate import encapsulations, hops, picking, screens
 from fibmirror.translate.graph import Build, Recipe
 from fibmirror.translate.nexthops import Path
 from fibmirror.translate.sources import INHERITED_TOPIC, OWN_TOPIC
-from fibmirror.translate.srv6.policies import Policies
 
 
 def _choose(
@@ -25,8 +23,7 @@ def _choose(
     found = picking.pick(build, family, routes, is_short)
     if not isinstance(found, Path):
         return found
-    if any(isinstance(hop.encapsulation, Headend) for hop in hops.listed(build, found.way(build))):
-        build.refer(Policies(table, found))
+    encapsulations.offload(build, table, found, hops.listed(build, found.way(build)))
     if family is Family.IPV4:
         for way in filter(None, (found.primary, found.backup)):
             screens.screen_leaks(build, table, hops.listed(build, way))

@@ -7,7 +7,6 @@ from typing import cast
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
-from fibmirror.kernel.srv6 import LocalSid
 from fibmirror.kernel.store import Topic
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, RouteType
@@ -98,4 +97,4 @@ class Index:
 
 
 def _is_sid(hop: Hop) -> bool:
-    return isinstance(hop.encapsulation, LocalSid)
+    return hop.encapsulation is not None and hop.encapsulation.is_endpoint
