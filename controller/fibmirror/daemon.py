@@ -22,7 +22,7 @@ from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.process import resident, systemd
 from fibmirror.sync.synchronizer import Synchronizer
-from fibmirror.sync.target import Device, Ports
+from fibmirror.targets import factory
 from fibmirror.translate.config import Config
 
 log = logging.getLogger(__name__)
@@ -45,17 +45,7 @@ def run(options: Options) -> None:
 def detach(options: Options) -> list[str]:
     """Returns what it did."""
     with _sole_controller():
-        if options.target == "xdp":
-            from fibmirror.targets.xdp import attach
-
-            done = attach.detach_all(options.ports)
-            # Ports that were not named may still need their guard, which ends with their lease.
-            if not options.ports:
-                resident.dismiss(resident.GUARD)
-            return done
-        from fibmirror.targets.p4runtime import detach as p4
-
-        return asyncio.run(p4.detach(options))
+        return factory.detach(options)
 
 
 @contextmanager
@@ -65,19 +55,6 @@ def _sole_controller() -> Iterator[None]:
         raise FibmirrorError("changing a data plane needs CAP_NET_ADMIN; run as root or with sudo")
     with lock.sole_controller():
         yield
-
-
-def _parts(options: Options) -> tuple[Device, Ports]:
-    """Each target is imported only when it is asked for, since gRPC is slow to load."""
-    if options.target == "xdp":
-        from fibmirror.targets.xdp.device import XdpDevice
-        from fibmirror.targets.xdp.ports import XdpPorts
-
-        xdp = XdpDevice.from_options(options)
-        return xdp, XdpPorts(options.ports, options.xdp_mode, xdp)
-    from fibmirror.targets.p4runtime import switch
-
-    return switch.parts(options)
 
 
 def _hash_seed(first_port: str) -> int:
@@ -93,15 +70,15 @@ async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
     # A failover gives up the interpreter's lock at each system call, and must get it back from
     # whichever thread is decoding a dump.
     sys.setswitchinterval(0.0003)
-    device, ports = _parts(options)
+    device, ports = factory.create(options)
     with ExitStack() as stack:
         watcher = stack.enter_context(closing(Watcher(options.event_buffer_kib << 10)))
         stack.enter_context(closing(ports)).check()
-        await device.reach()
+        await device.check_reachable()
         ports.open()
         guard = None
         if options.stale_after:
-            guard = stack.enter_context(closing(GuardClient(options)))
+            guard = stack.enter_context(closing(GuardClient(options, has_lease=device.has_lease)))
         else:
             resident.dismiss(resident.GUARD)
         config = Config(

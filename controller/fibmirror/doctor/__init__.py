@@ -87,7 +87,7 @@ async def _data_plane(options: Options) -> list[Finding]:
         device, ports = switch.parts(options)
         with closing(ports):
             ports.check()
-            await device.reach()
+            await device.check_reachable()
         answers = Finding(OK, "the switch answers, and has no other controller")
         return [answers, *(Finding.of(WARNING, each) for each in ports.absent_wires())]
     from fibmirror.targets.xdp.device import XdpDevice
@@ -96,7 +96,7 @@ async def _data_plane(options: Options) -> list[Finding]:
     xdp = XdpDevice(_SMALLEST_TRIE)
     with closing(XdpPorts(options.ports, options.xdp_mode, xdp)) as links:
         links.check()
-    await xdp.reach()
+    await xdp.check_reachable()
     try:
         await xdp.connect(lambda cause: None)
         warnings = [Finding.of(WARNING, each) for each in xdp.health().warnings]

@@ -12,13 +12,14 @@ import time
 from collections.abc import Iterator
 
 from fibmirror.errors import TargetError
-from fibmirror.guard import gate
 from fibmirror.guard.churn import Churn
 from fibmirror.guard.pending import EVERYTHING, ChangeKind, Coverage, KernelChange, Pending
 from fibmirror.guard.polling import Poller
 from fibmirror.guard.restrictions import Restrictions
 from fibmirror.process import resident
 from fibmirror.process.resident import Message, Resident
+from fibmirror.sync.target import Gate, GatePlan
+from fibmirror.targets import factory
 
 _ORDINARY = KernelChange(ChangeKind.ROUTES, "changes older than --stale-after", restrictive=False)
 _REASSERT_SECONDS = 0.05
@@ -27,15 +28,16 @@ _LOOK_AROUND_SECONDS = 1
 
 
 class Guard:
-    def __init__(self, home: Resident, target: str, stale_after: float, bypass: bool) -> None:
+    def __init__(self, home: Resident, has_lease: bool, stale_after: float, bypass: bool) -> None:
         self._home = home
         self._stale_after = stale_after
         self._pending = Pending(stale_after)
         self._restrictions = Restrictions(bypass)
-        # Linux can take XDP's traffic, so there a controller that is gone is reason enough.
-        self._churn = None if target == "xdp" else Churn()
-        self._gate: gate.Gate | None = None
-        self._replaced: list[gate.Gate] = []  # programs that forward until the new one is filled
+        self._has_lease = has_lease
+        # With a lease, a controller that is gone is reason enough to close.
+        self._churn = None if has_lease else Churn()
+        self._gate: Gate | None = None
+        self._replaced: list[Gate] = []  # programs that forward until the new one is filled
         self._closed: dict[int, str] = {}
         self._level = 0.0  # as of when the device holds all that the kernel did
         self._unsure = False  # of what the device has closed
@@ -68,8 +70,8 @@ class Guard:
             watch.poll(max(1000 * (due - time.monotonic()), 0))
 
     def abandon(self) -> None:
-        """Hands XDP's traffic to Linux. A switch's CPU could not carry it."""
-        if self._gate and not self._churn:
+        """Hands the traffic to Linux, if Linux can carry it."""
+        if self._gate and self._has_lease:
             for each in (self._gate, *self._replaced):
                 each.close({EVERYTHING})
 
@@ -85,7 +87,7 @@ class Guard:
         now, coverage = time.monotonic(), self._pending.coverage
         links = coverage.interfaces if coverage else {}
         yield from self._restrictions.poll_links(links)
-        # On XDP this only has the controller report, which renews the lease.
+        # With a lease, this only has the controller report, which renews it.
         if self._churn.poll(now, links) if self._churn else now >= self._next_question:
             self._next_question = now + min(1, self._stale_after / 4)
             yield _ORDINARY
@@ -93,7 +95,7 @@ class Guard:
     def _take(self, message: Message) -> None:
         if "gate" in message:
             kind, settings = message["gate"]
-            self._take_gate(gate.of(kind, settings, message["fd"]))
+            self._take_gate(factory.open_gate(GatePlan(kind, settings, message["fd"])))
         if "coverage" in message:
             interfaces, tables = message["coverage"]
             self._pending.coverage = Coverage({int(n): x for n, x in interfaces.items()}, tables)
@@ -116,7 +118,7 @@ class Guard:
             if self._closed and time.monotonic() > self._enforced + _REASSERT_SECONDS:
                 self._unsure = True
 
-    def _take_gate(self, new: gate.Gate) -> None:
+    def _take_gate(self, new: Gate) -> None:
         if self._gate and self._gate.key != new.key:
             self._replaced.append(self._gate)
         elif self._gate:
@@ -164,18 +166,18 @@ class Guard:
             return False
         self._next_look = now + _LOOK_AROUND_SECONDS
         coverage, present = self._pending.coverage, dict(socket.if_nameindex())
-        lapsed = not self._churn and now > (self._level or self._started) + self._stale_after
+        lapsed = self._has_lease and now > (self._level or self._started) + self._stale_after
         portless = coverage and present.keys().isdisjoint(coverage.interfaces)
         return bool(not self._gate or lapsed or portless or resident.deserted())
 
 
 def main() -> None:
     home = Resident()
-    target, stale_after, bypass = home.arguments
+    _target, has_lease, stale_after, bypass = home.arguments
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     guard = None
     try:
-        guard = Guard(home, target, float(stale_after), bypass == str(True))
+        guard = Guard(home, has_lease == str(True), float(stale_after), bypass == str(True))
         guard.run()
     except Exception as error:
         home.tell({"failure": f"{type(error).__name__}: {error}"})

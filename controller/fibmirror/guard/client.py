@@ -23,8 +23,9 @@ _LOG_SECONDS = 10
 
 
 class GuardClient:
-    def __init__(self, options: Options) -> None:
-        settings = options.target, float(options.stale_after), options.bypass_netfilter
+    def __init__(self, options: Options, *, has_lease: bool) -> None:
+        # A guard that runs with other arguments is replaced, as is one for another target.
+        settings = options.target, has_lease, float(options.stale_after), options.bypass_netfilter
         self._plan = resident.ResidentSpec(
             resident.GUARD, "fibmirror.guard", list(map(str, settings))
         )

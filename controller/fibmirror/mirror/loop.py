@@ -28,7 +28,7 @@ from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.sync import adoption
 from fibmirror.sync.synchronizer import Synchronizer
-from fibmirror.sync.target import Overwritten, Ports
+from fibmirror.sync.target import Ports
 from fibmirror.translate.config import Config
 from fibmirror.translate.translator import Translator
 
@@ -278,7 +278,7 @@ class Mirror:
         if self.watcher.drained and not (self.fib.behind or self.watcher.must_fetch):
             self._settle(exact)
         if tick:
-            self.device.tidy()
+            self.device.housekeep()
         if tick or self.state.unweighed:
             await self._do(await self._keepalive.due(self.fib, self.sync.installed))
 
@@ -287,11 +287,10 @@ class Mirror:
         if not (self.guard and self.guard.must_restore and self.connection.in_use):
             return
         self.guard.must_restore = False
-        if isinstance(self.device, Overwritten):
-            self._caught_up, self._restoring = False, True
-            async with self.connection.writing:
-                if self.connection.in_use:
-                    self.sync.correct(await self.device.stopped_by_guard())
+        self._caught_up, self._restoring = False, True
+        async with self.connection.writing:
+            if self.connection.in_use:
+                self.sync.correct(await self.device.stopped_by_guard())
 
     async def _hear(self) -> None:
         """Reads some events, and writes at once what a failure among them calls for."""

@@ -6,7 +6,6 @@ table. So the work comes in small steps, between which the mirror looks for fail
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Protocol, runtime_checkable
 
 from fibmirror.netlink import links
 from fibmirror.netlink.filters import Filters
@@ -18,14 +17,6 @@ PollStep = Callable[[], None]
 
 _THOROUGH_SECONDS = 5
 _LOOPBACK = 1
-
-
-@runtime_checkable
-class LinkMonitor(Protocol):
-    """Ports that hear of a failed link before the kernel does, since it is they who tell it."""
-
-    def failing(self) -> set[str]:
-        """The ports that the next `reconcile` will take the carrier from. Makes no request."""
 
 
 def await_rtnl() -> None:
@@ -43,7 +34,6 @@ class KernelPoller:
         self._watcher = watcher
         self._state = watcher.state
         self._ports = ports
-        self._failing = ports.failing if isinstance(ports, LinkMonitor) else set[str]
         self._next_thorough = 0.0
         self._told: set[str] = set()
         self._reconciled_at = 0
@@ -79,7 +69,7 @@ class KernelPoller:
         """Those whose link has failed, until the events that follow from that have been read."""
         read_all = self._watcher.reads_drained > self._reconciled_at
         self._told = {name for name in self._told if self._state.is_live(name) and not read_all}
-        return self._told | (self._failing() if self.ports_changed else set())
+        return self._told | (self._ports.failing() if self.ports_changed else set())
 
     def reconcile(self) -> None:
         self._told, self._reconciled_at = self.failing_ports(), self._watcher.reads_drained

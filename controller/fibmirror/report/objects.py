@@ -63,8 +63,7 @@ async def page(
 
 def ports(mirror: Mirror) -> Keyed[answers.Port]:
     offload = OffloadState(mirror)
-    described: list[dict[str, Any]] = mirror.ports.describe(mirror.state)
-    for position, port in enumerate(described):
+    for position, port in enumerate(mirror.ports.describe(mirror.state)):
         link = mirror.state.link_named(port["name"])
         shown: answers.Port = {
             "name": port["name"],

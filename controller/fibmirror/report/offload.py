@@ -32,9 +32,8 @@ class OffloadState:
         self._mirror = mirror
         self._missing = Reason.SYNCING if mirror.waiting_for else Reason.TABLE_FULL
         self._of_nodes: dict[Node, Reason | None] = {}
-        # A trie takes every route, and then punts the address ranges that it has no room for.
         device = mirror.device
-        self._leaves_out = getattr(device, "leaves_out", None) if device.routes_left_out() else None
+        self._leaves_out = device.is_route_left_out if device.routes_left_out() else None
         self._groups_left_out = device.groups_left_out()
 
     def route(self, key: TableKey, destination: Prefix) -> Reason | None:

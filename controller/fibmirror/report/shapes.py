@@ -6,6 +6,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from fibmirror.mirror.stats import Stats
 from fibmirror.report.answers import Hop
+from fibmirror.sync.target import PortState
 
 
 def answers_with(shape: type) -> dict[str, Any]:
@@ -29,20 +30,6 @@ class RouteCounts(TypedDict):
     punted: int
     local: int
     punted_by_reason: dict[str, int]
-
-
-class PortState(TypedDict):
-    """XDP gives `mode` and `lost`, and a P4 target `number` and `carrier_from`.
-
-    `lost` counts, by cause, the forwarded frames that the port then failed to send.
-    """
-
-    name: str
-    up: bool
-    mode: NotRequired[str | None]
-    lost: NotRequired[dict[str, int]]
-    number: NotRequired[int | None]
-    carrier_from: NotRequired[str | None]
 
 
 class TableUse(TypedDict):

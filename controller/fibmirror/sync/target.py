@@ -1,9 +1,16 @@
-"""What the controller needs from a data plane: its tables, and its ports."""
+"""Declares all that the controller needs from a data plane: its tables, ports and gate.
 
-from collections.abc import Callable, Collection
+Every target implements every member. Code above `targets/` never asks which target it has.
+"""
+
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
+# Before Python 3.12, Pydantic cannot read those of `typing`.
+from typing_extensions import NotRequired, TypedDict
+
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
@@ -20,7 +27,7 @@ class EntryDifference(NamedTuple):
 @dataclass
 class Health:
     warnings: list[str] = field(default_factory=list)
-    memory: dict[str, int] = field(default_factory=dict)
+    memory: dict[str, int] = field(default_factory=dict)  # in bytes, by what it is used for
 
 
 @dataclass
@@ -31,8 +38,22 @@ class TrafficCounts:
     by_sid: dict[int, int] = field(default_factory=dict)
 
 
+class PortState(TypedDict):
+    """XDP gives `mode` and `lost`, and a P4 target `number` and `carrier_from`.
+
+    `lost` counts, by cause, the frames that the port was given and failed to send.
+    """
+
+    name: str
+    up: bool
+    mode: NotRequired[str | None]
+    lost: NotRequired[dict[str, int]]
+    number: NotRequired[int | None]
+    carrier_from: NotRequired[str | None]
+
+
 class GatePlan(NamedTuple):
-    """What the guard's process needs in order to close a device."""
+    """What the guard's process needs in order to open a `Gate`. Only `targets/` reads it."""
 
     kind: str
     settings: str
@@ -42,12 +63,14 @@ class GatePlan(NamedTuple):
 class Device(Protocol):
     """The tables. A method that raises TargetError leaves them unknown until the next `connect`."""
 
-    name: str
+    name: str  # only to be shown
     max_group_weight: int
     checks_reverse_path: bool
     features: Feature
+    # Whether it closes when its lease runs out, which it may if Linux can carry all its traffic.
+    has_lease: bool
 
-    async def reach(self) -> None:
+    async def check_reachable(self) -> None:
         """Changes nothing, and raises TargetError if the device is not there."""
 
     async def connect(self, on_loss: Callable[[str], None]) -> None:
@@ -57,10 +80,13 @@ class Device(Protocol):
         """What the pipeline's own tables hold now, which is nothing once it has been loaded."""
 
     async def close(self) -> None:
-        """Lets go of the device, and leaves it forwarding."""
+        """Disconnects from the device, and leaves it forwarding."""
 
     def gate(self) -> GatePlan:
-        """Holds until the next `connect`."""
+        """Is valid until the next `connect`."""
+
+    async def stopped_by_guard(self) -> Changes:
+        """Our entries that the gate overwrote in order to close an interface, as they are now."""
 
     def capacity(self, table: Table) -> int | None:
         """None if the table has no limit of its own."""
@@ -71,30 +97,27 @@ class Device(Protocol):
     async def differences(self, expected: Entries) -> list[EntryDifference]:
         """Reads the device back."""
 
-    async def counters(self) -> dict[Reason, int]: ...
+    async def counters(self) -> dict[Reason, int]:
+        """The packets so far, for every reason. No count falls while the pipeline stays loaded."""
 
     async def traffic(self) -> TrafficCounts: ...
 
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         """Those that a packet has used since they were last asked about."""
 
-    def tidy(self) -> None:
-        """Called about once a second."""
+    def housekeep(self) -> None:
+        """Does a little deferred work, such as freeing what is unused. Called once a second."""
 
     def routes_left_out(self) -> int:
-        """How many were written, and are punted for lack of room."""
+        """How many were written, and are punted for lack of capacity."""
+
+    def is_route_left_out(self, section: Section, route: Prefix) -> bool:
+        """Whether it is one of those that `routes_left_out` counts."""
 
     def groups_left_out(self) -> set[Place]:
-        """The nexthops and policies that were written, and punt for lack of room."""
+        """The nexthops and policies that were written, and punt for lack of capacity."""
 
     def health(self) -> Health: ...
-
-
-@runtime_checkable
-class Overwritten(Protocol):
-    """A device whose interfaces the guard can close only by changing our own entries."""
-
-    async def stopped_by_guard(self) -> Changes: ...
 
 
 class Ports(Protocol):
@@ -114,9 +137,33 @@ class Ports(Protocol):
     def reconcile(self, state: KernelState, filled: bool) -> None:
         """Keeps the links set up and `state.ports` true. `filled` says the tables are ready."""
 
+    def failing(self) -> set[str]:
+        """The ports that the next `reconcile` will take the carrier from. Makes no request."""
+
     def set_carrier(self, name: str, up: bool) -> None:
         """For a switch that cannot report its links. Raises FibmirrorError for any other port."""
 
-    def describe(self, state: KernelState) -> list[dict[str, object]]: ...
+    def describe(self, state: KernelState) -> list[PortState]:
+        """In the order in which they were configured."""
 
     def warnings(self) -> list[str]: ...
+
+
+class Gate(Protocol):
+    """The guard's access to a device.
+
+    Interfaces are given by id, and 0 is all of them. A method may raise TargetError.
+    """
+
+    key: str  # equal for two gates of one data plane
+
+    def close(self, interfaces: Set[int]) -> None:
+        """Makes these punt, in both directions, and opens none."""
+
+    def open(self, but: Set[int]) -> None: ...
+
+    def lease(self, until: float) -> None:
+        """Has the data plane close by itself at that time, if it has a lease."""
+
+    def release(self) -> None:
+        """Disconnects from the data plane, and leaves it as it is."""

@@ -86,7 +86,7 @@ class Controller:
     def tidy_until(self, condition):
         async def tidy():
             while not condition():
-                self.device.tidy()
+                self.device.housekeep()
                 await asyncio.sleep(0.01)
 
         self.call(asyncio.wait_for(tidy(), 60))
@@ -298,7 +298,7 @@ def test_reads_that_race_with_writes_leave_the_selector_true(controller, double)
             changes = nexthop(turn % 3 + 1, hops(**{f"a{turn}": 1, f"a{turn + 1}": 2}))
             await controller.device.write(changes, controller.wanted)
             controller.wanted = merged(controller.wanted, changes)
-            controller.device.tidy()
+            controller.device.housekeep()
 
     async def race():
         writing = asyncio.create_task(churn())
@@ -328,9 +328,9 @@ def test_mastership_is_won_back_from_a_client_that_has_left(controller, double):
 
 def test_a_second_controller_is_refused_but_a_lingering_stream_is_waited_for(controller, double):
     with pytest.raises(TargetError, match="another fibmirror controls the switch"):
-        controller.call(controller.another().reach())
+        controller.call(controller.another().check_reachable())
     with pytest.raises(TargetError, match="has no device 7; correct --device-id"):
-        controller.call(controller.another(device_id=7).reach())
+        controller.call(controller.another(device_id=7).check_reachable())
     controller.want(routes([1]))
     assert controller.losses == []
 
@@ -339,7 +339,7 @@ def test_a_second_controller_is_refused_but_a_lingering_stream_is_waited_for(con
     controller.tidy_until(lambda: double.elections.primary is None)
     double.elections.join(old)
     controller.loop.call_later(0.3, double.elections.leave, old)
-    controller.call(controller.device.reach())
+    controller.call(controller.device.check_reachable())
 
 
 def test_a_users_tables_are_filled_from_the_file_and_otherwise_left_alone(double, folder):

@@ -49,7 +49,7 @@ class Diary:
     def health(self):
         return Health()
 
-    def tidy(self):
+    def housekeep(self):
         pass
 
     def start(self, wake):

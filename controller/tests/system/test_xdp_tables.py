@@ -204,7 +204,7 @@ def churn(first, done):
     for number in count(first):
         bench.write(batch(number))
         done.value = number + 1
-        bench.device.tidy()
+        bench.device.housekeep()
 
 
 @pytest.mark.usefixtures("forkable")
@@ -271,7 +271,7 @@ def test_the_ledger_stays_short_under_churn(running, start):
     for number in range(100):
         running.write(batch(number))
         readback.overlay(expected, batch(number))
-        running.device.tidy()
+        running.device.housekeep()
         sizes.append(running.device.health().memory["ledger_bytes"])
     assert max(sizes) < 60 * (sizes[1] - sizes[0])
     running.close()
@@ -291,7 +291,7 @@ def test_a_ledger_that_found_no_room_is_not_adopted_until_it_is_written_again(
     assert running.fate(PLAIN) is Reason.BLACKHOLE
     assert "ledger" in running.device.health().warnings[0]
     assert not start().device.adopted
-    running.device.tidy()
+    running.device.housekeep()
     running.close()
     assert start().read() == BASE | {ROUTES[V6]: BASE[ROUTES[V6]] | blackhole[ROUTES[V6]]}
 
@@ -374,17 +374,17 @@ def test_whatever_finds_no_record_is_punted_until_there_is_one(start):
     bench.write(wanted)
     for section in (each for each in wanted if each[0] in encoding.WITH_RECORDS):
         bench.write({section: dict.fromkeys(wanted[section])})
-        bench.device.tidy()
+        bench.device.housekeep()
         fillers = {(tables.TUNNELS, n): {(): do.Insert(n, 1)} for n in range(2, 10)}
         bench.write(fillers)
-        bench.device.tidy()
+        bench.device.housekeep()
         bench.write({section: wanted[section]})
         to = SID if section == SIDS else TUNNELLED
         assert bench.fate(to) is Reason.TABLE_FULL, section
         assert section[0].name in bench.device.health().warnings[0]
         assert bench.differences(wanted | fillers) == []
         bench.write({each: {(): None} for each in fillers})
-        bench.device.tidy()
+        bench.device.housekeep()
         assert (bench.fate(to), bench.device.health().warnings) == (Reason.FORWARDED, [])
 
 
@@ -398,9 +398,9 @@ def test_a_sid_that_finds_no_room_in_the_trie_is_punted_and_never_routed(start):
         fates[sid], left = bench.send(frame(prefix.show_address(sid)))
         assert fates[sid] is Reason.TABLE_FULL or left[38:54] == sid[:4] + sid[6:] + bytes(2)
     assert set(fates.values()) == {Reason.FORWARDED, Reason.TABLE_FULL}
-    bench.device.tidy()
+    bench.device.housekeep()
     bench.write({SIDS: dict.fromkeys(prefix.host(each) for each in sids if each not in fates)})
-    bench.device.tidy()
+    bench.device.housekeep()
     assert {bench.fate(prefix.show_address(sid)) for sid in fates} == {Reason.FORWARDED}
 
 

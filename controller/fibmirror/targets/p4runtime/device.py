@@ -10,10 +10,11 @@ from finsy.proto import p4r
 
 from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError, NoRoom, TargetError
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Place, Table
+from fibmirror.pipeline.tables import Changes, Entries, Place, Section, Table
 from fibmirror.process import resident
 from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
 from fibmirror.targets.p4runtime import arbitration, counters, gate, program, readback
@@ -36,6 +37,7 @@ _USUAL_GROUP_WEIGHT = 256
 
 class P4Device:
     checks_reverse_path = False
+    has_lease = False
 
     def __init__(
         self, options: Options, ports: SwitchPorts | None = None, *, lasting: bool = False
@@ -79,7 +81,7 @@ class P4Device:
             raise TargetError(f"not connected to the switch at {address}; see `status`")
         return self._open_channel
 
-    async def reach(self) -> None:
+    async def check_reachable(self) -> None:
         # The primary may be the punt process that an earlier controller left.
         if not resident.pids(resident.PUNT):
             await asyncio.to_thread(arbitration.check_vacant, self._endpoint)
@@ -249,7 +251,7 @@ class P4Device:
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         return await self._adjacency_use.used(self._channel, among)
 
-    def tidy(self) -> None:
+    def housekeep(self) -> None:
         """Deletes the selectors' unused members and groups, a killed controller's among them."""
         untidy = [each for each in self._selections.values() if each.untidy]
         if untidy and self._open_channel and (self._tidying is None or self._tidying.done()):
@@ -265,6 +267,9 @@ class P4Device:
 
     def routes_left_out(self) -> int:
         return 0
+
+    def is_route_left_out(self, section: Section, route: Prefix) -> bool:
+        return False
 
     def groups_left_out(self) -> set[Place]:
         return {place for each in self._selections.values() for place in each.waiting}

@@ -11,6 +11,7 @@ from fibmirror.kernel.values import Link
 from fibmirror.netlink import ethtool, links
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.veths import Veths
+from fibmirror.sync.target import PortState
 from fibmirror.targets.p4runtime import netdevs
 from fibmirror.targets.p4runtime.gnmi import Gnmi
 from fibmirror.targets.p4runtime.side import WireNamespace
@@ -185,7 +186,7 @@ class SwitchPorts:
         carriers = self._gnmi.carriers if self._gnmi else {}
         return carriers.get(port.interface, self._asked.get(port.name))
 
-    def describe(self, state: KernelState) -> list[dict[str, object]]:
+    def describe(self, state: KernelState) -> list[PortState]:
         return [
             {
                 "name": port.name,

@@ -60,6 +60,7 @@ class XdpDevice:
     name = "xdp"
     max_group_weight = 1 << 8 * tables.HASH_BYTES
     checks_reverse_path = True
+    has_lease = True
     features = EVERY_FEATURE
 
     def __init__(
@@ -93,13 +94,13 @@ class XdpDevice:
             punt_rate=options.punt_rate,
         )
 
-    async def reach(self) -> None:
+    async def check_reachable(self) -> None:
         if not self._path.is_file():
             raise FibmirrorError(f"the XDP program {self._path} does not exist; run `make setup`")
 
     async def connect(self, on_loss: Callable[[str], None]) -> None:
         await self.close()
-        await self.reach()
+        await self.check_reachable()
         self.adopted = self._adopt()
         if not self.adopted:
             await self.close()
@@ -140,6 +141,10 @@ class XdpDevice:
 
     def gate(self) -> GatePlan:
         return GatePlan("xdp", "", self._program.maps["control"])
+
+    async def stopped_by_guard(self) -> Changes:
+        """The gate has flags of its own, and overwrites no entry."""
+        return {}
 
     def grant_lease(self) -> None:
         """Says that the tables follow the kernel. With no guard, nothing else would open them."""
@@ -212,7 +217,7 @@ class XdpDevice:
             marks[number] = 0
         return used
 
-    def tidy(self) -> None:
+    def housekeep(self) -> None:
         self._store.move_in()
         self._checkpointer.step()
 
@@ -224,8 +229,7 @@ class XdpDevice:
     def groups_left_out(self) -> set[Place]:
         return set()
 
-    def leaves_out(self, section: Section, route: Prefix) -> bool:
-        """Whether it is one of those that `routes_left_out` counts."""
+    def is_route_left_out(self, section: Section, route: Prefix) -> bool:
         root = encoding.root(section)
         full = trie.lookup(self._program.words, root, route[:-1]) == encoding.FULL
         return full and root in self._store.tries.starved

@@ -16,6 +16,7 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Link
 from fibmirror.netlink import ethtool, links
 from fibmirror.netlink.framing import Netlink
+from fibmirror.sync.target import PortState
 from fibmirror.targets.xdp import advice, attach, libbpf, plan
 from fibmirror.targets.xdp.attach import GENERIC, NATIVE
 from fibmirror.targets.xdp.device import XdpDevice
@@ -263,10 +264,14 @@ class XdpPorts:
         if tracer.failure:
             yield advice.untraced(tracer.failure)
 
+    def failing(self) -> set[str]:
+        """The kernel is the first to know of a failed link."""
+        return set()
+
     def set_carrier(self, name: str, up: bool) -> None:
         raise FibmirrorError(f"the carrier of {name} is its driver's to report; use `ip link set`")
 
-    def describe(self, state: KernelState) -> list[dict[str, object]]:
+    def describe(self, state: KernelState) -> list[PortState]:
         indexes = {n: x.link.index for x in self._ports for n in (x.link.name, *x.link.altnames)}
         return [
             {
