@@ -1,0 +1,77 @@
+"""Gives each test a real kernel to scan for filters, in a namespace of its own."""
+
+import select
+import shutil
+from contextlib import closing
+
+import pytest
+
+from fibmirror.kernel import prefix
+from fibmirror.netlink import links
+from fibmirror.netlink.filters import Filters
+from fibmirror.netlink.framing import Netlink
+from rig.namespace import Namespace
+from system.filters.cases import PAIR
+
+
+class Box:
+    """A namespace with the links a and b, and a Filters that has already seen it clean."""
+
+    def __init__(self, namespace, filters):
+        self.namespace, self.filters = namespace, filters
+        self.links = {}
+        self.ip(PAIR)
+        assert self.scan() == {}
+
+    def ip(self, script):
+        self.namespace.ip(script)
+        with self.namespace.entered(), Netlink() as channel:
+            self.links = {x.index: x for x in map(links.decode_link, links.dump(channel))}
+
+    def run(self, *commands):
+        for command in commands:
+            if not shutil.which(command.split()[0]):
+                pytest.skip(f"{command.split()[0]} is not installed")
+            self.namespace.run(command)
+
+    def scan(self):
+        with self.namespace.entered():
+            return names(self.filters.scan(self.links))
+
+    def prefixes(self, reach, family):
+        with self.namespace.entered():
+            found = self.filters.scan(self.links).get((reach, 0, family), ())
+        return {prefix.show(x) for each in found for x in each.prefixes}
+
+    def first_scan(self):
+        with self.namespace.entered(), closing(Filters()) as fresh:
+            return names(fresh.scan(self.links))
+
+    def announced(self):
+        return bool(select.select(self.filters.filenos(), [], [], 0)[0]) and self.filters.changed()
+
+    def check_announced(self, commands, found, undo):
+        for command in commands:
+            self.scan()
+            self.run(command)
+        assert self.announced()
+        assert self.scan() == found
+        assert not self.filters.changed()
+        assert self.scan() == self.first_scan() == found
+        self.run(undo)
+        assert self.announced()
+        assert self.scan() == {}
+
+    def check_harmless(self, commands):
+        self.run(*commands)
+        assert self.scan() == self.first_scan() == {}
+
+
+@pytest.fixture
+def box():
+    with Namespace() as namespace, closing(Filters()) as filters:
+        yield Box(namespace, filters)
+
+
+def names(found):
+    return {key: " and ".join(each.name for each in held) for key, held in found.items()}
