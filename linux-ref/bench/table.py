@@ -1,6 +1,5 @@
 """Routing tables as lists of prefixes, and reading them from files as people have them."""
 
-import codecs
 import gzip
 import re
 import socket
@@ -9,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
+
+import webencodings
 
 from fibmirror.errors import FibmirrorError
 
@@ -121,6 +122,5 @@ def read_text(path: Path) -> str:
             data = gzip.decompress(data)
         except (OSError, EOFError, zlib.error) as error:
             raise FibmirrorError(f"{path} is a damaged gzip file ({error})") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only comments can hold anything but ASCII, so their encoding does not matter.
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return webencodings.decode(data, "utf-8", errors="replace")[0]

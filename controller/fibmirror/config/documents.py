@@ -1,9 +1,10 @@
-"""Reading the files that users write, with errors that name the file."""
+"""Reads the files that users write, with errors that name the file."""
 
-import codecs
 import sys
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from fibmirror.errors import FibmirrorError
 
@@ -21,12 +22,13 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise FibmirrorError(f"cannot read {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FibmirrorError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FibmirrorError(
+            f"{path}, line {line}: not UTF-8 text; save the file as UTF-8"
+        ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -55,6 +55,21 @@ def test_settings_are_read_however_they_were_saved(file, tmp_path, encoding, new
     }
 
 
+def test_big_endian_utf16_is_read(file):
+    assert settings.read(file("\ufeff" + SETTINGS, "utf-16-be")) == settings.read(file(SETTINGS))
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [(b"\x7fELF\2\xb0", 1), (b"\n# \xfcber", 2), (b"\xef\xbb\xbf\n\n\xfc", 3)],
+    ids=["binary", "latin-1", "after a byte order mark"],
+)
+def test_a_file_that_is_not_text_is_refused_with_its_line(tmp_path, data, line):
+    (tmp_path / "file.toml").write_bytes(data)
+    with pytest.raises(FibmirrorError, match=f"file.toml, line {line}: not UTF-8 text; save"):
+        settings.read(tmp_path / "file.toml")
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -10,9 +10,7 @@ V4, V6, BOTH = [Family.IPV4], [Family.IPV6], list(Family)
 IN, OUT = [Reach.INGRESS], [Reach.EGRESS]
 SIDES = {"ingress": IN, "egress": OUT}
 A, B = 11, 12
-SCAN = (
-    "import fibmirror.netlink.filters as f\nfor x in f.Filters().scan({}).items(): print(x)"
-)
+SCAN = "import fibmirror.netlink.filters as f\nfor x in f.Filters().scan({}).items(): print(x)"
 PAIR = f"link add name a index {A} numtxqueues 2 numrxqueues 2 type veth peer name b index {B}"
 
 
