@@ -28,9 +28,13 @@ LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET)) \
 	$(if $(TOPO),--topology $(TOPO)) $(if $(PCAP),--pcap) $(if $(LOG),--log) \
 	$(if $(GUEST),--guest) $(if $(P4),--p4 $(P4)) $(if $(ENTRIES),--entries $(ENTRIES))
 P4_FLAGS = --p4c $(P4C) $(if $(P4SRC),--source $(P4SRC)) $(if $(OUT),--out $(OUT))
+# WORKERS=0 runs the tests in one process. LONG=1 adds the long tests, and LONG=only runs just those.
+WORKERS ?= 2
+PARALLEL = -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
+TIER = $(if $(filter only,$(LONG)),-m long,$(if $(filter-out 0,$(LONG)),--long))
 
-.PHONY: setup packages native demo lab shell stop test lint format p4 tofino bench soak chaos \
-	failover urgency xdp wheel clean
+.PHONY: setup packages native demo lab shell stop check test lint format p4 tofino bench soak \
+	chaos failover urgency xdp wheel clean
 
 setup: .venv/ready native
 
@@ -87,8 +91,11 @@ shell: setup .venv-shell/ready
 stop: .venv/ready
 	$(AS_ROOT) python -m labs stop
 
+check: lint
+	$(BIN)/python -m pytest $(PARALLEL) controller/tests/unit $(PYTEST_FLAGS)
+
 test: lint $(if $(shell command -v simple_switch_grpc),.venv-shell/ready)
-	$(AS_ROOT) python -m pytest $(if $(filter-out 0,$(LONG)),--long) $(PYTEST_FLAGS)
+	$(AS_ROOT) python -m pytest $(PARALLEL) $(TIER) $(PYTEST_FLAGS)
 
 lint: setup
 	$(BIN)/ruff check

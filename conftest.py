@@ -1,1 +1,1 @@
-pytest_plugins = ["guest.plugin", "pytester"]
+pytest_plugins = ["guest.plugin", "rig.parallel", "pytester"]

@@ -1,37 +1,56 @@
-"""The pytest mark `guest`: an ordinary test that runs in the guest if this kernel cannot hold it.
+"""Adds the pytest marks `guest` and `long`, and runs tests in the guest if they need its kernel.
 
     @pytest.mark.guest("srv6", "vrf")     in the guest if one of these features is missing here
     @pytest.mark.guest                    always in the guest
-    @pytest.mark.long                     takes minutes in the guest, so runs there only with --long
-    @pytest.mark.long(boots=True)         boots guests of its own, so runs only with --long
+    @pytest.mark.long                     only with --long, unless it is a `guest` test run natively
+    @pytest.mark.long(boots=True)         the same, for a test that boots guests of its own
 
 A session's `guest` tests share one boot and one pytest, which start before the first native test.
-They come last in the order, where their reports are passed on as if they had run here.
+They come last in the order, where their reports are passed on as if they had run here. Under
+xdist, the first worker lists them and the main process, which outlives the workers, owns the guest.
 """
 
+import json
+import tempfile
 from collections.abc import Generator
+from pathlib import Path
+from typing import Any
 
 import pytest
 
 from guest import features, image, machine
-from guest.relay import Recorder, Relay
+from guest.relay import GuestRun, Recorder, Relay
 
+_FIRST_WORKER = "gw0"
 _RELAYED = pytest.StashKey[bool]()
-_LEFT_OUT = pytest.StashKey[list[pytest.Item]]()
+_FOLDER = pytest.StashKey[Path]()
 _RELAY = pytest.StashKey[Relay]()
+_GUEST = pytest.StashKey[GuestRun]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--no-guest", action="store_true", help="skip tests that need the guest")
-    parser.addoption("--long", action="store_true", help="run the guest's long tests too")
+    parser.addoption("--long", action="store_true", help="run the long tests too; -m long: alone")
     parser.addoption("--guest-folder", help="set by the outer pytest for the one in the guest")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "guest(*features): runs in the guest if one is missing")
-    config.addinivalue_line("markers", "long: runs in the guest only with --long")
-    if folder := config.getoption("--guest-folder"):
-        config.pluginmanager.register(Recorder(config, folder))
+    config.addinivalue_line("markers", "long: runs only with --long or -m long")
+    if outer_folder := config.getoption("--guest-folder"):
+        config.pluginmanager.register(Recorder(config, outer_folder))
+    if worker := getattr(config, "workerinput", None):
+        folder = Path(worker["guest_folder"])
+    else:
+        scratch = tempfile.TemporaryDirectory(prefix="guest-tests-")
+        config.add_cleanup(scratch.cleanup)
+        folder = Path(scratch.name)
+    config.stash[_FOLDER], config.stash[_RELAY] = folder, Relay(config, folder)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["guest_folder"] = str(node.config.stash[_FOLDER])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,15 +64,22 @@ def pytest_collection_modifyitems(
         if _boots(item) and (reason := _obstacle(config)):
             item.add_marker(pytest.mark.skip(f"needs the guest: {reason}"))
     items.sort(key=lambda item: _RELAYED in item.stash)
-    if not config.getoption("--long"):
-        long = [
-            item
-            for item in items
-            if item.get_closest_marker("long") and (_RELAYED in item.stash or _boots(item))
-        ]
-        items[:] = [item for item in items if item not in long]
-        config.stash[_LEFT_OUT] = long
-        config.hook.pytest_deselected(items=long)
+    left_out = []
+    if not (config.getoption("--long") or "long" in config.getoption("markexpr").split()):
+        left_out = list(filter(_is_long, items))
+        items[:] = [item for item in items if not _is_long(item)]
+        config.hook.pytest_deselected(items=left_out)
+    if getattr(config, "workerinput", {}).get("workerid", _FIRST_WORKER) == _FIRST_WORKER:
+        folder = config.stash[_FOLDER]
+        if wanted := [item.nodeid for item in items if _RELAYED in item.stash]:
+            (folder / "wanted").write_text(json.dumps(wanted))
+        if names := dict.fromkeys(item.nodeid.partition("[")[0] for item in left_out):
+            (folder / "left-out").write_text("\n".join(names))
+
+
+def _is_long(item: pytest.Item) -> bool:
+    native = item.get_closest_marker("guest") and _RELAYED not in item.stash
+    return bool(item.get_closest_marker("long")) and not native
 
 
 def _boots(item: pytest.Item) -> bool:
@@ -79,14 +105,29 @@ def _place(config: pytest.Config, item: pytest.Item, needed: set[str]) -> None:
             item.stash[_RELAYED] = True
             # Its own limit applies in the guest. Here it also waits for those before it.
             item.add_marker(pytest.mark.timeout(0), append=False)
+            # Apart from its module's native tests, or their worker would wait for the guest.
+            item.add_marker(pytest.mark.xdist_group("guest"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session: pytest.Session) -> None:
-    relayed = [item for item in session.items if _RELAYED in item.stash]
-    if relayed and not session.config.option.collectonly and not session.testsfailed:
-        relay = session.config.stash[_RELAY] = Relay(session.config, relayed)
-        session.config.add_cleanup(relay.close)
+    config = session.config
+    serial = not (hasattr(config, "workerinput") or config.pluginmanager.has_plugin("dsession"))
+    if serial and not config.option.collectonly and not session.testsfailed:
+        _start_guest(config)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: Any) -> None:
+    if node.workerinput["workerid"] == _FIRST_WORKER:
+        _start_guest(node.config)
+
+
+def _start_guest(config: pytest.Config) -> None:
+    folder = config.stash[_FOLDER]
+    if (folder / "wanted").exists():
+        guest = config.stash[_GUEST] = GuestRun(config, folder)
+        config.add_cleanup(guest.close)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -103,13 +144,10 @@ def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
 def pytest_terminal_summary(
     terminalreporter: pytest.TerminalReporter, config: pytest.Config
 ) -> None:
-    if left_out := config.stash.get(_LEFT_OUT, []):
-        terminalreporter.section("too slow in the guest: `make test LONG=1` runs these too")
-        # Those that boot guests of their own come by the dozen, so each is named only once.
-        names = (i.nodeid.partition("[")[0] if _boots(i) else i.nodeid for i in left_out)
-        for name in dict.fromkeys(names):
-            terminalreporter.line(name)
-    if _RELAY in config.stash:
+    if (left_out := config.stash[_FOLDER] / "left-out").exists():
+        terminalreporter.section("left out, in whole or part: `make test LONG=1` runs these too")
+        terminalreporter.line(left_out.read_text())
+    if _GUEST in config.stash:
         terminalreporter.section("seconds in the guest")
-        for name, seconds in config.stash[_RELAY].seconds.items():
+        for name, seconds in config.stash[_GUEST].seconds().items():
             terminalreporter.line(f"{seconds:6.0f}  {name}")

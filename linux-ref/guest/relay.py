@@ -1,13 +1,16 @@
-"""Carrying test reports from a pytest in the guest to the one outside, through a shared folder."""
+"""Carries test reports from a pytest in the guest to the one outside, through a shared folder.
 
+The folder holds `wanted` (the tests' ids), `reports` (one a line) and `log`. The log is locked for
+as long as the guest runs, so a worker that did not start the guest can tell that it has ended.
+"""
+
+import fcntl
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
@@ -38,28 +41,24 @@ class Recorder:
             reports.write(json.dumps(data, default=str) + "\n")
 
 
-class Relay:
-    """The end outside. Making one boots the guest in the background."""
+class GuestRun:
+    """The guest's process. Making one boots it in the background, for the tests in `wanted`."""
 
-    def __init__(self, config: pytest.Config, items: Sequence[pytest.Item]) -> None:
-        self._config, self._started = config, time.time()
-        self._scratch = tempfile.TemporaryDirectory(prefix="guest-tests-")
-        self._folder = folder = Path(self._scratch.name)
-        self._arrived: dict[str, list[pytest.TestReport]] = defaultdict(list)
-        self._read = 0
-        self.seconds: dict[str, float] = defaultdict(float)
-        (folder / "wanted").write_text(json.dumps([item.nodeid for item in items]))
+    def __init__(self, config: pytest.Config, folder: Path) -> None:
+        self._folder, self._started = folder, time.time()
+        files = {name.partition("::")[0]: 0 for name in json.loads((folder / "wanted").read_text())}
         (folder / "reports").touch()
         command = [
             *("setpriv", "--pdeathsig", "KILL", *LAUNCHER, str(folder)),
             # Other installed plugins would only add imports, which are slow there.
             *("env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest"),
             *("-p", "pytest_timeout", "-p", "no:cacheprovider", f"--timeout={TEST_SECONDS}"),
-            *(f"--guest-folder={folder}", f"--rootdir={config.rootpath}", "-v"),
-            *("--continue-on-collection-errors", *{str(item.path): 0 for item in items}),
+            *(f"--guest-folder={folder}", f"--rootdir={config.rootpath}", "-v", "--long"),
+            *("--continue-on-collection-errors", *files),
         ]
         with (folder / "log").open("wb") as log:
-            self._guest = subprocess.Popen(
+            fcntl.flock(log, fcntl.LOCK_EX)
+            self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -69,37 +68,58 @@ class Relay:
             )
 
     def close(self) -> None:
-        stop(self._guest)
-        self._scratch.cleanup()
+        stop(self._process)
+
+    def seconds(self) -> dict[str, float]:
+        """How long the boot took, and each file's tests."""
+        seconds: dict[str, float] = defaultdict(float)
+        *lines, _unfinished = (self._folder / "reports").read_bytes().split(b"\n")
+        for report in map(json.loads, lines):
+            seconds.setdefault("booting and collecting", report["start"] - self._started)
+            seconds[report["nodeid"].partition("::")[0]] += report["duration"]
+        return seconds
+
+
+class Relay:
+    """The end outside, which reads the reports. Each worker has its own."""
+
+    def __init__(self, config: pytest.Config, folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self._received: dict[str, list[pytest.TestReport]] = defaultdict(list)
+        self._offset = 0
 
     def reports(self, item: pytest.Item) -> list[pytest.TestReport]:
-        """Waits for the test's end. If the guest ends first, the test has failed."""
-        arrived = self._arrived[item.nodeid]
+        """Waits for the test's end. If the guest ends or hangs first, the test has failed."""
+        received = self._received[item.nodeid]
         while True:
-            ended = self._guest.poll() is not None
-            self._take_new()
-            if arrived and arrived[-1].when == "teardown":
-                return arrived
-            if ended:
+            ended = self._guest_has_ended()
+            self._read_new()
+            if received and received[-1].when == "teardown":
+                return received
+            hung = time.time() - (self._folder / "reports").stat().st_mtime > SILENCE_SECONDS
+            if ended or hung:
                 log = (self._folder / "log").read_text(errors="replace")[-6000:]
-                text = f"the guest ended before this test did:\n{log}"
+                text = f"the guest {'ended' if ended else 'hung'} before this test ended:\n{log}"
                 return [pytest.TestReport(item.nodeid, item.location, {}, "failed", text, "call")]
-            if time.time() - (self._folder / "reports").stat().st_mtime > SILENCE_SECONDS:
-                stop(self._guest)
             time.sleep(0.2)
 
-    def _take_new(self) -> None:
+    def _guest_has_ended(self) -> bool:
+        with (self._folder / "log").open("rb") as log:
+            try:
+                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return True
+
+    def _read_new(self) -> None:
         with (self._folder / "reports").open("rb") as reports:
-            reports.seek(self._read)
+            reports.seek(self._offset)
             *lines, _unfinished = reports.read().split(b"\n")
         for line in lines:
-            self._read += len(line) + 1
+            self._offset += len(line) + 1
             hook = self._config.hook.pytest_report_from_serializable
             report = hook(config=self._config, data=json.loads(line))
             if isinstance(report.longrepr, list):
                 # The place and reason of a skip, which pytest wants as a tuple.
                 report.longrepr = tuple(report.longrepr)
-            if not self.seconds:
-                self.seconds["booting and collecting"] = report.start - self._started
-            self.seconds[report.nodeid.partition("::")[0]] += report.duration
-            self._arrived[report.nodeid].append(report)
+            self._received[report.nodeid].append(report)

@@ -37,6 +37,9 @@ from fibmirror.errors import FibmirrorError
 from rig import bmv2
 from rig.namespace import Namespace
 
+# Tests that pin a CPU or flood one with packets never run beside each other.
+pytestmark = pytest.mark.xdist_group("pinned")
+
 WORKLOAD = Workload(generated.table(2000))
 PACKETS = 20_000
 TINY = BenchPlan(

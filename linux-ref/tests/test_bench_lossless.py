@@ -9,6 +9,9 @@ from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, SOURCES, Testbed, WrongAnswer
 from fibmirror.errors import FibmirrorError
 
+# Tests that pin a CPU or flood one with packets never run beside each other.
+pytestmark = pytest.mark.xdist_group("pinned")
+
 PREFIXES = {TableFamily.IPV4: "198.19.0.0/16", TableFamily.IPV6: "2001:2:0:100::/64"}
 
 

@@ -20,9 +20,14 @@ NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is
 
 
 def on(target, *values, lacking=()):
-    marks = [NEEDS_BMV2, pytest.mark.long] * (target == "bmv2") + [pytest.mark.guest] * bool(
-        lacking
-    )
+    """BMv2 is slow in the guest, so what needs both is long."""
+    marks = [pytest.mark.xdist_group(f"differential-{target}-{'cases' if values else 'soaks'}")]
+    if target == "bmv2":
+        marks.append(NEEDS_BMV2)
+    if lacking:
+        marks.append(pytest.mark.guest)
+    if lacking and target == "bmv2":
+        marks.append(pytest.mark.long)
     return pytest.param(target, *values, marks=marks)
 
 
@@ -52,7 +57,9 @@ def test_written_case(target, name, player):
 
 
 @pytest.mark.guest(*needs.GENERATED)
-@pytest.mark.parametrize("target", [on("bmv2"), on("xdp")])
+@pytest.mark.parametrize(
+    "target", [pytest.param("bmv2", marks=[NEEDS_BMV2, pytest.mark.long]), "xdp"]
+)
 def test_generated_srv6_vrfs_and_vlans_show_no_difference(target, player, tmp_path):
     options = soak.SoakOptions(Subject(target), SEED, 0, needs.GENERATED, tmp_path, 0)
     script = soak.episode(replace(options, episode_changes=GUEST_CHANGES), 0)

@@ -14,22 +14,31 @@ from guest.image import SERIES
 
 SOAK_SECONDS = 240
 
-GUESTS = pytest.mark.parametrize(("kernel", "model"), [(k, m) for k in SERIES for m in NICS])
 played = cache(nic_cases.run)
+
+
+def in_each_guest(job):
+    """The tests of one job, kernel and NIC share a boot, so they must share a worker."""
+    guests = [
+        pytest.param(kernel, model, marks=pytest.mark.xdist_group(f"nics-{job}-{kernel}-{model}"))
+        for kernel in SERIES
+        for model in NICS
+    ]
+    return pytest.mark.parametrize(("kernel", "model"), guests)
 
 
 @pytest.mark.long(boots=True)
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("name", nic_cases.load(NICS[0], "auto"))
 @pytest.mark.parametrize("mode", nic_soak.MODES)
-@GUESTS
+@in_each_guest("cases")
 def test_written_case(kernel, model, mode, name):
     assert played(kernel, model)[mode][name] == casebook.PASSED
 
 
 @pytest.mark.long(boots=True)
 @pytest.mark.timeout(0)
-@GUESTS
+@in_each_guest("soak")
 def test_generated_changes_show_no_difference(kernel, model, tmp_path):
     options = nic_soak.NicSoakOptions(SOAK_SECONDS, [kernel], [model], nic_soak.MODES, 1, tmp_path)
     rows = nic_soak.run(options)

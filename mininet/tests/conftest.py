@@ -89,7 +89,10 @@ def machine_state():
 
 @pytest.fixture
 def labs(tmp_path, monkeypatch):
-    """Keeps a test away from any lab that the user has open, and checks that it leaves no trace."""
+    """Keeps a test away from any lab that the user has open, and checks that it leaves no trace.
+
+    The check reads the whole machine, so the tests that open a lab are all in the group `labs`.
+    """
     private = Labs(tmp_path)
     monkeypatch.setenv("FIBMIRROR_LABS", str(private.registry))
     monkeypatch.setenv("FIBMIRROR_LAB_OUTPUT", str(private.output))

@@ -11,6 +11,8 @@ import pytest
 from rig import bmv2
 from rig.waiting import until
 
+pytestmark = pytest.mark.xdist_group("labs")
+
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not installed")
 TARGETS = ["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)]
 

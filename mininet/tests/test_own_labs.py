@@ -9,6 +9,8 @@ import pytest
 
 from rig import bmv2
 
+pytestmark = pytest.mark.xdist_group("labs")
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NEEDS_P4 = pytest.mark.skipif(
     not (bmv2.installed() and shutil.which("p4c")), reason="BMv2 or p4c is not installed"

@@ -4,6 +4,8 @@ import pytest
 
 from rig import bmv2
 
+pytestmark = pytest.mark.xdist_group("labs")
+
 TARGETS = "bmv2 and xdp" if bmv2.installed() else "xdp"
 
 
@@ -22,7 +24,8 @@ def test_tenants_cross_xdp_gateways_waypoints_and_plain_linux(labs):
     assert printed.count("in segments of 8948 bytes") == 4
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.long
+@pytest.mark.timeout(1800)
 @pytest.mark.guest("srv6", "vrf", "vlan")
 def test_l3vpn_from_frr_is_forwarded_by_the_data_planes(labs):
     assert f"All 4 steps held on {TARGETS}:" in labs.demo("--lab=l3vpn")

@@ -5,6 +5,7 @@ import math
 import select
 import shutil
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -19,7 +20,7 @@ from fibmirror.pipeline.actions import Group, Via
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from rig import bmv2
-from rig.namespace import Namespace, stop
+from rig.namespace import Namespace
 from rig.triangle import triangle
 
 pytestmark = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
@@ -89,7 +90,7 @@ def test_a_flood_starves_neither_arp_nor_nd_nor_bfd_nor_bgp(net, udp):
     assert punted + after["dropped"]["policed"] == 2 * rounds * each
 
 
-def test_weighted_members_that_were_read_back_and_deleted_are_not_used_again():
+def replace_a_group_that_was_read_back():
     def group(*adjacencies):
         weight = 3 if len(adjacencies) > 1 else 1
         return {(): Group.of({Via(n, 1500): weight for n in adjacencies})}
@@ -108,13 +109,14 @@ def test_weighted_members_that_were_read_back_and_deleted_are_not_used_again():
         finally:
             await device.close()
 
+    asyncio.run(drive(P4Device(Options("bmv2", (), bmv2.ADDRESS))))
+
+
+def test_weighted_members_that_were_read_back_and_deleted_are_not_used_again():
     with Namespace() as namespace, tempfile.TemporaryFile() as log:
-        switch = bmv2.start(namespace, [], log)
-        try:
-            with namespace.entered():
-                asyncio.run(drive(P4Device(Options("bmv2", (), bmv2.ADDRESS))))
-        finally:
-            stop(switch)
+        bmv2.start(namespace, [], log)
+        # In a process of its own, since gRPC's threads stay in the namespace that they began in.
+        namespace.run([sys.executable, __file__])
 
 
 def test_a_restart_loses_no_packet_and_only_another_pipeline_is_reloaded(net, udp, tmp_path):
@@ -177,3 +179,7 @@ def test_a_restart_loses_no_packet_and_only_another_pipeline_is_reloaded(net, ud
     assert "the switch ran another pipeline; reloaded it" in router.log()
     assert net.forwarders("198.18.0.1") == (6, 0)
     assert router.api.verify()["clean"]
+
+
+if __name__ == "__main__":
+    replace_a_group_that_was_read_back()

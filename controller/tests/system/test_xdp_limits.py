@@ -19,6 +19,9 @@ from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.native import lib
 from rig.namespace import Namespace
 
+# Tests that pin a CPU or flood one with packets never run beside each other.
+pytestmark = pytest.mark.xdist_group("pinned")
+
 MAC = 0x020000000001
 WAY_OUT = 2
 FLOOD = 200

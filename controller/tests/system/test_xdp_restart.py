@@ -11,6 +11,9 @@ from chaos.probes import ProbeSender
 from fibmirror.targets.xdp import native
 from rig.waiting import until
 
+# Tests that pin a CPU or flood one with packets never run beside each other.
+pytestmark = pytest.mark.xdist_group("pinned")
+
 WORKLOAD = Workload(generated.table(2000))
 HOPS = {
     (family, address): hop
