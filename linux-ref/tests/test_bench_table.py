@@ -21,7 +21,7 @@ PREFIXES = {
 }
 SPELLINGS = {
     "plain": PLAIN.encode(),
-    "gzip": gzip.compress(PLAIN.encode()),
+    "gzip": gzip.compress(PLAIN.encode(), mtime=0),
     "crlf": PLAIN.replace("\n", "\r\n").encode(),
     "bom": PLAIN.encode("utf-8-sig"),
     "utf-16": PLAIN.encode("utf-16"),
