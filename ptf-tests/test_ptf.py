@@ -1,12 +1,15 @@
-"""Runs the PTF suite on each target. PTF_CASES picks modules or cases, such as `multipath`."""
+"""Reports each PTF case on each target as a test of its own. `-k NAME` runs only that case.
+
+The selected cases of a target share one run of ptf, and so one router.
+"""
 
 import ast
-import os
 import re
 import subprocess
 import sys
-import warnings
+from dataclasses import dataclass
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -15,38 +18,82 @@ from rig import bmv2
 
 HERE = Path(__file__).parent
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not installed")
+TARGETS = {"xdp-native": [], "xdp-generic": [], "bmv2": [NEEDS_BMV2]}
+# Found without ptf, which passes in silence over a class or a file that it cannot use.
+CASES = [
+    f"{path.stem}.{node.name}"
+    for path in sorted(HERE.glob("cases/*.py"))
+    for node in ast.parse(path.read_text()).body
+    if isinstance(node, ast.ClassDef) and node.bases
+]
 
 
-def cases_in_the_source():
-    """Counted without ptf, which passes in silence over a class or a file that it cannot use."""
-    modules = (ast.parse(path.read_text()) for path in HERE.glob("cases/*.py"))
-    nodes = (node for module in modules for node in module.body)
-    return sum(isinstance(node, ast.ClassDef) and bool(node.bases) for node in nodes)
+@dataclass
+class PtfRun:
+    log: Path
+    output: str
+    results: dict[str, ElementTree.Element]
 
 
-@pytest.mark.parametrize(
-    "target", ["xdp-native", "xdp-generic", pytest.param("bmv2", marks=NEEDS_BMV2)]
+def selected_cases(session, target):
+    """A test that names no case is about the whole suite."""
+    wanted = {
+        item.callspec.params.get("case")
+        for item in session.items
+        if item.path == Path(__file__) and item.callspec.params["ptf_run"] == target
+    }
+    return [case for case in CASES if case in wanted or None in wanted]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(target, marks=[*marks, pytest.mark.xdist_group(f"ptf-{target}")])
+        for target, marks in TARGETS.items()
+    ],
 )
-def test_every_case_passes(target, tmp_path):
-    chosen, log = os.environ.get("PTF_CASES", "").split(), tmp_path / "ptf.log"
+def ptf_run(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(f"ptf-{request.param}")
     command = [
         Path(sys.executable).with_name("ptf"),
         f"--pypath={HERE}",
         f"--test-dir={HERE / 'cases'}",
         f"--platform-dir={HERE / 'platforms'}",
         "--platform=sealed",
-        f"--platform-args={target}",
-        f"--log-file={log}",
+        f"--platform-args={request.param}",
+        f"--log-file={folder / 'ptf.log'}",
         "--debug=info",
-        *chosen,
+        "--xunit",
+        f"--xunit-dir={folder / 'results'}",
+        *selected_cases(request.session, request.param),
     ]
-    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    print(run.stdout)
-    assert run.returncode == 0, f"ptf failed; its log and capture are in {tmp_path}"
-    if not chosen:
-        assert re.search(rf"^Ran {cases_in_the_source()} tests in .*\n\nOK", run.stdout, re.M)
-        if "skipped" in run.stdout:
-            warnings.warn("captured packets were not tried: set FIBMIRROR_DATA", stacklevel=1)
-        counted = set(re.findall(r"counted (\w+)$", log.read_text(), re.M))
-        # Only the absence of a controller makes a packet stale.
-        assert counted == {reason.label for reason in Reason} - {"stale"}
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    results = {
+        result.get("classname"): result
+        for report in folder.glob("results/*.xml")
+        for result in ElementTree.parse(report).iter("testcase")
+    }
+    if done.returncode and not any(map(problems, results.values())):
+        pytest.fail(f"ptf failed outside any case:\n{done.stdout}", pytrace=False)
+    return PtfRun(folder / "ptf.log", done.stdout, results)
+
+
+def problems(result):
+    return [each.text for each in result if each.tag in ("failure", "error")]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_case(ptf_run, case):
+    assert case in ptf_run.results, f"ptf did not run it:\n{ptf_run.output}"
+    result = ptf_run.results[case]
+    if found := problems(result):
+        where = f"ptf's log and capture are in {ptf_run.log.parent}"
+        pytest.fail("\n".join([*found, where]), pytrace=False)
+    if (skipped := result.find("skipped")) is not None:
+        pytest.skip(skipped.get("message"))
+
+
+def test_suite_meets_every_reason(ptf_run):
+    counted = set(re.findall(r"counted (\w+)$", ptf_run.log.read_text(), re.M))
+    # Only the absence of a controller makes a packet stale.
+    assert counted == {reason.label for reason in Reason} - {"stale"}
