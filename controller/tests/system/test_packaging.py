@@ -5,8 +5,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
-import venv
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ import pytest
 from fibmirror.api.client import Client
 from rig import bmv2
 from rig.namespace import Namespace, stop
+from system.installing import OFFLINE, install
 
 ROOT = Path(__file__).parents[3]
 PARTS = "controller", "linux-ref/xdp", "packaging", "scripts"
@@ -26,8 +25,6 @@ FILES = (
     "LICENSE",
     ".gitignore",
 )
-# The dependencies come from the tests' own environment, so that no index is needed.
-OFFLINE = "-q", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
 
 
 @pytest.fixture(scope="module")
@@ -38,18 +35,6 @@ def source(tmp_path_factory):
         shutil.copytree(ROOT / part, folder / part, ignore=litter)
     for name in FILES:
         shutil.copy2(ROOT / name, folder)
-    return folder
-
-
-def install(folder, what, **how):
-    venv.create(folder, symlinks=True)
-    (site,) = folder.glob("lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    python = folder / "bin/python"
-    command = [python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", "--no-compile", what]
-    subprocess.run(command, check=True, cwd=folder, **how)
-    where = subprocess.check_output([python, "-c", "import fibmirror; print(fibmirror.__file__)"])
-    assert where.startswith(bytes(site))
     return folder
 
 
