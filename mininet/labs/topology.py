@@ -49,7 +49,8 @@ def read(path: Path) -> Topology:
     try:
         return _topology(json.loads(text, object_pairs_hook=_without_repeats))
     except json.JSONDecodeError as error:
-        raise FibmirrorError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        cause = documents.explain_json(error)
+        raise FibmirrorError(f"{path}, line {error.lineno}: not valid JSON: {cause}") from None
     except (ValueError, RecursionError) as error:
         raise FibmirrorError(f"{path}: {error}") from None
 
@@ -74,8 +75,8 @@ def _topology(document: Any) -> Topology:
     hosts, switches = _nodes(document, "hosts"), _nodes(document, "switches")
     _once([*hosts, *switches], "{} is both a host and a switch")
     found = Topology(switches=list(switches))
-    found.ignored += [repr(key) for key in document if key not in _KEYS]
-    found.ignored += sorted({f"a switch's {key!r}" for each in switches.values() for key in each})
+    found.ignored += [ascii(key) for key in document if key not in _KEYS]
+    found.ignored += sorted({f"a switch's {key!a}" for each in switches.values() for key in each})
     for name, given in hosts.items():
         try:
             found.hosts[name] = _host(given, found.ignored)
@@ -130,7 +131,7 @@ def _host(given: dict[str, Any], ignored: list[str]) -> HostSpec:
             gateway = IPv4Address(match[1])
             _check_unicast(gateway)
         elif not command.startswith("arp "):  # The routers answer ARP themselves.
-            ignored.append(f"the command {command!r}")
+            ignored.append(f"the command {command!a}")
     return HostSpec(address, mac, gateway)
 
 

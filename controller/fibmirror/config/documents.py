@@ -1,5 +1,7 @@
 """Reads the files that users write, with errors that name the file."""
 
+import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ else:
     import tomli as tomllib
 
 _DEEPEST = 16
+_QUOTED_LENGTH = 24
+_TOML_POSITION = re.compile(r"\(at line (\d+), column (\d+)\)$")
 
 
 def read_text(path: Path) -> str:
@@ -33,12 +37,28 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        document = tomllib.loads(read_text(path))
+        document = tomllib.loads(text)
         _check(document, _DEEPEST)
     except (ValueError, RecursionError) as error:
-        raise FibmirrorError(f"{path} is not valid TOML: {error}") from None
+        position = _TOML_POSITION.search(str(error))
+        found = _found(text, int(position[1]), int(position[2])) if position else ""
+        raise FibmirrorError(f"{path} is not valid TOML: {error}{found}") from None
     return document
+
+
+def explain_json(error: json.JSONDecodeError) -> str:
+    """Says what the parser expected, and what the file has there."""
+    if not error.doc.strip():
+        return "the file is empty"
+    return error.msg + _found(error.doc, error.lineno, error.colno)
+
+
+def _found(text: str, line: int, column: int) -> str:
+    """Quotes with escapes, since a pasted no-break space or curly quote looks right."""
+    rest = text.split("\n")[line - 1][column - 1 :]
+    return f"; found {rest[:_QUOTED_LENGTH]!a}" if rest else ""
 
 
 def _check(value: object, depth: int) -> None:

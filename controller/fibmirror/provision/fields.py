@@ -109,6 +109,8 @@ def explain(errors: Any) -> str:
         cause = error["msg"].removeprefix("Value error, ")
         if len(cause) > 2 * _LONGEST_QUOTED:
             cause = f"{cause[:_LONGEST_QUOTED]}...{cause[-_LONGEST_QUOTED:]}"
+        if error["type"] in ("int_type", "bool_type") and isinstance(error.get("input"), str):
+            cause += ", without quotes"
         if error["type"] == "missing":
             lines.append(f"{place} is missing" if place else _NO_BODY)
         else:

@@ -84,6 +84,9 @@ def test_a_file_that_is_not_text_is_refused_with_its_line(tmp_path, data, line):
         pytest.param("target = 0x" + "f" * 5000, "over 64 bits", id="huge"),
         ("trie-mib = 8\ntrie_mib = 9", "set twice"),
         ('target = "xdp"\nport = eth0', "line 2"),
+        ('target =\xa0"xdp"', r"column 9); found '\xa0"),
+        ("target = \u201cxdp\u201d", r"found '\u201cxdp"),
+        ('```toml\ntarget = "xdp"\n```', "found '```toml'"),
     ],
 )
 def test_a_bad_setting_is_named(file, text, words):
@@ -131,6 +134,7 @@ def test_a_tenants_addresses_take_one_form(file):
     ("more", "words"),
     [
         ("vlna = 3", "tenants[0]: 'vlna' is not a key here; did you mean vlan?"),
+        ('table = "7"', "tenants[0].table: Input should be a valid integer, without quotes"),
         ("table = 254", "the kernel's own"),
         ('link = "../all"', "cannot name a link"),
         ('tunnel_source = "fc00::1"', "put it above the first [[tenants]]"),

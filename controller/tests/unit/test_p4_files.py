@@ -98,6 +98,8 @@ def test_a_bad_entry_is_named_with_its_cause(tmp_path, change, words):
     ("text", "words"),
     [
         ('{\n"table_entries": [,]}', "line 2: not JSON"),
+        ("// the ACL\n{}", "line 1: not JSON: Expecting value; found '// the ACL'"),
+        ("\n", "the file is empty"),
         ("[]", "the file must be an object"),
         ('{"table_entries": [], "table_entries": []}', "stands twice"),
         ('{"table_entries": [], "clone_session_entries": [1]}', "not supported"),

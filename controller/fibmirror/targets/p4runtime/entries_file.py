@@ -44,7 +44,8 @@ def read(path: Path, schema: Schema) -> list[TableEntries]:
             table = _table(schema, given.get("table"))
             _add(found.setdefault(table.preamble.id, TableEntries(table)), schema, given)
     except json.JSONDecodeError as error:
-        raise FibmirrorError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
+        cause = documents.explain_json(error)
+        raise FibmirrorError(f"{path}, line {error.lineno}: not JSON: {cause}") from None
     except (ValueError, RecursionError) as error:
         raise FibmirrorError(f"{where}: {error}") from None
     return list(found.values())
