@@ -36,6 +36,13 @@ def host(address: bytes) -> Prefix:
     return address + bytes((8 * len(address),))
 
 
+def last_host(prefix: Prefix) -> Prefix:
+    """Of all the prefixes inside it, the one that sorts last."""
+    size = len(prefix) - 1
+    address = int.from_bytes(prefix[:-1], "big") | (1 << 8 * size - prefix[-1]) - 1
+    return host(address.to_bytes(size, "big"))
+
+
 def everything(size: int) -> Prefix:
     """The /0 of addresses that are `size` bytes long."""
     return bytes(size + 1)

@@ -5,7 +5,7 @@ being deleted. Those effects are worked out here. Where they cannot be known for
 `resync_reason` asks for a new dump.
 """
 
-from collections.abc import Set
+from collections.abc import Container, Set
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -17,7 +17,7 @@ from fibmirror.kernel.filters import Filter, FilterKey
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.store import Topic, TrackedDict
-from fibmirror.kernel.tables import RoutingTables
+from fibmirror.kernel.tables import RouteSelector, RoutingTables
 from fibmirror.kernel.values import (
     PROTOCOL_KERNEL,
     SCOPE_HOST,
@@ -127,7 +127,7 @@ class KernelState:
         if old is None:
             return
         if old.up and old.carrier and not (link.up and link.carrier):
-            self._flush_nexthops(link.index)
+            self.remove_nexthops(self.nexthops_on({link.index}))
         self.recheck_dead_hops(link.index)
         if not link.dormant:
             self.unmarked_hops.put(link.index, None)
@@ -145,7 +145,9 @@ class KernelState:
             self.resync_reason = f"the MTU of {link.name} may have changed that of IPv6 routes"
 
     def _in_ipv6_multipath(self, index: int) -> bool:
-        return any(len(r.hops) > 1 and _uses(r, index) for r in self.routes.distinct(Family.IPV6))
+        return any(
+            len(r.hops) > 1 for r in self.routes.distinct(Family.IPV6, RouteSelector({index}))
+        )
 
     def recheck_dead_hops(self, changed_link: int = 0) -> None:
         """Only a dump tells whether dead hops are still there, and still dead."""
@@ -167,16 +169,15 @@ class KernelState:
                 store.put((index, family), None)
         for key in [key for key in self.neighbours if key[0] == index]:
             self.neighbours.put(key, None)
-        self._flush_nexthops(index)
+        self.remove_nexthops(self.nexthops_on({index}))
         self.recheck_dead_hops()
         self.silent_changes += 1
 
         def without_sibling(route: Route) -> Route | None:
-            others = (hop for hop in route.hops if hop.link != index)
-            return routeset.with_hops(route, others) if _uses(route, index) else route
+            return routeset.with_hops(route, (hop for hop in route.hops if hop.link != index))
 
-        self.routes.rewrite(Family.IPV4, lambda route: None if _uses(route, index) else route)
-        self.routes.rewrite(Family.IPV6, without_sibling)
+        self.routes.rewrite(Family.IPV4, lambda _: None, RouteSelector({index}))
+        self.routes.rewrite(Family.IPV6, without_sibling, RouteSelector({index}))
 
     def orphan_sids(self, vrf: Link) -> None:
         """A SID keeps the index of its VRF (__seg6_end_dt_vrf_build), but shows only the table."""
@@ -189,16 +190,12 @@ class KernelState:
             if is_tied(nexthop.hop):
                 self.orphaned_objects.put(number, True)
         for (family, number), table in self.routes.tables.items():
-            sets = set(table.values()) if family is Family.IPV6 else ()
-            tied = {
-                held: metrics
-                for held in sets
-                if held.inline_sids
-                and (metrics := {r.metric for r in held.routes if any(map(is_tied, r.hops))})
-            }
-            for prefix in [p for p, held in table.items() if held in tied] if tied else ():
-                before = self.orphaned_routes.get((number, prefix), frozenset())
-                self.orphaned_routes.put((number, prefix), before | tied[table[prefix]])
+            sets = table.route_sets() if family is Family.IPV6 else ()
+            for each in (each for each in sets if each.inline_sids):
+                metrics = {route.metric for route in each.routes if any(map(is_tied, route.hops))}
+                for prefix in table.prefixes_with(each) if metrics else ():
+                    before = self.orphaned_routes.get((number, prefix), frozenset())
+                    self.orphaned_routes.put((number, prefix), before | metrics)
 
     def forget_orphan(self, table: int, prefix: Prefix, metric: int) -> None:
         before = self.orphaned_routes.get((table, prefix), frozenset())
@@ -222,7 +219,7 @@ class KernelState:
 
         def survivor(route: Route) -> Route | None:
             links = {hop.link for hop in route.hops}
-            if not links & lost or route.scope == SCOPE_HOST:
+            if route.scope == SCOPE_HOST:
                 return route
             if links <= down:
                 return None
@@ -231,15 +228,13 @@ class KernelState:
             return route
 
         if lost:
-            self.routes.rewrite(family, survivor)
+            self.routes.rewrite(family, survivor, RouteSelector(lost))
 
     def _flush_ipv4(self, index: int) -> None:
         """As fib_disable_ip with force, which also takes routes of host scope."""
         self.silent_changes += 1
 
         def survivor(route: Route) -> Route | None:
-            if not _uses(route, index):
-                return route
             if all(hop.link == index for hop in route.hops):
                 return None
             if index in self.links and self.links[index].up:
@@ -247,7 +242,7 @@ class KernelState:
             self.resync_reason = "a multipath route may have lost its last live hop"
             return route
 
-        self.routes.rewrite(Family.IPV4, survivor)
+        self.routes.rewrite(Family.IPV4, survivor, RouteSelector({index}))
         self.routes.catch_up()
 
     def add_address(self, index: int, address: Address) -> None:
@@ -298,7 +293,7 @@ class KernelState:
         if old and new and old.mtu != new.mtu and any(r.mtu for r in self.routes.distinct(family)):
             self.resync_reason = "the IPv6 MTU of a link may have changed that of its routes"
         # Switching IPv6 off kills a link's hops as taking it down does, and may send no event.
-        if switched_off and any(_uses(route, index) for route in self.routes.distinct(family)):
+        if switched_off and any(self.routes.distinct(family, RouteSelector({index}))):
             self.resync_reason = f"{family.label} was switched off on a link that routes use"
 
     def set_nexthop(self, number: int, nexthop: Nexthop) -> None:
@@ -320,29 +315,33 @@ class KernelState:
         elif table and moved:
             self.unweighed.add(number)
 
-    def remove_nexthops(self, numbers: set[int]) -> None:
+    def nexthops_on(self, links: Container[int]) -> set[int]:
+        return {n for n, each in self.nexthops.items() if each.hop and each.hop.link in links}
+
+    def nexthops_without(self, numbers: Set[int]) -> dict[int, Nexthop | None]:
+        """What removing some objects leaves of them, and of the groups that have them."""
+        outcomes: dict[int, Nexthop | None] = {n: None for n in numbers if n in self.nexthops}
+        for number, group in self.nexthops.items() if outcomes else ():
+            left = tuple(member for member in group.members if member[0] not in numbers)
+            if left != group.members:
+                outcomes.setdefault(number, replace(group, members=left) if left else None)
+        return outcomes
+
+    def remove_nexthops(self, numbers: Set[int]) -> None:
         """Removes objects, their places in groups, groups left empty, and the routes of all."""
-        gone = numbers & self.nexthops.keys()
-        if not gone:
+        outcomes = self.nexthops_without(numbers)
+        if not outcomes:
             return
         self.silent_changes += 1
-        for number, group in list(self.nexthops.items()):
-            left = tuple(member for member in group.members if member[0] not in numbers)
-            if group.members and not left:
-                gone.add(number)
-            elif left != group.members:
-                self.nexthops.put(number, replace(group, members=left))
+        for number, left in outcomes.items():
+            self.nexthops.put(number, left)
+        gone = {number for number, left in outcomes.items() if left is None}
         for number in gone:
-            self.nexthops.put(number, None)
             self.buckets.put(number, None)
             self.own_buckets.put(number, None)
             self.orphaned_objects.put(number, None)
         for family in Family:
-            self.routes.rewrite(family, lambda route: None if route.nexthop in gone else route)
-
-    def _flush_nexthops(self, index: int) -> None:
-        on_link = self.nexthops.items()
-        self.remove_nexthops({n for n, held in on_link if held.hop and held.hop.link == index})
+            self.routes.rewrite(family, lambda _: None, RouteSelector(nexthops=gone))
 
     def lapse_routes(self, now: float) -> tuple[float | None, set[int]]:
         """Marks the IPv6 routes whose time is up. Gives the next deadline, and their protocols."""
@@ -360,7 +359,3 @@ class KernelState:
         self.routes.rewrite(Family.IPV6, aged)
         self.routes.catch_up()
         return min(deadlines, default=None), protocols
-
-
-def _uses(route: Route, index: int) -> bool:
-    return any(hop.link == index for hop in route.hops)

@@ -1,51 +1,321 @@
-"""The routing tables, and the prefixes in them that changed."""
+"""Stores the kernel's routes. Every change passes through `RoutingTables`, which records it.
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from itertools import compress
+A table maps each prefix to an interned `RouteSet`, and a full one has few distinct sets. So its
+indexes lead from a link or a nexthop object to sets, and from a set to its prefixes.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import (
+    Callable,
+    Collection,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
+from contextlib import contextmanager
+from itertools import chain, repeat
+from types import MappingProxyType
+from typing import NamedTuple
 
 from fibmirror.kernel import routeset
+from fibmirror.kernel.indexes import PrefixBag, PrefixOrder
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import Routes, RouteSet
 from fibmirror.kernel.values import Family, Route
 
 TableKey = tuple[Family, int]
-RoutingTable = dict[Prefix, RouteSet]
 Change = Callable[[Route], Route | None]
+ChangedPrefixes = Mapping[TableKey, Sequence[Prefix]]
+
+# About 4 ms of work.
+_SORTED_AT_ONCE = 2000
+# A set with more routes is searched, not indexed. fe80::/64 has one for each link, and to index
+# them all again whenever one changes would take quadratic time.
+_MOST_ROUTES_INDEXED = 16
+# A prefix's first route is alone only until its second is read, so unused sets are kept a while.
+_UNUSED_SETS_KEPT = 256
+
+
+class RouteSelector(NamedTuple):
+    """Selects the routes with an inline hop on one of `links`, or that name one of `nexthops`."""
+
+    links: Collection[int] = ()
+    nexthops: Collection[int] = ()
+
+    def selects(self, route: Route) -> bool:
+        return route.nexthop in self.nexthops or any(hop.link in self.links for hop in route.hops)
+
+
+class RoutingTable(Mapping[Prefix, RouteSet]):
+    """One table, for reading. Ask the store for it again after any pause: it may be replaced."""
+
+    def __init__(self) -> None:
+        self._routes: dict[Prefix, RouteSet] = {}
+        self._order = PrefixOrder()
+        self._prefixes: dict[RouteSet, PrefixBag] = {}
+        self._by_link: defaultdict[int, set[RouteSet]] = defaultdict(set)
+        self._by_nexthop: defaultdict[int, set[RouteSet]] = defaultdict(set)
+        self._unindexed: set[RouteSet] = set()
+        # The translation calls it for each route, so it must not be a method in Python.
+        self.get = self._routes.get  # type: ignore[method-assign]
+
+    def __getitem__(self, prefix: Prefix) -> RouteSet:
+        return self._routes[prefix]
+
+    def __contains__(self, prefix: object) -> bool:
+        return prefix in self._routes
+
+    def __iter__(self) -> Iterator[Prefix]:
+        return iter(self._routes)
+
+    def __reversed__(self) -> Iterator[Prefix]:
+        return reversed(self._routes)
+
+    def __len__(self) -> int:
+        return len(self._routes)
+
+    def keys(self) -> KeysView[Prefix]:
+        return self._routes.keys()
+
+    def values(self) -> ValuesView[RouteSet]:
+        return self._routes.values()
+
+    def items(self) -> ItemsView[Prefix, RouteSet]:
+        return self._routes.items()
+
+    def sort_some(self) -> bool:
+        """Does a few milliseconds of the sorting that `walk` needs. True if none is left."""
+        return self._order.sort_some(_SORTED_AT_ONCE)
+
+    def walk(
+        self, *, after: Prefix | None = None, within: Prefix | None = None, limit: int | None = None
+    ) -> list[Prefix]:
+        """Prefixes by address and then by length. `within` counts as inside itself.
+
+        It first sorts what changed since the last walk, which the first time is the whole table.
+        On the event loop, call `sort_some` until it is done, and yield in between.
+        """
+        return self._order.walk(after, within, limit)
+
+    def route_sets(self, via: RouteSelector | None = None) -> list[RouteSet]:
+        """The distinct sets in use: all, or those with a route that `via` selects."""
+        if via is None:
+            return [routes for routes, users in self._prefixes.items() if users]
+        found = {each for each in self._unindexed if any(map(via.selects, each.routes))}
+        for index, numbers in ((self._by_link, via.links), (self._by_nexthop, via.nexthops)):
+            found.update(*filter(None, map(index.get, numbers)))
+        return [routes for routes in found if self._prefixes[routes]]
+
+    def count(self, routes: RouteSet) -> int:
+        """How many prefixes have exactly these routes."""
+        return len(self._prefixes.get(routes, ()))
+
+    def prefixes_with(self, routes: RouteSet) -> Iterator[Prefix]:
+        """Those that have exactly these routes, in no order."""
+        return iter(self._prefixes.get(routes, ()))
+
+    def prefixes_via(self, via: RouteSelector) -> Iterator[Prefix]:
+        """Those that have a route that `via` selects, in no order."""
+        return chain.from_iterable(map(self.prefixes_with, self.route_sets(via)))
+
+
+class _WritableTable(RoutingTable):
+    def __init__(self) -> None:
+        super().__init__()
+        self._maybe_unused: set[RouteSet] = set()
+
+    def insert(self, prefix: Prefix, routes: RouteSet) -> None:
+        self._routes[prefix] = routes
+        self._order.add(prefix)
+        users = self._prefixes.get(routes)
+        (self._index(routes) if users is None else users).add(prefix)
+
+    def insert_all(self, prefixes: Sequence[Prefix], sets: Sequence[RouteSet]) -> bool:
+        table, before = self._routes, len(self._routes)
+        deque(map(table.setdefault, prefixes, sets), maxlen=0)
+        if len(table) - before < len(prefixes):
+            while len(table) > before:
+                table.popitem()
+            return False
+        self._order.add_all(prefixes)
+        users = self._prefixes
+        for routes in (distinct := set(sets)).difference(users):
+            self._index(routes)
+        if len(distinct) == 1:
+            users[sets[0]].add_all(prefixes)
+        else:
+            for prefix, routes in zip(prefixes, sets, strict=True):
+                users[routes].add(prefix)
+        return True
+
+    def update(self, prefix: Prefix, old: RouteSet, new: RouteSet | None) -> None:
+        if new:
+            self._routes[prefix] = new
+            users = self._prefixes.get(new)
+            (self._index(new) if users is None else users).add(prefix)
+        else:
+            del self._routes[prefix]
+            self._order.remove(prefix)
+        users = self._prefixes[old]
+        users.remove(prefix)
+        if old not in self._maybe_unused and not users:
+            self._retire(old)
+
+    def update_sets(self, outcomes: Mapping[RouteSet, RouteSet | None]) -> list[Prefix]:
+        """Gives all the prefixes of each set another, or removes them. Returns those prefixes."""
+        moves = [(list(self._unindex(old)), new) for old, new in outcomes.items()]
+        changed: list[Prefix] = []
+        removed: list[Prefix] = []
+        for prefixes, new in moves:
+            changed += prefixes
+            if new:
+                self._routes.update(zip(prefixes, repeat(new)))
+                users = self._prefixes.get(new)
+                (self._index(new) if users is None else users).add_all(prefixes)
+            else:
+                removed += prefixes
+        deque(map(self._routes.pop, removed), maxlen=0)
+        if removed:
+            self._order.remove_all(removed, self._routes)
+        return changed
+
+    def free(self) -> None:
+        self._order.free()
+        while self._prefixes:
+            self._prefixes.popitem()[1].free()
+        while self._routes:
+            self._routes.popitem()
+
+    def _retire(self, routes: RouteSet) -> None:
+        if routes in self._unindexed:
+            self._unindex(routes)
+            return
+        self._maybe_unused.add(routes)
+        if len(self._maybe_unused) > _UNUSED_SETS_KEPT:
+            for each in [each for each in self._maybe_unused if not self._prefixes[each]]:
+                self._unindex(each)
+            self._maybe_unused.clear()
+
+    def _index(self, routes: RouteSet) -> PrefixBag:
+        if len(routes.routes) > _MOST_ROUTES_INDEXED:
+            self._unindexed.add(routes)
+        else:
+            for index, number in self._index_keys(routes):
+                index[number].add(routes)
+        users = self._prefixes[routes] = PrefixBag()
+        return users
+
+    def _unindex(self, routes: RouteSet) -> PrefixBag:
+        if routes in self._unindexed:
+            self._unindexed.remove(routes)
+        else:
+            for index, number in self._index_keys(routes):
+                index[number].discard(routes)
+                if not index[number]:
+                    del index[number]
+        self._maybe_unused.discard(routes)
+        return self._prefixes.pop(routes)
+
+    def _index_keys(self, routes: RouteSet) -> Iterator[tuple[dict[int, set[RouteSet]], int]]:
+        for route in routes.routes:
+            if route.nexthop:
+                yield self._by_nexthop, route.nexthop
+            for hop in route.hops:
+                yield self._by_link, hop.link
+
+
+_EMPTY = RoutingTable()
 
 
 class RoutingTables:
+    """All the tables that have routes, and the prefixes that changed since `consume_changes`."""
+
     def __init__(self) -> None:
-        self.tables: defaultdict[TableKey, RoutingTable] = defaultdict(dict)
-        self.changed: defaultdict[TableKey, list[Prefix]] = defaultdict(list)
-        self.consumed: list[dict[TableKey, list[Prefix]]] | None = None  # if a list, it is kept
-        # A rewrite scans every prefix, which a failover should not have to wait for.
+        self._tables: dict[TableKey, _WritableTable] = {}
+        self._changed: defaultdict[TableKey, list[Prefix]] = defaultdict(list)
+        self._consumed: list[ChangedPrefixes] | None = None
+        self._postponed: list[tuple[Family, Change, RouteSelector | None]] = []
+        # A rewrite may change a million prefixes, which a failover should not have to wait for.
         self.postpones = False
-        self.postponed: list[tuple[Family, Change]] = []
+
+    @property
+    def tables(self) -> Mapping[TableKey, RoutingTable]:
+        """Reading it changes nothing, so it does not show the rewrites that are postponed."""
+        return MappingProxyType(self._tables)
+
+    def table(self, key: TableKey) -> RoutingTable:
+        """One of `tables`, or an empty one."""
+        return self._tables.get(key, _EMPTY)
+
+    @property
+    def changed(self) -> ChangedPrefixes:
+        return MappingProxyType(self._changed)
+
+    @property
+    def has_postponed(self) -> bool:
+        return bool(self._postponed)
 
     def catch_up(self) -> None:
-        """Does the postponed rewrites. The methods do so first; a reader of `tables` must too."""
-        while self.postponed:
-            self._rewrite(*self.postponed.pop(0))
+        """Does the postponed rewrites. The methods that return or change routes do so first."""
+        while self._postponed:
+            self._rewrite(*self._postponed.pop(0))
 
     def get(self, key: TableKey, prefix: Prefix) -> Routes:
         self.catch_up()
-        held = self.tables[key].get(prefix) if key in self.tables else None
-        return held.routes if held else ()
+        found = self.table(key).get(prefix)
+        return found.routes if found else ()
+
+    def distinct(self, family: Family, via: RouteSelector | None = None) -> Iterator[Route]:
+        """The route values in use, once for each set that has them."""
+        self.catch_up()
+        tables = (table for key, table in self._tables.items() if key[0] is family)
+        found = (route for each in tables for sets in each.route_sets(via) for route in sets.routes)
+        return filter(via.selects, found) if via else found
 
     def put(self, key: TableKey, prefix: Prefix, routes: Routes) -> None:
-        self.catch_up()
-        self._hold(key, prefix, RouteSet.of(routes))
+        self.assign(key, prefix, RouteSet.of(routes))
 
-    def _hold(self, key: TableKey, prefix: Prefix, new: RouteSet) -> None:
-        table = self.tables[key]
-        if table.get(prefix) is (new if new.routes else None):
-            return
-        if new.routes:
-            table[prefix] = new
-        else:
-            del table[prefix]
-        self.changed[key].append(prefix)
+    def assign(self, key: TableKey, prefix: Prefix, routes: RouteSet | None) -> None:
+        """Replaces all of a prefix's routes."""
+        if self._postponed:
+            self.catch_up()
+        new = routes if routes and routes.routes else None
+        old = self.setdefault(key, prefix, new) if new else self.table(key).get(prefix)
+        if old and old is not new:
+            table = self._tables[key]
+            table.update(prefix, old, new)
+            self._changed[key].append(prefix)
+            if not (new or table):
+                del self._tables[key]
+
+    def setdefault(self, key: TableKey, prefix: Prefix, routes: RouteSet) -> RouteSet | None:
+        """Gives a new prefix its routes. If it is not new, only returns those that it has."""
+        if self._postponed:
+            self.catch_up()
+        table = self._tables.get(key)
+        if table is None:
+            table = self._tables[key] = _WritableTable()
+        elif old := table.get(prefix):
+            return old
+        table.insert(prefix, routes)
+        self._changed[key].append(prefix)
+        return None
+
+    def insert_all(
+        self, key: TableKey, prefixes: Sequence[Prefix], sets: Sequence[RouteSet]
+    ) -> bool:
+        """Gives each prefix its set. Does nothing, and returns False, unless all are new."""
+        self.catch_up()
+        table = self._tables.get(key) or _WritableTable()
+        if not (prefixes and table.insert_all(prefixes, sets)):
+            return False
+        self._tables[key] = table
+        self._changed[key] += prefixes
+        return True
 
     def add(
         self, key: TableKey, prefix: Prefix, route: Route, flags: int = routeset.NLM_F_APPEND
@@ -60,63 +330,71 @@ class RoutingTables:
     ) -> None:
         """Changes a prefix's routes of one rank, and visits none of its others."""
         self.catch_up()
-        held = self.tables[key].get(prefix) or RouteSet()
-        place = routeset.ranked_with(held.routes, like)
-        self._hold(key, prefix, held.spliced(place, change(held.routes[place])))
+        old = self.table(key).get(prefix) or RouteSet()
+        place = routeset.ranked_with(old.routes, like)
+        self.assign(key, prefix, old.spliced(place, change(old.routes[place])))
 
-    def distinct(self, family: Family) -> Iterator[Route]:
-        """Every route value in use, without its repeats inside a table."""
-        self.catch_up()
-        for key, table in self.tables.items():
-            if key[0] is family:
-                for held in set(table.values()):
-                    yield from held.routes
+    def rewrite(self, family: Family, change: Change, via: RouteSelector | None = None) -> None:
+        """Changes or removes routes by their value: all, or those that `via` selects.
 
-    def rewrite(self, family: Family, change: Change) -> None:
-        """Changes or removes routes by their value, asking once for all the prefixes of a set."""
-        self.postponed.append((family, change))
+        It asks once for all the prefixes of a set, and visits only the prefixes that change.
+        """
+        self._postponed.append((family, change, via))
         if not self.postpones:
             self.catch_up()
 
-    def _rewrite(self, family: Family, change: Change) -> None:
-        for key, table in self.tables.items():
-            if key[0] is not family:
-                continue
+    def _rewrite(self, family: Family, change: Change, via: RouteSelector | None) -> None:
+        def outcome(route: Route) -> Route | None:
+            return change(route) if via is None or via.selects(route) else route
+
+        for key, table in [each for each in self._tables.items() if each[0][0] is family]:
             outcomes = {
-                held: routes
-                for held in set(table.values())
-                if (routes := tuple(filter(None, map(change, held.routes)))) != held.routes
+                old: RouteSet.of(new) if new else None
+                for old in table.route_sets(via)
+                if (new := tuple(filter(None, map(outcome, old.routes)))) != old.routes
             }
-            if not outcomes:
-                continue
-            sets = {old: RouteSet.of(new) if new else None for old, new in outcomes.items()}
-            prefixes = list(compress(table, map(sets.__contains__, table.values())))
-            for prefix in prefixes:
-                if new_set := sets[table[prefix]]:
-                    table[prefix] = new_set
-                else:
-                    del table[prefix]
-            self.changed[key] += prefixes
+            if outcomes:
+                self._changed[key] += table.update_sets(outcomes)
+            if not table:
+                del self._tables[key]
 
     def consume_changes(self) -> None:
-        if self.consumed is not None and self.changed:
-            self.consumed.append(dict(self.changed))
-        self.changed.clear()
+        if self._consumed is not None and self._changed:
+            self._consumed.append(dict(self._changed))
+        self._changed.clear()
+
+    @contextmanager
+    def recording(self, consumed: list[ChangedPrefixes]) -> Iterator[None]:
+        """Appends to the list the changes that are consumed during the block."""
+        self._consumed = consumed
+        try:
+            yield
+        finally:
+            self._consumed = None
 
     def mark_all_changed(self) -> None:
-        self.changed.update((key, list(table)) for key, table in self.tables.items() if table)
+        self._changed.update((key, list(table)) for key, table in self._tables.items())
+
+    def exchange(self, key: TableKey, other: "RoutingTables", differing: Iterable[Prefix]) -> None:
+        """Swaps a table with the other store's. `differing` must cover all in which they differ."""
+        self.catch_up()
+        mine, theirs = self._tables.pop(key, None), other._tables.pop(key, None)
+        for store, table in ((self, theirs), (other, mine)):
+            if table:
+                store._tables[key] = table
+        self._changed[key] += differing
+        if not self._changed[key]:
+            del self._changed[key]
 
     def become(self, other: "RoutingTables") -> None:
-        """Takes over the other's dictionaries."""
+        """Takes the other's tables, and leaves it the old ones."""
         self.catch_up()
-        for key in self.tables.keys() | other.tables.keys():
-            old, new = self.tables[key], other.tables[key]
-            if not old:
-                self.changed[key] += new
-            elif old != new:
-                self.changed[key] += [p for p, held in new.items() if old.get(p) is not held]
-                self.changed[key] += old.keys() - new.keys()
-            if new:
-                self.tables[key] = new
-            else:
-                del self.tables[key]
+        for key in self._tables.keys() | other._tables.keys():
+            old, new = self.table(key), other.table(key)
+            differing = (prefix for prefix, routes in new.items() if old.get(prefix) is not routes)
+            self.exchange(key, other, chain(differing, old.keys() - new.keys()) if old else new)
+
+    def free(self) -> None:
+        """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""
+        while self._tables:
+            self._tables.popitem()[1].free()

@@ -51,7 +51,7 @@ def _has_address(state: KernelState, link: int, family: Family) -> bool:
 
 
 def _has_route(state: KernelState, links: set[int], family: Family) -> bool:
-    table = state.routes.tables.get((family, MAIN_TABLE), {})
+    table = state.routes.table((family, MAIN_TABLE))
     return any(
         hop.link in links
         for held in islice(table.values(), _PREFIXES_SAMPLED)

@@ -72,7 +72,7 @@ def everything(channel: Netlink, datagram_size: int) -> Dump:
     stale(channel, reader)
     for key, prefix in list(siblings.likeliest(state)):
         siblings.learn(channel, reader, key, prefix)
-    state.routes.changed.clear()
+    state.routes.consume_changes()
     state.resync_reason = ""
     return Dump(reader, resolving, exceptions.dump())
 

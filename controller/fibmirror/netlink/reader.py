@@ -1,7 +1,7 @@
 """Applying rtnetlink messages to a KernelState. Dumps and events take the same way."""
 
 import struct
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import replace
 from itertools import takewhile
 from typing import cast
@@ -9,7 +9,7 @@ from typing import cast
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import NLM_F_APPEND, NLM_F_REPLACE, RouteSet, ranked_with
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.tables import RoutingTable, TableKey
+from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import (
     PROTOCOL_KERNEL,
     PROTOCOL_RA,
@@ -54,25 +54,26 @@ class Reader:
         # The families whose dump a deletion may have made skip routes; gaps.py says when.
         self.shifted: set[Family] = set()
         self._seams: set[bytes] = set()
-        self._decoded: dict[runs.Shape, tuple[TableKey, RoutingTable, RouteSet]] = {}
+        self._decoded: dict[runs.Shape, tuple[TableKey, RouteSet]] = {}
         self._by_table: defaultdict[TableKey, dict[runs.Shape, RouteSet]] = defaultdict(dict)
         self._streak = self._streak_length = 0
         # What a prefix holds after an addition with some flags, where that has no other effect.
         self._sums: dict[tuple[RouteSet, RouteSet, int], RouteSet] = {}
 
     def forget(self) -> None:
-        """Must be called when the state's tables are replaced."""
+        """Has each kind of route message decoded again, since it may now mean more."""
         self._decoded.clear()
         self._by_table.clear()
         self._sums.clear()
 
     def apply(self, data: bytes, *, dumped: bool = False) -> bytes:
         """Returns the rest, from the first route message that follows a postponed rewrite."""
-        self.state.routes.catch_up()
-        postponed = self.state.routes.postponed
+        store = self.state.routes
+        store.catch_up()
+        postponed = False
         offset, size = 0, len(data)
         data += bytes(_START.size)
-        unpack, decoded, changed = _START.unpack_from, self._decoded, self.state.routes.changed
+        unpack, decoded, setdefault = _START.unpack_from, self._decoded, store.setdefault
         last = _DEFAULT_ROUTE
         while offset < size:
             length, kind, flags, marker = unpack(data, offset)
@@ -87,16 +88,15 @@ class Reader:
                 shape, prefix = layout.shape(data, offset), layout.prefix(data, offset)
                 last = prefix or last
                 if prefix and (known := decoded.get(shape)):
-                    key, table, held = known
-                    if prefix not in table:
-                        table[prefix] = held
-                        changed[key].append(prefix)
+                    key, added = known
+                    if (old := setdefault(key, prefix, added)) is None:
                         self._streak = self._streak + 1 if length == self._streak_length else 0
                         self._streak_length = length
                     else:
                         self._streak = 0
-                        if table[prefix] is not held:
-                            self._add_known(key, prefix, held, NLM_F_APPEND if dumped else flags)
+                        if old is not added:
+                            flags = NLM_F_APPEND if dumped else flags
+                            self._add_known(key, prefix, old, added, flags)
                     offset = end
                     if self._streak >= _STREAK and (run := self._run(key, layout, data, end, size)):
                         offset, last = end + len(run) * length, run[-1]
@@ -109,7 +109,7 @@ class Reader:
                     self.other(kind, body)
             except framing.MalformedError as error:
                 self._refuse(error, dumped)
-            offset = end + 3 & ~3
+            offset, postponed = end + 3 & ~3, store.has_postponed
         if dumped:
             self._seams.add(last[:-1])
         return b""
@@ -118,17 +118,13 @@ class Reader:
         self, key: TableKey, layout: runs.MessageLayout, data: bytes, start: int, end: int
     ) -> tuple[Prefix, ...]:
         """Applies the next messages at once, if they give new prefixes routes that are known."""
-        table, most = self.state.routes.tables[key], min(4 * self._streak, _LONGEST_RUN)
+        most = min(4 * self._streak, _LONGEST_RUN)
         shapes = layout.shapes(memoryview(data)[start:end], most)
         sets = cast(list[RouteSet], list(takewhile(bool, map(self._by_table[key].get, shapes))))
-        prefixes, before = layout.prefixes(data, start, len(sets)), len(table)
-        deque(map(table.setdefault, prefixes, sets), maxlen=0)
-        if len(table) - before < len(prefixes):
-            while len(table) > before:
-                table.popitem()
+        prefixes = layout.prefixes(data, start, len(sets))
+        if not self.state.routes.insert_all(key, prefixes, sets):
             prefixes = ()
         self._streak = self._streak + len(prefixes) if prefixes else 0
-        self.state.routes.changed[key] += prefixes
         return prefixes
 
     def _refuse(self, error: framing.MalformedError, dumped: bool) -> None:
@@ -170,8 +166,8 @@ class Reader:
         if shape and prefix[-1] and not (mutable or dead_links or _names_vrf(route)):
             if len(self._decoded) >= _MAX_REMEMBERED:
                 self.forget()
-            self._by_table[key][shape] = held = RouteSet.of((route,))
-            self._decoded[shape] = key, self.state.routes.tables[key], held
+            self._by_table[key][shape] = alone = RouteSet.of((route,))
+            self._decoded[shape] = key, alone
 
     def watch(self, *protocols: int) -> None:
         """Has the lifetimes of these protocols' routes read again."""
@@ -191,16 +187,15 @@ class Reader:
         members = objects[number].members if number in objects else ()
         return any(n in objects and objects[n].blackhole for n in (number, *dict(members)))
 
-    def _add_known(self, key: TableKey, prefix: Prefix, added: RouteSet, flags: int) -> None:
-        """To a prefix that holds something else."""
-        table = self.state.routes.tables[key]
-        case = table[prefix], added, flags
+    def _add_known(
+        self, key: TableKey, prefix: Prefix, old: RouteSet, added: RouteSet, flags: int
+    ) -> None:
+        """Adds a route that was decoded before to a prefix that has others."""
+        case = old, added, flags
         if outcome := self._sums.get(case):
-            if outcome is not case[0]:
-                table[prefix] = outcome
-                self.state.routes.changed[key].append(prefix)
+            self.state.routes.assign(key, prefix, outcome)
         elif self._add(key, prefix, added.routes[0], flags) and len(self._sums) < _MAX_REMEMBERED:
-            self._sums[case] = table[prefix]
+            self._sums[case] = self.state.routes.table(key)[prefix]
 
     def _add(self, key: TableKey, prefix: Prefix, route: Route, flags: int) -> bool:
         """Returns whether such an addition never does more than change the prefix."""

@@ -7,7 +7,6 @@ until each has been chosen.
 
 import random
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -28,20 +27,20 @@ _TRIES_FOR_A_SHARE, _MAX_TRIES, _MAX_MISSES, _MAX_RULES = 12, 512, 4, 8
 
 def likeliest(state: KernelState) -> Iterator[tuple[TableKey, Prefix]]:
     """The multipath routes of a dump. Those that many prefixes share, as a daemon's, come last."""
-    found = []
-    for key, table in state.routes.tables.items():
-        for held, count in Counter(table.values()).items() if key[0] is Family.IPV6 else ():
-            if any(len(route.hops) > 1 for route in held.routes):
-                found.append((count, key, held))
-    room = MOST_IN_A_DUMP
-    chosen = set()
-    for count, key, held in sorted(found, key=lambda each: each[0]):
-        if room > 0:
-            chosen.add((key, held))
-            room -= count
-    for key in {key for key, _ in chosen}:
-        places = (p for p, held in state.routes.tables[key].items() if (key, held) in chosen)
-        yield from ((key, prefix) for prefix in islice(places, MOST_IN_A_DUMP))
+    found = [
+        (table.count(each), key, each)
+        for key, table in state.routes.tables.items()
+        if key[0] is Family.IPV6
+        for each in table.route_sets()
+        if any(len(route.hops) > 1 for route in each.routes)
+    ]
+    budget = MOST_IN_A_DUMP
+    for count, key, each in sorted(found, key=lambda candidate: candidate[0]):
+        if budget <= 0:
+            break
+        budget -= count
+        prefixes = state.routes.table(key).prefixes_with(each)
+        yield from ((key, prefix) for prefix in islice(prefixes, MOST_IN_A_DUMP))
 
 
 def learn(channel: Netlink, reader: Reader, key: TableKey, prefix: Prefix) -> None:

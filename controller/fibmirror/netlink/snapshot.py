@@ -13,7 +13,7 @@ from itertools import chain
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet, rank
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.tables import RoutingTables, TableKey
+from fibmirror.kernel.tables import ChangedPrefixes, RoutingTables, TableKey
 from fibmirror.netlink.gaps import Gaps, Places
 from fibmirror.netlink.reader import Reader
 from fibmirror.process import heap
@@ -29,7 +29,7 @@ class DumpedState:
     # Where it has all the live state's routes, and more.
     news: dict[TableKey, list[Prefix]] = field(default_factory=dict)
     # The live state's changes that have been translated since the two were compared.
-    translated: list[dict[TableKey, list[Prefix]]] = field(default_factory=list)
+    translated: list[ChangedPrefixes] = field(default_factory=list)
 
     @property
     def exact(self) -> bool:
@@ -44,13 +44,13 @@ class DumpedState:
 
         A prefix that is equal now, and that the replay leaves alone, is then still equal.
         """
-        fresh, adds = self.state.routes.tables, cache(_only_adds)
-        for key in {*live.tables, *fresh}:
-            old, new = live.tables.get(key, {}), fresh.get(key, {})
+        fresh, adds = self.state.routes, cache(_only_adds)
+        for key in {*live.tables, *fresh.tables}:
+            old, new = live.table(key), fresh.table(key)
             differing = [p for p, held in new.items() if old.get(p) is not held]
             self.suspects[key] = others = {p for p in differing if not adds(new[p], old.get(p))}
             self.news[key] = [p for p in differing if p not in others]
-            others.update([p for p in list(old) if p not in new])
+            others.update([p for p in list(old) if new.get(p) is None])
 
     def correct(self, live: KernelState, gaps: Gaps, many: float = math.inf) -> tuple[int, bool]:
         """Returns how many things were wrong, and whether routes that it lacks were kept.
@@ -70,40 +70,32 @@ class DumpedState:
         for mine, theirs in zip(live.dumped_stores(), self.state.dumped_stores(), strict=True):
             mine.become(theirs)
         for key, suspects in self.suspects.items():
-            old, new = live.routes.tables[key], fresh.tables[key]
             if key in exchanged:
-                new.update((prefix, old[prefix]) for prefix in kept.get(key, ()))
-                live.routes.tables[key], fresh.tables[key] = new, old
+                for prefix in kept.get(key, ()):
+                    fresh.assign(key, prefix, live.routes.table(key)[prefix])
                 since = (each.get(key, ()) for each in self.translated)
-                live.routes.changed[key] += chain(suspects, self.news[key], *since)
+                live.routes.exchange(key, fresh, chain(suspects, self.news[key], *since))
                 continue
             for prefix in suspects - kept.get(key, set()):
-                if (held := new.get(prefix)) is old.get(prefix):
-                    continue
-                # A deadline is read a little differently each time.
-                wrong += not (held and any(route.deadline for route in held.routes))
-                if held:
-                    old[prefix] = held
-                else:
-                    del old[prefix]
-                live.routes.changed[key].append(prefix)
+                if (new := fresh.table(key).get(prefix)) is not live.routes.table(key).get(prefix):
+                    # A deadline is read a little differently each time.
+                    wrong += not (new and any(route.deadline for route in new.routes))
+                    live.routes.assign(key, prefix, new)
         for vrf in (link for link in lost_links if link.vrf_table):
             live.orphan_sids(vrf)
         return wrong, any(kept.values())
 
     def _possibly_skipped(self, live: RoutingTables) -> Places:
-        fresh, lacks = self.state.routes.tables, cache(_lacks)
+        fresh, lacks = self.state.routes, cache(_lacks)
         return {
-            key: {p for p in suspects if lacks(fresh[key].get(p), live.tables[key].get(p))}
+            key: {p for p in suspects if lacks(fresh.table(key).get(p), live.table(key).get(p))}
             for key, suspects in self.suspects.items()
             if self.flaw or key[0] in self.reader.shifted
         }
 
     def discard(self) -> None:
         """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""
-        for table in self.state.routes.tables.values():
-            while table:
-                table.popitem()
+        self.state.routes.free()
         for news in self.news.values():
             while news:
                 del news[-_FREED_AT_ONCE:]

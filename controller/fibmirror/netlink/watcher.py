@@ -12,7 +12,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from fibmirror.kernel.state import KernelState
 from fibmirror.netlink import fetch, links, siblings
@@ -177,13 +177,14 @@ class Watcher:
         async with self._one_dump:
             await self._drain()
             self._journal, self._journal_size, self._journal_flaw = deque(), 0, ""
+            recording = ExitStack()
             try:
                 dump = await self._dump()
                 snapshot = DumpedState(dump.reader)
                 for hint in dump.exceptions:
                     self._unannounced.exceptions.suspect(hint)
                 if compared:
-                    self.state.routes.consumed = snapshot.translated
+                    recording.enter_context(self.state.routes.recording(snapshot.translated))
                     await asyncio.to_thread(snapshot.find_suspects, self.state.routes)
                 await self._drain()
                 snapshot.flaw = await self._replay(dump, self._journal)
@@ -192,7 +193,8 @@ class Watcher:
                     its.become(ours)
                 return snapshot
             finally:
-                self._journal = self.state.routes.consumed = None
+                self._journal = None
+                recording.close()
 
     async def _dump(self) -> fetch.Dump:
         def run() -> fetch.Dump:

@@ -67,7 +67,7 @@ async def page(
         key, low = (family, number), start[2] if (number, family) == start[:2] else b""
         found = await _smallest(state, key, wanted, _test(state, offload, key, wanted), low, limit)
         for destination in found:
-            held = state.routes.tables.get(key, {}).get(destination)
+            held = state.routes.table(key).get(destination)
             for route in held.routes if held else ():
                 if wanted.takes_route(state, route):
                     items.append(_describe(state, offload, key, destination, route))
@@ -102,7 +102,7 @@ def _test(
         return held is not None and any(wanted.takes_route(state, each) for each in held.routes)
 
     def test(destination: Prefix) -> bool:
-        if by_route and not takes_set(state.routes.tables.get(key, {}).get(destination)):
+        if by_route and not takes_set(state.routes.table(key).get(destination)):
             return False
         if not by_fate:
             return True
@@ -130,7 +130,7 @@ async def _smallest(
         high = last.to_bytes(size, "big") + b"\xff"
         if within[-1]:
             low = max(low, within[:-1] + bytes((within[-1] - 1,)))
-    left = await _prefixes(lambda: state.routes.tables.get(key, {}))
+    left = await _prefixes(lambda: state.routes.table(key))
     best: list[Prefix] = []
     while left:
         found = [each for each in left.pop() if low < each < high]

@@ -18,6 +18,7 @@ from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section, Tabl
 from fibmirror.translate.config import Config
 from fibmirror.translate.derived import Derived
 from fibmirror.translate.ids import Ids
+from fibmirror.translate.overlay import FailureOverlay
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -61,7 +62,7 @@ class Build:
 
     def read(self, store: TrackedDict[K, V], key: K) -> V | None:
         self.topics.add((store.name, key))
-        return store.get(key)
+        return self._graph.overlay.get(store, key)
 
     def refer(self, recipe: Recipe) -> int:
         """Keeps another thing alive for as long as this one, and returns its id."""
@@ -73,8 +74,11 @@ class Build:
 
 
 class Graph:
-    def __init__(self, state: KernelState, config: Config, ids: Ids) -> None:
+    def __init__(
+        self, state: KernelState, config: Config, ids: Ids, overlay: FailureOverlay
+    ) -> None:
         self.state = state
+        self.overlay = overlay
         self.derived = Derived(state)
         self.config = config
         self.ids = ids

@@ -14,7 +14,6 @@ from fibmirror.kernel.store import Topic
 from fibmirror.kernel.tables import RoutingTables, TableKey
 
 _TOPIC = "near"
-_FEW = 1000
 
 
 def _inside(ordered: list[Prefix], outer: Prefix) -> Iterator[Prefix]:
@@ -45,7 +44,6 @@ class Nearby:
     def __init__(self, routes: RoutingTables) -> None:
         self._routes = routes
         self._watched: dict[TableKey, _Watched] = {}
-        self._ordered: dict[TableKey, list[Prefix]] = {}
         self._watches = self._kept = 0
 
     def watch(self, key: TableKey, destination: Prefix) -> Topic:
@@ -56,29 +54,15 @@ class Nearby:
         return _TOPIC, (key, destination)
 
     def note(self, key: TableKey, changed: list[Prefix]) -> Iterator[Topic]:
-        self._reorder(key, changed)
         if watched := self._watched.get(key):
             for each in changed:
                 yield from ((_TOPIC, (key, near)) for near in watched.near(each))
-
-    def _reorder(self, key: TableKey, changed: list[Prefix]) -> None:
-        """To sort a full table again for each change would take longer than all the rest."""
-        ordered, table = self._ordered.get(key), self._routes.tables.get(key, {})
-        if ordered is None or len(changed) > _FEW:
-            self._ordered.pop(key, None)
-            return
-        for each in changed:
-            at = bisect_left(ordered, each)
-            there = ordered[at : at + 1] == [each]
-            ordered[at : at + there] = [each] * (each in table)
 
     def inside(self, key: TableKey, outer: Prefix) -> list[Prefix]:
         """The table's longer prefixes."""
         if outer[-1] == 8 * key[0].size:
             return []
-        if key not in self._ordered:
-            self._ordered[key] = sorted(self._routes.tables.get(key, ()))
-        return [each for each in _inside(self._ordered[key], outer) if each != outer]
+        return self._routes.table(key).walk(after=outer, within=outer)
 
     def prune(self, is_read: Callable[[Topic], bool]) -> None:
         """Forgets what nobody watches any more, now and then."""

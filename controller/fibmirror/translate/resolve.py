@@ -90,8 +90,8 @@ class _Resolver:
     def matches(self, table: int) -> Iterator[tuple[Prefix, Routes]]:
         key: TableKey = self._family, table
         self._build.topics.add(self._build.derived.nearby.watch(key, self._destination))
-        held = self._build.state.routes.tables.get(key, {})
-        return ((each, held[each].routes) for each in filter(held.__contains__, self._enclosing))
+        found = self._build.state.routes.table(key)
+        return ((each, found[each].routes) for each in filter(found.get, self._enclosing))
 
     def follow(self, plan: SearchPlan) -> Resolution | None:
         turns = [(plan.other, Order.OTHER_SKIP), (MAIN_TABLE * plan.main, Order.MAIN_SKIP)]

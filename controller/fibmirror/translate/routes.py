@@ -51,7 +51,7 @@ class RouteTable:
     def advance(self, limit: int) -> int:
         """Translates up to `limit` prefixes of the backlog, and returns how many it took."""
         batch = list(starmap(self.backlog.popleft, repeat((), min(limit, len(self.backlog)))))
-        kernel = self._graph.state.routes.tables.get(self.key, {})
+        kernel = self._graph.state.routes.table(self.key)
         nodes, shared, threshold = self.nodes, self._shared, self._threshold
         out = cast(dict[Prefix, Action | None], self._graph.changes[self.section])
         release = self._graph.release

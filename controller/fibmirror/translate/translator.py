@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from itertools import chain
 from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
@@ -16,6 +17,7 @@ from fibmirror.translate.derived import RuleIndex
 from fibmirror.translate.graph import Graph, Node, Recipe
 from fibmirror.translate.ids import Ids
 from fibmirror.translate.interfaces import Interface
+from fibmirror.translate.overlay import FailureOverlay
 from fibmirror.translate.routes import RouteTable
 from fibmirror.translate.screens import Martians, OwnAddress, is_own
 from fibmirror.translate.srv6.index import Index
@@ -30,12 +32,13 @@ class Translator:
 
     def __init__(self, state: KernelState, config: Config, ids: Ids | None = None) -> None:
         self.state = state
+        self.overlay = FailureOverlay(state)
         self.routes_translated = 0
         self._renumbered = False
         self._begin(config, ids or Ids())
 
     def _begin(self, config: Config, ids: Ids) -> None:
-        self.graph = Graph(self.state, config, ids)
+        self.graph = Graph(self.state, config, ids, self.overlay)
         self.tables: dict[TableKey, RouteTable] = {}
         self._roots: dict[Recipe, Node] = {}
         self._srv6 = Index(self.graph)
@@ -61,7 +64,8 @@ class Translator:
 
         It consumes nothing, so `update` must follow.
         """
-        self.graph.refresh_urgent(self.state.changed)
+        self.overlay.refresh()
+        self.graph.refresh_urgent(chain(self.state.changed, self.overlay.changed))
         return self._take_changes()
 
     def _take_changes(self) -> Changes:
@@ -71,12 +75,13 @@ class Translator:
     def update(self, limit: int = _ALL) -> Changes:
         """Translates every change but those of routes, and up to `limit` of those."""
         self.state.routes.catch_up()
+        self.overlay.refresh()
         if self.must_renumber:
             self._renumber()
         graph = self.graph
         graph.ids.recycle()
         for key, prefixes in self.state.routes.changed.items():
-            self._note_routes(key, prefixes)
+            self._note_routes(key, cast(list[Prefix], prefixes))
         self.state.routes.consume_changes()
         self._note_rules()
         self._srv6.note(list(self.state.changed))
@@ -101,8 +106,9 @@ class Translator:
 
     def _refresh(self) -> None:
         topics = list(self.state.changed)
+        overlaid, self.overlay.changed = self.overlay.changed, set()
         self.state.changed.clear()
-        self._revalue(self.graph.refresh(topics))
+        self._revalue(self.graph.refresh(chain(topics, overlaid)))
         for name, subject in topics:
             self._note_root(name, subject)
 
@@ -130,7 +136,7 @@ class Translator:
         self.tables[key].backlog += prefixes
         self._busy.add(self.tables[key])
         derived = self.graph.derived
-        kernel = self.state.routes.tables.get(key, {})
+        kernel = self.state.routes.table(key)
         derived.occupied.put(key, bool(kernel) or None)
         self.state.changed.update(derived.nearby.note(key, prefixes))
         self._srv6.note_routes(key, prefixes)

@@ -68,11 +68,11 @@ def test_a_table_that_an_overrun_hid_is_taken_whole_and_later_events_change_it()
             assert watcher.state.resync_reason == "events were lost"
             await watcher.resync()
             assert tables.tables[key] is not before
-            assert len(tables.tables[key]) == len(set(tables.changed[key])) == 12_000
+            assert len(tables.table(key)) == len(set(tables.changed[key])) == 12_000
             router.ip(throws(range(12_000, 12_010)) + "\nroute del 198.18.0.0/32")
             assert watcher.read()
             tables.catch_up()
-            assert len(tables.tables[key]) == 12_009
+            assert len(tables.table(key)) == 12_009
             assert not watcher.state.resync_reason
 
     with Namespace() as router, router.entered():
@@ -98,9 +98,9 @@ def test_a_dump_during_which_too_much_changed_undoes_nothing_and_is_taken_again(
                 await watcher.resync()
             tables.catch_up()
             assert watcher.state.resync_reason == "too much changed during the last one"
-            assert (watcher.resyncs, len(tables.tables[key])) == (0, 100)
+            assert (watcher.resyncs, len(tables.table(key))) == (0, 100)
             await watcher.resync()
-            assert (watcher.resyncs, len(tables.tables[key]), watcher.state.resync_reason) == (
+            assert (watcher.resyncs, len(tables.table(key)), watcher.state.resync_reason) == (
                 1,
                 100,
                 "",

@@ -102,8 +102,8 @@ class Model:
         for mine, theirs in zip(state.learned_stores(), self.state.learned_stores(), strict=True):
             mine.become(theirs)
         state.ports.become(self.state.ports)
-        state.routes.tables.update((key, dict(t)) for key, t in self.state.routes.tables.items())
-        state.routes.mark_all_changed()
+        for key, table in self.state.routes.tables.items():
+            assert state.routes.insert_all(key, list(table), list(table.values()))
         fresh = Translator(state, self.config, self.fib.graph.ids.clone())
         fresh.update()
         assert self.sync.installed == {s: e for s, e in fresh.entries().items() if e}

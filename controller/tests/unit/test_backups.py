@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from fibmirror.kernel.values import Family, LinkSettings, Nexthop, RouteType
+from fibmirror.mirror.failover import Failover
 from fibmirror.pipeline import tables
 
 V4, V6 = Family
@@ -11,8 +12,11 @@ ADDRESSES = {V4: "198.18.7.1", V6: "2001:db8:7::1"}
 
 
 def fail_over(model):
+    return write(model, model.fib.fail_over())
+
+
+def write(model, changes):
     """Returns the tables that it wrote to, once for each entry."""
-    changes = model.fib.fail_over()
     model.device.batches.clear()
     asyncio.run(model.sync.apply(changes))
     return [t for batch in model.device.batches for (t, _), e in batch.items() for _ in e]
@@ -33,7 +37,7 @@ def test_one_write_moves_every_route_of_a_lost_object_to_its_backup(model, famil
     with_pairs(model, family, 5)
     model.change_link(2, carrier=False)
     assert fail_over(model).count(tables.NEXTHOPS) == 1
-    assert model.state.routes.postponed
+    assert model.state.routes.has_postponed
     assert model.fate(ADDRESSES[family]) == {3: 1}
     model.step()
     assert model.fate(ADDRESSES[family]) == {3: 1}
@@ -75,3 +79,66 @@ def test_a_backup_is_the_very_next_route(model):
     assert model.fate("198.18.7.1") == {"link_down": 1}
     model.step()
     assert model.fate("198.18.7.1") == {"prohibit": 1}
+
+
+def contents(state):
+    stores = (*state.dumped_stores(), *state.learned_stores())
+    routes = {key: dict(table) for key, table in state.routes.tables.items()}
+    pending = set(state.changed), dict(state.routes.changed), state.routes.has_postponed
+    return list(map(dict, stores)), routes, pending, state.silent_changes, state.resync_reason
+
+
+@pytest.fixture(params=["object", "group", "inline"])
+def failing_port(request, model):
+    """Port e2 fails, and the kernel does not know yet. Its routes should move to port 3."""
+    model.state.set_nexthop(5, Nexthop(model.hop(2)))
+    model.state.set_nexthop(6, Nexthop(model.hop(3)))
+    model.state.set_nexthop(7, Nexthop(members=((5, 1), (6, 1))))
+    model.state.set_link_settings(2, V4, LinkSettings(ignore_linkdown=True))
+    number = {"object": 5, "group": 7, "inline": 0}[request.param]
+    for n in range(20):
+        model.add(PREFIXES[V4].format(n), *([] if number else [2]), metric=10, nexthop=number)
+        model.add(PREFIXES[V4].format(n), 3, metric=20)
+    model.step()
+    assert 2 in model.fate(ADDRESSES[V4])
+    return Failover(model.state)
+
+
+def test_a_failover_ahead_of_the_kernel_is_one_write_and_never_changes_its_state(
+    model, failing_port, monkeypatch
+):
+    before, seen, real = contents(model.state), [], model.fib.fail_over
+    monkeypatch.setattr(
+        model.fib, "fail_over", lambda: seen.append(contents(model.state)) or real()
+    )
+    assert write(model, failing_port.changes(model.fib, {"e2"})) == [tables.NEXTHOPS]
+    assert model.fate(ADDRESSES[V4]) == {3: 1}
+    assert [*seen, contents(model.state)] == [before, before]
+    assert not failing_port.changes(model.fib, {"e2"})
+
+
+def test_no_round_undoes_a_failover_before_the_kernel_reports_it(model, failing_port):
+    write(model, failing_port.changes(model.fib, {"e2"}))
+    model.state.set_nexthop(8, Nexthop(model.hop(2)))
+    model.add("198.19.0.0/24", metric=10, nexthop=8)
+    model.add("198.19.0.0/24", 3, metric=20)
+    model.change_link(2, mtu=1400)
+    model.step()
+    failing_port.translated()
+    assert model.fate(ADDRESSES[V4]) == model.fate("198.19.0.1") == {3: 1}
+    model.change_link(2, carrier=False)
+    assert not failing_port.changes(model.fib, set())
+    model.step()
+    assert model.fate(ADDRESSES[V4]) == model.fate("198.19.0.1") == {3: 1}
+    model.check_against_a_fresh_translation()
+
+
+def test_a_port_that_returns_before_the_kernel_is_told_gets_its_traffic_back(model, failing_port):
+    before = model.fate(ADDRESSES[V4])
+    write(model, failing_port.changes(model.fib, {"e2"}))
+    model.step()
+    failing_port.translated()
+    assert not failing_port.changes(model.fib, set())
+    model.step()
+    assert model.fate(ADDRESSES[V4]) == before
+    model.check_against_a_fresh_translation()

@@ -16,7 +16,7 @@ def state(family, *numbers, metrics=(0,)):
         text = f"2001:db8:{n}::/48" if family is Family.IPV6 else f"198.18.{n}.0/24"
         for metric in metrics:
             made.routes.add((family, MAIN_TABLE), prefix.parse(text), Route(metric=metric))
-    made.routes.changed.clear()
+    made.routes.consume_changes()
     return made
 
 
@@ -75,7 +75,9 @@ def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, doubt
     for many in (100, 3):
         live = state(family, 1, 2, 3, metrics=(1, 2))
         dumped = state(family, 2, *range(4, 9), metrics=(1,))
-        dumped.routes.tables[key].update(state(family, 3, metrics=(1, 2, 3)).routes.tables[key])
+        (third,) = state(family, 3, metrics=(1, 2, 3)).routes.tables[key].items()
+        dumped.routes.assign(key, *third)
+        dumped.routes.consume_changes()
         before, theirs = dict(live.routes.tables[key]), dumped.routes.tables[key]
         snapshot = DumpedState(Reader(dumped), doubt)
         snapshot.find_suspects(live.routes)
@@ -84,7 +86,7 @@ def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, doubt
         after = live.routes.tables[key]
         assert (after is theirs) == (many == 3)
         assert (kept, len(after)) == ((True, 8) if doubt else (False, 7))
-        differing = {p for p in before | after if before.get(p) is not after.get(p)}
+        differing = {p for p in {*before, *after} if before.get(p) is not after.get(p)}
         assert differing <= set(live.routes.changed[key])
         assert len(live.routes.changed[key]) <= 8
         ends.append(after)
@@ -106,9 +108,9 @@ def test_an_exchange_has_just_the_news_translated_and_what_it_undoes():
     family = Family.IPV4
     key, live = (family, MAIN_TABLE), state(family, *range(50))
     snapshot = DumpedState(Reader(state(family, *range(53))))
-    live.routes.consumed = snapshot.translated
-    snapshot.find_suspects(live.routes)
-    live.routes.put(key, prefix.parse("198.18.7.0/24"), ())
-    live.routes.consume_changes()
+    with live.routes.recording(snapshot.translated):
+        snapshot.find_suspects(live.routes)
+        live.routes.put(key, prefix.parse("198.18.7.0/24"), ())
+        live.routes.consume_changes()
     snapshot.correct(live, Gaps(), many=1)
     assert sorted(each[2] for each in live.routes.changed[key]) == [7, 50, 51, 52]

@@ -29,7 +29,7 @@ class Index:
 
     def note_routes(self, key: TableKey, changed: list[Prefix]) -> None:
         family, number = key
-        table = self._state.routes.tables.get(key, {})
+        table = self._state.routes.table(key)
         default = table.get(prefix.everything(family.size))
         # Whichever of its default routes is in use, no lookup gets past a table that has a reject.
         kinds = set(default.types if default else ())
@@ -64,7 +64,7 @@ class Index:
                 self._find_sids(number, list(table))
 
     def _find_sids(self, number: int, among: list[Prefix]) -> None:
-        table = self._state.routes.tables.get((Family.IPV6, number), {})
+        table = self._state.routes.table((Family.IPV6, number))
         self._derived.sids.sift(number, table, among, self._has_sid)
 
     def _has_sid(self, held: RouteSet) -> bool:

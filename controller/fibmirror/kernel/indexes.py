@@ -1,0 +1,134 @@
+"""Collections of prefixes for the indexes of a routing table, at eight bytes a prefix.
+
+A set would take five times that. These are lists instead, so a removal only leaves a tombstone, and
+later removals each sweep a few away. The caller adds only what is absent, and removes only what is
+present.
+"""
+
+from collections.abc import Collection, Iterator
+from itertools import filterfalse, islice
+
+from sortedcontainers import SortedList
+
+from fibmirror.kernel import prefix as prefixes
+from fibmirror.kernel.prefix import Prefix
+
+_SWEPT_AT_ONCE = 8
+_FREED_AT_ONCE = 10_000
+
+
+class PrefixBag:
+    """Prefixes in no order."""
+
+    __slots__ = ("_cursor", "_listed", "_tombstones")
+
+    def __init__(self) -> None:
+        self._listed: list[Prefix] = []
+        self._tombstones: dict[Prefix, None] = {}  # when empty, a third of the size of a set
+        self._cursor = 0
+
+    def __len__(self) -> int:
+        return len(self._listed) - len(self._tombstones)
+
+    def __iter__(self) -> Iterator[Prefix]:
+        return filterfalse(self._tombstones.__contains__, self._listed)
+
+    def add(self, prefix: Prefix) -> None:
+        if self._tombstones and prefix in self._tombstones:
+            del self._tombstones[prefix]
+        else:
+            self._listed.append(prefix)
+
+    def add_all(self, added: Collection[Prefix]) -> None:
+        if self._tombstones and not self._tombstones.keys().isdisjoint(added):
+            for prefix in added:
+                self.add(prefix)
+        else:
+            self._listed += added
+
+    def remove(self, prefix: Prefix) -> None:
+        if self._listed and self._listed[-1] == prefix:
+            self._listed.pop()
+        else:
+            self._tombstones[prefix] = None
+        if self._tombstones and 3 * len(self._tombstones) > len(self):
+            self._sweep()
+
+    def _sweep(self) -> None:
+        listed, tombstones, at = self._listed, self._tombstones, self._cursor
+        for _ in range(min(_SWEPT_AT_ONCE, len(listed))):
+            at = (at if 0 < at <= len(listed) else len(listed)) - 1
+            if listed[at] in tombstones:
+                del tombstones[listed[at]]
+                listed[at] = listed[-1]
+                listed.pop()
+        self._cursor = at
+
+    def free(self) -> None:
+        """Empties it in pieces, between which other threads can run."""
+        while self._listed:
+            del self._listed[-_FREED_AT_ONCE:]
+        self._tombstones.clear()
+
+
+class PrefixOrder(PrefixBag):
+    """Prefixes that wait in a bag until someone asks for their order."""
+
+    __slots__ = ("_sorted",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sorted: SortedList[Prefix] = SortedList()
+
+    def __len__(self) -> int:
+        return len(self._sorted) + len(self._listed) - len(self._tombstones)
+
+    def __iter__(self) -> Iterator[Prefix]:
+        self.sort()
+        return iter(self._sorted)
+
+    def remove_all(self, removed: Collection[Prefix], left: Collection[Prefix]) -> None:
+        """Starts again from those that are `left`, if that is less work."""
+        if len(self._tombstones) + len(removed) > len(left):
+            self._listed, self._tombstones = list(left), {}
+            self._sorted.clear()
+        else:
+            self._tombstones.update(dict.fromkeys(removed))
+
+    def _sweep(self) -> None:
+        if self._sorted:
+            self.sort_some(_SWEPT_AT_ONCE)
+        else:
+            super()._sweep()
+
+    def sort_some(self, most: int) -> bool:
+        """Works off up to `most` additions and removals. True if none is left."""
+        listed, tombstones = self._listed, self._tombstones
+        batch = listed[-most:]
+        del listed[-most:]
+        for prefix in sorted(batch):
+            if prefix in tombstones:
+                del tombstones[prefix]
+            else:
+                self._sorted.add(prefix)
+        # With the bag empty, the tombstones that remain are of sorted prefixes.
+        for _ in range(min(most - len(batch), len(tombstones))):
+            self._sorted.remove(tombstones.popitem()[0])
+        return not (listed or tombstones)
+
+    def sort(self) -> None:
+        waiting = len(self._listed) + len(self._tombstones)
+        if 4 * waiting > len(self._sorted):
+            everything = [*self._sorted, *self._listed]
+            self._sorted = SortedList(filterfalse(self._tombstones.__contains__, everything))
+            self._listed, self._tombstones = [], {}
+        elif waiting:
+            self.sort_some(waiting)
+
+    def walk(self, after: Prefix | None, within: Prefix | None, limit: int | None) -> list[Prefix]:
+        self.sort()
+        # Prefixes sort by address and then by length, so those inside one lie together.
+        last = prefixes.last_host(within) if within else None
+        resumes = after is not None and not (within and after < within)
+        found = self._sorted.irange(after if resumes else within, last, (not resumes, True))
+        return list(islice(found, limit))

@@ -1,0 +1,56 @@
+"""Shows the translation the links that have failed before the kernel knows of it.
+
+A switch reports a port's failure first, and the kernel's events follow only once it has been told.
+Meanwhile the translation reads links and nexthop objects as the kernel is about to leave them. The
+`KernelState` underneath is never changed, so routes can still come and go by the kernel's rules.
+"""
+
+from collections.abc import Hashable, Set
+from dataclasses import replace
+from typing import TypeVar, cast
+
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.store import Topic, TrackedDict
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class FailureOverlay:
+    def __init__(self, state: KernelState) -> None:
+        self.changed: set[Topic] = set()  # what reads differently since the last translation
+        self._state = state
+        self._failed_ports: Set[str] = frozenset()
+        self._values: dict[Topic, object] = {}  # None hides the kernel's value
+
+    def get(self, store: TrackedDict[K, V], key: K) -> V | None:
+        if self._values and (store.name, key) in self._values:
+            return cast(V | None, self._values[store.name, key])
+        return store.get(key)
+
+    def set_failed_ports(self, names: Set[str]) -> None:
+        """They and their VLANs count as having no carrier, until a later call leaves them out."""
+        self._failed_ports = frozenset(names)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Must follow a change to the state, before the overlay is read again."""
+        if self._failed_ports or self._values:
+            old, new = self._values, self._consequences()
+            self.changed.update(old.keys() ^ new.keys())
+            self.changed.update(topic for topic in old.keys() & new if old[topic] != new[topic])
+            self._values = new
+
+    def _consequences(self) -> dict[Topic, object]:
+        links, nexthops = self._state.links, self._state.nexthops
+        ports = {link.index for link in links.values() if link.name in self._failed_ports}
+        failed = {
+            link.index: replace(link, carrier=False)
+            for link in links.values()
+            if link.carrier and not ports.isdisjoint((link.index, link.parent))
+        }
+        values: dict[Topic, object] = {(links.name, index): x for index, x in failed.items()}
+        if failed:
+            left = self._state.nexthops_without(self._state.nexthops_on(failed))
+            values.update(((nexthops.name, number), each) for number, each in left.items())
+        return values
