@@ -65,7 +65,7 @@ wheel: setup
 	@ls dist/*.whl
 
 # What the controller hands to cffi: the shared headers, less the lines that cffi cannot read.
-$(XDP)/declarations.h: linux-ref/xdp/layout.h linux-ref/xdp/builder/api.h
+$(XDP)/declarations.h: linux-ref/xdp/constants.h linux-ref/xdp/layout.h linux-ref/xdp/builder/api.h
 	grep -hv '^#' $^ > $@
 
 $(XDP)/fibmirror.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages

@@ -19,7 +19,7 @@ control Adjacencies(inout Metadata meta) {
         }
         actions = { use_adjacency; @defaultonly unresolved; }
         const default_action = unresolved();
-        size = NEIGHBOURS_SIZE;
+        size = IPV4_NEIGHBOURS_SIZE;
     }
 
     table ipv6_neighbours {
@@ -29,7 +29,7 @@ control Adjacencies(inout Metadata meta) {
         }
         actions = { use_adjacency; @defaultonly unresolved; }
         const default_action = unresolved();
-        size = NEIGHBOURS_SIZE;
+        size = IPV6_NEIGHBOURS_SIZE;
     }
 
     action forward(Port port, InterfaceId interface, VlanId vlan, Mac source_mac,

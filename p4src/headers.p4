@@ -1,20 +1,8 @@
-// The headers.
+// Declares the headers that the parser extracts and the deparser emits.
 
 typedef bit<9> Port;
 typedef bit<48> Mac;
 typedef bit<12> VlanId;
-typedef bit<12> TableId;
-typedef bit<13> InterfaceId;
-typedef bit<13> RuleSetId;
-typedef bit<13> SubtreeId;
-typedef bit<16> NexthopId;
-typedef bit<16> AdjacencyId;
-typedef bit<16> ViewId;
-typedef bit<16> TunnelId;
-typedef bit<13> SidId;
-
-#define INTERFACE_IDS 8192
-#define SID_IDS 8192
 
 const bit<16> ETHER_IPV4 = 0x0800;
 const bit<16> ETHER_VLAN = 0x8100;
@@ -103,11 +91,15 @@ header Ports {
 // All that the rewrite needs to know. Tofino sends it to egress ahead of the frame.
 header Departure {
     TunnelId tunnel;
-    bit<16> tunnel_hash;
+    bit<HASH_BITS> tunnel_hash;
     bit<16> last_byte;
     bit<4> padding;
     VlanId vlan;
 }
+
+#if MAX_SEGMENTS != 6 || MAX_PARSED_SEGMENTS != 8
+#error "Pushed, Passed and the code that fills them spell out each segment"
+#endif
 
 // What a tunnel adds.
 struct Pushed {

@@ -1,9 +1,9 @@
 // Which routed interface a frame is for, and how that interface searches for a route.
 
 control Interfaces(in Headers hdr, inout Metadata meta) {
-    action routed(TableId main_table, TableId other_table, bit<5> order, Reason fallback,
-                  InterfaceId interface, TableId vrf, RuleSetId rule_set, bit<1> hash_ports,
-                  bit<32> hash_seed, ViewId view) {
+    action routed(TableId main_table, TableId other_table, bit<ORDER_BITS> order,
+                  Reason fallback, InterfaceId interface, TableId vrf, RuleSetId rule_set,
+                  bit<1> hash_ports, bit<32> hash_seed, ViewId view) {
         meta.main_table = main_table;
         meta.other_table = other_table;
         meta.order = order;

@@ -1,17 +1,10 @@
 // SRv6 endpoints (RFC 8986 §4). A SID changes only the flow that the later stages look up, and
 // notes the edit that would make the packet match it.
 
-#if WITH_NEXT_CSID
-// The bits of a compressed SID's locator block and of its function (RFC 9800).
-const bit<2> F32_16 = 0;
-const bit<2> F32_32 = 1;
-const bit<2> F48_16 = 2;
-#endif
-
 // Every endpoint takes the place of the interface's search, and leaves the packet no view.
 #define ENDPOINT_PARAMETERS \
-    TableId main_table, TableId other_table, bit<5> order, Reason fallback, RuleSetId rule_set, \
-    NexthopId nexthop, SidId sid
+    TableId main_table, TableId other_table, bit<ORDER_BITS> order, Reason fallback, \
+    RuleSetId rule_set, NexthopId nexthop, SidId sid
 #define ENDPOINT(what) \
     meta.main_table = main_table; \
     meta.other_table = other_table; \
@@ -48,7 +41,7 @@ control LocalSids(in Headers hdr, inout Metadata meta) {
     }
 
     @feature("next_csid")
-    action shift_sid(ENDPOINT_PARAMETERS, bit<2> format) {
+    action shift_sid(ENDPOINT_PARAMETERS, bit<CSID_BITS> format) {
         ENDPOINT(Edit.SHIFT);
         meta.csid = format;
     }
@@ -102,13 +95,13 @@ control LocalSids(in Headers hdr, inout Metadata meta) {
 #if WITH_NEXT_CSID
         // In whole words, since a slice would cut every address that this one is copied from or to.
         if (meta.edit == Edit.SHIFT) {
-            if (meta.csid == F32_32) {
+            if (meta.csid == CSID_F32_32) {
                 meta.flow.ipv6.destination[95:32] = meta.last_64;
                 meta.flow.ipv6.destination[31:0] = 0;
-            } else if (meta.csid == F32_16) {
+            } else if (meta.csid == CSID_F32_16) {
                 meta.flow.ipv6.destination[95:32] = meta.middle_64;
                 meta.flow.ipv6.destination[31:0] = hdr.ipv6.destination[31:0] << 16;
-            } else if (meta.csid == F48_16) {
+            } else if (meta.csid == CSID_F48_16) {
                 bit<32> function = meta.middle_64[63:32] & 0xffff;
                 meta.flow.ipv6.destination[95:64] = hdr.ipv6.destination[95:64] & 0xffff0000;
                 meta.flow.ipv6.destination[63:32] = meta.middle_64[31:0];

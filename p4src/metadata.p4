@@ -1,14 +1,5 @@
 // What the stages tell each other. Every field starts at 0.
 
-// What follows an IPv6 header, as far as an SRv6 endpoint cares.
-enum bit<3> Shape {
-    OTHER = 0,
-    MORE_SEGMENTS = 1,
-    LAST_SEGMENT = 2,
-    IPV4 = 3,
-    IPV6 = 4
-}
-
 // What a local SID does to the packet, if it is forwarded.
 enum bit<2> Edit {
     NONE = 0,
@@ -80,18 +71,18 @@ struct Metadata {
     ViewId view;
     bit<1> hash_ports;
     bit<32> hash_seed;
-    bit<16> flow_hash;
-    bit<16> tunnel_hash;  // always has the ports, and is independent of flow_hash
+    bit<HASH_BITS> flow_hash;
+    bit<HASH_BITS> tunnel_hash;  // always has the ports, and is independent of flow_hash
 
     TableId main_table;
     TableId other_table;
-    bit<5> order;
+    bit<ORDER_BITS> order;
     Reason fallback;
 
     SidId sid;
     Edit edit;
     bit<1> pop;
-    bit<2> csid;
+    bit<CSID_BITS> csid;
     TunnelId tunnel;
 
     bit<16> srh_bytes;

@@ -1,4 +1,4 @@
-// Generated from controller/fibmirror/pipeline/reasons.py by `make p4`.
+// Generated from controller/fibmirror/pipeline/ by `python -m p4build definitions`.
 
 const bit<32> REASON_COUNT = 128;
 #define REASON_DROP_POSITION 6

@@ -35,7 +35,7 @@ control Ipv4Lookup(in Ipv4Flow flow, in TableId table_id, inout Route route)
 }
 
 control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
-                  (bit<32> routes, bit<32> subtrees) {
+                  (bit<32> routes, bit<32> subtrees, bit<32> sources) {
     SubtreeId subtree_id = 0;
 
     DECLARE_IPV6_LPM(trie, subtrees)
@@ -72,7 +72,7 @@ control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
         }
         actions = { use_nexthop; stop; throw; }
         const default_action = throw();
-        size = SOURCES_SIZE;
+        size = sources;
     }
 #endif
 
@@ -84,19 +84,16 @@ control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
     }
 }
 
-// The bits of Metadata.order.
-const bit<5> MAIN_FIRST = 1;
-const bit<5> MAIN_SKIP = 2;
-const bit<5> MAIN_LAST = 4;
-const bit<5> OTHER_SKIP = 8;
-const bit<5> OTHER_LAST = 16;
-
 control Routes(inout Metadata meta) {
-    @name("ipv4.main") Ipv4Lookup(MAIN_IPV4_SIZE, MAIN_IPV4_PARTITIONS) main_ipv4;
-    @name("ipv6.main") Ipv6Lookup(MAIN_IPV6_SIZE, MAIN_IPV6_SUBTREES) main_ipv6;
+    @name("ipv4.main")
+    Ipv4Lookup(MAIN_IPV4_ROUTES_SIZE, MAIN_IPV4_PARTITIONS) main_ipv4;
+    @name("ipv6.main")
+    Ipv6Lookup(MAIN_IPV6_ROUTES_SIZE, MAIN_IPV6_SUBTREES, MAIN_IPV6_SOURCES_SIZE) main_ipv6;
 #if WITH_OTHER_TABLES
-    @name("ipv4.other") Ipv4Lookup(OTHER_IPV4_SIZE, OTHER_IPV4_PARTITIONS) other_ipv4;
-    @name("ipv6.other") Ipv6Lookup(OTHER_IPV6_SIZE, OTHER_IPV6_SUBTREES) other_ipv6;
+    @name("ipv4.other")
+    Ipv4Lookup(OTHER_IPV4_ROUTES_SIZE, OTHER_IPV4_PARTITIONS) other_ipv4;
+    @name("ipv6.other")
+    Ipv6Lookup(OTHER_IPV6_ROUTES_SIZE, OTHER_IPV6_SUBTREES, OTHER_IPV6_SOURCES_SIZE) other_ipv6;
 #endif
 
     Route from_main = { 0, 0, Reason.FORWARDED, 0 };
@@ -130,14 +127,14 @@ control Routes(inout Metadata meta) {
         }
         actions = { take_main; take_other; fall_back; }
         const entries = {
-            (MAIN_FIRST &&& MAIN_FIRST, 1, 0, _, _): take_main();
-            (MAIN_FIRST &&& (MAIN_FIRST | MAIN_SKIP), 1, _, _, _): take_main();
+            (ORDER_MAIN_FIRST &&& ORDER_MAIN_FIRST, 1, 0, _, _): take_main();
+            (ORDER_MAIN_FIRST &&& (ORDER_MAIN_FIRST | ORDER_MAIN_SKIP), 1, _, _, _): take_main();
             (_, _, _, 1, 0): take_other();
-            (0 &&& OTHER_SKIP, _, _, 1, _): take_other();
+            (0 &&& ORDER_OTHER_SKIP, _, _, 1, _): take_other();
             (_, 1, 0, _, _): take_main();
-            (0 &&& MAIN_SKIP, 1, _, _, _): take_main();
-            (MAIN_LAST &&& MAIN_LAST, 1, _, _, _): take_main();
-            (OTHER_LAST &&& OTHER_LAST, _, _, 1, _): take_other();
+            (0 &&& ORDER_MAIN_SKIP, 1, _, _, _): take_main();
+            (ORDER_MAIN_LAST &&& ORDER_MAIN_LAST, 1, _, _, _): take_main();
+            (ORDER_OTHER_LAST &&& ORDER_OTHER_LAST, _, _, 1, _): take_other();
         }
         const default_action = fall_back();
     }

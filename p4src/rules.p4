@@ -1,7 +1,7 @@
 // `ip rule`, compiled by the controller: a match replaces the interface's own search.
 
 control Rules(inout Metadata meta) {
-    action search(TableId main_table, TableId other_table, bit<5> order, Reason fallback) {
+    action search(TableId main_table, TableId other_table, bit<ORDER_BITS> order, Reason fallback) {
         meta.main_table = main_table;
         meta.other_table = other_table;
         meta.order = order;
@@ -21,7 +21,7 @@ control Rules(inout Metadata meta) {
         }
         actions = { search; NoAction; }
         const default_action = NoAction();
-        size = RULES_SIZE;
+        size = IPV4_RULES_SIZE;
     }
 
     table ipv6_rules {
@@ -36,7 +36,7 @@ control Rules(inout Metadata meta) {
         }
         actions = { search; NoAction; }
         const default_action = NoAction();
-        size = RULES_SIZE;
+        size = IPV6_RULES_SIZE;
     }
 
     apply {

@@ -25,14 +25,14 @@ control Screen(inout Metadata meta) {
         key = { meta.flow.ipv4.destination: lpm @name("destination"); }
         actions = { stop_destination; NoAction; }
         const default_action = NoAction();
-        size = SCREEN_SIZE;
+        size = IPV4_DESTINATION_SCREEN_SIZE;
     }
 
     table ipv6_destination_screen {
         key = { meta.flow.ipv6.destination: lpm @name("destination"); }
         actions = { stop_destination; NoAction; }
         const default_action = NoAction();
-        size = SCREEN_SIZE;
+        size = IPV6_DESTINATION_SCREEN_SIZE;
     }
 
     // Martians, and for IPv4 our own addresses.
@@ -40,14 +40,14 @@ control Screen(inout Metadata meta) {
         key = { meta.flow.ipv4.source: lpm @name("source"); }
         actions = { stop_source; NoAction; }
         const default_action = NoAction();
-        size = SCREEN_SIZE;
+        size = IPV4_SOURCE_SCREEN_SIZE;
     }
 
     table ipv6_source_screen {
         key = { meta.flow.ipv6.source: lpm @name("source"); }
         actions = { stop_source; NoAction; }
         const default_action = NoAction();
-        size = 16;
+        size = IPV6_SOURCE_SCREEN_SIZE;
     }
 
     // Our own addresses in one VRF, which a host may have in another.
@@ -58,7 +58,7 @@ control Screen(inout Metadata meta) {
         }
         actions = { stop_in_vrf; NoAction; }
         const default_action = NoAction();
-        size = SCREEN_SIZE;
+        size = IPV4_VRF_SCREEN_SIZE;
     }
 
     action blame_interface() { meta.screened = meta.refusal; }

@@ -1,13 +1,9 @@
 // SRv6 headend: the headers that a tunnel adds, as seg6_iptunnel.c makes them.
 
-// The outer flow label.
-const bit<2> LABEL_COPY = 1;
-const bit<2> LABEL_HASH = 2;
-
 struct Tunnel {
     bit<1> missing;  // the controller removed it while the packet was on its way
     bit<1> inserted;
-    bit<2> label;
+    bit<LABEL_BITS> label;
     bit<8> count;
 }
 
@@ -28,8 +24,8 @@ control Tunnels(in TunnelId id, inout Pushed pushed, inout Tunnel tunnel) {
         pushed.srh.tag = 0;
     }
 
-    action encapsulate(bit<128> source, bit<128> destination, bit<8> hop_limit, bit<2> label,
-                       bit<8> count, bit<8> segments_left) {
+    action encapsulate(bit<128> source, bit<128> destination, bit<8> hop_limit,
+                       bit<LABEL_BITS> label, bit<8> count, bit<8> segments_left) {
         begin(destination, segments_left);
         pushed.ipv6.source = source;
         pushed.ipv6.hop_limit = hop_limit;
@@ -74,7 +70,7 @@ control Tunnels(in TunnelId id, inout Pushed pushed, inout Tunnel tunnel) {
         key = { id: exact @name("tunnel"); }
         actions = { segments; @defaultonly miss; }
         const default_action = miss();
-        size = TUNNELS_SIZE;
+        size = SEGMENT_LISTS_SIZE;
     }
 
 #define SIZES bit<8> length, bit<8> last_entry

@@ -49,7 +49,7 @@ static __always_inline __u32 by_fibmirror(struct xdp_md *ctx, const __be32 *addr
     __u64 key[2] = {ipv6 ? number_at(address) : (__u64)bpf_ntohl(address[0]) << 32,
                     ipv6 ? number_at(address + 2) : 0};
     __u32 found = lookup_route(state.root, key, ipv6);
-    return tag_of(found) == TAG_NEXTHOP ? id_of(found) : NO_ANSWER;
+    return tag_of(found) == TAG_USE_NEXTHOP ? id_of(found) : NO_ANSWER;
 }
 
 static __always_inline __u32 by_fib(struct xdp_md *ctx, const __be32 *address, bool ipv6) {

@@ -11,7 +11,7 @@ static __always_inline __u32 find_sid(const struct flow *flow, __u32 view) {
         return 0;
     __u32 found =
         lookup_address(LOCAL_SIDS + flow->shape * VIEW_IDS + view, flow->destination, true);
-    return found == stop(REASON_FORWARDED) ? 0 : found;
+    return tag_of(found) == TAG_SHADOW ? 0 : found;
 }
 
 // The nexthop of a flow that a SID has changed, or a stop.

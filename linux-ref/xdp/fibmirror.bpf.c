@@ -25,7 +25,7 @@ static __always_inline __u32 route(struct arrival *arrival, const struct flow *f
         return reason;
     if (!ipv6) {
         __u32 mode = lookup_scope(RP_FILTERS + in->interface);
-        if (rarely(mode != RP_OFF && !source_is_routed(flow, mode, in->interface, out->interface)))
+        if (rarely(mode && !source_is_routed(flow, mode, in->interface, out->interface)))
             return REASON_RP_FILTER;
     }
     return rewrite(arrival, out, 0, ipv6);

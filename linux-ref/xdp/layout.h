@@ -7,64 +7,15 @@
 
 #include <linux/types.h>
 
+#include "constants.h"
+
 enum {
-    PORT_SCOPES = 1 << 16,
-    TABLE_IDS = 1 << 12,
-    INTERFACE_IDS = 1 << 13,
-    RULE_SET_IDS = 1 << 13,
-    SUBTREE_IDS = 1 << 13,
-    NEXTHOP_IDS = 1 << 16,
-    ADJACENCY_IDS = 1 << 16,
-    VIEW_IDS = 1 << 13,
-    TUNNEL_IDS = 1 << 16,
-    SID_IDS = 1 << 13,
     RECORDS = 1 << 18,
     MAX_LINKS = 1 << 12, // ports and the members of bonds
-    MAX_RULES_IN_SET = 256,
-    MAX_PARSED_SEGMENTS = 8,
-    SEGMENTS_IN_RECORD = 3, // a tunnel's segments take one record or two
+    // A tunnel's segments take one record or two.
+    SEGMENTS_IN_RECORD = (MAX_SEGMENTS + 1) / 2,
     // An ifindex's low 16 bits are its scope, and the key has room for 12 more.
     MAX_IFINDEX = (1 << 28) - 1,
-};
-
-enum shape {
-    SHAPE_OTHER,
-    SHAPE_MORE_SEGMENTS,
-    SHAPE_LAST_SEGMENT,
-    SHAPE_IPV4,
-    SHAPE_IPV6,
-    SHAPES,
-};
-
-// The trie array starts with the roots. A table's root for scope n is at its constant plus n.
-enum directory {
-    IPV4_DESTINATION_SCREEN = 0,
-    IPV6_DESTINATION_SCREEN = 1,
-    IPV4_SOURCE_SCREEN = 2,
-    IPV6_SOURCE_SCREEN = 3,
-    IPV4_VRF_SCREEN = 64,
-    MAIN_IPV4_ROUTES = IPV4_VRF_SCREEN + TABLE_IDS,
-    MAIN_IPV6_ROUTES = MAIN_IPV4_ROUTES + TABLE_IDS,
-    OTHER_IPV4_ROUTES = MAIN_IPV6_ROUTES + TABLE_IDS,
-    OTHER_IPV6_ROUTES = OTHER_IPV4_ROUTES + TABLE_IDS,
-    MAIN_IPV6_SOURCES = OTHER_IPV6_ROUTES + TABLE_IDS,
-    OTHER_IPV6_SOURCES = MAIN_IPV6_SOURCES + SUBTREE_IDS,
-    IPV4_RULES = OTHER_IPV6_SOURCES + SUBTREE_IDS,
-    IPV6_RULES = IPV4_RULES + RULE_SET_IDS,
-    IPV4_NEIGHBOURS = IPV6_RULES + RULE_SET_IDS,
-    IPV6_NEIGHBOURS = IPV4_NEIGHBOURS + INTERFACE_IDS,
-    RP_FILTERS = IPV6_NEIGHBOURS + INTERFACE_IDS,
-    REVERSE_PATHS = RP_FILTERS + INTERFACE_IDS,
-    REVERSE_HOPS = REVERSE_PATHS + INTERFACE_IDS,
-    NEXTHOPS = REVERSE_HOPS + INTERFACE_IDS,
-    BUCKETS = NEXTHOPS + NEXTHOP_IDS,
-    ADJACENCIES = BUCKETS + NEXTHOP_IDS,
-    LOCAL_SIDS = ADJACENCIES + ADJACENCY_IDS,
-    POLICIES = LOCAL_SIDS + SHAPES * VIEW_IDS,
-    TUNNELS = POLICIES + NEXTHOP_IDS,
-    SEGMENT_LISTS = TUNNELS + TUNNEL_IDS,
-    INTERFACES = SEGMENT_LISTS + TUNNEL_IDS,
-    DIRECTORY_WORDS = INTERFACES + PORT_SCOPES,
 };
 
 // The bits of the keys that are not addresses. An interface's is its VLAN, the top of its port and
@@ -72,27 +23,15 @@ enum directory {
 enum {
     INTERFACE_KEY_BITS = 25,
     VIEW_BITS = 15,
-    HASH_BITS = 16,
 };
 
-// A value's top two bits are its tag, and most keep an id in their low 16 bits.
+// A value's top two bits are its tag, and most keep an id in their low bits. constants.h has the
+// tags and fields of the actions that are packed into one. A plain value may be a record's index.
 //
 // A policy's member needs all 32: its nexthop above its tunnel, with the tag's bits inverted. No
 // nexthop is 0, so no member looks like a stop.
 enum {
-    TAG_SHIFT = 30,
-    ID_MASK = 0xffff,
-    EXTRA_SHIFT = 16,
-    EXTRA_MASK = 0x3fff,
-};
-
-enum tag {
-    TAG_PLAIN = 0,     // a record's index, an adjacency id, a throw, or an rp_mode
-    TAG_NEXTHOP = 1,   // in routes: the id, and as extra whether the route is short
-    TAG_SUBTREE = 2,   // in routes
-    TAG_VIA = 1,       // in nexthops: the adjacency, and as extra the MTU
-    TAG_CONNECTED = 2, // in nexthops: the interface, and as extra the MTU
-    TAG_STOP = 3,      // anywhere: a reason; in local_sids, FORWARDED is a shadow
+    ID_MASK = (1 << ID_BITS) - 1,
 };
 
 // The flat table answers for one large table of IPv4 routes in a single load. It has a nexthop id
@@ -103,20 +42,6 @@ enum {
     FLAT_IDS_IN_WORD = 64 / FLAT_ID_BITS,
     FLAT_OWNER = (1 << FLAT_BITS) / FLAT_IDS_IN_WORD, // the word that has that table's root, or 0
     FLAT_WORDS = FLAT_OWNER + 1,
-};
-
-enum order {
-    MAIN_FIRST = 1,
-    MAIN_SKIP = 2,
-    MAIN_LAST = 4,
-    OTHER_SKIP = 8,
-    OTHER_LAST = 16,
-};
-
-enum rp_mode {
-    RP_OFF,
-    RP_STRICT,
-    RP_LOOSE,
 };
 
 struct search {
@@ -186,12 +111,6 @@ struct endpoint {
     __u8 behaviour;
     __u8 block_bits;
     __u8 function_bits;
-};
-
-enum label {
-    LABEL_ZERO,
-    LABEL_COPY,
-    LABEL_HASH,
 };
 
 // From here on, addresses are as they go on the wire.

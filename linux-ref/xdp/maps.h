@@ -125,10 +125,6 @@ static __always_inline __u32 id_of(__u32 value) {
     return value & ID_MASK;
 }
 
-static __always_inline __u32 extra_of(__u32 value) {
-    return value >> EXTRA_SHIFT & EXTRA_MASK;
-}
-
 static __always_inline __u32 stop(__u32 reason) {
     return (__u32)TAG_STOP << TAG_SHIFT | reason;
 }
@@ -173,7 +169,7 @@ static __always_inline __u32 lookup_route(__u32 root, const __u64 *address, bool
         __u64 ids = load_word(&flat, network / FLAT_IDS_IN_WORD);
         __u32 id = id_of(ids >> network % FLAT_IDS_IN_WORD * FLAT_ID_BITS);
         if (!rarely(!id))
-            return (__u32)TAG_NEXTHOP << TAG_SHIFT | id;
+            return (__u32)TAG_USE_NEXTHOP << TAG_SHIFT | id;
     }
     return lookup_address(root, address, ipv6);
 }

@@ -60,6 +60,9 @@ static __always_inline __u32 resolve(struct control *use, __u32 hop, const __u64
     return lookup_scope(ADJACENCIES + adjacency);
 }
 
+_Static_assert(via_mtu(~0U) == MAX_MTU && connected_mtu(0x12345678) == via_mtu(0x12345678),
+               "both kinds of hop keep their MTU in the same bits");
+
 // Finds the adjacency for a packet that is to leave with this destination and length, which is
 // `growth` more than it came with.
 static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
@@ -74,7 +77,7 @@ static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
         return REASON_STALE;
     if (rarely(record->adjacency.interface == arrival->interface))
         return REASON_SAME_LINK;
-    if (rarely(length > extra_of(hop)))
+    if (rarely(length > via_mtu(hop)))
         return REASON_TOO_BIG;
     return check_port(arrival, record->adjacency.port, length, growth);
 }

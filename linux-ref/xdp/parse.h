@@ -16,14 +16,6 @@
 #define LABEL_MASK 0xfffff
 #define SEGMENT_BYTES 16
 
-// The bits of an interface's inspected: the kinds of packet that Linux must see.
-enum {
-    IPV4_FRAGMENTS = 1,
-    IPV6_FRAGMENTS = 2,
-    IPV4_ICMP = 4,
-    IPV6_ICMP = 8
-};
-
 struct vlan_tag {
     __be16 control;
     __be16 ether_type;
@@ -162,8 +154,8 @@ static __always_inline __u32 parse_ipv6(struct flow *flow, const struct ipv6hdr 
 }
 
 static __always_inline __u8 ipv4_kinds(const struct iphdr *ip) {
-    return (ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS) ? IPV4_FRAGMENTS : 0) |
-           (ip->protocol == IPPROTO_ICMP ? IPV4_ICMP : 0);
+    return (ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS) ? INSPECTED_IPV4_FRAGMENTS : 0) |
+           (ip->protocol == IPPROTO_ICMP ? INSPECTED_IPV4_ICMP : 0);
 }
 
 // Linux looks past any extension header, and we only past an SRH that we know.
@@ -176,9 +168,9 @@ static __always_inline __u8 ipv6_kinds(const struct flow *flow, const struct ipv
     case IPPROTO_FRAGMENT:
     case IPPROTO_AH:
     case IPPROTO_DSTOPTS:
-        return IPV6_FRAGMENTS | IPV6_ICMP;
+        return INSPECTED_IPV6_FRAGMENTS | INSPECTED_IPV6_ICMP;
     case IPPROTO_ICMPV6:
-        return IPV6_ICMP;
+        return INSPECTED_IPV6_ICMP;
     }
     return 0;
 }

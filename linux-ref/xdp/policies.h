@@ -26,7 +26,7 @@ static __always_inline void write_segments(const struct arrival *arrival, __u64 
                                            __u32 count) {
     const void *end = (void *)(long)arrival->context->data_end;
 #pragma unroll
-    for (__u32 i = 0; i < 2 * SEGMENTS_IN_RECORD; i++) {
+    for (__u32 i = 0; i < MAX_SEGMENTS; i++) {
         const union record *from = i < SEGMENTS_IN_RECORD ? near : far;
         if (i == count || !from || (void *)(to + 2 * i + 2) > end)
             return;
@@ -89,7 +89,7 @@ static __always_inline __u32 push(struct arrival *arrival, const struct flow *fl
     const struct tunnel *tunnel = &record->tunnel;
     __u32 count = tunnel->count;
     bool inserts = tunnel->inserts;
-    if (rarely(count > 2 * SEGMENTS_IN_RECORD || (inserts && (!ipv6 || inner))))
+    if (rarely(count > MAX_SEGMENTS || (inserts && (!ipv6 || inner))))
         return REASON_ENCAPSULATION;
     if (count) {
         if (rarely(!(near = record_at(found = lookup_scope(SEGMENT_LISTS + id)))))
@@ -138,6 +138,6 @@ static __always_inline __u32 apply_policy(struct arrival *arrival, const struct 
     __u32 found = in->view ? lookup(POLICIES + nexthop, key, 0, VIEW_BITS + HASH_BITS) : 0;
     if (rarely(!found))
         return REASON_ENCAPSULATION;
-    __u32 underlay = (found ^ stop(0)) >> EXTRA_SHIFT;
+    __u32 underlay = (found ^ stop(0)) >> ID_BITS;
     return underlay ? push(arrival, flow, id_of(found), underlay, ipv6, NULL) : reason_in(found);
 }

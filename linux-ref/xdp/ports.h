@@ -6,13 +6,12 @@
 #include "parse.h"
 
 #define CHECKSUM_CHUNK 256
-#define LONGEST_PACKET EXTRA_MASK
 
 // Adds `size` bytes to a checksum. False if they are not in the frame's first buffer.
 static __always_inline bool add_bytes(const struct xdp_md *context, __u64 offset, __u32 size,
                                       __u64 *sum) {
     asm volatile("" : "+r"(offset));
-    void *at = (void *)(long)context->data + (offset & (2 * LONGEST_PACKET + 1));
+    void *at = (void *)(long)context->data + (offset & (2 * MAX_MTU + 1));
     if (at + size > (void *)(long)context->data_end)
         return false;
     if (size == 1)
@@ -31,8 +30,7 @@ __noinline int checksum_is_right(struct xdp_md *context, __u32 start, __u32 leng
     for (__u32 size = 1; size < CHECKSUM_CHUNK; size *= 2)
         if (length & size && !add_bytes(context, start + (length & ~(2 * size - 1)), size, &sum))
             return false;
-    for (__u32 done = 0; done < LONGEST_PACKET && done + CHECKSUM_CHUNK <= length;
-         done += CHECKSUM_CHUNK)
+    for (__u32 done = 0; done < MAX_MTU && done + CHECKSUM_CHUNK <= length; done += CHECKSUM_CHUNK)
         if (!add_bytes(context, start + done, CHECKSUM_CHUNK, &sum))
             return false;
     sum = (sum & 0xffff) + (sum >> 16 & 0xffff) + (sum >> 32);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Generated from controller/fibmirror/pipeline/reasons.py by `make p4`.
+// Generated from controller/fibmirror/pipeline/ by `python -m p4build definitions`.
 #pragma once
 
 enum {

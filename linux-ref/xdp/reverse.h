@@ -30,9 +30,9 @@ __noinline int source_is_routed(const struct flow *flow, __u32 mode, __u32 in, _
     reverse.source_port = flow->destination_port;
     reverse.destination_port = flow->source_port;
     __u32 route = find_route(&reverse, path->search, path->rule_set, false);
-    if (tag_of(route) != TAG_NEXTHOP)
+    if (tag_of(route) != TAG_USE_NEXTHOP)
         return false;
-    __u32 found =
-        lookup(REVERSE_HOPS + (mode == RP_STRICT ? in : 0), (__u64)id_of(route) << 48, 0, 16);
-    return found && tag_of(found) == TAG_PLAIN;
+    __u32 found = lookup(REVERSE_HOPS + (rp_filter_strict(mode) ? in : 0),
+                         (__u64)id_of(route) << (64 - ID_BITS), 0, ID_BITS);
+    return found && tag_of(found) == TAG_ACCEPT;
 }

@@ -8,6 +8,8 @@
 // Beside a reason: the packet may be for the router itself, and so is never policed.
 #define SPARED REASON_COUNT
 
+_Static_assert(TAG_THROW == 0, "a miss has the tag of a throw");
+
 // 0 if the table has no route for the flow, or throws it.
 static __always_inline __u32 lookup_table(const struct flow *flow, const struct search *search,
                                           bool in_main, bool ipv6) {
@@ -17,14 +19,14 @@ static __always_inline __u32 lookup_table(const struct flow *flow, const struct 
     __u32 roots = in_main ? (ipv6 ? MAIN_IPV6_ROUTES : MAIN_IPV4_ROUTES)
                           : (ipv6 ? OTHER_IPV6_ROUTES : OTHER_IPV4_ROUTES);
     __u32 found = lookup_route(roots + table, flow->destination, ipv6);
-    if (ipv6 && rarely(tag_of(found) == TAG_SUBTREE))
+    if (ipv6 && rarely(tag_of(found) == TAG_USE_SUBTREE))
         found = lookup_by_call((in_main ? MAIN_IPV6_SOURCES : OTHER_IPV6_SOURCES) + id_of(found),
                                flow->source);
-    return tag_of(found) == TAG_PLAIN ? 0 : found;
+    return tag_of(found) == TAG_THROW ? 0 : found;
 }
 
 static __always_inline bool takes(__u32 found, bool skip_short) {
-    return found && !(skip_short && extra_of(found));
+    return found && !(skip_short && use_nexthop_is_short(found));
 }
 
 static __always_inline __u32 find_route(const struct flow *flow, struct search search,
@@ -33,19 +35,19 @@ static __always_inline __u32 find_route(const struct flow *flow, struct search s
         apply_rules((ipv6 ? IPV6_RULES : IPV4_RULES) + rule_set, flow, &search);
 
     __u32 from_main = 0;
-    if (rarely(search.order & MAIN_FIRST)) {
+    if (rarely(search.order & ORDER_MAIN_FIRST)) {
         from_main = lookup_table(flow, &search, true, ipv6);
-        if (takes(from_main, search.order & MAIN_SKIP))
+        if (takes(from_main, search.order & ORDER_MAIN_SKIP))
             return from_main;
     }
     __u32 from_other = lookup_table(flow, &search, false, ipv6);
-    if (takes(from_other, search.order & OTHER_SKIP))
+    if (takes(from_other, search.order & ORDER_OTHER_SKIP))
         return from_other;
-    if (!(search.order & MAIN_FIRST))
+    if (!(search.order & ORDER_MAIN_FIRST))
         from_main = lookup_table(flow, &search, true, ipv6);
-    if (takes(from_main, (search.order & (MAIN_SKIP | MAIN_LAST)) == MAIN_SKIP))
+    if (takes(from_main, (search.order & (ORDER_MAIN_SKIP | ORDER_MAIN_LAST)) == ORDER_MAIN_SKIP))
         return from_main;
-    return from_other && search.order & OTHER_LAST ? from_other : stop(search.fallback);
+    return from_other && search.order & ORDER_OTHER_LAST ? from_other : stop(search.fallback);
 }
 
 // Any stop but a rejection may stand for routes that the tables do not hold, local ones included.

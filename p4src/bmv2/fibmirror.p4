@@ -4,6 +4,7 @@
 #include <v1model.p4>
 
 #include "profile.p4"
+#include "../constants.p4"
 #include "../reasons.p4"
 #include "../headers.p4"
 #include "../metadata.p4"

@@ -1,4 +1,5 @@
-// Every feature. BMv2 sets memory aside for every entry that a table may hold.
+// Turns every feature on for BMv2. The tables have the sizes that their declarations give.
+// BMv2 sets memory aside for every entry that a table may hold.
 
 #define WITH_RULES 1
 #define WITH_OTHER_TABLES 1
@@ -11,24 +12,9 @@
 #define WITH_NEXT_CSID 1
 #define WITH_BINDING_SIDS 1
 
-#define INTERFACES_SIZE 16384
-#define LOCAL_SIDS_SIZE 65536
-#define SCREEN_SIZE 16384
-#define RULES_SIZE 8192
-#define MAIN_IPV4_SIZE 1500000
-#define MAIN_IPV6_SIZE 500000
-#define OTHER_IPV4_SIZE 262144
-#define OTHER_IPV6_SIZE 262144
-#define SOURCES_SIZE 32768
-#define POLICIES_SIZE 131072
 #define POLICY_MEMBERS_SIZE 262144
-#define TUNNELS_SIZE 65535
-#define NEXTHOPS_SIZE 65535
 #define MEMBERS_SIZE 262144
 #define MAX_GROUP_SIZE 256
-#define BUCKETS_SIZE 65536
-#define NEIGHBOURS_SIZE 32768
-#define ADJACENCIES_SIZE 65535
 
 // Only algorithmic LPM has a use for these.
 #define MAIN_IPV4_PARTITIONS 0

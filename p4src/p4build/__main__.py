@@ -1,4 +1,4 @@
-"""`make p4` and `make tofino`."""
+"""Generates the definitions that P4 and C share with Python, and compiles the P4 program."""
 
 import argparse
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.targets.p4runtime import program
-from p4build import bmv2, reasons, report, sources, tofino
+from p4build import bmv2, definitions, report, sources, tofino
 
 
 def _for_tofino(arguments: argparse.Namespace, own: bool) -> None:
@@ -17,7 +17,7 @@ def _for_tofino(arguments: argparse.Namespace, own: bool) -> None:
         if arguments.chip in (None, each.chip) and arguments.profile in (None, each.profile)
     ]
     for each in builds:
-        out = (arguments.out or reasons.ROOT / "build") / each.name
+        out = (arguments.out or definitions.ROOT / "build") / each.name
         fit = tofino.build(arguments.p4c, each, out, arguments.source)
         print(f"{each.name} fits, and is in {out}\n{report.summary(fit)}")
         if own:
@@ -27,7 +27,7 @@ def _for_tofino(arguments: argparse.Namespace, own: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="p4build", description=__doc__)
-    parser.add_argument("target", choices=("bmv2", "tofino"))
+    parser.add_argument("target", choices=("bmv2", "tofino", "definitions"))
     parser.add_argument("--p4c", default="p4c")
     parser.add_argument("--source", type=Path, default=sources.P4SRC, help="a copy of p4src")
     parser.add_argument(
@@ -40,16 +40,18 @@ def main() -> None:
     arguments = parser.parse_args()
 
     is_p4src = arguments.source.resolve() == sources.P4SRC
+    if arguments.target == "definitions" and (arguments.out or not is_p4src):
+        parser.error("--source and --out are for bmv2 and tofino")
     if not (is_p4src or arguments.out):
         parser.error("--source needs --out, so that the shipped pipeline is not overwritten")
-    if arguments.target == "bmv2" and (arguments.chip or arguments.profile):
+    if arguments.target != "tofino" and (arguments.chip or arguments.profile):
         parser.error("--chip and --profile are for tofino")
     try:
         if is_p4src:
-            reasons.write()
+            definitions.write()
         if arguments.target == "tofino":
             _for_tofino(arguments, own=not arguments.out)
-        else:
+        elif arguments.target == "bmv2":
             with tempfile.TemporaryDirectory() as work:
                 out = arguments.out or program.BMV2
                 bmv2.build(arguments.p4c, Path(work), out, arguments.source)

@@ -10,7 +10,7 @@ from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.tables import TABLES
 from fibmirror.targets.p4runtime import program
 from p4build import sources, tofino
-from p4build.reasons import ROOT
+from p4build.definitions import ROOT
 
 PATH = ROOT / "docs/tofino-fit.md"
 

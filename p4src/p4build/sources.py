@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fibmirror.errors import FibmirrorError
-from p4build.reasons import ROOT
+from p4build.definitions import ROOT
 
 P4SRC = ROOT / "p4src"
 _COMPILERS_OWN = "core.p4", "v1model.p4", "tna.p4", "t2na.p4"

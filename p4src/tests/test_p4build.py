@@ -10,7 +10,7 @@ from fibmirror.pipeline import actions
 from fibmirror.pipeline.features import EVERY_FEATURE, Feature
 from fibmirror.pipeline.tables import Pool
 from fibmirror.targets.p4runtime import program
-from p4build import bmv2, reasons, report, sources, tofino
+from p4build import bmv2, definitions, report, sources, tofino
 from p4build.tofino import TofinoBuild
 
 HAS_P4C = shutil.which("p4c") is not None
@@ -65,9 +65,9 @@ def p4build(*words):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_the_generated_reasons_are_current():
-    for path, text in reasons.files().items():
-        assert path.read_text() == text, "run `make p4`"
+def test_the_generated_definitions_are_current():
+    for path, text in definitions.files().items():
+        assert path.read_text() == text, "run `python -m p4build definitions`"
 
 
 def test_the_shipped_pipeline_was_compiled_from_this_source():

@@ -12,6 +12,7 @@
 #endif
 
 #include "profile.p4"
+#include "../constants.p4"
 #include "../reasons.p4"
 #include "../headers.p4"
 #include "../metadata.p4"

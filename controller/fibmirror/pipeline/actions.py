@@ -1,13 +1,22 @@
-"""What a table entry does. Classes and fields have the names that they have in the P4 program."""
+"""Defines the actions of table entries, under the names that they have in the P4 program.
+
+A field is a bool, an enum, a number with its bits, or an `int` that a Pool names as one of its ids.
+"""
 
 import re
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
+from typing import Annotated
 
 from fibmirror.pipeline.reasons import Reason
 
 MAX_MTU = 16383
 MAX_SEGMENTS = 6  # that a tunnel adds
+
+Byte = Annotated[int, 8]
+Mtu = Annotated[int, MAX_MTU.bit_length()]
+MacBits = Annotated[int, 48]
+Ipv6Bits = Annotated[int, 128]
 
 
 class Order(IntFlag):
@@ -66,7 +75,7 @@ class Routed(Search):
     vrf: int
     rule_set: int
     hash_ports: bool
-    hash_seed: int
+    hash_seed: Annotated[int, 32]
     view: int = 0  # shared by interfaces that route alike; with 0 no SID or policy applies
     inspected: Inspected = Inspected.NOTHING
 
@@ -90,13 +99,13 @@ class Throw(Action):
 @dataclass(frozen=True, slots=True)
 class Via(Action):
     adjacency: int
-    mtu: int
+    mtu: Mtu
 
 
 @dataclass(frozen=True, slots=True)
 class Connected(Action):
     interface: int
-    mtu: int
+    mtu: Mtu
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,11 +126,11 @@ class UseAdjacency(Action):
 
 @dataclass(frozen=True, slots=True)
 class Forward(Action):
-    port: int
+    port: Annotated[int, 32]
     interface: int
-    vlan: int
-    source_mac: int
-    destination_mac: int
+    vlan: Annotated[int, 12]
+    source_mac: MacBits
+    destination_mac: MacBits
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +142,7 @@ class Shadow(Action):
 class Endpoint(Search):
     """Takes the place of the interface's search and rule set, and leaves the packet no view.
 
-    The screens, rules, routes and neighbours then judge the packet as this action will leave it.
+    The screens, rules, routes and neighbours then see the packet as this action will leave it.
     A search of no table that falls back to FORWARDED sends the packet to `nexthop`.
     """
 
@@ -152,7 +161,7 @@ class Bind(Endpoint):
     """Goes to the next segment, and then as Push."""
 
     tunnel: int
-    overhead: int
+    overhead: Annotated[int, 16]
 
 
 class Csid(IntEnum):
@@ -161,6 +170,11 @@ class Csid(IntEnum):
     F32_16 = 0
     F32_32 = 1
     F48_16 = 2
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        block, function = self.name.removeprefix("F").split("_")
+        return int(block), int(function)
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,7 +198,7 @@ class Push(Action):
 
     tunnel: int
     nexthop: int
-    overhead: int  # the bytes that the tunnel adds, which count against the hop's MTU
+    overhead: Annotated[int, 16]  # the bytes that the tunnel adds, counted against the MTU
 
 
 class Label(IntEnum):
@@ -203,32 +217,32 @@ class Encapsulate(Action):
     the inner one less 1. Around IPv4 they are 0 and `hop_limit`.
     """
 
-    source: int
-    destination: int
-    hop_limit: int
+    source: Ipv6Bits
+    destination: Ipv6Bits
+    hop_limit: Byte
     label: Label
-    count: int
-    segments_left: int
+    count: Byte
+    segments_left: Byte
 
 
 @dataclass(frozen=True, slots=True)
 class Insert(Action):
     """Adds an SRH with the old destination and then `count` segments, all of them left."""
 
-    destination: int
-    count: int
+    destination: Ipv6Bits
+    count: Byte
 
 
 @dataclass(frozen=True, slots=True)
 class Segments(Action):
     """In the order of the SRH, so the last to be visited comes first."""
 
-    s0: int
-    s1: int = 0
-    s2: int = 0
-    s3: int = 0
-    s4: int = 0
-    s5: int = 0
+    s0: Ipv6Bits
+    s1: Ipv6Bits = 0
+    s2: Ipv6Bits = 0
+    s3: Ipv6Bits = 0
+    s4: Ipv6Bits = 0
+    s5: Ipv6Bits = 0
 
 
 @dataclass(frozen=True, slots=True)

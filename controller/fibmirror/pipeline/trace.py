@@ -11,7 +11,6 @@ from fibmirror.pipeline.actions import (
     Action,
     Bind,
     Connected,
-    Csid,
     Decapsulate,
     Endpoint,
     Forward,
@@ -31,7 +30,6 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.search import Searcher, Stage, Step, TracedPacket
 from fibmirror.pipeline.tables import Entries, Shape
 
-_CSID_BYTES = {Csid.F32_16: (4, 2), Csid.F32_32: (4, 4), Csid.F48_16: (6, 2)}
 _IPV6_HEADER = 40
 # By protocol. A lookup does not describe an IPv4 fragment.
 _INSPECTED = {
@@ -104,7 +102,7 @@ class Trace(Searcher):
         if isinstance(sid, Decapsulate) and packet.inner:
             self.packet, self._overhead = replace(packet.inner, size=packet.size), -_IPV6_HEADER
         elif isinstance(sid, ShiftSid):
-            block, function = _CSID_BYTES[sid.format]
+            block, function = (bits // 8 for bits in sid.format.bits)
             rest = packet.destination[block + function :] + bytes(function)
             self.packet = replace(packet, destination=packet.destination[:block] + rest)
         elif isinstance(sid, Endpoint):

@@ -22,7 +22,7 @@ static void set_owner(struct flat *flat, __u32 root) {
 }
 
 static void flatten(const struct nodes *nodes, __u64 word, __u64 ids[WORDS_IN_SLOT]) {
-    __u64 slots[TRIE_SLOTS], nexthop = make_leaf((__u32)TAG_NEXTHOP << TAG_SHIFT);
+    __u64 slots[TRIE_SLOTS], nexthop = make_leaf((__u32)TAG_USE_NEXTHOP << TAG_SHIFT);
     nodes_expand(nodes, word, slots);
     memset(ids, 0, WORDS_IN_SLOT * sizeof(*ids));
     for (int slot = 0; slot < TRIE_SLOTS; slot++) {

@@ -2,26 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import fields
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
-from fibmirror.pipeline.tables import REFERENCES, Entries, Key, Pool, Table
+from fibmirror.pipeline.tables import Adopted, Entries, Key, Pool, Table
 
 Id = tuple[Pool, int]
 Part = tuple[Table, int]  # a section, with the id taken out of its scope
 Namer = Callable[[Pool, int], int]
-
-# These stand for something that has an identity of its own. Any other id is just its entries.
-NAMES = Pool.TABLE, Pool.VIEW, Pool.INTERFACE, Pool.SID
-ID_KEYS = {tables.POLICIES: Pool.VIEW, tables.REVERSE_HOPS: Pool.NEXTHOP}
-_FIELDS: dict[type[Action], list[tuple[str, Pool | None]]] = {}
-
-
-def _fields(action: Action) -> list[tuple[str, Pool | None]]:
-    if type(action) not in _FIELDS:
-        _FIELDS[type(action)] = [(each.name, REFERENCES.get(each.name)) for each in fields(action)]
-    return _FIELDS[type(action)]
 
 
 def references(action: Action) -> Iterator[tuple[str, Id]]:
@@ -30,14 +18,9 @@ def references(action: Action) -> Iterator[tuple[str, Id]]:
         for member, _ in action.members:
             yield from references(member)
         return
-    for name, pool in _fields(action):
+    for name, _, _, pool in tables.action_fields(type(action)):
         if pool and (number := getattr(action, name)):
             yield name, (pool, number)
-
-
-def id_in(key: Key) -> int:
-    assert isinstance(key, bytes)
-    return int.from_bytes(key[:-1], "big")
 
 
 class EntriesById:
@@ -47,16 +30,14 @@ class EntriesById:
         self.referrers: Counter[Id] = Counter()
         self.ids: dict[Pool, set[int]] = {pool: set() for pool in Pool}
         for (table, scope), section in entries.items():
-            rest, number = (
-                divmod(scope, Pool.VIEW.size) if table is tables.LOCAL_SIDS else (0, scope)
-            )
+            number, rest, *_ = *table.split_scope(scope), 0, 0
             if table.scope and number and section:
                 self.parts[table.scope, number][table, rest] = section
                 self.ids[table.scope].add(number)
             elif section:
                 self.parts[None][table, scope] = section
-            if table in ID_KEYS:
-                self.ids[ID_KEYS[table]].update(map(id_in, section))
+            if table.key_pool:
+                self.ids[table.key_pool].update(map(tables.id_in, section))
             for action, count in Counter(section.values()).items():
                 for _, target in references(action):
                     self.referrers[target] += count
@@ -73,7 +54,7 @@ class Meanings:
         self._known: dict[Id, Hashable] = {}
 
     def of_id(self, pool: Pool, number: int) -> Hashable:
-        if pool in NAMES or not number:
+        if pool.adopted is Adopted.BY_IDENTITY or not number:
             return number and self._name(pool, number)
         if (pool, number) not in self._known:
             # Entries that someone else wrote may refer to each other in a circle.
@@ -86,11 +67,11 @@ class Meanings:
         return self._known[pool, number]
 
     def _of_key(self, table: Table, key: Key) -> Hashable:
-        return self.of_id(ID_KEYS[table], id_in(key)) if table in ID_KEYS else key
+        return self.of_id(table.key_pool, tables.id_in(key)) if table.key_pool else key
 
     def of_action(self, action: Action) -> Hashable:
         if isinstance(action, Group):
             members = Counter((self.of_action(member), weight) for member, weight in action.members)
             return frozenset(members.items())
-        values = ((pool, getattr(action, name)) for name, pool in _fields(action))
+        values = ((f.pool, getattr(action, f.name)) for f in tables.action_fields(type(action)))
         return type(action).__name__, *(self.of_id(pool, x) if pool else x for pool, x in values)

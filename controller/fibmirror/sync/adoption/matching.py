@@ -11,23 +11,25 @@ from itertools import islice, product
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, Group
-from fibmirror.pipeline.tables import Entries, Key, Pool
+from fibmirror.pipeline.tables import Adopted, Entries, Key, LiveUpdate, Pool
 from fibmirror.sync.adoption.contents import (
-    ID_KEYS,
-    NAMES,
     EntriesById,
     Id,
     Meanings,
     Part,
-    id_in,
     references,
 )
 
 Pair = tuple[int, int]  # wanted, held
 
-# Each pool comes after those that refer to it. A nexthop's policy also refers to nexthops.
-_VALUES = Pool.RULE_SET, Pool.SUBTREE, Pool.NEXTHOP, Pool.TUNNEL, Pool.ADJACENCY
-_NEVER_MODIFIED = Pool.RULE_SET, Pool.TUNNEL
+_NAMES = [pool for pool in Pool if pool.adopted is Adopted.BY_IDENTITY]
+_VALUES = [pool for pool in Pool if pool.adopted is Adopted.BY_CONTENTS]
+# Giving one of these ids another meaning would close the interfaces.
+_NEVER_MODIFIED = {
+    table.scope
+    for table in tables.TABLES
+    if table.live_update in (LiveUpdate.ACTIONS, LiveUpdate.NONE)
+}
 _SAMPLE = 32
 _TELLING = 8  # an entry that more ids than this have in common says nothing about any
 
@@ -47,7 +49,7 @@ class Matching:
         self._compare(None, None)
         self._vote_for_ways_out()
         for unreferenced in (False, False, True):
-            for pool in NAMES:
+            for pool in _NAMES:
                 self._pair_names(pool)
             wanted = Meanings(self.wanted, lambda pool, n: self._found[pool].get(n, -n))
             held = Meanings(self.held, lambda pool, n: n)
@@ -89,7 +91,7 @@ class Matching:
         sizes: Counter[int] = Counter()
         for theirs in self.held.ids[pool] - set(self._found[pool].values()):
             for part, section in self.held.parts.get((pool, theirs), {}).items():
-                for key, action in islice(section.items(), 0 if part[0] in ID_KEYS else _SAMPLE):
+                for key, action in islice(section.items(), 0 if part[0].key_pool else _SAMPLE):
                     owners = samples[part].setdefault(key, defaultdict(list))
                     owners[self._held_outline.of_action(action)].append(theirs)
                     sizes[theirs] += 1
@@ -140,10 +142,10 @@ class Matching:
                     self._vote(new, old, count)
 
     def _held_keys(self, part: Part, section: dict[Key, Action]) -> Iterator[Key]:
-        if part[0] not in ID_KEYS:
+        if (pool := part[0].key_pool) is None:
             return iter(section)
-        found = self._found[ID_KEYS[part[0]]]
-        return (tables.id_key(found.get(id_in(key), 0)) for key in section)
+        found = self._found[pool]
+        return (tables.id_key(found.get(tables.id_in(key), 0)) for key in section)
 
     def _vote(self, new: Action, old: Action, count: int) -> None:
         if isinstance(new, Group) and isinstance(old, Group):

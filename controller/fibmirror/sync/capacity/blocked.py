@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Key, Layer, Pool, Section, Table
+from fibmirror.pipeline.tables import Changes, Key, Layer, Pool, Section, Table, WhenFull
 from fibmirror.sync.capacity import needs
 from fibmirror.sync.ordering.punts import punt
 
@@ -62,11 +61,10 @@ class Blocked:
     ) -> dict[Key, Action | None]:
         """The changes with a punt for each entry that is blocked. `before` is what came of it."""
         table, known = section[0], self.entries.get(section, {})
-        if table is tables.BUCKETS:
+        if table.when_full is WhenFull.ALL_OR_NONE:
             entries = {**before, **{key: old for key, (old, _) in known.items()}, **entries}
         found = self.causes(section, entries)
-        if found and table is tables.BUCKETS:
-            # Linux would spread one bucket's packets over all the hops, so all buckets punt.
+        if found and table.when_full is WhenFull.ALL_OR_NONE:
             cause = next(iter(found.values()))[1]
             found = {key: (action, cause) for key, action in entries.items() if action}
         for key in known.keys() & entries.keys():

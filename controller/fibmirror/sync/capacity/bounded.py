@@ -1,19 +1,7 @@
 """A full table with no prefixes in it: what came first stays, and the rest waits in line."""
 
-from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
-
-# A miss punts in these. In the others a section is of use only if it is whole.
-_ENTRY_BY_ENTRY = (
-    tables.INTERFACES,
-    tables.POLICIES,
-    tables.REVERSE_HOPS,
-    *tables.NEIGHBOURS.values(),
-)
-TABLES = frozenset(
-    (*_ENTRY_BY_ENTRY, tables.BUCKETS, *(each for each in tables.TABLES if not each.address_bytes))
-)
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table, WhenFull
 
 Unit = tuple[Section, Key | None]
 
@@ -24,7 +12,7 @@ class BoundedTable:
         self.wanted = {section: dict(entries) for section, entries in given.items()}
         self.need = self._used = sum(map(len, given.values()))
         self._capacity = capacity
-        self._whole = table not in _ENTRY_BY_ENTRY
+        self._whole = table.when_full is not WhenFull.OMIT_ENTRIES
         self._line: dict[Unit, None] = {}
 
     @property

@@ -10,15 +10,29 @@ from typing import cast
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Section, Table
-from fibmirror.sync.capacity import bounded
+from fibmirror.pipeline.tables import (
+    Changes,
+    Entries,
+    Key,
+    Layer,
+    Section,
+    Table,
+    WhenFull,
+    WriteStage,
+)
+from fibmirror.sync.capacity import bounded, needs
 from fibmirror.sync.capacity.blocked import Blocked
 from fibmirror.sync.capacity.shares import Shares
 from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.plan import DEFINED_BY
 
-_BOTTOM_UP = sorted(tables.TABLES, key=lambda table: table.layer)
-_BELOW_ROUTES = tables.NEXTHOPS, tables.BUCKETS, tables.MAIN_SOURCES, tables.OTHER_SOURCES
+_BELOW_ROUTES = {
+    needed
+    for table in tables.TABLES
+    if table.layer is Layer.ROUTE
+    for kind in table.actions
+    for needed, _ in needs.DEPENDENCIES[table, kind]
+}
 # A table is still treated as full until its need falls to this, since starting over is slow.
 _RELIEF = 0.9
 
@@ -48,8 +62,7 @@ class CapacityPlanner:
 
     def stopped_nexthops(self) -> set[int]:
         """Those that punt for lack of an adjacency, although their routes are installed."""
-        hops = tables.NEXTHOPS, tables.BUCKETS
-        return {scope for table, scope in self._blocked.entries if table in hops}
+        return {scope for table, scope in self._blocked.entries if table.stage is WriteStage.HOPS}
 
     def warnings(self) -> list[str]:
         full = [
@@ -79,8 +92,8 @@ class CapacityPlanner:
                 by_table[section[0]][section] = entries
         fitted: Changes = {}
         evicted: set[Table] = set()
-        for table in _BOTTOM_UP:
-            if evicted and (table.layer is not Layer.ROUTE or evicted & set(_BELOW_ROUTES)):
+        for table in tables.BOTTOM_UP:
+            if evicted and (table.layer is not Layer.ROUTE or evicted & _BELOW_ROUTES):
                 _add_older(by_table, self._newly_blocked(table, ledger))
             if table not in by_table:
                 continue
@@ -106,8 +119,10 @@ class CapacityPlanner:
         self, section: Section, entries: dict[Key, Action | None], ledger: DeviceState
     ) -> dict[Key, Action | None]:
         before: Mapping[Key, Action] = {}
-        if section[0] is tables.BUCKETS and (self._blocked.missing or self._blocked.entries):
-            full = self._full.get(tables.BUCKETS)
+        if section[0].when_full is WhenFull.ALL_OR_NONE and (
+            self._blocked.missing or self._blocked.entries
+        ):
+            full = self._full.get(section[0])
             before = full.entries(section) if full else ledger.goal(section)
         return self._blocked.screen(section, entries, before)
 
@@ -133,7 +148,9 @@ class CapacityPlanner:
         return need > capacity
 
     def _start(self, table: Table, ledger: DeviceState) -> bounded.BoundedTable | Shares:
-        kind = bounded.BoundedTable if table in bounded.TABLES else Shares
+        kind = (
+            Shares if table.when_full in (WhenFull.COVER, WhenFull.SHADOW) else bounded.BoundedTable
+        )
         return kind(table, self.capacity(table) or 0, ledger.goals(table))
 
 

@@ -4,10 +4,9 @@ from functools import partial
 from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
-from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Shadow, Stop
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
+from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table, WhenFull
 from fibmirror.sync.capacity.covers import Covers
 
 # With fewer entries a section is mostly covers, so a new one then waits for room.
@@ -18,8 +17,7 @@ class Shares:
     def __init__(self, table: Table, capacity: int, given: Entries) -> None:
         """`given` is what the table has been given so far, which fits."""
         self._capacity = capacity
-        # A SID's own route punts, so a Shadow spares the other traffic between SIDs.
-        cover = Shadow() if table is tables.LOCAL_SIDS else Stop(Reason.TABLE_FULL)
+        cover = Shadow() if table.when_full is WhenFull.SHADOW else Stop(Reason.TABLE_FULL)
         self._covers = partial(Covers, cover, table.address_bytes)
         self._sections = {at: self._covers(entries) for at, entries in given.items()}
         self._admitted = set(given)

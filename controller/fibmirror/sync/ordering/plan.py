@@ -10,40 +10,44 @@ A device may apply a batch in any order, and may stop anywhere. Three things are
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
+from functools import cache
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Layer, Section, Table
+from fibmirror.pipeline.tables import (
+    Changes,
+    Entries,
+    Layer,
+    LiveUpdate,
+    Reached,
+    Section,
+    Table,
+    WriteStage,
+)
 from fibmirror.sync.ordering import nesting
 from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.punts import punt, punts
 
 Capacity = Callable[[Table], int | None]
-Stage = Collection[Table]
 
-_HOPS = tables.NEXTHOPS, tables.BUCKETS
-_SOURCES = tables.MAIN_SOURCES, tables.OTHER_SOURCES
-_TUNNELS = tables.TUNNELS, tables.SEGMENT_LISTS
-_ROUTES = tuple(tuple(each.values()) for each in (tables.MAIN_ROUTES, tables.OTHER_ROUTES))
-# Those whose entries carry the most traffic come first, since they are then spared the punt.
-_STAGES: tuple[Stage, ...] = (
-    _HOPS,
-    (tables.ADJACENCIES,),
-    (tables.POLICIES,),
-    *_ROUTES,
-    *((table,) for table in _SOURCES),
-    (tables.INTERFACES,),
-    (tables.LOCAL_SIDS,),
-    tuple(tables.RULES.values()),
-)
-_STAGE_OF = {table: stage for stage in _STAGES for table in stage}
+
+@cache
+def _in_stage(stage: WriteStage | None) -> tuple[Table, ...]:
+    return tuple(table for table in tables.TABLES if stage and table.stage is stage)
+
+
+def _defining(table: Table) -> tuple[Table, ...]:
+    match table.reached:
+        case Reached.ALWAYS:
+            return ()
+        case Reached.BY_ID:
+            return (table,)
+        case Reached.BY_NEXTHOP:
+            return _in_stage(WriteStage.HOPS)
+
 
 # For the tables that are reached only by an id: those in which an id that is in use has entries.
-DEFINED_BY: dict[Table, Stage] = {
-    **dict.fromkeys((*_HOPS, tables.POLICIES), _HOPS),
-    **{each: (each,) for each in (tables.ADJACENCIES, *_TUNNELS, *_SOURCES)},
-    **{each: (each,) for each in tables.RULES.values()},
-}
+DEFINED_BY = {table: defining for table in tables.TABLES if (defining := _defining(table))}
 
 
 def behind_closed_interfaces(pending: Changes) -> list[Changes]:
@@ -98,7 +102,7 @@ class _WritePlan:
 
     def _sort(self, section: Section) -> None:
         (table, scope), entries = section, self._pending[section]
-        if table is tables.REVERSE_HOPS:
+        if table.live_update is LiveUpdate.ADD_FIRST:
             self.fresh[section] = {key: new for key, new in entries.items() if new}
             self.gone[section] = {key: None for key, new in entries.items() if not new}
             return
@@ -128,18 +132,18 @@ class _WritePlan:
 
     def needs_closing(self, section: Section) -> bool:
         """Only an id that has changed its meaning does this to a tunnel or a rule set."""
-        if section[0] in tables.RULES.values():
+        if section[0].live_update is LiveUpdate.ACTIONS:
             return not self.live[section].keys() <= self._installed[section].keys()
-        return section[0] in _TUNNELS
+        return section[0].live_update is LiveUpdate.NONE
 
     def around_one_stage(self, fresh: Changes, live: Changes) -> list[Changes]:
-        closing, direct, opening = self._phases(live, self._busiest(live))
+        closing, direct, opening = self._phases(live, _in_stage(self._busiest(live)))
         return [closing | fresh, *nesting.waves(direct), opening]
 
     def in_portions(self) -> list[Changes] | None:
         """For a table of prefixes with no room for both its old entries and its new ones."""
         first = min(self.tight, key=repr)
-        stage = _STAGE_OF.get(first, (first,))
+        stage = _in_stage(first.stage) or (first,)
         if not all(table in stage and table.address_bytes for table in self.tight):
             return None
         closing, direct, opening = self._phases(self.live, stage)
@@ -156,24 +160,25 @@ class _WritePlan:
         closing, _, opening = self._phases(self.live, ())
         return [closing, self.gone, self.fresh, opening]
 
-    def _busiest(self, live: Changes) -> Stage:
+    def _busiest(self, live: Changes) -> WriteStage | None:
         """The stage that is to go straight from old to new."""
-        routes: Counter[Stage] = Counter()
-        found = set()
+        routes: Counter[WriteStage] = Counter()
+        found: set[WriteStage] = set()
         for section, entries in live.items():
             table, old = section[0], self._installed.get(section, {})
-            stage = _STAGE_OF.get(table, ())
+            if table.stage is None:
+                continue
             if table.layer is Layer.ROUTE:
-                routes[stage] += len(entries)
-            elif stage not in found and any(
+                routes[table.stage] += len(entries)
+            elif table.stage not in found and any(
                 not (punts(table, new) or punts(table, old.get(key)))
                 for key, new in entries.items()
             ):
-                found.add(stage)
+                found.add(table.stage)
         found.update(stage for stage, _ in routes.most_common(1))
-        return next((stage for stage in _STAGES if stage in found), ())
+        return min(found, default=None)
 
-    def _phases(self, live: Changes, stage: Stage) -> tuple[Changes, Changes, Changes]:
+    def _phases(self, live: Changes, stage: Collection[Table]) -> tuple[Changes, Changes, Changes]:
         closing: Changes = defaultdict(dict)
         direct: Changes = {}
         opening: Changes = defaultdict(dict)

@@ -11,7 +11,7 @@ from finsy.proto import p4i, p4r
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel import prefix
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.tables import InterfaceKey, Key, Pool, RuleKey, Table
+from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Table
 
 EXACT, LPM, TERNARY = p4i.MatchField.EXACT, p4i.MatchField.LPM, p4i.MatchField.TERNARY
 
@@ -40,11 +40,8 @@ class Keys:
         self._table, self._id = table, described.preamble.id
         self._fields = list(described.match_fields)
         self._is_rules = table in tables.RULES.values()
-        rest = 6 if self._is_rules else 3 if table is tables.INTERFACES else 0
-        self._scope_fields = len(self._fields) - (1 if table.address_bytes else rest)
-        scoped = table.scope is not None or table is tables.INTERFACES
-        # A SID's scope is two fields, the view and the shape.
-        if self._scope_fields != scoped + (table is tables.LOCAL_SIDS):
+        self._scope_fields = len(table.scope_fields)
+        if len(self._fields) != self._scope_fields + len(table.key_fields):
             raise FibmirrorError(f"the pipeline's table {table.name} has another key than ours")
         last = self._fields[-1]
         self.is_plain_lpm = last.match_type == LPM and self._scope_fields < 2
@@ -59,7 +56,7 @@ class Keys:
         if isinstance(key, RuleKey):
             entry.priority = key.priority
             parts.pop()
-        leading = ((), (scope,), divmod(scope, Pool.VIEW.size)[::-1])[self._scope_fields]
+        leading = self._table.split_scope(scope)
         for field, part in zip(self._fields, (*leading, *parts), strict=True):
             add_match(entry, field, part)
 
@@ -69,9 +66,7 @@ class Keys:
             return self._read_route(entry)
         pairs = read_matches(self._fields, entry)
         leading, parts = pairs[: self._scope_fields], pairs[self._scope_fields :]
-        scope = 0
-        for value, _ in reversed(leading):
-            scope = scope * Pool.VIEW.size + value
+        scope = self._table.join_scope(*(value for value, _ in leading))
         if self._table.address_bytes:
             return scope, _prefix(parts[0], self._table.address_bytes)
         if self._is_rules:

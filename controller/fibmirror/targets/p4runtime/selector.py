@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from finsy.proto import p4r
 
-from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Place, Table
@@ -52,8 +51,8 @@ class Selector:
         self._schema, self._table, self._takes_weights = schema, table, takes_weights
         self.profile = schema.selectors[table]
         self._most_groups = group_limit(schema, table)
-        # What an entry that found no room holds instead. A miss in POLICIES punts by itself.
-        self.stand_in = Group.of({_FULL: 1}) if table is tables.NEXTHOPS else None
+        # What an entry that found no room holds instead. A miss may punt by itself.
+        self.stand_in = None if table.miss_punts else Group.of({_FULL: 1})
         self._contents: dict[Ref, Action] = {}
         self._copies: dict[Action, list[Ref]] = {}
         self._members_of: dict[Ref, list[Ref]] = {}

@@ -5,24 +5,16 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import lru_cache
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from finsy.proto import p4i, p4r
 
 from fibmirror.errors import FibmirrorError, TargetError
-from fibmirror.kernel.values import Family
-from fibmirror.pipeline import actions, tables
-from fibmirror.pipeline.actions import Action, Group
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Action, Group, Routed
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.tables import Key, Section, Table
 from fibmirror.targets.p4runtime.matches import Keys, number, shortest
-
-_NEEDED = tables.INTERFACES, tables.MAIN_ROUTES[Family.IPV4], tables.NEXTHOPS, tables.ADJACENCIES
-_KINDS: dict[str, Any] = {
-    kind.name(): kind
-    for kind in vars(actions).values()
-    if isinstance(kind, type) and issubclass(kind, Action) and kind is not Group
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +68,7 @@ class Schema:
         found = named(self.p4info.tables, table.name)
         if len(found) > 1:
             raise FibmirrorError(f"the pipeline has two tables named {table.name}; rename yours")
-        if not found and table in _NEEDED:
+        if not found and table.required:
             raise FibmirrorError(
                 f"the pipeline has no table {table.name}; build it from fibmirror's p4src"
             )
@@ -84,9 +76,9 @@ class Schema:
 
     def _offers(self, table: Table) -> dict[str, p4i.Action]:
         offered = (self.actions[each.id] for each in self.tables[table].action_refs)
-        ours = {last_word(each): each for each in offered if last_word(each) in _KINDS}
+        ours = {last_word(each): each for each in offered if last_word(each) in tables.ACTIONS}
         for name, action in ours.items():
-            if strange := _params(action) - {field.name for field in fields(_KINDS[name])}:
+            if strange := _params(action) - {field.name for field in fields(tables.ACTIONS[name])}:
                 raise FibmirrorError(
                     f"the pipeline's action {action.preamble.name} has a parameter {min(strange)} "
                     "that fibmirror cannot fill; put it in a table of your own"
@@ -94,17 +86,18 @@ class Schema:
         return ours
 
     def _check_selectors(self) -> None:
-        for table in (tables.NEXTHOPS, tables.POLICIES):
+        for table in self.tables:
             profile = self.selectors.get(table)
-            if table in self.tables and (profile is None or len(profile.table_ids) != 1):
+            if table.selector and (profile is None or len(profile.table_ids) != 1):
                 raise FibmirrorError(
                     f"the pipeline's table {table.name} needs an action selector of its own; "
                     "for Tofino, compile with --p4runtime-force-std-externs"
                 )
 
     def _loses(self, table: Table) -> bool:
-        return table is tables.INTERFACES or any(
-            len(action.params) < len(fields(_KINDS[name]))
+        """A pipeline may lack a parameter, and may have fewer bits for a Routed's hash seed."""
+        return Routed in table.actions or any(
+            len(action.params) < len(fields(tables.ACTIONS[name]))
             for name, action in self._offered[table].items()
         )
 
@@ -138,9 +131,8 @@ class Schema:
         values = {param.name: given.get(param.id, 0) for param in found.params}
         name = last_word(found)
         try:
-            kind = _KINDS[name]
-            types: dict[str, Any] = {field.name: field.type for field in fields(kind)}
-            action: Action = kind(**{f: make(values.get(f, 0)) for f, make in types.items()})
+            kind = tables.ACTIONS[name]
+            action = kind(*(f.type(values.get(f.name, 0)) for f in tables.action_fields(kind)))
         except (KeyError, ValueError):
             return Foreign(show_call(name, values))
         return action

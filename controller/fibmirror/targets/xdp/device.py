@@ -19,7 +19,7 @@ from fibmirror.netlink.framing import U32
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import PuntClass, Reason
-from fibmirror.pipeline.tables import Changes, Entries, Layer, Place, Pool, Section, Table
+from fibmirror.pipeline.tables import Changes, Entries, Layer, Place, Section, Table
 from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
 from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
 from fibmirror.targets.xdp.checkpoint import Checkpointer
@@ -36,12 +36,6 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PUNT_RATE = 50_000
 
-# These keep any one table from taking all the records.
-_CAPACITIES = {
-    tables.INTERFACES: 1 << 15,
-    tables.ADJACENCIES: Pool.ADJACENCY.size - 1,
-    **dict.fromkeys(tables.RULES.values(), 1 << 13),
-}
 # Every packet is screened. Under a root this wide, nearly every address takes the same short way.
 _SCREEN_ROOT_BITS = {
     tables.DESTINATION_SCREEN[Family.IPV4]: 9,
@@ -165,7 +159,7 @@ class XdpDevice:
         control.policed = sum(1 << each for each in policed) if rate else 0
 
     def capacity(self, table: Table) -> int | None:
-        return _CAPACITIES.get(table)
+        return table.xdp_size
 
     async def write(self, changes: Changes, installed: Entries) -> None:
         self._checkpointer.write(batch_of(changes))

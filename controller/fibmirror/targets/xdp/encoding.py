@@ -9,62 +9,44 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import (
-    Accept,
     Action,
-    Connected,
     Group,
     Push,
-    RpFilter,
-    Shadow,
     Stop,
-    Throw,
-    UseAdjacency,
-    UseNexthop,
-    UseSubtree,
-    Via,
 )
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Section, Table
-from fibmirror.targets.xdp import structs
+from fibmirror.targets.xdp import packing, structs
 from fibmirror.targets.xdp.native import lib
+from fibmirror.targets.xdp.packing import FIRST_ROOTS, PACKINGS
 from fibmirror.targets.xdp.structs import Chain
 
 # A value that fits the trie itself, or records.
 Content = int | Chain
 
+# The tables in which a value may be the index of a record.
+WITH_RECORDS = set(filter(packing.has_records, tables.TABLES))
 # The tables whose entries are a trie's prefixes and values as they stand.
-PLAIN = {t for t in tables.TABLES if t.address_bytes} - {tables.LOCAL_SIDS, tables.POLICIES}
+PLAIN = {t for t in tables.TABLES if t.address_bytes and not t.selector} - WITH_RECORDS
 RULES = set(tables.RULES.values())
-# The tables whose values, unless they are stops, are the indexes of records.
-WITH_RECORDS = RULES | {
-    tables.INTERFACES,
-    tables.ADJACENCIES,
-    tables.REVERSE_PATHS,
-    tables.LOCAL_SIDS,
-    tables.TUNNELS,
-    tables.SEGMENT_LISTS,
-}
 
 _WHOLE = prefix.everything(tables.HASH_BYTES)
 _HASHES = 1 << lib.HASH_BITS
-_FIRST_ROOTS: dict[Table, int] = {
-    table: getattr(lib, table.name.upper().replace(".", "_")) for table in tables.TABLES
-}
-_IN_ORDER = sorted(_FIRST_ROOTS, key=_FIRST_ROOTS.__getitem__)
-_STARTS = sorted(_FIRST_ROOTS.values())
+_IN_ORDER = sorted(FIRST_ROOTS, key=FIRST_ROOTS.__getitem__)
+_STARTS = sorted(FIRST_ROOTS.values())
 
 
 def root(section: Section) -> int:
     table, scope = section
-    return _FIRST_ROOTS[table] + (
-        scope % int(lib.PORT_SCOPES) if table is tables.INTERFACES else scope
+    return FIRST_ROOTS[table] + (
+        scope % packing.PORT_SCOPES if table is tables.INTERFACES else scope
     )
 
 
 def section_at(index: int) -> Section:
     """Of the ports that share a root, the lowest."""
     table = _IN_ORDER[bisect_right(_STARTS, index) - 1]
-    return table, index - _FIRST_ROOTS[table]
+    return table, index - FIRST_ROOTS[table]
 
 
 def key_bytes(table: Table) -> int:
@@ -74,36 +56,17 @@ def key_bytes(table: Table) -> int:
     return table.address_bytes or tables.HASH_BYTES
 
 
-def _tagged(tag: int, number: int, extra: int = 0) -> int:
-    return int(tag << lib.TAG_SHIFT | extra << lib.EXTRA_SHIFT | number)
-
-
 def value(action: Action | None) -> int:
-    match action:
-        case None:
-            return 0
-        case Stop(reason):
-            return _tagged(lib.TAG_STOP, reason)
-        case UseNexthop(nexthop, is_short):
-            return _tagged(lib.TAG_NEXTHOP, nexthop, is_short)
-        case UseSubtree(subtree):
-            return _tagged(lib.TAG_SUBTREE, subtree)
-        case Via(adjacency, mtu):
-            return _tagged(lib.TAG_VIA, adjacency, mtu)
-        case Connected(interface, mtu):
-            return _tagged(lib.TAG_CONNECTED, interface, mtu)
-        case UseAdjacency(adjacency):
-            return _tagged(lib.TAG_PLAIN, adjacency)
-        case Push(tunnel, nexthop):
-            member = _tagged(lib.TAG_PLAIN, tunnel, nexthop) ^ _tagged(lib.TAG_STOP, 0)
-            return member if nexthop else _tagged(lib.TAG_STOP, Reason.SYNCING)
-        case Shadow():
-            return _tagged(lib.TAG_STOP, Reason.FORWARDED)
-        case RpFilter(strict):
-            return _tagged(lib.TAG_PLAIN, lib.RP_STRICT if strict else lib.RP_LOOSE)
-        case Throw() | Accept():
-            return _tagged(lib.TAG_PLAIN, 1)
-    raise TypeError(f"{action} does not fit in a trie")
+    if action is None:
+        return 0
+    if packed := PACKINGS.get(type(action)):
+        return packed.pack(action)
+    if not isinstance(action, Push):
+        raise TypeError(f"{action} does not fit in a trie's value; give it a record in structs.py")
+    if not action.nexthop:
+        return value(Stop(Reason.SYNCING))
+    member = action.nexthop << packing.ID_BITS | action.tunnel
+    return member ^ packing.TAG_STOP << packing.TAG_SHIFT
 
 
 FULL = value(Stop(Reason.TABLE_FULL))
@@ -120,17 +83,11 @@ def values(actions: list[Action | None]) -> list[int]:
 
 def action_of(table: Table, number: int) -> Action:
     """The reverse of `value`, for a plain table."""
-    tag, low = number >> lib.TAG_SHIFT, number & lib.ID_MASK
-    extra = number >> lib.EXTRA_SHIFT & lib.EXTRA_MASK
-    if tag == lib.TAG_STOP:
-        return Stop(Reason(low))
-    if table is tables.BUCKETS:
-        return Via(low, extra) if tag == lib.TAG_VIA else Connected(low, extra)
-    if tag != lib.TAG_PLAIN:
-        return UseNexthop(low, bool(extra)) if tag == lib.TAG_NEXTHOP else UseSubtree(low)
-    if table in tables.NEIGHBOURS.values():
-        return UseAdjacency(low)
-    return Accept() if table is tables.REVERSE_HOPS else Throw()
+    kinds: tuple[type[Action], ...] = Stop, *table.actions
+    for kind in kinds:
+        if PACKINGS[kind].tag == number >> packing.TAG_SHIFT:
+            return kind(*PACKINGS[kind].unpack(number))
+    raise ValueError(f"no action of {table.name} has the value {number:#x}")
 
 
 def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Content]:
@@ -167,7 +124,7 @@ def _interface_prefix(port: int, key: InterfaceKey) -> Prefix:
 
 def _in_view(key: Prefix) -> Callable[[Prefix], Prefix]:
     """Puts a view before a span of hashes."""
-    view = int.from_bytes(key[:-1], "big")
+    view = tables.id_in(key)
     assert key == tables.id_key(view)
     return lambda span: _short_prefix(
         view << lib.HASH_BITS | int.from_bytes(span[:-1], "big"),

@@ -6,6 +6,7 @@ from typing import Any
 import cffi
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.targets.xdp import packing
 
 _HERE = Path(__file__).parent
 OBJECT = _HERE / "fibmirror.bpf.o"
@@ -18,3 +19,8 @@ try:
     lib: Any = ffi.dlopen(str(_HERE / "libtrie.so"))
 except OSError:
     raise FibmirrorError("the XDP target has not been built; run `make setup`") from None
+if getattr(lib, "FINGERPRINT", None) != packing.fingerprint():
+    raise FibmirrorError(
+        "the XDP target was built for other tables; run `make xdp`, "
+        "after `python -m p4build definitions` if you have changed one"
+    )

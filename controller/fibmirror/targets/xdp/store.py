@@ -179,8 +179,8 @@ def _revived(section: Section, changes: Packed | Updates, was_empty: bool) -> It
         yield table.scope, scope
     if isinstance(changes, Packed):
         return
-    written = [key for key, action in changes.items() if action and isinstance(key, bytes)]
-    if table is tables.LOCAL_SIDS and written:
-        yield Pool.VIEW, scope % Pool.VIEW.size
-    if table is tables.POLICIES:
-        yield from ((Pool.VIEW, int.from_bytes(key[:-1], "big")) for key in written)
+    written = [key for key, action in changes.items() if action]
+    if written and len(table.scope_fields) > 1:
+        yield table.scope, table.split_scope(scope)[0]
+    if table.key_pool:
+        yield from ((table.key_pool, tables.id_in(key)) for key in written)

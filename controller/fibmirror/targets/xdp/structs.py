@@ -6,7 +6,6 @@ from fibmirror.pipeline.actions import (
     MAX_SEGMENTS,
     Action,
     Bind,
-    Csid,
     Decapsulate,
     Encapsulate,
     Endpoint,
@@ -27,7 +26,6 @@ from fibmirror.targets.xdp.native import ffi, lib
 # Records, each of which is to lead to the next.
 Chain = tuple[bytes, ...]
 
-_CSID_BITS = {Csid.F32_16: (32, 16), Csid.F32_32: (32, 32), Csid.F48_16: (48, 16)}
 _POINTER = ffi.typeof("union record *")
 
 
@@ -85,7 +83,7 @@ def _behaviour(action: Endpoint) -> dict[str, object]:
         case Bind():
             return {"behaviour": lib.BIND, "tunnel": action.tunnel}
         case ShiftSid():
-            block, function = _CSID_BITS[action.format]
+            block, function = action.format.bits
             return {"behaviour": lib.SHIFT_SID, "block_bits": block, "function_bits": function}
     assert isinstance(action, Decapsulate)
     return {"behaviour": lib.DECAPSULATE} | _fields(action, "vrf", "hash_ports")

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Generated from controller/fibmirror/pipeline/ by `python -m p4build definitions`.
+#pragma once
+
+enum {
+    TABLE_IDS = 4096,
+    VIEW_IDS = 8192,
+    INTERFACE_IDS = 8192,
+    SID_IDS = 8192,
+    RULE_SET_IDS = 8192,
+    SUBTREE_IDS = 8192,
+    NEXTHOP_IDS = 65536,
+    TUNNEL_IDS = 65536,
+    ADJACENCY_IDS = 65536,
+    HASH_BITS = 16,
+    MAX_SEGMENTS = 6,
+    MAX_PARSED_SEGMENTS = 8,
+    MAX_MTU = 16383,
+    MAX_RULES_IN_SET = 256,
+    PORT_SCOPES = 65536,
+    TAG_SHIFT = 30,
+    ID_BITS = 16,
+    FINGERPRINT = 1334971147,
+};
+
+enum shape {
+    SHAPE_OTHER = 0,
+    SHAPE_MORE_SEGMENTS = 1,
+    SHAPE_LAST_SEGMENT = 2,
+    SHAPE_IPV4 = 3,
+    SHAPE_IPV6 = 4,
+};
+
+enum order {
+    ORDER_OTHER_FIRST = 0,
+    ORDER_MAIN_FIRST = 1,
+    ORDER_MAIN_SKIP = 2,
+    ORDER_MAIN_LAST = 4,
+    ORDER_OTHER_SKIP = 8,
+    ORDER_OTHER_LAST = 16,
+};
+
+enum inspected {
+    INSPECTED_NOTHING = 0,
+    INSPECTED_IPV4_FRAGMENTS = 1,
+    INSPECTED_IPV6_FRAGMENTS = 2,
+    INSPECTED_IPV4_ICMP = 4,
+    INSPECTED_IPV6_ICMP = 8,
+};
+
+enum label {
+    LABEL_ZERO = 0,
+    LABEL_COPY = 1,
+    LABEL_HASH = 2,
+};
+
+// The trie array starts with the roots. A table's root for scope n is its constant + n.
+enum directory {
+    IPV4_DESTINATION_SCREEN = 0,
+    IPV6_DESTINATION_SCREEN = 1,
+    IPV4_SOURCE_SCREEN = 2,
+    IPV6_SOURCE_SCREEN = 3,
+    INTERFACES = 64,
+    IPV4_VRF_SCREEN = 65600,
+    IPV4_RULES = 69696,
+    IPV6_RULES = 77888,
+    MAIN_IPV4_ROUTES = 86080,
+    MAIN_IPV6_ROUTES = 90176,
+    OTHER_IPV4_ROUTES = 94272,
+    OTHER_IPV6_ROUTES = 98368,
+    MAIN_IPV6_SOURCES = 102464,
+    OTHER_IPV6_SOURCES = 110656,
+    NEXTHOPS = 118848,
+    BUCKETS = 184384,
+    IPV4_NEIGHBOURS = 249920,
+    IPV6_NEIGHBOURS = 258112,
+    ADJACENCIES = 266304,
+    LOCAL_SIDS = 331840,
+    POLICIES = 372800,
+    TUNNELS = 438336,
+    SEGMENT_LISTS = 503872,
+    RP_FILTERS = 569408,
+    REVERSE_PATHS = 577600,
+    REVERSE_HOPS = 585792,
+    DIRECTORY_WORDS = 593984,
+};
+
+// The tags of the actions that are packed into a value, and then their fields.
+enum tag {
+    TAG_PLAIN = 0,
+    TAG_STOP = 3,
+    TAG_USE_NEXTHOP = 1,
+    TAG_THROW = 0,
+    TAG_USE_SUBTREE = 2,
+    TAG_VIA = 1,
+    TAG_CONNECTED = 2,
+    TAG_USE_ADJACENCY = 1,
+    TAG_SHADOW = 1,
+    TAG_RP_FILTER = 1,
+    TAG_ACCEPT = 0,
+};
+
+#define use_nexthop_nexthop(value) ((value) >> 0 & 0xffff)
+#define use_nexthop_is_short(value) ((value) >> 16 & 0x1)
+#define use_subtree_subtree(value) ((value) >> 0 & 0xffff)
+#define via_adjacency(value) ((value) >> 0 & 0xffff)
+#define via_mtu(value) ((value) >> 16 & 0x3fff)
+#define connected_interface(value) ((value) >> 0 & 0xffff)
+#define connected_mtu(value) ((value) >> 16 & 0x3fff)
+#define use_adjacency_adjacency(value) ((value) >> 0 & 0xffff)
+#define rp_filter_strict(value) ((value) >> 0 & 0x1)

@@ -1,0 +1,134 @@
+"""Generates the definitions that P4 and C share with Python, which is their one source."""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from pathlib import Path
+
+from fibmirror.pipeline import actions, tables
+from fibmirror.pipeline.actions import Csid, Inspected, Label, Order, Stop
+from fibmirror.pipeline.reasons import COUNT, DROP_BIT, PuntClass, Reason
+from fibmirror.pipeline.tables import Pool, Shape, Table, enum_bits
+from fibmirror.targets.xdp import packing
+
+ROOT = Path(__file__).resolve().parents[2]
+_NOTICE = "// Generated from controller/fibmirror/pipeline/ by `python -m p4build definitions`.\n"
+_C_HEAD = f"// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause\n{_NOTICE}#pragma once\n"
+
+_LIMITS = {
+    **{f"{pool.name}_IDS": pool.size for pool in Pool},
+    "HASH_BITS": 8 * tables.HASH_BYTES,
+    "MAX_SEGMENTS": actions.MAX_SEGMENTS,
+    "MAX_PARSED_SEGMENTS": tables.MAX_PARSED_SEGMENTS,
+}
+
+
+def files() -> dict[Path, str]:
+    return {
+        ROOT / "p4src/constants.p4": "\n".join((_NOTICE, *_p4_constants())),
+        ROOT / "p4src/reasons.p4": "\n".join((_NOTICE, *_p4_reasons())),
+        ROOT / "linux-ref/xdp/constants.h": "\n".join((_C_HEAD, *_c_constants())),
+        ROOT / "linux-ref/xdp/reasons.h": "\n".join((_C_HEAD, *_c_reasons())),
+    }
+
+
+def _symbol(table: Table) -> str:
+    return table.name.upper().replace(".", "_")
+
+
+def _members(kind: type[Enum]) -> dict[str, int]:
+    return {f"{kind.__name__.upper()}_{name}": x.value for name, x in kind.__members__.items()}
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _p4_enum(kind: type[Enum], bits: int) -> str:
+    members = ",\n".join(f"    {each.name} = {each.value}" for each in kind)
+    return f"enum bit<{bits}> {kind.__name__} {{\n{members}\n}}\n"
+
+
+def _p4_constants() -> Iterator[str]:
+    yield _lines(f"#define {name} {value}" for name, value in _LIMITS.items())
+    yield _lines(f"typedef bit<{p.field_bits}> {p.name.title().replace('_', '')}Id;" for p in Pool)
+    yield _p4_enum(Shape, enum_bits(Shape))
+    # P4Info would list a P4 enum, and it is public, so these are plain constants.
+    for kind in (Order, Inspected, Csid, Label):
+        bits = f"{kind.__name__.upper()}_BITS"
+        constants = (f"const bit<{bits}> {name} = {n};" for name, n in _members(kind).items())
+        yield _lines((f"#define {bits} {enum_bits(kind)}", *constants))
+    sizes = {f"{_symbol(table)}_SIZE": table.p4_size for table in tables.TABLES if table.p4_size}
+    yield "// The size of each table, unless the target's profile has given one.\n" + _lines(
+        f"#ifndef {name}\n#define {name} {size}\n#endif" for name, size in sizes.items()
+    )
+
+
+def _p4_reasons() -> Iterator[str]:
+    yield (
+        f"const bit<32> REASON_COUNT = {COUNT};\n"
+        f"#define REASON_DROP_POSITION {DROP_BIT.bit_length() - 1}\n"
+    )
+    yield _p4_enum(Reason, 8)
+    yield _classes()
+
+
+def _c_enum(values: dict[str, int], tag: str = "") -> str:
+    members = _lines(f"    {name} = {value}," for name, value in values.items())
+    return f"enum {tag and tag + ' '}{{\n{members}}};\n"
+
+
+def _c_constants() -> Iterator[str]:
+    yield _c_enum(
+        {
+            **_LIMITS,
+            "MAX_MTU": actions.MAX_MTU,
+            "MAX_RULES_IN_SET": tables.MAX_RULES_IN_SET,
+            "PORT_SCOPES": packing.PORT_SCOPES,
+            "TAG_SHIFT": packing.TAG_SHIFT,
+            "ID_BITS": packing.ID_BITS,
+            "FINGERPRINT": packing.fingerprint(),
+        }
+    )
+    for kind in (Shape, Order, Inspected, Label):
+        yield _c_enum(_members(kind), kind.__name__.lower())
+    roots = {_symbol(table): root for table, root in packing.FIRST_ROOTS.items()}
+    yield (
+        "// The trie array starts with the roots. A table's root for scope n is its constant + n.\n"
+        + _c_enum(roots | {"DIRECTORY_WORDS": packing.DIRECTORY_WORDS}, "directory")
+    )
+    tags = {f"TAG_{kind.name().upper()}": each.tag for kind, each in packing.PACKINGS.items()}
+    yield (
+        "// The tags of the actions that are packed into a value, and then their fields.\n"
+        + _c_enum({"TAG_PLAIN": packing.TAG_PLAIN} | tags, "tag")
+    )
+    # A stop's reason has flags beside it in C, so it is read as an id.
+    yield _lines(
+        f"#define {kind.name()}_{field.name}(value) ((value) >> {shift} & {mask:#x})"
+        for kind, each in packing.PACKINGS.items()
+        if kind is not Stop
+        for field, shift, mask in each.fields
+    )
+
+
+def _c_reasons() -> Iterator[str]:
+    yield _c_enum({"REASON_COUNT": COUNT, "REASON_DROP_BIT": DROP_BIT})
+    yield _c_enum(_members(Reason), "reason")
+
+
+def _classes() -> str:
+    """What the constant entries of the verdict table are made from. TRANSIT is their default."""
+    lines = [f"#define PUNT_CLASS_COUNT {len(PuntClass)}"]
+    lines += (f"#define CLASS_{each.name} {each.value}" for each in PuntClass)
+    for reason in (Reason.SAME_LINK, Reason.TOO_BIG):
+        lines.append(f"#define CLASS_OF_{reason.name} CLASS_{reason.punt_class.name}")
+    for each in (PuntClass.CONTROL, PuntClass.EXCEPTION):
+        members = (reason.name for reason in Reason if reason.punt_class is each)
+        entries = "".join(f" \\\n    ENTRY(Reason.{name}, CLASS_{each.name})" for name in members)
+        lines.append(f"\n#define {each.name}_REASONS(ENTRY){entries}")
+    return "\n".join(lines) + "\n"
+
+
+def write() -> None:
+    for path, text in files().items():
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
