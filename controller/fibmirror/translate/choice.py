@@ -1,6 +1,7 @@
 """A prefix's routes as a route entry. A recipe's value here is that entry's action."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fibmirror.kernel import prefix
@@ -12,7 +13,7 @@ from fibmirror.pipeline.actions import Action, Stop, UseNexthop, UseSubtree
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import encapsulations, hops, picking, screens
-from fibmirror.translate.graph import Build, Recipe
+from fibmirror.translate.graph import Build, Graph, Node, Recipe
 from fibmirror.translate.nexthops import Path
 from fibmirror.translate.sources import INHERITED_TOPIC, OWN_TOPIC
 
@@ -52,6 +53,25 @@ class Choice(Recipe):
             sourced = build.read(build.derived.has_sources, self.table)
             return Stop(Reason.LINK_DOWN) if sourced else None
         return action
+
+
+def retarget_nexthops(graph: Graph, stale: Iterable[Node]) -> None:
+    """Gives a nexthop id the path that all its users are about to pick, so that no route changes.
+
+    It must come before anything else is rebuilt for a batch. An id could otherwise have lost a user
+    whose entries, on the device, still hold it.
+    """
+    moves: Counter[tuple[Node, Path]] = Counter()
+    for node in stale:
+        if type(choice := node.recipe) is Choice:
+            for nexthop in (each for each in node.built.held if isinstance(each.recipe, Path)):
+                routes = choice.routes.routes
+                found = picking.pick(Build(graph, 0), choice.family, routes, choice.is_short)
+                if isinstance(found, Path):
+                    moves[nexthop, found] += 1
+    for (nexthop, path), users in moves.items():
+        if users == nexthop.users and path not in graph.nodes:
+            graph.retarget(nexthop, path)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
-"""Derived things that rebuild themselves when what they read changes.
+"""Rebuilds derived things, such as adjacencies, when the state that they read changes.
 
-A *recipe* is a value that names one derived thing, such as an adjacency, and can build it. Building
-reads kernel state, refers to other recipes and puts table entries, all through a `Build`, which
-notes each. So a change rebuilds only the recipes that read it, equal recipes are one node with one
-id, and a node that nothing refers to takes its entries with it.
+A *recipe* is a value that describes one such thing and can build it. Building reads kernel state,
+refers to other recipes and puts table entries, all through a `Build`, which notes each. So a change
+rebuilds only the recipes that read it, and an unused thing takes its entries with it.
+
+A *node* is the thing's identity, and owns its id. All who ask for equal recipes share one node.
+`Graph.retarget` gives a node another recipe under the same id, so no user's entry changes.
 """
 
 from collections import Counter, defaultdict
@@ -36,6 +38,8 @@ class Recipe:
 
 
 class Node:
+    """Its id never changes. Its recipe, and what that built, may."""
+
     __slots__ = ("built", "id", "recipe", "users", "value")
 
     def __init__(self, recipe: Recipe, number: int, built: "Build") -> None:
@@ -104,6 +108,15 @@ class Graph:
             self._rebuild(node)
         return node
 
+    def retarget(self, node: Node, recipe: Recipe) -> None:
+        """Gives a node a recipe of the same kind, which no node has, and keeps its id and users."""
+        assert type(recipe) is type(node.recipe) and recipe not in self.nodes
+        if recipe.pool:
+            self.ids.transfer(recipe.pool, node.recipe, recipe)
+        self.nodes[recipe] = self.nodes.pop(node.recipe)
+        node.recipe = recipe
+        self._rebuild(node)
+
     def instances(self, kind: type[R]) -> list[tuple[R, Node]]:
         groups = (nodes for each, nodes in self._by_kind.items() if issubclass(each, kind))
         return [(cast(R, node.recipe), node) for nodes in groups for node in nodes]
@@ -119,15 +132,12 @@ class Graph:
             self.unused.add(node)
             self.turnover.add(type(node.recipe))
 
-    def refresh(self, topics: Iterable[Topic]) -> set[Node]:
-        """Rebuilds the readers of these topics, and returns those whose value changed."""
-        stale = {node for topic in topics for node in self.readers.get(topic, ())}
-        return {node for node in stale if node.value != self._rebuild(node)}
+    def readers_of(self, topics: Iterable[Topic]) -> set[Node]:
+        return {node for topic in topics for node in self.readers.get(topic, ())}
 
-    def refresh_urgent(self, topics: Iterable[Topic]) -> None:
-        readers = (node for topic in topics for node in self.readers.get(topic, ()))
-        for node in {node for node in readers if node.recipe.urgent}:
-            self._rebuild(node)
+    def rebuild(self, nodes: Iterable[Node]) -> set[Node]:
+        """Returns those whose value changed."""
+        return {node for node in nodes if node.value != self._rebuild(node)}
 
     def collect(self) -> list[Node]:
         removed = []

@@ -57,6 +57,10 @@ class Ids:
                 given[key] = self._highest[pool] = self._highest[pool] + 1
         return given[key]
 
+    def transfer(self, pool: Pool, old: Hashable, new: Hashable) -> None:
+        """Has an id stand for something else, which has none."""
+        self._given[pool][new] = self._given[pool].pop(old)
+
     def release(self, pool: Pool, key: Hashable) -> None:
         number = self._given[pool].pop(key)
         if number < pool.size:

@@ -1,6 +1,8 @@
-"""Nexthop ids: what a nexthop object, or a set of inline hops, does with a packet now.
+"""Works out what each nexthop id does with a packet now.
 
-Routes hold only the id, so nothing that happens here rewrites a route.
+Routes hold only the id. What it forwards to is a `Path`: a primary, and perhaps a backup. The state
+of their links and objects says which is active, and the id can be given another path altogether
+(`choice.retarget_nexthops`). Neither rewrites a route.
 
 A group is punted whole or not at all. Linux would spread one hop's punted share again, by its own
 hash, over every hop, and that hop would get too little.
@@ -32,15 +34,14 @@ _BUCKET_GRAIN = 64
 
 @dataclass(frozen=True)
 class Path(Recipe):
-    """Its value is the Stop that all its packets meet, if there is one."""
+    """What a nexthop id forwards to. It builds to the Stop that all its packets meet, if any."""
 
     pool = tables.Pool.NEXTHOP
     urgent = True
     family: Family  # of the packets, which need not be that of the gateways
     primary: ResolvedHop
-    backup: ResolvedHop | None = (
-        None  # the prefix's next route, so that one write moves all that share it
-    )
+    # The prefix's next route, so that one write moves all the prefixes that share the pair.
+    backup: ResolvedHop | None = None
     neighbour: bytes = b""  # for hops with no gateway, in place of the packet's destination
     share_mtu: int = 0  # set if it carries one share of a group of policies: what they all can
 

@@ -11,7 +11,7 @@ from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
 from fibmirror.pipeline.tables import Changes, Entries
 from fibmirror.translate.adjacencies import NeighbourEntry
-from fibmirror.translate.choice import Choice
+from fibmirror.translate.choice import Choice, retarget_nexthops
 from fibmirror.translate.config import Config
 from fibmirror.translate.derived import RuleIndex
 from fibmirror.translate.graph import Graph, Node, Recipe
@@ -65,8 +65,11 @@ class Translator:
         It consumes nothing, so `update` must follow.
         """
         self.overlay.refresh()
-        self.graph.refresh_urgent(chain(self.state.changed, self.overlay.changed))
+        self.graph.rebuild(node for node in self._stale_nodes() if node.recipe.urgent)
         return self._take_changes()
+
+    def _stale_nodes(self) -> set[Node]:
+        return self.graph.readers_of(chain(self.state.changed, self.overlay.changed))
 
     def _take_changes(self) -> Changes:
         changes, self.graph.changes = self.graph.changes, defaultdict(dict)
@@ -85,9 +88,11 @@ class Translator:
         self.state.routes.consume_changes()
         self._note_rules()
         self._srv6.note(list(self.state.changed))
-        self._refresh()
+        stale = self._stale_nodes()
+        retarget_nexthops(graph, stale)
+        self._refresh(stale)
         self._srv6.serve()
-        self._refresh()
+        self._refresh(self._stale_nodes())
 
         # A VRF must be closed before main gains a route that it could fall through to.
         for table in sorted(self._busy, key=lambda each: each.key[1] == MAIN_TABLE):
@@ -104,11 +109,11 @@ class Translator:
         graph.derived.nearby.prune(graph.readers.__contains__)
         return self._take_changes()
 
-    def _refresh(self) -> None:
+    def _refresh(self, stale: set[Node]) -> None:
         topics = list(self.state.changed)
-        overlaid, self.overlay.changed = self.overlay.changed, set()
+        self.overlay.changed.clear()
         self.state.changed.clear()
-        self._revalue(self.graph.refresh(chain(topics, overlaid)))
+        self._revalue(self.graph.rebuild(stale))
         for name, subject in topics:
             self._note_root(name, subject)
 

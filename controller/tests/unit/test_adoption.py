@@ -6,7 +6,15 @@ import random
 
 import pytest
 
-from fibmirror.kernel.values import Family, Neighbour, Nexthop, Rule
+from fibmirror.kernel.values import (
+    MAIN_TABLE,
+    Family,
+    LinkSettings,
+    Neighbour,
+    Nexthop,
+    Route,
+    Rule,
+)
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.tables import Layer, Pool
 from fibmirror.sync import adoption
@@ -125,3 +133,19 @@ def test_an_unchanged_route_is_neither_written_nor_misled_while_others_are(old, 
 def test_an_id_that_the_device_still_uses_is_not_given_to_something_new():
     ids = Ids.inherit({Pool.NEXTHOP: {"kept": 2}}, {Pool.NEXTHOP: {1, 2, 3}})
     assert [ids.take(Pool.NEXTHOP, key) for key in ("new", "kept")] == [4, 2]
+
+
+def test_an_id_that_was_given_another_path_is_found_again(old):
+    for link in (1, 2, 3):
+        old.state.set_link_settings(link, Family.IPV4, LinkSettings(ignore_linkdown=True))
+        hop = dataclasses.replace(old.hop(link), gateway=bytes([10, 0, link, 9]))
+        route = Route(hops=(hop,), metric=link)
+        old.state.routes.add((Family.IPV4, MAIN_TABLE), place := bytes([192, 0, 2, 0, 24]), route)
+    old.step()
+    section = old.fib.tables[Family.IPV4, MAIN_TABLE].section
+    before = old.sync.installed[section][place]
+    for link in (1, 2):
+        old.change_link(link, carrier=False)
+    old.step()
+    assert restart(old) == []
+    assert old.sync.installed[section][place] == before

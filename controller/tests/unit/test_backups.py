@@ -142,3 +142,50 @@ def test_a_port_that_returns_before_the_kernel_is_told_gets_its_traffic_back(mod
     model.step()
     assert model.fate(ADDRESSES[V4]) == before
     model.check_against_a_fresh_translation()
+
+
+def with_three_routes(model, family, metrics):
+    """For each metric 100 prefixes, whose routes are on links 1, 2 and 3 in that order."""
+    for link in (1, 2, 3):
+        model.state.set_link_settings(link, family, LinkSettings(ignore_linkdown=True))
+        for n in range(100 * len(metrics)):
+            model.add(PREFIXES[family].format(n), link, metric=metrics[n // 100] + link)
+
+
+def step_with_carrier(model, carrier):
+    """Of links 1 and 2. Returns the tables that were written to."""
+    model.device.batches.clear()
+    for link in (1, 2):
+        model.change_link(link, carrier=carrier)
+    model.step()
+    model.check_against_a_fresh_translation()
+    return {table for batch in model.device.batches for table, _ in batch}
+
+
+@pytest.mark.parametrize("metrics", [[10], [10, 20]])
+@pytest.mark.parametrize("family", Family)
+def test_a_nexthop_id_takes_another_primary_and_backup_and_no_route_is_rewritten(
+    model, family, metrics
+):
+    with_three_routes(model, family, metrics)
+    model.step()
+    for carrier, port in ((False, 3), (True, 1)):
+        assert tables.MAIN_ROUTES[family] not in step_with_carrier(model, carrier)
+        assert model.fate(ADDRESSES[family]) == {port: 1}
+
+
+def test_a_nexthop_id_keeps_its_path_if_its_routes_part_ways(model):
+    with_three_routes(model, V4, [10])
+    for link in (1, 2):
+        model.add("198.19.0.0/24", link, metric=link)
+    model.add("198.19.0.0/24", 4, metric=9)
+    model.step()
+
+    def outcomes():
+        return [model.fate(address, link=2) for address in (ADDRESSES[V4], "198.19.0.1")]
+
+    seen = []
+    model.device.after_write = lambda: seen.append(outcomes())
+    step_with_carrier(model, False)
+    assert outcomes() == [{3: 1}, {4: 1}]
+    assert seen and not any(4 in first or 3 in second for first, second in seen)
