@@ -157,7 +157,7 @@ class FirstRuleThatMatchesDecides(Case):
 class RuleThatCannotBeJudgedPuntsOnlyWhatItCouldAffect(Case):
     steps = (
         *TABLES,
-        rule(10, OTHER, source="192.0.2.0/25", unjudged="fwmark"),
+        rule(10, OTHER, source="192.0.2.0/25", unsupported="fwmark"),
         Send(*from_hosts(1), Reason.UNSUPPORTED_RULE),
         Send(*from_hosts(129), "eth2"),
     )

@@ -83,7 +83,7 @@ class EachKindOfRouteHasItsReason(Case):
         route("198.18.4.0/24", type=RouteType.THROW),
         route("198.18.5.0/24", ViaHop("eth2", encapsulation=UnknownEncap(1, b"mpls"))),
         route("198.18.6.0/24", "eth2", unsupported=True),
-        route("198.18.7.0/24", "eth2", lapsed=True),
+        route("198.18.7.0/24", "eth2", overdue=True),
         route("198.18.1.128/25", "eth3"),
         Send(Packet("198.18.1.1"), Reason.BLACKHOLE),
         Send(Packet("198.18.1.1", ttl=1), Reason.TTL_EXPIRED),

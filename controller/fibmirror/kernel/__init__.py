@@ -1,1 +1,1 @@
-"""What the kernel holds, as plain values. No I/O: `linux` fills it and `fib` reads it."""
+"""Models the kernel's state as plain values. `netlink` fills it, and `translate` reads it."""

@@ -1,4 +1,4 @@
-"""A resilient group's buckets, as Linux would have filled them had it seen the traffic.
+"""Fills a resilient group's buckets as Linux would have, had it seen the traffic.
 
 Linux moves a bucket to another member only while it is idle, but only a driver can tell it that one
 is busy (nexthop_res_grp_activity_update). So the data plane has a table of its own. That follows
@@ -15,15 +15,15 @@ def without_lost(own: Buckets | None, kernel: Buckets, members: Collection[int])
     """Busy or not, the buckets of a member that has left go to those that have too few."""
     if own is None or len(own) != len(kernel):
         return kernel
-    return _moved(own, kernel, [bucket for bucket, held in enumerate(own) if held not in members])
+    return _moved(own, kernel, [bucket for bucket, owner in enumerate(own) if owner not in members])
 
 
 def rebalanced(own: Buckets, kernel: Buckets, busy: Set[int], *, forced: bool) -> Buckets:
     """Takes idle buckets from the members that have too many, and if `forced` busy ones too."""
-    differing = [bucket for bucket, held in enumerate(own) if held != kernel[bucket]]
+    differing = [bucket for bucket, owner in enumerate(own) if owner != kernel[bucket]]
     if busy.isdisjoint(differing):
         return kernel
-    alike = (bucket for bucket, held in enumerate(own) if held == kernel[bucket])
+    alike = (bucket for bucket, owner in enumerate(own) if owner == kernel[bucket])
     idle_first = sorted((*differing, *alike), key=busy.__contains__)
     return _moved(own, kernel, [bucket for bucket in idle_first if forced or bucket not in busy])
 

@@ -1,4 +1,4 @@
-"""What Linux does to transit packets besides routing them."""
+"""Describes what Linux does to transit packets besides routing them."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -18,7 +18,7 @@ class Reach(Enum):
     ICMP = auto()
     SOURCES = auto()  # those from the filter's prefixes
     DESTINATIONS = auto()
-    UNKNOWN = auto()  # none that we know of: the operator has withheld the right to look
+    UNKNOWN = auto()  # none that we know of: the operator has withheld the right to read them
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Collections of prefixes for the indexes of a routing table, at eight bytes a prefix.
+"""Collects the prefixes for a routing table's indexes, at eight bytes a prefix.
 
 A set would take five times that. These are lists instead, so a removal only leaves a tombstone, and
 later removals each sweep a few away. The caller adds only what is absent, and removes only what is

@@ -1,4 +1,4 @@
-"""What a data plane can do on each link that it serves."""
+"""Describes what a data plane can do on each link that it serves."""
 
 from dataclasses import dataclass
 

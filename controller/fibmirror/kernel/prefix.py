@@ -1,4 +1,4 @@
-"""Prefixes as plain bytes: the address, then one byte of length.
+"""Represents prefixes as plain bytes: the address, then one byte of length.
 
 A full table holds over a million of them. In this form they are small, they are slices of a netlink
 message, they pass to C by joining, and they sort by address and then by length.

@@ -1,4 +1,4 @@
-"""The names of those who write routes, as `ip route` shows them after `proto`."""
+"""Names the routing protocols, as `ip route` shows them after `proto`."""
 
 NAMES = {
     2: "kernel",

@@ -1,4 +1,4 @@
-"""The routes of one prefix, and how the kernel's notifications change them.
+"""Keeps the routes of one prefix, and applies the kernel's notifications to them.
 
 Each change is idempotent, because events are replayed over dumps that may already show them.
 """
@@ -111,7 +111,7 @@ def removed(family: Family, routes: Routes, gone: Route) -> Routes:
     lost = _ends(gone)
     left = (
         with_hops(
-            replace(route, lapsed=route.lapsed or route.uneven),
+            replace(route, overdue=route.overdue or route.uneven),
             (hop for hop in route.hops if _end(hop) not in lost),
         )
         if rank(route) == rank(gone) and overlap(route, gone)

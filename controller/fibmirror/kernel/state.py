@@ -1,4 +1,4 @@
-"""One namespace's forwarding state, with the changes that the kernel makes without a word.
+"""Stores one namespace's forwarding state, and applies the changes that send no netlink event.
 
 Linux sends no event for most of what follows from a link going down, an address going or a nexthop
 being deleted. Those effects are worked out here. Where they cannot be known for sure,
@@ -275,7 +275,7 @@ class KernelState:
             return
         if not left:
             self._flush_ipv4(index)
-        # Older kernels remove the routes that name it as `src` without an event.
+        # Before Linux 6.6 the kernel removes the routes with it as `src` without an event.
         if address.local in self.preferred_sources and any(
             route.preferred_source == address.local and route.protocol != PROTOCOL_KERNEL
             for route in self.routes.distinct(Family.IPV4)
@@ -343,18 +343,18 @@ class KernelState:
         for family in Family:
             self.routes.rewrite(family, lambda _: None, RouteSelector(nexthops=gone))
 
-    def lapse_routes(self, now: float) -> tuple[float | None, set[int]]:
+    def mark_overdue_routes(self, now: float) -> tuple[float | None, set[int]]:
         """Marks the IPv6 routes whose time is up. Gives the next deadline, and their protocols."""
         deadlines, protocols = [], set()
 
         def aged(route: Route) -> Route:
-            if not route.deadline or route.lapsed or route.expired:
+            if not route.deadline or route.overdue or route.expired:
                 return route
             if route.deadline > now:
                 deadlines.append(route.deadline)
                 return route
             protocols.add(route.protocol)
-            return replace(route, lapsed=True)
+            return replace(route, overdue=True)
 
         self.routes.rewrite(Family.IPV6, aged)
         self.routes.catch_up()

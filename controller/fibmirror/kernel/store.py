@@ -1,4 +1,4 @@
-"""A dictionary that reports which of its keys changed."""
+"""Provides a dictionary that reports which of its keys changed."""
 
 from collections.abc import Hashable, Mapping
 from typing import TypeVar

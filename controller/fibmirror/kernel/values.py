@@ -1,4 +1,4 @@
-"""The kernel's objects, reduced to what decides forwarding. Addresses are packed bytes."""
+"""Defines the kernel's objects, reduced to what decides forwarding. Addresses are packed bytes."""
 
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
@@ -188,7 +188,7 @@ class Route:
     hop_limit: int = 0
     preference: int = 0
     deadline: float = 0  # on the monotonic clock
-    lapsed: bool = False  # our clock passed the deadline, which the kernel may have moved silently
+    overdue: bool = False  # our clock passed the deadline, which the kernel may have moved silently
     expired: bool = False  # the kernel itself says so
     uneven: bool = False  # its IPv6 hops differ in these, and the route has what holds for them all
     unsupported: bool = False
@@ -201,7 +201,7 @@ class Route:
     @property
     def is_mutable(self) -> bool:
         """Whether Linux may change this IPv6 route in place, without an event."""
-        return bool(self.deadline or self.expired or self.lapsed) or self.protocol == PROTOCOL_RA
+        return bool(self.deadline or self.expired or self.overdue) or self.protocol == PROTOCOL_RA
 
 
 class RuleAction(IntEnum):
@@ -234,4 +234,4 @@ class Rule:
     source_ports: tuple[int, int] = ANY_PORT
     destination_ports: tuple[int, int] = ANY_PORT
     oif: str = ""
-    unjudged: str = ""  # names what the rule tests that a data plane cannot see
+    unsupported: str = ""  # names what the rule tests that a data plane cannot see

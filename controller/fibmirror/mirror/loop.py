@@ -324,7 +324,7 @@ class Mirror:
             await self._do([self._poller.reconcile] if self._poller.ports_changed else [])
             await asyncio.sleep(0)
             await self._hear()
-        self.watcher.lapse()
+        self.watcher.mark_overdue_routes()
 
     async def _do(self, steps: Iterable[PollStep]) -> None:
         try:

@@ -1,1 +1,1 @@
-"""Everything that talks to the kernel: netlink codecs, dumps, events and settings."""
+"""Does all the talking with the kernel: netlink codecs, dumps, events and settings."""

@@ -1,4 +1,4 @@
-"""A link's driver, queues and offload switches, through the ethtool ioctl."""
+"""Reads a link's driver and queues, and reads and sets its offloads, by the ethtool ioctl."""
 
 import ctypes
 import fcntl

@@ -3,7 +3,7 @@
 Those are redirects, every IPv6 path MTU (ip6_finish_output), and an IPv4 path MTU that is locked
 because it was too small (ip_dst_mtu_maybe_forward). None is announced. A dump repeats each one for
 every route that shares its hop, and omits an IPv4 one that no lookup has used yet
-(fnhe_dump_bucket). So a dump or an ICMP message gives only suspects, which are then looked up.
+(fnhe_dump_bucket). So a dump or an ICMP message gives only candidates, which are then queried.
 """
 
 import struct
@@ -22,7 +22,7 @@ _REDIRECTED = 0x40000
 _METRIC_LOCKS = 1
 _DATAGRAMS_READ = 64
 _CHECKED_AT_ONCE = 128
-_MAX_SUSPECTS = 4096
+_MAX_CANDIDATES = 4096
 _MAX_PREFIXES = 1024
 
 
@@ -73,24 +73,24 @@ def _exists(channel: Netlink, hint: Hint) -> bool:
 
 class ExceptionCache:
     def __init__(self, state: KernelState) -> None:
-        self.suspects: dict[Hint, None] = {}
+        self.candidates: dict[Hint, None] = {}
         self._state = state
         self._known: dict[Hint, None] = {}  # those that were checked longest ago come first
 
-    def suspect(self, hint: Hint) -> bool:
+    def add_candidate(self, hint: Hint) -> bool:
         """False if there are too many to remember."""
-        if room := len(self.suspects) < _MAX_SUSPECTS:
-            self.suspects[hint] = None
-        return room
+        if fits := len(self.candidates) < _MAX_CANDIDATES:
+            self.candidates[hint] = None
+        return fits
 
     def recheck_oldest(self) -> None:
         """Exceptions also go without an event."""
-        self.suspects.update(dict.fromkeys(islice(self._known, _CHECKED_AT_ONCE)))
+        self.candidates.update(dict.fromkeys(islice(self._known, _CHECKED_AT_ONCE)))
 
     def check(self, channel: Netlink) -> None:
         changed = False
-        for hint in list(islice(self.suspects, _CHECKED_AT_ONCE)):
-            del self.suspects[hint]
+        for hint in list(islice(self.candidates, _CHECKED_AT_ONCE)):
+            del self.candidates[hint]
             exists = _exists(channel, hint)
             changed |= exists != (hint in self._known)
             self._known.pop(hint, None)

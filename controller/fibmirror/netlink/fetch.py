@@ -1,4 +1,4 @@
-"""Reading from the kernel: the whole state, or the parts that events only point at."""
+"""Reads from the kernel the whole state, or the parts that events only point at."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-"""Netlink's framing, and a socket for requests and dumps. No message has a meaning here."""
+"""Frames netlink messages, and provides sockets for requests, dumps and events."""
 
 import errno
 import os
@@ -31,7 +31,7 @@ _ADD_MEMBERSHIP, _CAP_ACK, _EXT_ACK, _STRICT_CHECK = 1, 10, 11, 12
 _SO_RCVBUFFORCE = 33
 _GENERIC_CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 3, 1, 2
 _DATAGRAM = 1 << 16
-_PATIENCE = 60
+_TIMEOUT_SECONDS = 60
 
 Attributes = dict[int, bytes]
 T = TypeVar("T")
@@ -129,7 +129,7 @@ class Netlink:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         for option in (_CAP_ACK, _EXT_ACK, _STRICT_CHECK):
             self._socket.setsockopt(_SOL_NETLINK, option, 1)
-        self._socket.settimeout(_PATIENCE)
+        self._socket.settimeout(_TIMEOUT_SECONDS)
 
     def __enter__(self) -> "Netlink":
         return self

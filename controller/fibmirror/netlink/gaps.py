@@ -1,4 +1,4 @@
-"""Making up for the routes that a dump lacks although they are there.
+"""Keeps the routes that a dump skipped from being deleted.
 
 The kernel resumes an IPv6 dump by counting entries, so a deletion during one can make it skip
 untouched routes between two datagrams, with no sign. An IPv4 dump counts only among the routes of

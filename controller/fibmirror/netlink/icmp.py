@@ -1,6 +1,6 @@
-"""Overhears the ICMP messages on which the kernel changes routes without a netlink event.
+"""Listens for the ICMP messages on which the kernel changes routes without a netlink event.
 
-A message is only a hint of where to look. What it did, if anything, is asked of the kernel.
+A message is only a hint of what to query. What it did, if anything, is asked of the kernel.
 """
 
 import socket
@@ -26,7 +26,7 @@ class IcmpListener:
 
     def __init__(self) -> None:
         self.sockets: list[socket.socket] = []
-        # Without CAP_NET_RAW, or without IPv6, there is less to hear.
+        # Without CAP_NET_RAW, or without IPv6, some sockets cannot be opened.
         with suppress(OSError):
             ipv4 = self._open(socket.AF_INET, socket.IPPROTO_ICMP)
             ipv4.setsockopt(_SOL_RAW, _FILTER, _all_but(1, _UNREACHABLE, _REDIRECT))
@@ -63,17 +63,17 @@ def _all_but(words: int, *types: int) -> bytes:
     return struct.pack(f"={words}I", *(bits >> 32 * word & 0xFFFFFFFF for word in range(words)))
 
 
-def _ipv4(packet: bytes, arrival: bytes) -> Hint | None:
+def _ipv4(packet: bytes, packet_info: bytes) -> Hint | None:
     message = packet[4 * (packet[0] & 15) :]
     if len(message) < 28:
         return None
     if message[0] != _REDIRECT and message[1] != _FRAGMENTATION_NEEDED:
         return None
-    return Hint(struct.unpack_from("=i", arrival)[0], message[24:28], message[20:24])
+    return Hint(struct.unpack_from("=i", packet_info)[0], message[24:28], message[20:24])
 
 
-def _ipv6(message: bytes, arrival: bytes) -> Hint | None:
-    link, kind = struct.unpack_from("=16xi", arrival)[0], message[0] if message else 0
+def _ipv6(message: bytes, packet_info: bytes) -> Hint | None:
+    link, kind = struct.unpack_from("=16xi", packet_info)[0], message[0] if message else 0
     if kind == _ADVERTISEMENT:
         return Hint(link)
     if kind == _REDIRECT_6 and len(message) >= 40:

@@ -27,9 +27,9 @@ def refresh(channel: Netlink, reader: Reader, now: float) -> None:
         still_has_some = False
         for message in filter(None, map(routes.decode, channel.dump(routes.GET_ROUTE, request))):
             key, prefix, shown = message[:3]
-            held = tables.get(key, prefix)
+            stored = tables.get(key, prefix)
             still_has_some |= shown.is_mutable
-            for route in held[routeset.ranked_with(held, shown)]:
+            for route in stored[routeset.ranked_with(stored, shown)]:
                 if not (routeset.overlap(route, shown) and (route.is_mutable or shown.is_mutable)):
                     continue
                 still_has_some = True
@@ -45,14 +45,14 @@ def refresh(channel: Netlink, reader: Reader, now: float) -> None:
 def amended(route: Route, shown: Route, now: float) -> Route:
     # In the tick in which it expires, a route is shown as if it never would.
     due = shown.deadline or (0 if shown.expired else now)
-    same = route.deadline and not route.lapsed and abs(route.deadline - due) < _SAME_DEADLINE
+    same = route.deadline and not route.overdue and abs(route.deadline - due) < _SAME_DEADLINE
     return replace(
         route,
         mtu=shown.mtu,
         preference=shown.preference,
         deadline=route.deadline if same else shown.deadline,
         expired=shown.expired,
-        lapsed=shown.lapsed,
+        overdue=shown.overdue,
         uneven=shown.uneven,
     )
 

@@ -1,4 +1,4 @@
-"""Link and address messages."""
+"""Requests and decodes link and address messages."""
 
 import socket
 import struct

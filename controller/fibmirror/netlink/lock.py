@@ -1,4 +1,4 @@
-"""A lock that belongs to the network namespace, whatever files each process sees."""
+"""Locks the network namespace for one controller, whatever files each process sees."""
 
 import errno
 import socket

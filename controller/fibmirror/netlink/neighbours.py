@@ -1,4 +1,4 @@
-"""Neighbour messages, and asking the kernel to probe a neighbour."""
+"""Decodes neighbour messages, and asks the kernel to probe a neighbour."""
 
 import errno
 import struct

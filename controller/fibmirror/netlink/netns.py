@@ -1,4 +1,4 @@
-"""Working in another network namespace. A socket stays in the namespace that it was made in."""
+"""Runs code in another network namespace. A socket stays in the one that it was made in."""
 
 import ctypes
 import os

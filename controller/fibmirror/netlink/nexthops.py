@@ -1,4 +1,4 @@
-"""Nexthop object and bucket messages."""
+"""Decodes nexthop objects, and reads the buckets of resilient groups."""
 
 import struct
 

@@ -1,4 +1,4 @@
-"""Applying rtnetlink messages to a KernelState. Dumps and events take the same way."""
+"""Applies rtnetlink messages to a KernelState, from dumps and events alike."""
 
 import struct
 from collections import defaultdict
@@ -49,22 +49,22 @@ class Reader:
         self.uneven: set[tuple[TableKey, Prefix]] = set()
         self.mutable_protocols: set[int] = set()  # of IPv6 routes that may change in place
         self.has_deadlines = False
-        # If a set, it gathers the prefixes where a change depended on what they held before.
+        # If a set, it gathers the prefixes where a change depended on the routes that they had.
         self.contested: set[tuple[TableKey, Prefix]] | None = None
         # The families whose dump a deletion may have made skip routes; gaps.py says when.
         self.shifted: set[Family] = set()
-        self._seams: set[bytes] = set()
+        self._datagram_ends: set[bytes] = set()
         self._decoded: dict[runs.Shape, tuple[TableKey, RouteSet]] = {}
         self._by_table: defaultdict[TableKey, dict[runs.Shape, RouteSet]] = defaultdict(dict)
         self._streak = self._streak_length = 0
-        # What a prefix holds after an addition with some flags, where that has no other effect.
-        self._sums: dict[tuple[RouteSet, RouteSet, int], RouteSet] = {}
+        # A prefix's routes after an addition with some flags, where that has no other effect.
+        self._additions: dict[tuple[RouteSet, RouteSet, int], RouteSet] = {}
 
     def forget(self) -> None:
         """Has each kind of route message decoded again, since it may now mean more."""
         self._decoded.clear()
         self._by_table.clear()
-        self._sums.clear()
+        self._additions.clear()
 
     def apply(self, data: bytes, *, dumped: bool = False) -> bytes:
         """Returns the rest, from the first route message that follows a postponed rewrite."""
@@ -111,7 +111,7 @@ class Reader:
                 self._refuse(error, dumped)
             offset, postponed = end + 3 & ~3, store.has_postponed
         if dumped:
-            self._seams.add(last[:-1])
+            self._datagram_ends.add(last[:-1])
         return b""
 
     def _run(
@@ -143,7 +143,7 @@ class Reader:
         if route.type is RouteType.BLACKHOLE and self._is_blackhole(route.nexthop):
             route = replace(route, type=RouteType.UNICAST)
         if kind == routes.DEL_ROUTE:
-            if key[0] is Family.IPV6 or prefix[:-1] in self._seams:
+            if key[0] is Family.IPV6 or prefix[:-1] in self._datagram_ends:
                 self.shifted.add(key[0])
             self.state.routes.remove(key, prefix, route)
             if key[0] is Family.IPV6:
@@ -175,8 +175,8 @@ class Reader:
         self.stale_lifetimes |= bool(protocols)
 
     def _after_ipv6_deletion(self, key: TableKey, prefix: Prefix, gone: Route) -> None:
-        held = self.state.routes.get(key, prefix)
-        left = held[ranked_with(held, gone)]
+        stored = self.state.routes.get(key, prefix)
+        left = stored[ranked_with(stored, gone)]
         if any(route.uneven for route in left):
             self.stale_siblings.add((key, prefix))
         if self.state.orphaned_routes and not left:
@@ -192,10 +192,13 @@ class Reader:
     ) -> None:
         """Adds a route that was decoded before to a prefix that has others."""
         case = old, added, flags
-        if outcome := self._sums.get(case):
+        if outcome := self._additions.get(case):
             self.state.routes.assign(key, prefix, outcome)
-        elif self._add(key, prefix, added.routes[0], flags) and len(self._sums) < _MAX_REMEMBERED:
-            self._sums[case] = self.state.routes.table(key)[prefix]
+        elif (
+            self._add(key, prefix, added.routes[0], flags)
+            and len(self._additions) < _MAX_REMEMBERED
+        ):
+            self._additions[case] = self.state.routes.table(key)[prefix]
 
     def _add(self, key: TableKey, prefix: Prefix, route: Route, flags: int) -> bool:
         """Returns whether such an addition never does more than change the prefix."""

@@ -1,4 +1,4 @@
-"""Route messages."""
+"""Decodes route messages, and asks the kernel which route a packet takes."""
 
 import struct
 import time

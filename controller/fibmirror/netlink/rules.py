@@ -1,4 +1,4 @@
-"""Rule messages."""
+"""Dumps and decodes the policy routing rules (`ip rule`)."""
 
 import errno
 import struct
@@ -80,12 +80,12 @@ def decode(body: bytes) -> Rule:
         source_ports=source_ports,
         destination_ports=destination_ports,
         oif=framing.text(found.get(_OIF, b"")),
-        unjudged=" and ".join(sorted(set(unknown))),
+        unsupported=" and ".join(sorted(set(unknown))),
     )
 
 
 def _ports(found: Attributes, kind: int, mask_kind: int) -> tuple[int, int]:
-    """Takes a whole mask out of `found`. Any other is left there, unjudged, with every port."""
+    """Takes a whole mask out of `found`. Any other is left as unsupported, with every port."""
     if number(found, mask_kind, 0xFFFF) != 0xFFFF:
         return ANY_PORT
     found.pop(mask_kind, None)

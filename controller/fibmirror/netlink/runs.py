@@ -1,4 +1,4 @@
-"""Taking route messages apart without decoding them, one at a time or a run at once.
+"""Takes route messages apart without decoding them, one at a time or a run at once.
 
 A table has few distinct routes, so most messages differ only in their destination. All the rest
 that matters is a message's *shape*.

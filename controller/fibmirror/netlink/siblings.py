@@ -58,8 +58,8 @@ def learn(channel: Netlink, reader: Reader, key: TableKey, prefix: Prefix) -> No
         else:
             shown = routeset.combined(route, *seen)
             # A hop that was not seen may outlive the others.
-            unsure = not seen and (route.lapsed or route.expired)
-            shown = replace(shown, expired=False, lapsed=unsure or shown.expired)
+            unsure = not seen and (route.overdue or route.expired)
+            shown = replace(shown, expired=False, overdue=unsure or shown.expired)
         new = lifetimes.amended(route, shown, time.monotonic())
         state.routes.edit(key, prefix, route, lifetimes.swapping(route, new))
         if new.uneven:

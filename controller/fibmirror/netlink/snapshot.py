@@ -1,4 +1,4 @@
-"""A state from a fresh dump, and correcting the live state by it.
+"""Corrects the live state by a fresh dump.
 
 It is done in one step, so that no event is applied to half of it. Only the places where the two may
 differ are visited on the event loop, and a table with very many new routes is taken whole.
@@ -24,22 +24,23 @@ _FREED_AT_ONCE = 10_000
 @dataclass
 class DumpedState:
     reader: Reader
-    flaw: str = ""  # why it may be wrong, other than by gaps
-    suspects: Places = field(default_factory=dict)
+    inconsistency: str = ""  # why it may be wrong, other than by gaps
+    # Where the two states may differ by more than additions.
+    differing: Places = field(default_factory=dict)
     # Where it has all the live state's routes, and more.
-    news: dict[TableKey, list[Prefix]] = field(default_factory=dict)
+    additions: dict[TableKey, list[Prefix]] = field(default_factory=dict)
     # The live state's changes that have been translated since the two were compared.
     translated: list[ChangedPrefixes] = field(default_factory=list)
 
     @property
     def exact(self) -> bool:
-        return not (self.flaw or self.reader.shifted)
+        return not (self.inconsistency or self.reader.shifted)
 
     @property
     def state(self) -> KernelState:
         return self.reader.state
 
-    def find_suspects(self, live: RoutingTables) -> None:
+    def compare(self, live: RoutingTables) -> None:
         """For a thread, before the replay. `live` may change meanwhile, by events to be replayed.
 
         A prefix that is equal now, and that the replay leaves alone, is then still equal.
@@ -47,36 +48,36 @@ class DumpedState:
         fresh, adds = self.state.routes, cache(_only_adds)
         for key in {*live.tables, *fresh.tables}:
             old, new = live.table(key), fresh.table(key)
-            differing = [p for p, held in new.items() if old.get(p) is not held]
-            self.suspects[key] = others = {p for p in differing if not adds(new[p], old.get(p))}
-            self.news[key] = [p for p in differing if p not in others]
+            unequal = [p for p, routes in new.items() if old.get(p) is not routes]
+            self.differing[key] = others = {p for p in unequal if not adds(new[p], old.get(p))}
+            self.additions[key] = [p for p in unequal if p not in others]
             others.update([p for p in list(old) if new.get(p) is None])
 
     def correct(self, live: KernelState, gaps: Gaps, many: float = math.inf) -> tuple[int, bool]:
         """Returns how many things were wrong, and whether routes that it lacks were kept.
 
-        A table with over `many` news is exchanged for the dump's, and those are not counted.
+        A table with over `many` additions is exchanged for the dump's, and those are not counted.
         """
         live.routes.catch_up()
         fresh = self.state.routes
-        exchanged = {key for key, news in self.news.items() if len(news) > many}
-        for key in self.news.keys() - exchanged:
-            self.suspects[key].update(self.news[key])
+        exchanged = {key for key, additions in self.additions.items() if len(additions) > many}
+        for key in self.additions.keys() - exchanged:
+            self.differing[key].update(self.additions[key])
         for key, prefixes in fresh.changed.items():
-            self.suspects.setdefault(key, set()).update(prefixes)
+            self.differing.setdefault(key, set()).update(prefixes)
         kept = gaps.unconfirmed(self._possibly_skipped(live.routes))
         wrong = _wrong_objects(live, self.state)
         lost_links = [link for link in live.links.values() if link.index not in self.state.links]
         for mine, theirs in zip(live.dumped_stores(), self.state.dumped_stores(), strict=True):
             mine.become(theirs)
-        for key, suspects in self.suspects.items():
+        for key, differing in self.differing.items():
             if key in exchanged:
                 for prefix in kept.get(key, ()):
                     fresh.assign(key, prefix, live.routes.table(key)[prefix])
                 since = (each.get(key, ()) for each in self.translated)
-                live.routes.exchange(key, fresh, chain(suspects, self.news[key], *since))
+                live.routes.exchange(key, fresh, chain(differing, self.additions[key], *since))
                 continue
-            for prefix in suspects - kept.get(key, set()):
+            for prefix in differing - kept.get(key, set()):
                 if (new := fresh.table(key).get(prefix)) is not live.routes.table(key).get(prefix):
                     # A deadline is read a little differently each time.
                     wrong += not (new and any(route.deadline for route in new.routes))
@@ -88,17 +89,17 @@ class DumpedState:
     def _possibly_skipped(self, live: RoutingTables) -> Places:
         fresh, lacks = self.state.routes, cache(_lacks)
         return {
-            key: {p for p in suspects if lacks(fresh.table(key).get(p), live.table(key).get(p))}
-            for key, suspects in self.suspects.items()
-            if self.flaw or key[0] in self.reader.shifted
+            key: {p for p in differing if lacks(fresh.table(key).get(p), live.table(key).get(p))}
+            for key, differing in self.differing.items()
+            if self.inconsistency or key[0] in self.reader.shifted
         }
 
     def discard(self) -> None:
         """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""
         self.state.routes.free()
-        for news in self.news.values():
-            while news:
-                del news[-_FREED_AT_ONCE:]
+        for additions in self.additions.values():
+            while additions:
+                del additions[-_FREED_AT_ONCE:]
         heap.trim()
 
 

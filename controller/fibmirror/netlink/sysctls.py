@@ -1,4 +1,4 @@
-"""Settings that only /proc/sys shows. Most of them change without an event."""
+"""Reads and writes the settings that only /proc/sys shows. Most change without an event."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The namespace's settings for SRv6 tunnels, none of which sends an event."""
+"""Reads the namespace's settings for SRv6 tunnels, none of which sends an event."""
 
 import struct
 from functools import cache

@@ -1,6 +1,6 @@
-"""Decides when to look for the changes to routes that no netlink event carries.
+"""Decides when to poll for the changes to routes that send no netlink event.
 
-A stranger's packets can ask for a look, so looks are paced to a small share of the time.
+Anyone's packets can trigger a poll, so polls are limited to a small share of the time.
 """
 
 import time
@@ -25,7 +25,7 @@ class Unannounced:
         self._recent: set[Hint] = set()
         self._missed_some = False
 
-    def hear(self) -> None:
+    def read_hints(self) -> None:
         hints, flooded = self.listener.read()
         self._missed_some |= flooded
         for hint in hints:
@@ -35,7 +35,7 @@ class Unannounced:
 
     def _take(self, hint: Hint) -> None:
         if hint.destination:
-            self._missed_some |= not self.exceptions.suspect(hint)
+            self._missed_some |= not self.exceptions.add_candidate(hint)
         else:
             self._advertised.add(hint.link)
             self._reader.stale_lifetimes = True
@@ -43,14 +43,14 @@ class Unannounced:
     @property
     def has_work(self) -> bool:
         reader = self._reader
-        return bool(reader.stale_lifetimes or reader.stale_siblings or self.exceptions.suspects)
+        return bool(reader.stale_lifetimes or reader.stale_siblings or self.exceptions.candidates)
 
     @property
     def is_due(self) -> bool:
         return self.has_work and time.monotonic() >= self.not_before
 
     def poll(self, *, thorough: bool) -> None:
-        # A raw socket gets its copy before the kernel acts, so the first look may be too early.
+        # A raw socket gets its copy before the kernel acts, so the first query may be too early.
         while self._recent:
             self._take(self._recent.pop())
         self._reader.stale_lifetimes |= bool(self._reader.mutable_protocols)
@@ -59,7 +59,7 @@ class Unannounced:
                 self._missed_some = False
                 for hint in exceptions.dump():
                     self._take(hint)
-            self.hear()
+            self.read_hints()
             self.exceptions.recheck_oldest()
             self.not_before = 0
 

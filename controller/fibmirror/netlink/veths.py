@@ -1,4 +1,4 @@
-"""Reaching the far end of a veth, in whichever namespace it is."""
+"""Reaches the peer of a veth, in whichever namespace it is."""
 
 import errno
 from collections.abc import Iterator

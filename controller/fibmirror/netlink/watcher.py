@@ -1,4 +1,4 @@
-"""Keeping a KernelState equal to the kernel: events for speed, and dumps wherever there is doubt.
+"""Keeps a KernelState equal to the kernel: by events, and by a dump where they may not suffice.
 
 Events go on changing the live state while a dump runs. They are also kept, and replayed over the
 dump before it corrects the live state. Once there is a live state only the owner calls `read`, so
@@ -30,7 +30,7 @@ _EVENTS_AT_ONCE = 2000
 _MAX_JOURNAL = 256 << 20
 _REPLAY_SECONDS = 0.002
 # Correcting this many prefixes one by one takes about 10 ms.
-_MANY_NEWS = 10_000
+_MANY_ADDITIONS = 10_000
 _MAY_HAVE_GAPS = "routes were deleted during the last one"
 _RACED = "changes raced with the last one"
 _TOO_MUCH = "too much changed during the last one"
@@ -55,17 +55,17 @@ class Watcher:
         self._sources.register(self._events.fileno(), select.EPOLLIN)
         for source in self._unannounced.listener.sockets:
             self._sources.register(source.fileno(), select.EPOLLIN)
-        self._reminded_at = 0.0
+        self._wake_at = 0.0
         self._unread = b""
         self._overrun = False
         self._drained = asyncio.Event()
         self._journal: deque[bytes] | None = None
         self._journal_size = 0
-        self._journal_flaw = ""
+        self._journal_error = ""
         self._one_dump = asyncio.Lock()
         self._dumping_for = ""
         self._gaps = Gaps()
-        self._flawless_dumps = 0
+        self._consistent_dumps = 0
         self._datagram_sizes = itertools.cycle(DATAGRAM_SIZES)
 
     def fileno(self) -> int:
@@ -83,7 +83,7 @@ class Watcher:
         cause = self._dumping_for or self.state.resync_reason
         if cause:
             return f"a dump of the kernel ({cause})"
-        return "a look at which buckets are busy" if self.state.unweighed else ""
+        return "a check of which buckets are busy" if self.state.unweighed else ""
 
     def read(self, limit: int = _EVENTS_AT_ONCE) -> bool:
         """Applies up to `limit` events, and asks the kernel nothing. True if none is left."""
@@ -91,19 +91,19 @@ class Watcher:
         if self.ready and data:
             self._unread = self._reader.apply(data)
         if any(source != self._events.fileno() for source, _ in self._sources.poll(0, 4)):
-            self._unannounced.hear()
-        self._remind()
+            self._unannounced.read_hints()
+        self._schedule_wake()
         self.drained = empty and not self._unread
         if self.drained:
             self.reads_drained += 1
             self._drained.set()
         return self.drained
 
-    def _remind(self) -> None:
-        """Has the owner woken when a look that had to wait is due."""
+    def _schedule_wake(self) -> None:
+        """Has the owner woken when a poll that had to wait is due."""
         due = self._unannounced.not_before
-        if due != self._reminded_at and self._unannounced.has_work:
-            self._reminded_at = due
+        if due != self._wake_at and self._unannounced.has_work:
+            self._wake_at = due
             with suppress(RuntimeError):  # there is no event loop
                 asyncio.get_running_loop().call_later(due - time.monotonic(), self.wake)
 
@@ -114,12 +114,12 @@ class Watcher:
             if self._journal_size < _MAX_JOURNAL:
                 self._journal.append(data)
             else:
-                self._journal_flaw = _TOO_MUCH
+                self._journal_error = _TOO_MUCH
         # After an overrun the kernel drops events, with no new error, until the queue is empty.
         if self._events.overrun:
             self.overruns += not self._overrun
             self.state.resync_reason = "events were lost"
-            self._journal_flaw = self._journal_flaw or self.state.resync_reason
+            self._journal_error = self._journal_error or self.state.resync_reason
             self._overrun = self._events.overrun = not empty
         return data, empty
 
@@ -144,23 +144,23 @@ class Watcher:
         except InterruptedError:
             log.debug("changes interrupted a request, which the next round repeats")
 
-    def lapse(self) -> None:
+    def mark_overdue_routes(self) -> None:
         """Marks the routes whose time is up."""
         now = time.monotonic()
         if self._reader.has_deadlines or (self.next_deadline and self.next_deadline <= now):
             self._reader.has_deadlines = False
-            self.next_deadline, protocols = self.state.lapse_routes(now)
+            self.next_deadline, protocols = self.state.mark_overdue_routes(now)
             self._reader.watch(*protocols)
             if protocols:
                 self.wake()
 
     def poll(self, *, thorough: bool) -> None:
-        """Looks at what changes without an event. Thorough costs time for each link."""
+        """Reads what changes without an event. Thorough costs time for each link."""
         fetch.settings(self.state)
         self._unannounced.poll(thorough=thorough)
         if thorough:
             self._reader.stale_settings = True
-            # Asking for one link makes the kernel report a carrier change that it was holding.
+            # Asking for one link makes the kernel report a carrier change that it was delaying.
             for index in self.state.ports:
                 links.get(self.channel, index)
 
@@ -176,18 +176,18 @@ class Watcher:
         """A state from a fresh dump, as of the same event as the live state when it returns."""
         async with self._one_dump:
             await self._drain()
-            self._journal, self._journal_size, self._journal_flaw = deque(), 0, ""
+            self._journal, self._journal_size, self._journal_error = deque(), 0, ""
             recording = ExitStack()
             try:
                 dump = await self._dump()
                 snapshot = DumpedState(dump.reader)
                 for hint in dump.exceptions:
-                    self._unannounced.exceptions.suspect(hint)
+                    self._unannounced.exceptions.add_candidate(hint)
                 if compared:
                     recording.enter_context(self.state.routes.recording(snapshot.translated))
-                    await asyncio.to_thread(snapshot.find_suspects, self.state.routes)
+                    await asyncio.to_thread(snapshot.compare, self.state.routes)
                 await self._drain()
-                snapshot.flaw = await self._replay(dump, self._journal)
+                snapshot.inconsistency = await self._replay(dump, self._journal)
                 stores = snapshot.state.learned_stores(), self.state.learned_stores()
                 for its, ours in zip(*stores, strict=True) if self.ready else ():
                     its.become(ours)
@@ -227,46 +227,46 @@ class Watcher:
                 if not journal or (count > 1 and time.monotonic() > pause):
                     break
                 reader.apply(journal.popleft())
-        flaw = self._journal_flaw or fresh.resync_reason
+        problem = self._journal_error or fresh.resync_reason
         # Where the order of a replay could matter, the live state must have come to the same end.
         contested = reader.contested or ()
         disputed = any(fresh.routes.get(*at) != self.state.routes.get(*at) for at in contested)
         if disputed or fresh.silent_changes != silent_changes:
-            flaw = flaw or _RACED
+            problem = problem or _RACED
         try:
             fetch.stale(self.channel, reader)
             # A dump leaves some multipath routes unasked, but must not lose what events told.
             for place in self._reader.uneven - reader.uneven:
                 siblings.learn(self.channel, reader, *place)
         except OSError:
-            flaw = flaw or _RACED
-        return flaw
+            problem = problem or _RACED
+        return problem
 
     async def resync(self) -> None:
-        """Corrects the live state by one dump, and leaves a doubt if it takes more."""
+        """Corrects the live state by one dump, and requests another if one is not enough."""
         await self._drain()
         self._dumping_for, self.state.resync_reason = self.state.resync_reason, ""
         try:
             snapshot = await self.snapshot(compared=self.ready)
             if self._dumping_for != _MAY_HAVE_GAPS:
-                self._flawless_dumps = 0
-            self._flawless_dumps = 0 if snapshot.flaw else self._flawless_dumps + 1
-            settled = snapshot.exact or self._flawless_dumps >= DUMPS_NEEDED
+                self._consistent_dumps = 0
+            self._consistent_dumps = 0 if snapshot.inconsistency else self._consistent_dumps + 1
+            converged = snapshot.exact or self._consistent_dumps >= DUMPS_NEEDED
             first = not self.ready
             if first:
                 self.state.become(snapshot.state)
             # With part of the journal missing, the dump is older than the live state.
-            elif snapshot.flaw != _TOO_MUCH:
-                snapshot.correct(self.state, self._gaps, _MANY_NEWS)
+            elif snapshot.inconsistency != _TOO_MUCH:
+                snapshot.correct(self.state, self._gaps, _MANY_ADDITIONS)
                 self.resyncs += 1
                 log.debug("read the kernel again, because %s", self._dumping_for)
-            if settled:
+            if converged:
                 self._gaps = Gaps()
-            self.state.resync_reason = self.state.resync_reason or snapshot.flaw
+            self.state.resync_reason = self.state.resync_reason or snapshot.inconsistency
             self.state.resync_reason = self.state.resync_reason or (
-                "" if settled else _MAY_HAVE_GAPS
+                "" if converged else _MAY_HAVE_GAPS
             )
-            self.whole |= settled or self.resyncs + 1 >= DUMPS_NEEDED
+            self.whole |= converged or self.resyncs + 1 >= DUMPS_NEEDED
             self.ready = True
             self._after_dump(snapshot)
         finally:
@@ -275,12 +275,12 @@ class Watcher:
             await asyncio.to_thread(snapshot.discard)
 
     async def audit(self) -> int:
-        """Corrects a state that was not in doubt, and returns how many things were wrong."""
+        """Corrects a state that seemed right, and returns how many things were wrong."""
         gaps, total = Gaps(), 0
         for _ in range(DUMPS_NEEDED):
             snapshot = await self.snapshot(compared=True)
             unsure = False
-            if not (snapshot.flaw or self.waiting_for):
+            if not (snapshot.inconsistency or self.waiting_for):
                 wrong, unsure = snapshot.correct(self.state, gaps)
                 total += wrong
                 self._after_dump(snapshot)
@@ -294,6 +294,6 @@ class Watcher:
         self._reader.has_deadlines |= snapshot.reader.has_deadlines
         self._reader.uneven |= snapshot.reader.uneven
         self._reader.stale_siblings |= snapshot.reader.stale_siblings
-        # The dump may be older than the last look at the lifetimes.
+        # The dump may be older than the last poll of the lifetimes.
         self._reader.watch(*snapshot.reader.mutable_protocols, *self._reader.mutable_protocols)
         self.wake()

@@ -75,7 +75,9 @@ class OffloadState:
                 return self._missing
             if (section, key) in self._groups_left_out:
                 return Reason.TABLE_FULL
-        onward = (n for n in node.built.held if isinstance(n.recipe, Path | Policies | Policy))
+        onward = (
+            n for n in node.built.references if isinstance(n.recipe, Path | Policies | Policy)
+        )
         return next(filter(None, map(self.entries, onward)), None)
 
     def admission(self, link: int, family: Family) -> Action:

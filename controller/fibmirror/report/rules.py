@@ -39,7 +39,7 @@ def rules(mirror: Mirror) -> Keyed[answers.Rule]:
             tests = selectors(rule)
             reason = _REJECTS.get(rule.action)
             if (
-                rule.unjudged
+                rule.unsupported
                 or f"{family.label} rule {rule.priority}" in doubted
                 or (tests and Feature.RULES not in graph.config.features)
             ):
@@ -47,7 +47,7 @@ def rules(mirror: Mirror) -> Keyed[answers.Rule]:
             links = [
                 f"{name} {each}" for name, each in (("iif", rule.iif), ("oif", rule.oif)) if each
             ]
-            words = filter(None, ("not" * rule.invert, *tests, *links, rule.unjudged))
+            words = filter(None, ("not" * rule.invert, *tests, *links, rule.unsupported))
             shown: answers.Rule = {
                 "family": family.name.lower(),
                 "priority": rule.priority,

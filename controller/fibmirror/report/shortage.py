@@ -16,7 +16,7 @@ def sids(graph: Graph, room: CapacityPlanner) -> set[SidId]:
         held.recipe
         for _, node in (graph.instances(Sid) if room.left_out(LOCAL_SIDS) else ())
         if any(room.is_left_out(*place) for place in node.built.entries)
-        for held in node.built.held
+        for held in node.built.references
         if isinstance(held.recipe, SidId)
     }
 

@@ -1,1 +1,1 @@
-"""The translation from kernel state to table entries. Pure, incremental and free of I/O."""
+"""Translates kernel state into table entries. It is pure, incremental and free of I/O."""

@@ -1,4 +1,4 @@
-"""Neighbours as adjacencies: the port, tag and MACs with which a packet leaves."""
+"""Translates neighbours into adjacencies: the port, tag and MACs with which a packet leaves."""
 
 from dataclasses import dataclass
 

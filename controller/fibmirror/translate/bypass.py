@@ -1,4 +1,4 @@
-"""Which filters cause punts, and which ones --bypass-netfilter lets offloaded packets skip."""
+"""Decides which filters cause punts, and which --bypass-netfilter lets offloaded packets skip."""
 
 from collections.abc import Iterable
 
@@ -48,7 +48,7 @@ def bypassed(state: KernelState, config: Config) -> list[str]:
     routed = [x for x in state.links.values() if x.index in state.ports or x.parent in state.ports]
     links = {EVERY_LINK, *(x.index for x in routed), *(x.master for x in routed)}
     links.update(*(state.bond_members.get(port, ()) for port in state.ports))
-    found = (x for (_, link, _), held in state.filters.items() if link in links for x in held)
+    found = (x for (_, link, _), filters in state.filters.items() if link in links for x in filters)
     names = {each.name for each in found if each.bypassable}
     if (tunnels := state.tunnel_settings.get(Family.IPV6)) and tunnels.hooks:
         names.add(TUNNEL_HOOKS)

@@ -1,4 +1,4 @@
-"""A prefix's routes as a route entry. A recipe's value here is that entry's action."""
+"""Translates a prefix's routes into a route entry. A recipe's value here is the entry's action."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,10 +24,10 @@ def _choose(
     found = picking.pick(build, family, routes, is_short)
     if not isinstance(found, Path):
         return found
-    encapsulations.offload(build, table, found, hops.listed(build, found.way(build)))
+    encapsulations.offload(build, table, found, hops.listed(build, found.active(build)))
     if family is Family.IPV4:
-        for way in filter(None, (found.primary, found.backup)):
-            screens.screen_leaks(build, table, hops.listed(build, way))
+        for via in filter(None, (found.primary, found.backup)):
+            screens.screen_leaks(build, table, hops.listed(build, via))
     return UseNexthop(build.refer(found), is_short)
 
 
@@ -63,12 +63,14 @@ def retarget_nexthops(graph: Graph, stale: Iterable[Node]) -> None:
     """
     moves: Counter[tuple[Node, Path]] = Counter()
     for node in stale:
-        if type(choice := node.recipe) is Choice:
-            for nexthop in (each for each in node.built.held if isinstance(each.recipe, Path)):
-                routes = choice.routes.routes
-                found = picking.pick(Build(graph, 0), choice.family, routes, choice.is_short)
-                if isinstance(found, Path):
-                    moves[nexthop, found] += 1
+        choice = node.recipe
+        old = next((each for each in node.built.references if isinstance(each.recipe, Path)), None)
+        if old and type(choice) is Choice:
+            new = picking.pick(
+                Build(graph, 0), choice.family, choice.routes.routes, choice.is_short
+            )
+            if isinstance(new, Path):
+                moves[old, new] += 1
     for (nexthop, path), users in moves.items():
         if users == nexthop.users and path not in graph.nodes:
             graph.retarget(nexthop, path)
@@ -132,8 +134,8 @@ class Subtree(Recipe):
         if not is_own and (summary := build.derived.sources.summaries.get(place)):
             plain = {picking.ANY_SOURCE: summary.plain} if summary.plain else {}
             return plain | dict.fromkeys(summary.covers, ())
-        held = build.state.routes.get((Family.IPV6, self.table), destination)
-        return picking.by_source(held, destination) if held else {}
+        routes = build.state.routes.get((Family.IPV6, self.table), destination)
+        return picking.by_source(routes, destination) if routes else {}
 
 
 def _is_inside(inner: Prefix, outers: set[Prefix], lengths: set[int]) -> bool:

@@ -1,4 +1,4 @@
-"""What the translation needs to know besides the kernel's state."""
+"""Defines what the translation needs to know besides the kernel's state."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What the data plane does with each route, and their count by that."""
+"""Counts the routes that are offloaded, local or punted, and gives the reason for each punt."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class RouteCounts:
 
 
 def take(graph: Graph) -> RouteCounts:
-    """Counts the routes of a prefix together, under the fate of the one in use."""
+    """Counts the routes of a prefix together, as the one in use is counted."""
     route_counts = RouteCounts()
     sid_routes = sum(_count(graph, sid.table, sid.route) for sid, _ in graph.instances(SidId))
     counts = [(node, node.users * len(r.routes.routes)) for r, node in graph.instances(Choice)]
@@ -58,13 +58,17 @@ def _punt_reason(graph: Graph, node: Node) -> Reason | None:
     if node.recipe.table != MAIN_TABLE and Feature.OTHER_TABLES not in graph.config.features:
         return Reason.LONG_CHAIN
     paths = {
-        child.recipe: child.value for child in node.built.held if isinstance(child.recipe, Path)
+        child.recipe: child.value
+        for child in node.built.references
+        if isinstance(child.recipe, Path)
     }
-    for child in node.built.held:
+    for child in node.built.references:
         if isinstance(child.recipe, Policies):
-            for policy in child.built.held:
+            for policy in child.built.references:
                 if policy.value is None:
-                    underlays = (e for e in policy.built.held if e.recipe != child.recipe.path)
+                    underlays = (
+                        e for e in policy.built.references if e.recipe != child.recipe.path
+                    )
                     paths[child.recipe.path] = next(
                         filter(None, (e.value for e in underlays)), None
                     )

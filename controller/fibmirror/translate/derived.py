@@ -1,4 +1,4 @@
-"""Summaries of the kernel's state that many recipes read, kept so that each is worked out once."""
+"""Keeps summaries of the kernel's state that many recipes read, so that each is computed once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -23,7 +23,7 @@ class RuleIndex:
         self.general: list[int] = []
         self.by_iif: defaultdict[str, list[int]] = defaultdict(list)
         self.first_at: dict[int, int] = {}
-        # A route says only whether it is short, so each table has room for one threshold.
+        # A route says only whether it is short, so each table can have only one threshold.
         self.thresholds: dict[int, int] = {}
         for position, rule in enumerate(rules):
             self.first_at.setdefault(rule.priority, position)
@@ -42,7 +42,7 @@ class RuleIndex:
 
 
 class PrefixesByTable(TrackedDict[int, frozenset[Prefix]]):
-    def sift(
+    def refilter(
         self,
         number: int,
         table: Mapping[Prefix, RouteSet],
@@ -50,11 +50,11 @@ class PrefixesByTable(TrackedDict[int, frozenset[Prefix]]):
         belongs: Callable[[RouteSet], bool],
     ) -> None:
         """Decides again on some of a table's prefixes, asking once for each set of routes."""
-        held = list(map(table.get, among))
-        chosen = {each for each in set(held) if each and belongs(each)}
+        sets = list(map(table.get, among))
+        chosen = {each for each in set(sets) if each and belongs(each)}
         before = self.get(number, frozenset())
         if before or chosen:
-            now = before.difference(among).union(compress(among, map(chosen.__contains__, held)))
+            now = before.difference(among).union(compress(among, map(chosen.__contains__, sets)))
             self.put(number, now or None)
 
 

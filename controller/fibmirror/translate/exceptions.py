@@ -13,7 +13,7 @@ from fibmirror.translate.graph import Build, Recipe
 
 @dataclass(frozen=True)
 class ExceptionPunts(Recipe):
-    """Held by the family's nexthops, since each exception belongs to a hop."""
+    """Referred to by the family's nexthops, since each exception belongs to a hop."""
 
     family: Family
 
@@ -30,5 +30,5 @@ class ExceptionPunts(Recipe):
 
 def covers(build: Build, address: bytes) -> bool:
     """For the lookups that are made ahead of time, which pass no screen."""
-    held = build.read(build.state.exceptions, Family.of(address))
-    return bool(held and not held.isdisjoint(prefix.enclosing(prefix.host(address))))
+    cached = build.read(build.state.exceptions, Family.of(address))
+    return bool(cached and not cached.isdisjoint(prefix.enclosing(prefix.host(address))))

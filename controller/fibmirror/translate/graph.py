@@ -60,7 +60,7 @@ class Build:
         self.config = graph.config
         self.id = number
         self.topics: set[Topic] = set()
-        self.held: list[Node] = []
+        self.references: list[Node] = []
         self.entries: dict[tuple[Section, Key], Action] = {}
         self.warnings: set[str] = set()
 
@@ -70,8 +70,8 @@ class Build:
 
     def refer(self, recipe: Recipe) -> int:
         """Keeps another thing alive for as long as this one, and returns its id."""
-        self.held.append(self._graph.hold(recipe))
-        return self.held[-1].id
+        self.references.append(self._graph.hold(recipe))
+        return self.references[-1].id
 
     def put(self, table: Table, scope: int, key: Key, action: Action) -> None:
         self.entries[(table, scope), key] = action
@@ -174,7 +174,7 @@ class Graph:
         for place in old.entries.keys() | new.entries.keys():
             if (before := old.entries.get(place)) != (action := new.entries.get(place)):
                 self._claim(place, before, action)
-        for child in old.held:
+        for child in old.references:
             self.release(child)
         if old.warnings != new.warnings:
             self.warnings.update(new.warnings - old.warnings)

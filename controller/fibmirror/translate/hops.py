@@ -1,4 +1,4 @@
-"""Which of a route's hops Linux uses now, and in what proportions."""
+"""Works out which of a route's hops Linux uses now, and in what proportions."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -55,11 +55,11 @@ def _ignores_linkdown(build: Build, family: Family, link: int) -> bool:
     return inherited or (own is not None and own.ignore_linkdown)
 
 
-def has_failed(build: Build, family: Family, way: ResolvedHop) -> bool:
+def has_failed(build: Build, family: Family, via: ResolvedHop) -> bool:
     """Whether Linux has certainly passed over the route, or removed it."""
-    if way.nexthop:
-        return build.read(build.state.nexthops, way.nexthop) is None
-    return all(is_dead(build, family, hop) for hop in way.hops)
+    if via.nexthop:
+        return build.read(build.state.nexthops, via.nexthop) is None
+    return all(is_dead(build, family, hop) for hop in via.hops)
 
 
 def objects(build: Build, number: int) -> dict[int, tuple[Nexthop, int]]:
@@ -71,16 +71,16 @@ def objects(build: Build, number: int) -> dict[int, tuple[Nexthop, int]]:
     }
 
 
-def listed(build: Build, way: ResolvedHop) -> list[Hop]:
+def listed(build: Build, via: ResolvedHop) -> list[Hop]:
     """Every hop, dead or alive."""
-    if not way.nexthop:
-        return list(way.hops)
-    members = objects(build, way.nexthop).values()
+    if not via.nexthop:
+        return list(via.hops)
+    members = objects(build, via.nexthop).values()
     return [replace(each.hop, weight=weight) for each, weight in members if each.hop]
 
 
-def select(build: Build, family: Family, way: ResolvedHop) -> HopSelection | Stop:
-    return _of_object(build, way) if way.nexthop else _inline(build, family, way)
+def select(build: Build, family: Family, via: ResolvedHop) -> HopSelection | Stop:
+    return _of_object(build, via) if via.nexthop else _inline(build, family, via)
 
 
 def can_spread(build: Build, family: Family, found: HopSelection) -> bool:
@@ -107,28 +107,28 @@ def _settings(build: Build, family: Family) -> FamilySettings:
     return build.read(build.state.settings, family) or FamilySettings()
 
 
-def _inline(build: Build, family: Family, way: ResolvedHop) -> HopSelection | Stop:
-    dead = [is_dead(build, family, hop) for hop in way.hops]
-    hops = [hop for hop, gone in zip(way.hops, dead, strict=True) if not gone]
-    if not hops or (None in dead and (len(way.hops) > 1 or _is_unmarked(build, family, hops[0]))):
+def _inline(build: Build, family: Family, via: ResolvedHop) -> HopSelection | Stop:
+    dead = [is_dead(build, family, hop) for hop in via.hops]
+    hops = [hop for hop, gone in zip(via.hops, dead, strict=True) if not gone]
+    if not hops or (None in dead and (len(via.hops) > 1 or _is_unmarked(build, family, hops[0]))):
         return Stop(Reason.LINK_DOWN)
     if _settings(build, family).use_neighbours:
         hops = _around_failures(build, hops)
-    return HopSelection(list(way.hops), hops)
+    return HopSelection(list(via.hops), hops)
 
 
 def _is_unmarked(build: Build, family: Family, hop: Hop) -> bool:
     return family is Family.IPV6 and bool(build.read(build.state.unmarked_hops, hop.link))
 
 
-def _of_object(build: Build, way: ResolvedHop) -> HopSelection | Stop:
-    found = build.read(build.state.nexthops, way.nexthop)
+def _of_object(build: Build, via: ResolvedHop) -> HopSelection | Stop:
+    found = build.read(build.state.nexthops, via.nexthop)
     if found is None:
         return Stop(Reason.SYNCING)
-    members = objects(build, way.nexthop)
+    members = objects(build, via.nexthop)
     if any(member.blackhole for member, _ in members.values()):
         return Stop(Reason.BLACKHOLE)
-    hops = listed(build, way)
+    hops = listed(build, via)
     unsupported = found.unsupported or any(member.unsupported for member, _ in members.values())
     if unsupported or len(hops) != len(members):
         return Stop(Reason.UNSUPPORTED_ROUTE)

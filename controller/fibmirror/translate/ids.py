@@ -1,4 +1,4 @@
-"""Small numbers for the things that table entries refer to."""
+"""Allocates the ids by which table entries refer to each other."""
 
 from collections import deque
 from collections.abc import Hashable, Mapping, Set

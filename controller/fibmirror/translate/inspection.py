@@ -1,4 +1,4 @@
-"""Punting the kinds of packet, and the addresses, that a filter on every link could touch."""
+"""Punts the kinds of packet, and the addresses, that a filter on every link could touch."""
 
 from dataclasses import dataclass, replace
 

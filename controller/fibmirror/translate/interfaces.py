@@ -1,4 +1,4 @@
-"""Which packets the data plane takes in on a link, and how it searches for their route."""
+"""Decides which packets the data plane takes in on a link, and how it searches for their route."""
 
 from dataclasses import dataclass
 

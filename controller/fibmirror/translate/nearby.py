@@ -1,4 +1,4 @@
-"""Telling the recipes that look routes up for themselves when a route near theirs changes.
+"""Notifies the recipes that look routes up for themselves when a route near theirs changes.
 
 Two prefixes are *near* if one covers the other.
 """

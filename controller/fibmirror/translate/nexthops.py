@@ -45,20 +45,20 @@ class Path(Recipe):
     neighbour: bytes = b""  # for hops with no gateway, in place of the packet's destination
     share_mtu: int = 0  # set if it carries one share of a group of policies: what they all can
 
-    def way(self, build: Build) -> ResolvedHop:
-        """The one in use."""
+    def active(self, build: Build) -> ResolvedHop:
+        """The primary, or the backup once the primary has failed."""
         if self.backup and hops.has_failed(build, self.family, self.primary):
             return self.backup
         return self.primary
 
     def build(self, build: Build) -> Stop | None:
-        way = self.way(build)
+        via = self.active(build)
         build.refer(ExceptionPunts(self.family))
-        stop = self._fill(build, way)
+        stop = self._fill(build, via)
         if stop:
             build.put(tables.NEXTHOPS, build.id, (), Group.of({stop: 1}))
-        if self.backup and way is self.primary:
-            # Holding its adjacencies has them written and resolved before they are needed.
+        if self.backup and via is self.primary:
+            # Referring to its adjacencies has them written and resolved before they are needed.
             listed = hops.listed(build, self.backup)
             for hop in listed:
                 if not isinstance(self._mtu(build, hop, 0), Stop):
@@ -67,29 +67,29 @@ class Path(Recipe):
 
     def common_mtu(self, build: Build) -> int | Stop:
         """Up to which size all its packets are forwarded, whatever their hash."""
-        way = self.way(build)
-        found = hops.select(build, self.family, way)
+        via = self.active(build)
+        found = hops.select(build, self.family, via)
         if isinstance(found, Stop):
             return found
-        mtu = self._least_mtu(build, found, way.mtu)
+        mtu = self._least_mtu(build, found, via.mtu)
         return mtu if isinstance(mtu, Stop) else self._obstacle(build, found) or mtu
 
-    def _fill(self, build: Build, way: ResolvedHop) -> Stop | None:
-        found = hops.select(build, self.family, way)
+    def _fill(self, build: Build, via: ResolvedHop) -> Stop | None:
+        found = hops.select(build, self.family, via)
         if isinstance(found, Stop):
             return found
         self._allow_reverse(build, found.listed)
-        mtu = self._least_mtu(build, found, way.mtu)
+        mtu = self._least_mtu(build, found, via.mtu)
         if isinstance(mtu, Stop):
             return mtu
-        # Even while the group is punted, its adjacencies are held so that they get resolved.
+        # Even while the group is punted, its adjacencies are kept so that they get resolved.
         turns_back = self._turns_back(found.used)
         actions = [self._member(build, hop, mtu, turns_back=turns_back) for hop in found.used]
         shares = {action for action, hop in zip(actions, found.used, strict=True) if hop.weight}
         if len(shares) > 1 and (stop := self._obstacle(build, found)):
             return stop
         if found.resilient:
-            return self._fill_buckets(build, way.nexthop, found, mtu)
+            return self._fill_buckets(build, via.nexthop, found, mtu)
         group = hops.group(build, found.used, actions)
         if group is None:
             return Stop(Reason.UNSUPPORTED_ROUTE)
@@ -97,7 +97,7 @@ class Path(Recipe):
         return None
 
     def _turns_back(self, used: list[Hop]) -> bool:
-        """Whether punting what would leave by its way in would punt only a share."""
+        """Whether punting what would leave by its ingress link would punt only a share."""
         return bool(self.share_mtu) or len({hop.link for hop in used if hop.weight}) > 1
 
     def _member(

@@ -1,4 +1,4 @@
-"""Which of a prefix's routes Linux picks, and what the data plane is to do for it."""
+"""Picks among a prefix's routes as Linux does, and says what the data plane is to do."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -90,7 +90,7 @@ def _usable(build: Build, family: Family, route: Route) -> bool:
 
 def _refusal(build: Build, route: Route, is_short: bool) -> Stop | Throw | None:
     """None for a route that leads to its hops."""
-    if route.lapsed:
+    if route.overdue:
         return Stop(Reason.SYNCING)
     if route.tos or route.unsupported or route.type is RouteType.OTHER:
         return Stop(Reason.UNSUPPORTED_ROUTE)

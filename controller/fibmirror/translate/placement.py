@@ -1,4 +1,4 @@
-"""Where a link sits in the data plane, or why its traffic stays in the kernel."""
+"""Finds where a link sits in the data plane, or why its traffic stays in the kernel."""
 
 import shlex
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ def place(build: Build, index: int) -> Placement | None:
 
 
 def place_vrf(build: Build, table: int) -> Placement | None:
-    """A VRF device, as the way in of what SRv6 uncovers for its table."""
+    """A VRF device, as the ingress link of what SRv6 uncovers for its table."""
     link = build.read(build.state.links, build.read(build.derived.vrfs, table) or 0)
     return Placement(link, link, Port(0), link) if link else None
 
@@ -86,13 +86,13 @@ def closed(build: Build, at: Placement, family: Family) -> Reason | None:
 
 
 def barrier(
-    build: Build, at: Placement, family: Family, way: Reach = Reach.EGRESS
+    build: Build, at: Placement, family: Family, direction: Reach = Reach.EGRESS
 ) -> Reason | None:
-    """What keeps this family in the kernel on the link, on the way out or on the way in."""
+    """What keeps this family in the kernel on the link, on egress or on ingress."""
     if any(build.config.no_offload & {x.name, *x.altnames} for x in (at.link, at.vrf or at.link)):
         return Reason.NO_OFFLOAD
     diverters = build.read(build.state.diverters, at.link.index)
-    if diverters and way is Reach.INGRESS:
+    if diverters and direction is Reach.INGRESS:
         build.warnings.add(
             f"{at.link.name} is punted, because an ipvlan or a passthru or source macvlan on it "
             "takes frames that are addressed to it"
@@ -100,7 +100,7 @@ def barrier(
         return Reason.UNSUPPORTED_SETTING
     members = build.read(build.state.bond_members, at.base.index) or ()
     links = {EVERY_LINK, at.link.index, at.base.index, (at.vrf or at.link).index, *members}
-    return Reason.FIREWALL if bypass.obeyed(build, way, family, links) else None
+    return Reason.FIREWALL if bypass.obeyed(build, direction, family, links) else None
 
 
 def rp_filter(build: Build, index: int) -> int:

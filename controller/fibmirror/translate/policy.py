@@ -1,4 +1,4 @@
-"""Compiling a list of rules into first-match entries that each name a search.
+"""Compiles a list of rules into first-match entries that each name a search.
 
 Linux walks its rules and may try several tables. The data plane matches once and then searches the
 main table and one other. So each entry covers packets that take the same walk, and its plan is that
@@ -90,21 +90,21 @@ def _walk(
     rules, so those that wait for a part are kept in a list and not on Python's stack.
     """
     waiting = [(0, everything, SearchPlan())]
-    settled: set[RuleKey] = set()
+    finished: set[RuleKey] = set()
     while waiting:
         position, region, plan = waiting.pop()
         while position < len(steps):
             step = steps[position]
             position += 1
             part = region if step.match is None else _intersect(region, step.match)
-            if part is None or part in settled:
+            if part is None or part in finished:
                 continue
             after, next_position = _apply(step, plan, position, len(steps))
             if part != region and (after, next_position) != (plan, position):
                 waiting.append((position, region, plan))
                 region = part
             plan, position = after, next_position
-        settled.add(region)
+        finished.add(region)
         yield region, plan
 
 
@@ -130,7 +130,7 @@ def _extend(plan: SearchPlan, lookup: TableLookup) -> SearchPlan | None:
             return plan
         if not (plan.main and plan.other):
             return replace(plan, order=order ^ skip)
-        # With both tables held back, main's short result is taken before the other's.
+        # With both tables deferred, main's short result is taken before the other's.
         if is_main and Order.OTHER_LAST in order:
             return None
         return replace(plan, order=order | last)

@@ -1,4 +1,4 @@
-"""What a port's driver keeps from being offloaded, on the way in and on the way out."""
+"""Finds what a port's driver keeps from being offloaded, on ingress and on egress."""
 
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.values import Link

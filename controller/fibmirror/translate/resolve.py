@@ -1,4 +1,4 @@
-"""Looking a destination up ahead of time, for the packets that the data plane looks up only once.
+"""Looks a destination up ahead of time, for the packets that the data plane looks up only once.
 
 An answer holds for every packet that the caller describes. Where they could differ there is none.
 """
@@ -62,8 +62,8 @@ def path_toward(
     if found is None or exceptions.covers(build, address):
         return None
     path = found.path
-    ways = filter(None, (path.primary, path.backup))
-    if as_gateway and not all(hop.gateway for way in ways for hop in hops.listed(build, way)):
+    both = filter(None, (path.primary, path.backup))
+    if as_gateway and not all(hop.gateway for via in both for hop in hops.listed(build, via)):
         path = replace(path, neighbour=address)
     return path
 
@@ -106,7 +106,7 @@ class _Resolver:
                 continue
             if not (skip in plan.order and index and route[-1] <= index.thresholds.get(table, -1)):
                 return Resolution(table, route, found)
-            if isinstance(hops.select(self._build, self._family, found.way(self._build)), Stop):
+            if isinstance(hops.select(self._build, self._family, found.active(self._build)), Stop):
                 return None  # it may be a blackhole, which one family suppresses and the other not
         return None
 

@@ -1,4 +1,4 @@
-"""One routing table's prefixes as route entries. This is the loop that a million routes pass."""
+"""Translates one routing table's prefixes into route entries. A million routes pass this loop."""
 
 from collections import deque
 from itertools import compress, repeat, starmap
@@ -73,17 +73,17 @@ class RouteTable:
                 release(old)
         return len(batch)
 
-    def _find(self, prefix: Prefix, held: RouteSet) -> Node:
+    def _find(self, prefix: Prefix, route_set: RouteSet) -> Node:
         is_short = prefix[-1] <= self._threshold
-        routes = held.routes
+        routes = route_set.routes
         if self._number != LOCAL_TABLE and routes[-1].source:
             return self._graph.find(Subtree(self._number, prefix))
-        own = self._number == LOCAL_TABLE or screens.is_own(held)
+        own = self._number == LOCAL_TABLE or screens.is_own(route_set)
         # Every link has a route to fe80::/64, which is not worth reporting as punted.
         automatic = self._family is Family.IPV6 and routes[0].protocol == PROTOCOL_KERNEL
         if own or (automatic and screens.is_screened(prefix)):
-            return self._graph.find(OwnRoute(*self.key, held, is_short, prefix))
-        node = self._graph.find(Choice(*self.key, held, is_short))
+            return self._graph.find(OwnRoute(*self.key, route_set, is_short, prefix))
+        node = self._graph.find(Choice(*self.key, route_set, is_short))
         if not (is_short or automatic):
-            self._shared[held] = node
+            self._shared[route_set] = node
         return node

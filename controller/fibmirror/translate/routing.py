@@ -1,4 +1,4 @@
-"""How packets that come in on a link search for their route: its rules, compiled."""
+"""Compiles a link's rules into the search by which its incoming packets find their route."""
 
 from dataclasses import dataclass, field
 

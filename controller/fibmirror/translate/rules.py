@@ -1,4 +1,4 @@
-"""The kernel's rules as they stand for one incoming interface."""
+"""Specialises the kernel's rules for one incoming interface."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ def everything(family: Family) -> RuleKey:
 
 
 class Specialiser:
-    """Settles all that the interface decides, leaving steps that test only the packet."""
+    """Evaluates all that the interface decides, leaving steps that test only the packet."""
 
     def __init__(self, build: Build, at: Placement, family: Family) -> None:
         self._build = build
@@ -69,7 +69,7 @@ class Specialiser:
         self._index = build.read(build.derived.rule_indexes, family) or RuleIndex(())
         self._searched = build.read(build.derived.searched, family)
         self._warnings: set[str] = set()
-        # In a VRF, IPv6 sees the VRF device as the way in, and IPv4 sees the member.
+        # In a VRF, IPv6 sees the VRF device as the ingress link, and IPv4 sees the member.
         link = at.vrf if at.vrf and family is Family.IPV6 else at.link
         self._names = {link.name, *link.altnames}
         # Whether the other of the two matches as well depends on the kernel's version.
@@ -112,7 +112,7 @@ class Specialiser:
         effect = self._effect(rule)
         if effect is None:
             return
-        doubt = rule.unjudged or ("iif in a VRF" if rule.iif in self._unsure else "")
+        unsupported = rule.unsupported or ("iif in a VRF" if rule.iif in self._unsure else "")
         ruled_out = (
             bool(rule.oif)
             or (bool(rule.iif) and rule.iif not in self._names | self._unsure)
@@ -126,8 +126,8 @@ class Specialiser:
                     protocol=(protocol, 0xFF), source_ports=ANY_PORT, destination_ports=ANY_PORT
                 )
                 yield CompiledRule(hidden, Reason.UNSUPPORTED_RULE)
-            if doubt:
-                yield CompiledRule(match, self._punt(rule, doubt))
+            if unsupported:
+                yield CompiledRule(match, self._punt(rule, unsupported))
             else:
                 yield CompiledRule(match, Jump(position + 1) if rule.invert else effect)
         if rule.invert:
@@ -183,6 +183,6 @@ class Specialiser:
     def _punt(self, rule: Rule, cause: str) -> Reason:
         self._warnings.add(
             f"{self._family.label} rule {rule.priority} uses {cause}, which the data plane cannot "
-            "judge, so the packets that it could affect are punted"
+            "evaluate, so the packets that it could affect are punted"
         )
         return Reason.UNSUPPORTED_RULE

@@ -1,4 +1,4 @@
-"""Addresses that send a packet to Linux before any route is looked up."""
+"""Lists the addresses that send a packet to Linux before any route is looked up."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -41,8 +41,8 @@ class Martians(Recipe):
             build.put(tables.SOURCE_SCREEN[family], 0, each, Stop(Reason.MARTIAN))
 
 
-def is_own(held: RouteSet) -> bool:
-    return any(kind.for_this_host for kind in held.types)
+def is_own(routes: RouteSet) -> bool:
+    return any(kind.for_this_host for kind in routes.types)
 
 
 def screen_own_route(build: Build, family: Family, table: int, destination: Prefix) -> None:

@@ -1,4 +1,4 @@
-"""Which IPv6 prefixes have source routes, and what the prefixes inside each inherit from it.
+"""Tracks which IPv6 prefixes have source routes, and what the prefixes inside each inherit.
 
 Linux backs off to a shorter destination when no source fits. The data plane does not, so each
 prefix with source routes holds a copy of those around it. The copies would grow with the product of
@@ -40,7 +40,7 @@ class Sources:
         if had_any:
             sourced.difference_update(changed)
         # Routes are ranked by source first, so the last one has a source if any has.
-        sourced.update(p for p in changed if (held := table.get(p)) and held.routes[-1].source)
+        sourced.update(p for p in changed if (found := table.get(p)) and found.routes[-1].source)
         self.in_table.put(number, bool(sourced) or None)
         if not (had_any or sourced):
             return

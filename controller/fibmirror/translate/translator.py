@@ -1,4 +1,4 @@
-"""The whole translation: kernel changes in, table changes out."""
+"""Drives the translation: it takes the kernel's changes, and returns changes to the tables."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -148,7 +148,7 @@ class Translator:
         family, number = key
         if family is Family.IPV4:
             if number not in (MAIN_TABLE, LOCAL_TABLE):
-                derived.own_routes.sift(number, kernel, prefixes, is_own)
+                derived.own_routes.refilter(number, kernel, prefixes, is_own)
             return
         derived.sources.note(number, kernel, prefixes)
 

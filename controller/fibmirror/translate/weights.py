@@ -1,4 +1,4 @@
-"""Fitting a group's weights into what a target takes."""
+"""Scales a group's weights to what a target accepts."""
 
 import math
 from collections.abc import Sequence

@@ -92,7 +92,7 @@ def test_a_source_route_hides_the_plain_route_and_backs_off_to_a_shorter_one(mod
 def test_an_fwmark_rule_punts_only_what_it_could_affect(model):
     model.add("0.0.0.0/0", 1)
     model.add("0.0.0.0/0", 2, table=7)
-    marked = Rule(5, table=7, unjudged="fwmark", destination=prefix.parse("198.18.0.0/16"))
+    marked = Rule(5, table=7, unsupported="fwmark", destination=prefix.parse("198.18.0.0/16"))
     model.set_rules(V4, marked)
     model.step()
     assert model.fate("198.18.0.1") == {"unsupported_rule": 1}

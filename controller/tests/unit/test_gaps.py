@@ -1,4 +1,4 @@
-"""Correcting the live state by dumps that may lack routes which are there."""
+"""Tests the correction of the live state by dumps that may lack routes which are there."""
 
 import pytest
 
@@ -20,43 +20,46 @@ def state(family, *numbers, metrics=(0,)):
     return made
 
 
-def correct(live, dumped, gaps, *, flaw="", shifted=()):
-    snapshot = DumpedState(Reader(dumped), flaw)
+def correct(live, dumped, gaps, *, inconsistency="", shifted=()):
+    snapshot = DumpedState(Reader(dumped), inconsistency)
     snapshot.reader.shifted = set(shifted)
-    snapshot.find_suspects(live.routes)
+    snapshot.compare(live.routes)
     return snapshot.correct(live, gaps)
 
 
 @pytest.mark.parametrize(
-    ("family", "doubt"),
+    ("family", "cause"),
     [
         (Family.IPV6, {"shifted": [Family.IPV6]}),
         (Family.IPV4, {"shifted": [Family.IPV4]}),
-        (Family.IPV6, {"flaw": "events were lost"}),
-        (Family.IPV4, {"flaw": "events were lost"}),
+        (Family.IPV6, {"inconsistency": "events were lost"}),
+        (Family.IPV4, {"inconsistency": "events were lost"}),
     ],
 )
-def test_only_a_route_that_three_doubtful_dumps_in_a_row_lack_is_deleted(family, doubt):
+def test_only_a_route_that_three_inconsistent_dumps_in_a_row_lack_is_deleted(family, cause):
     gaps, live = Gaps(), state(family, 1, 2, 3, 4)
-    for dumped, held in (((3,), (1, 2, 3, 4)), ((2, 5), (1, 2, 3, 4, 5)), ((1,), (1, 2, 3, 5))):
-        correct(live, state(family, *dumped), gaps, **doubt)
-        assert live.routes.tables == state(family, *held).routes.tables
+    for dumped, stored in (((3,), (1, 2, 3, 4)), ((2, 5), (1, 2, 3, 4, 5)), ((1,), (1, 2, 3, 5))):
+        correct(live, state(family, *dumped), gaps, **cause)
+        assert live.routes.tables == state(family, *stored).routes.tables
 
 
-@pytest.mark.parametrize(("held", "dumped"), [((1, 2), (2,)), ((1,), (2,)), ((1, 2), (2, 3, 4))])
+@pytest.mark.parametrize(("stored", "dumped"), [((1, 2), (2,)), ((1,), (2,)), ((1, 2), (2, 3, 4))])
 @pytest.mark.parametrize("family", Family)
-def test_a_doubtful_dump_does_not_take_one_of_the_routes_of_a_prefix(family, held, dumped):
-    live = state(family, 1, metrics=held)
-    assert correct(live, state(family, 1, metrics=dumped), Gaps(), flaw="raced") == (0, True)
-    assert live.routes.tables == state(family, 1, metrics=held).routes.tables
+def test_a_inconsistent_dump_does_not_take_one_of_the_routes_of_a_prefix(family, stored, dumped):
+    live = state(family, 1, metrics=stored)
+    assert correct(live, state(family, 1, metrics=dumped), Gaps(), inconsistency="raced") == (
+        0,
+        True,
+    )
+    assert live.routes.tables == state(family, 1, metrics=stored).routes.tables
 
 
-def test_a_doubtful_dump_replaces_a_route_at_once():
+def test_a_inconsistent_dump_replaces_a_route_at_once():
     family = Family.IPV4
     key, live, dumped = (family, MAIN_TABLE), state(family, 1), KernelState()
     (place,) = live.routes.tables[key]
     dumped.routes.add(key, place, Route(mtu=1400))
-    assert correct(live, dumped, Gaps(), flaw="raced") == (1, False)
+    assert correct(live, dumped, Gaps(), inconsistency="raced") == (1, False)
     assert live.routes.get(key, place) == (Route(mtu=1400),)
 
 
@@ -68,9 +71,9 @@ def test_an_exact_dump_is_believed_at_once_and_only_the_difference_is_translated
     assert len(live.routes.changed[family, MAIN_TABLE]) == 2
 
 
-@pytest.mark.parametrize("doubt", ["", "events were lost"])
+@pytest.mark.parametrize("cause", ["", "events were lost"])
 @pytest.mark.parametrize("family", Family)
-def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, doubt):
+def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, cause):
     key, ends = (family, MAIN_TABLE), []
     for many in (100, 3):
         live = state(family, 1, 2, 3, metrics=(1, 2))
@@ -79,13 +82,13 @@ def test_a_table_with_many_new_routes_is_exchanged_to_the_same_end(family, doubt
         dumped.routes.assign(key, *third)
         dumped.routes.consume_changes()
         before, theirs = dict(live.routes.tables[key]), dumped.routes.tables[key]
-        snapshot = DumpedState(Reader(dumped), doubt)
-        snapshot.find_suspects(live.routes)
+        snapshot = DumpedState(Reader(dumped), cause)
+        snapshot.compare(live.routes)
         _, kept = snapshot.correct(live, Gaps(), many)
         snapshot.discard()
         after = live.routes.tables[key]
         assert (after is theirs) == (many == 3)
-        assert (kept, len(after)) == ((True, 8) if doubt else (False, 7))
+        assert (kept, len(after)) == ((True, 8) if cause else (False, 7))
         differing = {p for p in {*before, *after} if before.get(p) is not after.get(p)}
         assert differing <= set(live.routes.changed[key])
         assert len(live.routes.changed[key]) <= 8
@@ -97,19 +100,19 @@ def test_an_exchange_keeps_a_route_beside_which_a_late_event_put_the_dumps():
     family = Family.IPV6
     key, live = (family, MAIN_TABLE), state(family, 1, metrics=(1,))
     snapshot = DumpedState(Reader(state(family, 1, 2, 3, metrics=(2,))), "events were lost")
-    snapshot.find_suspects(live.routes)
+    snapshot.compare(live.routes)
     (place,) = live.routes.tables[key]
     live.routes.add(key, place, Route(metric=2))
     snapshot.correct(live, Gaps(), many=1)
     assert [route.metric for route in live.routes.get(key, place)] == [1, 2]
 
 
-def test_an_exchange_has_just_the_news_translated_and_what_it_undoes():
+def test_an_exchange_has_just_the_additions_translated_and_what_it_undoes():
     family = Family.IPV4
     key, live = (family, MAIN_TABLE), state(family, *range(50))
     snapshot = DumpedState(Reader(state(family, *range(53))))
     with live.routes.recording(snapshot.translated):
-        snapshot.find_suspects(live.routes)
+        snapshot.compare(live.routes)
         live.routes.put(key, prefix.parse("198.18.7.0/24"), ())
         live.routes.consume_changes()
     snapshot.correct(live, Gaps(), many=1)

@@ -22,8 +22,8 @@ def route(address, length, *attributes, flags=0):
     return framing.HEADER.pack(16 + len(body), routes.NEW_ROUTE, 0, 0, 0) + body
 
 
-def test_a_selector_newer_than_this_code_is_unjudged():
-    assert rule(pack(99, 1)).unjudged == "attribute 99"
+def test_a_selector_newer_than_this_code_is_unsupported():
+    assert rule(pack(99, 1)).unsupported == "attribute 99"
 
 
 def test_dscp_matches_all_six_bits_or_those_of_its_mask():
@@ -34,8 +34,8 @@ def test_dscp_matches_all_six_bits_or_those_of_its_mask():
 def test_only_a_whole_port_mask_is_judged():
     port = pack(24, struct.pack("=HH", 80, 80))
     whole, partial = (rule(port, pack(29, struct.pack("=H", mask))) for mask in (0xFFFF, 0xFFF0))
-    assert (whole.destination_ports, whole.unjudged) == ((80, 80), "")
-    assert (partial.destination_ports, partial.unjudged) == (ANY_PORT, "a port mask")
+    assert (whole.destination_ports, whole.unsupported) == ((80, 80), "")
+    assert (partial.destination_ports, partial.unsupported) == (ANY_PORT, "a port mask")
 
 
 def test_an_object_weight_has_sixteen_bits():

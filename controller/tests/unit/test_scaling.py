@@ -90,7 +90,7 @@ def one_address_on_each_link(model, size):
 
 def a_warning_for_each_link(model, size):
     links = add_links(model, size)
-    model.set_rules(V4, *(Rule(n, iif=f"p{n}", table=254, unjudged="fwmark") for n in links))
+    model.set_rules(V4, *(Rule(n, iif=f"p{n}", table=254, unsupported="fwmark") for n in links))
     model.add("0.0.0.0/0", 1)
 
 

@@ -16,7 +16,7 @@ def recover(draft: Translator, held: Entries, nexthop_ids: dict[int, int]) -> di
     found: dict[int, Buckets] = {}
     wanted = draft.graph.entries() if draft.state.own_buckets else {}
     for path, node in draft.graph.instances(Path) if wanted else ():
-        group = path.way(node.built).nexthop
+        group = path.active(node.built).nexthop
         own = draft.state.own_buckets.get(group)
         if own and node.id in nexthop_ids and wanted.get((tables.BUCKETS, node.id)):
             mine = _exits(wanted, node.id, len(own))

@@ -65,7 +65,7 @@ class Index:
 
     def _find_sids(self, number: int, among: list[Prefix]) -> None:
         table = self._state.routes.table((Family.IPV6, number))
-        self._derived.sids.sift(number, table, among, self._has_sid)
+        self._derived.sids.refilter(number, table, among, self._has_sid)
 
     def _has_sid(self, held: RouteSet) -> bool:
         objects = self._sid_objects

@@ -75,7 +75,7 @@ class Policy(Recipe):
     path: Path
 
     def build(self, build: Build) -> Stop | None:
-        family, way = self.path.family, self.path.way(build)
+        family, way = self.path.family, self.path.active(build)
         found = hops.select(build, family, way)
         if isinstance(found, Stop):
             return found

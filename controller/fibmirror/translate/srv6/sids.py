@@ -74,7 +74,7 @@ class Sid(Recipe):
     def _actions(self, build: Build, region: Prefix) -> tuple[Actions, list[Prefix]]:
         """With them, the address in the region that has no NEXT-CSID argument and so differs."""
         found = resolve.resolve(build, self.view.ipv6, region)
-        selected = found and hops.select(build, Family.IPV6, found.path.way(build))
+        selected = found and hops.select(build, Family.IPV6, found.path.active(build))
         if not (found and selected) or isinstance(selected, Stop) or len(selected.listed) != 1:
             return {}, []
         hop = selected.listed[0]
@@ -101,7 +101,7 @@ class Sid(Recipe):
 
 
 def _is_orphan(build: Build, found: resolve.Resolution) -> bool:
-    if number := found.path.way(build).nexthop:
+    if number := found.path.active(build).nexthop:
         return any(build.read(build.state.orphaned_objects, n) for n in hops.objects(build, number))
     return bool(build.read(build.state.orphaned_routes, (found.table, found.route)))
 
