@@ -16,7 +16,9 @@ from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError, internal
 from fibmirror.guard.client import GuardClient
 from fibmirror.mirror.audit import Audit
+from fibmirror.mirror.interface import Controller
 from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.service import MirrorService
 from fibmirror.netlink import links, lock
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
@@ -92,24 +94,27 @@ async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
         mirror = Mirror(
             watcher, Synchronizer(device, dict(options.capacities)), ports, config, guard
         )
-        mirror.background.append(Audit(mirror, options.audit_every).run)
+        audit = Audit(watcher, mirror.writer, mirror.stats, options.audit_every)
         try:
-            await mirror.connection.open()
-            await _until_stopped(mirror, listeners)
+            await mirror.writer.connection.open()
+            await _until_stopped(mirror, audit, MirrorService(mirror, watcher, ports), listeners)
         finally:
             await device.close()
     until = "the guard closes it" if options.stale_after else "`fibmirror detach`"
     log.info("stopped; the data plane keeps forwarding until %s", until)
 
 
-async def _until_stopped(mirror: Mirror, listeners: list[listening.Listener]) -> None:
+async def _until_stopped(
+    mirror: Mirror, audit: Audit, controller: Controller, listeners: list[listening.Listener]
+) -> None:
     # Slow to load, so it comes after the connection, which a switch's BGP sessions wait for.
     from fibmirror.api import server
 
     loop = asyncio.get_running_loop()
-    servers = server.servers(mirror, listeners)
-    mirror.background.append(partial(_announce, mirror))
-    mirroring = loop.create_task(mirror.run())
+    servers = server.servers(controller, listeners)
+    mirroring = loop.create_task(
+        mirror.run(audit.run, partial(_notify_ready, mirror.writer.filled))
+    )
     serving = [loop.create_task(each.answer()) for each in servers]
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, mirroring.cancel)
@@ -125,6 +130,6 @@ async def _until_stopped(mirror: Mirror, listeners: list[listening.Listener]) ->
         mirroring.result()
 
 
-async def _announce(mirror: Mirror) -> None:
-    await mirror.filled.wait()
+async def _notify_ready(filled: asyncio.Event) -> None:
+    await filled.wait()
     systemd.notify("READY=1")

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from fibmirror.api import reading, refusals, writing
 from fibmirror.api.gate import DOCS_FILES, MAX_BODY
 from fibmirror.api.parameters import only_declared
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.interface import Controller
 
 _DESCRIPTION = f"""
 Reads show what the kernel holds and whether the data plane has it. Writes go to the kernel, wholly
@@ -26,7 +26,7 @@ class Refusal(BaseModel):
     detail: str
 
 
-def create(mirror: Mirror, core: Iterable[APIRouter]) -> FastAPI:
+def create(controller: Controller, core: Iterable[APIRouter]) -> FastAPI:
     app = FastAPIOffline(
         title="fibmirror",
         version=version("fibmirror"),
@@ -44,7 +44,7 @@ def create(mirror: Mirror, core: Iterable[APIRouter]) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     refusals.install(app)
-    for router in (*core, reading.router(mirror), writing.router(mirror)):
+    for router in (*core, reading.router(controller), writing.router(controller)):
         app.include_router(router)
 
     @app.get("/", include_in_schema=False)

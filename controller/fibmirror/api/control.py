@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
@@ -11,8 +10,7 @@ from fastapi.responses import PlainTextResponse
 from fibmirror.api.budget import NETWORK_SHARE
 from fibmirror.api.encoding import in_pieces
 from fibmirror.api.turns import Shared, Turns, on_mirror
-from fibmirror.mirror import verify
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.interface import Controller
 from fibmirror.pipeline import tables
 from fibmirror.process import terminal
 from fibmirror.report import shapes, status
@@ -21,31 +19,32 @@ _DIFFERENCES_SHOWN = 100
 _METRICS = "fibmirror.report.metrics"  # slow to import
 
 
-def router(mirror: Mirror) -> APIRouter:
+def router(controller: Controller) -> APIRouter:
     api = APIRouter(prefix="/v1", tags=["controller"])
     # It takes no turns, since it holds up the mirror's writes between two of its steps.
-    verifying = Shared(partial(verify.verify, mirror))
+    verifying = Shared(controller.verify)
 
     @api.get("/status", **shapes.answers_with(shapes.Status))
     @in_pieces
     @on_mirror
-    async def get_status() -> dict[str, Any]:
+    async def get_status() -> shapes.Status:
         """Whether the device is in sync, and its routes, ports, tables and packet counts."""
-        return await status.status(mirror)
+        counts = await controller.recent_counters()
+        return status.status(controller.snapshot(), counts)
 
     @api.get("/counters", **shapes.answers_with(shapes.Counters))
     @in_pieces
     @on_mirror
-    async def get_counters() -> dict[str, Any]:
+    async def get_counters() -> shapes.Counters:
         """Packets forwarded, and those punted and dropped by reason."""
-        return await status.counters(mirror)
+        return status.counters(await controller.counters())
 
     @api.post("/wait", **shapes.answers_with(shapes.InSync))
     @in_pieces
     @on_mirror
     async def wait(timeout: Annotated[float, Query(ge=0, le=86400)] = 60) -> dict[str, Any]:
         """Answers once all that the kernel holds now is mirrored, or 409 with the reason."""
-        await mirror.wait(timeout)
+        await controller.wait(timeout)
         return {"in_sync": True}
 
     @api.post("/verify", **shapes.answers_with(shapes.Verdict))
@@ -67,11 +66,17 @@ def router(mirror: Mirror) -> APIRouter:
     return api
 
 
-def monitoring(mirror: Mirror) -> APIRouter:
+def monitoring(controller: Controller) -> APIRouter:
     api = APIRouter(tags=["monitoring"], default_response_class=PlainTextResponse)
 
+    async def scrape() -> bytes:
+        from fibmirror.report import metrics
+
+        counts, traffic = await controller.recent_counters(), await controller.traffic()
+        return await metrics.render(controller.snapshot(), counts, traffic)
+
     turns = Turns(NETWORK_SHARE)
-    scrapes = Shared(lambda: turns.take(importlib.import_module(_METRICS).render(mirror)))
+    scrapes = Shared(lambda: turns.take(scrape()))
 
     @api.get("/healthz")
     @on_mirror
@@ -83,10 +88,11 @@ def monitoring(mirror: Mirror) -> APIRouter:
     @on_mirror
     async def readiness(response: Response) -> str:
         """200 once the device has been filled, for as long as it is connected."""
-        if mirror.filled.is_set() and not mirror.lost:
+        sync = controller.sync_status()
+        if sync.filled and sync.connected:
             return "ready\n"
         response.status_code = 503
-        return f"waiting for {terminal.escape(mirror.waiting_for)}\n"
+        return f"waiting for {terminal.escape(sync.waiting_for)}\n"
 
     @api.get("/metrics")
     async def metrics() -> Response:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import json.scanner
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -14,7 +15,7 @@ from fibmirror.api.gate import LARGE
 from fibmirror.api.turns import Work
 
 P = ParamSpec("P")
-_dumps = json.JSONEncoder(separators=(",", ":")).encode
+_dumps = json.JSONEncoder(separators=(",", ":"), default=asdict).encode
 
 
 class _Request(Request):

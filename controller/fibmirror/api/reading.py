@@ -1,6 +1,7 @@
 """The calls that list objects, and `lookup`."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
@@ -20,80 +21,93 @@ from fibmirror.api.turns import on_mirror
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.encapsulation import EncapType
 from fibmirror.kernel.values import Family
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.interface import Controller
+from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.provision.fields import with_length
 from fibmirror.provision.tenants import gateway
+from fibmirror.provision.tenants.survey import InstalledTenant
 from fibmirror.report import answers, lookup, objects, routes, rules, shapes, status, tenants
 from fibmirror.report.answers import Page
 from fibmirror.report.meanings import MEANINGS
 
 
-def router(mirror: Mirror) -> APIRouter:
+def router(controller: Controller) -> APIRouter:
     api = APIRouter(prefix="/v1", tags=["read"])
-    describe = on_mirror(tenants.describe)
+
+    @on_mirror
+    async def describe(installed: Sequence[InstalledTenant]) -> list[answers.Tenant]:
+        snapshot, found = controller.snapshot(), []
+        for each in installed:
+            found.append(await tenants.describe(snapshot, each))
+            await asyncio.sleep(0)
+        return found
 
     @api.get("/ports")
     @in_pieces
     @on_mirror
     async def list_ports(paged: Annotated[Paged, Query()]) -> Page[answers.Port]:
-        return await objects.page(objects.ports(mirror), **paged.model_dump())
+        return await objects.page(objects.ports(controller.snapshot()), **paged.model_dump())
 
     @api.get("/interfaces")
     @in_pieces
     @on_mirror
     async def list_interfaces(paged: Annotated[OfInterfaces, Query()]) -> Page[answers.Interface]:
         """The ports and their VLANs, with the packets that were forwarded from each."""
-        _check_links(mirror, paged.port, paged.vrf)
-        traffic = await status.traffic(mirror)
-        found = objects.interfaces(mirror, traffic.by_interface if traffic else None)
+        traffic = await controller.traffic()
+        snapshot = controller.snapshot()
+        _check_links(snapshot, paged.port, paged.vrf)
+        found = objects.interfaces(snapshot, traffic.by_interface if traffic else None)
         return await objects.page(found, **paged.model_dump())
 
     @api.get("/neighbours")
     @in_pieces
     @on_mirror
     async def list_neighbours(paged: Annotated[OfNeighbours, Query()]) -> Page[answers.Neighbour]:
-        _check_links(mirror, paged.dev)
-        return await objects.page(objects.neighbours(mirror), **paged.model_dump())
+        snapshot = controller.snapshot()
+        _check_links(snapshot, paged.dev)
+        return await objects.page(objects.neighbours(snapshot), **paged.model_dump())
 
     @api.get("/nexthops")
     @in_pieces
     @on_mirror
     async def list_nexthops(paged: Annotated[OfNexthops, Query()]) -> Page[answers.Nexthop]:
-        found = objects.nexthops(mirror, await objects.nexthop_reasons(mirror))
+        snapshot = controller.snapshot()
+        found = objects.nexthops(snapshot, await objects.nexthop_reasons(snapshot))
         return await objects.page(found, **paged.model_dump())
 
     @api.get("/groups")
     @in_pieces
     @on_mirror
     async def list_groups(paged: Annotated[OfNexthops, Query()]) -> Page[answers.Group]:
-        found = objects.groups(mirror, await objects.nexthop_reasons(mirror))
+        snapshot = controller.snapshot()
+        found = objects.groups(snapshot, await objects.nexthop_reasons(snapshot))
         return await objects.page(found, **paged.model_dump())
 
     @api.get("/rules")
     @in_pieces
     @on_mirror
     async def list_rules(paged: Annotated[OfRules, Query()]) -> Page[answers.Rule]:
-        return await objects.page(rules.rules(mirror), **paged.model_dump())
+        return await objects.page(rules.rules(controller.snapshot()), **paged.model_dump())
 
     @api.get("/vrfs")
     @in_pieces
     @on_mirror
     async def list_vrfs(paged: Annotated[Paged, Query()]) -> Page[answers.Vrf]:
-        return await objects.page(objects.vrfs(mirror), **paged.model_dump())
+        return await objects.page(objects.vrfs(controller.snapshot()), **paged.model_dump())
 
     @api.get("/routes")
     @in_pieces
     @on_mirror
     async def list_routes(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Route]:
         """In the order of table, family and prefix. `limit` counts prefixes."""
-        return await _routes(mirror, paged)
+        return await _routes(controller.snapshot(), paged)
 
     @api.get("/policies")
     @in_pieces
     @on_mirror
     async def list_policies(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Route]:
         """The routes with `encap seg6`."""
-        return await _routes(mirror, paged, EncapType.SEG6)
+        return await _routes(controller.snapshot(), paged, EncapType.SEG6)
 
     @api.get("/sids")
     @in_pieces
@@ -101,9 +115,9 @@ def router(mirror: Mirror) -> APIRouter:
     async def list_sids(paged: Annotated[OfRoutes, Query()]) -> Page[answers.Sid]:
         """The routes with `encap seg6local`, with the packets that each has forwarded."""
         ipv6 = paged.model_copy(update={"family": "ipv6"})
-        found = await _routes(mirror, ipv6, EncapType.SEG6_LOCAL)
-        traffic = await status.traffic(mirror)
-        counts = objects.sid_packets(mirror, traffic) if traffic else {}
+        found = await _routes(controller.snapshot(), ipv6, EncapType.SEG6_LOCAL)
+        traffic = await controller.traffic()
+        counts = objects.sid_packets(controller.snapshot(), traffic) if traffic else {}
         items: list[answers.Sid] = [
             {**route, "packets": counts.get((route["table"], route["destination"]))}
             for route in found["items"]
@@ -115,7 +129,7 @@ def router(mirror: Mirror) -> APIRouter:
     async def list_tenants(paged: Annotated[OfTenants, Query()]) -> Page[answers.Tenant]:
         """With their routes. A filter may leave a page short, or empty, before the last."""
         held = await asyncio.to_thread(gateway.read, None, paged.after or "", paged.limit)
-        found = [await describe(mirror, each) for each in held]
+        found = await describe(held)
         keyed = ((each["name"], each) for each in found)
         page = await objects.page(keyed, **paged.model_dump())
         return {**page, "next": held[-1].name if len(held) == paged.limit else None}
@@ -123,8 +137,8 @@ def router(mirror: Mirror) -> APIRouter:
     @api.get("/tenants/{name}")
     @in_pieces
     async def get_tenant(name: str) -> answers.Tenant:
-        for held in await asyncio.to_thread(gateway.read, name):
-            return await describe(mirror, held)
+        for tenant in await describe(await asyncio.to_thread(gateway.read, name)):
+            return tenant
         raise HTTPException(404, f"there is no tenant {name!r}; see `fibmirror tenant list`")
 
     @api.get("/tables")
@@ -132,7 +146,8 @@ def router(mirror: Mirror) -> APIRouter:
     @on_mirror
     async def list_tables() -> Page[answers.Table]:
         """The pipeline's tables, with the entries that each holds and those that did not fit."""
-        found: list[Any] = [{"name": name, **use} for name, use in status.tables(mirror).items()]
+        uses = status.tables(controller.snapshot())
+        found: list[answers.Table] = [{"name": name, **use} for name, use in uses.items()]
         return {"items": found, "next": None}
 
     @api.get("/reasons")
@@ -146,24 +161,24 @@ def router(mirror: Mirror) -> APIRouter:
     @on_mirror
     async def look_up(question: Annotated[Question, Query()]) -> dict[str, Any]:
         """What Linux does with a packet, beside each step that the data plane takes."""
-        return await lookup.lookup(mirror, question.packet(), question.iif)
+        return await lookup.lookup(controller.snapshot(), question.packet(), question.iif)
 
     return api
 
 
-def _check_links(mirror: Mirror, *names: str | None) -> None:
+def _check_links(snapshot: Snapshot, *names: str | None) -> None:
     for name in names:
-        if name and not mirror.state.link_named(name):
+        if name and not snapshot.kernel.link_named(name):
             raise FibmirrorError(f"link {name} does not exist in this namespace; see `ip link`")
 
 
 async def _routes(
-    mirror: Mirror, paged: OfRoutes, encapsulation: EncapType | None = None
+    snapshot: Snapshot, paged: OfRoutes, encapsulation: EncapType | None = None
 ) -> Page[answers.Route]:
-    _check_links(mirror, paged.dev)
+    _check_links(snapshot, paged.dev)
     table = paged.table
     if paged.vrf:
-        link = mirror.state.link_named(paged.vrf)
+        link = snapshot.kernel.link_named(paged.vrf)
         if not (link and link.vrf_table):
             raise FibmirrorError(f"there is no VRF {paged.vrf!r}; see `fibmirror vrf list`")
         table = link.vrf_table
@@ -177,4 +192,4 @@ async def _routes(
         offloaded=paged.offloaded,
         reason=paged.reason,
     )
-    return await routes.page(mirror, wanted, paged.after, paged.limit)
+    return await routes.page(snapshot, wanted, paged.after, paged.limit)

@@ -27,7 +27,7 @@ from fibmirror.api.gate import Admission
 from fibmirror.api.listening import Listener
 from fibmirror.api.parameters import only_declared
 from fibmirror.errors import FibmirrorError
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.interface import Controller
 from fibmirror.process import terminal
 
 log = logging.getLogger(__name__)
@@ -48,9 +48,9 @@ def _app(*routers: APIRouter) -> FastAPI:
 
 
 class _Api:
-    def __init__(self, mirror: Mirror, monitoring: APIRouter) -> None:
-        self._mirror = mirror
-        self._routers = control.router(mirror), monitoring
+    def __init__(self, controller: Controller, monitoring: APIRouter) -> None:
+        self._controller = controller
+        self._routers = control.router(controller), monitoring
         self._core = _app(*self._routers)
         self._core_paths = {getattr(route, "path", "") for r in self._routers for route in r.routes}
         self._whole: ASGIApp | None = None
@@ -66,7 +66,7 @@ class _Api:
         with self._loading:
             from fibmirror.api import app
 
-            self._whole = self._whole or app.create(self._mirror, self._routers)
+            self._whole = self._whole or app.create(self._controller, self._routers)
             return self._whole
 
 
@@ -161,9 +161,9 @@ async def _cancel_other_tasks() -> None:
     await asyncio.gather(*others, return_exceptions=True)
 
 
-def servers(mirror: Mirror, listeners: list[Listener]) -> list[Server]:
+def servers(controller: Controller, listeners: list[Listener]) -> list[Server]:
     for name in _CLIENTS_LOGS:
         logging.getLogger(name).addFilter(_FEW_LINES)
-    monitoring = control.monitoring(mirror)
-    api = _Api(mirror, monitoring)
+    monitoring = control.monitoring(controller)
+    api = _Api(controller, monitoring)
     return [Server(_app(monitoring) if each.metrics_only else api, each) for each in listeners]

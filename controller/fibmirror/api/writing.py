@@ -14,7 +14,7 @@ from fibmirror.api.encoding import TakesBody
 from fibmirror.api.queries import Parameters
 from fibmirror.api.turns import on_mirror
 from fibmirror.errors import FibmirrorError
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.interface import Controller
 from fibmirror.provision import batch, specs
 from fibmirror.provision.fields import Id, LinkName, Spec, explain
 from fibmirror.provision.session import WriteResult
@@ -26,7 +26,7 @@ from fibmirror.report.answers import Written
 log = logging.getLogger(__name__)
 
 _MAX_WAITING = 64
-_PATIENCE = 60
+_TIMEOUT_SECONDS = 60
 # Checking a large body takes long, so it is left to `_checked`, which holds up no other call.
 _LATER = SkipValidation()  # type: ignore[type-arg]
 
@@ -55,8 +55,8 @@ def _apply(wanted: Gateway, **how: Any) -> WriteResult:
 class _WriteQueue:
     """One write at a time, in a thread, since the kernel may take seconds over one."""
 
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
         self._thread = ThreadPoolExecutor(1, "writes")
         self._waiting = 0
 
@@ -85,17 +85,19 @@ class _WriteQueue:
 
     async def answer(self, response: Response, changes: list[str]) -> Written:
         waiting_for = None
+        timeout = _TIMEOUT_SECONDS if self._controller.sync_status().connected else 0
         try:
-            await self._mirror.wait(0 if self._mirror.lost else _PATIENCE)
+            await self._controller.wait(timeout)
         except FibmirrorError:
-            response.status_code, waiting_for = 202, self._mirror.waiting_for or "a round"
+            response.status_code = 202
+            waiting_for = self._controller.sync_status().waiting_for or "a round"
         return {"changed": bool(changes), "changes": changes, "waiting_for": waiting_for}
 
 
-def router(mirror: Mirror) -> APIRouter:
+def router(controller: Controller) -> APIRouter:
     late = {"model": Written, "description": "The kernel has it, and the device not yet."}
     api = APIRouter(prefix="/v1", tags=["write"], responses={202: late}, route_class=TakesBody)
-    writer = _WriteQueue(mirror)
+    writer = _WriteQueue(controller)
 
     async def write_batch(
         changes: Batch, response: Response, only: batch.Kind | None = None
@@ -184,10 +186,9 @@ def router(mirror: Mirror) -> APIRouter:
     @on_mirror
     async def put_carrier(name: LinkName, carrier: Carrier, response: Response) -> Written:
         """For a P4 port whose link state neither gNMI nor a link of Linux reports."""
-        was_up = mirror.state.is_live(name)
-        mirror.ports.set_carrier(name, carrier.up)
+        changed = controller.set_carrier(name, carrier.up)
         change = f"set the carrier of {name} {'up' if carrier.up else 'down'}"
         log.info("API: %s", change)
-        return await writer.answer(response, [change] * (was_up != carrier.up))
+        return await writer.answer(response, [change] * changed)
 
     return api

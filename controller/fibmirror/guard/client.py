@@ -96,7 +96,7 @@ class GuardClient:
         state = self._state
         return state["settled"] and not (self.waiting_for or (strictly and state["restrictive"]))
 
-    async def relieve_predecessors(self) -> None:
+    async def dismiss_predecessors(self) -> None:
         """A guard of another version or with other settings watches until the device is level."""
         if await asyncio.to_thread(resident.dismiss, resident.GUARD, self._plan) and self._gate:
             self.hand_over(self._gate)

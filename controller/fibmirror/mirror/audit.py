@@ -8,7 +8,9 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from fibmirror.errors import TargetError
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.stats import Stats
+from fibmirror.mirror.writer import FibWriter
+from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.tables import Changes, Entries, Key, Section
 from fibmirror.sync.synchronizer import Synchronizer
@@ -19,7 +21,7 @@ DEFAULT_SECONDS = 600
 
 
 @contextmanager
-def touches(sync: Synchronizer) -> Iterator[dict[Section, set[Key]]]:
+def changed_keys(sync: Synchronizer) -> Iterator[dict[Section, set[Key]]]:
     """Gathers the keys that are changed during the block."""
     touched: defaultdict[Section, set[Key]] = defaultdict(set)
 
@@ -36,12 +38,16 @@ def touches(sync: Synchronizer) -> Iterator[dict[Section, set[Key]]]:
 
 
 class Audit:
-    def __init__(self, mirror: Mirror, every: float | None) -> None:
-        self._mirror = mirror
+    def __init__(
+        self, watcher: Watcher, writer: FibWriter, stats: Stats, every: float | None
+    ) -> None:
+        self._watcher = watcher
+        self._writer = writer
+        self._stats = stats
         self._every = DEFAULT_SECONDS if every is None else every
 
     async def run(self) -> None:
-        await self._mirror.filled.wait()
+        await self._writer.filled.wait()
         took = 0.0
         while self._every:
             # However short the period, half of the time is left for other work.
@@ -51,59 +57,61 @@ class Audit:
             # A device that is lost is read in full when it comes back.
             with suppress(TargetError):
                 await self._audit_device()
-            self._mirror.stats.audits += 1
+            self._stats.audits += 1
             took = time.monotonic() - began
 
     async def _audit_kernel(self) -> None:
-        watcher = self._mirror.watcher
+        watcher = self._watcher
         if not watcher.waiting_for and (wrong := await watcher.audit()):
-            self._mirror.stats.kernel_drift_repaired += wrong
+            self._stats.kernel_drift_repaired += wrong
             log.warning("the audit corrected %d things that no event had told of", wrong)
 
     async def _audit_device(self) -> None:
-        """Looks twice, since the first look changes nothing and the second may be costly."""
-        mirror = self._mirror
-        async with self._steadiness() as (expected, steady):
-            differences = await mirror.device.differences(expected)
-            suspects = [each[:2] for each in differences if steady(*each[:2])]
+        """Reads twice, since the first read changes nothing and the second may be costly."""
+        writer = self._writer
+        async with self._baseline() as (expected, unchanged):
+            differences = await writer.sync.device.differences(expected)
+            suspects = [each[:2] for each in differences if unchanged(*each[:2])]
         if not suspects:
             return
-        async with self._steadiness() as (expected, steady):
-            found = await asyncio.to_thread(_differing, await mirror.device.read(), expected)
-            async with mirror.connection.writing:
+        async with self._baseline() as (expected, unchanged):
+            found = await asyncio.to_thread(_differing, await writer.sync.device.read(), expected)
+            async with writer.connection.write_lock:
                 drift = {
-                    section: {key: held for key, held in entries.items() if steady(section, key)}
+                    section: {
+                        key: actual for key, actual in entries.items() if unchanged(section, key)
+                    }
                     for section, entries in found.items()
                 }
                 if not any(drift.values()):
                     return
-                mirror.correct(drift)
-        mirror.stats.device_drift_repaired += len(suspects)
+                writer.repair(drift)
+        self._stats.device_drift_repaired += len(suspects)
         example = tables.describe(*suspects[0])
         log.warning("repairing %d entries that someone changed, such as %s", len(suspects), example)
 
     @asynccontextmanager
-    async def _steadiness(self) -> AsyncIterator[tuple[Entries, Callable[[Section, Key], bool]]]:
+    async def _baseline(self) -> AsyncIterator[tuple[Entries, Callable[[Section, Key], bool]]]:
         """A copy of what is installed, and a test of whether an entry was left alone since."""
-        mirror, sync = self._mirror, self._mirror.sync
-        async with mirror.connection.writing:
-            if not mirror.connection.in_use:
+        writer, sync = self._writer, self._writer.sync
+        async with writer.connection.write_lock:
+            if not writer.connection.in_use:
                 raise TargetError("the device is not in use")
-            fib, expected = mirror.fib, {at: each.copy() for at, each in sync.installed.items()}
+            fib, expected = writer.fib, {at: each.copy() for at, each in sync.installed.items()}
 
-        def steady(section: Section, key: Key) -> bool:
+        def unchanged(section: Section, key: Key) -> bool:
             then, now = (each.get(section, {}).get(key) for each in (expected, sync.installed))
-            same_device = mirror.connection.in_use and mirror.fib is fib
+            same_device = writer.connection.in_use and writer.fib is fib
             return same_device and key not in touched.get(section, ()) and then == now
 
-        with touches(sync) as touched:
-            yield expected, steady
+        with changed_keys(sync) as touched:
+            yield expected, unchanged
 
 
-def _differing(held: Entries, expected: Entries) -> Changes:
+def _differing(actual: Entries, expected: Entries) -> Changes:
     found: Changes = {}
-    for section in held.keys() | expected.keys():
-        theirs, ours = held.get(section, {}), expected.get(section, {})
+    for section in actual.keys() | expected.keys():
+        theirs, ours = actual.get(section, {}), expected.get(section, {})
         found[section] = {key: action for key, action in theirs.items() if ours.get(key) != action}
         found[section].update((key, None) for key in ours if key not in theirs)
     return found

@@ -20,10 +20,10 @@ class DeviceConnection:
 
     def __init__(self, device: Device, stats: Stats, wake: Callable[[], None]) -> None:
         self.lost = ""  # why the device cannot be written to
-        self.held: Entries | None = None  # read, and waiting for the mirror to take it
+        self.unadopted: Entries | None = None  # what it was found to have, until that is adopted
         self.in_use = False
-        self.writing = asyncio.Lock()
-        self.connected: Callable[[], None] = lambda: None
+        self.write_lock = asyncio.Lock()
+        self.on_connect: Callable[[], None] = lambda: None
         self._device = device
         self._stats = stats
         self._wake = wake
@@ -33,19 +33,19 @@ class DeviceConnection:
 
     async def open(self) -> None:
         """The first connection, whose failure ends the controller."""
-        await self._device.connect(self.lose)
-        self.connected()
+        await self._device.connect(self.mark_lost)
+        self.on_connect()
         self._unknown.set()
 
-    def lose(self, cause: str) -> None:
+    def mark_lost(self, cause: str) -> None:
         if not self.lost:
             log.error("%s", cause)
         self.lost = f"the device: {cause}"
-        self.in_use, self.held = False, None
+        self.in_use, self.unadopted = False, None
         self._unknown.set()
         self._wake()
 
-    def proved(self) -> None:
+    def reset_backoff(self) -> None:
         """The device took all that it was given. One that refuses a write is not hammered."""
         self._backoff = _SHORTEST_BACKOFF
 
@@ -55,24 +55,24 @@ class DeviceConnection:
             if self.lost:
                 await asyncio.sleep(self._next_attempt - time.monotonic())
             try:
-                async with self.writing:
+                async with self.write_lock:
                     await self._read()
             except TargetError as error:
-                self.lose(str(error))
+                self.mark_lost(str(error))
 
     async def _read(self) -> None:
         self._unknown.clear()
         if self.lost:
             self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
             self._next_attempt = time.monotonic() + self._backoff
-            await self._device.connect(self.lose)
-            self.connected()
+            await self._device.connect(self.mark_lost)
+            self.on_connect()
             if self._unknown.is_set():
                 return
             self.lost = ""
             self._stats.reconnects += 1
             log.info("reconnected to the device")
-        held = await self._device.read()
+        found = await self._device.read()
         if not self._unknown.is_set():
-            self.held = held
+            self.unadopted = found
             self._wake()

@@ -38,6 +38,13 @@ class KernelPoller:
         self._told: set[str] = set()
         self._reconciled_at = 0
 
+    def watch_ports(self, wake: Callable[[], None]) -> None:
+        def changed() -> None:
+            self.ports_changed = True
+            wake()
+
+        self._ports.start(changed)
+
     def due(self, *, tick: bool, asked: bool, alarmed: bool) -> Iterator[PollStep]:
         """Decides on each step only once the one before it is done."""
         began = time.monotonic()

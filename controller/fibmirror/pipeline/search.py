@@ -9,7 +9,7 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Order, Search, Stop, UseNexthop, UseSubtree
-from fibmirror.pipeline.tables import Entries, Key, RuleKey, Table
+from fibmirror.pipeline.tables import EntriesView, Key, RuleKey, Table
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Searcher:
-    entries: Entries
+    entries: EntriesView
     steps: list[Step] = field(default_factory=list)
     table: int = 0
     route: Prefix = b""

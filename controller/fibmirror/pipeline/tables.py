@@ -7,6 +7,7 @@ A declaration is complete, and no field of it has a default. The write order, th
 adoption, both targets' encodings and the generated P4 and C constants are derived from it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from enum import Enum, IntEnum, auto
 from functools import cached_property
@@ -336,6 +337,7 @@ Key = Prefix | InterfaceKey | RuleKey | tuple[()]
 Section = tuple[Table, int]
 Place = tuple[Section, Key]
 Entries = dict[Section, dict[Key, Action]]
+EntriesView = Mapping[Section, Mapping[Key, Action]]
 Changes = dict[Section, dict[Key, Action | None]]
 
 INTERFACES = Table(

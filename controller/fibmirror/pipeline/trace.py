@@ -28,7 +28,7 @@ from fibmirror.pipeline.actions import (
 )
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.search import Searcher, Stage, Step, TracedPacket
-from fibmirror.pipeline.tables import Entries, Shape
+from fibmirror.pipeline.tables import EntriesView, Shape
 
 _IPV6_HEADER = 40
 # By protocol. A lookup does not describe an IPv4 fragment.
@@ -51,7 +51,9 @@ class Branch:
 class Trace(Searcher):
     """`packet` ends as a SID leaves it."""
 
-    def __init__(self, entries: Entries, destination: bytes, source: bytes, **more: Any) -> None:
+    def __init__(
+        self, entries: EntriesView, destination: bytes, source: bytes, **more: Any
+    ) -> None:
         """`more` gives the other fields of Packet."""
         super().__init__(entries)
         self.packet = TracedPacket(destination, source, **more)

@@ -9,7 +9,7 @@ from typing import Any
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family, Link
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.netlink import framing, routes
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward, Routed, Stop
@@ -36,23 +36,23 @@ _REFUSALS = {
 }
 
 
-async def lookup(mirror: Mirror, packet: TracedPacket, iif: str | None) -> dict[str, Any]:
+async def lookup(snapshot: Snapshot, packet: TracedPacket, iif: str | None) -> dict[str, Any]:
     _check(packet)
-    link = mirror.state.link_named(iif) if iif else None
+    link = snapshot.kernel.link_named(iif) if iif else None
     if iif and link is None:
         raise FibmirrorError(f"link {iif} does not exist in this namespace; see `ip link`")
     if link and not packet.source and packet.family is Family.IPV4:
-        packet = replace(packet, source=_likely_sender(mirror, link, packet.destination))
+        packet = replace(packet, source=_likely_sender(snapshot, link, packet.destination))
     if packet.inner:
         packet = replace(packet, inner=replace(packet.inner, source=_stranger(packet.inner.family)))
-    answer = _data_plane(mirror, packet, link)
+    answer = _data_plane(snapshot, packet, link)
     # For its own packets IPv4 refuses a source that is not local.
     if link is None and packet.family is Family.IPV4 and packet.source:
-        link = mirror.state.link_named(answer["iif"] or "")
+        link = snapshot.kernel.link_named(answer["iif"] or "")
     return {
         "destination": prefix.show_address(packet.destination),
         "source": prefix.show_address(packet.source) if packet.source else None,
-        "linux": await _linux(mirror, packet, link),
+        "linux": await _linux(snapshot, packet, link),
         "data_plane": answer,
     }
 
@@ -71,14 +71,14 @@ def _stranger(family: Family) -> bytes:
     return prefix.parse(_STRANGERS[family])[:-1]
 
 
-def _likely_sender(mirror: Mirror, link: Link, to: bytes) -> bytes:
+def _likely_sender(snapshot: Snapshot, link: Link, to: bytes) -> bytes:
     """Linux routes an incoming IPv4 packet only with a source: a neighbour's, if there is one."""
-    known = (address for index, address in mirror.state.neighbours if index == link.index)
+    known = (address for index, address in snapshot.kernel.neighbours if index == link.index)
     others = (each for each in known if len(each) == len(to) and each != to)
     return min(others, default=_stranger(Family.IPV4))
 
 
-async def _linux(mirror: Mirror, packet: TracedPacket, link: Link | None) -> dict[str, Any]:
+async def _linux(snapshot: Snapshot, packet: TracedPacket, link: Link | None) -> dict[str, Any]:
     flow = framing.pack(_PROTOCOL, bytes((packet.protocol,))) if packet.protocol else b""
     for kind, port in (
         (_SOURCE_PORT, packet.source_port),
@@ -96,19 +96,21 @@ async def _linux(mirror: Mirror, packet: TracedPacket, link: Link | None) -> dic
         answer = await asyncio.wrap_future(_ASKING.submit(ask))
     except OSError as error:
         return {"type": _REFUSALS.get(error.errno or 0, str(error.strerror)), "hops": []}
-    hops = mirror.state.hops_of(answer.route)
+    hops = snapshot.kernel.hops_of(answer.route)
     total = sum(hop.weight for hop in hops)
     return {
         "type": answer.route.type.name.lower(),
         "table": answer.table[1],
         "route": prefix.show(answer.destination),
-        "hops": [{**describe_hop(mirror.state, hop), "share": hop.weight / total} for hop in hops],
+        "hops": [
+            {**describe_hop(snapshot.kernel, hop), "share": hop.weight / total} for hop in hops
+        ],
     }
 
 
-def _follow(mirror: Mirror, packet: TracedPacket, link: Link | None) -> Trace:
-    trace = Trace(mirror.sync.installed, **vars(packet))
-    offload = OffloadState(mirror)
+def _follow(snapshot: Snapshot, packet: TracedPacket, link: Link | None) -> Trace:
+    trace = Trace(snapshot.tables.installed, **vars(packet))
+    offload = OffloadState(snapshot)
     trace.follow(offload.admission(link.index if link else 0, packet.family))
     address = prefix.host(trace.packet.destination)
     for by_family in (tables.MAIN_ROUTES, tables.OTHER_ROUTES):
@@ -118,33 +120,33 @@ def _follow(mirror: Mirror, packet: TracedPacket, link: Link | None) -> Trace:
     return trace
 
 
-def _likely_way_in(mirror: Mirror, packet: TracedPacket) -> Link | None:
+def _likely_way_in(snapshot: Snapshot, packet: TracedPacket) -> Link | None:
     """An offloaded interface outside any VRF that the packet does not leave by, or else a port."""
-    offload, ports = OffloadState(mirror), mirror.state.ports
-    links = [x for x in mirror.state.links.values() if (x.parent or x.index) in ports]
+    offload, ports = OffloadState(snapshot), snapshot.kernel.ports
+    links = [x for x in snapshot.kernel.links.values() if (x.parent or x.index) in ports]
     routed = [
         x
         for x in links
         if not x.master and isinstance(offload.admission(x.index, packet.family), Routed)
     ]
     for link in routed[:_WAYS_TRIED]:
-        outcomes = (branch.outcome for branch in _follow(mirror, packet, link).branches)
+        outcomes = (branch.outcome for branch in _follow(snapshot, packet, link).branches)
         if not any(each in _WRONG_WAY for each in outcomes):
             return link
     return next(iter(routed or links), None)
 
 
-def _data_plane(mirror: Mirror, packet: TracedPacket, link: Link | None) -> dict[str, Any]:
-    link = link or _likely_way_in(mirror, packet)
-    trace = _follow(mirror, packet, link)
-    narrator = Narrator(mirror, trace, link.name if link else None)
+def _data_plane(snapshot: Snapshot, packet: TracedPacket, link: Link | None) -> dict[str, Any]:
+    link = link or _likely_way_in(snapshot, packet)
+    trace = _follow(snapshot, packet, link)
+    narrator = Narrator(snapshot, trace, link.name if link else None)
 
     def describe(branch: Branch) -> dict[str, Any]:
         outcome = branch.outcome
         shown = {"share": branch.share, "steps": list(map(narrator.tell, branch.steps))}
         if hop := narrator.adjacencies.get(branch.adjacency):
             via = prefix.show_address(hop.address)
-            shown |= {"dev": link_name(mirror.state, hop.link), "via": via}
+            shown |= {"dev": link_name(snapshot.kernel, hop.link), "via": via}
         if isinstance(outcome, Forward):
             return shown | {"verdict": "forward", "mac": mac(outcome.destination_mac)}
         verdict, label = "drop" if outcome.reason.drops else "punt", outcome.reason.label

@@ -1,16 +1,17 @@
 """The metrics, in Prometheus's text format."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.report import objects, status
+from fibmirror.report import objects, shapes, status
+from fibmirror.sync.target import TrafficCounts
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -32,15 +33,15 @@ def _single(name: str, meaning: str, value: float) -> Metric:
 
 @dataclass(eq=False)
 class _Collector:
-    status: dict[str, Any]
+    status: shapes.Status
     interfaces: Rows
     sids: Rows
 
     def collect(self) -> Iterator[Metric]:
         yield from self._sync()
         yield from self._contents()
-        if self.status["packets"]:
-            yield from self._packets()
+        if packets := self.status["packets"]:
+            yield from self._packets(packets)
 
     def _sync(self) -> Iterator[Metric]:
         now, faults = self.status, self.status["faults"]
@@ -52,21 +53,25 @@ class _Collector:
         yield _single("bypassed_filters", meaning, len(now["bypassed"]))
         yield _single("device_writes_total", "Entries written to the device.", now["writes"])
         yield _single("resyncs_total", "Dumps of the kernel.", now["resyncs"])
-        yield _single("overruns_total", "Times that netlink events were lost.", faults["overruns"])
-        yield _single("reconnects_total", "Reconnections to the device.", faults["reconnects"])
-        yield _single("audits_total", "Searches for drift.", faults["audits"])
-        yield _single("failovers_total", "Failures moved ahead of routes.", faults["failovers"])
-        errors = faults["internal_errors"]
+        yield _single("overruns_total", "Times that netlink events were lost.", faults.overruns)
+        yield _single("reconnects_total", "Reconnections to the device.", faults.reconnects)
+        yield _single("audits_total", "Searches for drift.", faults.audits)
+        yield _single("failovers_total", "Failures moved ahead of routes.", faults.failovers)
+        errors = faults.internal_errors
         yield _single("internal_errors_total", "Faults of the controller's own.", errors)
         if guard := now["guard"]:
             yield _single("guard_closed", "Whether the guard has traffic punted.", guard["closed"])
             yield _single("guard_closures_total", "Times that it began to.", guard["closures"])
-        drift = ((side, faults[f"{side}_drift_repaired"]) for side in ("device", "kernel"))
+        drift = ("device", faults.device_drift_repaired), ("kernel", faults.kernel_drift_repaired)
         yield _metric("drift_repaired_total", "Entries that an audit put right.", "side", drift)
 
     def _contents(self) -> Iterator[Metric]:
-        routes, tables, ports = (self.status[key] for key in ("routes", "tables", "ports"))
-        states = ((state, routes[state]) for state in ("offloaded", "punted", "local"))
+        routes, tables, ports = self.status["routes"], self.status["tables"], self.status["ports"]
+        states = (
+            ("offloaded", routes["offloaded"]),
+            ("punted", routes["punted"]),
+            ("local", routes["local"]),
+        )
         yield _metric("routes", "The kernel's routes.", "state", states)
         reasons = routes["punted_by_reason"].items()
         yield _metric("punted_routes", "Routes that are left to Linux.", "reason", reasons)
@@ -75,7 +80,7 @@ class _Collector:
             ("table_capacity", "capacity", "Absent for a table with no limit of its own."),
             ("table_left_out", "left_out", "Entries that did not fit."),
         ):
-            yield _metric(name, meaning, "table", ((t, use[key]) for t, use in tables.items()))
+            yield _metric(name, meaning, "table", ((t, use.get(key)) for t, use in tables.items()))
         memory = self.status["memory"].items()
         yield _metric("device_memory_bytes", "The memory of XDP's tables.", "kind", memory)
         live = ((port["name"], port["up"]) for port in ports)
@@ -86,27 +91,29 @@ class _Collector:
         meaning = "Frames that XDP forwarded, and the way out did not send."
         yield _metric("lost_frames_total", meaning, "port cause", lost)
 
-    def _packets(self) -> Iterator[Metric]:
-        packets = self.status["packets"]
+    def _packets(self, packets: shapes.Counters) -> Iterator[Metric]:
         yield _single("forwarded_packets_total", "By the data plane.", packets["forwarded"])
-        for fate, drops in (("punted", False), ("dropped", True)):
+        for verdict, found in (("punted", packets["punted"]), ("dropped", packets["dropped"])):
+            drops = verdict == "dropped"
             labels = (reason.label for reason in Reason if reason and reason.drops == drops)
-            counts = ((label, packets[fate].get(label, 0)) for label in labels)
-            yield _metric(f"{fate}_packets_total", "By the data plane.", "reason", counts)
+            counts = ((label, found.get(label, 0)) for label in labels)
+            yield _metric(f"{verdict}_packets_total", "By the data plane.", "reason", counts)
         meaning = "Packets forwarded, by where they came in. VLAN 0 is untagged."
         yield _metric("interface_packets_total", meaning, "port vlan interface", self.interfaces)
         yield _metric("sid_packets_total", "Packets that a SID forwarded.", "table sid", self.sids)
 
 
-async def render(mirror: Mirror) -> bytes:
-    snapshot = _Collector(await status.status(mirror), [], [])
-    if traffic := await status.traffic(mirror):
-        snapshot.interfaces = [
+async def render(
+    snapshot: Snapshot, counts: Mapping[Reason, int] | None, traffic: TrafficCounts | None
+) -> bytes:
+    collector = _Collector(status.status(snapshot, counts), [], [])
+    if traffic:
+        collector.interfaces = [
             (port, link.vlan, link.name, traffic.by_interface.get(number, 0))
-            for link, port, number in await objects.paced(objects.routed_links(mirror))
+            for link, port, number in await objects.paced(objects.routed_links(snapshot))
         ]
-        snapshot.sids = [(*sid, n) for sid, n in objects.sid_packets(mirror, traffic).items()]
+        collector.sids = [(*sid, n) for sid, n in objects.sid_packets(snapshot, traffic).items()]
     registry = CollectorRegistry()
-    registry.register(snapshot)
+    registry.register(collector)
     ProcessCollector(registry=registry)
     return await asyncio.to_thread(generate_latest, registry)

@@ -1,7 +1,7 @@
 """The steps of a trace in the operator's words: the kernel's names, in place of ids."""
 
 from fibmirror.kernel import prefix
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline import actions as act
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
@@ -15,11 +15,11 @@ from fibmirror.translate.placement import InterfaceId, TableId
 
 
 class Narrator:
-    def __init__(self, mirror: Mirror, trace: Trace, way_in: str | None) -> None:
-        self._state = mirror.state
+    def __init__(self, snapshot: Snapshot, trace: Trace, way_in: str | None) -> None:
+        self._state = snapshot.kernel
         self._trace = trace
         self._way_in = way_in or "no port"
-        instances = mirror.fib.graph.instances
+        instances = snapshot.fib.instances
         self.tables = {node.id: each.table for each, node in instances(TableId)}
         self.adjacencies = {node.id: each for each, node in instances(Adjacency)}
         self._links = {node.id: each.link for each, node in instances(InterfaceId)}

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family, Link
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.snapshot import Snapshot, routes_of
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import answers
 from fibmirror.report.hops import describe_hop, link_name
@@ -61,10 +61,10 @@ async def page(
     return {"items": [best[key] for key in keys[:limit]], "next": more}
 
 
-def ports(mirror: Mirror) -> Keyed[answers.Port]:
-    offload = OffloadState(mirror)
-    for position, port in enumerate(mirror.ports.describe(mirror.state)):
-        link = mirror.state.link_named(port["name"])
+def ports(snapshot: Snapshot) -> Keyed[answers.Port]:
+    offload = OffloadState(snapshot)
+    for position, port in enumerate(snapshot.ports):
+        link = snapshot.kernel.link_named(port["name"])
         shown: answers.Port = {
             "name": port["name"],
             "up": port["up"],
@@ -76,18 +76,18 @@ def ports(mirror: Mirror) -> Keyed[answers.Port]:
         yield f"{position:04}", shown
 
 
-def routed_links(mirror: Mirror) -> Iterator[tuple[Link, str, int]]:
+def routed_links(snapshot: Snapshot) -> Iterator[tuple[Link, str, int]]:
     """The ports and their VLANs, each with its port's name and its id in the data plane."""
-    state = mirror.state
+    state = snapshot.kernel
     for link in list(state.links.values()):
         if (base := link.parent or link.index) in state.ports:
-            node = mirror.fib.graph.nodes.get(InterfaceId(link.index))
+            node = snapshot.fib.nodes.get(InterfaceId(link.index))
             yield link, link_name(state, base), node.id if node else 0
 
 
-def interfaces(mirror: Mirror, packets: dict[int, int] | None) -> Keyed[answers.Interface]:
-    state, offload = mirror.state, OffloadState(mirror)
-    for link, port, number in routed_links(mirror):
+def interfaces(snapshot: Snapshot, packets: dict[int, int] | None) -> Keyed[answers.Interface]:
+    state, offload = snapshot.kernel, OffloadState(snapshot)
+    for link, port, number in routed_links(snapshot):
         own = (a for family in Family for a in state.addresses.get((link.index, family), ()))
         shown: answers.Interface = {
             "name": link.name,
@@ -101,14 +101,14 @@ def interfaces(mirror: Mirror, packets: dict[int, int] | None) -> Keyed[answers.
         yield f"{port},{link.vlan:04}", shown
 
 
-def neighbours(mirror: Mirror) -> Keyed[answers.Neighbour]:
-    offload = OffloadState(mirror)
-    for (index, address), neighbour in mirror.state.neighbours.copy().items():
-        node = mirror.fib.graph.nodes.get(NeighbourEntry(index, address))
+def neighbours(snapshot: Snapshot) -> Keyed[answers.Neighbour]:
+    offload = OffloadState(snapshot)
+    for (index, address), neighbour in dict(snapshot.kernel.neighbours).items():
+        node = snapshot.fib.nodes.get(NeighbourEntry(index, address))
         reason = Reason.FOREIGN_LINK if neighbour.mac else Reason.UNRESOLVED
         shown: answers.Neighbour = {
             "address": prefix.show_address(address),
-            "dev": link_name(mirror.state, index),
+            "dev": link_name(snapshot.kernel, index),
             "mac": neighbour.mac.hex(":") or None,
             "state": neighbour.reachability.name.lower(),
             **fate(offload.entries(node) if node and node.built.entries else reason),
@@ -116,19 +116,19 @@ def neighbours(mirror: Mirror) -> Keyed[answers.Neighbour]:
         yield f"{index:010},{address.hex():0>32}", shown
 
 
-async def nexthop_reasons(mirror: Mirror) -> dict[int, Reason | None]:
+async def nexthop_reasons(snapshot: Snapshot) -> dict[int, Reason | None]:
     """By id, for the objects in use. One that any route uses in the data plane is offloaded."""
-    state, offload = mirror.state, OffloadState(mirror)
+    state, offload = snapshot.kernel, OffloadState(snapshot)
 
     def uses() -> Iterator[list[tuple[int, Reason | None]]]:
-        for node in list(mirror.fib.graph.nodes.values()):
+        for node in list(snapshot.fib.nodes.values()):
             recipe = node.recipe
             if isinstance(recipe, Choice):
                 numbers = [route.nexthop for route in recipe.routes.routes if route.nexthop]
                 yield [(number, offload.choice(recipe.table, node)) for number in numbers]
             elif isinstance(recipe, SidId):
-                held = state.routes.get((Family.IPV6, recipe.table), recipe.route)
-                yield [(route.nexthop, None) for route in held]
+                routes = routes_of(state, (Family.IPV6, recipe.table), recipe.route)
+                yield [(route.nexthop, None) for route in routes]
 
     reasons: dict[int, Reason | None] = {}
     for number, reason in {use for found in await paced(uses()) for use in found}:
@@ -140,32 +140,32 @@ async def nexthop_reasons(mirror: Mirror) -> dict[int, Reason | None]:
     return reasons
 
 
-def nexthops(mirror: Mirror, reasons: dict[int, Reason | None]) -> Keyed[answers.Nexthop]:
-    for number, found in list(mirror.state.nexthops.items()):
+def nexthops(snapshot: Snapshot, reasons: dict[int, Reason | None]) -> Keyed[answers.Nexthop]:
+    for number, found in list(snapshot.kernel.nexthops.items()):
         if not found.members:
             shown: answers.Nexthop = {
                 "id": number,
                 "blackhole": found.blackhole,
-                "hops": [describe_hop(mirror.state, found.hop)] if found.hop else [],
+                "hops": [describe_hop(snapshot.kernel, found.hop)] if found.hop else [],
                 **fate(reasons.get(number, UNUSED)),
             }
             yield f"{number:010}", shown
 
 
-def groups(mirror: Mirror, reasons: dict[int, Reason | None]) -> Keyed[answers.Group]:
-    for number, found in list(mirror.state.nexthops.items()):
+def groups(snapshot: Snapshot, reasons: dict[int, Reason | None]) -> Keyed[answers.Group]:
+    for number, found in list(snapshot.kernel.nexthops.items()):
         if found.members:
             shown: answers.Group = {
                 "id": number,
                 "members": [{"id": member, "weight": weight} for member, weight in found.members],
-                "buckets": len(mirror.state.buckets.get(number, ())) or None,
+                "buckets": len(snapshot.kernel.buckets.get(number, ())) or None,
                 **fate(reasons.get(number, UNUSED)),
             }
             yield f"{number:010}", shown
 
 
-def vrfs(mirror: Mirror) -> Keyed[answers.Vrf]:
-    state, offload = mirror.state, OffloadState(mirror)
+def vrfs(snapshot: Snapshot) -> Keyed[answers.Vrf]:
+    state, offload = snapshot.kernel, OffloadState(snapshot)
     members = defaultdict(list)
     for link in state.links.values():
         members[link.master].append(link)
@@ -181,9 +181,9 @@ def vrfs(mirror: Mirror) -> Keyed[answers.Vrf]:
         yield vrf.name, shown
 
 
-def sid_packets(mirror: Mirror, traffic: TrafficCounts) -> dict[tuple[int, str], int]:
+def sid_packets(snapshot: Snapshot, traffic: TrafficCounts) -> dict[tuple[int, str], int]:
     """By table and prefix, for the SIDs that are offloaded."""
     return {
         (sid.table, prefix.show(sid.route)): traffic.by_sid.get(node.id, 0)
-        for sid, node in mirror.fib.graph.instances(SidId)
+        for sid, node in snapshot.fib.instances(SidId)
     }

@@ -5,14 +5,12 @@ from functools import cached_property
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import Family
-from fibmirror.mirror import forwarding
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import shortage
 from fibmirror.report.answers import Fate
-from fibmirror.translate import counts
 from fibmirror.translate.graph import Node
 from fibmirror.translate.interfaces import Interface
 from fibmirror.translate.nexthops import Path
@@ -28,52 +26,49 @@ def fate(reason: Reason | str | None) -> Fate:
 class OffloadState:
     """Each method gives a reason or None. It remembers, so one serves one answer."""
 
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
-        self._missing = Reason.SYNCING if mirror.waiting_for else Reason.TABLE_FULL
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._missing = Reason.SYNCING if snapshot.sync.waiting_for else Reason.TABLE_FULL
         self._of_nodes: dict[Node, Reason | None] = {}
-        device = mirror.device
-        self._leaves_out = device.is_route_left_out if device.routes_left_out() else None
-        self._groups_left_out = device.groups_left_out()
 
     def route(self, key: TableKey, destination: Prefix) -> Reason | None:
-        table = self._mirror.fib.tables.get(key)
-        node = table.nodes.get(destination) if table else None
-        if table is None or node is None:
+        if not (translated := self._snapshot.fib.route(key, destination)):
             return Reason.SYNCING
+        section, node = translated
         if node not in self._of_nodes:
             self._of_nodes[node] = self.choice(key[1], node)
         reason = self._of_nodes[node]
         if reason is Reason.ENCAPSULATION:
-            reason = counts.punt_reason(self._mirror.fib.graph, key[1], destination, node)
+            reason = self._snapshot.fib.punt_reason(key[1], destination, node)
         if reason:
             return reason
-        held = self._mirror.sync.installed.get(table.section, {}).get(destination)
+        held = self._snapshot.tables.installed.get(section, {}).get(destination)
         if held is not node.value and held != node.value:
             return self._missing
         if self._sids_left_out and SidId(key[1], destination) in self._sids_left_out:
             return Reason.TABLE_FULL
-        return Reason.TABLE_FULL if self.is_crowded_out(table.section, destination) else None
+        return Reason.TABLE_FULL if self.is_crowded_out(section, destination) else None
 
     @cached_property
     def _sids_left_out(self) -> set[SidId]:
-        return shortage.sids(self._mirror.fib.graph, self._mirror.sync.planner)
+        return shortage.sids(self._snapshot.fib, self._snapshot.tables.planner)
 
     def is_crowded_out(self, section: tables.Section, route: Prefix) -> bool:
-        return bool(self._leaves_out and self._leaves_out(section, route))
+        device = self._snapshot.tables
+        return bool(device.routes_left_out) and device.is_route_left_out(section, route)
 
     def choice(self, table: int, node: Node) -> Reason | None:
         """For all the prefixes that share a node, SIDs aside."""
-        reason = counts.punt_reason(self._mirror.fib.graph, table, b"", node)
+        reason = self._snapshot.fib.punt_reason(table, b"", node)
         return reason or (self.entries(node) if node.value else Reason.LINK_DOWN)
 
     def entries(self, node: Node) -> Reason | None:
         """Looks for those of a node, and of the nexthops and policies that it leads to."""
-        installed = self._mirror.sync.installed
+        installed = self._snapshot.tables.installed
         for (section, key), action in node.built.entries.items():
             if installed.get(section, {}).get(key) != action:
                 return self._missing
-            if (section, key) in self._groups_left_out:
+            if (section, key) in self._snapshot.tables.groups_left_out:
                 return Reason.TABLE_FULL
         onward = (
             n for n in node.built.references if isinstance(n.recipe, Path | Policies | Policy)
@@ -82,19 +77,20 @@ class OffloadState:
 
     def admission(self, link: int, family: Family) -> Action:
         """The installed entry for a link's packets."""
-        node = self._mirror.fib.graph.nodes.get(Interface(link))
+        node = self._snapshot.fib.nodes.get(Interface(link))
         for section, key in node.built.entries if node else ():
             if (
                 isinstance(key, tables.InterfaceKey)
                 and key.ether_type == tables.ETHER_TYPES[family]
             ):
-                return self._mirror.sync.installed.get(section, {}).get(key, Stop(self._missing))
+                return self._snapshot.tables.installed.get(section, {}).get(
+                    key, Stop(self._missing)
+                )
         return Stop(Reason.NOT_ROUTED)
 
     @cached_property
     def _stalled(self) -> set[int]:
-        state = self._mirror.state
-        return {link.index for family in Family for link in forwarding.stalled(state, family)}
+        return self._snapshot.fib.links_not_forwarding()
 
     def interface(self, link: int) -> Reason | None:
         actions = (self.admission(link, family) for family in Family)

@@ -12,10 +12,9 @@ from fibmirror.kernel import prefix, protocols
 from fibmirror.kernel.encapsulation import EncapType
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
-from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import RoutingTable, TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, Family, Route
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.snapshot import KernelView, Snapshot
 from fibmirror.report import answers
 from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.offload import OffloadState, fate
@@ -43,7 +42,7 @@ class RouteFilter:
         right = key[1] == self.table if self.table else key[1] != LOCAL_TABLE
         return right and all(family in (None, key[0]) for family in families)
 
-    def takes_route(self, state: KernelState, route: Route) -> bool:
+    def takes_route(self, state: KernelView, route: Route) -> bool:
         hops, kind = state.hops_of(route), self.encapsulation
         return (
             self.protocol in (None, protocols.name(route.protocol))
@@ -53,10 +52,10 @@ class RouteFilter:
 
 
 async def page(
-    mirror: Mirror, wanted: RouteFilter, after: str | None, limit: int
+    snapshot: Snapshot, wanted: RouteFilter, after: str | None, limit: int
 ) -> answers.Page[answers.Route]:
     """In the order of table, family and prefix. The routes of one prefix stay together."""
-    state, offload = mirror.state, OffloadState(mirror)
+    state, offload = snapshot.kernel, OffloadState(snapshot)
     start = _cursor(after) if after else (0, 0, b"")
     items: list[answers.Route] = []
     parts = paused_at = 0
@@ -92,7 +91,7 @@ def _cursor(text: str) -> tuple[int, int, Prefix]:
 
 
 def _test(
-    state: KernelState, offload: OffloadState, key: TableKey, wanted: RouteFilter
+    state: KernelView, offload: OffloadState, key: TableKey, wanted: RouteFilter
 ) -> Callable[[Prefix], bool] | None:
     by_route = bool(wanted.dev or wanted.protocol or wanted.encapsulation)
     by_fate = wanted.offloaded is not None or bool(wanted.reason)
@@ -114,7 +113,7 @@ def _test(
 
 
 async def _smallest(
-    state: KernelState,
+    state: KernelView,
     key: TableKey,
     wanted: RouteFilter,
     test: Callable[[Prefix], bool] | None,
@@ -167,7 +166,7 @@ async def _prefixes(current: Callable[[], RoutingTable]) -> list[tuple[Prefix, .
 
 
 def _describe(
-    state: KernelState, offload: OffloadState, key: TableKey, destination: Prefix, route: Route
+    state: KernelView, offload: OffloadState, key: TableKey, destination: Prefix, route: Route
 ) -> answers.Route:
     return {
         "destination": prefix.show(destination),

@@ -2,7 +2,7 @@
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, LOCAL_TABLE, MAIN_TABLE, Family, Rule, RuleAction
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import RuleKey
@@ -31,17 +31,17 @@ def selectors(match: Rule | RuleKey) -> list[str]:
     return words
 
 
-def rules(mirror: Mirror) -> Keyed[answers.Rule]:
-    graph = mirror.fib.graph
-    doubted = {warning.partition(" uses ")[0] for warning in graph.warnings}
+def rules(snapshot: Snapshot) -> Keyed[answers.Rule]:
+    fib = snapshot.fib
+    doubted = {warning.partition(" uses ")[0] for warning in fib.warnings}
     for family in Family:
-        for position, rule in enumerate(mirror.state.rules.get(family, ())):
+        for position, rule in enumerate(snapshot.kernel.rules.get(family, ())):
             tests = selectors(rule)
             reason = _REJECTS.get(rule.action)
             if (
                 rule.unsupported
                 or f"{family.label} rule {rule.priority}" in doubted
-                or (tests and Feature.RULES not in graph.config.features)
+                or (tests and Feature.RULES not in fib.config.features)
             ):
                 reason = Reason.UNSUPPORTED_RULE
             links = [

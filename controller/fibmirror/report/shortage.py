@@ -1,35 +1,36 @@
 """The routes that the translation would offload, and that are punted for lack of room."""
 
 from fibmirror.kernel.values import Family
+from fibmirror.mirror.snapshot import CapacityView, FibView, Snapshot, routes_of
 from fibmirror.pipeline.actions import UseNexthop
-from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES, Layer, Place
-from fibmirror.sync.capacity.planner import CapacityPlanner
+from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES, Layer
 from fibmirror.translate.choice import Choice
-from fibmirror.translate.graph import Graph
 from fibmirror.translate.srv6.policies import Policy
 from fibmirror.translate.srv6.sids import Sid, SidId
 
 
-def sids(graph: Graph, room: CapacityPlanner) -> set[SidId]:
+def sids(fib: FibView, planner: CapacityView) -> set[SidId]:
     """Those of which some view lacks an entry."""
     return {
-        held.recipe
-        for _, node in (graph.instances(Sid) if room.left_out(LOCAL_SIDS) else ())
-        if any(room.is_left_out(*place) for place in node.built.entries)
-        for held in node.built.references
-        if isinstance(held.recipe, SidId)
+        child.recipe
+        for _, node in (fib.instances(Sid) if planner.left_out(LOCAL_SIDS) else ())
+        if any(planner.is_left_out(*place) for place in node.built.entries)
+        for child in node.built.references
+        if isinstance(child.recipe, SidId)
     }
 
 
-def count(graph: Graph, room: CapacityPlanner, groups_left_out: set[Place]) -> int:
+def count(snapshot: Snapshot) -> int:
     """With those that are installed, and punt because a hop, a policy or a SID is not."""
-    total = sum(room.left_out(table) for table in TABLES if table.layer is Layer.ROUTE)
-    stopped = room.stopped_nexthops() | {nexthop for (_, nexthop), _ in groups_left_out}
-    for _, policy in graph.instances(Policy) if room.left_out(POLICIES) else ():
-        stopped |= {at[1] for at, key in policy.built.entries if room.is_left_out(at, key)}
-    for choice, node in graph.instances(Choice) if stopped else ():
+    fib, planner = snapshot.fib, snapshot.tables.planner
+    groups_left_out = snapshot.tables.groups_left_out
+    total = sum(planner.left_out(table) for table in TABLES if table.layer is Layer.ROUTE)
+    stopped = planner.stopped_nexthops() | {nexthop for (_, nexthop), _ in groups_left_out}
+    for _, policy in fib.instances(Policy) if planner.left_out(POLICIES) else ():
+        stopped |= {at[1] for at, key in policy.built.entries if planner.is_left_out(at, key)}
+    for choice, node in fib.instances(Choice) if stopped else ():
         if isinstance(node.value, UseNexthop) and node.value.nexthop in stopped:
             total += node.users * len(choice.routes.routes)
-    for sid in sids(graph, room):
-        total += len(graph.state.routes.get((Family.IPV6, sid.table), sid.route))
+    for sid in sids(fib, planner):
+        total += len(routes_of(snapshot.kernel, (Family.IPV6, sid.table), sid.route))
     return total

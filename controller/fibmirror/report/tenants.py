@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fibmirror.kernel.srv6 import Behaviour
 from fibmirror.kernel.values import MAIN_TABLE, Family
-from fibmirror.mirror.loop import Mirror
+from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.provision.fields import with_length
 from fibmirror.provision.tenants.recipe import DEFAULTS
@@ -15,9 +15,9 @@ from fibmirror.report.objects import paced
 from fibmirror.report.offload import OffloadState, fate
 
 
-async def describe(mirror: Mirror, held: InstalledTenant) -> answers.Tenant:
+async def describe(snapshot: Snapshot, held: InstalledTenant) -> answers.Tenant:
     """It is offloaded if its link, its SID and all its routes are."""
-    reasons = await paced(_reasons(OffloadState(mirror), held))
+    reasons = await paced(_reasons(OffloadState(snapshot), held))
     return {
         "name": held.name,
         "table": held.table,

@@ -252,14 +252,14 @@ def test_a_fault_of_our_own_is_one_line_and_the_controller_recovers(tmp_path):
     faulty = tmp_path / "faulty.py"
     faulty.write_text("""
 from fibmirror import cli
-from fibmirror.fib.fib import Fib
-update, faults = Fib.update, [1]
+from fibmirror.translate.translator import Translator
+update, faults = Translator.update, [1]
 def update_or_fail(fib, *limit):
     changes = update(fib, *limit)
     if fib.state.nexthops and faults:
         raise KeyError(faults.pop())
     return changes
-Fib.update = update_or_fail
+Translator.update = update_or_fail
 cli.main()
 """)
     with triangle("xdp") as net:

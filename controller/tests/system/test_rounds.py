@@ -115,18 +115,18 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
 
     async def play(router, wire, watcher):
         mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
-        await mirror.connection.open()
+        await mirror.writer.connection.open()
         running = asyncio.create_task(mirror.run())
-        await mirror.wait(120)
-        assert 1 in ports_in_use(mirror.sync)
+        await mirror.waiters.wait(120)
+        assert 1 in ports_in_use(mirror.writer.sync)
         # A tick that was due would rightly come first, as it does not know of the failure.
-        mirror._next_tick = mirror._poller._next_thorough = float("inf")
+        mirror._wakeup.next_tick = mirror._follower._poller._next_thorough = float("inf")
         await asyncio.sleep(0.05)
         seen = []
 
         def note():
             diary.notes.append("something costly")
-            seen.append(ports_in_use(mirror.sync))
+            seen.append(ports_in_use(mirror.writer.sync))
 
         for owner, name in ((Netlink, "_send"), (RoutingTables, "_rewrite"), (Diary, "reconcile")):
             spy(monkeypatch, owner, name, note)
@@ -139,7 +139,7 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
             diary.failed = {"e1"}
             diary.tell_kernel = lambda: (wire.ip("link set w1 down"), router.ip("link show e1"))
             diary.wake()
-        await mirror.wait(120)
+        await mirror.waiters.wait(120)
         running.cancel()
         await asyncio.wait([running])
         return seen, mirror.stats
@@ -158,21 +158,21 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
 
 @pytest.mark.parametrize(("bound", "grows"), [(1000, False), (1_000_000, True)])
 def test_the_backlog_grows_only_below_its_bound(monkeypatch, bound, grows):
-    monkeypatch.setattr("fibmirror.mirror.loop._MAX_BACKLOG", bound)
+    monkeypatch.setattr("fibmirror.mirror.follower._MAX_BACKLOG", bound)
     diary, burst, backlogs = Diary(), 20_000, []
 
     async def play(router, watcher):
         mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
-        await mirror.connection.open()
+        await mirror.writer.connection.open()
         running = asyncio.create_task(mirror.run())
-        await mirror.wait(120)
-        before, mirror._next_tick = mirror.sync.used.total(), float("inf")
-        spy(monkeypatch, Watcher, "read", lambda: backlogs.append(mirror._backlog))
+        await mirror.waiters.wait(120)
+        before, mirror._wakeup.next_tick = mirror.writer.sync.used.total(), float("inf")
+        spy(monkeypatch, Watcher, "read", lambda: backlogs.append(mirror.writer.backlog))
         router.ip("\n".join(f"route add 198.18.{n >> 8}.{n & 255} nhid 3" for n in range(burst)))
-        await mirror.wait(120)
+        await mirror.waiters.wait(120)
         running.cancel()
         await asyncio.wait([running])
-        return mirror.sync.used.total() - before
+        return mirror.writer.sync.used.total() - before
 
     with Namespace() as router, Namespace() as wire:
         network(router, wire, 1, "nhid 1")

@@ -21,7 +21,7 @@ def test_the_pauses_double_up_to_a_limit_and_start_again_once_the_device_took_a_
     async def connect(_):
         attempts.append(now)
         if len(attempts) == 8:
-            link.proved()
+            link.reset_backoff()
         if len(attempts) == 11:
             raise EOFError
         raise TargetError("no answer")
@@ -29,7 +29,7 @@ def test_the_pauses_double_up_to_a_limit_and_start_again_once_the_device_took_a_
     link = connection.DeviceConnection(SimpleNamespace(connect=connect), Stats(), lambda: None)
     monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(connection, "asyncio", SimpleNamespace(sleep=sleep))
-    link.lose("gone")
+    link.mark_lost("gone")
     with pytest.raises(EOFError):
         asyncio.run(link.run())
     pauses = [later - earlier for earlier, later in pairwise(attempts)]

@@ -8,6 +8,7 @@ import pytest
 from fibmirror.kernel import prefix
 from fibmirror.kernel.srv6 import Behaviour, LocalSid
 from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, Route
+from fibmirror.mirror.snapshot import FibView, SyncStatus, TablesView
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.provision.tenants.recipe import DEFAULTS
@@ -19,11 +20,14 @@ MAIN = Family.IPV6, MAIN_TABLE
 SIDS = [prefix.parse(f"fcbb::{number}/128") for number in range(1, 11)]
 
 
-def mirror_of(model):
+def snapshot_of(model):
     model.step()
-    device = SimpleNamespace(routes_left_out=lambda: 0, groups_left_out=set)
+    sync = model.sync
     return SimpleNamespace(
-        state=model.state, fib=model.fib, sync=model.sync, device=device, waiting_for=""
+        kernel=model.state,
+        fib=FibView(model.fib),
+        tables=TablesView(sync.installed, sync.used, sync.planner, 0, lambda *_: False, set()),
+        sync=SyncStatus(waiting_for="", lag=0, backlog=0, filled=True, connected=True),
     )
 
 
@@ -33,10 +37,11 @@ def test_a_sid_without_room_is_reported_as_punted(model, capacity, punted):
     end = Route(hops=(Hop(2, encapsulation=LocalSid(Behaviour.END)),))
     for sid in SIDS:
         model.state.routes.add(MAIN, sid, end)
-    fates = OffloadState(mirror_of(model))
-    reasons = [fates.route(MAIN, sid) for sid in SIDS]
+    snapshot = snapshot_of(model)
+    offload = OffloadState(snapshot)
+    reasons = [offload.route(MAIN, sid) for sid in SIDS]
     assert reasons == [Reason.TABLE_FULL] * punted + [None] * (len(SIDS) - punted)
-    assert shortage.count(model.fib.graph, model.sync.planner, set()) == punted
+    assert shortage.count(snapshot) == punted
 
 
 @pytest.mark.parametrize(
@@ -52,5 +57,5 @@ def test_an_ipv4_only_tenant_whose_link_has_ipv6_is_reported(model, behaviour, i
         "red", 100, link=model.state.links[1], ipv4_only=ipv6_is_off, closed=set(DEFAULTS)
     )
     held.sids["fcbb::1"] = behaviour
-    answer = asyncio.run(tenants.describe(mirror_of(model), held))
+    answer = asyncio.run(tenants.describe(snapshot_of(model), held))
     assert (answer["reason"] == "opened") == opened

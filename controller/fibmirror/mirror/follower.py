@@ -1,0 +1,167 @@
+"""Keeps our copy of the kernel's state up to date by events, polls and dumps.
+
+Every read of the events is followed by a failover if one is needed, and a read follows every
+request to the kernel. So a failure never waits for more than one step.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+
+from fibmirror.mirror.convergence import Convergence
+from fibmirror.mirror.failover import Failover
+from fibmirror.mirror.guarding import GuardReporter
+from fibmirror.mirror.poller import KernelPoller, PollStep, await_rtnl
+from fibmirror.mirror.stats import Stats
+from fibmirror.mirror.wakeup import TICK_SECONDS, Wakeup
+from fibmirror.mirror.writer import FibWriter
+from fibmirror.netlink.watcher import Watcher
+from fibmirror.sync.target import Ports
+
+log = logging.getLogger(__name__)
+
+# More than a round's routes, so that a burst waits in the backlog and does not overrun the socket.
+_EVENTS_IN_A_ROUND = 1000
+# Beyond this, fewer events are read than routes are written, and the rest wait in the kernel.
+_MAX_BACKLOG = 2_000_000
+_RETRY_SECONDS = 0.2
+
+
+class KernelFollower:
+    def __init__(
+        self,
+        watcher: Watcher,
+        ports: Ports,
+        writer: FibWriter,
+        convergence: Convergence,
+        guard: GuardReporter,
+        stats: Stats,
+        wakeup: Wakeup,
+    ) -> None:
+        self._watcher = watcher
+        self._writer = writer
+        self._convergence = convergence
+        self._guard = guard
+        self._stats = stats
+        self._wakeup = wakeup
+        self._poller = KernelPoller(watcher, ports)
+        self._failover = Failover(watcher.state)
+        self._rtnl_was_free = False  # since the round began, or the last failover
+
+    def start(self) -> None:
+        self._poller.watch_ports(self._wakeup.set)
+
+    def close(self) -> None:
+        self._poller.filters.close()
+
+    def filenos(self) -> tuple[int, ...]:
+        return self._watcher.fileno(), *self._poller.filters.filenos()
+
+    @property
+    def has_work(self) -> bool:
+        return self._watcher.ready and (not self._watcher.drained or self._poller.ports_changed)
+
+    @property
+    def filters_scanned_at(self) -> float:
+        return self._poller.scanned_at
+
+    def distrust(self, cause: str) -> None:
+        """Has the kernel dumped again."""
+        self._watcher.state.resync_reason = cause
+        self._guard.distrust()
+
+    def begin_round(self) -> None:
+        self._rtnl_was_free = False
+
+    def note_translation(self) -> None:
+        self._failover.translated()
+
+    def activate_ports(self) -> None:
+        """The tables are filled, so the ports may begin to use them."""
+        self._poller.filled = True
+        self._poller.reconcile()
+
+    async def read_events(self) -> None:
+        """Reads some events, and writes at once what a failure among them calls for."""
+        watcher, writer, state = self._watcher, self._writer, self._watcher.state
+        since, self._wakeup.unread_since = self._wakeup.unread_since, time.monotonic()
+        if not self._convergence.waiting_for:
+            self._convergence.in_sync_at = self._wakeup.unread_since
+        pace = _EVENTS_IN_A_ROUND if writer.backlog < _MAX_BACKLOG else _EVENTS_IN_A_ROUND // 10
+        drained = watcher.read(pace)
+        self._stats.overruns = watcher.overruns
+        if not drained or state.changed or state.routes.changed or watcher.must_fetch:
+            writer.caught_up = False
+        if writer.connection.in_use:
+            await self._fail_over(since)
+
+    async def _fail_over(self, since: float) -> None:
+        writer, stats = self._writer, self._stats
+        if changes := self._failover.changes(writer.fib, self._poller.failing_ports()):
+            self._rtnl_was_free, writes = False, writer.sync.writes
+            await writer.write(changes, behind=True)
+            if writer.sync.writes > writes:
+                stats.failovers += 1
+                stats.last_failover_writes = writer.sync.writes - writes
+                stats.last_failover_seconds = time.monotonic() - since
+
+    async def poll(self, *, tick: bool, asked: bool, alarmed: bool) -> None:
+        """Brings up to date what events do not carry."""
+        await self.run_steps(self._poller.due(tick=tick, asked=asked, alarmed=alarmed))
+        # An update before the kernel's own word on a failed port would undo the failover.
+        while self._poller.failing_ports():
+            await self.run_steps([self._poller.reconcile] if self._poller.ports_changed else [])
+            await asyncio.sleep(0)
+            await self.read_events()
+        self._watcher.mark_overdue_routes()
+
+    async def run_steps(self, steps: Iterable[PollStep]) -> None:
+        """Makes requests to the kernel, and reads events between them."""
+        try:
+            for step in steps:
+                if not self._rtnl_was_free:
+                    await self._await_rtnl()
+                step()
+                await asyncio.sleep(0)
+                await self.read_events()
+        except OSError as error:
+            log.warning("could not read the kernel, and will try again: %s", error)
+            self.distrust("a request failed")
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _await_rtnl(self) -> None:
+        """Goes on reading events while the kernel is too busy to answer."""
+        watcher, wakeup = self._watcher, self._wakeup
+        free = asyncio.get_running_loop().run_in_executor(None, await_rtnl)
+        free.add_done_callback(lambda _: wakeup.set())
+        while not free.done():
+            wakeup.clear()
+            await wakeup.sleep([watcher.fileno()], TICK_SECONDS if watcher.drained else 0)
+            await self.read_events()
+        self._rtnl_was_free = True
+        free.result()
+        # Whoever asked for a round meanwhile still needs one.
+        wakeup.set()
+
+
+class Resynchronizer:
+    """Dumps the kernel in a task of its own, so that the rounds go on meanwhile."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._wanted = asyncio.Event()
+
+    def start_if_needed(self) -> None:
+        if self._watcher.state.resync_reason:
+            self._wanted.set()
+
+    async def run(self) -> None:
+        state = self._watcher.state
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            if state.resync_reason:
+                await self._watcher.resync()
+            if state.resync_reason:
+                await asyncio.sleep(_RETRY_SECONDS)

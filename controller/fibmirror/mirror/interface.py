@@ -1,0 +1,40 @@
+"""Declares all that the API may ask of the running controller."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from fibmirror.mirror.snapshot import Snapshot, SyncStatus
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.sync.target import EntryDifference, TrafficCounts
+
+
+class Comparison(NamedTuple):
+    entries: int
+    differences: list[EntryDifference]
+
+
+class Controller(Protocol):
+    """It may be used only on the mirror's event loop."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def sync_status(self) -> SyncStatus:
+        """That part of a snapshot alone, which costs next to nothing."""
+
+    async def wait(self, timeout: float) -> None:
+        """Returns once all that the kernel has now is mirrored, or raises FibmirrorError."""
+
+    async def verify(self) -> Comparison:
+        """Compares the device with a fresh dump of the kernel."""
+
+    def set_carrier(self, port: str, up: bool) -> bool:
+        """Returns whether that changes the port's state."""
+
+    async def counters(self) -> Mapping[Reason, int]:
+        """Reads the packet counts from the device, or raises TargetError."""
+
+    async def recent_counters(self) -> Mapping[Reason, int] | None:
+        """The last ones read if the device is busy with a write, and None if it is lost."""
+
+    async def traffic(self) -> TrafficCounts | None:
+        """None if the device is lost."""

@@ -1,0 +1,115 @@
+"""Translates the kernel's state and writes it to the device, after adopting what that has."""
+
+import asyncio
+
+from fibmirror.mirror.connection import DeviceConnection
+from fibmirror.mirror.stats import Stats
+from fibmirror.mirror.wakeup import Wakeup
+from fibmirror.pipeline.tables import Changes
+from fibmirror.sync import adoption
+from fibmirror.sync.synchronizer import Synchronizer
+from fibmirror.translate.translator import Translator
+
+# A failure waits for one round at the most. While the device is first filled it forwards nothing.
+_ROUTES_IN_A_ROUND = 300
+_ROUTES_IN_A_FILLING_ROUND = 2500
+
+
+class FibWriter:
+    def __init__(self, fib: Translator, sync: Synchronizer, stats: Stats, wakeup: Wakeup) -> None:
+        self.fib = fib  # replaced by each adoption
+        self.sync = sync
+        self.connection = DeviceConnection(sync.device, stats, wakeup.set)
+        self.filled = asyncio.Event()  # the device has been in sync once
+        self.caught_up = False  # nothing that has been read is still to be written
+        self.restoring = False  # entries that the guard stopped are still to be written
+        self._stats = stats
+        self._wakeup = wakeup
+        self._filling = self._translated_all = self._distrusted = False
+
+    @property
+    def backlog(self) -> int:
+        """The changed routes that have yet to be translated."""
+        return sum(len(table.backlog) for table in self.fib.tables.values())
+
+    @property
+    def has_work(self) -> bool:
+        return (self.connection.in_use and not self.caught_up) or self.fib.behind
+
+    def distrust(self, cause: str) -> None:
+        """Has the device read again, and the next round translate from nothing."""
+        self.connection.mark_lost(cause)
+        self._distrusted = True
+
+    def begin_round(self) -> None:
+        if self._distrusted:
+            self._distrusted = self._translated_all = False
+            self._restart_translation()
+
+    def _restart_translation(self) -> None:
+        self.fib = Translator(self.fib.state, self.fib.graph.config)
+        self.fib.state.mark_all_changed()
+
+    async def adopt_if_ready(self) -> bool:
+        """Takes over the entries of a device that has just been read. False if it did not."""
+        connection, found = self.connection, self.connection.unadopted
+        # What the translation does not have yet would be deleted from the device.
+        if found is None or (any(found.values()) and not self._translated_all):
+            return False
+        size = sum(map(len, found.values()))
+        self.caught_up, self._filling = False, not size
+        if not size:
+            self._restart_translation()
+        else:
+            self.fib = await adoption.retranslate(self.fib, found)
+        self._stats.adopted_entries = size
+        await asyncio.to_thread(lambda: self.sync.adopt(found, self.fib.entries() if size else {}))
+        if connection.unadopted is found:
+            connection.unadopted, connection.in_use = None, True
+        return True
+
+    async def restore_stopped_entries(self) -> None:
+        """Has the next write put back the entries that the guard stopped."""
+        self.caught_up, self.restoring = False, True
+        async with self.connection.write_lock:
+            if self.connection.in_use:
+                self.sync.correct(await self.sync.device.stopped_by_guard())
+
+    def repair(self, found: Changes) -> None:
+        """Puts back entries that someone else changed to `found`. Not during a write."""
+        self.sync.correct(found)
+        self.caught_up = False
+        self._wakeup.set()
+
+    def translate(self, *, state_is_whole: bool) -> Changes:
+        """Translates one round's worth of changes."""
+        quick = self.connection.in_use and not self._filling
+        changes = self.fib.update(_ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND)
+        self._translated_all = state_is_whole and not self.fib.behind
+        return changes
+
+    async def write_translation(self, changes: Changes) -> bool:
+        """Writes what `translate` returned. False if the device is not in use."""
+        if await self.write(changes, behind=self.fib.behind):
+            self.restoring = False
+            return True
+        if self.connection.unadopted is not None and self._translated_all:
+            self._wakeup.set()
+        return False
+
+    async def write(self, changes: Changes, *, behind: bool) -> bool:
+        """False if the device is not in use. It gets all that it missed when it is adopted."""
+        if not self.connection.in_use:
+            return False
+        if any(changes.values()):
+            self.caught_up = False
+        async with self.connection.write_lock:
+            if self.connection.in_use:
+                await self.sync.apply(changes, behind=behind, afresh=self.fib.take_renumbered())
+        return self.connection.in_use
+
+    def end_fill(self) -> None:
+        """The device has taken the whole translation, so any adoption or first fill is over."""
+        self._filling = False
+        self.fib.graph.ids.end_inheritance()
+        self.connection.reset_backoff()
