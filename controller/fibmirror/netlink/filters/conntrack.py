@@ -91,9 +91,6 @@ def _translated(family: Family) -> frozenset[Prefix]:
             request = bytes([family, 0, 0, 0]) + pack(_STATUS, status) + pack(_STATUS_MASK, status)
             for body in channel.dump(_GET_CONNECTION, request):
                 entry = attributes(body, _HEADER_SIZE)
-                # Before Linux 5.15 the kernel ignores the filter.
-                if not int.from_bytes(entry.get(_STATUS, b""), "big") & bit:
-                    continue
                 for way in (_ORIGINAL, _REPLY):
                     pair = attributes(attributes(entry[way])[_TUPLE_ADDRESSES])
                     ends.update(map(prefix.host, pair.values()))
