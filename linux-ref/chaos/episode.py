@@ -12,9 +12,8 @@ from bench.testbed import WrongAnswer
 from chaos import faults
 from chaos.arena import EXITS, FLAPPING, Arena, Feed
 from chaos.faults import Fault
-from chaos.probes import ChaosProbe, ProbeSender
+from chaos.probes import IN_FLIGHT, ChaosProbe, ProbeSender
 from chaos.updates import Update
-from chaos.window import IN_FLIGHT
 from rig.waiting import until
 
 _RATES = {"xdp": 2000, "bmv2": 500}

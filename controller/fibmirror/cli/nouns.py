@@ -1,12 +1,25 @@
 """The commands of the form NOUN VERB."""
 
+from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from fibmirror.cli import editing as edit
 from fibmirror.cli.listing import counters, paged, routes, show_tenant, whole
-from fibmirror.cli.verb import Verb
+
+
+class _Verb(TyperCommand):
+    """Refuses a repeated flag that takes one value. Click would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(given).items():
+            if count > 1 and not (flag.multiple or ctx.resilient_parsing):
+                ctx.fail(f"{flag.opts[0]} is given {count} times, and takes one value")
+        return super().parse_args(ctx, args)
 
 
 def add_to(app: typer.Typer) -> None:
@@ -14,9 +27,9 @@ def add_to(app: typer.Typer) -> None:
         name: str, meaning: str, listing: Callable[..., None], **verbs: Callable[..., None]
     ) -> None:
         group = typer.Typer(help=meaning, rich_markup_mode=None)
-        group.command("list", cls=Verb, help="List them.")(listing)
+        group.command("list", cls=_Verb, help="List them.")(listing)
         for verb, command in verbs.items():
-            group.command(verb, cls=Verb)(command)
+            group.command(verb, cls=_Verb)(command)
         app.add_typer(group, name=name)
 
     gone, unused = edit.route_deletion, edit.nexthop_deletion

@@ -9,7 +9,7 @@ from fibmirror.kernel import prefix, protocols
 from fibmirror.kernel.encapsulation import EncapType
 from fibmirror.kernel.values import Route
 from fibmirror.netlink import nexthops, routes
-from fibmirror.provision import encode, occupants, specs
+from fibmirror.provision import encode, existing, specs
 from fibmirror.provision.encode import PROTOCOL_STATIC
 from fibmirror.provision.session import (
     CREATE,
@@ -37,7 +37,7 @@ def write(batch: specs.Batch, only: Kind | None = None) -> WriteResult:
     keys = [key for _, key, _ in puts] + batch.delete_routes
     with transaction() as session:
         _each_once(keys, [each.id for each in batch.nexthops + batch.groups], batch.delete_nexthops)
-        writer = _BatchWriter(session, occupants.ExistingRoutes(session, keys), only)
+        writer = _BatchWriter(session, existing.ExistingRoutes(session, keys), only)
         for nexthop in batch.nexthops + batch.groups:
             writer.put_nexthop(nexthop)
         for each in puts:
@@ -67,7 +67,7 @@ def _each_once(keys: list[specs.RouteKey], *numbers: list[int]) -> None:
 
 
 class _BatchWriter:
-    def __init__(self, session: Session, held: occupants.ExistingRoutes, only: Kind | None) -> None:
+    def __init__(self, session: Session, held: existing.ExistingRoutes, only: Kind | None) -> None:
         self._session = session
         self._held = held
         self._only = only
@@ -119,7 +119,7 @@ class _BatchWriter:
                 )
             if leaving and leaving == members:
                 lost.add(group)
-        for (_, table), destination, route, _ in occupants.users(self._session, lost):
+        for (_, table), destination, route, _ in existing.users(self._session, lost):
             if route.protocol not in STATIC:
                 raise WriteRefused(
                     f"the {protocols.name(route.protocol)} route to {prefix.show(destination)} in "

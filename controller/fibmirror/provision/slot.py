@@ -13,7 +13,7 @@ from fibmirror.kernel import protocols
 from fibmirror.kernel.values import Route
 from fibmirror.netlink import framing, routes
 from fibmirror.provision import encode
-from fibmirror.provision.occupants import ExistingRoute, ExistingRoutes
+from fibmirror.provision.existing import ExistingRoute, ExistingRoutes
 from fibmirror.provision.session import F_APPEND, F_ECHO, REPLACE, SRV6, Session, WriteRefused
 from fibmirror.provision.specs import RouteKey
 

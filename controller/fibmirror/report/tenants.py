@@ -7,8 +7,8 @@ from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.provision.fields import with_length
-from fibmirror.provision.tenants.recipe import DEFAULTS
-from fibmirror.provision.tenants.survey import InstalledTenant
+from fibmirror.provision.tenants.reader import InstalledTenant
+from fibmirror.provision.tenants.steps import DEFAULTS
 from fibmirror.report import answers
 from fibmirror.report.meanings import OPENED, UNFINISHED
 from fibmirror.report.objects import paced

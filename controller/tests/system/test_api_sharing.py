@@ -8,9 +8,9 @@ from fibmirror.provision import batch
 from fibmirror.provision.session import WriteRefused, transaction
 from fibmirror.provision.specs import Batch
 from fibmirror.provision.tenants import gateway
-from fibmirror.provision.tenants.recipe import TenantSteps
+from fibmirror.provision.tenants.reader import InstalledTenant
 from fibmirror.provision.tenants.specs import Gateway, Tenant, TenantRoute
-from fibmirror.provision.tenants.survey import InstalledTenant
+from fibmirror.provision.tenants.steps import TenantSteps
 from guest import features
 from rig.namespace import Namespace
 

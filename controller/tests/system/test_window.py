@@ -1,6 +1,6 @@
 """The chaos run's pacing, which must not itself make BMv2 drop."""
 
-from chaos.window import Window
+from chaos.probes import Window
 
 BMV2_RING, BMV2_EGRESS_QUEUE = 32, 64
 

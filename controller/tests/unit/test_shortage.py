@@ -11,8 +11,8 @@ from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, Route
 from fibmirror.mirror.snapshot import FibView, SyncStatus, TablesView
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.provision.tenants.recipe import DEFAULTS
-from fibmirror.provision.tenants.survey import InstalledTenant
+from fibmirror.provision.tenants.reader import InstalledTenant
+from fibmirror.provision.tenants.steps import DEFAULTS
 from fibmirror.report import shortage, tenants
 from fibmirror.report.offload import OffloadState
 

@@ -10,8 +10,8 @@ from itertools import count
 from fibmirror.kernel.values import Family
 from fibmirror.netlink import rules
 from fibmirror.provision.session import Session, WriteRefused
+from fibmirror.provision.tenants.reader import TenantReader
 from fibmirror.provision.tenants.specs import Tenant
-from fibmirror.provision.tenants.survey import TenantReader
 
 _FIRST_TABLE = 1000
 

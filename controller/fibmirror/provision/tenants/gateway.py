@@ -8,9 +8,9 @@ from fibmirror.netlink.framing import Netlink
 from fibmirror.provision.session import Session, WriteRefused, transaction
 from fibmirror.provision.tenants import clashes
 from fibmirror.provision.tenants.host import HostSettings
-from fibmirror.provision.tenants.recipe import TenantSteps, behaviour
+from fibmirror.provision.tenants.reader import InstalledTenant, TenantReader
 from fibmirror.provision.tenants.specs import Gateway, Tenant
-from fibmirror.provision.tenants.survey import InstalledTenant, TenantReader
+from fibmirror.provision.tenants.steps import TenantSteps, behaviour
 
 _STEPS_SHOWN = 3
 

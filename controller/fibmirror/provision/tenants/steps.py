@@ -15,12 +15,12 @@ from fibmirror.kernel.values import Family
 from fibmirror.netlink import links, routes, sysctls
 from fibmirror.netlink.framing import nest, pack
 from fibmirror.provision import encode
+from fibmirror.provision.existing import ExistingRoutes
 from fibmirror.provision.fields import with_length
-from fibmirror.provision.occupants import ExistingRoutes
 from fibmirror.provision.session import CREATE, REPLACE, SRV6, VLAN, VRF, Session, WriteRefused
 from fibmirror.provision.specs import Route, RouteKey, Sid
+from fibmirror.provision.tenants.reader import IFLA_GROUP, MARK, InstalledTenant
 from fibmirror.provision.tenants.specs import Tenant, TenantRoute
-from fibmirror.provision.tenants.survey import IFLA_GROUP, MARK, InstalledTenant
 
 # The metric that the kernel's VRF guide gives, which FRR reads as a distance of 255.
 _LAST_RESORT = 4278198272
