@@ -1,1 +1,1 @@
-"""The benchmarks, and the check that a full Internet table is forwarded as the kernel says."""
+"""Runs the benchmarks, and checks that a full Internet table is forwarded as the kernel says."""

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// What the benchmarks' BPF programs share: the destinations, and the testbed's addresses.
+// Declares what the benchmarks' BPF programs share: the destinations and the testbed's addresses.
 #pragma once
 
 #include <linux/bpf.h>

@@ -1,4 +1,4 @@
-"""The benchmarks' BPF objects, and the two libbpf calls that the product has no use for."""
+"""Loads the benchmarks' BPF objects, and binds the two libbpf calls that only they need."""
 
 import mmap
 import os

@@ -1,4 +1,4 @@
-"""Keeping the work under test on one core, and everything else of ours off it."""
+"""Pins the work under test to one core, and keeps our other work off it."""
 
 import os
 from collections.abc import Iterator

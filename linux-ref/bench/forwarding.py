@@ -1,4 +1,4 @@
-"""Forwarding by the table: on one core, on two, and with frames of each size."""
+"""Measures forwarding by the table: on one core, on two, and with frames of each size."""
 
 from collections.abc import Iterator
 

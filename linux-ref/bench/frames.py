@@ -1,4 +1,4 @@
-"""Small UDP frames from the testbed's sender. They are built directly, as scapy is slow at it."""
+"""Builds and sends the testbed's small UDP frames. It avoids scapy, which is slow at that."""
 
 import socket
 import struct
@@ -50,7 +50,7 @@ def tagged(frame: bytes, vlan: int) -> bytes:
 
 
 def sender(namespace: Namespace, link: str) -> socket.socket:
-    """Sends whole frames. Unlike a tap it hears nothing, so the kernel clones nothing for it."""
+    """Sends whole frames. Unlike a tap it receives nothing, so the kernel clones nothing for it."""
     return _raw(namespace, link, 0)
 
 

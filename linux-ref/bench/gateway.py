@@ -1,4 +1,4 @@
-"""The SRv6 gateway on one core, beside the kernel's plain IPv6 forwarding.
+"""Measures the SRv6 gateway on one core, beside the kernel's plain IPv6 forwarding.
 
 A packet comes in on a random tenant's VLAN, leaves in a tunnel, comes back as the far host's reply
 and leaves on that VLAN. Each pass through the gateway counts as one packet.

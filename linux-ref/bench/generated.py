@@ -1,4 +1,4 @@
-"""A made-up table with the Internet's mix of families and prefix lengths, as of 2026.
+"""Generates a table with the Internet's mix of families and prefix lengths, as of 2026.
 
 The shape matters to a trie as much as the lengths do. Real prefixes cluster in allocations, a few
 of which hold very many, so these do too.

@@ -1,4 +1,4 @@
-"""The project's speed goals, and how a run stands against each."""
+"""States the project's speed goals, and compares a run with each."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -42,28 +42,28 @@ GOALS = (
 )
 
 
-class Standing(NamedTuple):
+class GoalResult(NamedTuple):
     goal: Goal
     row: Row | None
-    figures: list[float]  # one for each round, in the goal's terms
+    values: list[float]  # one for each round, in the goal's terms
 
     @property
     def verdict(self) -> str:
-        if not self.figures:
+        if not self.values:
             return "lost in noise" if self.row else "not measured"
-        median, bound = statistics.median(self.figures), self.goal.bound
+        median, bound = statistics.median(self.values), self.goal.bound
         met = median >= bound if self.goal.kind is Kind.TIMES else median <= bound
         return "met" if met else "missed"
 
 
-def standings(rows: Sequence[Row]) -> Iterator[Standing]:
+def standings(rows: Sequence[Row]) -> Iterator[GoalResult]:
     keyed = {row.key: row for row in rows if OURS in row.samples}
     for goal in GOALS:
         if not (row := keyed.get(goal.key)):
-            figures = []
+            values = []
         elif goal.kind is Kind.AT_MOST:
-            figures = row.samples[OURS]
+            values = row.samples[OURS]
         else:
             ratios = row.advantage(goal.against)
-            figures = ratios if goal.kind is Kind.TIMES else [1 / ratio for ratio in ratios]
-        yield Standing(goal, row, figures)
+            values = ratios if goal.kind is Kind.TIMES else [1 / ratio for ratio in ratios]
+        yield GoalResult(goal, row, values)

@@ -1,4 +1,4 @@
-"""How time and memory grow with a table's size, and change with its shape.
+"""Measures how time and memory grow with a table's size, and change with its shape.
 
 Each table is loaded once, so only its lookups have several rounds.
 """
@@ -37,13 +37,13 @@ def by_shape(plan: BenchPlan) -> Iterator[Row]:
 def measure(table: PrefixTable, plan: BenchPlan) -> list[Row]:
     workload = Workload(table, plan.seed)
     size, batch = workload.size, batch_of(workload.routes)
-    room = min(DEFAULT_TRIE_MIB + (size * _TRIE_BYTES_A_ROUTE >> 20), _LARGEST_TRIE_MIB)
+    trie_mib = min(DEFAULT_TRIE_MIB + (size * _TRIE_BYTES_A_ROUTE >> 20), _LARGEST_TRIE_MIB)
     with Testbed() as bed:
         bed.add_nexthops()
         started = time.monotonic()
         bed.load(batch)
         loaded = time.monotonic()
-        router = bed.start_controller([f"--trie-mib={room}"])
+        router = bed.start_controller([f"--trie-mib={trie_mib}"])
         seconds = {OURS: [time.monotonic() - loaded], names.BATCH: [loaded - started]}
         require_offloaded(router, size)
         assert router.controller

@@ -1,4 +1,4 @@
-"""The same routes inserted in each way that routing daemons have, alone and under a controller."""
+"""Times each way in which routing daemons insert routes, with and without a controller."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Rows laid out as tables, which go to the terminal or into the docs as Markdown."""
+"""Lays rows out as tables, for the terminal or as Markdown for the docs."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -41,11 +41,11 @@ class Grid(NamedTuple):
 
 def spread(samples: Sequence[float], suffix: str = "") -> str:
     """The median, with the least and the greatest if there are several."""
-    if not (figures := results.summary(samples)):
+    if not (summary := results.summary(samples)):
         return ""
-    size = abs(figures["median"])
+    size = abs(summary["median"])
     digits = 0 if size >= 100 else 1 if size >= 10 else 2 if size >= 0.1 else 3
-    median, least, most = (f"{figure:,.{digits}f}" for figure in figures.values())
+    median, least, most = (f"{value:,.{digits}f}" for value in summary.values())
     return f"{median}{suffix}" + (f" ({least}-{most})" if len(samples) > 1 else "")
 
 
@@ -65,18 +65,18 @@ def of_row(row: Row) -> Grid:
 
 def of_goals(rows: Sequence[Row]) -> Grid:
     lines = []
-    for standing in goals.standings(rows):
-        goal, row, figures = standing
+    for result in goals.standings(rows):
+        goal, row, values = result
         if goal.kind is Kind.TIMES:
-            measured, wanted = spread(figures, "x"), f"at least {goal.bound:g}x"
+            measured, wanted = spread(values, "x"), f"at least {goal.bound:g}x"
         elif goal.kind is Kind.SHARE:
-            measured = spread([100 * figure for figure in figures], "%")
+            measured = spread([100 * value for value in values], "%")
             wanted = f"at most {goal.bound:.0%}"
         else:
-            measured = spread(figures, f" {row.unit}" if row else "")
+            measured = spread(values, f" {row.unit}" if row else "")
             wanted = f"at most {goal.bound:g}"
         lines.append(
-            (row.title if row else goal.key, goal.against, measured, wanted, standing.verdict)
+            (row.title if row else goal.key, goal.against, measured, wanted, result.verdict)
         )
     return Grid("", ("What", "Against", "Measured", "Goal", ""), lines)
 

@@ -1,4 +1,4 @@
-"""What a table costs to load: time and memory, in Linux alone and under a controller."""
+"""Measures the time and memory that loading a table takes, with and without a controller."""
 
 import re
 import time
@@ -40,11 +40,11 @@ class Loading:
         resident: dict[str, list[int]] = {target: [] for target in self._targets}
         with Testbed(hops=self._workload.hops) as bed:
             bed.add_nexthops()
-            before = _settled_kernel_memory()
+            before = _stable_kernel_memory()
             started = time.monotonic()
             bed.load(self._batch)
             alone = time.monotonic() - started
-            kernel_bytes = _settled_kernel_memory() - before
+            kernel_bytes = _stable_kernel_memory() - before
             if "xdp" in self._targets:
                 started = time.monotonic()
                 router = bed.start_controller(self._flags)
@@ -115,19 +115,19 @@ def resident_bytes(pid: int, kind: str = "VmRSS") -> int:
     return _proc_bytes(Path(f"/proc/{pid}/status"), kind)
 
 
-def _settled_kernel_memory() -> int:
+def _stable_kernel_memory() -> int:
     """The memory that FIBs are made of, once RCU has finished freeing what it was given."""
     readings: list[tuple[float, int]] = []
 
-    def settled() -> bool:
+    def is_stable() -> bool:
         now = time.monotonic()
         readings.append((now, _proc_bytes(Path("/proc/meminfo"), "SUnreclaim|VmallocUsed|Percpu")))
         recent = [size for when, size in readings if when > now - 0.5]
         waited = now - readings[0][0]
-        # A busy machine never settles. Its noise then shows in the row's spread.
+        # A busy machine never stabilises. Its noise then shows in the row's spread.
         return waited > 5 or (waited > 0.5 and max(recent) - min(recent) < MIB)
 
-    until(settled, "the kernel's memory to settle")
+    until(is_stable, "the kernel's memory to stabilise")
     return readings[-1][1]
 
 

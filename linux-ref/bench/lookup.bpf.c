@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The lookups under test. Each run of a program looks up the next destination and writes down the
+// Runs the lookups under test. Each run of a program looks up the next destination and records the
 // answer, so BPF_PROG_TEST_RUN with as many repeats as destinations answers them all.
 
 #include "bench.h"

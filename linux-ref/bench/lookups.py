@@ -1,4 +1,4 @@
-"""The cost of one route lookup: the controller's trie, the kernel's FIB and BPF's LPM trie."""
+"""Times one route lookup in the controller's trie, the kernel's FIB and BPF's LPM trie."""
 
 import mmap
 import socket

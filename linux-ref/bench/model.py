@@ -1,4 +1,4 @@
-"""BMv2's packet rate, as that of a reference model. It has every core, and a small table."""
+"""Measures BMv2's packet rate as that of a reference model, with every core and a small table."""
 
 from collections.abc import Iterator
 

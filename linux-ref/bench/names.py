@@ -1,4 +1,4 @@
-"""The names by which the parts record contenders and rows, and by which the goals find them."""
+"""Names the contenders and rows that the benchmarks record and the goals refer to."""
 
 KERNEL = "the kernel's stack"
 BY_FIB = "XDP on bpf_fib_lookup"

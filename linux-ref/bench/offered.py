@@ -1,4 +1,4 @@
-"""Offering frames to a link at a steady rate, from one thread or several."""
+"""Sends frames on a link at a steady rate, from one thread or several."""
 
 import errno
 import os

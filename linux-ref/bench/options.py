@@ -1,4 +1,4 @@
-"""The command-line handling that the benchmarks and the full-table check share."""
+"""Parses the flags that the benchmarks and the full-table check share."""
 
 import argparse
 import os

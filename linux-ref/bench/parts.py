@@ -1,4 +1,4 @@
-"""Taking the parts of a run in order, with one loaded testbed for those that can share it."""
+"""Runs the parts of a benchmark in order, with one loaded testbed for those that can share it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""How much each part measures: in full, in the quick form, or as the command line says."""
+"""Sets how much each part measures: in full, in the quick form, or as the command line says."""
 
 from dataclasses import dataclass
 

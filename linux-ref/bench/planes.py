@@ -1,4 +1,4 @@
-"""The shipped XDP program, filled from kernel state that was built as values.
+"""Fills the shipped XDP program from kernel state that was built as values.
 
 The state goes through the controller's own translation, so it needs nothing of the kernel.
 """

@@ -1,4 +1,4 @@
-"""One SVG file for each part, with a panel for each measure or sweep. Several runs share panels."""
+"""Draws one SVG file for each part, with a panel for each measure or sweep. Runs share panels."""
 
 import statistics
 import textwrap

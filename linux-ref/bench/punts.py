@@ -1,4 +1,4 @@
-"""`python -m bench.punts`: what the punt path of a P4 target carries, on BMv2.
+"""Measures what the punt path of a P4 target carries, on BMv2.
 
 Each ping to the router is one packet-in and one packet-out.
 """

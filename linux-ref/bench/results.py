@@ -1,4 +1,4 @@
-"""What was measured, as rows of samples taken side by side, and the JSON that holds them."""
+"""Stores measurements as rows of samples taken side by side, and reads and writes them as JSON."""
 
 import json
 import os
@@ -90,7 +90,7 @@ def machine() -> Machine:
 
 
 def _release() -> str:
-    # Root is not the checkout's owner, and git would refuse to look.
+    # Root is not the checkout's owner, and git would refuse to read it.
     command = ["git", "-c", f"safe.directory={PROJECT}", "rev-parse", "--short", "HEAD"]
     commit = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True).stdout.strip()
     return version("fibmirror") + (f"+{commit}" if commit else "")

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The forwarding rig: a reflector that checks each packet and sends it round again, and the two
-// XDP forwarders that the product is compared with. A ring stays on one core, so its counters need
-// no atomics.
+// Implements the reflector, which checks each packet and sends it round again, and the two XDP
+// forwarders that the product is compared with. A ring stays on one core, so its counters need no
+// atomics.
 #include "bench.h"
 
 #include <linux/in.h>
@@ -97,7 +97,7 @@ static __always_inline __u32 place_of(struct note *note) {
     return place;
 }
 
-// Books the arrival of a packet that was to go to `hop`. False once the run is over.
+// Counts a received packet that was to go to `hop`. False once the run is over.
 static __always_inline int book(struct ring *ring, void *frame, struct note *note, int header_ok,
                                 __u16 hop) {
     if (note->buffer) {

@@ -1,4 +1,4 @@
-"""Forwarding, measured by packets that circle through the router and a reflector.
+"""Measures forwarding with packets that circle through the router and a reflector.
 
 Every contender has its own way into the same router, with the same routes and the same way out, so
 they can take turns with nothing changed in between.

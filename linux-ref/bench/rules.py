@@ -1,4 +1,4 @@
-"""Many `iif` rules or VRFs against one: each tenant has a VLAN and a table of its own.
+"""Compares many `iif` rules or VRFs with one. Each tenant has a VLAN and a table of its own.
 
 Our side is built as values, so it needs no VLANs or VRFs of the kernel. The kernel's side has real
 rules, but one table and no VLANs, so it is spared all but the walk through the rules.

@@ -1,4 +1,4 @@
-"""Tables that look nothing like the Internet's, and that tries tend to take badly."""
+"""Generates tables that are unlike the Internet's, and that tries tend to handle badly."""
 
 import random
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The gateway beside the kernel's own SRv6, with the same tenants in real VLANs and VRFs.
+"""Compares the gateway with the kernel's own SRv6, for the same tenants in real VLANs and VRFs.
 
 Where the kernel lacks one of those, both sides run in the guest, as `python -m bench.srv6`.
 """

@@ -1,4 +1,4 @@
-"""Routing tables as lists of prefixes, and reading them from files as people have them."""
+"""Reads routing tables from text files, as lists of prefixes."""
 
 import gzip
 import re

@@ -1,8 +1,8 @@
-"""A gateway's kernel state as values, so that it can be measured on a kernel without SRv6.
+"""Builds a gateway's kernel state as values, so that a kernel without SRv6 can measure it.
 
-Each tenant follows the recipe, has one host on its VLAN, and has the same routes as all the others,
-over a tunnel to each site. Tenant n has VLAN n, and its SIDs end in n. `script` gives the same to a
-kernel that can hold it, and `routed_state` has tenants with no tunnels.
+Each tenant is set up as by `fibmirror apply`, has one host on its VLAN, and has the same routes
+as all the others, over a tunnel to each site. Tenant n has VLAN n, and its SIDs end in n. `script`
+gives the same to a kernel that can hold it, and `routed_state` has tenants with no tunnels.
 """
 
 import random

@@ -1,4 +1,4 @@
-"""A router with 16 gateways in each family, cabled to a namespace that plays the rest of the world.
+"""Builds a router with 16 gateways in each family, cabled to a namespace that plays its peers.
 
     wire:   gen0 ---- in0   router   out0 ---- sink0   :wire
                                      out1 ---- sink1       (with two exits)

@@ -1,4 +1,4 @@
-"""A table spread at random over the nexthops, destinations in it, and the right answer for each.
+"""Spreads a table at random over the nexthops, and picks destinations with their right answers.
 
 The answers come from a plain search that shares nothing with any of the lookups being measured.
 """

@@ -1,1 +1,1 @@
-"""Faults under traffic: the chaos run, and the benchmark of failover."""
+"""Injects faults under traffic, for the chaos run and the failover benchmark."""

@@ -1,4 +1,4 @@
-"""A router with a table, and the record of what each of its routes has been.
+"""Builds a router with a table, and records what each of its routes has been.
 
 Of its three exits the last is the one that flaps. It carries one member of a group that a sixteenth
 of the table uses, and the primary of some routes that have a backup. A default route has a gateway

@@ -1,4 +1,4 @@
-"""From one completed sync to the next: updates, faults and traffic, and then the verdict."""
+"""Runs updates, faults and traffic from one completed sync to the next, and checks each packet."""
 
 import time
 from collections import Counter
@@ -64,13 +64,13 @@ class Episode:
             until(self._traffic.covered, "a packet to each destination", 120)
         finally:
             self._traffic.__exit__()
-        self._judge(self._traffic.probes)
+        self._check(self._traffic.probes)
         arena.history.synced()
         # Now there is one right state, and the data plane must forward everything by it.
         self._whole_until, self.flapped = float("inf"), False
         with self._send(5000) as sweep:
             until(sweep.covered, "a packet to each destination", 120)
-        self._judge(sweep.probes)
+        self._check(sweep.probes)
 
     def play(self, script: Sequence[Fault], seconds: float) -> None:
         """Spreads the updates evenly over the time, and the faults at random."""
@@ -137,7 +137,7 @@ class Episode:
 
             until(overran, "an event to be lost", 120)
 
-    def _judge(self, probes: Sequence[ChaosProbe]) -> None:
+    def _check(self, probes: Sequence[ChaosProbe]) -> None:
         tally, allowed = self._tally, cache(self._arena.history.allowed)
         for number, probe in enumerate(probes):
             gateways, changed = allowed(probe.family, probe.address)
@@ -151,10 +151,10 @@ class Episode:
             cut = self.flapped and any(each % EXITS == FLAPPING for each in gateways)
             protected = not (changed or cut or number >= self._whole_until)
             if protected and (probe.punted or not probe.gateways):
-                fate = "punted" if probe.punted else "lost"
+                outcome = "punted" if probe.punted else "lost"
                 ago = time.monotonic() - probe.sent
                 raise WrongAnswer(
-                    f"{probe}, whose route did not change, was {fate} {ago:.2f} s ago"
+                    f"{probe}, whose route did not change, was {outcome} {ago:.2f} s ago"
                 )
             tally.packets += 1
             tally.protected += protected

@@ -79,12 +79,12 @@ class Rig:
         way = f"nhid {nexthop_id(_V4, BACKUP)} metric 20" if backup else f"nhid {GROUP} metric 10"
         return "".join(f"route add {_V4.show(each)}/24 {way}\n" for each in self._networks)
 
-    def settle(self) -> None:
+    def wait_for_sync(self) -> None:
         if self.router:
             self.router.wait(PATIENCE)
 
     def measure(self, fail: Callable[[], object], leads_to: int) -> Sample:
-        self.settle()
+        self.wait_for_sync()
         before = self.router.status()["faults"]["failovers"] if self.router else 0
         with ProbeSender(self.bed, self._destinations, RATE, patient=False) as traffic:
             time.sleep(0.3)
@@ -99,11 +99,11 @@ class Rig:
             )
         sample = Sample(sum(not probe.gateways for probe in traffic.probes))
         if self.router:
-            figures = self.router.status()["faults"]
-            if figures["failovers"] == before:
+            stats = self.router.status()["faults"]
+            if stats["failovers"] == before:
                 raise WrongAnswer("the controller did not see a failure")
-            sample.milliseconds = 1000 * figures["last_failover_seconds"]
-            sample.writes = figures["last_failover_writes"]
+            sample.milliseconds = 1000 * stats["last_failover_seconds"]
+            sample.writes = stats["last_failover_writes"]
         return sample
 
     def pull_cable(self) -> None:
@@ -153,7 +153,7 @@ def load(rig: Rig) -> dict[str, list[float]]:
 
     def work() -> None:
         rig.bed.load(batch)
-        rig.settle()
+        rig.wait_for_sync()
 
     if rig.router:
         rig.router.status()

@@ -1,4 +1,4 @@
-"""The faults. Each is done to a process or a link that the arena itself made."""
+"""Injects the faults. Each acts on a process or a link that the run itself made."""
 
 import ctypes
 import os
@@ -47,7 +47,7 @@ def end_switch(arena: Arena) -> None:
 
 
 class EventSocket:
-    """The socket on which the running controller hears of routes."""
+    """The socket on which the running controller receives route events."""
 
     def __init__(self, arena: Arena, handle: socket.socket) -> None:
         self._arena = arena

@@ -1,4 +1,4 @@
-"""The states that each route has held since the last completed sync.
+"""Records the states that each route has had since the last completed sync.
 
 It knows the routes from the commands that were given, and shares nothing with the controller.
 """
@@ -25,7 +25,7 @@ class RouteHistory:
             del routes[prefix]
 
     def note(self, family: TableFamily, prefix: Prefix, gateways: Gateways) -> None:
-        """Records a state that a route held for a while."""
+        """Records a state that a route had for a while."""
         self.earlier[family].setdefault(prefix, set()).add(gateways)
 
     def synced(self) -> None:

@@ -1,4 +1,4 @@
-"""Steady traffic through the testbed, and what became of each packet."""
+"""Sends steady traffic through the testbed, and records what became of each packet."""
 
 import random
 import select
@@ -62,7 +62,7 @@ class Window:
         for link in self._through_exit:
             self.came_out(count - 1, link)
 
-    def has_room(self, sent: int) -> bool:
+    def is_open(self, sent: int) -> bool:
         slowest = min(self._through_exit.values(), default=sent)
         return sent - self._through < IN_FLIGHT and sent - slowest < BEHIND_ONE_EXIT
 
@@ -127,7 +127,7 @@ class ProbeSender:
             due = max(due, now - 0.01)
             while due <= now:
                 due += 1 / self._rate
-                if self._has_room(now):
+                if self._may_send(now):
                     self._send(now)
             self._receive(max(due - now, 0.002))
         # Once the last packets are out, those before them have had their chance.
@@ -138,10 +138,10 @@ class ProbeSender:
         while self._receive(quiet) and time.monotonic() < deadline:
             pass
 
-    def _has_room(self, now: float) -> bool:
+    def _may_send(self, now: float) -> bool:
         if self.probes and now - self.probes[-1].sent > _GIVE_UP_SECONDS:
             self._window.write_off(len(self.probes))
-        return not self._patient or self._window.has_room(len(self.probes))
+        return not self._patient or self._window.is_open(len(self.probes))
 
     def _payload(self, number: int) -> bytes:
         return self._mark + number.to_bytes(_NUMBER_BYTES, "big")

@@ -1,4 +1,4 @@
-"""A day of BGP updates, from files or generated."""
+"""Reads a day of BGP updates from files, or generates one."""
 
 import random
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""How long the data plane goes on forwarding what Linux has been told to drop.
+"""Measures how long the data plane goes on forwarding what Linux has been told to drop.
 
 The time runs from the kernel's event to the arrival of the last packet of a steady stream.
 """

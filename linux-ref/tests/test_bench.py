@@ -93,7 +93,7 @@ def test_bmv2_is_loaded_and_its_rate_taken():
     chosen = "loading-bmv2", "bmv2"
     rows = [*parts.on_the_table(chosen, WORKLOAD, TINY, ()), *parts.apart(chosen, TINY)]
     assert [row.part for row in rows] == 3 * ["loading-bmv2"] + 2 * ["bmv2"]
-    judged = [each.goal.key for each in goals.standings(rows) if each.figures]
+    judged = [each.goal.key for each in goals.standings(rows) if each.values]
     assert judged == [goal.key for goal in goals.GOALS if "BMv2" in goal.key]
 
 

@@ -1,1 +1,1 @@
-"""Mininet labs: routers under fibmirror and hosts, each in a namespace of its own."""
+"""Runs Mininet labs of hosts and of routers under fibmirror, each in a namespace of its own."""

@@ -1,4 +1,4 @@
-"""`python -m labs demo|open|shell|stop`, which the targets of the Makefile run."""
+"""Implements `python -m labs demo|open|shell|stop`, which the Makefile's targets run."""
 
 import argparse
 import os

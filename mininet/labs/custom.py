@@ -1,4 +1,4 @@
-"""A lab from a topology file."""
+"""Builds a lab from a topology file."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The distribution's own FRR and BIRD, in a lab's routers.
+"""Runs the distribution's own FRR and BIRD in a lab's routers.
 
 Each router gets an /etc and a /run folder of its own for its daemon, in the mount namespace of its
 shell. So `vtysh` and `birdc` work at the prompt with no flags, and the machine's are never read.

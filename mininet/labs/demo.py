@@ -1,4 +1,4 @@
-"""Running a lab's steps in order, and telling what each one proved."""
+"""Runs a lab's steps in order, and prints what each one proved."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Lab:
 
 
 def run(lab: Lab, network: Network, console: Console) -> bool:
-    """Tells whether every step held. Steps build on each other, so the first failure ends it."""
+    """Tells whether every step passed. Steps build on each other, so the first failure ends it."""
     proof = Proof(network, console)
     for number, (claim, step) in enumerate(lab.steps.items(), 1):
         console.print(f"\n[bold]{number}. {claim}[/]")

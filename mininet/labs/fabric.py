@@ -1,4 +1,4 @@
-"""A leaf-spine whose routes all come from BGP: unnumbered, with ECMP, by FRR and by BIRD."""
+"""Defines a leaf-spine lab whose routes all come from unnumbered BGP with ECMP, by FRR and BIRD."""
 
 import json
 import time
@@ -143,8 +143,8 @@ def warm_up(network: Network) -> None:
 def _converge(network: Network, spines_of: Mapping[int, tuple[int, ...]]) -> None:
     """Waits until the leaves reach each other by just those spines that both are cabled to."""
 
-    def settled() -> bool:
-        time.sleep(0.1)  # Each look starts dozens of processes.
+    def converged() -> bool:
+        time.sleep(0.1)  # Each poll starts dozens of processes.
         for near, far in permutations(RACKS, 2):
             spines = set(spines_of[near]) & set(spines_of[far])
             for prefix in _prefixes(far):
@@ -154,7 +154,7 @@ def _converge(network: Network, spines_of: Mapping[int, tuple[int, ...]]) -> Non
                     return False
         return not any(_keeps_a_shrunken_group(network, f"leaf{rack}") for rack in RACKS)
 
-    until(settled, "BGP to converge", 120)
+    until(converged, "BGP to converge", 120)
     network.wait()
 
 

@@ -1,4 +1,4 @@
-"""An SRv6 L3VPN whose SIDs and routes all come from FRR's BGP."""
+"""Defines an SRv6 L3VPN lab whose SIDs and routes all come from FRR's BGP."""
 
 import re
 import time

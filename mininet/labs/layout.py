@@ -1,4 +1,4 @@
-"""Addresses and routes for a topology: each switch is a router, with ECMP on all shortest paths."""
+"""Assigns addresses and routes to a topology. Each switch is a router, with shortest-path ECMP."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A plan brought to life in Mininet, with a controller in every router but the plain ones.
+"""Starts a plan in Mininet, with a controller in every router but the plain ones.
 
 Nothing is made or changed in the machine's own namespace: every node has a namespace, and each
 veth pair is made in the patch panel's, with its other end straight in a node.

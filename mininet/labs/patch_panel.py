@@ -1,4 +1,4 @@
-"""Mininet with cables that can really be pulled.
+"""Gives Mininet cables that lose their carrier when they are pulled.
 
 Mininet's own `link a b down` sets both interfaces down. Linux then forgets their routes, and BMv2
 stops reading *all* of its ports until that one is up again. So each cable here is two veth pairs,

@@ -1,4 +1,4 @@
-"""Compiling the P4 that a lab is to run, when it is not what the package ships."""
+"""Compiles the P4 that a lab is to run, when it is not what the package ships."""
 
 import shutil
 import subprocess

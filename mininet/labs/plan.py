@@ -1,4 +1,4 @@
-"""What a lab is made of. A plan is data, and runs on whichever target it is given."""
+"""Describes a lab's nodes and cables. A plan is data, and runs on whichever target it is given."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

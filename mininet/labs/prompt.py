@@ -1,4 +1,4 @@
-"""Leaving a lab at the Mininet prompt."""
+"""Opens the Mininet prompt on a running lab."""
 
 from mininet.cli import CLI
 from mininet.log import setLogLevel

@@ -1,4 +1,4 @@
-"""Proving by counters who forwarded.
+"""Proves by counters who forwarded a step's packets.
 
 Linux forwards whatever a data plane punts, so a packet that arrives proves nothing. A step holds
 only if each data plane counted what it should, and no kernel behind one forwarded at all. A plain
@@ -99,8 +99,8 @@ def _growth(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, in
 
 def _check(who: str, count: int, expected: Expected) -> None:
     if isinstance(expected, range):
-        held, wanted = count in expected, f"{expected[0]} to {expected[-1]}"
+        matches, wanted = count in expected, f"{expected[0]} to {expected[-1]}"
     else:
-        held, wanted = count == expected, str(expected)
-    if not held:
+        matches, wanted = count == expected, str(expected)
+    if not matches:
         raise Disproved(f"{who} forwarded {count} packets, not {wanted}")

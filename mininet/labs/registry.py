@@ -1,4 +1,4 @@
-"""The labs that are running: how another terminal reaches one, and how `make stop` ends them.
+"""Records the running labs, so that another terminal can reach one and `make stop` can end them.
 
 A process is recorded with the time at which it started, so that one which later gets the same id
 is never taken for it.

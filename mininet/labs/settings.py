@@ -1,4 +1,4 @@
-"""How a lab is to be run, and where it leaves its files."""
+"""Defines how a lab is to be run, and where it leaves its files."""
 
 import os
 import shutil

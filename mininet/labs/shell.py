@@ -1,4 +1,4 @@
-"""p4runtime-shell on a switch of an open lab."""
+"""Starts p4runtime-shell on a switch of an open lab."""
 
 import os
 from pathlib import Path

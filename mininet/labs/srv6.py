@@ -1,4 +1,4 @@
-"""Two tenants across an SRv6 fabric, where XDP, P4 and plain Linux each read what the others wrote.
+"""Defines a lab in which two tenants cross an SRv6 fabric of XDP, P4 and plain Linux routers.
 
 A tenant's own IPv6 packet to the first segment of its routes looks to Linux like the outer packet,
 and is let out. So the dual-stack tenant passes the waypoints by a uSID carrier, which can end
@@ -200,10 +200,10 @@ LAB = Lab(
     warm_up,
     {
         "The tenants' routes and every SID are offloaded": offloaded,
-        "Red crosses the waypoints by a uSID carrier, and blue hears none of it": (
+        "Red crosses the waypoints by a uSID carrier, and blue receives none of it": (
             lambda proof: tenants.stay_apart(proof, RED, BLUE, PATH)
         ),
-        "Blue, with the same addresses, crosses them by an SRH, and red hears none of it": (
+        "Blue, with the same addresses, crosses them by an SRH, and red receives none of it": (
             lambda proof: tenants.stay_apart(proof, BLUE, RED, PATH)
         ),
         "TCP runs both ways with full-size segments": tcp,

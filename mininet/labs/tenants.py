@@ -1,4 +1,4 @@
-"""What the SRv6 labs share: two tenants with the same addresses, at two sites each."""
+"""Sets up what the SRv6 labs share: two tenants with the same addresses, at two sites each."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

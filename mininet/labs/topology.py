@@ -1,4 +1,4 @@
-"""Reading a topology.json of the P4 tutorials: hosts, switches, and the links between them.
+"""Reads a topology.json of the P4 tutorials: hosts, switches, and the links between them.
 
 Both of its forms are read: hosts with addresses and links with port numbers, and the older one with
 names alone. Nothing in the file is ever run.

@@ -1,4 +1,4 @@
-"""Traffic between a lab's hosts. Each function raises Disproved unless all of it arrives intact."""
+"""Sends traffic between a lab's hosts. Each function raises Disproved unless all arrives intact."""
 
 import random
 import select

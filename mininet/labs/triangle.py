@@ -1,4 +1,4 @@
-"""The first lab: three routers, which give two hosts a long way and a short way between them."""
+"""Defines the first lab: three routers, which give two hosts a long and a short path."""
 
 from labs import traffic
 from labs.demo import Lab

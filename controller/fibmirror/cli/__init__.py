@@ -1,4 +1,4 @@
-"""The `fibmirror` command."""
+"""Builds and runs the `fibmirror` command."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""`apply`: the tenants of a file."""
+"""Implements `apply`, which sets up the tenants of a file."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Lists of objects as tables for people."""
+"""Prints lists of objects as tables."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

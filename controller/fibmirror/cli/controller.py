@@ -1,4 +1,4 @@
-"""`run`, `detach` and `doctor`. Each parameter is named as its field of Options."""
+"""Implements `run`, `detach` and `doctor`. Each parameter is named as its field of Options."""
 
 import os
 from pathlib import Path
@@ -99,7 +99,7 @@ def run(
         float | None, Option(metavar="SECONDS", help="How often to repair drift; 0 for never.")
     ] = None,
     event_buffer_kib: Annotated[
-        int, Option(metavar="N", help="Room for netlink events that wait to be read.")
+        int, Option(metavar="N", help="The buffer for netlink events that wait to be read.")
     ] = DEFAULT_EVENT_BUFFER_KIB,
     api: Api = None,
     token_file: TokenFile = None,

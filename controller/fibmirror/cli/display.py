@@ -1,4 +1,4 @@
-"""The API's answers as text for people."""
+"""Formats the API's answers as text."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -51,13 +51,14 @@ def status(answer: Answer) -> Iterator[str]:
     )
     if packets:
         yield f"packets  {packets['forwarded']:,} forwarded"
-        for fate in ("punted", "dropped"):
-            yield f"         {sum(packets[fate].values()):,} {fate}{_counts(packets[fate])}"
+        for verdict in ("punted", "dropped"):
+            by_reason = packets[verdict]
+            yield f"         {sum(by_reason.values()):,} {verdict}{_counts(by_reason)}"
     tables = [each for each in answer["tables"].items() if each[1]["used"] or each[1]["left_out"]]
     for position, (name, use) in enumerate(tables):
-        room = "" if use["capacity"] is None else f" of {use['capacity']:,}"
+        capacity = "" if use["capacity"] is None else f" of {use['capacity']:,}"
         left_out = f", {use['left_out']:,} left out" if use["left_out"] else ""
-        yield f"{'' if position else 'tables':9}{name} {use['used']:,}{room}{left_out}"
+        yield f"{'' if position else 'tables':9}{name} {use['used']:,}{capacity}{left_out}"
     for warning in answer["warnings"]:
         yield f"warning  {warning}"
 

@@ -1,4 +1,4 @@
-"""The verbs that write. Flags are named as the API's fields, and the API checks them."""
+"""Implements the verbs that write. Flags are named as the API's fields, and the API checks them."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The flags that many commands share."""
+"""Defines the flags that many commands share."""
 
 from typing import Annotated
 from urllib.parse import quote

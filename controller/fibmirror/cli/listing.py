@@ -1,4 +1,4 @@
-"""The verbs that read: `list` for every noun, and `tenant show`."""
+"""Implements the verbs that read: `list` for every noun, and `tenant show`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""The commands of the form NOUN VERB."""
+"""Registers the commands of the form NOUN VERB."""
 
 from collections import Counter
 from collections.abc import Callable

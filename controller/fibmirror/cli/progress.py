@@ -1,4 +1,4 @@
-"""`wait` at a terminal: a bar while there are routes to be written."""
+"""Shows a progress bar while `wait` runs at a terminal."""
 
 import threading
 from contextlib import suppress
@@ -10,7 +10,7 @@ from fibmirror.api.client import Client
 from fibmirror.errors import FibmirrorError
 from fibmirror.process.terminal import escape
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def wait(client: Client, timeout: float) -> None:
@@ -27,7 +27,7 @@ def wait(client: Client, timeout: float) -> None:
 
 def _follow(client: Client, bar: Progress, done: threading.Event) -> None:
     task = bar.add_task("waiting for a controller", total=None, visible=False)
-    while not done.wait(_SECONDS_BETWEEN_LOOKS):
+    while not done.wait(_POLL_SECONDS):
         with suppress(FibmirrorError):
             status = client.status()
             written, backlog = status["routes"]["total"], status["backlog"]

@@ -1,4 +1,4 @@
-"""The commands that ask a running controller about itself."""
+"""Implements the commands that query a running controller."""
 
 import sys
 from typing import Annotated

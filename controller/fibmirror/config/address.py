@@ -1,4 +1,4 @@
-"""Where the API is: `unix:PATH` or `HOST:PORT`."""
+"""Parses the API's address, which is `unix:PATH` or `HOST:PORT`."""
 
 import ipaddress
 import os

@@ -1,4 +1,4 @@
-"""The flags of `run` and `detach`, checked."""
+"""Defines and validates the flags of `run` and `detach`."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The settings file: the flags of `run`, as TOML."""
+"""Reads the settings file, which gives the flags of `run` as TOML."""
 
 from collections.abc import Iterator
 from dataclasses import fields

@@ -1,4 +1,4 @@
-"""`doctor`: what would keep this namespace from being offloaded. It changes nothing there."""
+"""Finds what would keep this namespace from being offloaded, and changes nothing in it."""
 
 import asyncio
 import os

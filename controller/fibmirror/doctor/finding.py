@@ -1,4 +1,4 @@
-"""What one check found."""
+"""Defines the result of one of `doctor`'s checks."""
 
 from typing import NamedTuple
 

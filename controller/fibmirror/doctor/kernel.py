@@ -1,4 +1,4 @@
-"""The kernel's version and features."""
+"""Checks the kernel's version and features."""
 
 import os
 import re

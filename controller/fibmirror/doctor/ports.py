@@ -1,4 +1,4 @@
-"""What `run` will do to each XDP port, and what the port's driver keeps from being offloaded."""
+"""Reports what `run` will do to each XDP port, and what its driver cannot offload."""
 
 import shlex
 from collections.abc import Iterator, Sequence

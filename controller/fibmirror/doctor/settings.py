@@ -1,4 +1,4 @@
-"""The namespace's sysctls and filters, and its ports' offloads."""
+"""Checks the namespace's sysctls and filters, and its ports' offloads."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def check(channel: Netlink, target: str, names: Sequence[str]) -> list[Finding]:
     return [
         *(list(_forwarding(ports)) or [Finding(OK, "forwarding is on")]),
         *(list(_sysctls(target, ports, every)) or [Finding(OK, "no sysctl prevents offload")]),
-        *_neighbour_room(channel),
+        *_neighbour_limits(channel),
         *_links(ports),
     ]
 
@@ -68,7 +68,7 @@ def _sysctls(target: str, ports: list[Link], every: dict[int, Link]) -> Iterator
         yield Finding(NOTE, finding, _set("ipv6/seg6_flowlabel", 1))
 
 
-def _neighbour_room(channel: Netlink) -> Iterator[Finding]:
+def _neighbour_limits(channel: Netlink) -> Iterator[Finding]:
     """Only the first namespace shows the limit."""
     for family in Family:
         name = f"{family.name.lower()}/neigh/default/gc_thresh3"

@@ -1,1 +1,1 @@
-"""What a process needs from its host: its terminal, its heap, systemd and resident helpers."""
+"""Connects a process to its host: the terminal, the heap, systemd and resident processes."""

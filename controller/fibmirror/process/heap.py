@@ -1,4 +1,4 @@
-"""Giving freed memory back to the system."""
+"""Returns freed memory to the system."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""Processes that outlive their controller, and how the next controller finds them.
+"""Starts the processes that outlive their controller, and lets the next controller find them.
 
 A resident listens on an abstract socket, which belongs to the network namespace and to no file. The
 name says what it does and how it was started. Any user can make such a name, so it ends in a random
@@ -173,7 +173,7 @@ class Resident:
             self._listener = socket.socket(socket.AF_UNIX, kind)
             self._listener.bind(f"\0{name}/{secrets.token_hex(8)}")
             self._listener.listen()
-        # The next controller may have looked for us too early, and started another.
+        # The next controller may have searched for us too early, and started another.
         self.dismissed = self._peers[0].has_ended()
 
     @property
@@ -214,7 +214,7 @@ def deserted() -> bool:
     """Whether only residents keep this namespace alive, as after `ip netns del`."""
     if os.readlink("/proc/self/ns/net").encode() in Path("/proc/self/mountinfo").read_bytes():
         return False
-    # Each namespace has its own of these files, and unlike ns/net anyone may look at them.
+    # Each namespace has its own of these files, and unlike ns/net anyone may read them.
     own = os.stat("/proc/self/net/dev").st_ino
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):

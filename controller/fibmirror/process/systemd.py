@@ -1,4 +1,4 @@
-"""Telling systemd that the service is ready: see sd_notify(3)."""
+"""Tells systemd that the service is ready: see sd_notify(3)."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Text on its way to a terminal or the log.
+"""Escapes text for a terminal or the log, and sets the log up.
 
 Anyone who can make a link chooses its name, and it may hold control characters or bytes that are
 not UTF-8. Whatever is not printable is shown as an escape, and so stays text.

@@ -1,1 +1,1 @@
-"""Writing to the kernel on an operator's behalf. The mirror learns of it as of any other change."""
+"""Writes to the kernel for an operator. The mirror learns of it as of any other change."""

@@ -1,4 +1,4 @@
-"""Writing routes, nexthops, policies and SIDs. What a routing daemon wrote is never touched."""
+"""Writes routes, nexthops, policies and SIDs. What a routing daemon wrote is never touched."""
 
 import errno
 from collections.abc import Hashable, Iterator
@@ -67,9 +67,11 @@ def _each_once(keys: list[specs.RouteKey], *numbers: list[int]) -> None:
 
 
 class _BatchWriter:
-    def __init__(self, session: Session, held: existing.ExistingRoutes, only: Kind | None) -> None:
+    def __init__(
+        self, session: Session, present: existing.ExistingRoutes, only: Kind | None
+    ) -> None:
         self._session = session
-        self._held = held
+        self._existing = present
         self._only = only
 
     def _nexthop(self, number: int) -> bytes | None:
@@ -140,7 +142,7 @@ class _BatchWriter:
         except WriteRefused as refusal:
             if refusal.code != errno.EEXIST:
                 raise
-            if Slot(session, self._held, key, what).replace(body):
+            if Slot(session, self._existing, key, what).replace(body):
                 session.changes.append(f"changed {what}")
         else:
             session.undo_with(routes.DEL_ROUTE, encode.route_key(key, PROTOCOL_STATIC))
@@ -148,11 +150,11 @@ class _BatchWriter:
 
     def delete_route(self, key: specs.RouteKey) -> None:
         what = _describe(key, self._only or "route")
-        slot = Slot(self._session, self._held, key, what)
-        for route in (each.route for each in slot.held if self._only):
+        slot = Slot(self._session, self._existing, key, what)
+        for route in (each.route for each in slot.routes if self._only):
             if route.protocol in STATIC and not self._is_of_the_kind(route):
                 raise WriteRefused(f"{_describe(key)} is not a {self._only}; delete it as a route")
-        if slot.vacate():
+        if slot.delete_static():
             self._session.changes.append(f"deleted {what}")
 
     def _is_of_the_kind(self, route: Route) -> bool:
@@ -168,7 +170,7 @@ class _BatchWriter:
 
     def left(self, key: specs.RouteKey) -> Iterator[str]:
         """The routes to a destination that its deletion did not take, each with the reason."""
-        for each in self._held.around(key):
+        for each in self._existing.around(key):
             route = each.route
             if route.protocol not in STATIC:
                 why = f"its protocol is {protocols.name(route.protocol)}; withdraw it there"

@@ -1,4 +1,4 @@
-"""Finding what the kernel holds where a write is aimed, whoever wrote it.
+"""Finds the routes that a write would affect, whoever added them.
 
 The kernel cannot filter a dump by prefix or by nexthop. So a whole table is searched as bytes, and
 only the few messages that may match are decoded.

@@ -1,4 +1,4 @@
-"""The kernel's features, found by trying each in a namespace that is thrown away."""
+"""Probes the kernel's features by trying each in a temporary namespace."""
 
 import ctypes
 import errno

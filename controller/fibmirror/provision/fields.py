@@ -1,4 +1,4 @@
-"""The values that requests and files are made of. Addresses are kept in canonical form."""
+"""Validates the fields of requests and files. Addresses are kept in canonical form."""
 
 import re
 import socket

@@ -1,4 +1,4 @@
-"""One all-or-nothing change to the kernel. Netlink has no transactions, so steps are undone."""
+"""Changes the kernel wholly or not at all. Netlink has no transactions, so steps are undone."""
 
 import errno
 import fcntl

@@ -1,4 +1,4 @@
-"""Replacing and deleting the static routes among those of one table, prefix and metric.
+"""Replaces and deletes the static routes among those of one table, prefix and metric.
 
 The kernel replaces the first route there, whoever wrote it. IPv6 also joins the routes that have a
 gateway into one, which a dump shows under the first one's protocol and a request replaces or
@@ -24,23 +24,23 @@ _APPEND = framing.F_CREATE | F_APPEND
 
 class Slot:
     def __init__(
-        self, session: Session, occupants: ExistingRoutes, key: RouteKey, what: str
+        self, session: Session, existing: ExistingRoutes, key: RouteKey, what: str
     ) -> None:
         self._session = session
         self._key = key
         self._what = what
-        self._around = occupants.around(key)
-        self.held = occupants.at(key)
+        self._around = existing.around(key)
+        self.routes = existing.at(key)
 
     def replace(self, body: bytes) -> bool:
         """True if that changed anything."""
-        for other in (each.route for each in self.held if each.route.protocol not in STATIC):
+        for other in (each.route for each in self.routes if each.route.protocol not in STATIC):
             raise self._shared(f"a route of protocol {protocols.name(other.protocol)}")
-        if not self.held:
+        if not self.routes:
             raise WriteRefused(f"someone else is changing {self._what}; try again")
-        if self.held[1:]:
+        if self.routes[1:]:
             raise WriteRefused(f"{self._what} would replace one of several; delete them first")
-        (old,) = self.held
+        (old,) = self.routes
         first, *joined = self._parts(old)
         if joined and _asks_for(body, old.route):
             return False
@@ -54,14 +54,14 @@ class Slot:
         echoes = self._session.request(self._what, routes.NEW_ROUTE, body, REPLACE | F_ECHO, SRV6)
         return bool(joined) or any(routes.decode(e) != routes.decode(old.message) for e in echoes)
 
-    def vacate(self) -> bool:
-        """Deletes the static ones, and tells the Occupants. True if there were any."""
+    def delete_static(self) -> bool:
+        """Also removes them from the ExistingRoutes. True if there were any."""
         ahead: list[bytes] = []
         behind: list[bytes] = []
         self._session.undo.append(partial(self._put_back, ahead, behind))
         # IPv4 can put a route first or last, and IPv6 only last.
         gone = behind if ":" in self._key.destination else ahead
-        for each in self.held:
+        for each in self.routes:
             parts = self._parts(each)
             if len(parts) > 1:
                 deleted = list(filter(None, map(self._delete_hop, parts)))
@@ -83,10 +83,10 @@ class Slot:
         for body in behind:
             self._session.channel.request(routes.NEW_ROUTE, body, _APPEND)
 
-    def _parts(self, held: ExistingRoute) -> list[bytes]:
+    def _parts(self, present: ExistingRoute) -> list[bytes]:
         """The request that makes it, or one for each hop if the kernel keeps them apart."""
-        whole = encode.route_again(held.message)
-        joined = ":" in self._key.destination and len(held.route.hops) > 1
+        whole = encode.route_again(present.message)
+        joined = ":" in self._key.destination and len(present.route.hops) > 1
         return list(encode.hop_by_hop(whole)) if joined else [whole]
 
     def _delete_hop(self, hop: bytes) -> bytes | None:
@@ -109,11 +109,11 @@ class Slot:
         )
 
 
-def _asks_for(request: bytes, held: Route) -> bool:
+def _asks_for(request: bytes, present: Route) -> bool:
     """A request may leave a hop's link to the kernel."""
     wanted = routes.decode(request)
-    if wanted is None or replace(wanted.route, hops=held.hops) != held:
+    if wanted is None or replace(wanted.route, hops=present.hops) != present:
         return False
-    links = {hop.gateway: hop.link for hop in held.hops}
+    links = {hop.gateway: hop.link for hop in present.hops}
     hops = [replace(hop, link=hop.link or links.get(hop.gateway, 0)) for hop in wanted.route.hops]
-    return len(hops) == len(held.hops) and set(hops) == set(held.hops)
+    return len(hops) == len(present.hops) and set(hops) == set(present.hops)

@@ -1,4 +1,4 @@
-"""What can be written, in the words of `ip route` and `ip nexthop`."""
+"""Defines the objects that can be written, in the words of `ip route` and `ip nexthop`."""
 
 from typing import Annotated, Literal
 

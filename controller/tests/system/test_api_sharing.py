@@ -168,7 +168,7 @@ def test_a_tenants_route_does_not_displace_anothers(host, destination):
                 "red", 7, link=link, addresses=set(own), routes={destination: old}
             )
             held.sids["fc00::9"] = Behaviour.END_DT46
-            TenantSteps(session, held, pretend=False).fill(
+            TenantSteps(session, held, dry_run=False).fill(
                 Tenant(name="red", sid="fc00::9", **wanted)
             )
     assert kernel(host) == before

@@ -8,7 +8,7 @@ BMV2_RING, BMV2_EGRESS_QUEUE = 32, 64
 def sends(window, exit_of, start=0):
     """How far the sender gets if each packet comes out at once, or never if it has no exit."""
     for number in range(start, 1000):
-        if not window.has_room(number):
+        if not window.is_open(number):
             return number
         if link := exit_of(number):
             window.came_out(number, link)

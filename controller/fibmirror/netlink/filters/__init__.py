@@ -1,4 +1,4 @@
-"""Finding what could touch transit packets besides the routes: netfilter, IPsec, tc and the like.
+"""Finds what acts on transit packets besides the routes: netfilter, IPsec, tc and the like.
 
 What cannot be read counts as a filter on every link, so that a failure never opens a firewall.
 """
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from fibmirror.kernel.filters import Filter, FilterKey
 from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink.filters.bpf_hooks import BpfHooks
-from fibmirror.netlink.filters.conntrack import OpenVswitch, Translations
+from fibmirror.netlink.filters.conntrack import NatConnections, OpenVswitch
 from fibmirror.netlink.filters.ila import Ila
 from fibmirror.netlink.filters.ipsec import Ipsec
 from fibmirror.netlink.filters.iptables import LegacyIptables
@@ -27,12 +27,12 @@ _KINDS: tuple[type[Source], ...] = (
 
 
 class Filters:
-    """Looks at the namespace of the thread that calls it."""
+    """Scans the namespace of the thread that calls it."""
 
     def __init__(self) -> None:
         self._sources: dict[type[Source], Source] = {}
         self._absent: set[type[Source]] = set()
-        self._translations = Translations()
+        self._nat_connections = NatConnections()
 
     def filenos(self) -> tuple[int, ...]:
         """What becomes readable on a change. A scan may alter the set."""
@@ -40,14 +40,14 @@ class Filters:
 
     def changed(self) -> bool:
         """Reads the events, and says whether they call for a scan."""
-        notices = [source.drain() for source in self._sources.values()]
-        return any(notices)
+        relevant = [source.drain() for source in self._sources.values()]
+        return any(relevant)
 
     def scan(self, links: Mapping[int, Link]) -> dict[FilterKey, tuple[Filter, ...]]:
         """Names at least one filter wherever there is any."""
         found = [x for kind in _KINDS if kind not in self._absent for x in self._scan(kind, links)]
         hooked = {family for source in self._sources.values() for family in source.nat_hooks}
-        found += self._translations.scan(hooked, {key for key, _ in found})
+        found += self._nat_connections.scan(hooked, {key for key, _ in found})
         by_key: dict[FilterKey, tuple[Filter, ...]] = {}
         for key, each in dict.fromkeys(found):
             by_key[key] = (*by_key.get(key, ()), each)

@@ -1,6 +1,6 @@
-"""Says that filters may have changed, at a cost that suits a process which asks all the time.
+"""Detects that filters may have changed, cheaply enough for the guard to ask all the time.
 
-It never judges a change: `Filters.scan` does, and sees all that raises an alarm here.
+It never evaluates a change: `Filters.scan` does, and sees all that raises an alarm here.
 """
 
 import errno
@@ -21,7 +21,7 @@ from fibmirror.netlink.filters import (
     tcx,
     uppers,
 )
-from fibmirror.netlink.filters.source import Paced
+from fibmirror.netlink.filters.source import RateLimitedRead
 
 _DATAGRAMS_AT_ONCE = 2000
 
@@ -38,7 +38,7 @@ class Alarms:
     def __init__(self, bypass_netfilter: bool) -> None:
         self._bypass = bypass_netfilter
         self._sockets: dict[framing.Events, _Reader] = {}
-        self._deaf = False
+        self._lacks_socket = False
         self._listen(
             socket.NETLINK_ROUTE, tc.TC_GROUP, partial(tc.touched_link, clsact=not self._bypass)
         )
@@ -57,7 +57,7 @@ class Alarms:
         try:
             self._sockets[framing.Events((group,), protocol)] = reader
         except OSError as error:
-            self._deaf |= error.errno != errno.EPROTONOSUPPORT
+            self._lacks_socket |= error.errno != errno.EPROTONOSUPPORT
 
     def filenos(self) -> tuple[int, ...]:
         """What becomes readable when `read` has something to say. The set never changes."""
@@ -84,7 +84,7 @@ class Alarms:
         now = {name: _fingerprint(source) for name, source in self._sources.items()}
         before, self._fingerprints = self._fingerprints, now
         # Without one of the sockets, anything may have changed at any time.
-        return {EVERY_LINK} if self._deaf or (before and before != now) else set()
+        return {EVERY_LINK} if self._lacks_socket or (before and before != now) else set()
 
     def poll_links(self, links: Collection[int]) -> set[int]:
         """As `poll`, for what belongs to one link. This one may wait for the RTNL."""
@@ -109,21 +109,21 @@ class _Diversions:
     def __init__(self) -> None:
         self._source: uppers.ForeignUppers | None = None
         self._known: set[int] | None = None
-        self._paced = Paced(self._look)
+        self._parents = RateLimitedRead(self._read_parents)
         self._hints = 0
 
     def read(self) -> set[int]:
         try:
             self._source = self._source or uppers.ForeignUppers()
             self._hints += self._source.drain()
-            now = self._paced.get(self._hints)
+            now = self._parents.get(self._hints)
         except OSError:
             self.close()
             return set()
         before, self._known = self._known, now
         return set() if before is None else now - before
 
-    def _look(self) -> set[int]:
+    def _read_parents(self) -> set[int]:
         return {parent for parent, _ in self._source.diverted()} if self._source else set()
 
     def close(self) -> None:
@@ -137,7 +137,7 @@ class _NewestHook:
 
     def __init__(self) -> None:
         self._seen = self._newest = 0
-        self._listing = bpf_hooks.Listing()
+        self._listing = bpf_hooks.HookListing()
 
     def read(self) -> object:
         try:

@@ -1,4 +1,4 @@
-"""The bpf system call, for the few questions that are asked on every target."""
+"""Wraps the bpf system call, for the few queries that every target needs."""
 
 import ctypes
 import errno

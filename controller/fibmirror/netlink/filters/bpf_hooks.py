@@ -1,4 +1,4 @@
-"""The BPF programs on netfilter hooks (Linux 6.4). They have no events.
+"""Polls for BPF programs on netfilter hooks (Linux 6.4), which send no events.
 
 The machine's BPF links can be listed, but bpf_nf_link_fill_link_info does not say which namespace
 a link is in. What tells is that nf_hook_entries_grow refuses a second program at one priority.
@@ -50,7 +50,7 @@ class BpfHooks(Source):
 
     def __init__(self) -> None:
         self._by_link: dict[int, Findings] = {}
-        self._listing = Listing()
+        self._listing = HookListing()
 
     def scan(self, links: Mapping[int, Link]) -> Findings:
         if conntrack.linux_is_before(6, 4):
@@ -59,7 +59,9 @@ class BpfHooks(Source):
         try:
             for link in links_after(0):
                 with suppress(BlockingIOError):
-                    self._by_link[link] = known[link] if link in known else _judge(hook_of(link))
+                    self._by_link[link] = (
+                        known[link] if link in known else _findings_here(hook_of(link))
+                    )
         except PermissionError:
             if (hooks := self._listing.read()) is None:
                 return at(Reach.UNKNOWN, Family, _UNSEEN)
@@ -67,7 +69,7 @@ class BpfHooks(Source):
         return [finding for found in self._by_link.values() for finding in found]
 
 
-class Listing:
+class HookListing:
     """The programs on this namespace's transit hooks, as `nft list hooks` finds them."""
 
     def __init__(self) -> None:
@@ -97,7 +99,7 @@ def _listed(channel: Netlink, family: Family, number: int) -> Iterator[Hook]:
             yield Hook(int.from_bytes(program, "big"), family, number, priority=0, flags=0)
 
 
-def _judge(hook: Hook | None) -> Findings:
+def _findings_here(hook: Hook | None) -> Findings:
     found = _findings(hook) if hook else []
     return found if hook and found and _may_be_here(hook) else []
 

@@ -1,4 +1,4 @@
-"""What connection tracking does to transit packets that no rule sees.
+"""Finds what connection tracking does to transit packets that no rule sees.
 
 Any rule that needs it, in any chain, turns on reassembly at prerouting for its whole family. And
 a connection keeps its translation after the rule has gone, while its family has a NAT chain.
@@ -14,7 +14,7 @@ from fibmirror.kernel.filters import EVERY_LINK, Filter, FilterKey, Reach
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink import framing
-from fibmirror.netlink.filters.source import Findings, Paced, Source, at, everywhere
+from fibmirror.netlink.filters.source import Findings, RateLimitedRead, Source, at, everywhere
 from fibmirror.netlink.framing import Netlink, attributes, pack
 
 # The matches and targets of iptables that call nf_ct_netns_get or nf_defrag_ipv4_enable.
@@ -50,13 +50,13 @@ class OpenVswitch(Source):
         return reassembly(Family, "the openvswitch module") if tracks else []
 
 
-class Translations:
+class NatConnections:
     """The tracked connections that are still translated although no transit chain has rules."""
 
     def __init__(self) -> None:
         self._addresses = {
-            Family.IPV4: Paced(lambda: _translated(Family.IPV4)),
-            Family.IPV6: Paced(lambda: _translated(Family.IPV6)),
+            Family.IPV4: RateLimitedRead(lambda: _translated(Family.IPV4)),
+            Family.IPV6: RateLimitedRead(lambda: _translated(Family.IPV6)),
         }
 
     def scan(self, nat_hooks: Collection[Family], others: Collection[FilterKey]) -> Findings:

@@ -1,4 +1,4 @@
-"""The locators that ILA translates at prerouting (`ip ila`). It has no events."""
+"""Polls for the locators that ILA translates at prerouting (`ip ila`), which send no events."""
 
 import os
 from collections.abc import Mapping

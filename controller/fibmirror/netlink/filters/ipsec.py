@@ -1,4 +1,4 @@
-"""The IPsec policies that transit packets are checked against."""
+"""Finds the IPsec policies that transit packets are checked against."""
 
 import errno
 import struct
@@ -10,7 +10,7 @@ from fibmirror.kernel.filters import Filter, Reach
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink import framing
-from fibmirror.netlink.filters.source import Announced, Findings, at, everywhere
+from fibmirror.netlink.filters.source import EventSource, Findings, at, everywhere
 
 _EXPIRY_GROUP, POLICY_GROUP = 2, 4
 _STATE_EXPIRED = 0x18
@@ -26,14 +26,14 @@ _COVERS_ICMP_ERRORS = 2
 _MOST_PREFIXES = 256
 
 
-class Ipsec(Announced):
+class Ipsec(EventSource):
     subject = "IPsec policies"
 
     def __init__(self) -> None:
         super().__init__(framing.NETLINK_XFRM, (_EXPIRY_GROUP, POLICY_GROUP))
         self._found: Findings = []
 
-    def notice(self, kind: int, body: bytes) -> bool:
+    def handle_event(self, kind: int, body: bytes) -> bool:
         self.stale |= kind != _STATE_EXPIRED
         return self.stale
 

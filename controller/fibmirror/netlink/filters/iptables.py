@@ -1,4 +1,4 @@
-"""The legacy iptables and ip6tables chains that transit packets pass. They have no events.
+"""Polls the legacy iptables and ip6tables chains that transit packets pass. They send no events.
 
 Only the tables that /proc lists are asked about, since asking for another would load its module.
 """

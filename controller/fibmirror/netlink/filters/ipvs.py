@@ -1,4 +1,4 @@
-"""What IPVS does to transit packets. It has no events.
+"""Polls for what IPVS does to transit packets. IPVS sends no events.
 
 Requests are for an address of the router, and so are punted anyway. At the forward hook IPVS
 translates the replies of masqueraded servers, and ICMP errors about any of its connections, whoever
@@ -16,7 +16,7 @@ from pathlib import Path
 from fibmirror.kernel import prefix
 from fibmirror.kernel.filters import Filter, Reach
 from fibmirror.kernel.values import Family, Link
-from fibmirror.netlink.filters.source import Findings, Paced, Source, at
+from fibmirror.netlink.filters.source import Findings, RateLimitedRead, Source, at
 
 _FOLDER = Path("/proc/thread-self/net")
 # A line without its weight and its counts of connections.
@@ -30,7 +30,7 @@ class Ipvs(Source):
     bypassable = False
 
     def __init__(self) -> None:
-        self._connected = Paced(_connected)
+        self._connected = RateLimitedRead(_connected)
         self._translated: set[bytes] = set()
         self._reassembles: set[Family] = set()
 

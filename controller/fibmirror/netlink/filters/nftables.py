@@ -1,4 +1,4 @@
-"""The nftables chains that transit packets pass, and the rules that turn on reassembly.
+"""Finds the nftables chains that transit packets pass, and the rules that turn on reassembly.
 
 Both include those of iptables-nft.
 """
@@ -12,7 +12,7 @@ from fibmirror.kernel.filters import Filter, Reach
 from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink import framing
 from fibmirror.netlink.filters import conntrack
-from fibmirror.netlink.filters.source import Announced, Findings, at, everywhere
+from fibmirror.netlink.filters.source import EventSource, Findings, at, everywhere
 from fibmirror.netlink.framing import Attributes, attribute_list, attributes, pack, text
 
 GROUP = 7
@@ -80,7 +80,7 @@ class _Chain:
         ]
 
 
-class Nftables(Announced):
+class Nftables(EventSource):
     subject = "nftables rules"
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Nftables(Announced):
         self._reassembly: Findings = []
         self._found: Findings = []
 
-    def notice(self, kind: int, body: bytes) -> bool:
+    def handle_event(self, kind: int, body: bytes) -> bool:
         self.stale |= kind not in IRRELEVANT
         return self.stale
 
@@ -171,13 +171,13 @@ class Nftables(Announced):
 
     def _read_reassembly(self) -> Findings:
         """Even a dormant table, or a chain that nothing jumps to, turns it on."""
-        settled = {family for chain in self._chains if not chain.side for family in chain.families}
+        covered = {family for chain in self._chains if not chain.side for family in chain.families}
         found: Findings = []
         for family in sorted(_TRACKING_FAMILIES.keys() & {family for family, _ in self._tables}):
             word, families = _TRACKING_FAMILIES[family]
-            if not settled.issuperset(families) and (table := self._tracking_table(family)):
+            if not covered.issuperset(families) and (table := self._tracking_table(family)):
                 found += conntrack.reassembly(families, f"nftables table {word} {text(table)}")
-                settled.update(families)
+                covered.update(families)
         return found
 
     def _tracking_table(self, family: int) -> bytes | None:

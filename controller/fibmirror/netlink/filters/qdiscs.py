@@ -1,4 +1,4 @@
-"""Which qdiscs only queue. Those act on a packet only while the link is full, as a NIC's ring does.
+"""Tells which qdiscs only queue, and so act only while the link is full, as a NIC's ring does.
 
 Every other kind shapes, delays, drops or ranks packets on the operator's orders, and so does any
 kind that is not known here.

@@ -1,4 +1,4 @@
-"""What the kinds of filter have in common: a scan, and for some a netlink socket with events."""
+"""Declares the interface of one kind of filter: a scan, and for some a socket with events."""
 
 import time
 from abc import ABC, abstractmethod
@@ -46,7 +46,7 @@ class Source(ABC):
             self.events.close()
 
 
-class Announced(Source):
+class EventSource(Source):
     """A source whose changes come with events, so that a scan without any can use its cache."""
 
     events: Events
@@ -59,8 +59,8 @@ class Announced(Source):
         self.stale = True  # everything must be read again
 
     @abstractmethod
-    def notice(self, kind: int, body: bytes) -> bool:
-        """Takes note of one event, and says whether it matters."""
+    def handle_event(self, kind: int, body: bytes) -> bool:
+        """Records one event, and says whether it matters."""
 
     def drain(self) -> bool:
         data, empty = self.events.read(_DATAGRAMS_AT_ONCE)
@@ -68,15 +68,15 @@ class Announced(Source):
             # After an overrun the kernel drops events in silence until the queue is empty.
             self.events.overrun = not empty
             self.stale = True
-        notices = [self.stale or self.notice(kind, body) for kind, _, body in messages(data)]
-        return self.stale or any(notices)
+        relevant = [self.stale or self.handle_event(kind, body) for kind, _, body in messages(data)]
+        return self.stale or any(relevant)
 
     def close(self) -> None:
         super().close()
         self.channel.close()
 
 
-class Paced(Generic[T]):
+class RateLimitedRead(Generic[T]):
     """Reads what may be huge, such as all connections, for at most a hundredth of the time."""
 
     def __init__(self, read: Callable[[], T]) -> None:
@@ -84,12 +84,12 @@ class Paced(Generic[T]):
         self._last: tuple[object, T] | None = None
         self._due = 0.0
 
-    def get(self, occasion: object) -> T:
-        """Reads at once if the occasion differs from the last."""
+    def get(self, version: object) -> T:
+        """Reads at once if the version differs from the last."""
         began = time.monotonic()
-        if self._last is None or self._last[0] != occasion or began >= self._due:
+        if self._last is None or self._last[0] != version or began >= self._due:
             spent = time.thread_time()
-            self._last = occasion, self._read()
+            self._last = version, self._read()
             self._due = began + _REST_FACTOR * (time.thread_time() - spent)
         return self._last[1]
 

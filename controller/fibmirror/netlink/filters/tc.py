@@ -1,4 +1,4 @@
-"""The tc filters on ingress and clsact qdiscs, and the qdiscs that do more than queue."""
+"""Finds the tc filters on ingress and clsact qdiscs, and the qdiscs that do more than queue."""
 
 import socket
 import struct
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fibmirror.kernel.filters import EVERY_LINK, Filter, Reach
 from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink.filters import qdiscs
-from fibmirror.netlink.filters.source import Announced, Findings, at
+from fibmirror.netlink.filters.source import EventSource, Findings, at
 from fibmirror.netlink.framing import attributes, text
 from fibmirror.netlink.links import DEL_LINK, IFF_UP, IFINFO, NEW_LINK
 
@@ -58,7 +58,7 @@ def touched_link(kind: int, body: bytes, *, clsact: bool) -> int | None:
     return EVERY_LINK if index == _SHARED_BLOCK else int(index)
 
 
-class Tc(Announced):
+class Tc(EventSource):
     subject = "tc filters and qdiscs"
     bypassable = False
 
@@ -67,7 +67,7 @@ class Tc(Announced):
         self._touched: set[int] = set()
         self._found: dict[int, list[_TcFilter]] = {}
 
-    def notice(self, kind: int, body: bytes) -> bool:
+    def handle_event(self, kind: int, body: bytes) -> bool:
         index = touched_link(kind, body, clsact=True)
         # With no tc event, a link gets its default qdiscs when it first comes up, and loses all
         # when it is deleted. Its index may then come back.
@@ -86,7 +86,7 @@ class Tc(Announced):
             trees = self._read_qdiscs()
             for index in trees.keys() | self._found.keys() if self.stale else self._touched:
                 self._found.pop(index, None)
-                if found := [x for qdisc in trees[index] for x in self._judge(index, qdisc)]:
+                if found := [x for qdisc in trees[index] for x in self._filters_of(index, qdisc)]:
                     self._found[index] = found
             self._touched.clear()
             self.stale = False
@@ -110,7 +110,7 @@ class Tc(Announced):
                 trees[index].append(_Qdisc(kind, handle, parent, options))
         return trees
 
-    def _judge(self, index: int, qdisc: _Qdisc) -> Iterator[_TcFilter]:
+    def _filters_of(self, index: int, qdisc: _Qdisc) -> Iterator[_TcFilter]:
         if qdisc.parent == _CLSACT:
             # An ingress qdisc answers for either parent with its one block.
             for side in _SIDES if qdisc.kind == "clsact" else (Reach.INGRESS,):

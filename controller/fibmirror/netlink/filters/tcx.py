@@ -1,4 +1,4 @@
-"""The BPF programs on tcx hooks. They have no events, and each link must be asked by itself."""
+"""Polls each link for BPF programs on its tcx hooks, which send no events."""
 
 import ctypes
 import errno

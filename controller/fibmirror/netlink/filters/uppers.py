@@ -1,4 +1,4 @@
-"""The ipvlans, and passthru or source macvlans, that live in another namespace than their parent.
+"""Finds the ipvlans, and passthru or source macvlans, that other namespaces have on our links.
 
 Nothing in a link's message, or in sysfs, says that it has such an upper link. But when it gains or
 loses one, NETDEV_CHANGEUPPER makes rtnetlink_event repeat its message unchanged. On that sign,
@@ -17,7 +17,7 @@ from fibmirror.kernel.filters import Filter, Reach
 from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink import framing, netns
 from fibmirror.netlink import links as link_messages
-from fibmirror.netlink.filters.source import Announced, Findings, at
+from fibmirror.netlink.filters.source import EventSource, Findings, at
 from fibmirror.netlink.filters.tc import LINK_GROUP
 from fibmirror.netlink.framing import attributes, number, pack
 from fibmirror.netlink.links import IFINFO, decode_link
@@ -38,7 +38,7 @@ _OUT_OF_REACH = errno.EINVAL, errno.EACCES, errno.EPERM
 _Uppers = dict[int, tuple[int, str]]
 
 
-class ForeignUppers(Announced):
+class ForeignUppers(EventSource):
     subject = "ipvlans in other namespaces"
     bypassable = False
 
@@ -47,9 +47,9 @@ class ForeignUppers(Announced):
         self._links: dict[int, Link] = {}
         self._must_search = False
         # The namespaces that have upper links of ours, or that could not be read whole.
-        self._holders: dict[int, _Uppers] = {}
+        self._by_namespace: dict[int, _Uppers] = {}
 
-    def notice(self, kind: int, body: bytes) -> bool:
+    def handle_event(self, kind: int, body: bytes) -> bool:
         family, _, index, _, _ = IFINFO.unpack_from(body)
         if family == socket.AF_UNSPEC and kind == link_messages.DEL_LINK:
             # It may only have moved.
@@ -74,11 +74,13 @@ class ForeignUppers(Announced):
         if self.stale:
             self._links = {x.index: x for x in map(decode_link, link_messages.dump(self.channel))}
         # A change of mode, or a move to a third namespace, sends no event to this one.
-        if self.stale or self._must_search or not all([*map(self._read, list(self._holders))]):
-            for namespace in self._namespaces() | self._holders.keys():
+        if self.stale or self._must_search or not all([*map(self._read, list(self._by_namespace))]):
+            for namespace in self._namespaces() | self._by_namespace.keys():
                 self._read(namespace)
         self.stale = self._must_search = False
-        return {each for uppers in self._holders.values() for each in uppers.values() if each[1]}
+        return {
+            each for uppers in self._by_namespace.values() for each in uppers.values() if each[1]
+        }
 
     def _read(self, namespace: int) -> bool:
         """False if an upper link has left the namespace."""
@@ -87,16 +89,16 @@ class ForeignUppers(Announced):
             bodies = self.channel.dump(link_messages.GET_LINK, request)
         except InterruptedError:
             # Another namespace's churn must not stop our offload. The next scan tries again.
-            self._holders.setdefault(namespace, {})
+            self._by_namespace.setdefault(namespace, {})
             return True
         except OSError as error:
             if error.errno not in _OUT_OF_REACH:
                 raise
             bodies = []
-        before = self._holders.pop(namespace, {})
+        before = self._by_namespace.pop(namespace, {})
         now = dict(self._uppers([body for body in bodies if _KIND.search(body)]))
         if now:
-            self._holders[namespace] = now
+            self._by_namespace[namespace] = now
         return before.keys() <= now.keys()
 
     def _uppers(self, bodies: list[bytes]) -> Iterator[tuple[int, tuple[int, str]]]:

@@ -1,1 +1,1 @@
-"""Gateway tenants: a VLAN, a VRF, a SID and routes, closed against every other tenant."""
+"""Provisions a gateway's tenants. Each has a VLAN, a VRF, a SID and routes, and is isolated."""

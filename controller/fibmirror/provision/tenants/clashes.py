@@ -1,4 +1,4 @@
-"""What a set of tenants may not share, with each other or with the rest of the namespace.
+"""Checks that tenants share no link, SID or table with each other or the rest of the namespace.
 
 `leaving` names the tenants whose present state is to be changed or removed.
 """
@@ -16,29 +16,29 @@ from fibmirror.provision.tenants.specs import Tenant
 _FIRST_TABLE = 1000
 
 
-def check_links(survey: TenantReader, wanted: Sequence[Tenant], leaving: Collection[str]) -> None:
-    given_up = {link for name in leaving for link in survey.tenants[name].link_names}
+def check_links(reader: TenantReader, wanted: Sequence[Tenant], leaving: Collection[str]) -> None:
+    given_up = {link for name in leaving for link in reader.tenants[name].link_names}
     vlans = {
         (link.parent, link.vlan): f"link {link.name}"
-        for link in survey.links.values()
+        for link in reader.links.values()
         if link.vlan and link.name not in given_up
     }
     for tenant in wanted:
-        me, port = f"tenant {tenant.name}", survey.named.get(tenant.port)
+        me, port = f"tenant {tenant.name}", reader.named.get(tenant.port)
         if port is None or port.name in given_up:
             raise WriteRefused(f"port {tenant.port} of {me} does not exist; see `ip link`")
         if (owner := vlans.setdefault((port.index, tenant.vlan), me)) != me:
             raise WriteRefused(f"{me} and {owner} both have VLAN {tenant.vlan} on {tenant.port}")
         for name in (tenant.name, tenant.link_name):
-            if name in survey.named and name not in given_up:
+            if name in reader.named and name not in given_up:
                 raise WriteRefused(f"link {name} exists, and is not of {me}; rename one")
 
 
 def check_segments(
-    survey: TenantReader, wanted: Sequence[Tenant], leaving: Collection[str]
+    reader: TenantReader, wanted: Sequence[Tenant], leaving: Collection[str]
 ) -> None:
     """A tenant with IPv6 can send to its first segments, so they must be nobody else's."""
-    staying = [held for held in survey.tenants.values() if held.name not in leaving]
+    staying = [installed for installed in reader.tenants.values() if installed.name not in leaving]
     uses = [(h.name, list(h.sids), h.throws, h.ipv4_only) for h in staying]
     uses += [(t.name, [t.sid], t.first_segments, t.ipv4_only) for t in wanted]
     owners: dict[str, str] = {}
@@ -59,10 +59,10 @@ def check_segments(
 
 
 def choose_tables(
-    session: Session, survey: TenantReader, wanted: Sequence[Tenant]
+    session: Session, reader: TenantReader, wanted: Sequence[Tenant]
 ) -> dict[str, int]:
     """A tenant keeps its table, and a new one gets a table that nothing else leads to or fills."""
-    vrfs = {x.vrf_table: x.name for x in survey.links.values() if x.vrf_table}
+    vrfs = {x.vrf_table: x.name for x in reader.links.values() if x.vrf_table}
     named = {rule.table for f in Family for rule in rules.dump(session.channel, f) or ()}
 
     def user(table: int) -> str:
@@ -74,8 +74,8 @@ def choose_tables(
     taken: dict[int, str] = {}
     unplaced = []
     for tenant in wanted:
-        name, held = tenant.name, survey.tenants.get(tenant.name)
-        if not (table := tenant.table or (held.table if held else 0)):
+        name, installed = tenant.name, reader.tenants.get(tenant.name)
+        if not (table := tenant.table or (installed.table if installed else 0)):
             unplaced.append(tenant)
         elif taken.setdefault(table, name) != name:
             raise WriteRefused(f"tenants {taken[table]} and {name} would both have table {table}")

@@ -1,4 +1,4 @@
-"""Bringing the calling thread's namespace to a set of tenants, wholly or not at all."""
+"""Applies a set of tenants to the calling thread's namespace, wholly or not at all."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -20,28 +20,28 @@ def apply(
 ) -> list[str]:
     """Returns what changed, or with `check` what would. `prune` removes every other tenant."""
     with transaction() as session:
-        survey = TenantReader(session)
+        reader = TenantReader(session)
         names = {tenant.name for tenant in gateway.tenants}
-        leaving = {n for n in survey.tenants if prune or n in names or n in remove}
-        clashes.check_links(survey, gateway.tenants, leaving)
-        clashes.check_segments(survey, gateway.tenants, leaving)
-        tables = clashes.choose_tables(session, survey, gateway.tenants)
+        leaving = {n for n in reader.tenants if prune or n in names or n in remove}
+        clashes.check_links(reader, gateway.tenants, leaving)
+        clashes.check_segments(reader, gateway.tenants, leaving)
+        tables = clashes.choose_tables(session, reader, gateway.tenants)
         wanted = [t.model_copy(update={"table": tables[t.name]}) for t in gateway.tenants]
-        change = _TenantChange(session, survey, wanted, leaving, check)
-        change.check_strangers()
+        change = _TenantChange(session, reader, wanted, leaving, check)
+        change.check_foreign_links()
         host = HostSettings(session, check)
-        if check and wanted and not survey.tenants:
+        if check and wanted and not reader.tenants:
             host.check_features()
         if wanted or gateway.tunnel_source:
             host.set_tunnel_source(gateway.tunnel_source)
         if wanted:
-            host.check(survey.links[LOOPBACK])
-            ours = {link for held in survey.tenants.values() for link in held.link_names}
-            host.free_rp_filter(x.name for x in survey.links.values() if x.name not in ours)
+            host.check(reader.links[LOOPBACK])
+            ours = {link for installed in reader.tenants.values() for link in installed.link_names}
+            host.free_rp_filter(x.name for x in reader.links.values() if x.name not in ours)
         if not check:
-            before = [spec for name in leaving if (spec := survey.tenants[name].spec())]
+            before = [spec for name in leaving if (spec := reader.tenants[name].spec())]
             session.undo.append(partial(_restore, session, before, leaving | names))
-        change.clear_the_way()
+        change.withdraw()
         session.changes += change.build(host.prepare_vrfs)
         return session.changes
 
@@ -51,15 +51,15 @@ def read(
 ) -> list[InstalledTenant]:
     """In the order of their names."""
     with Netlink() as channel:
-        survey = TenantReader(Session(channel))
-        names = sorted(name for name in survey.tenants if name > after and only in (None, name))
-        return [survey.read_routes(survey.tenants[name]) for name in names[:limit]]
+        reader = TenantReader(Session(channel))
+        names = sorted(name for name in reader.tenants if name > after and only in (None, name))
+        return [reader.read_routes(reader.tenants[name]) for name in names[:limit]]
 
 
 def _restore(session: Session, before: Sequence[Tenant], touched: set[str]) -> None:
-    survey = TenantReader(session)
-    change = _TenantChange(session, survey, before, touched & survey.tenants.keys(), pretend=False)
-    change.clear_the_way()
+    reader = TenantReader(session)
+    change = _TenantChange(session, reader, before, touched & reader.tenants.keys(), dry_run=False)
+    change.withdraw()
     change.build(lambda: None)
 
 
@@ -69,62 +69,64 @@ class _TenantChange:
     def __init__(
         self,
         session: Session,
-        survey: TenantReader,
+        reader: TenantReader,
         wanted: Sequence[Tenant],
         leaving: set[str],
-        pretend: bool,
+        dry_run: bool,
     ) -> None:
         self._wanted = {tenant.name: tenant for tenant in wanted}
-        self._recipe = partial(TenantSteps, session, pretend=pretend)
+        self._steps_for = partial(TenantSteps, session, dry_run=dry_run)
         self._kept: dict[str, TenantSteps] = {}
-        self._doomed: dict[str, TenantSteps] = {}
+        self._removed: dict[str, TenantSteps] = {}
         for name in sorted(leaving):
-            held = survey.read_routes(survey.tenants[name])
-            in_place = name in self._wanted and _can_become(survey, held, self._wanted[name])
-            (self._kept if in_place else self._doomed)[name] = self._recipe(held)
+            installed = reader.read_routes(reader.tenants[name])
+            in_place = name in self._wanted and _can_become(reader, installed, self._wanted[name])
+            (self._kept if in_place else self._removed)[name] = self._steps_for(installed)
 
-    def check_strangers(self) -> None:
-        for name, recipe in self._doomed.items():
-            for link in recipe.held.strangers:
+    def check_foreign_links(self) -> None:
+        for name, steps in self._removed.items():
+            for link in steps.installed.foreign_links:
                 raise WriteRefused(
                     f"{link} is in the VRF of tenant {name}, and would be routed by main without "
                     "it; delete that link first"
                 )
 
-    def clear_the_way(self) -> None:
+    def withdraw(self) -> None:
         """All that one tenant gives up goes before another can take it."""
-        for recipe in self._doomed.values():
-            recipe.remove()
+        for steps in self._removed.values():
+            steps.remove()
         claimed = {each for t in self._wanted.values() for each in (t.sid, *t.first_segments)}
-        for name, recipe in self._kept.items():
-            tenant, held = self._wanted[name], recipe.held
+        for name, steps in self._kept.items():
+            tenant, installed = self._wanted[name], steps.installed
             right = tenant.sid, behaviour(tenant)
-            recipe.withdraw_sids({sid[0] for sid in held.sids.items() if sid != right})
-            recipe.withdraw_throws((held.throws & claimed) - tenant.first_segments)
+            steps.withdraw_sids({sid[0] for sid in installed.sids.items() if sid != right})
+            steps.withdraw_throws((installed.throws & claimed) - tenant.first_segments)
 
     def build(self, after_first_vrf: Callable[[], None]) -> list[str]:
-        changes = [f"removed tenant {name}" for name in self._doomed if name not in self._wanted]
+        changes = [f"removed tenant {name}" for name in self._removed if name not in self._wanted]
         for position, (name, tenant) in enumerate(self._wanted.items()):
-            recipe = self._kept.get(name) or self._recipe(InstalledTenant(name, tenant.table or 0))
-            recipe.close()
+            steps = self._kept.get(name) or self._steps_for(
+                InstalledTenant(name, tenant.table or 0)
+            )
+            steps.close()
             if position == 0:
                 after_first_vrf()
-            recipe.fill(tenant)
+            steps.fill(tenant)
             if name not in self._kept:
-                changes.append(f"{'rebuilt' if name in self._doomed else 'added'} tenant {name}")
-            elif recipe.steps:
-                changes.append(f"changed tenant {name}: {_summary(recipe.steps)}")
+                changes.append(f"{'rebuilt' if name in self._removed else 'added'} tenant {name}")
+            elif steps.taken:
+                changes.append(f"changed tenant {name}: {_summary(steps.taken)}")
         return changes
 
 
-def _can_become(survey: TenantReader, held: InstalledTenant, tenant: Tenant) -> bool:
+def _can_become(reader: TenantReader, installed: InstalledTenant, tenant: Tenant) -> bool:
     """Whether it can be changed in place."""
-    if tenant.table != held.table:
+    if tenant.table != installed.table:
         return False
-    if held.link is None:
-        return not held.throws
-    has = held.link.name, held.link.parent, held.link.vlan, held.ipv4_only
-    return has == (tenant.link_name, survey.named[tenant.port].index, tenant.vlan, tenant.ipv4_only)
+    if installed.link is None:
+        return not installed.throws
+    has = installed.link.name, installed.link.parent, installed.link.vlan, installed.ipv4_only
+    return has == (tenant.link_name, reader.named[tenant.port].index, tenant.vlan, tenant.ipv4_only)
 
 
 def _summary(steps: list[str]) -> str:

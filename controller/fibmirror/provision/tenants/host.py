@@ -1,4 +1,4 @@
-"""The settings of the namespace that all tenants rely on."""
+"""Sets the sysctls and the tunnel source that all tenants rely on."""
 
 import errno
 from collections.abc import Callable, Iterable
@@ -15,9 +15,9 @@ _RP_FILTER = "ipv4/conf/{}/rp_filter"
 
 
 class HostSettings:
-    def __init__(self, session: Session, pretend: bool) -> None:
+    def __init__(self, session: Session, dry_run: bool) -> None:
         self._session = session
-        self._pretend = pretend
+        self._dry_run = dry_run
 
     def set_tunnel_source(self, wanted: str | None) -> None:
         found = tunnels.settings()
@@ -32,7 +32,7 @@ class HostSettings:
             self._change(what, _set_tunnel_source, old, packed(wanted))
 
     def check_features(self) -> None:
-        """For a change that is only pretended, and so meets no refusal of the kernel's."""
+        """For a dry run, which sends the kernel nothing that it could refuse."""
         found = features.features()
         if lacking := [each for each in (VRF, VLAN, SRV6) if found.get(each) == errno.EOPNOTSUPP]:
             raise WriteRefused(f"this kernel has no {' and no '.join(lacking)}, which tenants need")
@@ -49,7 +49,7 @@ class HostSettings:
     def prepare_vrfs(self) -> None:
         """The kernel has this sysctl and these rules only once it has had a VRF."""
         self._sysctl(_STRICT_MODE, 1)
-        for family in () if self._pretend else Family:
+        for family in () if self._dry_run else Family:
             if not any(rule.l3mdev for rule in rules.dump(self._session.channel, family) or ()):
                 raise WriteRefused(
                     f"the {family.label} rule for VRFs is gone, so tenants would be routed by "
@@ -70,7 +70,7 @@ class HostSettings:
 
     def _change(self, what: str, setter: Callable[..., None], old: object, new: object) -> None:
         self._session.changes.append(what)
-        if self._pretend:
+        if self._dry_run:
             return
         try:
             setter(new)

@@ -1,4 +1,4 @@
-"""Reading tenants back from the kernel, which is their only record.
+"""Reads tenants back from the kernel, which is their only record.
 
 A tenant's links are in link group MARK, and its routes have protocol MARK. Both are set as the
 object is made, so a tenant that a crash left unfinished is still recognised.
@@ -30,11 +30,11 @@ class InstalledTenant:
     link: Link | None = None
     port: str = ""
     ipv4_only: bool = False
-    strangers: list[str] = field(default_factory=list)  # other links in its VRF
+    foreign_links: list[str] = field(default_factory=list)  # other links in its VRF
     addresses: set[str] = field(default_factory=set)
     sids: dict[str, Behaviour] = field(default_factory=dict)
     throws: set[str] = field(default_factory=set)
-    # Only after `Survey.read_routes`:
+    # Only after `TenantReader.read_routes`:
     closed: set[str] = field(default_factory=set)  # the default routes that are unreachable
     routes: dict[str, TenantRoute] = field(default_factory=dict)
 
@@ -70,7 +70,7 @@ class TenantReader:
             for index, link in self.links.items()
             if link.vrf_table and _is_marked(bodies[index])
         }
-        self.tenants = {held.name: held for held in self._by_index.values()}
+        self.tenants = {installed.name: installed for installed in self._by_index.values()}
         if self.tenants:
             self._read_members(bodies)
             self._read_segments()
@@ -82,41 +82,41 @@ class TenantReader:
                 index, own = found
                 addresses[index].add(f"{prefix.show_address(own.local)}/{own.length}")
         for index, link in self.links.items():
-            if not (held := self._by_index.get(link.master)):
+            if not (installed := self._by_index.get(link.master)):
                 continue
             if link.vlan and _is_marked(bodies[index]):
-                held.link, held.port = link, self.links[link.parent].name
-                held.ipv4_only = Family.IPV6 not in links.decode_settings(bodies[index])
-                held.addresses = addresses[index]
+                installed.link, installed.port = link, self.links[link.parent].name
+                installed.ipv4_only = Family.IPV6 not in links.decode_settings(bodies[index])
+                installed.addresses = addresses[index]
             else:
-                held.strangers.append(link.name)
+                installed.foreign_links.append(link.name)
 
     def _read_segments(self) -> None:
-        by_table = {held.table: held for held in self.tenants.values()}
+        by_table = {installed.table: installed for installed in self.tenants.values()}
         for found in self._routes(Family.IPV6, 0, RouteType.THROW):
-            if held := by_table.get(found.table[1]):
-                held.throws.add(prefix.show_address(found.destination[:-1]))
+            if installed := by_table.get(found.table[1]):
+                installed.throws.add(prefix.show_address(found.destination[:-1]))
         for found in self._routes(Family.IPV6, MAIN_TABLE):
             for hop in found.route.hops:
                 if isinstance(sid := hop.encapsulation, LocalSid) and sid.vrf_table in by_table:
                     address = prefix.show_address(found.destination[:-1])
                     by_table[sid.vrf_table].sids[address] = sid.behaviour
 
-    def read_routes(self, held: InstalledTenant) -> InstalledTenant:
+    def read_routes(self, installed: InstalledTenant) -> InstalledTenant:
         for family in Family:
-            for _, destination, route, _ in self._routes(family, held.table):
+            for _, destination, route, _ in self._routes(family, installed.table):
                 shown = prefix.show(destination)
                 if route.type is RouteType.UNREACHABLE:
-                    held.closed.add(shown)
+                    installed.closed.add(shown)
                 for hop in route.hops if route.type is RouteType.UNICAST else ():
                     tunnel = hop.encapsulation
                     path = tunnel.segments if isinstance(tunnel, Headend) else ()
-                    held.routes[shown] = TenantRoute.model_construct(
+                    installed.routes[shown] = TenantRoute.model_construct(
                         destination=shown,
                         segments=list(map(prefix.show_address, path)) or None,
                         via=prefix.show_address(hop.gateway) if hop.gateway else None,
                     )
-        return held
+        return installed
 
     def _routes(self, family: Family, table: int, kind: int = 0) -> Iterator[routes.RouteMessage]:
         bodies = self._session.dump_routes(family, table, MARK, kind)

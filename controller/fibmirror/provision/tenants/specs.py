@@ -1,4 +1,4 @@
-"""A tenant as the API and `fibmirror apply` take it."""
+"""Defines a tenant as the API and `fibmirror apply` take it."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The steps that make, change and remove one tenant. The tenant is closed after each of them.
+"""Adds, changes and removes one tenant, in steps that each leave it isolated.
 
 A VRF that has no route falls through to main, where every tenant's SID can be reached. So the VRF
 gets unreachable defaults before it gets a link, and keeps them until the link is gone. Linux looks
@@ -30,55 +30,57 @@ _IFA_ADDRESS, _IFA_LOCAL, _NO_DAD = 1, 2, 0x2
 
 
 class TenantSteps:
-    """With `pretend` it only lists its steps."""
+    """With `dry_run` it only lists its steps."""
 
-    def __init__(self, session: Session, held: InstalledTenant, pretend: bool) -> None:
-        self.steps: list[str] = []
-        self.held = held
+    def __init__(self, session: Session, installed: InstalledTenant, dry_run: bool) -> None:
+        self.taken: list[str] = []
+        self.installed = installed
         self._session = session
-        self._pretend = pretend
+        self._dry_run = dry_run
         self._index = cache(session.index)
-        self._occupants: ExistingRoutes | None = None
+        self._existing: ExistingRoutes | None = None
 
     def close(self) -> None:
         """Makes the VRF, with no way in or out."""
-        held = self.held
-        if not held.vrf:
-            self._new_link(held.name, "vrf", pack(_VRF_TABLE, held.table), VRF, {})
+        installed = self.installed
+        if not installed.vrf:
+            self._new_link(installed.name, "vrf", pack(_VRF_TABLE, installed.table), VRF, {})
         for default in DEFAULTS:
-            if default not in held.closed:
+            if default not in installed.closed:
                 self._route(f"close {default}", default, type="unreachable", metric=_LAST_RESORT)
-        self._sysctls(held.name)
-        if not (held.vrf and held.vrf.up):
-            self._raise(held.name)
+        self._sysctls(installed.name)
+        if not (installed.vrf and installed.vrf.up):
+            self._raise(installed.name)
 
     def fill(self, tenant: Tenant) -> None:
-        held, link = self.held, tenant.link_name
+        installed, link = self.installed, tenant.link_name
         wanted = {route.destination: route for route in tenant.routes}
-        for destination in held.routes.keys() - wanted.keys():
+        for destination in installed.routes.keys() - wanted.keys():
             self._withdraw_route(destination)
-        if not held.link:
+        if not installed.link:
             vlan = pack(_VLAN_ID, struct.pack("=H", tenant.vlan))
-            related = {links.IFLA_LINK: tenant.port, links.IFLA_MASTER: held.name}
+            related = {links.IFLA_LINK: tenant.port, links.IFLA_MASTER: installed.name}
             self._new_link(link, "vlan", vlan, VLAN, related)
         self._sysctl(f"ipv6/conf/{link}/disable_ipv6", tenant.ipv4_only)
         self._sysctl(f"ipv4/conf/{link}/promote_secondaries", 1)
         self._sysctls(link)
         self._addresses(link, set(tenant.addresses))
-        for segment in sorted(tenant.first_segments - held.throws):
+        for segment in sorted(tenant.first_segments - installed.throws):
             self._route(f"open the way to {segment}", segment, type="throw")
-        changed = [route for key, route in wanted.items() if not _same(held.routes.get(key), route)]
+        changed = [
+            route for key, route in wanted.items() if not _same(installed.routes.get(key), route)
+        ]
         for route in (each for each in changed if each.segments):
-            self._tenant_route(route, dev=held.name, segments=route.segments, mode="encap.red")
-        if not (held.link and held.link.up):
+            self._tenant_route(route, dev=installed.name, segments=route.segments, mode="encap.red")
+        if not (installed.link and installed.link.up):
             self._raise(link)
         for route in (each for each in changed if each.via):
             self._tenant_route(route, dev=link, via=route.via)
-        self.withdraw_throws(held.throws - tenant.first_segments)
-        if tenant.sid not in held.sids:
+        self.withdraw_throws(installed.throws - tenant.first_segments)
+        if tenant.sid not in installed.sids:
             label = behaviour(tenant).label
             spec = Sid.model_construct(
-                sid=tenant.sid, behaviour=label, dev=held.name, lookup_table=held.table
+                sid=tenant.sid, behaviour=label, dev=installed.name, lookup_table=installed.table
             )
             body = partial(encode.sid, spec, self._index, MARK)
             self._request(f"add SID {tenant.sid}", routes.NEW_ROUTE, body, CREATE, SRV6)
@@ -87,37 +89,37 @@ class TenantSteps:
         for sid in sorted(sids):
             key = partial(encode.route_key, RouteKey(destination=sid), MARK)
             self._request(f"remove SID {sid}", routes.DEL_ROUTE, key)
-            del self.held.sids[sid]
+            del self.installed.sids[sid]
 
     def withdraw_throws(self, segments: set[str]) -> None:
         """Without its throw, a route that covers its own first segment would loop in the kernel."""
-        for route in list(self.held.routes.values()) if segments else ():
+        for route in list(self.installed.routes.values()) if segments else ():
             if route.segments and route.segments[0] in segments:
                 self._withdraw_route(route.destination)
         for segment in sorted(segments):
             self._unroute(f"close the way to {segment}", segment)
-            self.held.throws.remove(segment)
+            self.installed.throws.remove(segment)
 
     def remove(self) -> None:
-        held = self.held
-        self.withdraw_sids(set(held.sids))
+        installed = self.installed
+        self.withdraw_sids(set(installed.sids))
         # A VLAN that outlived its VRF would be routed by main.
-        if held.link:
-            self._delete_link(held.link.name)
-        self.withdraw_throws(set(held.throws))
-        for default in sorted(held.closed):
+        if installed.link:
+            self._delete_link(installed.link.name)
+        self.withdraw_throws(set(installed.throws))
+        for default in sorted(installed.closed):
             self._unroute(f"remove {default}", default, _LAST_RESORT)
-        self._delete_link(held.name)
+        self._delete_link(installed.name)
 
     def _do(self, what: str, action: Callable[[], object]) -> None:
-        self.steps.append(what)
-        if not self._pretend:
+        self.taken.append(what)
+        if not self._dry_run:
             action()
 
     def _request(
         self, what: str, kind: int, body: Callable[[], bytes], flags: int = 0, needs: str = ""
     ) -> None:
-        subject = f"to {what} for tenant {self.held.name}"
+        subject = f"to {what} for tenant {self.installed.name}"
         self._do(what, lambda: self._session.request(subject, kind, body(), flags, needs))
 
     def _sysctl(self, name: str, value: int) -> None:
@@ -153,49 +155,52 @@ class TenantSteps:
             return head + pack(_IFA_LOCAL, own[:-1]) + pack(_IFA_ADDRESS, own[:-1])
 
         # IPv6 cannot hold one address twice, and IPv4 drops a link's routes with its last address.
-        stale = sorted(self.held.addresses - wanted)
+        stale = sorted(self.installed.addresses - wanted)
         steps = [
             *(("remove", links.DEL_ADDRESS, 0, each) for each in stale if ":" in each),
-            *(("add", links.NEW_ADDRESS, CREATE, x) for x in sorted(wanted - self.held.addresses)),
+            *(
+                ("add", links.NEW_ADDRESS, CREATE, x)
+                for x in sorted(wanted - self.installed.addresses)
+            ),
             *(("remove", links.DEL_ADDRESS, 0, each) for each in stale if ":" not in each),
         ]
         for verb, kind, flags, address in steps:
             self._request(f"{verb} address {address}", kind, partial(message, address), flags)
 
     def _tenant_route(self, route: TenantRoute, **way: Any) -> None:
-        flags = REPLACE if route.destination in self.held.routes else CREATE
+        flags = REPLACE if route.destination in self.installed.routes else CREATE
         if flags == REPLACE:
             self._check_alone(route.destination)
         self._route(f"set the route to {route.destination}", route.destination, flags, **way)
-        self.held.routes[route.destination] = route
+        self.installed.routes[route.destination] = route
 
     def _check_alone(self, destination: str) -> None:
         """The kernel would replace another's route that has the same prefix and metric."""
-        key = partial(RouteKey, table=self.held.table)
-        self._occupants = self._occupants or ExistingRoutes(
-            self._session, (key(destination=each) for each in self.held.routes)
+        key = partial(RouteKey, table=self.installed.table)
+        self._existing = self._existing or ExistingRoutes(
+            self._session, (key(destination=each) for each in self.installed.routes)
         )
-        held = self._occupants.at(key(destination=destination))
-        if any(each.route.protocol != MARK or len(each.route.hops) > 1 for each in held):
+        installed = self._existing.at(key(destination=destination))
+        if any(each.route.protocol != MARK or len(each.route.hops) > 1 for each in installed):
             raise WriteRefused(
-                f"the route to {destination} of tenant {self.held.name} shares its metric with "
-                "another's route; delete that one, or give it another metric"
+                f"the route to {destination} of tenant {self.installed.name} shares its metric "
+                "with another's route; delete that one, or give it another metric"
             )
 
     def _withdraw_route(self, destination: str) -> None:
         # IPv6 joins the routes that have a gateway, and deletes them together.
-        if ":" in destination and self.held.routes[destination].via:
+        if ":" in destination and self.installed.routes[destination].via:
             self._check_alone(destination)
         self._unroute(f"remove the route to {destination}", destination)
-        del self.held.routes[destination]
+        del self.installed.routes[destination]
 
     def _route(self, what: str, destination: str, flags: int = CREATE, **way: Any) -> None:
-        spec = Route(destination=destination, table=self.held.table, **way)
+        spec = Route(destination=destination, table=self.installed.table, **way)
         body = partial(encode.route, spec, self._index, MARK)
         self._request(what, routes.NEW_ROUTE, body, flags, SRV6)
 
     def _unroute(self, what: str, destination: str, metric: int = 0) -> None:
-        key = RouteKey(destination=destination, table=self.held.table, metric=metric)
+        key = RouteKey(destination=destination, table=self.installed.table, metric=metric)
         self._request(what, routes.DEL_ROUTE, partial(encode.route_key, key, MARK))
 
 
@@ -203,8 +208,11 @@ def behaviour(tenant: Tenant) -> Behaviour:
     return Behaviour.END_DT4 if tenant.ipv4_only else Behaviour.END_DT46
 
 
-def _same(held: TenantRoute | None, wanted: TenantRoute) -> bool:
-    return held is not None and (held.segments, held.via) == (wanted.segments, wanted.via)
+def _same(installed: TenantRoute | None, wanted: TenantRoute) -> bool:
+    return installed is not None and (installed.segments, installed.via) == (
+        wanted.segments,
+        wanted.via,
+    )
 
 
 def _link_message(name: str, flags: int = 0) -> bytes:

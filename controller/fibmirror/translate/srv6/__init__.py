@@ -1,1 +1,1 @@
-"""SRv6. Linux looks a packet up again after each step; here the second lookup is made ahead."""
+"""Translates SRv6. Linux looks a packet up again after each step; here that is done in advance."""

@@ -1,4 +1,4 @@
-"""What a local SID does with each shape of packet. A shape that it leaves out is punted."""
+"""Translates a local SID's behaviour for each shape of packet. Any other shape is punted."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Where the SIDs are, and which views each table's SIDs and policies are worked out for."""
+"""Tracks where the SIDs are, and which views each table's SIDs and policies are translated for."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -67,10 +67,10 @@ class Index:
         table = self._state.routes.table((Family.IPV6, number))
         self._derived.sids.refilter(number, table, among, self._has_sid)
 
-    def _has_sid(self, held: RouteSet) -> bool:
+    def _has_sid(self, routes: RouteSet) -> bool:
         objects = self._sid_objects
         return bool(
-            held.inline_sids or (objects and any(r.nexthop in objects for r in held.routes))
+            routes.inline_sids or (objects and any(r.nexthop in objects for r in routes.routes))
         )
 
     def serve(self) -> None:

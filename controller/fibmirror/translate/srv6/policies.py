@@ -1,4 +1,4 @@
-"""Headend routes: the headers to push, and the way to their first segment."""
+"""Translates headend routes into the headers to push, and the path to their first segment."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -95,10 +95,10 @@ class Policy(Recipe):
                 return Stop(Reason.ENCAPSULATION)
             legs.append(leg)
         if len({leg.underlay for leg in legs}) > 1 or len({x.tunnel.overhead for x in legs}) > 1:
-            levelled = _level(build, legs)
-            if isinstance(levelled, Stop):
-                return levelled
-            legs = levelled
+            equalized = _equalize_mtus(build, legs)
+            if isinstance(equalized, Stop):
+                return equalized
+            legs = equalized
         members: list[Action] = [leg.push(build) for leg in legs]
         group = hops.group(build, found.used, members)
         if group is None:
@@ -117,17 +117,17 @@ class _Leg(NamedTuple):
         return Push(build.refer(self.tunnel), build.refer(self.underlay), self.tunnel.overhead)
 
 
-def _level(build: Build, legs: list[_Leg]) -> list[_Leg] | Stop:
+def _equalize_mtus(build: Build, legs: list[_Leg]) -> list[_Leg] | Stop:
     """Makes a group's policies all punt the same packets, as a group of plain hops does."""
-    room = []
+    inner_mtus = []
     for tunnel, underlay in legs:
         mtu = underlay.common_mtu(build)
         if isinstance(mtu, Stop):
             build.refer(underlay)  # so that its neighbours get resolved
             return Stop(Reason.ENCAPSULATION) if mtu.reason.drops else mtu
-        room.append(mtu - tunnel.overhead)
+        inner_mtus.append(mtu - tunnel.overhead)
     return [
-        _Leg(tunnel, replace(underlay, share_mtu=max(min(room), 0) + tunnel.overhead))
+        _Leg(tunnel, replace(underlay, share_mtu=max(min(inner_mtus), 0) + tunnel.overhead))
         for tunnel, underlay in legs
     ]
 

@@ -1,4 +1,4 @@
-"""Local SIDs as each view sees them. They are routes, so other routes and rules can hide them."""
+"""Translates local SIDs for each view. They are routes, so other routes and rules can hide them."""
 
 from dataclasses import dataclass, replace
 
@@ -27,7 +27,7 @@ class SidId(Recipe):
 
 @dataclass(frozen=True)
 class Sids(Recipe):
-    """Held by a view's interfaces."""
+    """All the SIDs of a view. Its interfaces refer to this."""
 
     view: View
 

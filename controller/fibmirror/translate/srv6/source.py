@@ -1,4 +1,4 @@
-"""The outer source address of a tunnel: `ip sr tunsrc`, or else Linux's choice by RFC 6724."""
+"""Chooses a tunnel's outer source address: `ip sr tunsrc`, or else Linux's choice by RFC 6724."""
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Address, Family, Link, TunnelSettings

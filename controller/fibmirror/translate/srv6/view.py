@@ -1,4 +1,4 @@
-"""Views: the interfaces that route alike, and so share SIDs and first-segment lookups."""
+"""Groups the interfaces that route alike into views, which share SIDs and first-segment lookups."""
 
 from dataclasses import dataclass
 from functools import cached_property
