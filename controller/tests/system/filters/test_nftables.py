@@ -1,9 +1,11 @@
 """Checks which nftables and iptables-nft rules count as filters of transit traffic."""
 
+import socket
 import subprocess
 
 import pytest
 
+from fibmirror.kernel.filters import Reach
 from fibmirror.kernel.values import Family
 from fibmirror.netlink.framing import Netlink
 from rig.waiting import until
@@ -115,3 +117,13 @@ def test_firewall_never_seems_open_while_it_is_replaced(box, monkeypatch):
 
     monkeypatch.setattr(Netlink, "dump", replace_before_the_rules_are_read)
     assert box.scan() == on([0], BOTH, "nftables chain inet u c")
+
+
+def test_nat_punts_the_addresses_of_translated_connections_only(box):
+    box.ip("link set dev a up\nlink set dev b up\naddress add 10.0.0.1/24 dev a")
+    rules = "ct state new counter; ip daddr 10.0.0.2 dnat to 10.0.0.3;"
+    box.run(f"nft 'table ip t {{ chain c {{ type nat hook output priority 0; {rules} }}; }}'")
+    with box.namespace.entered(), socket.socket(type=socket.SOCK_DGRAM) as client:
+        for server in ("10.0.0.2", "10.0.0.4"):
+            client.sendto(b"", (server, 9))
+    assert box.prefixes(Reach.DESTINATIONS, *V4) == {"10.0.0.1/32", "10.0.0.2/32", "10.0.0.3/32"}
