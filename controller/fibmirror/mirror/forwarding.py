@@ -8,8 +8,8 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import MAIN_TABLE, PROTOCOL_KERNEL, Family, Link
 from fibmirror.netlink import sysctls
 
-# The mirror asks after each round, so a full table is only sampled.
-_PREFIXES_SAMPLED = 64
+# The mirror asks after each round, so a table with many distinct routes is only sampled.
+_ROUTE_SETS_SAMPLED = 64
 _LINK_LOCAL = b"\xfe\x80", b"\xa9\xfe"
 
 
@@ -54,8 +54,8 @@ def _has_route(state: KernelState, links: set[int], family: Family) -> bool:
     table = state.routes.table((family, MAIN_TABLE))
     return any(
         hop.link in links
-        for held in islice(table.values(), _PREFIXES_SAMPLED)
-        for route in held.routes
+        for routes in islice(table.route_sets(), _ROUTE_SETS_SAMPLED)
+        for route in routes.routes
         if route.protocol != PROTOCOL_KERNEL
         for hop in state.hops_of(route)
     )

@@ -1,29 +1,32 @@
-"""Pages of routes. The tables have no order, so a page is picked from a scan, in short slices."""
+"""Lists routes a page at a time, by the store's ordered walk and its indexes."""
 
 import asyncio
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel import prefix, protocols
 from fibmirror.kernel.encapsulation import EncapType
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
-from fibmirror.kernel.tables import RoutingTable, TableKey
+from fibmirror.kernel.tables import RouteSelector, RoutingTable, TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, Family, Route
-from fibmirror.mirror.snapshot import KernelView, Snapshot
+from fibmirror.mirror.snapshot import KernelView, Snapshot, routes_of
 from fibmirror.report import answers
 from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.offload import OffloadState, fate
 
-_SCANNED_AT_ONCE = 2048
+_TESTED_AT_ONCE = 2048
 # These count routes, hops and segments, since one route may have thousands of the others.
 _SHOWN_AT_ONCE = 128
 _MOST_IN_A_PAGE = 100_000
-_COPIES_TRIED = 3
+# With more matches than these, a walk fills a page about as soon as an index would.
+_MOST_SETS_INDEXED, _MOST_PREFIXES_INDEXED = 512, 8192
+# These allow about twice the steps that a table needs if it stands still.
+_SPARE_SORT_STEPS, _PREFIXES_FOR_A_SORT_STEP = 16, 1000
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class RouteFilter:
     encapsulation: EncapType | None = None
     offloaded: bool | None = None
     reason: str | None = None
+
+    @property
+    def tests_routes(self) -> bool:
+        return bool(self.dev or self.protocol or self.encapsulation)
 
     def takes_table(self, key: TableKey) -> bool:
         families = self.family, Family.of(self.within[:-1]) if self.within else None
@@ -63,11 +70,11 @@ async def page(
     for number, family in sorted((number, family) for family, number in keys):
         if (number, family) < start[:2]:
             continue
-        key, low = (family, number), start[2] if (number, family) == start[:2] else b""
-        found = await _smallest(state, key, wanted, _test(state, offload, key, wanted), low, limit)
+        key, last = (family, number), start[2] if (number, family) == start[:2] else None
+        test = _test(state, offload, key, wanted)
+        found = await _first_prefixes(state, key, wanted, test, last or None, limit)
         for destination in found:
-            held = state.routes.table(key).get(destination)
-            for route in held.routes if held else ():
+            for route in routes_of(state, key, destination):
                 if wanted.takes_route(state, route):
                     items.append(_describe(state, offload, key, destination, route))
                     parts += 1 + sum(1 + len(hop.get("segments", ())) for hop in items[-1]["hops"])
@@ -93,76 +100,83 @@ def _cursor(text: str) -> tuple[int, int, Prefix]:
 def _test(
     state: KernelView, offload: OffloadState, key: TableKey, wanted: RouteFilter
 ) -> Callable[[Prefix], bool] | None:
-    by_route = bool(wanted.dev or wanted.protocol or wanted.encapsulation)
-    by_fate = wanted.offloaded is not None or bool(wanted.reason)
+    by_route = wanted.tests_routes
+    by_offload = wanted.offloaded is not None or bool(wanted.reason)
 
     @cache
-    def takes_set(held: RouteSet | None) -> bool:
-        return held is not None and any(wanted.takes_route(state, each) for each in held.routes)
+    def takes_set(routes: RouteSet | None) -> bool:
+        return routes is not None and any(wanted.takes_route(state, each) for each in routes.routes)
 
     def test(destination: Prefix) -> bool:
         if by_route and not takes_set(state.routes.table(key).get(destination)):
             return False
-        if not by_fate:
+        if not by_offload:
             return True
         if reason := offload.route(key, destination):
             return not wanted.offloaded and wanted.reason in (None, reason.label)
         return bool(wanted.offloaded) and not wanted.reason
 
-    return test if by_route or by_fate else None
+    return test if by_route or by_offload else None
 
 
-async def _smallest(
+async def _first_prefixes(
     state: KernelView,
     key: TableKey,
     wanted: RouteFilter,
     test: Callable[[Prefix], bool] | None,
-    low: bytes,
+    after: Prefix | None,
     limit: int,
 ) -> list[Prefix]:
-    """The first prefixes above `low` that pass."""
-    high = b"\xff" * 18
-    if within := wanted.within:
-        # Prefixes sort by address and then by length, so those inside one lie together.
-        size, spare = len(within) - 1, 8 * (len(within) - 1) - within[-1]
-        last = int.from_bytes(within[:-1], "big") | (1 << spare) - 1
-        high = last.to_bytes(size, "big") + b"\xff"
-        if within[-1]:
-            low = max(low, within[:-1] + bytes((within[-1] - 1,)))
-    left = await _prefixes(lambda: state.routes.table(key))
-    best: list[Prefix] = []
-    while left:
-        found = [each for each in left.pop() if low < each < high]
-        if found := list(filter(test, found)):
-            best = sorted(best + found)[:limit]
-            high = best[-1] if len(best) == limit else high
+    """The first prefixes beyond `after` that pass, in order."""
+    found: list[Prefix] = []
+    indexed = _indexed(state, state.routes.table(key), wanted, after)
+    while len(found) < limit:
+        if indexed is None:
+            table = await _sorted_table(state, key)
+            some = table.walk(after=after, within=wanted.within, limit=_TESTED_AT_ONCE)
+        else:
+            some, indexed = indexed[:_TESTED_AT_ONCE], indexed[_TESTED_AT_ONCE:]
+        found += islice(filter(test, some), limit - len(found))
         await asyncio.sleep(0)
-    return best
+        if len(some) < _TESTED_AT_ONCE:
+            break
+        after = some[-1]
+    return found
 
 
-async def _prefixes(current: Callable[[], RoutingTable]) -> list[tuple[Prefix, ...]]:
-    """A copy of the keys in slices, the last first.
+async def _sorted_table(state: KernelView, key: TableKey) -> RoutingTable:
+    """Sorts in short steps. What a table that outruns them has left is sorted by the walk."""
+    for _ in range(_SPARE_SORT_STEPS + len(state.routes.table(key)) // _PREFIXES_FOR_A_SORT_STEP):
+        if state.routes.table(key).sort_some():
+            break
+        await asyncio.sleep(0)
+    return state.routes.table(key)
 
-    To copy a million takes from 10 to 100 ms, so the mirror runs in between. A dictionary cannot be
-    iterated across a change, though, so one that never stands still is copied in one step. A dump
-    may put another dictionary in the table's place meanwhile, and empty the old one.
-    """
-    for _ in range(_COPIES_TRIED):
-        table = current()
-        size, newest = len(table), next(reversed(table), None)
-        keys, slices = iter(table), []
-        with suppress(RuntimeError):
-            while taken := tuple(islice(keys, _SCANNED_AT_ONCE)):
-                slices.append(taken)
-                await asyncio.sleep(0)
-            # The iterator notices only a new size. A new key comes last, and a rehash skips keys.
-            if next(reversed(table), None) is newest and sum(map(len, slices)) == size:
-                return slices[::-1]
-        while slices:
-            slices.pop()
-            await asyncio.sleep(0)
-    keys = iter(current())
-    return list(iter(lambda: tuple(islice(keys, _SCANNED_AT_ONCE)), ()))[::-1]
+
+def _indexed(
+    state: KernelView, table: RoutingTable, wanted: RouteFilter, after: Prefix | None
+) -> list[Prefix] | None:
+    """The prefixes whose routes match, in order, if the indexes give them in one short step."""
+    if not wanted.tests_routes or len(table) <= _TESTED_AT_ONCE:
+        return None
+    sets = table.route_sets(_via(state, wanted.dev) if wanted.dev else None)
+    if len(sets) > _MOST_SETS_INDEXED:
+        return None
+    sets = [each for each in sets if any(wanted.takes_route(state, r) for r in each.routes)]
+    if sum(map(table.count, sets)) > _MOST_PREFIXES_INDEXED:
+        return None
+    found = sorted(chain.from_iterable(map(table.prefixes_with, sets)))
+    if within := wanted.within:
+        found = found[bisect_left(found, within) : bisect_right(found, prefix.last_host(within))]
+    return found[bisect_right(found, after) :] if after else found
+
+
+def _via(state: KernelView, dev: str) -> RouteSelector:
+    links = {link.index for link in state.links.values() if link.name == dev}
+    nexthops = state.nexthops.items()
+    direct = {number for number, each in nexthops if each.hop and each.hop.link in links}
+    groups = {number for number, each in nexthops if any(n in direct for n, _ in each.members)}
+    return RouteSelector(links, direct | groups)
 
 
 def _describe(

@@ -50,7 +50,8 @@ def punt_reason(graph: Graph, table: int, destination: Prefix, node: Node) -> Re
 
 
 def _count(graph: Graph, table: int, destination: Prefix) -> int:
-    return len(graph.state.routes.get((Family.IPV6, table), destination))
+    found = graph.state.routes.table((Family.IPV6, table)).get(destination)
+    return len(found.routes) if found else 0
 
 
 def _punt_reason(graph: Graph, node: Node) -> Reason | None:

@@ -30,7 +30,6 @@ from fibmirror.kernel.values import (
 from fibmirror.mirror import forwarding
 from fibmirror.provision.specs import Batch
 from fibmirror.provision.tenants.specs import Gateway
-from fibmirror.report import routes
 
 HEAD = b"POST /v1/ HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n"
 
@@ -204,47 +203,6 @@ def test_checking_a_list_stops_at_its_first_bad_item(kind, body):
     with pytest.raises(ValidationError) as refused:
         kind.model_validate(body)
     assert refused.value.error_count() < 10
-
-
-def grow(table, turn):
-    table[b"new %d" % turn] = None
-
-
-def swap(table, turn):
-    """Keeps the size. The rehash then skips as many prefixes as were added."""
-    if turn == 0:
-        del table[next(iter(table))]
-        table[b"new"] = None
-        rehash(table, turn)
-
-
-def rehash(table, turn):
-    for _ in range(1000):
-        table[b"passing"] = None
-        del table[b"passing"]
-
-
-@pytest.mark.parametrize(("change", "gaps"), [(None, 3), (grow, 3), (swap, 0), (rehash, 3)])
-def test_a_table_is_copied_in_slices_and_no_change_loses_a_prefix(monkeypatch, change, gaps):
-    monkeypatch.setattr(routes, "_SCANNED_AT_ONCE", 10)
-    table = dict.fromkeys(b"%d" % n for n in range(103))
-    for gap in range(gaps):
-        del table[b"%d" % gap]
-    before = set(table)
-
-    async def scenario():
-        copying, turns = asyncio.create_task(routes._prefixes(lambda: table)), 0
-        while not copying.done():
-            await asyncio.sleep(0)
-            if change:
-                change(table, turns)
-            turns += 1
-        return [each for part in copying.result() for each in part], turns
-
-    copied, turns = asyncio.run(scenario())
-    assert len(copied) == len(set(copied))
-    assert set(copied) >= before & table.keys()
-    assert change or turns >= 10
 
 
 def test_forwarding_matters_only_for_a_family_with_addresses_or_routes_on_ports():
