@@ -25,7 +25,7 @@ from fibmirror.mirror.interface import Controller
 from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.provision.fields import with_length
 from fibmirror.provision.tenants import gateway
-from fibmirror.provision.tenants.survey import InstalledTenant
+from fibmirror.provision.tenants.reader import InstalledTenant
 from fibmirror.report import answers, lookup, objects, routes, rules, shapes, status, tenants
 from fibmirror.report.answers import Page
 from fibmirror.report.meanings import MEANINGS
