@@ -105,7 +105,8 @@ def start_release(released_command):
 
 
 def steady_traffic(bed):
-    # BMv2 drops frames whenever it is kept off the CPU, so its sender limits what is in flight.
+    # BMv2 keeps only 32 frames while it swaps programs or waits for the CPU, and drops the rest. So
+    # its sender limits what is in flight, and a pause in forwarding does not count as loss there.
     rate, patient = PACKETS_A_SECOND[bed.target], bed.target == "bmv2"
     return ProbeSender(bed, list(GATEWAYS), rate, patient=patient)
 
