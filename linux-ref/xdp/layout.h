@@ -204,7 +204,9 @@ struct control {
     __u64 ledger_start; // the program never reads these three
     __u64 ledger_end;
     __u64 ledger_whole;
-    __u64 another_gap[5];
+    __u64 lost;      // frames that were redirected and not sent, on present and former ports
+    __u64 forwarded; // the controller's: the highest count that it has reported
+    __u64 another_gap[3];
     // Set by each packet and cleared by the controller, which keeps the neighbours in use fresh.
     __u8 used[ADJACENCY_IDS];
     // The guard's: the interfaces that punt in both directions, with 0 for them all.

@@ -42,6 +42,7 @@ static __always_inline int note_loss(__u64 device, __u32 out, int error, __u32 f
     if (!lost || cause >= LOSSES)
         return 0;
     __sync_fetch_and_add(&lost->frames[cause], frames);
+    __sync_fetch_and_add(&settings->lost, frames);
 
     // A full queue or a dead link would drop what Linux sent as well, and Linux is slower. The
     // kernel has one error for a driver that sends no frames in pieces and one that sends none at

@@ -88,7 +88,7 @@ class _Collector:
         modes = ((port["name"], port["mode"] or "none", 1) for port in ports if "mode" in port)
         yield _metric("port_xdp_mode", "native, generic or none.", "port mode", modes)
         lost = ((port["name"], *each) for port in ports for each in port.get("lost", {}).items())
-        meaning = "Frames that XDP forwarded, and the way out did not send."
+        meaning = "Frames that XDP redirected, and the way out did not send."
         yield _metric("lost_frames_total", meaning, "port cause", lost)
 
     def _packets(self, packets: shapes.Counters) -> Iterator[Metric]:
@@ -98,9 +98,11 @@ class _Collector:
             labels = (reason.label for reason in Reason if reason and reason.drops == drops)
             counts = ((label, found.get(label, 0)) for label in labels)
             yield _metric(f"{verdict}_packets_total", "By the data plane.", "reason", counts)
-        meaning = "Packets forwarded, by where they came in. VLAN 0 is untagged."
+        meaning = "Packets passed to a way out, by where they came in. VLAN 0 is untagged."
         yield _metric("interface_packets_total", meaning, "port vlan interface", self.interfaces)
-        yield _metric("sid_packets_total", "Packets that a SID forwarded.", "table sid", self.sids)
+        yield _metric(
+            "sid_packets_total", "Packets that a SID passed to a way out.", "table sid", self.sids
+        )
 
 
 async def render(

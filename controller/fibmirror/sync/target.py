@@ -32,7 +32,10 @@ class Health:
 
 @dataclass
 class TrafficCounts:
-    """Forwarded packets by id. A count runs on when its id is given to something else."""
+    """Packets that were passed to a way out, by id, whether or not it then sent them.
+
+    A count runs on when its id is given to something else.
+    """
 
     by_interface: dict[int, int] = field(default_factory=dict)  # that they came in on
     by_sid: dict[int, int] = field(default_factory=dict)

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -252,7 +253,8 @@ def test_a_way_out_that_loses_frames_is_punted_with_no_help_from_the_controller(
     assert lab.warns(f"e{OUT} lost frames")
     ((cause, count),) = lab.shown(f"e{OUT}")["lost"].items()
     assert cause in ("unsupported", "no_queue")
-    assert 0 < count == lab.router.forwarded() <= 2
+    assert 0 < count <= 2
+    assert lab.router.forwarded() == 0
 
     lab.here.ip(f"link set e{OUT} mtu 1400")
     assert not lab.warns("lost frames")
@@ -272,6 +274,36 @@ def test_frames_that_find_the_queue_full_are_counted_for_their_own_namespace(lab
         until(lambda: lab.shown(f"tap{TAP}")["lost"] == {"queue_full": 6}, "six to be lost")
         assert other.shown(f"tap{TAP}")["lost"] == {}
     assert lab.warns(f"tap{TAP}", "queue is full")
+
+
+def test_lost_frames_never_count_as_forwarded_and_the_count_never_falls(lab):
+    lab.tap(TAP)
+    lab.here.ip(f"link set tap{TAP} txqueuelen 4")
+    lab.start()
+    for _ in range(10):
+        os.write(lab.ends[1], arriving(1, TAP))
+    until(lambda: lab.shown(f"tap{TAP}")["lost"] == {"queue_full": 6}, "six to be lost")
+    assert lab.router.status()["packets"]["forwarded"] == 4
+    metrics = lab.router.api.request("GET", "/metrics")[1].decode()
+    assert "fibmirror_forwarded_packets_total 4.0" in metrics.splitlines()
+
+    repeated = [arriving(1, TAP)] * 50_000
+    with ThreadPoolExecutor(1) as thread:
+        flood = thread.submit(lambda: [os.write(lab.ends[1], frame) for frame in repeated])
+        readings = [lab.router.forwarded()]
+        while not flood.done():
+            readings.append(lab.router.forwarded())
+    assert readings == sorted(readings)
+    assert lab.shown(f"tap{TAP}")["lost"] == {"queue_full": 6 + len(flood.result())}
+    # A reading can catch one frame between its redirect and its loss. The next frame makes it up.
+    lab.cross(1)
+    assert lab.router.forwarded() == 5
+
+    lab.router.stop_controller()
+    lab.router.start()
+    lab.here.ip(f"link del tap{TAP}")
+    lab.router.wait()
+    assert lab.router.forwarded() == 5
 
 
 def test_a_port_that_moves_to_another_namespace_forwards_nothing_there(lab):

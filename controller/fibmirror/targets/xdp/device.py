@@ -194,8 +194,13 @@ class XdpDevice:
         return totals
 
     async def counters(self) -> dict[Reason, int]:
+        redirected = sum(self._counts(lib.INTERFACE_COUNTS, lib.INTERFACE_IDS))
         counts = self._counts(lib.REASON_COUNTS, len(Reason))
-        counts[Reason.FORWARDED] = sum(self._counts(lib.INTERFACE_COUNTS, lib.INTERFACE_IDS))
+        # A frame counts as redirected a moment before it counts as lost, so the losses are read
+        # last. The difference can still fall by a batch, which a counter must never do.
+        control = self._program.control
+        control.forwarded = max(control.forwarded, redirected - control.lost)
+        counts[Reason.FORWARDED] = control.forwarded
         return {reason: counts[reason] for reason in Reason}
 
     async def traffic(self) -> TrafficCounts:
