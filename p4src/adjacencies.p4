@@ -1,4 +1,4 @@
-// From a hop to the port, tag and MACs with which the packet leaves.
+// Resolves a hop to the port, tag and MACs with which the packet leaves.
 
 control Adjacencies(inout Metadata meta) {
     // Tells the controller which neighbours to keep fresh.

@@ -1,4 +1,4 @@
-// The first changes to a packet, made once its verdict is final. So a punted packet is as it came.
+// Makes the first changes to a packet, once its verdict is final. A punted packet is unchanged.
 
 // Takes off what the packet loses, and gives it its MACs. It is then an untagged IP packet.
 control Depart(inout Headers hdr, in Metadata meta) {

@@ -1,4 +1,4 @@
-// Which routed interface a frame is for, and how that interface searches for a route.
+// Finds the routed interface that a frame is for, and how that interface searches for a route.
 
 control Interfaces(in Headers hdr, inout Metadata meta) {
     action routed(TableId main_table, TableId other_table, bit<ORDER_BITS> order,

@@ -1,4 +1,4 @@
-// SRv6 endpoints (RFC 8986 §4). A SID changes only the flow that the later stages look up, and
+// Applies SRv6 endpoints (RFC 8986 §4). A SID changes only the flow that later stages look up, and
 // notes the edit that would make the packet match it.
 
 // Every endpoint takes the place of the interface's search, and leaves the packet no view.

@@ -1,4 +1,4 @@
-// What the stages tell each other. Every field starts at 0.
+// Declares what the stages tell each other. Every field starts at 0.
 
 // What a local SID does to the packet, if it is forwarded.
 enum bit<2> Edit {

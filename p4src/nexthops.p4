@@ -1,4 +1,4 @@
-// From a nexthop id to one hop, chosen by the flow's hash.
+// Resolves a nexthop id to one hop, chosen by the flow's hash.
 
 control Nexthops(inout Metadata meta) {
     DECLARE_SELECTOR(nexthop_selector, MEMBERS_SIZE, GROUPS_SIZE)

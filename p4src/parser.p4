@@ -1,4 +1,4 @@
-// From Ethernet to the ports, through an SRH and one inner header. What is not parsed stays in the
+// Parses from Ethernet to the ports, through an SRH and one inner header. The rest stays in the
 // payload, untouched.
 
 parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {

@@ -1,4 +1,4 @@
-// The stages. A target runs Decide, Verdict and Tally, and then either Punt, or Depart, Tunnels and
+// Runs the stages. A target runs Decide, Verdict and Tally, then Punt, or Depart, Tunnels and
 // Rewrite. It first defines its profile, Hashes, and the macros that stand for its externs.
 //
 // Tofino 1 places no other table among those of an `if`. So the stages run unconditionally, side by

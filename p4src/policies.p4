@@ -1,4 +1,4 @@
-// SRv6 headend: from the nexthop id of an `encap seg6` route to a tunnel, and to the nexthop of the
+// Maps the nexthop id of an `encap seg6` route to a tunnel, and to the nexthop of the
 // tunnel's first segment. The nexthops table punts the route's own id, so a miss here is safe.
 
 control Policies(inout Metadata meta) {

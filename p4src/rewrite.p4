@@ -1,4 +1,4 @@
-// The last changes to a forwarded packet: its tunnel or its TTL, and then its tag.
+// Makes the last changes to a forwarded packet: its tunnel or its TTL, and then its tag.
 
 control Rewrite(inout Headers hdr, in Tunnel tunnel) {
     Wrap() wrap;

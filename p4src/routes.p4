@@ -1,4 +1,4 @@
-// The routes. The main table and one other are searched side by side, so that a VRF or a rule can
+// Looks up the route. Main and one other table are searched side by side, so a VRF or a rule can
 // fall through to a full main table without a copy of it.
 
 #define ROUTE_ACTIONS \

@@ -1,4 +1,4 @@
-// `ip rule`, compiled by the controller: a match replaces the interface's own search.
+// Applies `ip rule`, as the controller compiled it: a match replaces the interface's own search.
 
 control Rules(inout Metadata meta) {
     action search(TableId main_table, TableId other_table, bit<ORDER_BITS> order, Reason fallback) {

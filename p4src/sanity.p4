@@ -1,4 +1,4 @@
-// What the IP headers and the SRH say against the packet, whatever the tables hold.
+// Checks the IP headers and the SRH for faults, whatever the tables contain.
 
 // The worst fault of an IP header. It is MALFORMED if its length leaves out what was parsed.
 control HeaderSanity(in Ipv4 ipv4, in Ipv6 ipv6, in Noted noted, inout Reason fault) {
@@ -71,7 +71,7 @@ control SrhLength(in Headers hdr, inout Metadata meta) {
     bit<8> misplaced;
     bit<16> cut_off;
 
-    // Each action is a stage. The compiler would fold plain statements into one that no stage can do.
+    // Each action is a stage. The compiler would fold plain statements into one that fits no stage.
     action count_segments() {
         listed = hdr.srh.last_entry |+| 1;
         space = hdr.srh.length >> 1;
@@ -123,7 +123,7 @@ control OuterSource(in bit<128> source, inout bit<1> martian) {
     }
 }
 
-// After decapsulation it is the inner header that is judged, and it must fill the outer packet.
+// After decapsulation it is the inner header that is checked, and it must fill the outer packet.
 control InnerSanity(in Headers hdr, in bit<1> martian, inout Metadata meta) {
     HeaderSanity() inner;
     Reason inner_fault = Reason.FORWARDED;

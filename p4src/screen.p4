@@ -1,4 +1,4 @@
-// Packets that need Linux whatever their route.
+// Screens out the packets that need Linux whatever their route.
 
 control Screen(inout Metadata meta) {
     Reason source_fault = Reason.FORWARDED;

@@ -1,4 +1,4 @@
-// Whether the packet, as it would leave, fits the MTU of its hop.
+// Checks whether the packet, as it would leave, fits the MTU of its hop.
 
 control Size(in Headers hdr, inout Metadata meta) {
     action compare() {

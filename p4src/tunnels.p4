@@ -1,4 +1,4 @@
-// SRv6 headend: the headers that a tunnel adds, as seg6_iptunnel.c makes them.
+// Adds the headers of an SRv6 tunnel, as seg6_iptunnel.c makes them.
 
 struct Tunnel {
     bit<1> missing;  // the controller removed it while the packet was on its way

@@ -1,4 +1,4 @@
-// The one reason that a packet ends with, the policing of punts, and the counters.
+// Chooses the one reason that a packet ends with, polices the punts, and counts.
 
 #define DROPS(reason) (((bit<8>)reason)[REASON_DROP_POSITION:REASON_DROP_POSITION] == 1)
 #define IS_DROPPED(meta) (meta.colour != 0 || DROPS(meta.reason))

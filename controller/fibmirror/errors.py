@@ -16,7 +16,7 @@ class TargetError(FibmirrorError):
     """The data plane is unreachable or refused a write, so its contents are unknown."""
 
 
-class NoRoom(TargetError):
+class TableFull(TargetError):
     """The data plane refused an entry as if its table were full, and still takes other writes."""
 
 

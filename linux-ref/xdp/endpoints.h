@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Local SIDs. The flow is changed first and judged as it will leave, and only then the packet.
+// Applies local SIDs. The flow is changed and looked up first, and the packet is changed last.
 #pragma once
 
 #include "policies.h"
@@ -17,7 +17,7 @@ static __always_inline __u32 find_sid(const struct flow *flow, __u32 view) {
 // The nexthop of a flow that a SID has changed, or a stop.
 static __always_inline __u32 route_after(const struct endpoint *sid, const struct flow *flow,
                                          bool ipv6) {
-    __u32 found = judge(flow, sid->search, sid->rule_set, sid->vrf, ipv6);
+    __u32 found = fib_lookup(flow, sid->search, sid->rule_set, sid->vrf, ipv6);
     return found == stop(REASON_FORWARDED) ? sid->nexthop : found;
 }
 
@@ -33,12 +33,12 @@ static __always_inline void shift_sid(__u64 *address, const struct endpoint *sid
 // RFC 8986 §4.1, and with POP_SEGMENT §4.16.1.
 static __always_inline __u32 next_segment(struct flow *flow, const struct ipv6_sr_hdr *srh,
                                           const void *end, bool pop) {
-    if (rarely(flow->shape != SHAPE_LAST_SEGMENT && (pop || flow->shape != SHAPE_MORE_SEGMENTS)))
+    if (unlikely(flow->shape != SHAPE_LAST_SEGMENT && (pop || flow->shape != SHAPE_MORE_SEGMENTS)))
         return REASON_ENCAPSULATION;
-    if (rarely((void *)(srh + 1) > end))
+    if (unlikely((void *)(srh + 1) > end))
         return REASON_MALFORMED;
     const __be64 *next = (void *)(srh + 1) + bounded(SEGMENT_BYTES * (srh->segments_left - 1));
-    if (rarely((void *)(next + 2) > end || (void *)srh + bounded(flow->srh_bytes) > end))
+    if (unlikely((void *)(next + 2) > end || (void *)srh + bounded(flow->srh_bytes) > end))
         return REASON_MALFORMED;
     flow->destination[0] = bpf_be64_to_cpu(next[0]);
     flow->destination[1] = bpf_be64_to_cpu(next[1]);
@@ -51,80 +51,82 @@ static __always_inline __u32 next_segment(struct flow *flow, const struct ipv6_s
 }
 
 // Gives the packet at `ip` the flow's header, and moves its SRH on if it still has to.
-static __always_inline __u32 advance(const struct arrival *arrival, struct ipv6hdr *ip,
+static __always_inline __u32 advance(const struct packet *packet, struct ipv6hdr *ip,
                                      const struct flow *flow, bool keeps_srh) {
-    if (rarely(!ip || !holds(arrival, ip, sizeof(*ip))))
+    if (unlikely(!ip || !in_bounds(packet, ip, sizeof(*ip))))
         return REASON_TOO_BIG;
     write_ipv6(ip, flow);
     struct ipv6_sr_hdr *srh = (void *)(ip + 1);
-    if (keeps_srh && holds(arrival, srh, sizeof(*srh)))
+    if (keeps_srh && in_bounds(packet, srh, sizeof(*srh)))
         srh->segments_left--;
     return REASON_FORWARDED;
 }
 
 // The behaviours that keep the packet's IPv6 header.
-static __always_inline __u32 pass_on(struct arrival *arrival, struct flow *flow,
-                                     const struct endpoint *sid, const struct ipv6hdr *ip,
-                                     const void *end) {
+static __always_inline __u32 update_destination(struct packet *packet, struct flow *flow,
+                                                const struct endpoint *sid,
+                                                const struct ipv6hdr *ip, const void *end) {
     __u32 behaviour = sid->behaviour, reason, length = flow->length;
     if (behaviour == SHIFT_SID)
         shift_sid(flow->destination, sid);
-    else if (rarely((reason = next_segment(flow, (void *)(ip + 1), end, behaviour == POP_SEGMENT))))
+    else if (unlikely(
+                 (reason = next_segment(flow, (void *)(ip + 1), end, behaviour == POP_SEGMENT))))
         return reason;
     __u32 found = route_after(sid, flow, true);
-    if (rarely(tag_of(found) == TAG_STOP))
+    if (unlikely(tag_of(found) == TAG_STOP))
         return reason_in(found);
 
     if (behaviour == BIND) {
         void *inner = NULL;
-        reason = push(arrival, flow, sid->tunnel, id_of(found), true, &inner);
-        return reason ? reason : advance(arrival, inner, flow, true);
+        reason = push(packet, flow, sid->tunnel, id_of(found), true, &inner);
+        return reason ? reason : advance(packet, inner, flow, true);
     }
-    const struct interface *in = arrival->in;
+    const struct interface *in = packet->in;
     const struct adjacency *out;
     __u32 hop = select_hop(id_of(found), flow, in->hash_seed, in->hash_ports, true);
     int growth = flow->length - length;
-    reason = find_exit(arrival, hop, flow->destination, flow->length, growth, true, &out);
-    if (rarely(reason))
+    reason = lookup_adjacency(packet, hop, flow->destination, flow->length, growth, true, &out);
+    if (unlikely(reason))
         return reason;
     flow->ttl--;
-    return advance(arrival, reframe(arrival, out, growth, true), flow, behaviour == NEXT_SEGMENT);
+    return advance(packet, rewrite_ethernet(packet, out, growth, true), flow,
+                   behaviour == NEXT_SEGMENT);
 }
 
 // RFC 8986 §4.4 to §4.8. The flow becomes that of the inner packet.
-static __always_inline __u32 decapsulate(struct arrival *arrival, struct flow *flow,
+static __always_inline __u32 decapsulate(struct packet *packet, struct flow *flow,
                                          const struct endpoint *sid, const void *ip,
                                          const void *end, bool ipv6) {
     __u32 outer = sizeof(struct ipv6hdr) + flow->srh_bytes, length = flow->length - outer;
-    __u32 reason = parse(arrival, flow, ip + bounded(outer), end, ipv6);
-    if (rarely(flow->length != length))
+    __u32 reason = parse(packet, flow, ip + bounded(outer), end, ipv6);
+    if (unlikely(flow->length != length))
         return REASON_MALFORMED;
-    if (rarely(reason))
+    if (unlikely(reason))
         return reason;
     __u32 found = route_after(sid, flow, ipv6);
-    if (rarely(tag_of(found) == TAG_STOP))
+    if (unlikely(tag_of(found) == TAG_STOP))
         return reason_in(found);
     const struct adjacency *out;
-    __u32 hop = select_hop(id_of(found), flow, arrival->in->hash_seed, sid->hash_ports, ipv6);
-    reason = find_exit(arrival, hop, flow->destination, length, -(int)outer, ipv6, &out);
-    return reason ? reason : rewrite(arrival, out, outer, ipv6);
+    __u32 hop = select_hop(id_of(found), flow, packet->in->hash_seed, sid->hash_ports, ipv6);
+    reason = lookup_adjacency(packet, hop, flow->destination, length, -(int)outer, ipv6, &out);
+    return reason ? reason : rewrite(packet, out, outer, ipv6);
 }
 
-static __always_inline __u32 apply_sid(struct arrival *arrival, struct flow *flow, __u32 found,
+static __always_inline __u32 apply_sid(struct packet *packet, struct flow *flow, __u32 found,
                                        const struct ipv6hdr *ip, const void *end) {
     const union record *record = record_at(found);
-    if (rarely(!record))
+    if (unlikely(!record))
         return reason_in(found);
     const struct endpoint *sid = &record->endpoint;
     __u32 reason = REASON_ENCAPSULATION;
     if (sid->behaviour != DECAPSULATE)
-        reason = pass_on(arrival, flow, sid, ip, end);
+        reason = update_destination(packet, flow, sid, ip, end);
     else if ((found = screen_source(flow, true)))
         reason = reason_in(found);
     else if (flow->shape == SHAPE_IPV4)
-        reason = decapsulate(arrival, flow, sid, ip, end, false);
+        reason = decapsulate(packet, flow, sid, ip, end, false);
     else if (flow->shape == SHAPE_IPV6)
-        reason = decapsulate(arrival, flow, sid, ip, end, true);
+        reason = decapsulate(packet, flow, sid, ip, end, true);
     if (reason == REASON_FORWARDED)
         count(SID_COUNTS + sid->sid);
     return reason;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Whether a frame is what it looks like: from a link in our namespace, with no VLAN tag beside it.
+// Checks that a frame is from a link in our namespace, and has no VLAN tag beside it.
 #pragma once
 
 #include "parse.h"
@@ -29,7 +29,7 @@ int netif_receive_skb(struct bpf_raw_tracepoint_args *event) {
     return 0;
 }
 
-// The tracepoint's program ends with the controller, so its word is good for one frame, at once.
+// The tracepoint's program ends with the controller, so its note is good for one frame, at once.
 static __always_inline bool is_untagged(__u64 now) {
     __u32 zero = 0;
     __u64 *when = bpf_map_lookup_elem(&untagged, &zero);
@@ -44,17 +44,17 @@ static __always_inline __u32 check_link(const struct xdp_md *context, struct con
     __u32 ifindex = context->ingress_ifindex;
     struct port *port = port_of(settings, ifindex);
     // A link keeps its program when it moves to another namespace. The move takes it down, so one
-    // look in each jiffy is enough. The verifier makes a plain load of this helper.
+    // check in each jiffy is enough. The verifier makes a plain load of this helper.
     __u64 now = bpf_jiffies64();
     __u32 seen = now ^ ifindex;
-    if (rarely(port->seen != seen)) {
+    if (unlikely(port->seen != seen)) {
         __u32 key = ifindex;
         if (port->traits && !bpf_map_lookup_elem(&present, &key))
             return REASON_NOT_ROUTED;
         port->seen = seen;
     }
     __u32 traits = port->traits;
-    if (rarely(traits & HIDDEN_TAG) && (traits & NATIVE_FRAME || !is_untagged(now)))
+    if (unlikely(traits & HIDDEN_TAG) && (traits & NATIVE_FRAME || !is_untagged(now)))
         return REASON_VLAN_STRIPPING;
     return REASON_FORWARDED;
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// What the maps hold. The controller reads this file as C declarations, so there is one definition.
+// Defines what the maps contain. The controller reads this file too, as C declarations.
 //
 // Every table of the pipeline is a set of tries, one for each scope. A value is 32 bits. What needs
 // more is an immutable record, and the value is its index.

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Programs for the kernel's tracepoints, which count the frames that are dropped after a redirect.
+// Counts the frames that are dropped after a redirect, from the kernel's tracepoints.
 // A way out that cannot send a kind of frame is made to refuse that kind at once.
 #pragma once
 
@@ -83,7 +83,7 @@ int xdp_devmap_xmit(struct bpf_raw_tracepoint_args *event) {
         ERROR
     };
     __u32 drops = event->args[DROPS];
-    return rarely(drops) ? note_loss(event->args[TO], 0, event->args[ERROR], drops) : 0;
+    return unlikely(drops) ? note_loss(event->args[TO], 0, event->args[ERROR], drops) : 0;
 }
 
 // generic_xdp_tx reports a stopped queue as a failed XDP_TX, which our program never asks for.

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The maps, and lookups in them.
+// Declares the maps, and looks values up in them.
 #pragma once
 
 #include <linux/bpf.h>
@@ -12,7 +12,7 @@
 #include "trie.h"
 
 // Keeps the code of a forwarded packet in one straight line.
-#define rarely(condition) __builtin_expect(!!(condition), 0)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
 
 // A field of one of the kernel's structs, for a tracepoint's program.
 #define read_field(type, base, offset)                                                             \
@@ -131,7 +131,7 @@ static __always_inline __u32 stop(__u32 reason) {
 
 static __always_inline __u64 load_word(const void *map, __u32 index) {
     volatile const __u64 *word = bpf_map_lookup_elem((void *)map, &index);
-    return rarely(!word) ? 0 : *word;
+    return unlikely(!word) ? 0 : *word;
 }
 
 // With the kernel's return mitigations a call costs more than a short lookup, so lookups are
@@ -149,7 +149,7 @@ static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_b
     int levels = (key_bits + TRIE_STRIDE - 1) / TRIE_STRIDE;
     word =
         trie_follow(load_word, &trie, word, &key, levels < INLINE_LEVELS ? levels : INLINE_LEVELS);
-    if (levels > INLINE_LEVELS && rarely(trie_kind(word) != TRIE_LEAF))
+    if (levels > INLINE_LEVELS && unlikely(trie_kind(word) != TRIE_LEAF))
         return follow_to_the_end(word, key.high, key.low);
     return trie_payload(word);
 }
@@ -168,7 +168,7 @@ static __always_inline __u32 lookup_route(__u32 root, const __u64 *address, bool
         __u32 network = address[0] >> (64 - FLAT_BITS);
         __u64 ids = load_word(&flat, network / FLAT_IDS_IN_WORD);
         __u32 id = id_of(ids >> network % FLAT_IDS_IN_WORD * FLAT_ID_BITS);
-        if (!rarely(!id))
+        if (!unlikely(!id))
             return (__u32)TAG_USE_NEXTHOP << TAG_SHIFT | id;
     }
     return lookup_address(root, address, ipv6);
@@ -186,7 +186,7 @@ static __always_inline __u32 lookup_scope(__u32 root) {
 
 // NULL for a miss or a stop.
 static __always_inline const union record *record_at(__u32 index) {
-    return rarely(!index) ? NULL : bpf_map_lookup_elem(&records, &index);
+    return unlikely(!index) ? NULL : bpf_map_lookup_elem(&records, &index);
 }
 
 // The reason that a value gives in place of what a packet needs.
@@ -195,7 +195,7 @@ static __always_inline __u32 reason_in(__u32 value) {
 }
 
 static __always_inline bool is_closed(const struct control *settings, __u32 interface) {
-    return rarely(settings->closed[interface % INTERFACE_IDS]);
+    return unlikely(settings->closed[interface % INTERFACE_IDS]);
 }
 
 static __always_inline struct port *port_of(struct control *settings, __u32 ifindex) {
@@ -205,7 +205,7 @@ static __always_inline struct port *port_of(struct control *settings, __u32 ifin
 static __always_inline void count(__u32 counter) {
     __u32 index = counter / COUNTS_IN_BLOCK;
     struct counts *block = bpf_map_lookup_elem(&counts, &index);
-    if (rarely(!block))
+    if (unlikely(!block))
         return;
     block->packets[counter % COUNTS_IN_BLOCK]++;
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// From a nexthop id to an adjacency. A group is a trie over the flow's hash.
+// Resolves a nexthop id to an adjacency. A group is a trie over the flow's hash.
 #pragma once
 
 #include "ports.h"
@@ -30,7 +30,7 @@ static __always_inline __u64 flow_hash(const struct flow *flow, __u32 seed, bool
 // The trie word of a nexthop, which is a leaf unless there is a choice.
 static __always_inline __u64 group_of(__u32 nexthop) {
     __u64 group = load_word(&trie, NEXTHOPS + nexthop);
-    return rarely(!group) ? load_word(&trie, BUCKETS + nexthop) : group;
+    return unlikely(!group) ? load_word(&trie, BUCKETS + nexthop) : group;
 }
 
 static __always_inline __u32 select_hop(__u32 nexthop, const struct flow *flow, __u32 seed,
@@ -47,15 +47,15 @@ static __always_inline __u32 resolve(struct control *use, __u32 hop, const __u64
     if (tag_of(hop) == TAG_CONNECTED) {
         hop = lookup_address((ipv6 ? IPV6_NEIGHBOURS : IPV4_NEIGHBOURS) + id_of(hop), destination,
                              ipv6);
-        if (rarely(!hop))
+        if (unlikely(!hop))
             return stop(REASON_UNRESOLVED);
     }
-    if (rarely(!hop || tag_of(hop) == TAG_STOP))
+    if (unlikely(!hop || tag_of(hop) == TAG_STOP))
         return hop;
 
     __u32 adjacency = id_of(hop);
     // Read before writing, so that cores do not fight over the cache line.
-    if (rarely(!use->used[adjacency]))
+    if (unlikely(!use->used[adjacency]))
         use->used[adjacency] = 1;
     return lookup_scope(ADJACENCIES + adjacency);
 }
@@ -65,19 +65,19 @@ _Static_assert(via_mtu(~0U) == MAX_MTU && connected_mtu(0x12345678) == via_mtu(0
 
 // Finds the adjacency for a packet that is to leave with this destination and length, which is
 // `growth` more than it came with.
-static __always_inline __u32 find_exit(const struct arrival *arrival, __u32 hop,
-                                       const __u64 *destination, __u32 length, int growth,
-                                       bool ipv6, const struct adjacency **out) {
-    __u32 found = resolve(arrival->control, hop, destination, ipv6);
+static __always_inline __u32 lookup_adjacency(const struct packet *packet, __u32 hop,
+                                              const __u64 *destination, __u32 length, int growth,
+                                              bool ipv6, const struct adjacency **out) {
+    __u32 found = resolve(packet->control, hop, destination, ipv6);
     const union record *record = record_at(found);
-    if (rarely(!record))
+    if (unlikely(!record))
         return reason_in(found);
     *out = &record->adjacency;
-    if (is_closed(arrival->control, record->adjacency.interface))
+    if (is_closed(packet->control, record->adjacency.interface))
         return REASON_STALE;
-    if (rarely(record->adjacency.interface == arrival->interface))
+    if (unlikely(record->adjacency.interface == packet->interface))
         return REASON_SAME_LINK;
-    if (rarely(length > via_mtu(hop)))
+    if (unlikely(length > via_mtu(hop)))
         return REASON_TOO_BIG;
-    return check_port(arrival, record->adjacency.port, length, growth);
+    return check_port(packet, record->adjacency.port, length, growth);
 }

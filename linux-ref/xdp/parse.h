@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Reading an IP header into a flow. Anything unusual is a reason to leave the packet to Linux.
+// Parses an IP header into a flow. Anything unusual is a reason to leave the packet to Linux.
 #pragma once
 
 #include <linux/if_ether.h>
@@ -22,7 +22,7 @@ struct vlan_tag {
 };
 
 // What is known of a frame whatever becomes of its IP packet.
-struct arrival {
+struct packet {
     struct xdp_md *context;
     struct control *control;
     const struct interface *in;
@@ -69,7 +69,7 @@ static __always_inline bool has_ports(const struct flow *flow) {
 
 static __always_inline __u32 parse_ports(struct flow *flow, const __be16 *ports, const void *end,
                                          __u32 header_length) {
-    if (rarely((void *)(ports + 2) > end || flow->length < header_length + 4))
+    if (unlikely((void *)(ports + 2) > end || flow->length < header_length + 4))
         return REASON_MALFORMED;
     flow->source_port = bpf_ntohs(ports[0]);
     flow->destination_port = bpf_ntohs(ports[1]);
@@ -78,10 +78,10 @@ static __always_inline __u32 parse_ports(struct flow *flow, const __be16 *ports,
 
 static __always_inline __u32 parse_ipv4(struct flow *flow, const struct iphdr *ip,
                                         const void *end) {
-    if (rarely((void *)(ip + 1) > end))
+    if (unlikely((void *)(ip + 1) > end))
         return REASON_MALFORMED;
     flow->length = bpf_ntohs(ip->tot_len);
-    if (rarely(ip->version != 4 || ip->ihl < 5 || flow->length < sizeof(*ip)))
+    if (unlikely(ip->version != 4 || ip->ihl < 5 || flow->length < sizeof(*ip)))
         return REASON_MALFORMED;
     flow->source[0] = (__u64)bpf_ntohl(ip->saddr) << 32;
     flow->destination[0] = (__u64)bpf_ntohl(ip->daddr) << 32;
@@ -93,8 +93,8 @@ static __always_inline __u32 parse_ipv4(struct flow *flow, const struct iphdr *i
         return REASON_FORWARDED;
 
     // Linux reads no ports in any fragment, which keeps a datagram on one path.
-    if (rarely(has_ports(flow) && !(ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS)) &&
-               parse_ports(flow, (void *)(ip + 1), end, sizeof(*ip))))
+    if (unlikely(has_ports(flow) && !(ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS)) &&
+                 parse_ports(flow, (void *)(ip + 1), end, sizeof(*ip))))
         return REASON_MALFORMED;
 
     const __u32 *words = (const void *)ip;
@@ -112,13 +112,13 @@ static __always_inline __u8 shape_of(__u8 protocol) {
 // The checks of RFC 8754 §4.3.1.1.
 static __always_inline __u32 parse_srh(struct flow *flow, const struct ipv6_sr_hdr *srh,
                                        const void *end) {
-    if (rarely((void *)(srh + 1) > end || flow->length < sizeof(struct ipv6hdr) + sizeof(*srh)))
+    if (unlikely((void *)(srh + 1) > end || flow->length < sizeof(struct ipv6hdr) + sizeof(*srh)))
         return REASON_MALFORMED;
     if (srh->type != IPV6_SRCRT_TYPE_4)
         return REASON_FORWARDED;
     __u32 bytes = 8 * (srh->hdrlen + 1), segments = srh->first_segment + 1;
     __u32 least = sizeof(*srh) + SEGMENT_BYTES * segments, left = srh->segments_left;
-    if (rarely(sizeof(struct ipv6hdr) + bytes > flow->length || bytes < least || left > segments))
+    if (unlikely(sizeof(struct ipv6hdr) + bytes > flow->length || bytes < least || left > segments))
         return REASON_MALFORMED;
     if (bytes > least || segments > MAX_PARSED_SEGMENTS)
         return REASON_FORWARDED;
@@ -131,7 +131,7 @@ static __always_inline __u32 parse_srh(struct flow *flow, const struct ipv6_sr_h
 
 static __always_inline __u32 parse_ipv6(struct flow *flow, const struct ipv6hdr *ip,
                                         const void *end) {
-    if (rarely((void *)(ip + 1) > end || ip->version != 6))
+    if (unlikely((void *)(ip + 1) > end || ip->version != 6))
         return REASON_MALFORMED;
     const __be64 *addresses = (const void *)&ip->saddr;
     __u32 first = bpf_ntohl(*(const __be32 *)ip);
@@ -175,16 +175,16 @@ static __always_inline __u8 ipv6_kinds(const struct flow *flow, const struct ipv
     return 0;
 }
 
-static __always_inline __u32 parse(const struct arrival *arrival, struct flow *flow, const void *ip,
+static __always_inline __u32 parse(const struct packet *packet, struct flow *flow, const void *ip,
                                    const void *end, bool ipv6) {
-    __u32 zero = hidden_zero(arrival->interface);
+    __u32 zero = hidden_zero(packet->interface);
     flow->source_port = flow->destination_port = zero;
     flow->whole_word = flow->length = 0;
     __u32 reason = ipv6 ? parse_ipv6(flow, ip, end) : parse_ipv4(flow, ip, end);
-    if (rarely(reason))
+    if (unlikely(reason))
         return reason;
-    __u32 wanted = arrival->in->inspected;
-    if (rarely(wanted))
+    __u32 wanted = packet->in->inspected;
+    if (unlikely(wanted))
         flow->inspected = wanted & (ipv6 ? ipv6_kinds(flow, ip, end) : ipv4_kinds(ip));
     flow->options += zero;
     if (ipv6) {

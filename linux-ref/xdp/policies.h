@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The SRv6 headend: choosing a tunnel, and putting its headers on a packet.
+// Chooses an SRv6 policy's tunnel, and puts its headers on a packet.
 #pragma once
 
 #include "nexthops.h"
@@ -21,10 +21,10 @@ static __always_inline void write_srh(struct ipv6_sr_hdr *srh, __u8 next_header,
                                 .first_segment = segments - 1};
 }
 
-static __always_inline void write_segments(const struct arrival *arrival, __u64 *to,
+static __always_inline void write_segments(const struct packet *packet, __u64 *to,
                                            const union record *near, const union record *far,
                                            __u32 count) {
-    const void *end = (void *)(long)arrival->context->data_end;
+    const void *end = (void *)(long)packet->context->data_end;
 #pragma unroll
     for (__u32 i = 0; i < MAX_SEGMENTS; i++) {
         const union record *from = i < SEGMENTS_IN_RECORD ? near : far;
@@ -80,64 +80,65 @@ static __always_inline __u64 second_hash(const struct flow *flow, __u32 seed, bo
 }
 
 // Sends the flow through a tunnel. `*inner` is then where its own header lies, if it was kept.
-static __always_inline __u32 push(struct arrival *arrival, const struct flow *flow, __u32 id,
+static __always_inline __u32 push(struct packet *packet, const struct flow *flow, __u32 id,
                                   __u32 nexthop, bool ipv6, void **inner) {
     __u32 found = lookup_scope(TUNNELS + id);
     const union record *record = record_at(found), *near = NULL, *far = NULL;
-    if (rarely(!record))
+    if (unlikely(!record))
         return reason_in(found);
     const struct tunnel *tunnel = &record->tunnel;
     __u32 count = tunnel->count;
     bool inserts = tunnel->inserts;
-    if (rarely(count > MAX_SEGMENTS || (inserts && (!ipv6 || inner))))
+    if (unlikely(count > MAX_SEGMENTS || (inserts && (!ipv6 || inner))))
         return REASON_ENCAPSULATION;
     if (count) {
-        if (rarely(!(near = record_at(found = lookup_scope(SEGMENT_LISTS + id)))))
+        if (unlikely(!(near = record_at(found = lookup_scope(SEGMENT_LISTS + id)))))
             return reason_in(found);
         // A list that ends in zeros is stored without them, and record 0 is always empty.
         __u32 next = near->chain.next;
-        if (rarely(count > SEGMENTS_IN_RECORD && !(far = bpf_map_lookup_elem(&records, &next))))
+        if (unlikely(count > SEGMENTS_IN_RECORD && !(far = bpf_map_lookup_elem(&records, &next))))
             return REASON_SYNCING;
     }
     __u32 overhead = inserts ? srh_bytes(count + 1) : sizeof(struct ipv6hdr) + srh_bytes(count);
 
-    __u64 hash = second_hash(flow, arrival->in->hash_seed, ipv6), group = group_of(nexthop);
+    __u64 hash = second_hash(flow, packet->in->hash_seed, ipv6), group = group_of(nexthop);
     __u32 hop =
         trie_kind(group) == TRIE_LEAF ? trie_payload(group) : follow(group, hash, 0, HASH_BITS);
     __u64 first[] = {bpf_be64_to_cpu(tunnel->destination[0]),
                      bpf_be64_to_cpu(tunnel->destination[1])};
     const struct adjacency *out;
-    __u32 reason = find_exit(arrival, hop, first, flow->length + overhead, overhead, true, &out);
-    if (rarely(reason))
+    __u32 reason =
+        lookup_adjacency(packet, hop, first, flow->length + overhead, overhead, true, &out);
+    if (unlikely(reason))
         return reason;
 
-    struct ipv6hdr *ip = reframe(arrival, out, overhead, true);
-    if (rarely(!ip || !holds(arrival, ip, sizeof(*ip) + sizeof(struct ipv6_sr_hdr))))
+    struct ipv6hdr *ip = rewrite_ethernet(packet, out, overhead, true);
+    if (unlikely(!ip || !in_bounds(packet, ip, sizeof(*ip) + sizeof(struct ipv6_sr_hdr))))
         return REASON_TOO_BIG;
     void *segments = (void *)(ip + 1) + sizeof(struct ipv6_sr_hdr);
     if (ipv6 && inserts) {
-        if (rarely(!holds(arrival, segments, SEGMENT_BYTES)))
+        if (unlikely(!in_bounds(packet, segments, SEGMENT_BYTES)))
             return REASON_TOO_BIG;
         insert(ip, flow, tunnel, overhead);
         segments += SEGMENT_BYTES;
     } else {
         encapsulate(ip, flow, tunnel, overhead, hash, ipv6);
     }
-    write_segments(arrival, segments, near, far, count);
+    write_segments(packet, segments, near, far, count);
     if (inner)
         *inner = (void *)ip + bounded(overhead);
     return REASON_FORWARDED;
 }
 
 // For a flow whose nexthop stops it as an encapsulation, which is also what a miss here does.
-static __always_inline __u32 apply_policy(struct arrival *arrival, const struct flow *flow,
+static __always_inline __u32 apply_policy(struct packet *packet, const struct flow *flow,
                                           __u32 nexthop, bool ipv6) {
-    const struct interface *in = arrival->in;
+    const struct interface *in = packet->in;
     __u64 hash = flow_hash(flow, in->hash_seed, in->hash_ports, ipv6);
     __u64 key = (__u64)in->view << (64 - VIEW_BITS) | hash >> VIEW_BITS;
     __u32 found = in->view ? lookup(POLICIES + nexthop, key, 0, VIEW_BITS + HASH_BITS) : 0;
-    if (rarely(!found))
+    if (unlikely(!found))
         return REASON_ENCAPSULATION;
     __u32 underlay = (found ^ stop(0)) >> ID_BITS;
-    return underlay ? push(arrival, flow, id_of(found), underlay, ipv6, NULL) : reason_in(found);
+    return underlay ? push(packet, flow, id_of(found), underlay, ipv6, NULL) : reason_in(found);
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Whether a way out can take this frame from this way in. The kernel finds that out only after the
+// Checks that the egress port can send this frame. The kernel finds that out only after the
 // program has returned, when it is too late to punt.
 #pragma once
 
@@ -71,17 +71,17 @@ __noinline int is_finished(struct xdp_md *context, __u32 start) {
     return protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6 || protocol == IPPROTO_FRAGMENT;
 }
 
-// `clash` has the traits that the frame may have and the way out refuses.
-__noinline int weigh_traits(struct xdp_md *context, __u32 clash, __u32 out, __u32 start) {
+// `conflicts` has the traits that the frame may have and the way out refuses.
+__noinline int check_traits(struct xdp_md *context, __u32 conflicts, __u32 out, __u32 start) {
     __u32 zero = 0;
     struct control *settings = bpf_map_lookup_elem(&control, &zero);
-    if (!settings || clash & NATIVE_FRAME)
+    if (!settings || conflicts & NATIVE_FRAME)
         return REASON_FOREIGN_LINK;
-    if (clash & HIGH_CPU && bpf_get_smp_processor_id() >= port_of(settings, out)->queues)
+    if (conflicts & HIGH_CPU && bpf_get_smp_processor_id() >= port_of(settings, out)->queues)
         return REASON_FOREIGN_LINK;
-    if (clash & (NATIVE_PIECES | GENERIC_PIECES))
+    if (conflicts & (NATIVE_PIECES | GENERIC_PIECES))
         return REASON_TOO_BIG;
-    if (!(clash & (NATIVE_UNFINISHED | GENERIC_UNFINISHED)) || is_finished(context, start))
+    if (!(conflicts & (NATIVE_UNFINISHED | GENERIC_UNFINISHED)) || is_finished(context, start))
         return REASON_FORWARDED;
     __u8 *mark = &settings->unfinished[context->ingress_ifindex % PORT_SCOPES];
     if (!*mark)
@@ -90,27 +90,27 @@ __noinline int weigh_traits(struct xdp_md *context, __u32 clash, __u32 out, __u3
 }
 
 // For an IP packet that is to leave with this length, which is `growth` more than it came with.
-static __always_inline __u32 check_port(const struct arrival *arrival, __u32 out, __u32 length,
+static __always_inline __u32 check_port(const struct packet *packet, __u32 out, __u32 length,
                                         int growth) {
-    struct xdp_md *context = arrival->context;
-    const struct port *port = port_of(arrival->control, out);
+    struct xdp_md *context = packet->context;
+    const struct port *port = port_of(packet->control, out);
     // An skb's note of its merged segments would not know of the headers that come or go.
     __u32 refused = port->refuses | port->failed | (growth ? GENERIC_UNFINISHED : 0);
-    __u32 clash = refused & port_of(arrival->control, context->ingress_ifindex)->traits;
-    if (!rarely(clash))
+    __u32 conflicts = refused & port_of(packet->control, context->ingress_ifindex)->traits;
+    if (!unlikely(conflicts))
         return REASON_FORWARDED;
-    __u32 start = sizeof(struct ethhdr) + arrival->tag_bytes;
-    if (start + length - growth + arrival->padding <= context->data_end - context->data)
-        clash &= ~(NATIVE_PIECES | GENERIC_PIECES);
-    return clash ? weigh_traits(context, clash, out, start) : REASON_FORWARDED;
+    __u32 start = sizeof(struct ethhdr) + packet->tag_bytes;
+    if (start + length - growth + packet->padding <= context->data_end - context->data)
+        conflicts &= ~(NATIVE_PIECES | GENERIC_PIECES);
+    return conflicts ? check_traits(context, conflicts, out, start) : REASON_FORWARDED;
 }
 
 // Some drivers pad a short frame only in ndo_start_xmit. The kernel fills the new bytes with zeros.
-static __always_inline void pad(const struct arrival *arrival) {
-    struct xdp_md *context = arrival->context;
+static __always_inline void pad(const struct packet *packet) {
+    struct xdp_md *context = packet->context;
     __u32 length = context->data_end - context->data;
-    if (rarely(length < ETH_ZLEN) &&
-        port_of(arrival->control, arrival->port)->refuses & SHORT_FRAME &&
-        port_of(arrival->control, context->ingress_ifindex)->traits & NATIVE_FRAME)
+    if (unlikely(length < ETH_ZLEN) &&
+        port_of(packet->control, packet->port)->refuses & SHORT_FRAME &&
+        port_of(packet->control, context->ingress_ifindex)->traits & NATIVE_FRAME)
         bpf_xdp_adjust_tail(context, ETH_ZLEN - length);
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// rp_filter, as __fib_validate_source does it. What this does not let through is left to Linux.
+// Applies rp_filter as __fib_validate_source does. What it does not pass is left to Linux.
 #pragma once
 
 #include "routes.h"
@@ -11,7 +11,7 @@ static __always_inline const struct reverse_path *reverse_path_of(__u32 interfac
 
 // Linux takes the `iif` rules of the outgoing interface, and the VRF of the incoming one if it has
 // a VRF. NULL if neither interface's own search amounts to that.
-static __always_inline const struct reverse_path *way_back(__u32 in, __u32 out) {
+static __always_inline const struct reverse_path *select_reverse_path(__u32 in, __u32 out) {
     const struct reverse_path *near = reverse_path_of(in), *far = reverse_path_of(out);
     if (!near || !far)
         return NULL;
@@ -21,7 +21,7 @@ static __always_inline const struct reverse_path *way_back(__u32 in, __u32 out) 
 }
 
 __noinline int source_is_routed(const struct flow *flow, __u32 mode, __u32 in, __u32 out) {
-    const struct reverse_path *path = way_back(in, out);
+    const struct reverse_path *path = select_reverse_path(in, out);
     if (!flow || !path || tag_of(mode) == TAG_STOP)
         return false;
     struct flow reverse = *flow;

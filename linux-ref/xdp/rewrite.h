@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Carrying out a verdict of forwarding. Nothing before this has changed the packet.
+// Rewrites a packet that is to be forwarded. Nothing before this has changed the packet.
 #pragma once
 
 #include "parse.h"
@@ -33,8 +33,8 @@ static __always_inline void write_ipv6(struct ipv6hdr *ip, const struct flow *fl
     addresses[3] = bpf_cpu_to_be64(flow->destination[1]);
 }
 
-static __always_inline bool holds(const struct arrival *arrival, const void *start, __u32 bytes) {
-    return start + bytes <= (void *)(long)arrival->context->data_end;
+static __always_inline bool in_bounds(const struct packet *packet, const void *start, __u32 bytes) {
+    return start + bytes <= (void *)(long)packet->context->data_end;
 }
 
 // Moves the start of the IP packet back by `growth`, and gives the frame its new Ethernet header.
@@ -42,27 +42,27 @@ static __always_inline bool holds(const struct arrival *arrival, const void *sta
 //
 // Nothing can fail after the resizing: what is written later lies in the headers that were parsed
 // or in the new room, and is checked again only for the verifier.
-static __always_inline void *reframe(struct arrival *arrival, const struct adjacency *out,
-                                     int growth, bool ipv6) {
-    struct xdp_md *context = arrival->context;
+static __always_inline void *rewrite_ethernet(struct packet *packet, const struct adjacency *out,
+                                              int growth, bool ipv6) {
+    struct xdp_md *context = packet->context;
     __u16 vlan = out->vlan;
-    int shift = arrival->tag_bytes - (vlan ? sizeof(struct vlan_tag) : 0) - growth;
-    if (rarely(shift && bpf_xdp_adjust_head(context, shift)))
+    int shift = packet->tag_bytes - (vlan ? sizeof(struct vlan_tag) : 0) - growth;
+    if (unlikely(shift && bpf_xdp_adjust_head(context, shift)))
         return NULL;
     // Linux trims a frame to the length that its IP header gives.
-    if (rarely(arrival->padding))
-        bpf_xdp_adjust_tail(context, -(int)arrival->padding);
+    if (unlikely(packet->padding))
+        bpf_xdp_adjust_tail(context, -(int)packet->padding);
 
     struct ethhdr *ethernet = (void *)(long)context->data;
     struct vlan_tag *tag = (void *)(ethernet + 1);
-    if (rarely(!holds(arrival, tag, sizeof(*tag))))
+    if (unlikely(!in_bounds(packet, tag, sizeof(*tag))))
         return NULL;
     __u32 *macs = (void *)ethernet;
     const __u32 *new_macs = (const void *)out;
     macs[0] = new_macs[0];
     macs[1] = new_macs[1];
     macs[2] = new_macs[2];
-    arrival->port = out->port;
+    packet->port = out->port;
     __be16 ether_type = bpf_htons(ipv6 ? ETH_P_IPV6 : ETH_P_IP);
     if (!vlan) {
         ethernet->h_proto = ether_type;
@@ -75,10 +75,11 @@ static __always_inline void *reframe(struct arrival *arrival, const struct adjac
 }
 
 // Forwards the IP packet that starts `skipped` bytes into the one that arrived.
-static __always_inline __u32 rewrite(struct arrival *arrival, const struct adjacency *out,
+static __always_inline __u32 rewrite(struct packet *packet, const struct adjacency *out,
                                      __u32 skipped, bool ipv6) {
-    void *ip = reframe(arrival, out, -(int)skipped, ipv6);
-    if (rarely(!ip || !holds(arrival, ip, ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr))))
+    void *ip = rewrite_ethernet(packet, out, -(int)skipped, ipv6);
+    if (unlikely(!ip ||
+                 !in_bounds(packet, ip, ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr))))
         return REASON_TOO_BIG;
     decrement_ttl(ip, ipv6);
     return REASON_FORWARDED;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The rules stage: which tables to search for a flow.
+// Applies the `ip rule`s, which choose the tables to search for a flow.
 #pragma once
 
 #include "parse.h"

@@ -1,26 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The interface stage and the screen: whether a packet is ours to route at all.
+// Finds a packet's interface, and screens out the addresses that only Linux may handle.
 #pragma once
 
 #include "parse.h"
 
 // Finds the routed interface that has this port, VLAN and destination MAC.
-static __always_inline __u32 admit(struct arrival *arrival, const struct ethhdr *ethernet,
-                                   __u32 vlan, bool ipv6) {
-    __u32 port = arrival->context->ingress_ifindex;
+static __always_inline __u32 lookup_interface(struct packet *packet, const struct ethhdr *ethernet,
+                                              __u32 vlan, bool ipv6) {
+    __u32 port = packet->context->ingress_ifindex;
     __u64 key = (__u64)(vlan << 13 | port / PORT_SCOPES << 1 | ipv6);
     __u32 found = lookup(INTERFACES + port % PORT_SCOPES, key << (64 - INTERFACE_KEY_BITS), 0,
                          INTERFACE_KEY_BITS);
     const union record *record = record_at(found);
-    if (rarely(!record))
+    if (unlikely(!record))
         return found ? reason_in(found) : REASON_NOT_ROUTED;
     const __u8 *own = record->interface.mac, *wanted = ethernet->h_dest;
-    if (rarely(*(const __u32 *)own != *(const __u32 *)wanted ||
-               *(const __u16 *)(own + 4) != *(const __u16 *)(wanted + 4)))
+    if (unlikely(*(const __u32 *)own != *(const __u32 *)wanted ||
+                 *(const __u16 *)(own + 4) != *(const __u16 *)(wanted + 4)))
         return REASON_NOT_ROUTED;
-    arrival->in = &record->interface;
-    arrival->interface = record->interface.interface;
-    return is_closed(arrival->control, arrival->interface) ? REASON_STALE : record->interface.stop;
+    packet->in = &record->interface;
+    packet->interface = record->interface.interface;
+    return is_closed(packet->control, packet->interface) ? REASON_STALE : record->interface.stop;
 }
 
 static __always_inline __u32 screen_source(const struct flow *flow, bool ipv6) {
@@ -31,12 +31,12 @@ static __always_inline __u32 screen_source(const struct flow *flow, bool ipv6) {
 static __always_inline __u32 screen(const struct flow *flow, __u32 vrf, bool ipv6) {
     __u32 found = lookup_address(ipv6 ? IPV6_DESTINATION_SCREEN : IPV4_DESTINATION_SCREEN,
                                  flow->destination, ipv6);
-    if (rarely(found))
+    if (unlikely(found))
         return found;
-    if (rarely(flow->options))
+    if (unlikely(flow->options))
         return stop(REASON_IP_OPTIONS);
     found = screen_source(flow, ipv6);
     if (!found && !ipv6 && vrf)
         found = lookup_address(IPV4_VRF_SCREEN + vrf, flow->source, false);
-    return rarely(flow->inspected) && !found ? stop(REASON_FIREWALL) : found;
+    return unlikely(flow->inspected) && !found ? stop(REASON_FIREWALL) : found;
 }

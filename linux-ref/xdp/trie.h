@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The compressed multibit trie: its word format and its lookup, for BPF and for user space.
+// Defines the compressed multibit trie's words and its lookup, for BPF and for user space.
 //
 // Everything is one array of 64-bit words. A word holds all that is needed to take the next step,
 // so each level costs one load, and one aligned store publishes a whole new subtree.

@@ -1,4 +1,4 @@
-// What the shared stages need of v1model.
+// Defines what the shared stages need, in terms of v1model.
 
 #define DECLARE_SELECTOR(name, members, groups) \
     @max_group_size(MAX_GROUP_SIZE) action_selector(HashAlgorithm.identity, members, 16) name;

@@ -1,4 +1,4 @@
-// The pipeline on BMv2's simple_switch_grpc, all of it in ingress.
+// Runs the pipeline on BMv2's simple_switch_grpc, all of it in ingress.
 
 #include <core.p4>
 #include <v1model.p4>

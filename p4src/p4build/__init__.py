@@ -1,1 +1,1 @@
-"""Compiling p4src, and generating the definitions that P4 and C share with Python."""
+"""Compiles p4src, and generates the definitions that P4 and C share with Python."""

@@ -1,4 +1,4 @@
-"""Compiling for BMv2, into the files that the package ships and that `run --pipeline` loads."""
+"""Compiles for BMv2, into the files that the package ships and that `run --pipeline` loads."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""docs/tofino-fit.md, made from the P4Info and the fit that are committed for each build."""
+"""Writes docs/tofino-fit.md from the P4Info and the fit that are committed for each build."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A tree of P4 source: what one target compiles of it, its hash, and running a compiler on it."""
+"""Preprocesses, hashes and compiles a tree of P4 source for one target."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""Compiling and assembling for Tofino, and measuring what the program takes of the chip."""
+"""Compiles and assembles for Tofino, and measures what the program takes of the chip."""
 
 import json
 import re

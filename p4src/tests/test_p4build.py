@@ -87,7 +87,7 @@ def test_the_tofino_report_is_current():
 
 def test_a_hash_follows_the_code_that_its_build_compiles(tree):
     fabric, edge = TofinoBuild("tofino1", "fabric"), TofinoBuild("tofino1", "edge")
-    replace(tree / "verdict.p4", "// The one reason", "\n// The only reason")
+    replace(tree / "verdict.p4", "// Chooses the one reason", "\n// Picks the only reason")
     assert (fabric.digest(tree), edge.digest(tree)) == (fabric.digest(), edge.digest())
     replace(tree / "policies.p4", "meta.view != 0", "meta.view != 1")
     assert fabric.digest(tree) != fabric.digest()

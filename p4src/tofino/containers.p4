@@ -1,4 +1,4 @@
-// Where headers are cut into PHV containers. Fields that are copied or subtracted tie their headers
+// Says where headers are cut into PHV containers. Copied or subtracted fields tie their headers
 // together, and left to itself the compiler tries every way to cut them all at once.
 
 #define CUT(gress, field, ...) @pa_container_size(gress, field, __VA_ARGS__)

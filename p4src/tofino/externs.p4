@@ -1,4 +1,4 @@
-// What the shared stages need of TNA.
+// Defines what the shared stages need, in terms of TNA.
 
 #define DECLARE_SELECTOR(name, members, groups) \
     Hash<bit<16>>(HashAlgorithm_t.IDENTITY) name##_hash; \

@@ -1,4 +1,4 @@
-// The pipeline on Tofino 1 and 2. Only forwarded packets pass through egress.
+// Runs the pipeline on Tofino 1 and 2. Only forwarded packets pass through egress.
 
 #include <core.p4>
 #if __TARGET_TOFINO__ == 2

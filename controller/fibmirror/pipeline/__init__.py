@@ -1,1 +1,1 @@
-"""The contract between the translation and the targets: tables, actions and reasons."""
+"""Declares the contract between the translation and the targets: tables, actions and reasons."""

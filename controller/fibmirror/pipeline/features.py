@@ -1,4 +1,4 @@
-"""What a pipeline may leave out. The translation punts whatever needs a feature that is absent."""
+"""Lists the features that a pipeline may lack. Whatever needs an absent one is punted."""
 
 from enum import Flag, auto
 

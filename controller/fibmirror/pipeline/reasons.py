@@ -1,4 +1,4 @@
-"""Why a packet was punted or dropped. The P4 and C definitions are generated from this one."""
+"""Lists why a packet may be punted or dropped. The P4 and C definitions are generated from it."""
 
 from enum import Enum, IntEnum
 

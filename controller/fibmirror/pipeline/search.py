@@ -1,4 +1,4 @@
-"""The first half of a trace: what the screens, the rules and the route tables say of a packet."""
+"""Traces a packet through the screens, the rules and the route tables."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto

@@ -1,4 +1,4 @@
-"""Following a packet through the installed entries, stage by stage, as a data plane would."""
+"""Traces a packet through the installed entries, stage by stage, as a data plane would."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Wanted against installed: writing the difference in an order that no packet can trip over.
+"""Writes the difference between the wanted and the installed entries, in a safe order.
 
 An entry counts as installed when the device has said so. `capacity/` decides what the tables are to
 hold, and `ordering/` in what order they get it. Where no order would be safe, every interface punts
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import cast
 
-from fibmirror.errors import NoRoom
+from fibmirror.errors import TableFull
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Search, Stop, Throw
 from fibmirror.pipeline.reasons import Reason
@@ -30,18 +30,18 @@ class Synchronizer:
         """`capacities` makes tables, by name, smaller than the device has them."""
         self.device = device
         self._limits = dict(capacities or {})
-        self._ledger = DeviceState({})
+        self._state = DeviceState({})
         self.planner = CapacityPlanner(self._capacity)
         self.writes = 0
         self.observers: list[Callable[[Changes], None]] = []
 
     @property
     def installed(self) -> Entries:
-        return self._ledger.installed
+        return self._state.installed
 
     @property
     def used(self) -> Counter[Table]:
-        return self._ledger.used
+        return self._state.used
 
     def _capacity(self, table: Table) -> int | None:
         limits = self.device.capacity(table), self._limits.get(table.name)
@@ -49,25 +49,25 @@ class Synchronizer:
 
     def adopt(self, installed: Entries, wanted: Entries) -> None:
         """For a device that holds `installed`, which is kept. `apply` writes the difference."""
-        ledger, planner = DeviceState(installed), CapacityPlanner(self._capacity)
-        fitted = planner.fit_all(wanted, ledger.installed)
-        ledger.want(cast(Changes, fitted))
-        for section, entries in ledger.installed.items():
-            ledger.want({section: dict.fromkeys(entries.keys() - fitted.get(section, {}).keys())})
-        self._ledger, self.planner = ledger, planner
+        state, planner = DeviceState(installed), CapacityPlanner(self._capacity)
+        fitted = planner.fit_all(wanted, state.installed)
+        state.want(cast(Changes, fitted))
+        for section, entries in state.installed.items():
+            state.want({section: dict.fromkeys(entries.keys() - fitted.get(section, {}).keys())})
+        self._state, self.planner = state, planner
 
     def correct(self, found: Changes) -> None:
         """For entries that someone else changed to `found`. The next `apply` puts them back."""
-        ledger = self._ledger
+        state = self._state
         for section, entries in found.items():
-            installed = ledger.installed.get(section, {})
-            settled = entries.keys() - ledger.pending.get(section, {}).keys()
-            olds = {key: installed.get(key) for key in settled}
-            held = dict(ledger.held.get(section, {}))
-            ledger.record({section: entries})
-            ledger.want({section: olds})
-            if held:
-                ledger.held[section] = held
+            installed = state.installed.get(section, {})
+            not_pending = entries.keys() - state.pending.get(section, {}).keys()
+            olds = {key: installed.get(key) for key in not_pending}
+            deferred = dict(state.deferred.get(section, {}))
+            state.record({section: entries})
+            state.want({section: olds})
+            if deferred:
+                state.deferred[section] = deferred
 
     def fitted(self, wanted: Entries) -> Entries:
         """What the device should hold if just this is wanted, given what was left out so far."""
@@ -75,81 +75,83 @@ class Synchronizer:
 
     async def apply(self, changes: Changes, *, behind: bool = False, afresh: bool = False) -> None:
         """`behind` says that more routes are to come, and `afresh` that ids have new meanings."""
-        ledger = self._ledger
-        fitted = self.planner.fit(changes, ledger)
+        state = self._state
+        fitted = self.planner.fit(changes, state)
         for observer in self.observers:
             observer(changes)
             observer(fitted)
-        ledger.want(fitted)
+        state.want(fitted)
         if afresh:
             await self._close_interfaces()
-            ledger.release()
+            state.resume()
         if behind:
-            self._hold()
+            self._defer()
         else:
-            ledger.release()
-        if not ledger.pending:
+            state.resume()
+        if not state.pending:
             return
 
         batches = None
-        if ledger.open:
-            batches = plan.under_traffic(ledger, self._capacity, hops_first=behind)
+        if state.open:
+            batches = plan.under_traffic(state, self._capacity, hops_first=behind)
         if batches is None:
             await self._close_interfaces()
-            if any(table.layer is Layer.ROUTE for table, _ in ledger.held):
+            if any(table.layer is Layer.ROUTE for table, _ in state.deferred):
                 # The punts that stand for them take room, so the interfaces wait in their place.
-                ledger.release()
-                self._hold()
-            batches = plan.behind_closed_interfaces(ledger.pending)
+                state.resume()
+                self._defer()
+            batches = plan.behind_closed_interfaces(state.pending)
         try:
             for batch in batches:
                 await self._write(batch)
-            ledger.pending = {}
-        except NoRoom:
+            state.pending = {}
+        except TableFull:
             # Until the tables have been read and covered, a refused route's packets would follow a
             # shorter prefix. Closing only modifies entries, so it needs no room.
             await self._close_interfaces()
             raise
         finally:
-            ledger.prune()
+            state.prune()
 
-    def _hold(self) -> None:
+    def _defer(self) -> None:
         """Keeps back, and punts meanwhile, what would lead packets into half-filled tables."""
-        ledger = self._ledger
-        for section, entries in list(ledger.pending.items()):
-            table, installed = section[0], ledger.installed.get(section, {})
-            unreachable = not ledger.open or (table in plan.DEFINED_BY and not installed)
+        state = self._state
+        for section, entries in list(state.pending.items()):
+            table, installed = section[0], state.installed.get(section, {})
+            unreachable = not state.open or (table in plan.DEFINED_BY and not installed)
             if unreachable and table is not tables.INTERFACES:
                 continue
-            held: dict[Key, Action | None] = {}
+            deferred: dict[Key, Action | None] = {}
             if table.layer > Layer.ROUTE:
-                held = {key: new for key, new in entries.items() if isinstance(new, Search)}
+                deferred = {key: new for key, new in entries.items() if isinstance(new, Search)}
             elif table in tables.OTHER_ROUTES.values():
-                held = {k: new for k, new in entries.items() if not new or isinstance(new, Throw)}
-            if held:
-                ledger.hold(section, held)
+                deferred = {
+                    k: new for k, new in entries.items() if not new or isinstance(new, Throw)
+                }
+            if deferred:
+                state.defer(section, deferred)
 
     async def _close_interfaces(self) -> None:
         """Makes them all punt, and leaves pending what they should do afterwards."""
-        ledger = self._ledger
+        state = self._state
         stops: Changes = defaultdict(dict)
         afterwards: Changes = defaultdict(dict)
-        for section, key in ledger.open:
+        for section, key in state.open:
             stops[section][key] = Stop(Reason.SYNCING)
-            if key not in ledger.held.get(section, ()):
-                pending = ledger.pending.get(section, {})
-                afterwards[section][key] = pending.get(key, ledger.installed[section][key])
+            if key not in state.deferred.get(section, ()):
+                pending = state.pending.get(section, {})
+                afterwards[section][key] = pending.get(key, state.installed[section][key])
         await self._write(stops)
-        ledger.want(afterwards)
-        ledger.prune()
+        state.want(afterwards)
+        state.prune()
 
     async def _write(self, changes: Changes) -> None:
-        ledger = self._ledger
+        state = self._state
         for position, batch in enumerate(_slices(changes)):
             if position:
                 await asyncio.sleep(0)
-            await self.device.write(batch, ledger.installed)
-            ledger.record(batch)
+            await self.device.write(batch, state.installed)
+            state.record(batch)
             self.writes += sum(map(len, batch.values()))
 
 

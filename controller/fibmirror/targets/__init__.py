@@ -1,1 +1,1 @@
-"""The data planes. Each is a thin driver for the tables of `fibmirror.pipeline`."""
+"""Drives the data planes. Each target is a thin driver for the tables of `pipeline`."""

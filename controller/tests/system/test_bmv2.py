@@ -102,7 +102,7 @@ def replace_a_group_that_was_read_back():
             await device.write({first: group(1, 2)}, {})
             await device.read()
             await device.write({first: {(): None}}, {})
-            await device._selections[tables.NEXTHOPS].tidy()
+            await device._selections[tables.NEXTHOPS].collect_garbage()
             wanted = {first: group(3, 4, 5), second: group(1)}
             await device.write(wanted, {})
             assert await device.differences(wanted) == []

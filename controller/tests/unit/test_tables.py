@@ -115,7 +115,7 @@ def test_a_table_is_fitted_after_all_that_it_depends_on(table):
 
 
 @every_table
-def test_an_id_that_is_only_its_entries_makes_its_holder_a_dependent(table):
+def test_an_action_that_refers_to_entries_by_id_depends_on_them(table):
     for kind in table.actions:
         declared = {dependent.field for _, dependent in needs.DEPENDENCIES[table, kind]}
         for field in tables.action_fields(kind):

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The trie builder. The controller reads this file as C declarations.
+// Declares the trie builder's interface. The controller reads this file as C declarations.
 //
 // A prefix is `key_bytes` of address and one byte of length. The value 0 means no route.
 #pragma once
@@ -39,10 +39,10 @@ void builder_retry(struct builder *builder, __u32 root);
 __u32 builder_used_words(const struct builder *builder);
 __u64 builder_prefixes(const struct builder *builder);
 
-// Writes up to `room` of a table's prefixes in order, from the one that follows `after`, or from
-// the first if that is NULL. Returns how many.
+// Writes up to `capacity` of a table's prefixes in order, from the one that follows `after`, or
+// from the first if that is NULL. Returns how many.
 __u32 builder_list(const struct builder *builder, __u32 root, const char *after, char *prefixes,
-                   __u32 *values, __u32 room);
+                   __u32 *values, __u32 capacity);
 // The first table from `root` on that has prefixes or a root, or the number of roots if none has.
 __u32 builder_next_table(const struct builder *builder, __u32 root);
 
@@ -62,7 +62,7 @@ long builder_check(struct builder *builder, __u32 root, long place);
 // Builds a table with no regard to its old words, which stay taken until `builder_claim`.
 void builder_replace(struct builder *builder, __u32 root);
 
-// These read `words` alone, which may be corrupt. `trie_ranges` writes up to `room` ranges, and
+// These read `words` alone, which may be corrupt. `trie_ranges` writes up to `capacity` ranges, and
 // returns how many there are.
 __u32 trie_lookup(const __u64 *words, __u32 size, __u32 root, __u64 high, __u64 low);
-__u64 trie_ranges(const __u64 *words, __u32 size, __u32 root, struct range *ranges, __u64 room);
+__u64 trie_ranges(const __u64 *words, __u32 size, __u32 root, struct range *ranges, __u64 capacity);

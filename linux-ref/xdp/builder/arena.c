@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// First fit over a bitmap. Small blocks pack from the bottom, and wide roots come from the top, so
-// that the nodes stay dense and a large run stays free.
+// Allocates by first fit over a bitmap. Small blocks pack from the bottom, and wide roots come
+// from the top, so that the nodes stay dense and a large run stays free.
 
 #include "arena.h"
 
@@ -106,13 +106,13 @@ __u32 arena_take(struct arena *arena, __u32 size) {
 }
 
 void arena_retire(struct arena *arena, __u32 base, __u32 size) {
-    if (arena->retired_count == arena->retired_room) {
-        size_t room = 2 * arena->retired_room + 1024;
-        struct block *grown = realloc(arena->retired, room * sizeof(struct block));
+    if (arena->retired_count == arena->retired_capacity) {
+        size_t capacity = 2 * arena->retired_capacity + 1024;
+        struct block *grown = realloc(arena->retired, capacity * sizeof(struct block));
         if (!grown)
             return; // the block stays taken, which is safe
         arena->retired = grown;
-        arena->retired_room = room;
+        arena->retired_capacity = capacity;
     }
     arena->retired[arena->retired_count++] = (struct block){base, size};
     arena->retired_words += size;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Blocks of words in the shared array. A block is reused only once no packet can still be in it.
+// Allocates blocks in the shared array. A block is reused only once no packet can be in it.
 #pragma once
 
 #include <stdbool.h>
@@ -18,7 +18,7 @@ struct arena {
     __u32 reserved, used;
     __u32 first_fit[TRIE_SLOTS + 1]; // by size: no earlier group has room
     struct block *retired;
-    size_t retired_count, retired_room;
+    size_t retired_count, retired_capacity;
     size_t unlinked; // how many of the retired no root leads to any more
     __u32 retired_words;
     void (*grace)(void);

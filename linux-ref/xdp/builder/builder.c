@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Keeping the shared tries equal to the prefixes.
+// Updates the shared tries to match the prefixes.
 //
 // No node that a packet can reach is ever written to. An update copies the nodes on the paths that
 // changed, and publishes each copy with one store into a root.
@@ -79,7 +79,7 @@ static void publish(struct builder *builder, __u32 index, enum staleness stalene
     if (!((resize || !table->count) && regrow(builder, root, *root, wanted, all)))
         refresh(builder, bits ? &builder->nodes.words[trie_base(*root)] : root, bits, all, true);
     table->starved = builder->nodes.starved;
-    prefixes_settle(&builder->prefixes, &table->tree);
+    prefixes_commit(&builder->prefixes, &table->tree);
     flat_offer(&builder->flat, &builder->nodes, index);
 }
 
@@ -105,7 +105,7 @@ int builder_recall(struct builder *builder, __u32 root, __u32 key_bytes, const c
                    const __u32 *values, __u32 count) {
     if (note(builder, root, key_bytes, prefixes, values, count))
         return -1;
-    prefixes_settle(&builder->prefixes, &builder->tables[root].tree);
+    prefixes_commit(&builder->prefixes, &builder->tables[root].tree);
     return 0;
 }
 

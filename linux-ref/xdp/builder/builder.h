@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The builder's state, and the walk down a table's prefixes that building and checking share.
+// Defines the builder's state, and the walk over a table's prefixes that builds or checks it.
 #pragma once
 
 #include "api.h"

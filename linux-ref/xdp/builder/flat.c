@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The flat table is made from the trie's words, so it punts whatever the trie had no room for.
+// Fills the flat table from the trie's words, so it punts whatever did not fit in the trie.
 
 #include "flat.h"
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Keeping the flat table, which layout.h describes, equal to the trie that it stands for.
+// Keeps the flat table, which layout.h describes, equal to the trie that it stands for.
 #pragma once
 
 #include "nodes.h"

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Between a trie word and the 32 slots that it stands for.
+// Converts between a trie word and the 32 slots that it stands for.
 #pragma once
 
 #include "arena.h"

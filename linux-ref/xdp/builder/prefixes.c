@@ -8,14 +8,15 @@ bool prefixes_reserve(struct prefixes *prefixes, __u32 count) {
     if (!prefixes->count)
         prefixes->count = 1;
     __u64 needed = prefixes->count + 2ULL * count;
-    if (needed <= prefixes->room)
+    if (needed <= prefixes->capacity)
         return true;
-    __u64 room = needed + needed / 2;
-    struct prefix *grown = room >> 32 ? NULL : realloc(prefixes->pool, room * sizeof(*grown));
+    __u64 capacity = needed + needed / 2;
+    struct prefix *grown =
+        capacity >> 32 ? NULL : realloc(prefixes->pool, capacity * sizeof(*grown));
     if (!grown)
         return false;
     prefixes->pool = grown;
-    prefixes->room = room;
+    prefixes->capacity = capacity;
     return true;
 }
 
@@ -62,14 +63,14 @@ __u32 prefixes_set(struct prefixes *prefixes, __u32 *link, key128 key, int lengt
     }
 }
 
-void prefixes_settle(struct prefixes *prefixes, __u32 *link) {
+void prefixes_commit(struct prefixes *prefixes, __u32 *link) {
     __u32 index = *link;
     if (!index || !prefixes->pool[index].dirty)
         return;
     struct prefix *node = &prefixes->pool[index];
     node->dirty = node->changed = false;
-    prefixes_settle(prefixes, &node->child[0]);
-    prefixes_settle(prefixes, &node->child[1]);
+    prefixes_commit(prefixes, &node->child[0]);
+    prefixes_commit(prefixes, &node->child[1]);
     if (!node->value && !(node->child[0] && node->child[1])) {
         *link = node->child[0] | node->child[1];
         node->child[0] = prefixes->spare;

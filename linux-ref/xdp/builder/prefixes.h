@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The builder's own copy of the prefixes: path-compressed binary trees that remember what changed.
+// Keeps the builder's own copy of the prefixes, in binary trees that remember what changed.
 #pragma once
 
 #include <stdbool.h>
@@ -11,7 +11,7 @@ typedef unsigned __int128 key128;
 struct prefix {
     key128 key;
     __u32 child[2]; // indexes into the pool, where 0 is none
-    __u32 value; // 0 for a mere fork, or a removed prefix that `prefixes_settle` has yet to prune
+    __u32 value; // 0 for a mere fork, or a removed prefix that `prefixes_commit` has yet to prune
     __u8 length;
     bool changed; // its own value
     bool dirty;   // it or anything below it
@@ -19,7 +19,7 @@ struct prefix {
 
 struct prefixes {
     struct prefix *pool;
-    __u32 count, room;
+    __u32 count, capacity;
     __u32 spare; // a list through child[0]
 };
 
@@ -39,4 +39,4 @@ bool prefixes_reserve(struct prefixes *prefixes, __u32 count);
 // Returns the prefix's old value.
 __u32 prefixes_set(struct prefixes *prefixes, __u32 *tree, key128 key, int length, __u32 value);
 // Forgets what changed, and prunes what was removed.
-void prefixes_settle(struct prefixes *prefixes, __u32 *tree);
+void prefixes_commit(struct prefixes *prefixes, __u32 *tree);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Reading a trie as a packet would, with no help from the builder's own records.
+// Reads a trie as a packet would, with no help from the builder's own records.
 
 #include "api.h"
 #include "prefixes.h"
@@ -13,7 +13,7 @@ struct view {
 struct listing {
     struct view view;
     struct range *ranges;
-    __u64 room, count;
+    __u64 capacity, count;
     __u32 last;
     __u64 budget; // a corrupt trie can have cycles
 };
@@ -32,7 +32,7 @@ __u32 trie_lookup(const __u64 *words, __u32 size, __u32 root, __u64 high, __u64 
 static void emit(struct listing *listing, key128 start, __u32 value) {
     if (listing->count && listing->last == value)
         return;
-    if (listing->count < listing->room)
+    if (listing->count < listing->capacity)
         listing->ranges[listing->count] = (struct range){start >> 64, start, value};
     listing->count++;
     listing->last = value;
@@ -72,8 +72,9 @@ static void list(struct listing *listing, __u64 word, key128 start, int depth) {
     }
 }
 
-__u64 trie_ranges(const __u64 *words, __u32 size, __u32 root, struct range *ranges, __u64 room) {
-    struct listing listing = {{words, size}, ranges, room, .budget = size};
+__u64 trie_ranges(const __u64 *words, __u32 size, __u32 root, struct range *ranges,
+                  __u64 capacity) {
+    struct listing listing = {{words, size}, ranges, capacity, .budget = size};
     list(&listing, load(&listing.view, root), 0, 0);
     return listing.count;
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Taking stock: which prefixes a table has, whether its words agree, and which words are in use.
+// Lists a table's prefixes, checks its words against them, and finds the words in use.
 //
 // The words may have been left by a builder that was killed, or changed by someone else.
 
@@ -93,14 +93,14 @@ __u32 builder_next_table(const struct builder *builder, __u32 root) {
 struct page {
     key128 after;
     int after_length; // -1 before the first
-    __u32 key_bytes, count, room;
+    __u32 key_bytes, count, capacity;
     char *prefixes;
     __u32 *values;
 };
 
 static void list(const struct builder *builder, struct page *page, __u32 index) {
     const struct prefix *prefix = prefix_at(builder, index);
-    if (!prefix || page->count == page->room)
+    if (!prefix || page->count == page->capacity)
         return;
     key128 last = prefix->key | (prefix->length < 128 ? ~(key128)0 >> prefix->length : 0);
     if (last < page->after)
@@ -119,9 +119,9 @@ static void list(const struct builder *builder, struct page *page, __u32 index) 
 }
 
 __u32 builder_list(const struct builder *builder, __u32 root, const char *after, char *prefixes,
-                   __u32 *values, __u32 room) {
+                   __u32 *values, __u32 capacity) {
     const struct table *table = &builder->tables[root];
-    struct page page = {0, -1, table->key_bytes, 0, room, prefixes, values};
+    struct page page = {0, -1, table->key_bytes, 0, capacity, prefixes, values};
     if (after) {
         page.after = key_of((const __u8 *)after, table->key_bytes);
         page.after_length = (__u8)after[table->key_bytes];

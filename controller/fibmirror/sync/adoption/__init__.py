@@ -1,4 +1,4 @@
-"""Taking over a device that is forwarding, so that only what differs is written."""
+"""Takes over a device that is forwarding, so that only what differs is written."""
 
 import asyncio
 from dataclasses import replace
@@ -16,19 +16,19 @@ from fibmirror.translate.translator import Translator
 _ROUTES_AT_ONCE = 5000
 
 
-async def retranslate(draft: Translator, held: Entries) -> Translator:
+async def retranslate(draft: Translator, installed: Entries) -> Translator:
     """Translates the state of `draft` again, in the ids under which the device holds the same.
 
     The draft must not be behind, and is of no use afterwards.
     """
-    ids, kept = await asyncio.to_thread(_recover, draft, held)
+    ids, kept = await asyncio.to_thread(_recover, draft, installed)
     if kept:
         for group, table in kept.items():
             draft.state.own_buckets.put(group, table)
         draft.update()
-        ids, _ = await asyncio.to_thread(_recover, draft, held)
+        ids, _ = await asyncio.to_thread(_recover, draft, installed)
     draft.state.mark_all_changed()
-    fib = Translator(draft.state, _with_seed(draft.graph.config, held), ids)
+    fib = Translator(draft.state, _with_seed(draft.graph.config, installed), ids)
     fib.update(_ROUTES_AT_ONCE)
     while fib.behind:
         await asyncio.sleep(0)
@@ -36,8 +36,8 @@ async def retranslate(draft: Translator, held: Entries) -> Translator:
     return fib
 
 
-def _recover(draft: Translator, held: Entries) -> tuple[Ids, dict[int, Buckets]]:
-    matching = Matching(draft.entries(), held)
+def _recover(draft: Translator, installed: Entries) -> tuple[Ids, dict[int, Buckets]]:
+    matching = Matching(draft.entries(), installed)
     found = matching.solve()
     promised = {
         pool: {
@@ -47,12 +47,14 @@ def _recover(draft: Translator, held: Entries) -> tuple[Ids, dict[int, Buckets]]
         }
         for pool in Pool
     }
-    kept = buckets.recover(draft, held, found[Pool.NEXTHOP])
-    return Ids.inherit(promised, matching.held.ids), kept
+    kept = buckets.recover(draft, installed, found[Pool.NEXTHOP])
+    return Ids.inherit(promised, matching.installed.ids), kept
 
 
-def _with_seed(config: Config, held: Entries) -> Config:
+def _with_seed(config: Config, installed: Entries) -> Config:
     """Another hash seed would move flows between the hops of unchanged routes."""
-    interfaces = (entries for (table, _), entries in held.items() if table is tables.INTERFACES)
+    interfaces = (
+        entries for (table, _), entries in installed.items() if table is tables.INTERFACES
+    )
     seeds = (x.hash_seed for each in interfaces for x in each.values() if isinstance(x, Routed))
     return replace(config, hash_seed=next(seeds, config.hash_seed))

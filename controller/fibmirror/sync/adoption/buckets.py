@@ -1,4 +1,4 @@
-"""Reading back which member a device has in each bucket of a resilient group.
+"""Reads back which member a device has in each bucket of a resilient group.
 
 Busy buckets stay where they are while the kernel's move, and a restart must not move them either.
 """
@@ -11,7 +11,9 @@ from fibmirror.translate.nexthops import Path, bucket_spans
 from fibmirror.translate.translator import Translator
 
 
-def recover(draft: Translator, held: Entries, nexthop_ids: dict[int, int]) -> dict[int, Buckets]:
+def recover(
+    draft: Translator, installed: Entries, nexthop_ids: dict[int, int]
+) -> dict[int, Buckets]:
     """The tables that differ from the draft's. `nexthop_ids` gives the device's for the draft's."""
     found: dict[int, Buckets] = {}
     wanted = draft.graph.entries() if draft.state.own_buckets else {}
@@ -20,7 +22,7 @@ def recover(draft: Translator, held: Entries, nexthop_ids: dict[int, int]) -> di
         own = draft.state.own_buckets.get(group)
         if own and node.id in nexthop_ids and wanted.get((tables.BUCKETS, node.id)):
             mine = _exits(wanted, node.id, len(own))
-            theirs = _exits(held, nexthop_ids[node.id], len(own))
+            theirs = _exits(installed, nexthop_ids[node.id], len(own))
             members = dict(zip(mine, own, strict=True))
             table = tuple(
                 members.get(there, member) if there and there != here else member

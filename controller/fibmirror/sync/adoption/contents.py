@@ -1,4 +1,4 @@
-"""A pipeline's entries arranged by id, and what they mean whichever ids they were given."""
+"""Indexes entries by id, and compares what they do whichever ids they were given."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator

@@ -1,4 +1,4 @@
-"""Finding, for each id of the wanted entries, the id that a device has for the same thing.
+"""Finds, for each id of the wanted entries, the id that a device has for the same thing.
 
 Where both sides have an entry under one key, the ids in the two actions get a vote as a pair. That
 leads from the interfaces down to the adjacencies. What no vote reaches, as on a device whose
@@ -20,7 +20,7 @@ from fibmirror.sync.adoption.contents import (
     references,
 )
 
-Pair = tuple[int, int]  # wanted, held
+Pair = tuple[int, int]  # wanted, installed
 
 _NAMES = [pool for pool in Pool if pool.adopted is Adopted.BY_IDENTITY]
 _VALUES = [pool for pool in Pool if pool.adopted is Adopted.BY_CONTENTS]
@@ -35,15 +35,15 @@ _TELLING = 8  # an entry that more ids than this have in common says nothing abo
 
 
 class Matching:
-    def __init__(self, wanted: Entries, held: Entries) -> None:
-        self.wanted, self.held = EntriesById(wanted), EntriesById(held)
+    def __init__(self, wanted: Entries, installed: Entries) -> None:
+        self.wanted, self.installed = EntriesById(wanted), EntriesById(installed)
         self._found: dict[Pool, dict[int, int]] = {pool: {} for pool in Pool}
         self._taken: set[Id] = set()
         self._votes: dict[Pool, Counter[Pair]] = {pool: Counter() for pool in Pool}
         self._compared: set[tuple[Id | None, Id | None]] = set()
         # Until the names are paired, entries can be compared only without them.
         self._wanted_outline = Meanings(self.wanted, lambda pool, number: 1)
-        self._held_outline = Meanings(self.held, lambda pool, number: 1)
+        self._installed_outline = Meanings(self.installed, lambda pool, number: 1)
 
     def solve(self) -> dict[Pool, dict[int, int]]:
         self._compare(None, None)
@@ -52,18 +52,18 @@ class Matching:
             for pool in _NAMES:
                 self._pair_names(pool)
             wanted = Meanings(self.wanted, lambda pool, n: self._found[pool].get(n, -n))
-            held = Meanings(self.held, lambda pool, n: n)
+            installed = Meanings(self.installed, lambda pool, n: n)
             for pool in _VALUES:
-                self._pair_by_votes(pool, wanted, held)
+                self._pair_by_votes(pool, wanted, installed)
                 if unreferenced:
-                    self._pair_equals(pool, wanted, held)
+                    self._pair_equals(pool, wanted, installed)
         return self._found
 
     def _vote_for_ways_out(self) -> None:
         """An id that no packet comes in by is known by the port and VLAN of its adjacencies."""
         votes = self._votes[Pool.INTERFACE]
         mine = _ways_out(self.wanted, {pair[0] for pair in votes})
-        theirs = _ways_out(self.held, {pair[1] for pair in votes})
+        theirs = _ways_out(self.installed, {pair[1] for pair in votes})
         for place in mine.keys() & theirs.keys():
             votes.update(product(mine[place], theirs[place]))
 
@@ -82,18 +82,18 @@ class Matching:
 
         for pair in sorted(votes.keys() | likeness.keys(), key=merit, reverse=True):
             # Where packets can reach an id, a few entries in common are no reason to reuse it.
-            if merit(pair)[0] > 0.5 or not self.held.referrers[pool, pair[1]]:
+            if merit(pair)[0] > 0.5 or not self.installed.referrers[pool, pair[1]]:
                 self._pair(pool, *pair)
 
     def _likeness(self, pool: Pool) -> dict[Pair, float]:
-        """For unpaired ids, the share of a sample of the held entries that the wanted id has."""
+        """For unpaired ids, the share of some installed entries that the wanted id has too."""
         samples: defaultdict[Part, dict[Key, defaultdict[Hashable, list[int]]]] = defaultdict(dict)
         sizes: Counter[int] = Counter()
-        for theirs in self.held.ids[pool] - set(self._found[pool].values()):
-            for part, section in self.held.parts.get((pool, theirs), {}).items():
+        for theirs in self.installed.ids[pool] - set(self._found[pool].values()):
+            for part, section in self.installed.parts.get((pool, theirs), {}).items():
                 for key, action in islice(section.items(), 0 if part[0].key_pool else _SAMPLE):
                     owners = samples[part].setdefault(key, defaultdict(list))
-                    owners[self._held_outline.of_action(action)].append(theirs)
+                    owners[self._installed_outline.of_action(action)].append(theirs)
                     sizes[theirs] += 1
         shared: Counter[Pair] = Counter()
         for mine in self.wanted.ids[pool] - self._found[pool].keys():
@@ -104,25 +104,27 @@ class Matching:
                         shared.update((mine, theirs) for theirs in alike)
         return {pair: count / sizes[pair[1]] for pair, count in shared.items()}
 
-    def _pair_by_votes(self, pool: Pool, wanted: Meanings, held: Meanings) -> None:
+    def _pair_by_votes(self, pool: Pool, wanted: Meanings, installed: Meanings) -> None:
         found = self._found[pool]
         ranked = [each for each in self._votes[pool].most_common() if each[0][0] not in found]
         for (mine, theirs), _ in ranked:
-            if wanted.of_id(pool, mine) == held.of_id(pool, theirs):
+            if wanted.of_id(pool, mine) == installed.of_id(pool, theirs):
                 self._pair(pool, mine, theirs)
         if pool in _NEVER_MODIFIED:
             return
         # An id may change its meaning if all that refers to it wants that. For a nexthop most is
         # enough, or one withdrawn route would have a million rewritten.
         for (mine, theirs), count in ranked:
-            referrers = self.held.referrers[pool, theirs]
+            referrers = self.installed.referrers[pool, theirs]
             if count >= referrers or (pool is Pool.NEXTHOP and 2 * count >= referrers):
                 self._pair(pool, mine, theirs)
 
-    def _pair_equals(self, pool: Pool, wanted: Meanings, held: Meanings) -> None:
+    def _pair_equals(self, pool: Pool, wanted: Meanings, installed: Meanings) -> None:
         spare = defaultdict(list)
-        for theirs in sorted(self.held.ids[pool] - set(self._found[pool].values()), reverse=True):
-            spare[held.of_id(pool, theirs)].append(theirs)
+        for theirs in sorted(
+            self.installed.ids[pool] - set(self._found[pool].values()), reverse=True
+        ):
+            spare[installed.of_id(pool, theirs)].append(theirs)
         for mine in sorted(self.wanted.ids[pool] - self._found[pool].keys()):
             if equals := spare.get(wanted.of_id(pool, mine)):
                 self._pair(pool, mine, equals.pop())
@@ -132,16 +134,16 @@ class Matching:
         if (mine, theirs) in self._compared:
             return
         self._compared.add((mine, theirs))
-        held_parts = self.held.parts.get(theirs, {})
+        installed_parts = self.installed.parts.get(theirs, {})
         for part, section in self.wanted.parts.get(mine, {}).items():
-            held = held_parts.get(part, {})
-            keys = self._held_keys(part, section)
-            actions = Counter(zip(section.values(), map(held.get, keys), strict=True))
+            installed = installed_parts.get(part, {})
+            keys = self._installed_keys(part, section)
+            actions = Counter(zip(section.values(), map(installed.get, keys), strict=True))
             for (new, old), count in actions.items():
                 if old:
                     self._vote(new, old, count)
 
-    def _held_keys(self, part: Part, section: dict[Key, Action]) -> Iterator[Key]:
+    def _installed_keys(self, part: Part, section: dict[Key, Action]) -> Iterator[Key]:
         if (pool := part[0].key_pool) is None:
             return iter(section)
         found = self._found[pool]
@@ -166,7 +168,7 @@ class Matching:
         for member, _ in new.members:
             mine[self._wanted_outline.of_action(member)].append(member)
         for member, _ in old.members:
-            theirs[self._held_outline.of_action(member)].append(member)
+            theirs[self._installed_outline.of_action(member)].append(member)
         for outline in mine.keys() & theirs.keys():
             yield from product(mine.pop(outline), theirs.pop(outline))
         odd = [[member for alike in side.values() for member in alike] for side in (mine, theirs)]

@@ -1,1 +1,1 @@
-"""What a device is given when its tables cannot hold all that is wanted."""
+"""Decides what a device is given when its tables are too small for all that is wanted."""

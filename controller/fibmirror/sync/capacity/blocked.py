@@ -1,4 +1,4 @@
-"""Entries that punt because something that they refer to is left out, or has too wide an id."""
+"""Makes an entry punt while something that it refers to is left out or has too wide an id."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Blocked:
         return [pool for pool in Pool if pool in self._waiting]
 
     def admit(self, section: Section) -> Changes:
-        """Returns the entries that waited for the section, which are to be screened again."""
+        """Returns the entries that waited for the section, which are to be checked again."""
         self.missing.remove(section)
         return {
             each: {key: self.entries[each][key][0] for key in keys}
@@ -56,7 +56,7 @@ class Blocked:
                 return action, each
         return None
 
-    def screen(
+    def punt_blocked(
         self, section: Section, entries: dict[Key, Action | None], before: Mapping[Key, Action]
     ) -> dict[Key, Action | None]:
         """The changes with a punt for each entry that is blocked. `before` is what came of it."""

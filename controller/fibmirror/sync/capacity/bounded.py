@@ -1,4 +1,4 @@
-"""A full table with no prefixes in it: what came first stays, and the rest waits in line."""
+"""Fits a full table first come, first served, and queues the entries that are left out."""
 
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table, WhenFull
@@ -13,17 +13,17 @@ class BoundedTable:
         self.need = self._used = sum(map(len, given.values()))
         self._capacity = capacity
         self._whole = table.when_full is not WhenFull.OMIT_ENTRIES
-        self._line: dict[Unit, None] = {}
+        self._queue: dict[Unit, None] = {}
 
     @property
     def left_out(self) -> int:
         return self.need - self._used
 
     def lacks(self, section: Section) -> bool:
-        return (section, None) in self._line
+        return (section, None) in self._queue
 
     def hides(self, section: Section, key: Key) -> bool:
-        return (section, None if self._whole else key) in self._line
+        return (section, None if self._whole else key) in self._queue
 
     def entries(self, section: Section) -> dict[Key, Action]:
         return self.wanted.get(section, {})
@@ -37,25 +37,25 @@ class BoundedTable:
             for key in [None] if self._whole else entries:
                 unit = section, key
                 before = self._contents(unit)
-                if before and unit not in self._line:
+                if before and unit not in self._queue:
                     self._used -= len(before)
                     out[section].update(dict.fromkeys(before))
                 self._change(section, entries if key is None else {key: entries[key]})
                 if not self._contents(unit):
-                    self._line.pop(unit, None)
-                elif unit not in self._line:
+                    self._queue.pop(unit, None)
+                elif unit not in self._queue:
                     was_in = section in earlier and (key is None or key in earlier[section])
                     (stayed if before or was_in else new).append(unit)
-        self._line.update(dict.fromkeys(unit for unit in stayed if not self._admit(unit, out)))
-        self._line.update(dict.fromkeys(new))
+        self._queue.update(dict.fromkeys(unit for unit in stayed if not self._admit(unit, out)))
+        self._queue.update(dict.fromkeys(new))
         admitted = []
-        for unit in self._line:
+        for unit in self._queue:
             if self._used == self._capacity:
                 break
             if self._admit(unit, out):
                 admitted.append(unit)
         for unit in admitted:
-            del self._line[unit]
+            del self._queue[unit]
         return out
 
     def _contents(self, unit: Unit) -> dict[Key, Action]:

@@ -1,8 +1,8 @@
-"""Making a section of prefixes smaller, by putting one *cover* in the place of many.
+"""Shrinks a section of prefixes, by putting one *cover* in the place of many.
 
 A *block* is a prefix with all that is wanted inside it, and is as small as can hold those. A cover
 is one entry at a block's prefix that punts. Nothing inside it is installed, and no address inside
-it can reach a shorter prefix, so only the addresses of covered blocks change their fate.
+it can reach a shorter prefix, so only the addresses of covered blocks are treated differently.
 
 Blocks are runs of the sorted prefixes. Each operation costs in proportion to the entries that it
 changes, and not to the size of the table.
@@ -137,17 +137,17 @@ class Covers:
                 self._hide(run)
                 return
 
-    def _grow(self, room: int) -> bool:
+    def _grow(self, free: int) -> bool:
         """Lifts or halves the smallest cover that it can, so that covers stay few."""
         for _, cover in self._by_count:
             run = self._run(cover)
-            if len(run) - 1 <= room:
+            if len(run) - 1 <= free:
                 self._lift(cover)
                 self._show(run)
                 return True
             halves = self._halves(run)
             own = range(run.start, halves[0].start)
-            if len(own) + len(halves) - 1 <= room:
+            if len(own) + len(halves) - 1 <= free:
                 self._lift(cover)
                 for part in (own, *halves):
                     self._place(part)

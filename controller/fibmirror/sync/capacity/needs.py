@@ -1,4 +1,4 @@
-"""What an entry relies on, such that a packet which met it alone could go astray."""
+"""Finds the sections that an entry depends on, without which it would forward wrongly."""
 
 from collections.abc import Iterator
 

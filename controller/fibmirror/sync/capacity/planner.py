@@ -1,6 +1,6 @@
-"""From what is wanted to what fits, such that whatever is left out is punted.
+"""Fits the wanted entries into the tables, such that whatever is left out is punted.
 
-Tables are fitted from the bottom up, so an entry is judged after all that it refers to. A table
+Tables are fitted from the bottom up, so an entry is fitted after all that it refers to. A table
 with room to spare passes its changes straight on, and nothing about it is kept here.
 """
 
@@ -77,15 +77,15 @@ class CapacityPlanner:
         return [f"{each}, so what is left out is punted" for each in full]
 
     def fit_all(self, wanted: Entries, earlier: Entries) -> Entries:
-        """For a new Room. Where there is a choice, it keeps to what `earlier` holds."""
+        """For a new planner. Where there is a choice, it keeps to what `earlier` holds."""
         fitted = self.fit(cast(Changes, wanted), DeviceState({}), earlier)
         for section, entries in fitted.items():
             if not all(entries.values()):
                 fitted[section] = {key: action for key, action in entries.items() if action}
         return {section: entries for section, entries in cast(Entries, fitted).items() if entries}
 
-    def fit(self, changes: Changes, ledger: DeviceState, earlier: Entries | None = None) -> Changes:
-        """The changes to make to the ledger's goal."""
+    def fit(self, changes: Changes, state: DeviceState, earlier: Entries | None = None) -> Changes:
+        """The changes to make to the state's goal."""
         by_table: defaultdict[Table, Changes] = defaultdict(dict)
         for section, entries in changes.items():
             if entries:
@@ -94,13 +94,13 @@ class CapacityPlanner:
         evicted: set[Table] = set()
         for table in tables.BOTTOM_UP:
             if evicted and (table.layer is not Layer.ROUTE or evicted & _BELOW_ROUTES):
-                _add_older(by_table, self._newly_blocked(table, ledger))
+                _add_older(by_table, self._newly_blocked(table, state))
             if table not in by_table:
                 continue
             self._left_out.pop(table, None)
-            own = {at: self._screen(at, each, ledger) for at, each in by_table[table].items()}
-            if table not in self._full and self._overflows(table, own, ledger):
-                self._full[table] = self._start(table, ledger)
+            own = {at: self._punt_blocked(at, each, state) for at, each in by_table[table].items()}
+            if table not in self._full and self._overflows(table, own, state):
+                self._full[table] = self._start(table, state)
             if full := self._full.get(table):
                 own = full.update(own, earlier or {})
                 for section in own:
@@ -108,56 +108,56 @@ class CapacityPlanner:
                         _add_older(by_table, self._blocked.admit(section))
                     elif section not in self._blocked.missing and full.lacks(section):
                         self._blocked.missing.add(section)
-                        if _may_be_in_use(section, ledger):
+                        if _may_be_in_use(section, state):
                             evicted.add(table)
                 if not full.left_out and full.need <= _RELIEF * (self.capacity(table) or 0):
                     del self._full[table]
             fitted.update(own)
         return fitted
 
-    def _screen(
-        self, section: Section, entries: dict[Key, Action | None], ledger: DeviceState
+    def _punt_blocked(
+        self, section: Section, entries: dict[Key, Action | None], state: DeviceState
     ) -> dict[Key, Action | None]:
         before: Mapping[Key, Action] = {}
         if section[0].when_full is WhenFull.ALL_OR_NONE and (
             self._blocked.missing or self._blocked.entries
         ):
             full = self._full.get(section[0])
-            before = full.entries(section) if full else ledger.goal(section)
-        return self._blocked.screen(section, entries, before)
+            before = full.entries(section) if full else state.goal(section)
+        return self._blocked.punt_blocked(section, entries, before)
 
-    def _newly_blocked(self, table: Table, ledger: DeviceState) -> Changes:
+    def _newly_blocked(self, table: Table, state: DeviceState) -> Changes:
         full = self._full.get(table)
         found: Changes = {}
-        for section, entries in (full.wanted if full else ledger.goals(table)).items():
+        for section, entries in (full.wanted if full else state.goals(table)).items():
             if causes := self._blocked.causes(section, entries):
                 found[section] = {key: action for key, (action, _) in causes.items()}
         return found
 
-    def _overflows(self, table: Table, changes: Changes, ledger: DeviceState) -> bool:
+    def _overflows(self, table: Table, changes: Changes, state: DeviceState) -> bool:
         capacity = self.capacity(table)
         if capacity is None:
             return False
-        at_most = ledger.used[table] + ledger.unwritten(table) + sum(map(len, changes.values()))
+        at_most = state.used[table] + state.unwritten(table) + sum(map(len, changes.values()))
         if at_most <= capacity:
             return False
-        need = ledger.goal_size(table)
+        need = state.goal_size(table)
         for section, entries in changes.items():
-            goal = ledger.goal(section)
+            goal = state.goal(section)
             need += sum((new is not None) - (key in goal) for key, new in entries.items())
         return need > capacity
 
-    def _start(self, table: Table, ledger: DeviceState) -> bounded.BoundedTable | Shares:
+    def _start(self, table: Table, state: DeviceState) -> bounded.BoundedTable | Shares:
         kind = (
             Shares if table.when_full in (WhenFull.COVER, WhenFull.SHADOW) else bounded.BoundedTable
         )
-        return kind(table, self.capacity(table) or 0, ledger.goals(table))
+        return kind(table, self.capacity(table) or 0, state.goals(table))
 
 
-def _may_be_in_use(section: Section, ledger: DeviceState) -> bool:
+def _may_be_in_use(section: Section, state: DeviceState) -> bool:
     """An id that has never had an entry is referred to only by the changes that came with it."""
     table, scope = section
-    return table not in DEFINED_BY or any(ledger.goal((t, scope)) for t in DEFINED_BY[table])
+    return table not in DEFINED_BY or any(state.goal((t, scope)) for t in DEFINED_BY[table])
 
 
 def _add_older(by_table: defaultdict[Table, Changes], older: Changes) -> None:

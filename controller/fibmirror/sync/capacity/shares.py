@@ -1,4 +1,4 @@
-"""A full table of prefixes: its sections share it, and the largest give way first."""
+"""Divides a full table of prefixes among its sections, and shrinks the largest first."""
 
 from functools import partial
 from typing import cast

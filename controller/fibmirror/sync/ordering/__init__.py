@@ -1,1 +1,1 @@
-"""The order in which entries are written, so that no packet meets half a change."""
+"""Orders the writes to a device, so that no packet meets half a change."""

@@ -1,4 +1,4 @@
-"""What a device holds, and what it is yet to be given."""
+"""Tracks the entries that are installed on a device, and the changes that are pending."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class DeviceState:
         self.used: Counter[Table] = Counter()
         self.open: set[tuple[Section, Key]] = set()  # the interface entries that let packets in
         self.pending: Changes = {}
-        self.held: Changes = {}  # waiting for routes that are still to be translated
+        self.deferred: Changes = {}  # waiting for routes that are still to be translated
         for section, entries in self.installed.items():
             self.used[section[0]] += len(entries)
             self._note_open(section, entries)
@@ -28,9 +28,9 @@ class DeviceState:
         for section, entries in changes.items():
             if not entries:
                 continue
-            if held := self.held.get(section):
-                for key in held.keys() & entries.keys():
-                    del held[key]
+            if deferred := self.deferred.get(section):
+                for key in deferred.keys() & entries.keys():
+                    del deferred[key]
             self.pending.setdefault(section, {}).update(entries)
             self._prune(section)
 
@@ -50,19 +50,19 @@ class DeviceState:
         if not pending:
             del self.pending[section]
 
-    def hold(self, section: Section, entries: dict[Key, Action | None]) -> None:
-        """Puts punts in the place of pending changes until `release`."""
+    def defer(self, section: Section, entries: dict[Key, Action | None]) -> None:
+        """Puts punts in the place of pending changes until `resume`."""
         table, installed = section[0], self.installed.get(section, {})
         olds, meanwhile = (
             ((key, installed.get(key)) for key in entries),
             punt(table, Reason.SYNCING),
         )
         self.want({section: {key: old if punts(table, old) else meanwhile for key, old in olds}})
-        self.held.setdefault(section, {}).update(entries)
+        self.deferred.setdefault(section, {}).update(entries)
 
-    def release(self) -> None:
-        held, self.held = self.held, {}
-        self.want(held)
+    def resume(self) -> None:
+        deferred, self.deferred = self.deferred, {}
+        self.want(deferred)
 
     def record(self, changes: Changes) -> None:
         """For changes that the device has confirmed."""
@@ -87,21 +87,21 @@ class DeviceState:
     def goal(self, section: Section) -> dict[Key, Action]:
         """What the section will hold in the end. It may be the installed dictionary itself."""
         installed = self.installed.get(section, {})
-        if not (section in self.pending or self.held.get(section)):
+        if not (section in self.pending or self.deferred.get(section)):
             return installed
-        merged = installed | self.pending.get(section, {}) | self.held.get(section, {})
+        merged = installed | self.pending.get(section, {}) | self.deferred.get(section, {})
         return {key: action for key, action in merged.items() if action}
 
     def goals(self, table: Table) -> Entries:
-        sections = {s for each in (self.installed, self.pending, self.held) for s in each}
+        sections = {s for each in (self.installed, self.pending, self.deferred) for s in each}
         return {s: goal for s in sections if s[0] is table and (goal := self.goal(s))}
 
     def goal_size(self, table: Table) -> int:
-        open_ended = (s for s in self.pending.keys() | self.held.keys() if s[0] is table)
+        open_ended = (s for s in self.pending.keys() | self.deferred.keys() if s[0] is table)
         growth = (len(self.goal(s)) - len(self.installed.get(s, ())) for s in open_ended)
         return self.used[table] + sum(growth)
 
     def unwritten(self, table: Table) -> int:
         """No fewer than the table is yet to gain."""
-        both = (*self.pending.items(), *self.held.items())
+        both = (*self.pending.items(), *self.deferred.items())
         return sum(len(entries) for section, entries in both if section[0] is table)

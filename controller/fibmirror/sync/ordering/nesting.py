@@ -1,4 +1,4 @@
-"""Changing a longest-prefix table under traffic.
+"""Orders the changes to a longest-prefix table that is under traffic.
 
 An address has an old longest match and a new one, and must meet no third. So a prefix is written
 after those inside it, and only then are prefixes deleted, each before those inside it.
@@ -53,7 +53,7 @@ def _innermost_first(
         yield inner
 
 
-def portions(changes: Changes, installed: Entries, room: int) -> Iterator[Changes]:
+def portions(changes: Changes, installed: Entries, free: int) -> Iterator[Changes]:
     """Splits one table's changes so that those which free entries make room for the rest.
 
     Prefixes that overlap stay together, so one portion may still need more room than there is.
@@ -70,9 +70,9 @@ def portions(changes: Changes, installed: Entries, room: int) -> Iterator[Change
     portion: dict[Section, dict[Key, Action | None]] = {}
     peak = net = 0
     for growth, added, section, family in costed:
-        if portion and peak + added > room:
+        if portion and peak + added > free:
             yield portion
-            portion, room, peak, net = {}, room - net, 0, 0
+            portion, free, peak, net = {}, free - net, 0, 0
         portion.setdefault(section, {}).update(family)
         peak, net = peak + added, net + growth
     yield portion

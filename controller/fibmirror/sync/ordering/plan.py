@@ -1,4 +1,4 @@
-"""Turning pending changes into batches, such that each packet meets the old state or the new one.
+"""Turns pending changes into batches, such that each packet meets the old state or the new.
 
 A device may apply a batch in any order, and may stop anywhere. Three things are safe all the same:
 
@@ -64,13 +64,13 @@ def behind_closed_interfaces(pending: Changes) -> list[Changes]:
 
 
 def under_traffic(
-    ledger: DeviceState, capacity: Capacity, *, hops_first: bool
+    state: DeviceState, capacity: Capacity, *, hops_first: bool
 ) -> list[Changes] | None:
     """None if there is no safe order, or none within the capacities.
 
     With `hops_first`, changes to nexthops and below count as an earlier change than the rest.
     """
-    plan = _WritePlan(ledger, capacity)
+    plan = _WritePlan(state, capacity)
     if any(plan.needs_closing(section) for section in plan.live):
         return None
     if plan.tight:
@@ -88,9 +88,9 @@ def _split(changes: Changes) -> tuple[Changes, Changes]:
 
 
 class _WritePlan:
-    def __init__(self, ledger: DeviceState, capacity: Capacity) -> None:
-        self._installed: Entries = ledger.installed
-        self._pending, self._used, self._capacity = ledger.pending, ledger.used, capacity
+    def __init__(self, state: DeviceState, capacity: Capacity) -> None:
+        self._installed: Entries = state.installed
+        self._pending, self._used, self._capacity = state.pending, state.used, capacity
         self.fresh: Changes = {}  # nothing refers to these yet
         self.gone: Changes = {}  # and nothing will to these
         self.live: Changes = {}
@@ -118,13 +118,13 @@ class _WritePlan:
         entries = self._pending.get(section, {})
         return any(entries.values()) or len(entries) < len(self._installed.get(section, ()))
 
-    def _room(self, table: Table) -> int:
+    def _free_entries(self, table: Table) -> int:
         capacity = self._capacity(table)
         return 1 << 62 if capacity is None else capacity - self._used[table]
 
     def _is_tight(self, table: Table, changes: int) -> bool:
-        room = self._room(table)
-        return changes > room and room < sum(
+        free = self._free_entries(table)
+        return changes > free and free < sum(
             len(entries) - len(entries.keys() & self._installed.get(section, {}).keys())
             for section, entries in self._pending.items()
             if section[0] is table
@@ -147,11 +147,13 @@ class _WritePlan:
         if not all(table in stage and table.address_bytes for table in self.tight):
             return None
         closing, direct, opening = self._phases(self.live, stage)
-        roomy = {section: each for section, each in direct.items() if section[0] not in self.tight}
-        batches = [closing | self.fresh, *nesting.waves(roomy)]
+        fitting = {
+            section: each for section, each in direct.items() if section[0] not in self.tight
+        }
+        batches = [closing | self.fresh, *nesting.waves(fitting)]
         for table in self.tight:
             own = {section: each for section, each in direct.items() if section[0] is table}
-            for portion in nesting.portions(own, self._installed, self._room(table)):
+            for portion in nesting.portions(own, self._installed, self._free_entries(table)):
                 batches += nesting.waves(portion)
         return [*batches, opening, self.gone]
 
@@ -201,18 +203,18 @@ class _WritePlan:
         """Whatever the order within each batch."""
         if batches is None:
             return False
-        room = {table: self._room(table) for table in self.tight}
+        free = {table: self._free_entries(table) for table in self.tight}
         present: dict[tuple[Section, object], bool] = {}
         for batch in batches:
             freed: Counter[Table] = Counter()
             for section, entries in batch.items():
                 table, old = section[0], self._installed.get(section, {})
-                for key, new in entries.items() if table in room else ():
-                    room[table] -= not present.get((section, key), key in old)
+                for key, new in entries.items() if table in free else ():
+                    free[table] -= not present.get((section, key), key in old)
                     freed[table] += new is None
                     present[section, key] = new is not None
-            if min(room.values()) < 0:
+            if min(free.values()) < 0:
                 return False
             for table, count in freed.items():
-                room[table] += count
+                free[table] += count
         return True

@@ -1,4 +1,4 @@
-"""What sends a packet to Linux, in each table."""
+"""Tells whether an entry punts, and makes one that does, for any table."""
 
 from functools import cache
 

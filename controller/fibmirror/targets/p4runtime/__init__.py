@@ -1,4 +1,4 @@
-"""P4 switches, driven over P4Runtime."""
+"""Drives P4 switches over P4Runtime."""
 
 import os
 

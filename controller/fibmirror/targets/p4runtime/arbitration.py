@@ -1,4 +1,4 @@
-"""Becoming a switch's primary controller.
+"""Makes this client a switch's primary controller.
 
 Every fibmirror bids the same election id, and a switch refuses an id that is in use. That is what
 keeps a second controller out, wherever it runs.

@@ -1,4 +1,4 @@
-"""Changes to tables without a selector, as serialised write requests.
+"""Serialises changes to the tables that have no selector into write requests.
 
 Routes with one action differ only in their prefix. So one is built as a message, and the others
 are its bytes with their own prefix in place, which is several times as fast.

@@ -1,4 +1,4 @@
-"""The calls of P4Runtime that are not on the stream. gRPC's types and errors end here."""
+"""Makes the P4Runtime calls that are not on the stream, and hides gRPC's types and errors."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
@@ -35,7 +35,7 @@ class Channel:
         self, endpoint: ServerEndpoint, election_id: int = arbitration.ELECTION_ID
     ) -> None:
         self.endpoint = endpoint
-        self.cut = False  # whether an answer has put the stream's primacy in doubt
+        self.cut = False  # whether an answer suggests that the stream is no longer the primary's
         self._closed = False
         self._election_id = U128.encode(election_id)
         self._channel = endpoint.dial_async()

@@ -1,4 +1,4 @@
-"""A switch's packet counters. One that the pipeline lacks counts nothing."""
+"""Reads a switch's packet counters. One that the pipeline lacks counts nothing."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""Taking a P4 data plane away: its entries, and the netdevs of its ports."""
+"""Removes a P4 data plane's entries and the netdevs of its ports."""
 
 import asyncio
 

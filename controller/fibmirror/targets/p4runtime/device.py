@@ -1,4 +1,4 @@
-"""A P4Runtime switch's tables."""
+"""Writes and reads a P4Runtime switch's tables, as a Device."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from contextlib import suppress
 from finsy.proto import p4r
 
 from fibmirror.config.options import Options
-from fibmirror.errors import FibmirrorError, NoRoom, TargetError
+from fibmirror.errors import FibmirrorError, TableFull, TargetError
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
@@ -67,7 +67,7 @@ class P4Device:
         self._election_id = arbitration.ELECTION_ID
         self._selections: dict[Table, SelectorTable] = {}
         self._adjacency_use = counters.AdjacencyUse(schema)
-        self._tidying: asyncio.Task[None] | None = None
+        self._collector: asyncio.Task[None] | None = None
         # What was written, for the entries that the pipeline holds less exactly.
         self._written: dict[Place, Action] = {}
         # Hashed and algorithmic tables can be full before they reach their size.
@@ -135,19 +135,19 @@ class P4Device:
     async def stopped_by_guard(self) -> Changes:
         found: Changes = {}
         for table in gate.BY_INTERFACE:
-            for section, held in (
+            for section, present in (
                 await readback.entries(self._channel, self._schema, table)
             ).items():
-                if stopped := [key for key, action in held.items() if action == gate.CLOSED]:
+                if stopped := [key for key, action in present.items() if action == gate.CLOSED]:
                     found[section] = dict.fromkeys(stopped, gate.CLOSED)
         return found
 
     async def _hang_up(self, *, keep_stream: bool) -> None:
         calls, self._open_channel = self._open_channel, None
-        if self._tidying:
-            self._tidying.cancel()
-            await asyncio.wait([self._tidying])
-            self._tidying = None
+        if self._collector:
+            self._collector.cancel()
+            await asyncio.wait([self._collector])
+            self._collector = None
         if self._stream and not keep_stream:
             stream, self._stream = self._stream, None
             await stream.close()
@@ -160,7 +160,7 @@ class P4Device:
         return self._limits.get(table, described.size) - kept_for_guard if described else 0
 
     async def read(self) -> Entries:
-        channel, held = self._channel, Entries()
+        channel, present = self._channel, Entries()
         for table in self._schema.tables:
             if selection := self._selections.get(table):
                 found = await selection.read()
@@ -171,16 +171,16 @@ class P4Device:
                 del self._refusals[table]
             if table is tables.ADJACENCIES:
                 self._adjacency_use.keep_only({number for _, number in found})
-            held.update(found)
+            present.update(found)
         for section, key in gate.SCREENS if self._guarded else ():
-            if held.get(section, {}).get(key) == gate.CLOSED:
-                del held[section][key]
-                if not held[section]:
-                    del held[section]
+            if present.get(section, {}).get(key) == gate.CLOSED:
+                del present[section][key]
+                if not present[section]:
+                    del present[section]
         for (section, key), action in self._written.items():
-            if held.get(section, {}).get(key) == self._schema.as_held(section[0], action):
-                held[section][key] = action
-        return held
+            if present.get(section, {}).get(key) == self._schema.as_read_back(section[0], action):
+                present[section][key] = action
+        return present
 
     async def write(self, changes: Changes, installed: Entries) -> None:
         channel, plain = self._channel, Changes()
@@ -192,10 +192,10 @@ class P4Device:
             if table not in self._selections:
                 plain[section] = entries
             for key, action in entries.items() if table in self._schema.lossy else ():
-                held = self._note_written((section, key), action)
+                present = self._note_written((section, key), action)
                 if table in self._selections:
-                    assert held is None or isinstance(held, Group)
-                    selected.setdefault(table, {})[section, key] = held
+                    assert present is None or isinstance(present, Group)
+                    selected.setdefault(table, {})[section, key] = present
         for section, key in gate.SCREENS if self._guarded else ():
             # A full screen needs the guard's key, which may or may not be there.
             if changes.get(section, {}).get(key) and key not in installed.get(section, {}):
@@ -210,7 +210,7 @@ class P4Device:
             await channel.write_batches(batches(self._schema, plain, installed))
         except UpdateRefused as refusal:
             if self._note_refusal(refusal):
-                raise NoRoom(str(refusal)) from None
+                raise TableFull(str(refusal)) from None
             raise
         for (table, scope), entries in changes.items():
             self._refusals.pop(table, None)
@@ -218,12 +218,12 @@ class P4Device:
                 self._adjacency_use.note(scope, entries[()] is not None)
 
     def _note_written(self, place: Place, action: Action | None) -> Action | None:
-        held = action and self._schema.as_held(place[0][0], action)
-        if action is None or held == action:
+        present = action and self._schema.as_read_back(place[0][0], action)
+        if action is None or present == action:
             self._written.pop(place, None)
         else:
             self._written[place] = action
-        return held
+        return present
 
     def _note_refusal(self, refusal: UpdateRefused) -> bool:
         """Whether a table may be full. PI says UNKNOWN, which is believed the second time."""
@@ -253,14 +253,18 @@ class P4Device:
 
     def housekeep(self) -> None:
         """Deletes the selectors' unused members and groups, a killed controller's among them."""
-        untidy = [each for each in self._selections.values() if each.untidy]
-        if untidy and self._open_channel and (self._tidying is None or self._tidying.done()):
-            self._tidying = asyncio.ensure_future(self._tidy(untidy))
+        has_garbage = [each for each in self._selections.values() if each.has_garbage]
+        if (
+            has_garbage
+            and self._open_channel
+            and (self._collector is None or self._collector.done())
+        ):
+            self._collector = asyncio.ensure_future(self._collect_garbage(has_garbage))
 
-    async def _tidy(self, selections: list[SelectorTable]) -> None:
+    async def _collect_garbage(self, selections: list[SelectorTable]) -> None:
         try:
             for selection in selections:
-                await selection.tidy()
+                await selection.collect_garbage()
         except TargetError as error:
             if self._stream:
                 self._stream.on_loss(str(error))

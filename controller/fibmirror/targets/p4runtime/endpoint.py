@@ -1,4 +1,4 @@
-"""Where a P4Runtime server is, how to connect to it, and in what the servers differ."""
+"""Describes where a P4Runtime server is, how to connect to it, and how servers differ."""
 
 import json
 import ssl

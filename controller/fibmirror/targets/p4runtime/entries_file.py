@@ -1,4 +1,4 @@
-"""The `--entries` file, in the runtime JSON of the p4lang tutorials."""
+"""Parses the `--entries` file, which is in the runtime JSON of the p4lang tutorials."""
 
 import json
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Closing a switch from the guard's process, under the election id of the punt process's stream.
+"""Closes a switch from the guard's process, under the election id of the punt process.
 
 The whole switch is closed by a default route in each source screen, which leaves what is addressed
 to the router in the control class. One interface is closed by stopping its entries and its

@@ -1,4 +1,4 @@
-"""Port numbers and link state from Stratum's gNMI, which shares P4Runtime's address."""
+"""Reads port numbers and link state from Stratum's gNMI, which shares P4Runtime's address."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence

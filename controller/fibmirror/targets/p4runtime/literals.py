@@ -1,4 +1,4 @@
-"""Values and matches as people write them in an entries file. A bad one raises ValueError."""
+"""Parses the values and matches of an entries file. A bad one raises ValueError."""
 
 import ipaddress
 import json

@@ -1,4 +1,4 @@
-"""Keys as P4Runtime matches.
+"""Converts keys to P4Runtime matches, and back.
 
 Values are written in their shortest form, which is how a switch reads them back.
 """

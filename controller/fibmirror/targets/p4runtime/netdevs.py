@@ -1,4 +1,4 @@
-"""The netdevs that stand for a switch's ports.
+"""Creates and checks the netdevs that stand for a switch's ports.
 
 Each is one end of a veth pair, and the punt process works the far end. A TAP would lose its carrier
 when the controller exits, and Linux would then delete the port's nexthop objects and their routes.

@@ -1,4 +1,4 @@
-"""A compiled pipeline: the one in the package, or a folder that p4c wrote."""
+"""Loads a compiled pipeline: the one in the package, or a folder that p4c wrote."""
 
 import hashlib
 import json

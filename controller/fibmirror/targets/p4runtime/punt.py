@@ -1,4 +1,4 @@
-"""The punt process: packet-in to the port netdevs, and what Linux sends on them to packet-out.
+"""Runs the punt process, which carries frames between the switch's CPU port and the netdevs.
 
 It is a process of its own so that no bulk route work can delay ARP, BFD or BGP, and it outlives the
 controller so that they survive a restart. It tells each controller its election id once it is the

@@ -1,4 +1,4 @@
-"""The switch's side of the punt path: its CPU port, and the meter that polices each class."""
+"""Configures the switch's CPU port, and the meter that polices each class of punt."""
 
 from finsy.proto import p4r
 

@@ -1,4 +1,4 @@
-"""Reading a switch's tables back, and comparing them with what they should hold."""
+"""Reads a switch's tables back, and compares them with the expected entries."""
 
 import asyncio
 from dataclasses import fields
@@ -31,11 +31,11 @@ async def entries(channel: Channel, schema: Schema, table: Table) -> Entries:
             if (action := decoded.get(raw := message.SerializeToString())) is None:
                 action = decoded[raw] = schema.action_of(message)
             by_scope.setdefault(scope, {})[key] = action
-    return {(table, scope): held for scope, held in by_scope.items()}
+    return {(table, scope): present for scope, present in by_scope.items()}
 
 
-async def differences(expected: Entries, held: Entries) -> list[EntryDifference]:
-    """Takes `held` apart."""
+async def differences(expected: Entries, actual: Entries) -> list[EntryDifference]:
+    """Takes `actual` apart."""
     found: list[EntryDifference] = []
     compared = 0
 
@@ -43,13 +43,13 @@ async def differences(expected: Entries, held: Entries) -> list[EntryDifference]
         found.append(EntryDifference(section, key, _show(should), _show(does)))
 
     for section, wanted in expected.items():
-        present = held.get(section, {})
+        present = actual.get(section, {})
         for key, should in wanted.items():
             if (does := present.pop(key, None)) != should:
                 note(section, key, should, does)
             if (compared := compared + 1) % _KEYS_IN_A_TURN == 0:
                 await asyncio.sleep(0)
-    for section, present in held.items():
+    for section, present in actual.items():
         for key, does in present.items():
             note(section, key, None, does)
     return found

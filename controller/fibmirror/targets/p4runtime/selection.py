@@ -1,4 +1,4 @@
-"""A table with an action selector, on a switch: writing, reading, and living with its limits.
+"""Writes and reads a table that has an action selector, within the selector's limits.
 
 An entry whose members or group find no room punts, and waits here until there is some.
 """
@@ -28,7 +28,7 @@ class SelectorTable:
         self._lock = asyncio.Lock()
         self.waiting: dict[Place, Group] = {}
         self._refusal = ""
-        self._retry_at, self._patience = 0.0, _FIRST_RETRY_SECONDS
+        self._retry_at, self._backoff = 0.0, _FIRST_RETRY_SECONDS
 
     def _empty(self) -> Selector:
         weights = self._channel.endpoint.takes_weights
@@ -61,28 +61,28 @@ class SelectorTable:
         """Takes over what the switch holds. An entry that waits reads as what it waits for."""
         async with self._lock:
             self._selector, self._known = await self._fetch(), True
-            held = dict(self._selector.held())
+            present = dict(self._selector.present())
             stand_in = self._selector.stand_in
-            self.waiting = {p: g for p, g in self.waiting.items() if held.get(p) == stand_in}
+            self.waiting = {p: g for p, g in self.waiting.items() if present.get(p) == stand_in}
             entries: Entries = {}
-            for (section, key), group in (held | self.waiting).items():
+            for (section, key), group in (present | self.waiting).items():
                 entries.setdefault(section, {})[key] = group
             return entries
 
     async def write(self, changes: Mapping[Place, Group | None]) -> None:
         async with self._turn():
-            if self._selector.unused and not self._selector.has_room(changes.values()):
+            if self._selector.unused and not self._selector.can_fit(changes.values()):
                 await self._collect()
             await self._apply(changes)
             if self.waiting and self._selector.unused:
                 await self._admit()
 
     @property
-    def untidy(self) -> bool:
+    def has_garbage(self) -> bool:
         due = bool(self.waiting) and time.monotonic() >= self._retry_at
         return self._known and (due or bool(self._selector.unused))
 
-    async def tidy(self) -> None:
+    async def collect_garbage(self) -> None:
         async with self._turn():
             await self._admit()
 
@@ -101,9 +101,9 @@ class SelectorTable:
         await self._apply(dict(self.waiting))
         if self._refusal:
             await self._collect()
-        longer = min(2 * self._patience, _LONGEST_RETRY_SECONDS)
-        self._patience = longer if self.waiting else _FIRST_RETRY_SECONDS
-        self._retry_at = time.monotonic() + self._patience
+        longer = min(2 * self._backoff, _LONGEST_RETRY_SECONDS)
+        self._backoff = longer if self.waiting else _FIRST_RETRY_SECONDS
+        self._retry_at = time.monotonic() + self._backoff
 
     async def _collect(self) -> None:
         plan = self._selector.collect()
@@ -125,7 +125,7 @@ class SelectorTable:
             await self._carry_out(plan.members, plan.entries)
         for place in changes:
             self.waiting.pop(place, None)
-        self.waiting.update(plan.no_room)
+        self.waiting.update(plan.left_out)
 
     async def _carry_out(self, *steps: list[p4r.Update]) -> None:
         if self._channel.endpoint.keeps_order:

@@ -1,4 +1,4 @@
-"""An action selector's members and groups, and the entries of the table that points at them.
+"""Plans the updates to an action selector's members and groups, and to its table's entries.
 
 A group is never modified: a switch would show traffic every step, an empty group among them. A new
 one is made and the entry is repointed. What is no longer used stays until it is collected, which
@@ -34,7 +34,7 @@ class SelectorUpdates(NamedTuple):
     members: list[p4r.Update]
     groups: list[p4r.Update]
     entries: list[p4r.Update]
-    no_room: dict[Place, Group]
+    left_out: dict[Place, Group]
 
 
 def group_limit(schema: Schema, table: Table) -> int:
@@ -82,7 +82,7 @@ class Selector:
             self._points[self._schema.key_of(self._table, entry)] = ref
             self._use(ref, 1)
 
-    def held(self) -> Iterable[tuple[Place, Group]]:
+    def present(self) -> Iterable[tuple[Place, Group]]:
         for place, ref in self._points.items():
             content = self._contents.get(ref, _MISSING)
             yield place, content if isinstance(content, Group) else Group(((content, 1),))
@@ -93,7 +93,7 @@ class Selector:
         members = len(self._contents) - groups
         return f"{members} of {self.profile.size} members, {groups} of {self._most_groups} groups"
 
-    def has_room(self, groups: Iterable[Group | None]) -> bool:
+    def can_fit(self, groups: Iterable[Group | None]) -> bool:
         """Errs on the side of no, since these groups may share what they lack."""
         lacking = [part for group in groups if group for part in self._lacking(group)]
         new_groups = sum(isinstance(part, Group) for part in lacking)
@@ -106,8 +106,8 @@ class Selector:
         if self.stand_in:
             self._obtain(self.stand_in, plan)
         for place, wanted in changes.items():
-            if wanted and not (self.has_room([wanted]) if may_grow else not self._lacking(wanted)):
-                plan.no_room[place], wanted = wanted, self.stand_in
+            if wanted and not (self.can_fit([wanted]) if may_grow else not self._lacking(wanted)):
+                plan.left_out[place], wanted = wanted, self.stand_in
             self._point(place, self._obtain(wanted, plan) if wanted else None, plan)
         return plan
 

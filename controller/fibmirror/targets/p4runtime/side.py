@@ -1,4 +1,4 @@
-"""The namespace that holds the links which a switch's ports are attached to."""
+"""Enters and watches the namespace of the links that a switch's ports are attached to."""
 
 import asyncio
 import socket
@@ -48,7 +48,7 @@ class WireNamespace:
             return
         events = self._sockets.enter_context(closing(Events(_LINK_EVENTS)))
 
-        def heard() -> None:
+        def on_events() -> None:
             for kind, _, body in framing.messages(events.read(1000)[0]):
                 # A bridge announces its ports under a family of its own.
                 if kind in (links.NEW_LINK, links.DEL_LINK) and body[0] == socket.AF_UNSPEC:
@@ -60,7 +60,7 @@ class WireNamespace:
             wake()
 
         loop = asyncio.get_running_loop()
-        loop.add_reader(events.fileno(), heard)
+        loop.add_reader(events.fileno(), on_events)
         self._sockets.callback(loop.remove_reader, events.fileno())
 
     def close(self) -> None:

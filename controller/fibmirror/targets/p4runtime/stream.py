@@ -1,4 +1,4 @@
-"""The controller's handle on the punt process, which holds the P4Runtime stream."""
+"""Connects the controller to the punt process, which owns the P4Runtime stream."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Putting a P4 target's device and ports together."""
+"""Builds a P4 target's device and ports."""
 
 from fibmirror.config.options import Options
 from fibmirror.errors import as_bad_settings

@@ -1,4 +1,4 @@
-"""A user's own tables, filled from an entries file. Any that it does not name is left alone."""
+"""Fills a user's own tables from an entries file. Any that it does not name is left alone."""
 
 import logging
 from pathlib import Path
@@ -32,20 +32,20 @@ async def _fill(channel: Channel, contents: TableEntries) -> int:
     found = (
         [] if table.is_const_table else await channel.read_all(readback.whole(table.preamble.id))
     )
-    held = {identity(table, entity.table_entry): entity.table_entry for entity in found}
+    present = {identity(table, entity.table_entry): entity.table_entry for entity in found}
     inserts, changes, deletes = [], [], []
     for key, entry in contents.entries.items():
-        if key not in held:
+        if key not in present:
             inserts.append(_update(p4r.Update.INSERT, entry))
-        elif _call(held[key]) != _call(entry):
+        elif _call(present[key]) != _call(entry):
             changes.append(_update(p4r.Update.MODIFY, entry))
-    for key in held.keys() - contents.entries.keys():
-        deletes.append(_update(p4r.Update.DELETE, held[key]))
+    for key in present.keys() - contents.entries.keys():
+        deletes.append(_update(p4r.Update.DELETE, present[key]))
     if not table.const_default_action_id:
         # With no action, this restores the program's own default.
         default = p4r.TableEntry(table_id=table.preamble.id, is_default_action=True)
         await channel.write([_update(p4r.Update.MODIFY, contents.default or default)])
-    tight = len(held) + len(inserts) > table.size
+    tight = len(present) + len(inserts) > table.size
     for updates in (deletes, inserts + changes) if tight else (inserts + changes, deletes):
         await channel.write(updates)
     return len(inserts) + len(changes) + len(deletes)

@@ -1,4 +1,4 @@
-"""What a P4Info offers of our tables and actions, and their P4Runtime messages."""
+"""Finds our tables and actions in a P4Info, and converts entries to P4Runtime messages."""
 
 import re
 from collections import Counter
@@ -62,7 +62,7 @@ class Schema:
         # The tables that may read an entry back otherwise than it was written.
         self.lossy = {table for table in self.tables if self._loses(table)} | self.selectors.keys()
         self.action = lru_cache(maxsize=1 << 16)(self._action)
-        self.as_held = lru_cache(maxsize=1 << 16)(self._as_held)
+        self.as_read_back = lru_cache(maxsize=1 << 16)(self._as_read_back)
 
     def _find(self, table: Table) -> p4i.Table | None:
         found = named(self.p4info.tables, table.name)
@@ -137,13 +137,13 @@ class Schema:
             return Foreign(show_call(name, values))
         return action
 
-    def _as_held(self, table: Table, action: Action) -> Action:
+    def _as_read_back(self, table: Table, action: Action) -> Action:
         """How an entry that was written with this action reads back."""
         if not isinstance(action, Group):
             return self.action_of(self.action(table, action))
         weights: Counter[Action] = Counter()
         for member, weight in action.members:
-            weights[self.as_held(table, member)] += weight
+            weights[self.as_read_back(table, member)] += weight
         return Group.of(weights if len(weights) > 1 else dict.fromkeys(weights, 1))
 
     def set_key(self, entry: p4r.TableEntry, section: Section, key: Key) -> None:

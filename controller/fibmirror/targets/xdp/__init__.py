@@ -1,1 +1,1 @@
-"""The XDP data plane: its maps, its program and the links that it runs on."""
+"""Drives the XDP data plane: its maps, its program and the links that it runs on."""

@@ -1,4 +1,4 @@
-"""Putting an XDP program on a link and taking it off. Done by netlink, it outlives its owner."""
+"""Attaches and detaches an XDP program by netlink, so that it outlives its owner."""
 
 import errno
 import struct

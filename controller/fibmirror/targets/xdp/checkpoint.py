@@ -1,4 +1,4 @@
-"""Keeping the ledger short: everything is written to it again, and what came before is dropped.
+"""Keeps the ledger short, by writing everything to it again and dropping what came before.
 
 Each piece is true when it is appended, so other batches may come in between.
 """

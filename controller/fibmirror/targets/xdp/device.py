@@ -1,4 +1,4 @@
-"""The XDP program as a target.
+"""Writes and reads the XDP program's tables, as a Device.
 
 A controller adopts the program that it finds attached, if that is the very one that it would load.
 Otherwise it loads its own, fills it, and only then attaches it, so that the old one keeps
@@ -217,7 +217,7 @@ class XdpDevice:
         return used
 
     def housekeep(self) -> None:
-        self._store.move_in()
+        self._store.retry_left_out()
         self._checkpointer.step()
 
     def routes_left_out(self) -> int:
@@ -247,8 +247,8 @@ class XdpDevice:
                 f"the trie's {self._trie_bytes >> 20} MiB are full, and what does not fit is "
                 "punted; raise --trie-mib"
             )
-        if store.wanting:
-            names = ", ".join(sorted({table.name for table, _ in store.wanting}))
+        if store.short_of_records:
+            names = ", ".join(sorted({table.name for table, _ in store.short_of_records}))
             warnings.append(f"all {self._records} records are in use, so some {names} are punted")
         if not self._ledger.whole:
             warnings.append("the kernel has no room for the ledger, so a restart would refill XDP")

@@ -1,4 +1,4 @@
-"""What is known of common drivers. `run`, `doctor` and the table in docs/drivers.md all use this.
+"""Lists what is known of common drivers, for `run`, `doctor` and docs/drivers.md.
 
 A fact is read from the source of Linux 6.1 and 6.12, in the function that `read` names, unless
 `run` says where it has been seen. What the running kernel reports of a link is believed as well.

@@ -1,4 +1,4 @@
-"""Table entries in the form that layout.h gives them."""
+"""Encodes table entries as the prefixes and values of tries, and decodes them."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Asking a driver what it can do in native XDP, which Linux tells from 6.3 on."""
+"""Asks the kernel what a driver can do in native XDP, which it tells from Linux 6.3 on."""
 
 from enum import IntFlag
 

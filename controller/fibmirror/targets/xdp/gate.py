@@ -1,4 +1,4 @@
-"""Closing the XDP program from the guard's process, through its control map."""
+"""Closes the XDP program from the guard's process, through its control map."""
 
 import mmap
 import os

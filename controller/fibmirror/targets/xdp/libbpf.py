@@ -1,4 +1,4 @@
-"""The few calls of the system's libbpf that we need. All exist from libbpf 0.5 on."""
+"""Binds the few calls of the system's libbpf that we need. All exist from libbpf 0.5 on."""
 
 import errno
 import mmap

@@ -18,8 +18,8 @@ class Limits:
     def __init__(self, program: XdpProgram) -> None:
         self._control = program.control
         self._present, self._uppers = program.maps["present"], program.maps["upper_links"]
-        held = libbpf.keys(self._uppers, _LINK_AND_VLAN.size)
-        self._written_uppers = dict.fromkeys(map(_LINK_AND_VLAN.unpack, held), 0)
+        present = libbpf.keys(self._uppers, _LINK_AND_VLAN.size)
+        self._written_uppers = dict.fromkeys(map(_LINK_AND_VLAN.unpack, present), 0)
 
     def _port(self, index: int) -> Any:
         return self._control.ports[index % lib.PORT_SCOPES]
@@ -27,10 +27,10 @@ class Limits:
     def set_traits(self, traits: Mapping[int, int]) -> None:
         """By ifindex. A link that is no longer listed keeps its own, and is no longer present."""
         listed = set(map(U32.pack, traits))
-        held = set(libbpf.keys(self._present, U32.size))
-        for key in held - listed:
+        present = set(libbpf.keys(self._present, U32.size))
+        for key in present - listed:
             libbpf.delete(self._present, key)
-        for key in listed - held:
+        for key in listed - present:
             with suppress(OSError):  # it has gone meanwhile
                 libbpf.update(self._present, key, key)
         shared: dict[int, int] = defaultdict(int)

@@ -1,4 +1,4 @@
-"""The built parts: the BPF object, the trie builder, and the C declarations of both."""
+"""Locates the BPF object, and loads the trie builder and the C declarations of both."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The far end of a veth, whose offload settings decide what XDP at the near end can see and do."""
+"""Inspects a veth's peer, whose offload settings decide what XDP can see and do."""
 
 from contextlib import suppress
 from dataclasses import dataclass

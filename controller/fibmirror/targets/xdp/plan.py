@@ -1,4 +1,4 @@
-"""From the facts of a port to its mode, the frames that it hands over, and those it cannot send.
+"""Chooses a port's XDP mode, and says which frames it receives and which it cannot send.
 
 Nothing here does I/O. A cause reads on from "because", and may end in a remedy after a semicolon.
 """

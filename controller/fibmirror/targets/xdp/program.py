@@ -1,4 +1,4 @@
-"""A loaded XDP program and its maps: a new one, or the one that an earlier controller attached."""
+"""Loads a new XDP program and its maps, or opens the one that an earlier controller attached."""
 
 import errno
 import hashlib

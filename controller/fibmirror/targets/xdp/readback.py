@@ -1,4 +1,4 @@
-"""Reading the tables back, in steps short enough for the controller to go on working between them.
+"""Reads the tables back, in steps short enough for the controller to work between them.
 
 The entries are the ones that were written. Each trie and record is then checked against them, so
 that together they say what a packet would find.
@@ -71,13 +71,13 @@ def mark_repaired(found: Entries, roots: list[int]) -> None:
 
 def overlay(found: Entries, changes: Changes) -> None:
     for section, changed in changes.items():
-        held = found.setdefault(section, {})
+        present = found.setdefault(section, {})
         for key, action in changed.items():
             if action:
-                held[key] = action
+                present[key] = action
             else:
-                held.pop(key, None)
-        if not held:
+                present.pop(key, None)
+        if not present:
             del found[section]
 
 

@@ -1,4 +1,4 @@
-"""The array of records. A record is never changed while a packet may be reading it.
+"""Allocates the records, none of which is changed while a packet may be reading it.
 
 Equal chains are stored once, which is also how a new controller finds those that are there. The
 array is reached by system calls, so that it adds nothing to the controller's resident memory.
@@ -38,16 +38,16 @@ class Records:
         self._strays: list[int] = []  # found in use at an adoption, but in no sound chain
 
     @property
-    def room(self) -> int:
+    def free_count(self) -> int:
         return self._size - self._untouched + len(self._free)
 
-    def hold(self, chain: Chain) -> int | None:
+    def acquire(self, chain: Chain) -> int | None:
         """The index of the chain's first record, or None if there is no room."""
         stored = self._stored.get(chain)
         if stored is None:
-            if self.room < len(chain) and len(self._retired) >= _WORTH_A_WAIT:
+            if self.free_count < len(chain) and len(self._retired) >= _WORTH_A_WAIT:
                 self.reclaim()
-            if self.room < len(chain):
+            if self.free_count < len(chain):
                 return None
             stored = self._stored[chain] = _Stored([self._take() for _ in chain])
             self.write(chain)
@@ -104,7 +104,7 @@ class Records:
         self._untouched = max(taken, default=0) + 1
         self._free = [index for index in range(1, self._untouched) if index not in taken]
 
-    def release_unheld(self) -> None:
+    def release_unused(self) -> None:
         """Ends an adoption, once nothing leads to what was not wanted."""
         for chain in [chain for chain, stored in self._stored.items() if not stored.users]:
             self.release(chain)

@@ -156,13 +156,13 @@ class _Job(threading.Thread):
         ways_out = {framing.number(_of(body), _OIF) for body in hops.values()}
         # Linux acts on a lost carrier up to a second late, so what is here may be yet to go.
         live = all(_carrier(channel, index)[1] for index in ways_out)
-        held = _nexthops(channel)
-        self._deleted |= (hops.keys() | groups.keys()) - held.keys()
+        present = _nexthops(channel)
+        self._deleted |= (hops.keys() | groups.keys()) - present.keys()
         whole = True
-        for number in hops.keys() - held.keys():
+        for number in hops.keys() - present.keys():
             whole &= _create(channel, nexthops.NEW_NEXTHOP, _nexthop(hops[number]), framing.F_EXCL)
         for number, body in groups.items():
-            missing = _members(body) - (_members(held[number]) if number in held else set())
+            missing = _members(body) - (_members(present[number]) if number in present else set())
             # A group that lacks anything but what Linux took has been changed by its owner.
             if missing and missing <= self._deleted:
                 whole &= _create(channel, nexthops.NEW_NEXTHOP, _nexthop(body), _F_REPLACE)

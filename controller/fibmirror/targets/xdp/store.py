@@ -1,4 +1,4 @@
-"""The tables' entries in the tries and the records. What finds no room is punted until there is."""
+"""Stores entries in the tries and the records. What does not fit is punted until it does."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -39,7 +39,7 @@ class XdpTables:
         # Of the tables that are not plain. The builder knows the entries of those that are.
         self.entries: Entries = {}
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
-        self.wanting: set[Section] = set()  # with entries for which there was no record
+        self.short_of_records: set[Section] = set()  # with entries for which there was no record
         self._grace = grace
         # Ids that went out of use since the last grace period, so that a packet may still hold one.
         self._vacated: set[Id] = set()
@@ -64,16 +64,18 @@ class XdpTables:
                 self._vacated.add((table.scope, scope))
 
     def _expand(self, section: Section, changes: Updates, set_prefixes: Setter) -> None:
-        held = self.entries.setdefault(section, {})
+        present = self.entries.setdefault(section, {})
         whole = section[0] in encoding.RULES
-        before = dict(held) if whole else {key: held[key] for key in changes if key in held}
+        before = (
+            dict(present) if whole else {key: present[key] for key in changes if key in present}
+        )
         after = {key: action for key, action in {**before, **changes}.items() if action}
         for key in before.keys() - after.keys():
-            del held[key]
-        held.update(after)
-        if not held:
+            del present[key]
+        present.update(after)
+        if not present:
             del self.entries[section]
-            self.wanting.discard(section)
+            self.short_of_records.discard(section)
         if section[0] is tables.INTERFACES:
             self._count_views(before.values(), after.values())
 
@@ -86,11 +88,11 @@ class XdpTables:
         for each, content in new.items():
             if isinstance(content, int):
                 values[each] = content
-            elif index := self.records.hold(content):
+            elif index := self.records.acquire(content):
                 values[each], chains[each] = index, content
             else:
                 values[each] = encoding.FULL
-                self.wanting.add(section)
+                self.short_of_records.add(section)
         if not chains:
             del self.chains[root]
         set_prefixes(root, Packed.of(values, values.values()))
@@ -125,7 +127,7 @@ class XdpTables:
         for section, entries in expanded.items():
             self._expand(section, entries, self.tries.recall)
         self.repair([root for root in self.tries.roots() if not all(self.check(root))])
-        self.records.release_unheld()
+        self.records.release_unused()
         self.tries.retry_starved()
 
     def check(self, root: int) -> Iterator[bool]:
@@ -143,13 +145,13 @@ class XdpTables:
             self.tries.claim()
             self.tries.retry_starved()
 
-    def move_in(self) -> None:
+    def retry_left_out(self) -> None:
         """Takes in what was left out, once there is more room than at the last try."""
-        if self.wanting:
+        if self.short_of_records:
             self.records.reclaim()
-        for section in list(self.wanting):
-            if self.records.room:
-                self.wanting.discard(section)
+        for section in list(self.short_of_records):
+            if self.records.free_count:
+                self.short_of_records.discard(section)
                 self._expand(section, dict(self.entries[section]), self.tries.write)
         tries = self.tries
         if tries.starved and tries.used_bytes < self._used_at_last_retry:

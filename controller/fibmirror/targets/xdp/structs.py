@@ -1,4 +1,4 @@
-"""The actions that are too large for a trie's value, as the records of layout.h."""
+"""Encodes the actions that are too large for a trie's value as the records of layout.h."""
 
 from collections.abc import Mapping
 

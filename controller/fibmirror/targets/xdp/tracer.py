@@ -37,10 +37,10 @@ class Tracer:
 
     def watch(self, ports: Collection[int], *, tags: bool) -> None:
         """Counts these ports' losses. `tags` costs time for every skb on the machine."""
-        listed, held = set(map(U32.pack, ports)), set(libbpf.keys(self._losses, U32.size))
-        for key in held - listed:
+        listed, present = set(map(U32.pack, ports)), set(libbpf.keys(self._losses, U32.size))
+        for key in present - listed:
             libbpf.delete(self._losses, key)
-        for key in listed - held:
+        for key in listed - present:
             libbpf.update(self._losses, key, bytes(_LOSSES_BYTES))
         if not self.failure:
             try:

@@ -1,4 +1,4 @@
-"""The tries of all tables in one array of words, kept by the C builder."""
+"""Wraps the C builder, which keeps the tries of all tables in one array of words."""
 
 import mmap
 import struct
@@ -114,16 +114,16 @@ class Tries:
 
     def prefixes(self, root: int, key_bytes: int) -> Iterator[Packed]:
         """A table in pieces, between which it may change."""
-        step, after, room = key_bytes + 1, ffi.NULL, 16
+        step, after, limit = key_bytes + 1, ffi.NULL, 16
         while True:
-            keys, values = ffi.new("char[]", room * step), ffi.new("__u32[]", room)
-            count = lib.builder_list(self._builder, root, after, keys, values, room)
+            keys, values = ffi.new("char[]", limit * step), ffi.new("__u32[]", limit)
+            count = lib.builder_list(self._builder, root, after, keys, values, limit)
             piece = Packed(ffi.buffer(keys)[: count * step], ffi.buffer(values)[: count * 4])
             if count:
                 yield piece
-            if count < room:
+            if count < limit:
                 return
-            after, room = piece.keys[-step:], _PREFIXES_IN_A_PIECE
+            after, limit = piece.keys[-step:], _PREFIXES_IN_A_PIECE
 
     def check(self, root: int) -> Iterator[bool]:
         """Whether a table's words agree with its prefixes, in steps between which it may change."""
