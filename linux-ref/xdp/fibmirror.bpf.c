@@ -90,7 +90,7 @@ static __always_inline int run(struct xdp_md *context, bool multi_buffer) {
     if (unlikely(!settings))
         return XDP_PASS;
     struct packet packet = {.context = context, .control = settings};
-    __u32 reason = is_stale(settings, multi_buffer) ? REASON_STALE : check_link(context, settings);
+    __u32 reason = is_stale(settings) ? REASON_STALE : check_link(context, settings);
     if (!unlikely(reason))
         reason = receive(&packet, multi_buffer);
     if (!unlikely(reason)) {

@@ -7,11 +7,10 @@
 #define FAMILY_IPV4 2
 #define FAMILY_IPV6 10
 
-// The coarse clock costs far less, but kernels that need the flat program may lack it.
-static __always_inline bool is_stale(const struct control *settings, bool coarse) {
+// The coarse clock costs far less than the fine one.
+static __always_inline bool is_stale(const struct control *settings) {
     __u64 deadline = settings->stale_at;
-    return is_closed(settings, 0) || unlikely(deadline && (coarse ? bpf_ktime_get_coarse_ns()
-                                                                  : bpf_ktime_get_ns()) > deadline);
+    return is_closed(settings, 0) || unlikely(deadline && bpf_ktime_get_coarse_ns() > deadline);
 }
 
 // What Linux's own tables say of a frame that is still as it arrived.

@@ -6,7 +6,7 @@ import logging
 import mmap
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -100,15 +100,13 @@ def load(path: Path, trie_bytes: int) -> XdpProgram:
                     loaded.leave_out(each)
                 loaded.load()
                 maps = {each: loaded.map_fd(each) for each in _MAPS}
+                for each in _UNREAD_MAPS:
+                    libbpf.bind(loaded.program_fd(name), maps[each])
                 program = XdpProgram(loaded.program_fd(name), maps, trie_bytes)
         except OSError as error:
             failures.append(error)
             continue
         program.control.load_error = (failures[0].errno or 0) if failures else 0
-        # Kernels before 5.10 cannot, and there a restart always fills a new program.
-        with suppress(OSError):
-            for each in _UNREAD_MAPS:
-                libbpf.bind(program.fd, program.maps[each])
         program.control.identity = list(identity(path, trie_bytes))
         program.control.ledger_whole = True
         return program
