@@ -186,6 +186,10 @@ def test_a_nexthop_id_keeps_its_path_if_its_routes_part_ways(model):
 
     seen = []
     model.device.after_write = lambda: seen.append(outcomes())
-    step_with_carrier(model, False)
+    for link in (1, 2):
+        model.change_link(link, carrier=False)
+    # While routes are waiting to be translated, nexthops are written ahead of routes.
+    model.add("198.19.1.0/24", 3)
+    model.step(limit=0)
     assert outcomes() == [{3: 1}, {4: 1}]
     assert seen and not any(4 in first or 3 in second for first, second in seen)
