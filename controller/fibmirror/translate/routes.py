@@ -1,6 +1,7 @@
 """Translates one routing table's prefixes into route entries. A million routes pass this loop."""
 
 from collections import deque
+from collections.abc import Iterable
 from itertools import compress, repeat, starmap
 from typing import cast
 
@@ -39,11 +40,23 @@ class RouteTable:
             self.backlog += [prefix for prefix in self.nodes if prefix[-1] <= longest]
             self._threshold = threshold
 
-    def revalue(self, changed: set[Node]) -> None:
-        """Rewrites the entries of the prefixes that use these nodes."""
-        out = self._graph.changes[self.section]
-        for prefix in compress(self.nodes, map(changed.__contains__, self.nodes.values())):
-            out[prefix] = self.nodes[prefix].value
+    def revalue(self, changed: Iterable[Node]) -> None:
+        """Rewrites the entries of the prefixes that use these nodes, whose recipes are Choices."""
+        kernel = self._graph.state.routes.table(self.key)
+        out, nodes = self._graph.changes[self.section], self.nodes
+        incomplete = set()
+        for node in changed:
+            among: Iterable[Prefix] = kernel.prefixes_with(cast(Choice, node.recipe).routes)
+            if isinstance(node.recipe, OwnRoute):
+                among = [node.recipe.destination]
+            users = [prefix for prefix in among if nodes.get(prefix) is node]
+            out.update(zip(users, repeat(node.value)))
+            if len(users) < node.users:
+                incomplete.add(node)
+        # The other users have new routes in the kernel, which are yet to be translated.
+        if incomplete:
+            waiting = map(incomplete.__contains__, map(nodes.get, self.backlog))
+            out.update((prefix, nodes[prefix].value) for prefix in compress(self.backlog, waiting))
 
     def forget(self, choice: Choice) -> None:
         self._shared.pop(choice.routes, None)

@@ -195,6 +195,9 @@ class Translator:
         return None
 
     def _revalue(self, changed: set[Node]) -> None:
-        for table in {self._table_of(node) for node in changed}:
-            if table:
-                table.revalue(changed)
+        by_table: defaultdict[RouteTable, list[Node]] = defaultdict(list)
+        for node in changed:
+            if table := self._table_of(node):
+                by_table[table].append(node)
+        for table, nodes in by_table.items():
+            table.revalue(nodes)

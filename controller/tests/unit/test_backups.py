@@ -193,3 +193,18 @@ def test_a_nexthop_id_keeps_its_path_if_its_routes_part_ways(model):
     model.step(limit=0)
     assert outcomes() == [{3: 1}, {4: 1}]
     assert seen and not any(4 in first or 3 in second for first, second in seen)
+
+
+def test_a_lost_carrier_also_withdraws_the_entries_of_prefixes_in_the_backlog(model):
+    model.state.set_link_settings(2, V4, LinkSettings(ignore_linkdown=True))
+    model.add("198.18.0.0/16", 1)
+    model.add("198.18.6.0/24", 2, metric=10)
+    model.add("198.18.7.0/24", 2, metric=10)
+    model.step()
+    model.add("198.18.7.0/24", 3, metric=20)
+    model.change_link(2, carrier=False)
+    model.step(limit=0)
+    assert model.fate("198.18.6.1") == model.fate("198.18.7.1") == {1: 1}
+    model.step()
+    assert model.fate("198.18.7.1") == {3: 1}
+    model.check_against_a_fresh_translation()
