@@ -5,8 +5,10 @@ later removals each sweep a few away. The caller adds only what is absent, and r
 present.
 """
 
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from itertools import filterfalse, islice
+from operator import attrgetter
 
 from sortedcontainers import SortedList
 
@@ -45,6 +47,14 @@ class PrefixBag:
                 self.add(prefix)
         else:
             self._listed += added
+
+    @staticmethod
+    def add_each(bags: Sequence["PrefixBag"], added: Sequence[Prefix]) -> None:
+        """Adds each prefix to its own bag, without a call in Python for each."""
+        if any(map(attrgetter("_tombstones"), bags)):
+            deque(map(PrefixBag.add, bags, added), maxlen=0)
+        else:
+            deque(map(list.append, map(attrgetter("_listed"), bags), added), maxlen=0)
 
     def remove(self, prefix: Prefix) -> None:
         if self._listed and self._listed[-1] == prefix:

@@ -148,8 +148,7 @@ class _WritableTable(RoutingTable):
         if len(distinct) == 1:
             users[sets[0]].add_all(prefixes)
         else:
-            for prefix, routes in zip(prefixes, sets, strict=True):
-                users[routes].add(prefix)
+            PrefixBag.add_each(list(map(users.__getitem__, sets)), prefixes)
         return True
 
     def update(self, prefix: Prefix, old: RouteSet, new: RouteSet | None) -> None:
@@ -178,7 +177,13 @@ class _WritableTable(RoutingTable):
                 (self._index(new) if users is None else users).add_all(prefixes)
             else:
                 removed += prefixes
-        deque(map(self._routes.pop, removed), maxlen=0)
+        if 4 * len(removed) > 3 * len(self._routes):
+            # When a link takes most of the table with it, it is quicker to enter the rest again.
+            self._routes.clear()
+            for routes, users in self._prefixes.items():
+                self._routes.update(zip(users, repeat(routes)))
+        else:
+            deque(map(self._routes.pop, removed), maxlen=0)
         if removed:
             self._order.remove_all(removed, self._routes)
         return changed
