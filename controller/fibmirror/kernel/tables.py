@@ -72,9 +72,6 @@ class RoutingTable(Mapping[Prefix, RouteSet]):
     def __iter__(self) -> Iterator[Prefix]:
         return iter(self._routes)
 
-    def __reversed__(self) -> Iterator[Prefix]:
-        return reversed(self._routes)
-
     def __len__(self) -> int:
         return len(self._routes)
 
