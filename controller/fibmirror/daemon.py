@@ -1,4 +1,4 @@
-"""`run` and `detach`: putting the parts together for one namespace."""
+"""Puts the controller's parts together for one namespace, for `run` and `detach`."""
 
 import asyncio
 import gc

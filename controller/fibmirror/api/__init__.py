@@ -1,1 +1,1 @@
-"""The REST API: its server, its client and the address that they meet at."""
+"""Serves the REST API, and provides its client."""

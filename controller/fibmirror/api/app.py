@@ -1,4 +1,4 @@
-"""The whole API, with its description and its interactive docs."""
+"""Builds the whole API, with its description and its interactive docs."""
 
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -10,7 +10,7 @@ from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel
 
 from fibmirror.api import reading, refusals, writing
-from fibmirror.api.gate import DOCS_FILES, MAX_BODY
+from fibmirror.api.admission import DOCS_FILES, MAX_BODY
 from fibmirror.api.parameters import only_declared
 from fibmirror.mirror.interface import Controller
 
@@ -35,7 +35,7 @@ def create(controller: Controller, core: Iterable[APIRouter]) -> FastAPI:
         static_url=DOCS_FILES,
         # Otherwise the page sends the description to a validator on the Internet.
         swagger_ui_parameters={"validatorUrl": None},
-        # The gate checks the token. HTTPBearer only describes it.
+        # Admission checks the token. HTTPBearer only describes it.
         dependencies=[
             Depends(HTTPBearer(auto_error=False, scheme_name="token")),
             Depends(only_declared),

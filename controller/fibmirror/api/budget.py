@@ -1,4 +1,4 @@
-"""A share of the processor. The API runs in the mirror's process, so it gets no more than that."""
+"""Limits the API to a share of the processor, since it runs in the mirror's process."""
 
 import time
 

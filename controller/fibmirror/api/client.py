@@ -1,4 +1,4 @@
-"""A client of the REST API. It imports little, so that each command starts fast."""
+"""Calls the REST API. It imports little, so that each command starts fast."""
 
 import http.client
 import json
@@ -47,7 +47,7 @@ class Client:
         return self.call("GET", "counters")
 
     def verify(self) -> dict[str, Any]:
-        return self.call("POST", "verify", patience=1800)
+        return self.call("POST", "verify", socket_timeout=1800)
 
     def lookup(
         self, destination: str, source: str | None = None, iif: str | None = None, **more: Any
@@ -69,20 +69,20 @@ class Client:
         while True:
             left = max(deadline - time.monotonic(), 0)
             try:
-                self.call("POST", "wait", patience=left + 10, timeout=left)
+                self.call("POST", "wait", socket_timeout=left + 10, timeout=left)
                 return
             except NoController:
                 if time.monotonic() >= deadline:
                     raise
                 time.sleep(0.05)
 
-    def _connect(self, patience: float) -> socket.socket:
+    def _connect(self, socket_timeout: float) -> socket.socket:
         if not isinstance(self.address, Path):
-            plain = socket.create_connection(self.address, patience)
+            plain = socket.create_connection(self.address, socket_timeout)
             host = self.address[0]
             return self._tls.wrap_socket(plain, server_hostname=host) if self._tls else plain
         stream = socket.socket(socket.AF_UNIX)
-        stream.settimeout(patience)
+        stream.settimeout(socket_timeout)
         try:
             stream.connect(str(self.address))
         except OSError:
@@ -91,12 +91,12 @@ class Client:
         return stream
 
     def request(
-        self, method: str, target: str, body: str | None = None, patience: float = 120
+        self, method: str, target: str, body: str | None = None, socket_timeout: float = 120
     ) -> tuple[int, bytes]:
         where = address.show(self.address)
         connection = http.client.HTTPConnection("localhost")
         try:
-            connection.sock = self._connect(patience)
+            connection.sock = self._connect(socket_timeout)
             # A body that is too large is refused before it has been read.
             with suppress(BrokenPipeError):
                 connection.request(method, target, body, self._headers)
@@ -106,7 +106,7 @@ class Client:
             raise FibmirrorError(f"no permission to open {where}; run as root") from None
         except TimeoutError:
             raise FibmirrorError(
-                f"the controller at {where} did not answer in {patience:.0f} s; see its log"
+                f"the controller at {where} did not answer in {socket_timeout:.0f} s; see its log"
             ) from None
         except ssl.SSLError as error:
             cause = getattr(error, "verify_message", None) or error.reason
@@ -125,12 +125,12 @@ class Client:
             connection.close()
 
     def call(
-        self, method: str, path: str, body: object = None, patience: float = 120, **query: Any
+        self, method: str, path: str, body: object = None, socket_timeout: float = 120, **query: Any
     ) -> dict[str, Any]:
         given = {name: value for name, value in query.items() if value is not None}
         target = f"/v1/{path}?{urlencode(given, doseq=True, errors='replace')}"
         code, data = self.request(
-            method, target, None if body is None else json.dumps(body), patience
+            method, target, None if body is None else json.dumps(body), socket_timeout
         )
         try:
             answer = dict(json.loads(data))

@@ -1,4 +1,4 @@
-"""A listener's connections. They are limited in number, so one that waits for its client yields.
+"""Limits a listener's connections, and drops idle ones in favour of new ones.
 
 Only a request that the controller is working on holds its place. Any other connection is dropped
 when its time is up, or sooner to make room for a new one.
@@ -18,7 +18,7 @@ from uvicorn.server import ServerState
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 5.0
+IDLE_SECONDS = 5.0
 # A large body on a slow link gets more time, for as long as this much comes in each period.
 _PROGRESS = 16 << 10
 _PERIODS_TO_READ = 24
@@ -83,7 +83,7 @@ class HttpConnection(H11Protocol):
 
     def _begin_period(self) -> None:
         self._received = 0
-        self._watch = self.loop.call_later(PATIENCE, self._end_period)
+        self._watch = self.loop.call_later(IDLE_SECONDS, self._end_period)
 
     def _end_period(self) -> None:
         request = self.cycle
@@ -132,7 +132,7 @@ class HttpConnections:
                 lambda: new,
                 new.stream,
                 ssl=self._tls,
-                ssl_handshake_timeout=PATIENCE if self._tls else None,
+                ssl_handshake_timeout=IDLE_SECONDS if self._tls else None,
             )
         except OSError:
             new.stream.close()
@@ -146,8 +146,8 @@ class HttpConnections:
             idle = [each for each in self._open if not each.being_answered]
             if not idle:
                 return
-            held = Counter(each.peer for each in idle)
-            loser = min(idle, key=lambda each: (-held[each.peer], each.active_at))
+            per_peer = Counter(each.peer for each in idle)
+            loser = min(idle, key=lambda each: (-per_peer[each.peer], each.active_at))
             loser.drop()
             while loser.stream.fileno() >= 0:
                 await asyncio.sleep(0.001)

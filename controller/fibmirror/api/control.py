@@ -1,4 +1,4 @@
-"""The calls about the controller as a whole."""
+"""Serves the calls about the controller as a whole: status, wait, verify, health and metrics."""
 
 import asyncio
 import importlib

@@ -1,4 +1,4 @@
-"""The token that the API asks for on TCP. Server and client find it in the same way."""
+"""Finds the token that the API asks for on TCP, in the same way for server and client."""
 
 import os
 import re

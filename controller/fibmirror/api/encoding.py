@@ -1,4 +1,4 @@
-"""JSON, in and out. While one call into C handles a megabyte, the mirror's thread cannot run."""
+"""Encodes and decodes JSON in pieces, since one long call into C would stop the mirror's thread."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from typing import Any, ParamSpec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
-from fibmirror.api.gate import LARGE
+from fibmirror.api.admission import LARGE
 from fibmirror.api.turns import Work
 
 P = ParamSpec("P")

@@ -1,4 +1,4 @@
-"""The sockets that the API and the metrics are served on, and what each demands of a client."""
+"""Opens the sockets for the API and the metrics, and says what each demands of a client."""
 
 import errno
 import ipaddress

@@ -1,4 +1,4 @@
-"""A query parameter that a call does not declare is an error. FastAPI would pass over it."""
+"""Refuses a query parameter that a call does not declare, which FastAPI would ignore."""
 
 from collections import Counter
 from typing import Any, get_origin

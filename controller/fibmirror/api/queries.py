@@ -1,4 +1,4 @@
-"""The parameters of the calls that read. One that is misspelt is an error, not a lost filter."""
+"""Declares the parameters of the calls that read. A misspelt one is an error."""
 
 from typing import Annotated, Literal
 

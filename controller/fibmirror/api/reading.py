@@ -1,4 +1,4 @@
-"""The calls that list objects, and `lookup`."""
+"""Serves the calls that list objects, and `lookup`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -128,11 +128,11 @@ def router(controller: Controller) -> APIRouter:
     @in_pieces
     async def list_tenants(paged: Annotated[OfTenants, Query()]) -> Page[answers.Tenant]:
         """With their routes. A filter may leave a page short, or empty, before the last."""
-        held = await asyncio.to_thread(gateway.read, None, paged.after or "", paged.limit)
-        found = await describe(held)
+        installed = await asyncio.to_thread(gateway.read, None, paged.after or "", paged.limit)
+        found = await describe(installed)
         keyed = ((each["name"], each) for each in found)
         page = await objects.page(keyed, **paged.model_dump())
-        return {**page, "next": held[-1].name if len(held) == paged.limit else None}
+        return {**page, "next": installed[-1].name if len(installed) == paged.limit else None}
 
     @api.get("/tenants/{name}")
     @in_pieces

@@ -1,4 +1,4 @@
-"""Errors as answers. Each is `{"detail": "the cause; the remedy"}`."""
+"""Turns errors into answers of the form `{"detail": "the cause; the remedy"}`."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Serving the API.
+"""Serves the API on each listener.
 
 Each listener has a thread and a loop of its own for TLS, HTTP and JSON, so no client of one can
 hold up the mirror or another listener. Only `turns.on_mirror` leads to the mirror's loop.
@@ -23,7 +23,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
 from fibmirror.api import budget, connections, control, listening, refusals, turns
-from fibmirror.api.gate import Admission
+from fibmirror.api.admission import Admission
 from fibmirror.api.listening import Listener
 from fibmirror.api.parameters import only_declared
 from fibmirror.errors import FibmirrorError

@@ -1,4 +1,4 @@
-"""Running a request's work on the mirror's loop, the only place where its state may be read.
+"""Runs a request's work on the mirror's loop, the only place where its state may be read.
 
 A *step* is the work between two awaits. However many clients a listener has, they get one step
 between two of the mirror's, and only as often as their budget allows.

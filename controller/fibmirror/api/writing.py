@@ -1,4 +1,4 @@
-"""The calls that write. Each may be repeated safely, and is answered once the device has it."""
+"""Serves the calls that write. Each may be repeated, and is answered once the device has it."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ class Carrier(Spec):
     up: bool
 
 
-class DoomedRoute(Parameters, specs.RouteKey):
+class RouteToDelete(Parameters, specs.RouteKey):
     model_config = Parameters.model_config
 
 
@@ -123,17 +123,17 @@ def router(controller: Controller) -> APIRouter:
         return await write_batch(Batch(sids=[sid]), response)
 
     @api.delete("/routes")
-    async def delete_route(key: Annotated[DoomedRoute, Query()], response: Response) -> Written:
+    async def delete_route(key: Annotated[RouteToDelete, Query()], response: Response) -> Written:
         """Deletes the static route of that destination, table and metric, if there is one."""
         return await write_batch(Batch(delete_routes=[key]), response)
 
     @api.delete("/policies")
-    async def delete_policy(key: Annotated[DoomedRoute, Query()], response: Response) -> Written:
+    async def delete_policy(key: Annotated[RouteToDelete, Query()], response: Response) -> Written:
         """As for a route, which must have `encap seg6`."""
         return await write_batch(Batch(delete_routes=[key]), response, "policy")
 
     @api.delete("/sids")
-    async def delete_sid(key: Annotated[DoomedRoute, Query()], response: Response) -> Written:
+    async def delete_sid(key: Annotated[RouteToDelete, Query()], response: Response) -> Written:
         """As for a route, which must have `encap seg6local`."""
         return await write_batch(Batch(delete_routes=[key]), response, "SID")
 

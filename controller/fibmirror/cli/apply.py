@@ -36,7 +36,7 @@ def apply(
         answer = {"changed": bool(changes), "changes": changes}
         with suppress(NoController):
             if not check:
-                client.call("POST", "wait", patience=_PATIENCE + 10, timeout=_PATIENCE)
+                client.call("POST", "wait", socket_timeout=_PATIENCE + 10, timeout=_PATIENCE)
     else:
         body = wanted.model_dump(exclude_defaults=True)
         answer = client.call("PUT", "tenants", body, check=check, prune=prune)

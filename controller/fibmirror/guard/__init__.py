@@ -1,1 +1,1 @@
-"""The guard: a process that closes the data plane when the controller falls behind the kernel."""
+"""Closes the data plane, from a process of its own, when the controller falls behind the kernel."""

@@ -1,4 +1,4 @@
-"""Hears whether anything at all has changed, for a switch that stays open while nothing does."""
+"""Detects whether anything has changed, for a switch that stays open while nothing does."""
 
 from collections.abc import Collection
 
@@ -23,7 +23,7 @@ class Churn:
         self._macs: dict[tuple[int, bytes], bytes] = {}
         self._link_settings: dict[int, object] = {}
         self._turns: list[int] = []
-        self._settings, self._next_look = _settings(), 0.0
+        self._settings, self._next_settings_poll = _settings(), 0.0
         with Netlink() as channel:
             request = neighbours.NDMSG.pack(0, 0, 0, 0, 0)
             for body in channel.dump(neighbours.GET_NEIGHBOUR, request):
@@ -36,9 +36,9 @@ class Churn:
             changed |= self._moves_a_neighbour(kind, body)
         changed |= self._neighbours.overrun
         self._neighbours.overrun = False
-        if now >= self._next_look:
+        if now >= self._next_settings_poll:
             before, self._settings = self._settings, _settings()
-            self._next_look = now + _SETTINGS_SECONDS
+            self._next_settings_poll = now + _SETTINGS_SECONDS
             changed |= before != self._settings
             changed |= self._changes_a_links_settings(among)
         if 0 < self.deadline <= now:
@@ -56,7 +56,7 @@ class Churn:
                     changed |= self._link_settings.get(index, now) != now
                     self._link_settings[index] = now
         del self._turns[:_LINKS_AT_ONCE]
-        self._link_settings = {n: held for n, held in self._link_settings.items() if n in among}
+        self._link_settings = {n: each for n, each in self._link_settings.items() if n in among}
         return changed
 
     def _moves_a_neighbour(self, kind: int, body: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""The controller's side of the guard: starting or finding it, and reporting progress to it."""
+"""Starts or finds the guard's process, and reports the controller's progress to it."""
 
 import asyncio
 import logging
@@ -40,7 +40,7 @@ class GuardClient:
         self._state: Message = {}
         self._asked_at = self._next_log = 0.0
         self._serial = 0
-        self._heard = asyncio.Event()
+        self._state_received = asyncio.Event()
 
     @property
     def waiting_for(self) -> str:
@@ -92,12 +92,12 @@ class GuardClient:
         """Whether the data plane is open, and with `strictly` is not about to be closed."""
         serial = self._ask()
         while self._state.get("serial", 0) < serial:
-            await self._heard.wait()
+            await self._state_received.wait()
         state = self._state
-        return state["settled"] and not (self.waiting_for or (strictly and state["restrictive"]))
+        return state["enforced"] and not (self.waiting_for or (strictly and state["restrictive"]))
 
     async def dismiss_predecessors(self) -> None:
-        """A guard of another version or with other settings watches until the device is level."""
+        """A guard of another version or with other settings watches until the device is in sync."""
         if await asyncio.to_thread(resident.dismiss, resident.GUARD, self._plan) and self._gate:
             self.hand_over(self._gate)
             self.must_restore = True
@@ -139,7 +139,7 @@ class GuardClient:
                 while message := self._connection.receive():
                     if "failure" in message:
                         return f"failed ({message['failure']})"
-                    self._hear(message)
+                    self._take_state(message)
                     silence = 0
                 if silence > _QUIET_SECONDS:
                     self._ask()
@@ -149,7 +149,7 @@ class GuardClient:
             loop.remove_reader(fd)
         return "does not answer"
 
-    def _hear(self, state: Message) -> None:
+    def _take_state(self, state: Message) -> None:
         before, self._state, self._asked_at = self._state, state, time.monotonic()
         self.must_restore |= state["reopenings"] != before.get("reopenings", 0)
         if state["closed"] and not before.get("closed"):
@@ -157,8 +157,8 @@ class GuardClient:
             if self._asked_at >= self._next_log:
                 self._next_log = self._asked_at + _LOG_SECONDS
                 log.info("punting, and waiting for %s", self.waiting_for)
-        self._heard.set()
-        self._heard = asyncio.Event()
+        self._state_received.set()
+        self._state_received = asyncio.Event()
         if state["wanted"] or self.must_restore:
             self.wake()
 

@@ -1,4 +1,4 @@
-"""Which links and tables the data plane's entries depend on."""
+"""Finds the links and tables that the data plane's entries depend on."""
 
 from collections import Counter, defaultdict
 

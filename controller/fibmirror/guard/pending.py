@@ -1,4 +1,4 @@
-"""The kernel's changes that the controller has yet to apply, and what they close. It does no I/O.
+"""Tracks the changes that the controller has yet to apply, and what they close. It does no I/O.
 
 Times are those of the monotonic clock, which the guard and the controller share.
 """
@@ -76,17 +76,17 @@ class Pending:
             interface: change.cause
             for change in self._spans
             if self._due(change) <= now
-            for interface in self._reach(change)
+            for interface in self._affected(change)
         }
 
     def next_due(self, now: float) -> float:
         return min((due for due in map(self._due, self._spans) if due > now), default=float("inf"))
 
     def _due(self, change: KernelChange) -> float:
-        patience = min(GRACE, self._stale_after) if change.restrictive else self._stale_after
-        return self._spans[change].first + patience
+        delay = min(GRACE, self._stale_after) if change.restrictive else self._stale_after
+        return self._spans[change].first + delay
 
-    def _reach(self, change: KernelChange) -> Sequence[int]:
+    def _affected(self, change: KernelChange) -> Sequence[int]:
         if self.coverage and change.link:
             return self.coverage.interfaces.get(change.link, ())
         if self.coverage and change.table and change.table not in self.coverage.tables:

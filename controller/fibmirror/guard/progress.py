@@ -1,4 +1,4 @@
-"""How far one of the mirror's rounds brings the device, in the terms that the guard goes by."""
+"""Works out up to what time a round has applied each kind of change."""
 
 import time
 
@@ -30,8 +30,8 @@ class Progress:
         if not watcher.waiting_for:
             self._overruns = watcher.overruns
         self._translated = {ChangeKind.FILTERS: filters_scanned_at}
-        heard_all = watcher.reads_drained > self._drains and watcher.overruns == self._overruns
-        if heard_all and not watcher.must_fetch:
+        read_all = watcher.reads_drained > self._drains and watcher.overruns == self._overruns
+        if read_all and not watcher.must_fetch:
             self._translated |= dict.fromkeys((ChangeKind.OBJECTS, ChangeKind.ROUTES), self._began)
         shaping = state.links.name, state.rules.name
         self.uncovered |= any(name in shaping for name, _ in state.changed)

@@ -1,4 +1,4 @@
-"""Hears of the kernel's changes that can make Linux drop a packet which the data plane forwards."""
+"""Detects the kernel's changes that can make Linux drop a packet which the data plane forwards."""
 
 import ctypes
 import socket
@@ -78,7 +78,7 @@ class Restrictions:
         return found
 
     def poll(self) -> set[KernelChange]:
-        """Looks at the filters that send no event."""
+        """Polls the filters that send no event."""
         return _of_filters(self._alarms.poll())
 
     def poll_links(self, among: Collection[int]) -> set[KernelChange]:

@@ -1,4 +1,4 @@
-"""Looking for drift now and then, on both sides, while the mirror carries on."""
+"""Audits the kernel and the device for drift now and then, while the loop carries on."""
 
 import asyncio
 import logging

@@ -22,7 +22,7 @@ class Resilience:
                 self._used[each.group][each.link, each.address, each.lane] = now
 
     def rebalance(self, noted: dict[int, buckets.Buckets], now: float) -> None:
-        """`noted` has the kernel's tables as they were before the last look at the traffic."""
+        """`noted` has the kernel's tables as they were before the last reading of the traffic."""
         state = self._state
         for number in self._used.keys() - state.own_buckets.keys():
             del self._used[number]

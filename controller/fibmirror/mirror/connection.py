@@ -1,4 +1,4 @@
-"""Reaching the device, again after a loss, and learning what it holds."""
+"""Connects to the device, again after a loss, and reads the entries that it has."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Where forwarding is off although it looks wanted. A router of one family is not at fault."""
+"""Finds links that need a family's forwarding and have it off."""
 
 import shlex
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ _LINK_LOCAL = b"\xfe\x80", b"\xa9\xfe"
 def stalled(state: KernelState, family: Family) -> list[Link]:
     """The ports and VLANs that do not forward the family and have an address of it.
 
-    If none forwards it, then an address or a route on any one counts for all.
+    If none forwards it, then an address or a route on any one counts for all. So a router of one
+    family gets no warning about the other.
     """
     shared = state.settings.get(family)
     if family is Family.IPV6 and (shared is None or shared.forwarding):

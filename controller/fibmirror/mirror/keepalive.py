@@ -1,4 +1,4 @@
-"""Does for neighbours and buckets what their traffic would do, if it passed the kernel."""
+"""Refreshes neighbours and buckets as their traffic would if it passed through the kernel."""
 
 import time
 from functools import partial

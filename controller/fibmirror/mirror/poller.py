@@ -1,7 +1,7 @@
-"""What must be asked of the kernel because no event tells it.
+"""Polls the kernel for settings that send no netlink event.
 
 Nearly every such request needs the RTNL, which the kernel holds for seconds while it flushes a full
-table. So the work comes in small steps, between which the mirror looks for failures.
+table. So the work comes in small steps, between which the mirror checks for failures.
 """
 
 import time
@@ -35,7 +35,7 @@ class KernelPoller:
         self._state = watcher.state
         self._ports = ports
         self._next_thorough = 0.0
-        self._told: set[str] = set()
+        self._unconfirmed: set[str] = set()  # failed ports whose events are yet to be read
         self._reconciled_at = 0
 
     def watch_ports(self, wake: Callable[[], None]) -> None:
@@ -75,11 +75,13 @@ class KernelPoller:
     def failing_ports(self) -> set[str]:
         """Those whose link has failed, until the events that follow from that have been read."""
         read_all = self._watcher.reads_drained > self._reconciled_at
-        self._told = {name for name in self._told if self._state.is_live(name) and not read_all}
-        return self._told | (self._ports.failing() if self.ports_changed else set())
+        self._unconfirmed = {
+            name for name in self._unconfirmed if self._state.is_live(name) and not read_all
+        }
+        return self._unconfirmed | (self._ports.failing() if self.ports_changed else set())
 
     def reconcile(self) -> None:
-        self._told, self._reconciled_at = self.failing_ports(), self._watcher.reads_drained
+        self._unconfirmed, self._reconciled_at = self.failing_ports(), self._watcher.reads_drained
         self.ports_changed = False
         self._ports.reconcile(self._state, self.filled)
 

@@ -1,11 +1,11 @@
-"""What the controller has lived through since it started."""
+"""Counts the controller's faults, repairs and failovers since it started."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Stats:
-    adopted_entries: int = 0  # that the device held when it was last connected
+    adopted_entries: int = 0  # that the device had when it was last connected
     reconnects: int = 0
     overruns: int = 0  # of the netlink buffer
     internal_errors: int = 0  # after each of which everything was read again

@@ -1,4 +1,4 @@
-"""Comparing the device with a fresh dump of the kernel, translated from nothing."""
+"""Compares the device with a fresh dump of the kernel, translated from nothing."""
 
 import asyncio
 

@@ -1,1 +1,1 @@
-"""What the controller knows, as the API's answers. Nothing here changes it or holds it up."""
+"""Builds the API's answers from a snapshot of the controller, and changes nothing."""

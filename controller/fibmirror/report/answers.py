@@ -1,4 +1,4 @@
-"""The shapes of the objects that the API lists. OpenAPI is made from these."""
+"""Declares the schemas of the objects that the API lists. OpenAPI is made from these."""
 
 from typing import Generic, TypeVar
 
@@ -17,7 +17,7 @@ class Page(TypedDict, Generic[T]):
     next: str | None
 
 
-class Fate(TypedDict):
+class Offload(TypedDict):
     """`reason` says why an object is not offloaded. GET /v1/reasons explains each."""
 
     offloaded: bool
@@ -30,8 +30,8 @@ class Hop(EncapFields, total=False):
     weight: int
 
 
-class Route(Fate):
-    """The routes of one prefix all have the fate of the one in use."""
+class Route(Offload):
+    """The routes of one prefix are all offloaded if the one in use is."""
 
     destination: str
     source: str | None
@@ -47,7 +47,7 @@ class Sid(Route):
     packets: int | None
 
 
-class Port(Fate):
+class Port(Offload):
     name: str
     up: bool
     mode: str | None
@@ -55,7 +55,7 @@ class Port(Fate):
     carrier_from: str | None
 
 
-class Interface(Fate):
+class Interface(Offload):
     """A port or a VLAN on one. It is offloaded if every family that is in use on it is."""
 
     name: str
@@ -66,14 +66,14 @@ class Interface(Fate):
     packets: int | None
 
 
-class Neighbour(Fate):
+class Neighbour(Offload):
     address: str
     dev: str
     mac: str | None
     state: str
 
 
-class Nexthop(Fate):
+class Nexthop(Offload):
     id: int
     blackhole: bool
     hops: list[Hop]
@@ -84,20 +84,20 @@ class Member(TypedDict):
     weight: int
 
 
-class Group(Fate):
+class Group(Offload):
     id: int
     members: list[Member]
     buckets: int | None
 
 
-class Rule(Fate):
+class Rule(Offload):
     family: str
     priority: int
     selector: str
     action: str
 
 
-class Vrf(Fate):
+class Vrf(Offload):
     name: str
     table: int
     links: list[str]
@@ -110,7 +110,7 @@ class TenantRoute(TypedDict):
     via: str | None
 
 
-class Tenant(Fate):
+class Tenant(Offload):
     name: str
     table: int
     port: str | None

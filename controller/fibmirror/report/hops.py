@@ -1,4 +1,4 @@
-"""The kernel's hops, as the API shows them."""
+"""Describes the kernel's hops for the API."""
 
 from typing import cast
 

@@ -1,4 +1,4 @@
-"""What Linux does with a packet, beside each step that the data plane takes."""
+"""Explains what Linux does with a packet, beside each step that the data plane takes."""
 
 import asyncio
 import errno
@@ -115,7 +115,7 @@ def _follow(snapshot: Snapshot, packet: TracedPacket, link: Link | None) -> Trac
     address = prefix.host(trace.packet.destination)
     for by_family in (tables.MAIN_ROUTES, tables.OTHER_ROUTES):
         section = by_family[trace.packet.family], trace.table
-        if section in trace.entries and offload.is_crowded_out(section, address):
+        if section in trace.entries and offload.is_left_out(section, address):
             trace.branches = [Branch(1, Stop(Reason.TABLE_FULL))]
     return trace
 

@@ -1,4 +1,4 @@
-"""What each reason means to an operator, and what to do about it."""
+"""Explains each reason to an operator, and says what to do about it."""
 
 from fibmirror.pipeline.reasons import Reason
 

@@ -1,4 +1,4 @@
-"""The metrics, in Prometheus's text format."""
+"""Renders the metrics in Prometheus's text format."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The steps of a trace in the operator's words: the kernel's names, in place of ids."""
+"""Describes the steps of a trace with the kernel's names in place of ids."""
 
 from fibmirror.kernel import prefix
 from fibmirror.mirror.snapshot import Snapshot

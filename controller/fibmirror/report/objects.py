@@ -1,4 +1,4 @@
-"""The objects that are few beside routes. Each comes with a key that orders it for paging."""
+"""Lists ports, interfaces, neighbours, nexthops and VRFs, each with a key for paging."""
 
 import asyncio
 from collections import defaultdict
@@ -12,7 +12,7 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import answers
 from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.meanings import UNUSED
-from fibmirror.report.offload import OffloadState, fate
+from fibmirror.report.offload import OffloadState, offload_fields
 from fibmirror.sync.target import TrafficCounts
 from fibmirror.translate.adjacencies import NeighbourEntry
 from fibmirror.translate.choice import Choice
@@ -71,7 +71,7 @@ def ports(snapshot: Snapshot) -> Keyed[answers.Port]:
             "mode": port.get("mode"),
             "number": port.get("number"),
             "carrier_from": port.get("carrier_from"),
-            **fate(offload.interface(link.index) if link else Reason.NOT_ROUTED),
+            **offload_fields(offload.interface(link.index) if link else Reason.NOT_ROUTED),
         }
         yield f"{position:04}", shown
 
@@ -96,7 +96,7 @@ def interfaces(snapshot: Snapshot, packets: dict[int, int] | None) -> Keyed[answ
             "vrf": link_name(state, link.master) if link.master_kind == "vrf" else None,
             "addresses": sorted(f"{prefix.show_address(a.local)}/{a.length}" for a in own),
             "packets": None if packets is None else packets.get(number, 0),
-            **fate(offload.interface(link.index)),
+            **offload_fields(offload.interface(link.index)),
         }
         yield f"{port},{link.vlan:04}", shown
 
@@ -111,7 +111,7 @@ def neighbours(snapshot: Snapshot) -> Keyed[answers.Neighbour]:
             "dev": link_name(snapshot.kernel, index),
             "mac": neighbour.mac.hex(":") or None,
             "state": neighbour.reachability.name.lower(),
-            **fate(offload.entries(node) if node and node.built.entries else reason),
+            **offload_fields(offload.entries(node) if node and node.built.entries else reason),
         }
         yield f"{index:010},{address.hex():0>32}", shown
 
@@ -147,7 +147,7 @@ def nexthops(snapshot: Snapshot, reasons: dict[int, Reason | None]) -> Keyed[ans
                 "id": number,
                 "blackhole": found.blackhole,
                 "hops": [describe_hop(snapshot.kernel, found.hop)] if found.hop else [],
-                **fate(reasons.get(number, UNUSED)),
+                **offload_fields(reasons.get(number, UNUSED)),
             }
             yield f"{number:010}", shown
 
@@ -159,7 +159,7 @@ def groups(snapshot: Snapshot, reasons: dict[int, Reason | None]) -> Keyed[answe
                 "id": number,
                 "members": [{"id": member, "weight": weight} for member, weight in found.members],
                 "buckets": len(snapshot.kernel.buckets.get(number, ())) or None,
-                **fate(reasons.get(number, UNUSED)),
+                **offload_fields(reasons.get(number, UNUSED)),
             }
             yield f"{number:010}", shown
 
@@ -176,7 +176,7 @@ def vrfs(snapshot: Snapshot) -> Keyed[answers.Vrf]:
             "table": vrf.vrf_table,
             "links": sorted(link.name for link in members[vrf.index]),
             "prefixes": sum(len(state.routes.tables.get((f, vrf.vrf_table), ())) for f in Family),
-            **fate(None if None in reasons else next(iter(reasons), Reason.NOT_ROUTED)),
+            **offload_fields(None if None in reasons else next(iter(reasons), Reason.NOT_ROUTED)),
         }
         yield vrf.name, shown
 

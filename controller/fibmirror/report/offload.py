@@ -1,4 +1,4 @@
-"""Whether an object is offloaded: the translation allows it, and the device holds its entries."""
+"""Decides whether an object is offloaded: it is translated, and the device has its entries."""
 
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import shortage
-from fibmirror.report.answers import Fate
+from fibmirror.report.answers import Offload
 from fibmirror.translate.graph import Node
 from fibmirror.translate.interfaces import Interface
 from fibmirror.translate.nexthops import Path
@@ -18,7 +18,7 @@ from fibmirror.translate.srv6.policies import Policies, Policy
 from fibmirror.translate.srv6.sids import SidId
 
 
-def fate(reason: Reason | str | None) -> Fate:
+def offload_fields(reason: Reason | str | None) -> Offload:
     label = reason.label if isinstance(reason, Reason) else reason
     return {"offloaded": label is None, "reason": label}
 
@@ -42,18 +42,18 @@ class OffloadState:
             reason = self._snapshot.fib.punt_reason(key[1], destination, node)
         if reason:
             return reason
-        held = self._snapshot.tables.installed.get(section, {}).get(destination)
-        if held is not node.value and held != node.value:
+        installed = self._snapshot.tables.installed.get(section, {}).get(destination)
+        if installed is not node.value and installed != node.value:
             return self._missing
         if self._sids_left_out and SidId(key[1], destination) in self._sids_left_out:
             return Reason.TABLE_FULL
-        return Reason.TABLE_FULL if self.is_crowded_out(section, destination) else None
+        return Reason.TABLE_FULL if self.is_left_out(section, destination) else None
 
     @cached_property
     def _sids_left_out(self) -> set[SidId]:
         return shortage.sids(self._snapshot.fib, self._snapshot.tables.planner)
 
-    def is_crowded_out(self, section: tables.Section, route: Prefix) -> bool:
+    def is_left_out(self, section: tables.Section, route: Prefix) -> bool:
         device = self._snapshot.tables
         return bool(device.routes_left_out) and device.is_route_left_out(section, route)
 
@@ -63,7 +63,7 @@ class OffloadState:
         return reason or (self.entries(node) if node.value else Reason.LINK_DOWN)
 
     def entries(self, node: Node) -> Reason | None:
-        """Looks for those of a node, and of the nexthops and policies that it leads to."""
+        """Checks those of a node, and of the nexthops and policies that it leads to."""
         installed = self._snapshot.tables.installed
         for (section, key), action in node.built.entries.items():
             if installed.get(section, {}).get(key) != action:

@@ -17,7 +17,7 @@ from fibmirror.kernel.values import LOCAL_TABLE, Family, Route
 from fibmirror.mirror.snapshot import KernelView, Snapshot, routes_of
 from fibmirror.report import answers
 from fibmirror.report.hops import describe_hop, link_name
-from fibmirror.report.offload import OffloadState, fate
+from fibmirror.report.offload import OffloadState, offload_fields
 
 _TESTED_AT_ONCE = 2048
 # These count routes, hops and segments, since one route may have thousands of the others.
@@ -191,5 +191,5 @@ def _describe(
         "metric": route.metric,
         "nexthop": route.nexthop or None,
         "hops": [describe_hop(state, hop) for hop in state.hops_of(route)],
-        **fate(offload.route(key, destination)),
+        **offload_fields(offload.route(key, destination)),
     }

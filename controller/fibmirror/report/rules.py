@@ -1,4 +1,4 @@
-"""Rules in the words of `ip rule`."""
+"""Describes rules in the words of `ip rule`."""
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, LOCAL_TABLE, MAIN_TABLE, Family, Rule, RuleAction
@@ -8,7 +8,7 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import RuleKey
 from fibmirror.report import answers
 from fibmirror.report.objects import Keyed
-from fibmirror.report.offload import fate
+from fibmirror.report.offload import offload_fields
 
 _TABLE_NAMES = {253: "default", MAIN_TABLE: "main", LOCAL_TABLE: "local"}
 _REJECTS = {RuleAction.UNREACHABLE: Reason.UNREACHABLE, RuleAction.PROHIBIT: Reason.PROHIBIT}
@@ -33,14 +33,14 @@ def selectors(match: Rule | RuleKey) -> list[str]:
 
 def rules(snapshot: Snapshot) -> Keyed[answers.Rule]:
     fib = snapshot.fib
-    doubted = {warning.partition(" uses ")[0] for warning in fib.warnings}
+    warned_of = {warning.partition(" uses ")[0] for warning in fib.warnings}
     for family in Family:
         for position, rule in enumerate(snapshot.kernel.rules.get(family, ())):
             tests = selectors(rule)
             reason = _REJECTS.get(rule.action)
             if (
                 rule.unsupported
-                or f"{family.label} rule {rule.priority}" in doubted
+                or f"{family.label} rule {rule.priority}" in warned_of
                 or (tests and Feature.RULES not in fib.config.features)
             ):
                 reason = Reason.UNSUPPORTED_RULE
@@ -53,7 +53,7 @@ def rules(snapshot: Snapshot) -> Keyed[answers.Rule]:
                 "priority": rule.priority,
                 "selector": " ".join(words) or "all",
                 "action": _action(rule),
-                **fate(reason),
+                **offload_fields(reason),
             }
             yield f"{family.name.lower()},{rule.priority:010},{position:06}", shown
 

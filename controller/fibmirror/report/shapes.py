@@ -1,4 +1,4 @@
-"""The shapes of the answers that are not lists, for OpenAPI."""
+"""Declares the schemas of the answers that are not lists. OpenAPI is made from these."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""The routes that the translation would offload, and that are punted for lack of room."""
+"""Counts the routes that would be offloaded, and are punted because a table is full."""
 
 from fibmirror.kernel.values import Family
 from fibmirror.mirror.snapshot import CapacityView, FibView, Snapshot, routes_of

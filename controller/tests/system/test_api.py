@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
-from fibmirror.api.gate import MAX_BODY
+from fibmirror.api.admission import MAX_BODY
 from fibmirror.errors import FibmirrorError
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import shapes

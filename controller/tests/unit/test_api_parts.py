@@ -35,7 +35,7 @@ HEAD = b"POST /v1/ HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n"
 
 
 def test_only_a_connection_without_a_whole_request_is_closed(monkeypatch, tmp_path):
-    monkeypatch.setattr(connections, "PATIENCE", 0.3)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.3)
     idlers_closed = asyncio.Event()
 
     async def app(scope, receive, send):

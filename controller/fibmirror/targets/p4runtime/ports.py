@@ -1,4 +1,4 @@
-"""A switch's ports in the kernel: their netdevs, and the carrier of the links behind them."""
+"""Keeps a netdev for each of a switch's ports, with the carrier of the link behind it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

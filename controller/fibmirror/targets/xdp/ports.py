@@ -93,7 +93,7 @@ class XdpPorts:
         self._warnings += filter(None, map(unfit, named))
         fit = [link for link in named if not unfit(link)]
 
-        self._look(fit, state.links.values())
+        self._read_ports(fit, state.links.values())
         first = filled and not self._ever_attached
         if filled:
             self._device.grant_lease()
@@ -102,18 +102,20 @@ class XdpPorts:
                 for _ in range(2):
                     if not self._set_up(state):
                         break
-                    self._look(fit, state.links.values())
+                    self._read_ports(fit, state.links.values())
                 self._ever_attached = True
             except OSError as error:
                 # A link is not touched until what its reset would delete has been read.
                 self._warnings.append(f"the ports are not set up yet: {error.strerror or error}")
-        state.ports.become({x.link.index: Port(x.link.index, self._blind(x)) for x in self._ports})
+        state.ports.become(
+            {x.link.index: Port(x.link.index, self._why_not_offloaded(x)) for x in self._ports}
+        )
         self._device.limits.set_uppers(_uppers(self._ports, state.links.values()))
         self._warnings += self._advice(state)
         if first:
             self._restorer.wait()
 
-    def _look(self, fit: list[Link], every: Collection[Link]) -> None:
+    def _read_ports(self, fit: list[Link], every: Collection[Link]) -> None:
         """Reads the ports, and has the program go by what they are now."""
         before, self._ports = self._ports, self._survey.ports(fit, every)
         self._modes = {x.link.index: mode for x in self._ports if (mode := self._running(x))}
@@ -160,7 +162,7 @@ class XdpPorts:
     def _mode(self, port: Facts) -> str:
         return GENERIC if self._wanted_mode == GENERIC or self._obstacle(port) else NATIVE
 
-    def _blind(self, port: Facts) -> str:
+    def _why_not_offloaded(self, port: Facts) -> str:
         """Why nothing that comes in on the port can be offloaded."""
         cause, semicolon, remedy = plan.hidden_tags(port).partition("; ")
         if cause and self._mode(port) == NATIVE:
@@ -254,7 +256,11 @@ class XdpPorts:
             index = port.link.index
             if port.wires and (cause := self._obstacle(port)):
                 yield advice.generic_mode(port, cause)
-            if index in tagged and (cause := plan.hidden_tags(port)) and not self._blind(port):
+            if (
+                index in tagged
+                and (cause := plan.hidden_tags(port))
+                and not self._why_not_offloaded(port)
+            ):
                 yield f"tagged frames from {port.link.name} are punted, because {cause}"
             yield from self._losses.review(port, limits, tracer.lost(index), time.monotonic())
             for wire in port.wires:

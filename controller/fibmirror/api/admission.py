@@ -1,4 +1,4 @@
-"""What every request passes before it is parsed: the token, and the limit on its size."""
+"""Checks each request's token and size before it is parsed."""
 
 import asyncio
 import hmac
