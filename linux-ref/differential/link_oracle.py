@@ -40,8 +40,6 @@ class LinkOracle:
             yield "merged segments"
         if kind == "tap" or self._far_offloads(link, "tx-checksumming"):
             yield from _unfinished_reasons(probe)
-        if self._far_offloads(link, "tx-vlan-offload"):
-            yield "a veth's peer may keep tags beside the frame"
         for frame in outcome.passed_on:
             yield from self._redirect_reasons(link, frame.link, len(probe.frame(0)))
 
