@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from differential.difference import Divergence
+from differential.lookup_check import LookupCheck
 from differential.oracle import route_get
 from differential.outcome import RATIONED, Outcome
-from differential.pair import Pair
+from differential.pair import Counts, Pair
 from differential.plan import ETHERNET_MTU
 from differential.script import Expectation, SendStep
 
@@ -23,9 +24,13 @@ class Culprit(Divergence):
 
 
 def judge(
-    pair: Pair, sends: Sequence[SendStep], count: bool = True
+    pair: Pair, sends: Sequence[SendStep], count: bool = True, lookups: int | None = None
 ) -> list[tuple[Outcome, Outcome]]:
-    """Raises a Difference, or returns what Linux and the other router did with each packet."""
+    """Raises a Divergence, or returns what Linux and the other router did with each packet.
+
+    With `lookups`, `fibmirror lookup` is asked about only that many of the packets.
+    """
+    lookup = LookupCheck(pair, (send.probe for send in sends[:lookups]))
     if count:
         pair.start_counting()
     plain, mirrored = pair.exchange(send.probe for send in sends)
@@ -45,7 +50,9 @@ def judge(
                 behaviours.append(pair.oracle.behaviour(send.probe))
     both = [(plain[serial], mirrored[serial]) for serial in sent]
     if counted:
-        _check_counters(pair, both, *counted)
+        _check_counters(pair, both, counted)
+    arrived = [other for linux, other in both if linux.delivered is not None]
+    lookup.check(arrived, counted.reasons if counted else None)
     pair.tally.by_behaviour.update(filter(None, behaviours))
     pair.tally.punted_because.update(filter(None, excuses))
     return both
@@ -134,10 +141,9 @@ def _unexcused(pair: Pair, send: SendStep) -> str:
     return UNEXCUSED
 
 
-def _check_counters(
-    pair: Pair, both: list[tuple[Outcome, Outcome]], forwarded: int, dropped: int, by_kernel: int
-) -> None:
+def _check_counters(pair: Pair, both: list[tuple[Outcome, Outcome]], counted: Counts) -> None:
     """The counters must tell the same story as the tap."""
+    forwarded, dropped, by_kernel, _ = counted
     arrived = [other for linux, other in both if linux.delivered is not None]
     kept = [outcome for outcome in arrived if outcome.who == "dataplane"]
     punted = [outcome for outcome in arrived if outcome.who == "kernel"]

@@ -21,6 +21,7 @@ _UNJUDGED = "a rule that only Linux can judge"
 _OWN_ROUTE_TYPES = ("2", "3", "4")  # local, broadcast, anycast
 _TOS = "a prefix with a tos route"
 _MAY_BE_DEAD = "an inline hop may be dead on a link that is up"
+_FLOW = "ipproto", "sport", "dport", "tos", "dscp"
 _USABLE = {"PERMANENT", "NOARP", "REACHABLE", "STALE", "DELAY", "PROBE"}
 
 
@@ -37,6 +38,30 @@ class Oracle:
         if "Invalid argument" in self._shell.run(f"ip {route_get(probe)}").text:
             return True
         return _UNJUDGED in self._rule_reasons(probe, None)
+
+    def is_addressed_to_router(self, probe: Probe) -> bool:
+        """Whether its VLAN tag and its destination MAC are those of the link that it names."""
+        link = self._links.get(probe.into, {})
+        return (probe.mac or probe.interface.mac(ROUTER)) == link.get("address")
+
+    def routes_by_destination_alone(self, probe: Probe) -> bool:
+        """Whether no rule or route would tell it from another packet for its destination."""
+        for rule in self._rules[probe.family]:
+            if rule.get("src", "all") != "all" or any(key.startswith(_FLOW) for key in rule):
+                return False
+        return probe.family == 4 or not any("from" in route for route in self._covering(probe.to))
+
+    def neighbour_mac(self, device: str | None, address: str) -> str | None:
+        return self._neighbours.get((device or "", address))
+
+    def cables_under(self, device: str | None) -> set[str]:
+        """The names, such as `e1.100`, under which a frame sent on `device` may be seen."""
+        link = self._links.get(device or "", {})
+        if link.get("linkinfo", {}).get("info_kind") == "vlan":
+            tag = link["linkinfo"]["info_data"]["id"]
+            return {f"{parent}.{tag}" for parent in self.cables_under(link["link"])}
+        members = {name for name, each in self._links.items() if each.get("master") == device}
+        return members or {device or ""}
 
     @cached_property
     def has_unresolved_choice(self) -> bool:
@@ -227,9 +252,11 @@ class Oracle:
         return {nexthop["id"]: nexthop for nexthop in self._shell.query("nexthop")}
 
     @cached_property
-    def _neighbours(self) -> set[tuple[str, str]]:
+    def _neighbours(self) -> dict[tuple[str, str], str | None]:
+        """The MAC of each usable one, by its device and address."""
         listed = self._shell.query("neigh show nud all")
-        return {(n["dev"], n["dst"]) for n in listed if _USABLE & set(n.get("state", ()))}
+        usable = (n for n in listed if _USABLE & set(n.get("state", ())))
+        return {(n["dev"], n["dst"]): n.get("lladdr") for n in usable}
 
 
 def route_get(probe: Probe) -> str:

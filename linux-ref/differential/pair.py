@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from differential.difference import Divergence
 from differential.link_oracle import LinkOracle
@@ -46,6 +47,7 @@ class Tally:
     other_hop: int = 0
     not_compared: int = 0
     verified: int = 0
+    looked_up: int = 0
     kernel_faults: int = 0
     sent_alone: int = 0
     # Of generated packets that were offloaded.
@@ -55,6 +57,13 @@ class Tally:
     punted_because: Counter[str] = field(default_factory=Counter)
     # The first few punts that had no excuse, if the pair only counts those.
     unexcused: list[str] = field(default_factory=list)
+
+
+class Counts(NamedTuple):
+    forwarded: int
+    dropped: int
+    by_kernel: int
+    reasons: Counter[str]  # of punts and drops
 
 
 class Pair:
@@ -76,7 +85,7 @@ class Pair:
         self.router = self.mirrored.router
         self._in_step = False
         self._silent = 0
-        self._counted: tuple[int, int, int] | None = None
+        self._counted: Counts | None = None
         self.oracle = Srv6Oracle(self.plain, self.target)
         self.link_oracle = LinkOracle(self.mirrored, self.setup)
 
@@ -195,18 +204,25 @@ class Pair:
             self.synchronise()
             self._counted = self._counters()
 
-    def counted(self) -> list[int]:
-        """Packets forwarded and dropped by the data plane, and forwarded by its kernel."""
-        before, self._counted = self._counted, self._counters()
-        assert before is not None
-        return [new - old for old, new in zip(before, self._counted, strict=True)]
+    def counted(self) -> Counts:
+        """How far the counters of the data plane and its kernel rose since they were last read."""
+        old, new = self._counted, self._counters()
+        assert old is not None
+        self._counted = new
+        return Counts(
+            new.forwarded - old.forwarded,
+            new.dropped - old.dropped,
+            new.by_kernel - old.by_kernel,
+            new.reasons - old.reasons,
+        )
 
-    def _counters(self) -> tuple[int, int, int]:
+    def _counters(self) -> Counts:
         by_kernel = self.mirrored.namespace.kernel_forwarded()
         if not self.router:
-            return 0, 0, by_kernel
+            return Counts(0, 0, by_kernel, Counter())
         counters = self.router.api.counters()
-        return counters["forwarded"], sum(counters["dropped"].values()), by_kernel
+        reasons = Counter(counters["punted"] | counters["dropped"])
+        return Counts(counters["forwarded"], sum(counters["dropped"].values()), by_kernel, reasons)
 
     @staticmethod
     def _seed(seed: int, sides: Sequence[Side]) -> None:

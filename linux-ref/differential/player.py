@@ -27,7 +27,11 @@ from differential.script import (
 from differential.side import soon
 from differential.traffic import PacketStream
 from fibmirror.errors import FibmirrorError
+from guest import machine
 from rig.waiting import until
+
+# How many packets of a generated batch are looked up in the guest, where a lookup is slow.
+_GUEST_LOOKUPS = 3
 
 
 class Player:
@@ -148,7 +152,9 @@ class Player:
 
     def _send(self, pair: Pair, sends: list[SendStep]) -> None:
         try:
-            judge(pair, sends, count=not self._streams)
+            sampled = machine.inside() and not any(send.expected for send in sends)
+            lookups = _GUEST_LOOKUPS if sampled else None
+            judge(pair, sends, count=not self._streams, lookups=lookups)
         except Culprit as culprit:
             generated = not culprit.send.expected
             rest = [send for send in sends if send is not culprit.send]

@@ -88,6 +88,7 @@ def summary(tally: Tally) -> str:
         f"times that Linux overlooked a source route of its own: {tally.kernel_faults}",
         f"packets: {tally.packets}",
         f"  sent again alone, for the cache of an SRv6 route: {tally.sent_alone}",
+        f"  checked against lookup: {share(tally.looked_up, tally.packets)}",
         f"  dropped by the data plane: {share(tally.dropped, tally.packets)}",
         f"  by another of Linux's hops: {share(tally.other_hop, tally.packets)}",
         f"  punted, output not compared: {share(tally.not_compared, tally.packets)}",

@@ -18,6 +18,8 @@ FLOWS_EVENLY_SHARED, FLOWS_ON_ONE_PATH = 400, 48
 # fibmirror may round weights by a point. Beyond that, chance gets 4.5 standard deviations.
 _ROUNDING, _DEVIATIONS = 0.01, 4.5
 _DISTINCT_LABELS, _FLOWS_SENT_AGAIN = 0.9, 8
+# A lookup costs far more than a packet, and its answer lists every hop for any of the flows.
+_FLOWS_LOOKED_UP = 8
 
 # The way out of each flow, on plain Linux and under fibmirror.
 Paths = tuple[list[str], list[str]]
@@ -68,7 +70,7 @@ def _flow_count(step: SpreadStep) -> int:
 
 
 def _paths(pair: Pair, step: SpreadStep, flows: list[Probe]) -> Paths:
-    both = judge(pair, [SendStep(flow, step.who) for flow in flows])
+    both = judge(pair, [SendStep(flow, step.who) for flow in flows], lookups=_FLOWS_LOOKED_UP)
     if pair.hashes_labels:
         _check_labels(pair, step, [other for _, other in both])
     return [linux.words() for linux, _ in both], [other.words() for _, other in both]

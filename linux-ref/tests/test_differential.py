@@ -76,6 +76,7 @@ def test_generated_changes_show_no_difference(target, tmp_path):
     assert tally.changes >= changes
     assert tally.offloaded > changes
     assert tally.verified > 0
+    assert tally.looked_up > tally.packets / 2
 
 
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])

@@ -11,6 +11,7 @@ from differential.difference import Divergence
 from differential.pair import Subject
 from differential.plan import PORTS
 from differential.player import Player
+from fibmirror.api.client import Client
 
 PROJECT = Path(__file__).parents[2]
 OBJECT = "controller/fibmirror/targets/xdp/fibmirror.bpf.o"
@@ -81,6 +82,50 @@ def test_forwarding_past_a_firewall_is_caught():
         send e3 to=10.0.1.2
     """)
     assert fault_in(Subject("xdp", ("--bypass-netfilter",)), played).kind == "frames"
+
+
+@pytest.fixture(scope="module")
+def sound_player():
+    with Player(Subject("xdp")) as player:
+        yield player
+
+
+@pytest.mark.parametrize(
+    ("destination", "lie"),
+    [
+        ("198.18.0.1", {"verdict": "punt", "reason": "unresolved"}),
+        ("198.18.0.1", {"dev": "e2"}),
+        ("198.18.0.1", {"via": "10.0.1.3"}),
+        ("198.18.0.1", {"mac": "02:00:00:00:00:99"}),
+        ("198.19.0.1", {"verdict": "punt"}),
+        ("10.0.3.1", {"verdict": "forward"}),
+        ("10.0.3.1", {"reason": "no_route"}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
+)
+def test_a_wrong_answer_from_lookup_is_caught(sound_player, monkeypatch, destination, lie):
+    def lying(*words, **more):
+        answer = truthful(*words, **more)
+        answer["data_plane"]["hops"][0].update(lie)
+        return answer
+
+    truthful = Client.lookup
+    played = script.parse(f"""
+        ip route add 198.18.0.0/16 via 10.0.1.2
+        ip route add blackhole 198.19.0.0/16
+        send e3 to={destination}
+    """)
+    sound_player.play(played)
+    monkeypatch.setattr(Client, "lookup", lying)
+    with pytest.raises(Divergence) as caught:
+        sound_player.play(played)
+    assert caught.value.kind == "lookup"
+
+
+def test_a_data_plane_that_counts_another_reason_than_lookup_gives_is_caught(tmp_path):
+    right = "count(REASON_COUNTS + reason);"
+    subject = faulty_xdp(tmp_path, "fibmirror.bpf.c", right, "count(REASON_COUNTS + REASON_LOCAL);")
+    assert fault_in(subject, script.parse("send e3 to=2001:db8::1")).kind == "lookup"
 
 
 def test_a_case_that_is_wrong_about_linux_fails():
