@@ -15,18 +15,23 @@ NATIVE_CHANGES = {"xdp": 1000, "bmv2": 250}
 GUEST_CHANGES = 140
 CAPPED_CHANGES = {"xdp": 250, "bmv2": 80}
 SEED = 1
+# BMv2 is slow in the guest. Of the cases that need both, only these run by default.
+ALWAYS_ON_BMV2 = {
+    "srv6_headend/each_mode_with_one_to_six_segments",
+    "srv6_endpoints/end_and_its_kin_go_to_the_next_segment",
+    "srv6_endpoints/decapsulation_to_a_neighbour_or_a_table",
+}
 
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
 
 
 def on(target, *values, lacking=()):
-    """BMv2 is slow in the guest, so what needs both is long."""
     marks = [pytest.mark.xdist_group(f"differential-{target}-{'cases' if values else 'soaks'}")]
     if target == "bmv2":
         marks.append(NEEDS_BMV2)
     if lacking:
         marks.append(pytest.mark.guest)
-    if lacking and target == "bmv2":
+    if lacking and target == "bmv2" and ALWAYS_ON_BMV2.isdisjoint(values):
         marks.append(pytest.mark.long)
     return pytest.param(target, *values, marks=marks)
 
@@ -47,6 +52,10 @@ def player():
 
 def cases(target):
     return [on(target, name, lacking=casebook.lacking(name)) for name in casebook.names(target)]
+
+
+def test_the_cases_that_always_run_on_bmv2_exist():
+    assert ALWAYS_ON_BMV2.issubset(casebook.names("bmv2"))
 
 
 @pytest.mark.parametrize(("target", "name"), cases("xdp") + cases("bmv2"))
