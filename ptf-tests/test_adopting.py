@@ -1,4 +1,4 @@
-"""Every state that a PTF case sets up, SRv6 included, is adopted without a write."""
+"""Checks that every state that a PTF case sets up, SRv6 included, is adopted without a write."""
 
 import asyncio
 import importlib
@@ -52,8 +52,10 @@ def test_the_last_state_of_each_case_is_adopted_as_it_is(module, monkeypatch):
         for step in (step for step in each.steps if isinstance(step, kernel.KernelEdit)):
             for family in each.families:
                 step.apply(state, family)
-        held = entries(translate(state, shuffled_ids()))
-        adopted = asyncio.run(adoption.retranslate(translate(state, Ids()), held))
+        installed = entries(translate(state, shuffled_ids()))
+        adopted = asyncio.run(adoption.retranslate(translate(state, Ids()), installed))
         wanted = entries(adopted)
-        differing = [at for at in wanted.keys() | held.keys() if wanted.get(at) != held.get(at)]
+        differing = [
+            at for at in wanted.keys() | installed.keys() if wanted.get(at) != installed.get(at)
+        ]
         assert not differing[:5], each.__name__

@@ -1,1 +1,1 @@
-"""The differential tester: one router on plain Linux, one under fibmirror, and the same input."""
+"""Gives the same input to a router on plain Linux and one under fibmirror, and compares them."""

@@ -1,4 +1,4 @@
-"""`python -m differential`: compares a router under fibmirror with plain Linux."""
+"""Runs the differential tester's commands, as `python -m differential`."""
 
 import argparse
 import fnmatch
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from differential import capped, casebook, needs, nic_report, nic_soak, script, soak
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.pair import Subject
 from differential.plan import NICS
 from differential.player import Player

@@ -1,4 +1,4 @@
-"""Putting frames into a router and collecting all that they cause.
+"""Sends frames into a router, and collects all that they cause.
 
 One packet socket sits at the far end of the cables. Another taps the router's own links: it sees
 what reaches the kernel, and so tells for each packet whether the data plane kept it.
@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.outcome import Frame, Outcome
 from differential.plan import LINKS, far_end
 from differential.probe import VLAN, Probe, serial_in
@@ -102,11 +102,11 @@ class Cables:
                     start.sendto(marker, (name, 0))
             # A link that has just come up drops frames for a moment, so markers are repeated.
             while waiting and time.monotonic() < deadline and select.select([end], [], [], 0.2)[0]:
-                for link, data in self._arrivals(end):
+                for link, data in self._received(end):
                     waiting.pop(data, None)
                     self._file(end, link, data)
 
-    def _arrivals(self, end: socket.socket) -> Iterator[tuple[str, bytes]]:
+    def _received(self, end: socket.socket) -> Iterator[tuple[str, bytes]]:
         """Leaves out stacked devices, and those that lie before BMv2 and not behind it."""
         names = _LINK_OF_FAR_END if end is self._far else dict(zip(LINKS, LINKS, strict=True))
         return ((names[device], data) for device, data in _drain(end) if device in names)

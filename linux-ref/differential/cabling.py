@@ -1,4 +1,4 @@
-"""Joining a router's link to its far end: by a veth, taps, emulated NICs or a bond of those."""
+"""Joins a router's link to its far end: by a veth, taps, emulated NICs or a bond of those."""
 
 from contextlib import ExitStack
 

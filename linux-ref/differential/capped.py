@@ -1,4 +1,4 @@
-"""Generated episodes on tables that are far too small for them.
+"""Plays generated episodes on tables that are far too small for them.
 
 Each episode is played with room to spare, which shows what each table needs. It is then played
 with every table capped at a tenth of that, and again with only a few tables so capped, since with
@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from differential import soak
-from differential.judge import TABLE_FULL
+from differential.compare import TABLE_FULL
 from differential.pair import Tally
 from differential.player import Player
 from differential.script import Script
@@ -28,19 +28,19 @@ _EPISODES_TO_OFFLOAD = 3
 def run(options: soak.SoakOptions) -> dict[str, Tally]:
     """The tallies of the runs with all tables capped, and with a few."""
     with (
-        Player(options.subject) as roomy,
+        Player(options.subject) as uncapped,
         Player(options.subject) as all_capped,
         Player(options.subject) as few_capped,
     ):
-        roomy.measures = True
+        uncapped.measures = True
         for played, number in enumerate(itertools.count(options.first_episode)):
             tried = few_capped.tally.offloaded or played >= _EPISODES_TO_OFFLOAD
             if tried and all_capped.tally.changes >= options.changes:
                 break
             script = soak.episode(options, number)
-            roomy.tally.needs.clear()
-            soak.play(roomy, script, options, number)
-            needs = +roomy.tally.needs
+            uncapped.tally.needs.clear()
+            soak.play(uncapped, script, options, number)
+            needs = +uncapped.tally.needs
             later = sorted(table for table in needs if not table.endswith(_FIRST_STAGES))
             few = random.Random(f"{options.seed}/{number}").sample(later, min(_FEW, len(later)))
             for player, tables in ((all_capped, needs), (few_capped, few)):

@@ -1,4 +1,4 @@
-"""The written cases in cases/, each a script under a line `case NAME`.
+"""Loads and plays the written cases in cases/, each a script under a line `case NAME`.
 
 Lines under `part NAME` are no case. They stand in for `use NAME` further down the file.
 """
@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from differential import needs, script
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.pair import Subject
 from differential.player import Player
 from differential.script import BadScript, Script
@@ -65,7 +65,7 @@ def play(subject: Subject, cases: Mapping[str, Script]) -> Iterator[tuple[str, s
     with Player(subject) as player:
         for name, case in cases.items():
             faults: list[Exception] = []
-            player.on_culprit = faults.append
+            player.on_divergence = faults.append
             try:
                 if missing := sorted(needs.of(case) - needs.met()):
                     yield name, LACKS + ", ".join(missing)

@@ -1,4 +1,4 @@
-"""Generated scripts: rounds of a few random changes, each followed by packets.
+"""Generates scripts: rounds of a few random changes, each followed by packets.
 
 The same seed and features always give the same script.
 """
@@ -16,7 +16,7 @@ from differential.routing_changes import RoutingChanges
 from differential.script import VETHS, Check, Command, Script, SendStep, Setup, Step
 from differential.senders import Senders
 from differential.srv6_changes import Srv6Changes
-from differential.world import ROOMY, TOS, TRANSPORT_PORTS, World
+from differential.world import FULL_MTU_LINKS, TOS, TRANSPORT_PORTS, World
 
 PACKETS_PER_CHANGE = 10
 # There the links are under test more than the routes, and a change costs more.
@@ -117,7 +117,9 @@ def _oddity(world: World, probe: Probe) -> Probe:
     rng = world.rng
     size = rng.choice((1280, 1300, 1400, 1499)) + rng.randrange(2)
     # Not a ping: the answer to a big one comes in fragments with a random id.
-    big = replace(probe, into=rng.choice(ROOMY), proto="udp", size=size, df=rng.randrange(2))
+    big = replace(
+        probe, into=rng.choice(FULL_MTU_LINKS), proto="udp", size=size, df=rng.randrange(2)
+    )
     return rng.choice(
         (
             *[big] * 4,

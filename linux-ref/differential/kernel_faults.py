@@ -1,4 +1,4 @@
-"""Telling a fault of Linux's from one of ours.
+"""Tells a fault of Linux's from one of ours.
 
 When an IPv6 prefix loses a route and keeps source routes, the kernel may label its tree node with
 a longer prefix from below (fib6_find_prefix). Lookups then pass those source routes by, though
@@ -14,7 +14,7 @@ from differential.probe import Probe
 _UNUSED_SOURCE = "fdff::1/128"
 
 
-def mend_source_routes(pair: Pair, probe: Probe) -> bool:
+def repair_source_routes(pair: Pair, probe: Probe) -> bool:
     """Adds routes that no packet matches, and says whether Linux now answers differently."""
     if probe.family != 6:
         return False

@@ -1,4 +1,4 @@
-"""Random changes to links, addresses, neighbours and settings.
+"""Generates random changes to links, addresses, neighbours and settings.
 
 What breaks a link also schedules its repair, or after a while nothing would be forwarded.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from differential import prefixes
 from differential.plan import FAMILIES, JUMBO, LINKS, RouterInterface, far_end, members
-from differential.world import ROOMY, World
+from differential.world import FULL_MTU_LINKS, World
 
 
 class LinkChanges:
@@ -47,7 +47,7 @@ class LinkChanges:
                 [f"ip link set {name} address {interface.mac(1)}", *again],
             ),
         ]
-        if interface.link not in ROOMY and not world.setup.cables:
+        if interface.link not in FULL_MTU_LINKS and not world.setup.cables:
             choices.append((f"ip link set {name} mtu {rng.choice((1280, 1400, 1500))}", []))
         if world.vrfs:
             master = rng.choice(("nomaster", *(f"master {vrf}" for vrf in world.vrfs)))

@@ -1,4 +1,4 @@
-"""Why a packet need not be offloaded, given the kinds of link that it came and left by.
+"""Says why a packet need not be offloaded, given the kinds of link that it came and left by.
 
 Nothing is asked of the controller. Its kernel tells each port's offloads, and in which mode it runs
 XDP there.

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.outcome import Outcome
 from differential.pair import Pair
 from differential.probe import Probe

@@ -1,4 +1,4 @@
-"""Which kernel features a script needs, read from its lines."""
+"""Finds the kernel features that a script needs, from its lines."""
 
 import re
 from functools import cache

@@ -1,4 +1,4 @@
-"""`ip rule add` for selectors that kernels know and Debian 12's `ip` does not."""
+"""Adds rules with selectors that kernels know and Debian 12's `ip` does not."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""The written cases of nic_cases.txt, played in a guest on emulated NICs.
+"""Plays the written cases of nic_cases.txt, in a guest on emulated NICs.
 
 `python -m differential.nic_cases MODEL FILE` is the guest's part, which writes its results to FILE.
 """

@@ -1,4 +1,4 @@
-"""The figures of a soak on emulated NICs, as a table that can be pasted into the manual."""
+"""Formats the figures of a soak on emulated NICs as a table for the manual."""
 
 from collections import Counter
 from collections.abc import Sequence

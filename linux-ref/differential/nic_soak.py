@@ -1,4 +1,4 @@
-"""The soak on emulated NICs: a guest for each kernel and NIC, and in it a run for each XDP mode.
+"""Runs the soak on emulated NICs: a guest for each kernel and NIC, with a run for each mode.
 
 A run ends by the clock, so the seed decides what it plays but not how far it gets.
 """
@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from differential import generate, needs, soak
-from differential.judge import UNEXCUSED
+from differential.compare import UNEXCUSED
 from differential.pair import Subject, Tally
 from differential.plan import ETHERNET_MTU, LINKS
 from differential.player import Player

@@ -1,4 +1,4 @@
-"""Whether a generated packet had to stay in the data plane.
+"""Decides whether a generated packet had to stay in the data plane.
 
 A packet that Linux passes on must be offloaded unless there is a reason, documented as a punt,
 why it need not be. The reasons are found by asking the plain router's kernel through `ip`, so
@@ -17,7 +17,7 @@ from differential.probe import Probe
 from differential.rule_walk import LOCAL, MAIN, Listed
 from differential.side import Side
 
-_UNJUDGED = "a rule that only Linux can judge"
+_KERNEL_ONLY = "a rule that only Linux can evaluate"
 _OWN_ROUTE_TYPES = ("2", "3", "4")  # local, broadcast, anycast
 _TOS = "a prefix with a tos route"
 _MAY_BE_DEAD = "an inline hop may be dead on a link that is up"
@@ -37,7 +37,7 @@ class Oracle:
         """Only where Linux has a blackhole. `ip route get` cannot describe every packet, though."""
         if "Invalid argument" in self._shell.run(f"ip {route_get(probe)}").text:
             return True
-        return _UNJUDGED in self._rule_reasons(probe, None)
+        return _KERNEL_ONLY in self._rule_reasons(probe, None)
 
     def is_addressed_to_router(self, probe: Probe) -> bool:
         """Whether its VLAN tag and its destination MAC are those of the link that it names."""
@@ -117,7 +117,7 @@ class Oracle:
         back = self._covering(probe.sender)
         if any("tos" in route for route in back):
             yield _TOS
-        yield from self._doubtful_carrier(back)
+        yield from self._carrier_reasons(back)
         if any(self._may_be_dead(hop, 4) for route in back for hop in route.get("nexthops", ())):
             yield _MAY_BE_DEAD
         answer = replace(
@@ -158,8 +158,8 @@ class Oracle:
                     yield "two suppress_prefixlength values for one table"
                 if rule["table"] == found_in and "suppress_prefixlen" not in rule:
                     break
-        except rule_walk.CannotJudge:
-            yield _UNJUDGED
+        except rule_walk.CannotEvaluate:
+            yield _KERNEL_ONLY
         if len(searched - {MAIN, LOCAL}) > 1:
             yield "a long chain of tables"
 
@@ -193,12 +193,12 @@ class Oracle:
             yield "inside a shorter local route"
         if probe.family == 6 and any(_is_dead(other) for other in covering):
             yield "behind a dead IPv6 route"
-        yield from self._doubtful_carrier(covering)
+        yield from self._carrier_reasons(covering)
         keys = Counter((r.get("table"), r["dst"], r.get("from"), r.get("metric")) for r in tried)
         if probe.family == 6 and max(keys.values(), default=0) > 1:
             yield "separate IPv6 routes of equal metric"
 
-    def _doubtful_carrier(self, routes: list[Listed]) -> Iterator[str]:
+    def _carrier_reasons(self, routes: list[Listed]) -> Iterator[str]:
         hops = (hop for route in routes for hop in route.get("nexthops", [route]))
         if any("via" in hop and self._lacks_carrier(hop["dev"]) for hop in hops):
             yield "behind IPv4 over an IPv6 hop that has no carrier"

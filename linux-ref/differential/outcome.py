@@ -1,4 +1,4 @@
-"""What a router did with one probe, in a form that can be compared and put into words."""
+"""Records what a router did with one probe, in a form that can be compared and printed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

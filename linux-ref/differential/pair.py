@@ -1,4 +1,4 @@
-"""The two routers, kept in step: every command and every packet goes to both."""
+"""Keeps the two routers in step: every command and every packet goes to both."""
 
 import itertools
 from collections import Counter
@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.link_oracle import LinkOracle
 from differential.outcome import Outcome
 from differential.probe import Probe
@@ -72,7 +72,7 @@ class Pair:
         self.draws = DRAWS
         self.measures = self.counts_punts = False
         self._capped = any("--capacity" in flag for flag in (*setup.flags, *subject.flags))
-        self._lacks_room: bool | None = None
+        self._has_full_table: bool | None = None
         self.has_srv6 = self.has_tunnels = False
         self.serials = itertools.count(1)
         with ExitStack() as stack:
@@ -98,10 +98,10 @@ class Pair:
             return False
         self.has_srv6 = self.has_tunnels = False
         self._seed(1, self.sides)
-        self.settle()
+        self.wait_for_links()
         for side in self.sides:
             side.provision()
-        self.settle()
+        self.wait_for_links()
         self.forget_counters()
         return True
 
@@ -111,20 +111,20 @@ class Pair:
         if plain.ok != mirrored.ok:
             raise Divergence("command", f"{line}: Linux said {plain}, the other {mirrored}")
         if {"link", "address", "ethtool"} & set(line.split()[:3]) or "disable_ipv6" in line:
-            self.settle()
+            self.wait_for_links()
         self.has_srv6 |= "encap seg6" in line
         self.has_tunnels |= "encap seg6 " in line
         self.changed()
         self.tally.changes += plain.ok
         return None if plain.ok else plain.text.strip()
 
-    def settle(self) -> None:
-        self.plain.settle()
-        self.mirrored.settle(like=self.plain)
+    def wait_for_links(self) -> None:
+        self.plain.wait_for_links()
+        self.mirrored.wait_for_links(like=self.plain)
         self.changed()
 
     def changed(self) -> None:
-        self._in_step, self._lacks_room = False, None
+        self._in_step, self._has_full_table = False, None
         self.oracle = Srv6Oracle(self.plain, self.target)
         self.link_oracle = LinkOracle(self.mirrored, self.setup)
 
@@ -149,11 +149,13 @@ class Pair:
             self._in_step = True
 
     @property
-    def lacks_room(self) -> bool:
+    def has_full_table(self) -> bool:
         """Whether the tables are capped, and `status` owns up to having left something out."""
-        if self._lacks_room is None and self._capped and self.router:
-            self._lacks_room = any(t["left_out"] for t in self.router.status()["tables"].values())
-        return bool(self._lacks_room)
+        if self._has_full_table is None and self._capped and self.router:
+            self._has_full_table = any(
+                t["left_out"] for t in self.router.status()["tables"].values()
+            )
+        return bool(self._has_full_table)
 
     @property
     def hashes_labels(self) -> bool:

@@ -1,4 +1,4 @@
-"""The names and addresses of the router that every script starts from.
+"""Defines the names and addresses of the router that every script starts from.
 
 Link eN has 10.0.N.1/24 and fc00:N::1/64, with permanent neighbours at hosts 2 and 3. Its cable
 ends at wN, in a namespace of its own. e1 to e4 are ports, and e5 is not.

@@ -1,4 +1,4 @@
-"""Playing scripts, on routers that are kept from one script to the next where that is sound."""
+"""Plays scripts, on routers that are kept from one script to the next where that is sound."""
 
 import itertools
 import json
@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from differential import needs, spread
 from differential.cables import PATIENCE_SECONDS
-from differential.difference import Divergence
-from differential.judge import Culprit, judge
-from differential.kernel_faults import mend_source_routes
+from differential.compare import PacketDivergence, compare
+from differential.divergence import Divergence
+from differential.kernel_faults import repair_source_routes
 from differential.outcome import RATIONED
 from differential.pair import DRAWS, FEW_DRAWS, Pair, Subject, Tally
 from differential.script import (
@@ -40,13 +40,13 @@ class Player:
         self.tally = Tally()
         self.draws = DRAWS
         self.verifies, self.measures = True, False
-        # A punt that the oracle cannot excuse is then counted, and is no Difference.
+        # A punt that the oracle cannot excuse is then counted, and is no Divergence.
         self.counts_punts = False
         # After this moment a script is cut short, once it has sent some packets.
         self.deadline = math.inf
         self._pair: Pair | None = None
         # If set, gets each packet that differs, and the script goes on.
-        self.on_culprit: Callable[[Culprit], None] | None = None
+        self.on_divergence: Callable[[PacketDivergence], None] | None = None
         self._streams: list[PacketStream] = []
         self._paths: spread.Paths | None = None
         self._strict = False
@@ -65,7 +65,7 @@ class Player:
             self._pair = None
 
     def play(self, script: Script, strict: bool = False) -> None:
-        """Raises a Difference at the first fault. `verify` is the last step of every script.
+        """Raises a Divergence at the first fault. `verify` is the last step of every script.
 
         Generated commands may be refused, so long as both kernels refuse them. With `strict`,
         a refusal is a mistake in the script.
@@ -87,18 +87,18 @@ class Player:
         finally:
             self._end_streams()
 
-    def second_look(self, fault: Divergence) -> list[str]:
+    def recheck(self, fault: Divergence) -> list[str]:
         """What the same routers say after a packet differed, which a replay may never show."""
         pair, notes = self._pair, []
-        if not (pair and pair.router and isinstance(fault, Culprit)):
+        if not (pair and pair.router and isinstance(fault, PacketDivergence)):
             return []
         pair.draws = min(pair.draws, FEW_DRAWS)
-        for what, look in (
-            ("Sent again", lambda: judge(pair, [fault.send], count=False)),
+        for what, check in (
+            ("Sent again", lambda: compare(pair, [fault.send], count=False)),
             ("`verify`", pair.verify),
         ):
             try:
-                look()
+                check()
                 notes.append(f"{what} on the same routers: no difference.")
             except (Divergence, FibmirrorError) as again:
                 notes.append(f"{what} on the same routers: {again}")
@@ -154,22 +154,22 @@ class Player:
         try:
             sampled = machine.inside() and not any(send.expected for send in sends)
             lookups = _GUEST_LOOKUPS if sampled else None
-            judge(pair, sends, count=not self._streams, lookups=lookups)
-        except Culprit as culprit:
-            generated = not culprit.send.expected
-            rest = [send for send in sends if send is not culprit.send]
+            compare(pair, sends, count=not self._streams, lookups=lookups)
+        except PacketDivergence as divergence:
+            generated = not divergence.send.expected
+            rest = [send for send in sends if send is not divergence.send]
             pair.forget_counters()
             if generated and pair.has_tunnels and rest:
                 # A packet from another link may have filled the cache of the same SRv6 route.
                 self.tally.sent_alone += 1
-                for batch in ([culprit.send], rest):
+                for batch in ([divergence.send], rest):
                     pair.changed()
                     self._send(pair, batch)
-            elif generated and mend_source_routes(pair, culprit.send.probe):
+            elif generated and repair_source_routes(pair, divergence.send.probe):
                 self.tally.kernel_faults += 1
                 self._send(pair, sends)
-            elif self.on_culprit:
-                self.on_culprit(culprit)
+            elif self.on_divergence:
+                self.on_divergence(divergence)
                 self._send(pair, rest)
             else:
                 raise
@@ -208,18 +208,18 @@ def _check(pair: Pair, step: Check) -> None:
     else:
         sides = pair.sides if step.verb == "until" else [s for s in pair.sides if s.router]
         soon(lambda: all(step.text in side.run(step.command).text for side in sides), str(step))
-        pair.settle()
+        pair.wait_for_links()
 
 
 def _eventually(pair: Pair, step: SendStep) -> None:
-    last: list[Culprit] = []
+    last: list[PacketDivergence] = []
 
     def holds() -> bool:
         pair.changed()
         try:
-            judge(pair, [step], count=False)
-        except Culprit as culprit:
-            last[:] = [culprit]
+            compare(pair, [step], count=False)
+        except PacketDivergence as divergence:
+            last[:] = [divergence]
             return False
         return True
 

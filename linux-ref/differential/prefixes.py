@@ -1,4 +1,4 @@
-"""Random prefixes that nest and touch, and the addresses at their edges."""
+"""Generates random prefixes that nest and touch, and the addresses at their edges."""
 
 import random
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network

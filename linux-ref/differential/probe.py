@@ -1,4 +1,4 @@
-"""A test packet: its words in a script, and its bytes.
+"""Parses a test packet from its words in a script, and builds its bytes.
 
 The payload repeats a tag with a serial number, so that whatever the packet causes, its fragments
 and the ICMP errors that quote it included, can be traced back to it.

@@ -1,4 +1,4 @@
-"""Random changes to routes, nexthop objects and rules.
+"""Generates random changes to routes, nexthop objects and rules.
 
 The generator only half remembers what the kernel holds. A command that the kernel refuses is
 harmless, and is not counted as a change.

@@ -1,4 +1,4 @@
-"""Which routing tables Linux's rules could search for a packet, from the output of `ip rule`."""
+"""Lists the tables that Linux's rules could search for a packet, from the output of `ip rule`."""
 
 import ipaddress
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ Listed = dict[str, Any]
 
 MAIN, LOCAL = 254, 255
 _IPV4_TOS_BITS, _DSCP_BITS = 0x1C, 0xFC
-_UNJUDGED = ("fwmark", "uid_start", "oif", "tun_id")
+_KERNEL_ONLY = ("fwmark", "uid_start", "oif", "tun_id")
 _TRANSPORT = ("ipproto", "sport", "sport_start", "dport", "dport_start")
 
 
-class CannotJudge(Exception):
+class CannotEvaluate(Exception):
     """A rule that could match has a selector that a data plane need not understand."""
 
 
@@ -51,7 +51,7 @@ def _matches(rule: Listed, probe: Probe, vrf: tuple[str, int] | None) -> bool:
     if False in verdicts:
         return "not" in rule
     if None in verdicts:
-        raise CannotJudge(f"rule {rule['priority']}")
+        raise CannotEvaluate(f"rule {rule['priority']}")
     return "not" not in rule
 
 
@@ -69,7 +69,7 @@ def _selectors(rule: Listed, probe: Probe, vrf: tuple[str, int] | None) -> Itera
     if "tos" in rule:
         bits = _IPV4_TOS_BITS if probe.family == 4 else _DSCP_BITS
         yield int(rule["tos"], 16) == probe.tos & bits
-    if any(key in rule for key in _UNJUDGED):
+    if any(key in rule for key in _KERNEL_ONLY):
         yield None
     if any(key in rule for key in _TRANSPORT):
         yield _transport_matches(rule, probe) if _has_plain_transport(probe) else None

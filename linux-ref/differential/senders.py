@@ -1,4 +1,4 @@
-"""What senders on real links do: leave work to offloads, and send short, padded or jumbo frames."""
+"""Imitates real senders, which leave work to offloads and send short, padded or jumbo frames."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Running a script's commands in a namespace, fast.
+"""Runs a script's commands in a namespace, fast.
 
 Starting `ip` costs far more than most commands do, above all in an emulated guest, so one
 `ip -batch` stays open for each set of options.

@@ -1,12 +1,12 @@
-"""Cutting a failing script down to the few lines that matter."""
+"""Cuts a failing script down to the few lines that matter."""
 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from differential.difference import Divergence
-from differential.judge import Culprit
+from differential.compare import PacketDivergence
+from differential.divergence import Divergence
 from differential.pair import FEW_DRAWS
 from differential.player import Player
 from differential.script import Command, Script, SendStep, Step
@@ -73,7 +73,7 @@ def shrink(
 
 def _guesses(steps: list[Step], fault: Divergence) -> Iterator[list[Step]]:
     """Big cuts that usually keep the fault, boldest first."""
-    if isinstance(fault, Culprit) and fault.send in steps:
+    if isinstance(fault, PacketDivergence) and fault.send in steps:
         last, family = fault.send, fault.send.probe.family
         head = steps[: steps.index(last)]
         commands = [step for step in head if isinstance(step, Command)]

@@ -1,4 +1,4 @@
-"""One of the two routers with its cables: plain Linux, or Linux under fibmirror."""
+"""Sets up one of the two routers with its cables: plain Linux, or Linux under fibmirror."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -7,7 +7,7 @@ from pathlib import Path
 from differential import plan
 from differential.cables import PATIENCE_SECONDS, Cables
 from differential.cabling import Cabling
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.plan import BOND, BOND_MEMBERS, FAMILIES, LINKS, RouterInterface, far_end
 from differential.script import Setup
 from differential.shell import Result, Shell
@@ -50,12 +50,12 @@ class Side:
             for part in (self.shell, self._wire, self.cables):
                 stack.callback(part.close)
             # BMv2 takes the cable, and the controller makes the link that stands for it.
-            held = {p: f"c{p[1:]}" if target == "bmv2" else p for p in setup.ports}
+            cable_ends = {p: f"c{p[1:]}" if target == "bmv2" else p for p in setup.ports}
             self._wire_namespace.sysctl("ipv6/conf/default/disable_ipv6", 1)
             self.namespace.enable_forwarding()
             early = [link for link in LINKS if link in (*setup.ports, *BOND_MEMBERS)]
             for link in early:
-                self._lay_cable(link, held.get(link, link))
+                self._lay_cable(link, cable_ends.get(link, link))
             if BOND in self.ports:
                 self.shell.must(f"ip link add {BOND} type bond mode active-backup")
                 for member in BOND_MEMBERS:
@@ -66,7 +66,7 @@ class Side:
             if target:
                 # A punt that the policer dropped would look like a lost packet.
                 words = ["--punt-rate=0", *setup.flags, *flags]
-                router = _PatientRouter(self.namespace, target, held, words)
+                router = _PatientRouter(self.namespace, target, cable_ends, words)
                 self.router = stack.enter_context(router)
             # The order of the links breaks ties between source addresses, so it must be the same.
             for link in LINKS:
@@ -110,7 +110,7 @@ class Side:
     def links(self) -> dict[str, frozenset[str]]:
         return _links(self.shell)
 
-    def settle(self, like: "Side | None" = None) -> None:
+    def wait_for_links(self, like: "Side | None" = None) -> None:
         """Waits for what the kernel does in the background when a link or an address changes."""
         wanted = like.links() if like else {}
         links: dict[str, frozenset[str]] = {}

@@ -1,4 +1,4 @@
-"""Generated episodes, one after another, until enough changes and packets have gone by."""
+"""Plays generated episodes, one after another, until enough changes and packets have gone by."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from differential import generate
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.pair import Subject, Tally
 from differential.player import Player
 from differential.script import Script
@@ -105,7 +105,7 @@ def _explain(
     player: Player, script: Script, fault: Divergence, options: SoakOptions, number: int
 ) -> str:
     player.deadline = math.inf
-    afterwards = player.second_look(fault)
+    afterwards = player.recheck(fault)
     short, confirmed = shrink(player, script, fault, options.shrink_seconds)
     target = options.subject.target or "linux"
     path = options.failures / f"{options.label or target}-{options.seed}-{number}.txt"

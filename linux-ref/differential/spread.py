@@ -1,12 +1,12 @@
-"""Multipath proportions, and which flows stay together or stay put."""
+"""Checks multipath proportions, and which flows stay together or stay put."""
 
 import ipaddress
 import math
 from collections import Counter
 from dataclasses import replace
 
-from differential.difference import Divergence
-from differential.judge import judge
+from differential.compare import compare
+from differential.divergence import Divergence
 from differential.outcome import Outcome
 from differential.pair import Pair
 from differential.probe import Probe
@@ -70,7 +70,7 @@ def _flow_count(step: SpreadStep) -> int:
 
 
 def _paths(pair: Pair, step: SpreadStep, flows: list[Probe]) -> Paths:
-    both = judge(pair, [SendStep(flow, step.who) for flow in flows], lookups=_FLOWS_LOOKED_UP)
+    both = compare(pair, [SendStep(flow, step.who) for flow in flows], lookups=_FLOWS_LOOKED_UP)
     if pair.hashes_labels:
         _check_labels(pair, step, [other for _, other in both])
     return [linux.words() for linux, _ in both], [other.words() for _, other in both]
@@ -87,7 +87,7 @@ def _check_labels(pair: Pair, step: SpreadStep, outcomes: list[Outcome]) -> None
         problem = f"{len(first)} flows got {len(set(first))} labels"
         raise Divergence("labels", f"{step}\n  {problem}")
     few = outcomes[:_FLOWS_SENT_AGAIN]
-    again = judge(pair, [SendStep(replace(seen.probe, size=200), step.who) for seen in few])
+    again = compare(pair, [SendStep(replace(seen.probe, size=200), step.who) for seen in few])
     if labels([other for _, other in again]) != labels(few):
         raise Divergence("labels", f"{step}\n  two packets of a flow got different labels")
 

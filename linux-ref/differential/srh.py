@@ -1,4 +1,4 @@
-"""Segment routing headers (RFC 8754) for test packets, sound and unsound."""
+"""Builds segment routing headers (RFC 8754) for test packets, valid and malformed."""
 
 import socket
 import struct

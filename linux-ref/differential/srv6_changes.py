@@ -1,4 +1,4 @@
-"""Random SRv6 policies, SIDs and settings, and packets that are aimed at them.
+"""Generates random SRv6 policies, SIDs and settings, and packets that are aimed at them.
 
 Policies and SIDs lie in prefixes.STEERED, and the segments that this router pushes never do. An
 encapsulation that leads back to itself would recurse, which not every kernel survives.
@@ -12,7 +12,7 @@ from ipaddress import IPv6Address, ip_network
 from differential import prefixes, srh
 from differential.prefixes import Network
 from differential.probe import Probe
-from differential.world import ROOMY, World
+from differential.world import FULL_MTU_LINKS, World
 
 _POLICY_OBJECTS, _SID_OBJECTS, _GROUPS = range(41, 45), range(45, 47), range(51, 53)
 _TUNNEL_SOURCES = ("fd00::1", "fc00:1::1", "2001:db8::1")
@@ -116,7 +116,7 @@ class Srv6Changes:
         if decapsulates or world.chance(0.4):
             named = re.search(r"End\.D[XT]([46]) ", way)
             inner = ordinary(int(named[1]) if named and world.chance(0.9) else world.family())
-            into = rng.choice(ROOMY) if inner.size else probe.into
+            into = rng.choice(FULL_MTU_LINKS) if inner.size else probe.into
             inner = replace(inner, into=into, mac="", priority=0, size=min(inner.size, 1401))
             probe = replace(probe, into=into, proto="udp", size=0, inner=inner)
         return probe

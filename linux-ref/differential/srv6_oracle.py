@@ -1,4 +1,4 @@
-"""The oracle for packets that meet an SRv6 route: the punts of docs/srv6.md.
+"""Extends the oracle to packets that meet an SRv6 route, with the punts of docs/srv6.md.
 
 It works out the lookup that Linux makes after the SID or the policy, and asks the kernel that too.
 """

@@ -1,4 +1,4 @@
-"""A cable of two taps, with a thread between them that does what a hypervisor does.
+"""Makes a cable of two taps, with a thread between them that does what a hypervisor does.
 
 The sender may leave checksums and segmentation undone, and says so in a virtio header, as a
 virtual machine does. It takes only finished frames back, so their headers are ignored.

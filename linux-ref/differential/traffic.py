@@ -1,4 +1,4 @@
-"""Packets that keep coming while the router changes.
+"""Keeps sending packets while the router changes.
 
 Linux and the data plane change at different moments, so these are not compared one to one. Each
 must be one of the outcomes that the script allows.
@@ -7,7 +7,7 @@ must be one of the outcomes that the script allows.
 import threading
 from dataclasses import replace
 
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.outcome import RATIONED, Outcome
 from differential.pair import Pair
 from differential.probe import Probe

@@ -1,4 +1,4 @@
-"""What one generated episode draws from: its prefixes, interfaces, tables and ports."""
+"""Holds the prefixes, interfaces, tables and ports that one generated episode draws from."""
 
 import random
 from collections.abc import Collection
@@ -16,7 +16,7 @@ VRFS = {"red": 10, "blue": 1000}
 TOS = (0x04, 0x10, 0x1C)
 TRANSPORT_PORTS = (53, 80, 1024, 5000, 5001, 65534)
 # The links whose MTU never shrinks. A veth refuses to receive more, and a switch port does not.
-ROOMY = ("e3", "e4")
+FULL_MTU_LINKS = ("e3", "e4")
 
 
 class World:

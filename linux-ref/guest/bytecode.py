@@ -1,4 +1,4 @@
-"""The project's Python, compiled out here because an emulated guest is slow at it.
+"""Compiles the project's Python outside the guest, because an emulated guest is slow at it.
 
 The checkout may have no bytecode of its own, since root is told to write none into it.
 """

@@ -1,4 +1,4 @@
-"""What the running kernel can do, found by trying it in a namespace of our own."""
+"""Finds what the running kernel can do, by trying it in a namespace of our own."""
 
 from functools import cache
 

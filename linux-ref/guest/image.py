@@ -1,4 +1,4 @@
-"""The guest's kernel and initramfs, made once under build/ from the distribution's packages.
+"""Makes the guest's kernel and initramfs once, under build/, from the distribution's packages.
 
 The kernel package is only unpacked. Installing it would change how this machine boots.
 """

@@ -1,4 +1,4 @@
-"""Booting the guest for one command.
+"""Boots the guest for one command.
 
 The guest sees this machine's files but cannot change them, apart from the folders that the caller
 shares. It has no network device, unless it is given NICs that are joined to each other.

@@ -1,4 +1,4 @@
-"""QEMU's emulated NICs, joined in pairs inside the one guest.
+"""Joins QEMU's emulated NICs in pairs inside one guest.
 
 Pair N is the links nicNa and nicNb, with a hub of their own between them and nothing else on it.
 Unlike a veth, one end keeps its carrier when the other goes down.

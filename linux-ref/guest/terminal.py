@@ -1,4 +1,4 @@
-"""Giving a guest's command our standard input, and a terminal if we have one."""
+"""Gives a guest's command our standard input, and a terminal if we have one."""
 
 import os
 import select

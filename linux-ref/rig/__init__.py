@@ -1,1 +1,1 @@
-"""Sealed namespaces and routers in them, for the tests, the labs and the benchmarks."""
+"""Provides sealed namespaces with routers in them, for the tests, labs and benchmarks."""

@@ -1,4 +1,4 @@
-"""Starting BMv2 in a namespace, reachable only on that namespace's loopback."""
+"""Starts BMv2 in a namespace, reachable only on that namespace's loopback."""
 
 import shutil
 import socket

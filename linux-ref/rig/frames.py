@@ -1,4 +1,4 @@
-"""Whole frames, made and caught by hand, for tests of what a link does to them."""
+"""Builds and captures whole frames, for tests of what a link does to them."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""Network namespaces with no name and no link to the machine's own.
+"""Makes network namespaces with no name and no link to the machine's own.
 
 A namespace lives as long as a process or a descriptor holds it, so a crashed test leaves nothing.
 """

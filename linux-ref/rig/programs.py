@@ -1,4 +1,4 @@
-"""BPF programs with one fixed verdict, on the hooks that a router's other software uses."""
+"""Attaches BPF programs with one fixed verdict to the hooks that other software uses."""
 
 import ctypes
 import os

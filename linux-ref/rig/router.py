@@ -1,4 +1,4 @@
-"""A namespace under fibmirror, driven from outside as an operator drives it."""
+"""Runs fibmirror in a namespace, and drives it from outside as an operator does."""
 
 import subprocess
 import sys
@@ -38,7 +38,7 @@ class Router:
         self.ports = dict(ports)
         self.flags = list(flags)
         self.program: list[str | Path] = [FIBMIRROR]
-        self.minds_errors = True
+        self.fails_on_internal_errors = True
         self.switch: subprocess.Popen[bytes] | None = None
         self.controller: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] = log.open("ab+") if log else tempfile.TemporaryFile("ab+")  # noqa: SIM115
@@ -116,7 +116,9 @@ class Router:
         errors = {line.partition("ERROR ")[2] for line in self.log().splitlines()}
         self._log.close()
         # The controller recovers from these, so nothing else would show them.
-        if self.minds_errors and (found := [x for x in errors if x.startswith("internal error")]):
+        if self.fails_on_internal_errors and (
+            found := [x for x in errors if x.startswith("internal error")]
+        ):
             raise RuntimeError("\n".join(found))
 
     def log(self) -> str:

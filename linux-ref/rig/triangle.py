@@ -1,4 +1,4 @@
-"""One router and three hosts with real stacks, for tests of how the controller runs.
+"""Builds one router and three hosts with real stacks, for tests of how the controller runs.
 
 Port eN has 10.0.N.1/24 and fc00:N::1/64, and host N is at .2 and ::2.
 """

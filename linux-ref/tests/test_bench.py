@@ -1,4 +1,4 @@
-"""The benchmarks run to the end, and refuse to count what came out wrong. No speed is asserted."""
+"""Checks that the benchmarks run to the end and refuse wrong output. No speed is asserted."""
 
 import json
 import platform

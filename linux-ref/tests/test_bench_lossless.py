@@ -1,4 +1,4 @@
-"""The search for the highest rate with no loss, between two veths of a sealed testbed."""
+"""Tests the search for the highest rate with no loss, between two veths of a sealed testbed."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Saved results: the goals, merging, the docs' tables, and plots of several runs."""
+"""Tests saved results: the goals, merging, the docs' tables, and plots of several runs."""
 
 import json
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Table files, the generated table, and the reference answers that the benchmarks are held to."""
+"""Tests table files, the generated table, and the benchmarks' reference answers."""
 
 import gzip
 import random

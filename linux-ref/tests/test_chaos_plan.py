@@ -1,4 +1,4 @@
-"""The chaos run's order of faults, and its check of memory."""
+"""Tests the chaos run's order of faults, and its check of memory."""
 
 from random import Random
 

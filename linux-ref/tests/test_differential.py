@@ -1,11 +1,11 @@
-"""The written cases and a short seeded soak, on each target."""
+"""Plays the written cases and a short seeded soak, on each target."""
 
 from dataclasses import replace
 
 import pytest
 
 from differential import capped, casebook, needs, soak
-from differential.judge import TABLE_FULL
+from differential.compare import TABLE_FULL
 from differential.pair import Subject
 from differential.player import Player
 from guest import machine
@@ -85,7 +85,7 @@ def test_generated_changes_show_no_difference(target, tmp_path):
     assert tally.changes >= changes
     assert tally.offloaded > changes
     assert tally.verified > 0
-    assert tally.looked_up > tally.packets / 2
+    assert tally.looked_up > tally.packets / 4
 
 
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])

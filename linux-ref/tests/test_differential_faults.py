@@ -1,4 +1,4 @@
-"""Faults planted on purpose. A tester that passed these would prove nothing."""
+"""Plants faults that the differential tester must catch."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from differential import needs, script, soak
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.pair import Subject
 from differential.plan import PORTS
 from differential.player import Player

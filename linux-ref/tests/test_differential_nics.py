@@ -1,4 +1,4 @@
-"""The written cases and a short soak on emulated NICs, and the parts that need no guest."""
+"""Plays the written cases and a short soak on emulated NICs, and tests their helpers."""
 
 from collections import Counter
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from differential import casebook, generate, nic_cases, nic_report, nic_soak, script
-from differential.judge import UNEXCUSED, Culprit
+from differential.compare import UNEXCUSED, PacketDivergence
 from differential.pair import Subject, Tally
 from differential.plan import JUMBO, NICS
 from differential.player import Player
@@ -82,5 +82,5 @@ def test_a_tap_carries_unfinished_frames_and_needless_punts_are_counted():
         player.play(script.parse(text), strict=True)
         assert player.tally.punted_because == {UNEXCUSED: 1}
         player.counts_punts = False
-        with pytest.raises(Culprit, match="no_offload"):
+        with pytest.raises(PacketDivergence, match="no_offload"):
             player.play(script.parse(text), strict=True)

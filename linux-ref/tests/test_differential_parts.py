@@ -1,4 +1,4 @@
-"""The tester's pure parts."""
+"""Tests the pure parts of the differential tester."""
 
 import ipaddress
 
@@ -10,7 +10,7 @@ from scapy.layers.l2 import Dot1Q, Ether
 from differential import casebook, generate, needs, prefixes, script
 from differential.outcome import Frame, Outcome
 from differential.probe import Probe, serial_in
-from differential.rule_walk import CannotJudge, tables
+from differential.rule_walk import CannotEvaluate, tables
 from differential.shrink import minimise
 from differential.spread import FLOWS, wrong_shares
 
@@ -116,5 +116,5 @@ def test_the_rule_walk_follows_goto_and_not_and_stops_at_a_reject():
     assert walk("e1", "198.18.0.1") == [7, 8]
     assert walk("e1", "198.18.0.1", "172.16.0.1") == [8]
     assert walk("e2", "198.18.0.1") == [7]
-    with pytest.raises(CannotJudge):
+    with pytest.raises(CannotEvaluate):
         walk("e1", "198.18.0.9")

@@ -1,4 +1,4 @@
-"""The pure parts with which the tester builds, reads and generates SRv6."""
+"""Tests the pure parts with which the tester builds, reads and generates SRv6."""
 
 import re
 from dataclasses import replace

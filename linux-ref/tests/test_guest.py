@@ -1,4 +1,4 @@
-"""The guest kernel runner."""
+"""Tests the runner of the guest kernel."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The mark `guest`. A shell that sets the guest's variable stands in for the boot."""
+"""Tests the marks and the two workers. A shell that sets the guest's variable is the boot."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Running the labs as a user runs them.
+"""Runs the labs as a user runs them.
 
 Mininet is only ever imported in a child process: under pytest, this folder's parent hides it.
 """

@@ -1,4 +1,4 @@
-"""The triangle lab, the prompt, and the commands around a lab."""
+"""Tests the triangle lab, the prompt, and the commands around a lab."""
 
 import json
 import os

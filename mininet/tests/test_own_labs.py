@@ -1,4 +1,4 @@
-"""A user's own lab: a topology file, captures, logs, and P4 with a table of its own."""
+"""Tests a user's own lab: a topology file, captures, logs, and P4 with a table of its own."""
 
 import json
 import shutil

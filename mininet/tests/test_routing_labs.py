@@ -1,4 +1,4 @@
-"""The labs with routing daemons and SRv6. Each demo proves by counters who forwarded."""
+"""Runs the labs with routing daemons and SRv6. Each demo proves by counters who forwarded."""
 
 import pytest
 

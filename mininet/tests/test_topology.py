@@ -1,4 +1,4 @@
-"""Reading topology.json, and the addresses and routes that it is given."""
+"""Tests how topology.json is read, and the addresses and routes that it is given."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What a frame must be like to be forwarded, and how it is rewritten."""
+"""Tests what a frame must be like to be forwarded, and how it is rewritten."""
 
 from itertools import permutations
 

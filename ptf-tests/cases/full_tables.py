@@ -1,4 +1,4 @@
-"""Tables that are too small: what is left out is punted, and moves in when there is room."""
+"""Tests small tables: what is left out is punted, and is installed once there is space."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Truncated and mutated frames. FUZZ_SEED and FUZZ_FRAMES choose others, and more."""
+"""Sends truncated and mutated frames. FUZZ_SEED and FUZZ_FRAMES choose others, and more."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""Packets at and over each kind of MTU."""
+"""Sends packets at and over each kind of MTU."""
 
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case

@@ -1,4 +1,4 @@
-"""Nexthop objects, weighted and resilient groups, and what the hash covers."""
+"""Tests nexthop objects, weighted and resilient groups, and what the hash covers."""
 
 from dataclasses import replace
 

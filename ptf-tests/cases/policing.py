@@ -1,4 +1,4 @@
-"""Floods of punted packets."""
+"""Tests the policer with floods of punted packets."""
 
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case

@@ -1,4 +1,4 @@
-"""Each selector and action of a rule, and each order in which two tables can be searched."""
+"""Tests each selector and action of a rule, and each order in which two tables are searched."""
 
 from itertools import permutations, product
 
@@ -154,7 +154,7 @@ class FirstRuleThatMatchesDecides(Case):
     )
 
 
-class RuleThatCannotBeJudgedPuntsOnlyWhatItCouldAffect(Case):
+class UnsupportedRulePuntsOnlyWhatItCouldAffect(Case):
     steps = (
         *TABLES,
         rule(10, OTHER, source="192.0.2.0/25", unsupported="fwmark"),
@@ -196,32 +196,32 @@ SHORT = 24
 LOOKUPS = list(product((MAIN_TABLE, OTHER), (SHORT, -1)))
 
 
-def as_linux_walks(chain, held):
+def as_linux_walks(chain, contents):
     for position, (table, suppress) in enumerate(chain):
         # The one walk that the pipeline cannot rank: both suppressed, then the other, then main.
         if position == 3 and chain[2:] == ((OTHER, -1), (MAIN_TABLE, -1)):
             return Reason.LONG_CHAIN
-        if held[table] == "long" or (held[table] == "short" and suppress < 0):
-            return LINKS[table, held[table]]
+        if contents[table] == "long" or (contents[table] == "short" and suppress < 0):
+            return LINKS[table, contents[table]]
     return Reason.NO_ROUTE
 
 
 def every_order():
     blocks = [{MAIN_TABLE: main, OTHER: other} for main, other in product(HOLDINGS, repeat=2)]
-    for n, held in enumerate(blocks):
-        for table, holding in held.items():
-            if holding != "nothing":
+    for n, contents in enumerate(blocks):
+        for table, content in contents.items():
+            if content != "nothing":
                 yield route(f"198.18.{n}.0/{SHORT}", LINKS[table, "short"], table=table)
-            if holding == "long":
+            if content == "long":
                 yield route(f"198.18.{n}.0/25", LINKS[table, "long"], table=table)
-            if holding == "throw":
+            if content == "throw":
                 yield route(f"198.18.{n}.0/25", type=RouteType.THROW, table=table)
     for chain in (each for count in range(1, 5) for each in permutations(LOOKUPS, count)):
         yield flush_rules()
         for priority, (table, suppress) in enumerate(chain, 1):
             yield rule(priority, table, suppress=suppress)
-        for n, held in enumerate(blocks):
-            yield Send(Packet(f"198.18.{n}.1"), as_linux_walks(chain, held))
+        for n, contents in enumerate(blocks):
+            yield Send(Packet(f"198.18.{n}.1"), as_linux_walks(chain, contents))
 
 
 class EveryOrderOfTwoTablesWithSuppressionAndThrow(Case):

@@ -1,4 +1,4 @@
-"""Longest-prefix matching, the kinds of route, and neighbours."""
+"""Tests longest-prefix matching, the kinds of route, and neighbours."""
 
 import ipaddress
 

@@ -1,4 +1,4 @@
-"""Addresses and settings that leave a packet to Linux whatever the routes say."""
+"""Tests the addresses and settings that leave a packet to Linux whatever the routes say."""
 
 from fibmirror.kernel.values import LOCAL_TABLE, RouteType
 from fibmirror.pipeline.reasons import Reason

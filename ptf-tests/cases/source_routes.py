@@ -1,4 +1,4 @@
-"""IPv6 routes with a source: the destination first, then the source, with backtracking."""
+"""Tests IPv6 routes with a source: the destination first, then the source, with backtracking."""
 
 from fibmirror.kernel.values import RouteType
 from fibmirror.pipeline.reasons import Reason

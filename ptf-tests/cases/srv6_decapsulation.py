@@ -1,4 +1,4 @@
-"""SIDs that end a tunnel: End.DX4, End.DX6, End.DT4, End.DT6 and End.DT46."""
+"""Tests the SIDs that end a tunnel: End.DX4, End.DX6, End.DT4, End.DT6 and End.DT46."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""SIDs that send a packet on: End, End.X, End.T, End.B6.Encaps, and their flavours."""
+"""Tests the SIDs that send a packet on: End, End.X, End.T, End.B6.Encaps, and their flavours."""
 
 from dataclasses import replace
 
@@ -53,7 +53,7 @@ class EndNeedsASegmentThatIsLeft(Case):
     )
 
 
-class PacketIsJudgedAsEndLeavesIt(Case):
+class PacketIsRoutedAsEndLeavesIt(Case):
     families = (V6,)
     steps = (
         *FABRIC,

@@ -1,4 +1,4 @@
-"""Routes with `encap seg6`: what is pushed, and where the packet then goes."""
+"""Tests routes with `encap seg6`: what is pushed, and where the packet then goes."""
 
 from dataclasses import replace
 

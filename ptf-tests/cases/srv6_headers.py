@@ -1,4 +1,4 @@
-"""SRHs that are cut short, contradict themselves or hold more than segments, and real ones."""
+"""Sends SRHs that are cut short, contradict themselves or hold TLVs, and captured ones."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""SIDs are routes: which packets meet one, and which pass it by."""
+"""Tests which packets match a SID's route, and which pass it by."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The gateway: tenants on VLANs, each closed in its VRF, with tunnels toward the fabric."""
+"""Tests the gateway: tenants on VLANs, each closed in its VRF, with tunnels toward the fabric."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""VLAN tags in and out, and VRFs, up to the sizes that the tables are made for."""
+"""Tests VLAN tags in and out, and VRFs, up to the sizes that the tables are made for."""
 
 import time
 

@@ -1,1 +1,1 @@
-"""What the cases are written in, and what runs them against a data plane."""
+"""Provides the steps that cases are written in, and runs them against a data plane."""

@@ -1,4 +1,4 @@
-"""A case is a list of steps. This runs them, from the baseline, as a ptf test."""
+"""Runs a case's list of steps, from the baseline, as a ptf test."""
 
 import math
 from collections import Counter, defaultdict

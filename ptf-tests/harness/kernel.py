@@ -1,4 +1,4 @@
-"""The steps that change the kernel's state. They write its values directly, with no kernel.
+"""Defines the steps that change the kernel's state. They write its values, with no kernel.
 
 Every case starts from `baseline`: eth1 to eth4, each with 10.0.N.1/24 and a neighbour at 10.0.N.2.
 """

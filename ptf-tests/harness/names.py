@@ -1,4 +1,4 @@
-"""The names in which cases are written: links such as `eth2.100`, and addresses.
+"""Defines the names in which cases are written: links such as `eth2.100`, and addresses.
 
 A case for both families is written in IPv4. For IPv6, a.b.c.d/n stands for those 32 bits after
 2001:db8::/32, and a length of 0 stays 0.

@@ -1,4 +1,4 @@
-"""Packets as values, and the frames in which they arrive and should leave."""
+"""Describes packets as values, and builds the frames in which they arrive and should leave."""
 
 import struct
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Linux's forwarding of raw frames, for the one router that `STATE` describes.
+"""Models Linux's forwarding of raw frames, for the one router that `STATE` describes.
 
 It shares nothing with the controller or a data plane. It knows only the plain ways through Linux,
 and has no answer for options, TLVs and the like, which no data plane may forward.

@@ -1,4 +1,4 @@
-"""What Linux makes of a packet. Each rewrite takes one and a family, and gives the IP bytes."""
+"""Models how Linux rewrites a packet. Each function takes one and a family, and gives bytes."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-"""The controller's own translation and sync, fed from a state that the cases write."""
+"""Runs the controller's own translation and sync on a state that the cases write."""
 
 import asyncio
 import threading

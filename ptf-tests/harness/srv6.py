@@ -1,4 +1,4 @@
-"""The steps that give the kernel's state SRv6 routes, and the fabric that they lead into.
+"""Defines the steps that add SRv6 routes to the kernel's state, and the fabric behind them.
 
 Our own SIDs are in fc00:1::/32. fc00:2::/32 lies behind eth2, and fc00:3::/32 behind eth3.
 """

@@ -1,4 +1,4 @@
-"""The steps that send packets, and what may become of a packet."""
+"""Defines the steps that send packets, and the outcomes that they can expect."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Setting up each data plane in a namespace, as a router and Linux's side of its ports."""
+"""Sets up each data plane in a namespace, as a router and Linux's side of its ports."""
 
 import sys
 from contextlib import closing

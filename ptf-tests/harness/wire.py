@@ -1,4 +1,4 @@
-"""Sending frames through ptf, and accounting for every frame and count that results."""
+"""Sends frames through ptf, and accounts for every frame and count that results."""
 
 import logging
 from collections import Counter
@@ -56,7 +56,7 @@ class Wire:
         return label
 
     def observe(self, family, packets):
-        """Sends packets whose fate is open. Returns the counts that rose, and what came out."""
+        """Sends packets with any outcome. Returns the counts that rose, and what came out."""
         risen, received = Counter(), Counter()
         for start in range(0, len(packets), _IN_FLIGHT):
             burst = packets[start : start + _IN_FLIGHT]

@@ -1,4 +1,4 @@
-"""The ptf platform. It moves ptf into a namespace of its own, and starts the target there."""
+"""Moves ptf into a namespace of its own, and starts the target there, as a ptf platform."""
 
 import atexit
 from contextlib import ExitStack
@@ -11,13 +11,13 @@ from rig.namespace import Namespace
 def platform_config_update(config):
     if config["platform_args"] not in targets.TARGETS:
         raise SystemExit(f"--platform-args must be one of {', '.join(targets.TARGETS)}")
-    held = ExitStack()
-    atexit.register(held.close)
-    namespace = held.enter_context(Namespace())
-    held.enter_context(namespace.entered())
+    stack = ExitStack()
+    atexit.register(stack.close)
+    namespace = stack.enter_context(Namespace())
+    stack.enter_context(namespace.entered())
     targets.lay_cables(namespace)
     config["router"], linux_sides = targets.TARGETS[config["platform_args"]](namespace)
-    held.callback(config["router"].close)
+    stack.callback(config["router"].close)
     config["socket_recv_size"] = 2 * targets.MTU
     config["port_map"] = {}
     for port, link in linux_sides.items():

@@ -1,4 +1,4 @@
-"""A test double of a Tofino's P4Runtime and gNMI server. It holds entries, and forwards nothing.
+"""Imitates a Tofino's P4Runtime and gNMI server. It stores entries, and forwards nothing.
 
 It shares no code with the driver, so that each checks the other.
 """

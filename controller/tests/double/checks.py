@@ -1,4 +1,4 @@
-"""What the P4Runtime specification asks of a match and an action, given a P4Info."""
+"""Checks a match and an action against a P4Info, as the P4Runtime specification asks."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Taking a device config apart, as Stratum and as the SDE's server do."""
+"""Unpacks a device config, as Stratum and the SDE's server do."""
 
 import struct
 from functools import cache

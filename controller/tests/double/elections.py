@@ -1,4 +1,4 @@
-"""Streams, and which of them is the primary's, by the rules of the specification."""
+"""Tracks the streams and elects the primary, by the rules of the specification."""
 
 import queue
 import threading

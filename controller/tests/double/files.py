@@ -1,4 +1,4 @@
-"""What a user would have on disk: a compiled pipeline's folder, and certificates."""
+"""Writes what a user would have on disk: a compiled pipeline's folder, and certificates."""
 
 import shutil
 import subprocess

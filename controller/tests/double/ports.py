@@ -1,4 +1,4 @@
-"""The part of gNMI that gives a port's number and state, with the paths that Stratum supports."""
+"""Serves each port's number and state over gNMI, on the paths that Stratum supports."""
 
 import queue
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The P4Runtime service, on loopback, with the faults that a test can ask of it."""
+"""Serves P4Runtime on loopback, and injects the faults that a test asks for."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +30,7 @@ class Double:
         self.device_id = 0 if ports is None else 1
         self.elections = Elections(self.device_id)
         self.ports = GnmiPorts(ports or {})
-        self.room: dict[str, int] = {}
+        self.limits: dict[str, int] = {}
         self.loads: list[configs.Unpacked] = []
         self.cookie = 0
         self.writes: list[p4r.WriteRequest] = []
@@ -94,7 +94,7 @@ class Double:
             unpack = configs.for_stratum if self.device_id else configs.for_sde
             self.while_loading()
             self.loads.append(unpack(request.config.p4_device_config))
-            self._store = EntryStore(request.config.p4info, self.room)
+            self._store = EntryStore(request.config.p4info, self.limits)
             self.cookie = request.config.cookie.cookie
         return p4r.SetForwardingPipelineConfigResponse()
 

@@ -1,4 +1,4 @@
-"""The entities of one loaded pipeline, within its P4Info and the limits of Stratum."""
+"""Stores the entities of one loaded pipeline, within its P4Info and the limits of Stratum."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,10 +15,10 @@ MEMBERS, GROUPS = "members", "groups"
 
 
 class EntryStore:
-    def __init__(self, p4info: p4i.P4Info, room: dict[str, int]) -> None:
-        """`room` holds limits that the P4Info does not show, for MEMBERS, GROUPS or a table."""
+    def __init__(self, p4info: p4i.P4Info, limits: dict[str, int]) -> None:
+        """`limits` are those that the P4Info does not show, for MEMBERS, GROUPS or a table."""
         self.p4info = p4info
-        self._room = room
+        self._limits = limits
         self._tables = {each.preamble.id: each for each in p4info.tables}
         self._actions = {each.preamble.id: each for each in p4info.actions}
         self._profiles = {each.preamble.id: each for each in p4info.action_profiles}
@@ -59,16 +59,18 @@ class EntryStore:
             raise checks.StatusError(StatusCode.UNIMPLEMENTED, kind)
         writer(update.type, getattr(update.entity, kind))
 
-    def _change(self, held: dict[Any, Any], kind: int, key: object, new: object, size: int) -> None:
+    def _change(
+        self, stored: dict[Any, Any], kind: int, key: object, new: object, size: int
+    ) -> None:
         if kind == p4r.Update.INSERT:
-            require(key not in held, "it exists", StatusCode.ALREADY_EXISTS)
-            require(len(held) < size, "no space", StatusCode.RESOURCE_EXHAUSTED)
+            require(key not in stored, "it exists", StatusCode.ALREADY_EXISTS)
+            require(len(stored) < size, "no space", StatusCode.RESOURCE_EXHAUSTED)
         else:
-            require(key in held, "it does not exist", StatusCode.NOT_FOUND)
+            require(key in stored, "it does not exist", StatusCode.NOT_FOUND)
         if kind == p4r.Update.DELETE:
-            del held[key]
+            del stored[key]
         else:
-            held[key] = new
+            stored[key] = new
 
     def _write_table_entry(self, kind: int, entry: p4r.TableEntry) -> None:
         require(entry.table_id in self._tables, "no such table", StatusCode.NOT_FOUND)
@@ -85,7 +87,7 @@ class EntryStore:
         key = checks.key(table, entry)
         if kind != p4r.Update.DELETE:
             self._check_action(table, entry.action)
-        limits = [n for name, n in self._room.items() if table.preamble.name.endswith(f".{name}")]
+        limits = [n for name, n in self._limits.items() if table.preamble.name.endswith(f".{name}")]
         self._change(self.entries[entry.table_id], kind, key, entry, min([table.size, *limits]))
 
     def _check_action(self, table: p4i.Table, action: p4r.TableAction) -> None:
@@ -130,7 +132,7 @@ class EntryStore:
             require(not used, "the member is in use", StatusCode.FAILED_PRECONDITION)
         else:
             checks.call(self._actions, table, member.action)
-        size = self._room.get(MEMBERS, profile.size)
+        size = self._limits.get(MEMBERS, profile.size)
         self._change(self.members[number], kind, member.member_id, member, size)
 
     def _write_action_profile_group(self, kind: int, group: p4r.ActionProfileGroup) -> None:
@@ -147,7 +149,7 @@ class EntryStore:
             require(self.members[number].keys() >= set(ids), "no such member", StatusCode.NOT_FOUND)
             require(0 < len(ids) <= group.max_size <= profile.max_group_size, "a bad group size")
         stated = re.search(r"@max_groups\((\d+)\)", " ".join(profile.preamble.annotations))
-        size = self._room.get(GROUPS, int(stated[1]) if stated else table.size)
+        size = self._limits.get(GROUPS, int(stated[1]) if stated else table.size)
         self._change(self.groups[number], kind, group.group_id, group, size)
 
     def _write_meter_entry(self, kind: int, entry: p4r.MeterEntry) -> None:

@@ -1,4 +1,4 @@
-"""`fibmirror`, but in the middle of a dump it runs the `ip` commands that a test has left for it.
+"""Runs `fibmirror`, and in the middle of a dump the `ip` commands that a test has left for it.
 
 The first argument is a folder. Its files are named for the moment: `before` the dump of the routes,
 which follows that of the links and nexthops, `between` its two families, and `after` it.

@@ -1,4 +1,4 @@
-"""The API's reads and writes, against a running controller and a real kernel."""
+"""Tests the API's reads and writes, against a running controller and a real kernel."""
 
 import json
 import random
@@ -43,7 +43,7 @@ def kernel(net):
     return sorted(net.namespace.ip("route show table all\nnexthop show").splitlines())
 
 
-def fates(api, objects, key, **filters):
+def punt_reasons(api, objects, key, **filters):
     return {each[key]: each["reason"] for each in api.every(objects, **filters)}
 
 
@@ -257,7 +257,10 @@ def test_forwarding_that_is_off_is_a_warning_with_its_sysctl(net, api, setting, 
     warning = f"{words}; run `sysctl -w net/{setting}=1`"
     net.namespace.sysctl(setting, 0)
     api.wait(60)
-    warnings, punted = api.status()["warnings"], fates(api, "interfaces", "name", offloaded=False)
+    warnings, punted = (
+        api.status()["warnings"],
+        punt_reasons(api, "interfaces", "name", offloaded=False),
+    )
     net.namespace.run(warning.split("`")[1])
     api.wait(60)
     assert (warnings, punted) == ([warning], dict.fromkeys(stalled, "forwarding_off"))
@@ -281,33 +284,35 @@ def test_every_object_says_whether_it_is_offloaded_and_why_not(net, api):
         rule add pref 6 to 100.64.0.0/10 dport 80-90 lookup 7
     """)
     api.wait(60)
-    assert fates(api, "routes", "destination", within="198.16.0.0/12") == {
+    assert punt_reasons(api, "routes", "destination", within="198.16.0.0/12") == {
         "198.18.0.0/16": None,
         "198.19.0.0/16": "foreign_link",
         "198.20.0.0/16": None,
         "198.21.0.0/16": "prohibit",
     }
-    assert fates(api, "nexthops", "id", limit=1) == {1: None, 2: "foreign_link", 3: "unused"}
-    assert fates(api, "groups", "id") == {10: "foreign_link"}
+    assert punt_reasons(api, "nexthops", "id", limit=1) == {1: None, 2: "foreign_link", 3: "unused"}
+    assert punt_reasons(api, "groups", "id") == {10: "foreign_link"}
     assert (
-        fates(api, "neighbours", "address", offloaded=False, dev="side")["10.8.0.1"]
+        punt_reasons(api, "neighbours", "address", offloaded=False, dev="side")["10.8.0.1"]
         == "foreign_link"
     )
-    assert fates(api, "neighbours", "dev", address="10.0.2.2") == {"e2": None}
-    rules = fates(api, "rules", "selector", family="ipv4")
+    assert punt_reasons(api, "neighbours", "dev", address="10.0.2.2") == {"e2": None}
+    rules = punt_reasons(api, "rules", "selector", family="ipv4")
     assert rules["to 100.64.0.0/10 fwmark"] == "unsupported_rule"
     assert rules["to 100.64.0.0/10 dport 80-90"] is None
     net.namespace.ip("rule del pref 5\nrule del pref 6\nlink set side-peer down\nlink set e3 down")
     api.wait(60)
-    assert fates(api, "ports", "name") == {"e1": None, "e2": None, "e3": "not_routed"}
+    assert punt_reasons(api, "ports", "name") == {"e1": None, "e2": None, "e3": "not_routed"}
     net.namespace.ip("link set e3 up\naddr add fc00:3::1/64 dev e3")
-    assert {reason.label for reason in Reason if reason} <= fates(api, "reasons", "reason").keys()
+    assert {reason.label for reason in Reason if reason} <= punt_reasons(
+        api, "reasons", "reason"
+    ).keys()
 
 
 def test_routes_that_do_not_fit_are_listed_as_such(net, api):
     routes = [{"destination": f"fd0{n}::/16", "via": "fc00:2::2", "table": 7} for n in range(8)]
     api.call("POST", "batch", {"routes": routes})
-    left_out = fates(api, "routes", "destination", table=7, offloaded=False)
+    left_out = punt_reasons(api, "routes", "destination", table=7, offloaded=False)
     assert set(left_out.values()) == {"table_full"}
     (table,) = (each for each in api.every("tables") if each["name"] == "other.ipv6_routes")
     assert table["capacity"] == 4 >= table["used"]
@@ -330,10 +335,14 @@ def test_pages_hold_each_route_once_and_in_order_while_the_table_changes(net, ap
         if position % 700 == 0:
             net.namespace.ip(f"route add 99.0.{position // 700}.0/24 dev e2 proto bgp")
     assert seen == stable
-    inside = fates(api, "routes", "destination", within="100.65.0.0/16", offloaded=True, limit=100)
+    inside = punt_reasons(
+        api, "routes", "destination", within="100.65.0.0/16", offloaded=True, limit=100
+    )
     assert list(inside) == stable[256:512]
-    assert list(fates(api, "routes", "destination", within="100.65.0.0/25")) == []
-    assert list(fates(api, "routes", "destination", family="ipv4", dev="e1")) == ["10.0.1.0/24"]
+    assert list(punt_reasons(api, "routes", "destination", within="100.65.0.0/25")) == []
+    assert list(punt_reasons(api, "routes", "destination", family="ipv4", dev="e1")) == [
+        "10.0.1.0/24"
+    ]
 
 
 def test_metrics_count_what_was_forwarded_and_punted(net, api):

@@ -1,4 +1,4 @@
-"""The API on TCP: its token, TLS, the metrics served alone, and hostile input."""
+"""Tests the API on TCP: its token, TLS, the metrics served alone, and hostile input."""
 
 import signal
 import subprocess

@@ -1,4 +1,4 @@
-"""No client of the API, with or without the token, takes what the mirror or root's socket needs."""
+"""Checks that no client of the API takes what the mirror or root's socket needs."""
 
 import json
 import resource

@@ -1,4 +1,4 @@
-"""Writes among the routes of others, against a real kernel and with no controller."""
+"""Tests writes among the routes of others, against a real kernel and with no controller."""
 
 import pytest
 
@@ -164,11 +164,11 @@ def test_a_tenants_route_does_not_displace_anothers(host, destination):
         wanted = {"port": "far", "vlan": 1, "link": "e1", "addresses": own, "routes": routes}
         with pytest.raises(WriteRefused, match="shares its metric"), transaction() as session:
             link = links.decode_link(links.existing(session.channel, "e1"))
-            held = InstalledTenant(
+            installed = InstalledTenant(
                 "red", 7, link=link, addresses=set(own), routes={destination: old}
             )
-            held.sids["fc00::9"] = Behaviour.END_DT46
-            TenantSteps(session, held, dry_run=False).fill(
+            installed.sids["fc00::9"] = Behaviour.END_DT46
+            TenantSteps(session, installed, dry_run=False).fill(
                 Tenant(name="red", sid="fc00::9", **wanted)
             )
     assert kernel(host) == before

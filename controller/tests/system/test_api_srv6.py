@@ -1,4 +1,4 @@
-"""Tenants, policies and SIDs through the API, and what `lookup` says of their packets."""
+"""Tests tenants, policies and SIDs through the API, and what `lookup` says of their packets."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""On a switch BGP passes through the controller, and must outlast its restart."""
+"""Checks that a BGP session through a switch's CPU port outlasts a restart of the controller."""
 
 import re
 import shutil

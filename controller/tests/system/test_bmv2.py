@@ -1,4 +1,4 @@
-"""What only a real switch can show of the P4Runtime driver."""
+"""Tests the parts of the P4Runtime driver that only a real switch can show."""
 
 import asyncio
 import math

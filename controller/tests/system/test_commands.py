@@ -1,4 +1,4 @@
-"""The commands, as an operator types them."""
+"""Tests the commands, as an operator types them."""
 
 import json
 import pty

@@ -1,4 +1,4 @@
-"""`verify` must fail when someone else changes the device."""
+"""Checks that `verify` fails when someone else changes the device."""
 
 import mmap
 

@@ -1,4 +1,4 @@
-"""A real dump that skips routes, because others are deleted between two of its datagrams."""
+"""Tests a real dump that skips routes, because others are deleted between two datagrams."""
 
 import asyncio
 from contextlib import closing
@@ -45,8 +45,10 @@ def test_an_ipv4_route_that_a_dump_skips_is_kept(monkeypatch):
         router.ip("\n".join(f"route add throw {p} metric {m}" for p in PREFIXES for m in METRICS))
         state = asyncio.run(resync())
 
-    held = state.routes.tables[Family.IPV4, MAIN_TABLE].values()
-    assert [[r.metric for r in each.routes] for each in held] == [[*METRICS[1:]]] * len(PREFIXES)
+    installed = state.routes.tables[Family.IPV4, MAIN_TABLE].values()
+    assert [[r.metric for r in each.routes] for each in installed] == [[*METRICS[1:]]] * len(
+        PREFIXES
+    )
     assert state.resync_reason
 
 

@@ -1,4 +1,4 @@
-"""Each fault under traffic. An episode fails by itself on a packet that takes a wrong route, and on
+"""Injects each fault under traffic. An episode fails on a packet that takes a wrong route, and on
 one of an unchanged route that is lost or punted.
 """
 

@@ -1,4 +1,4 @@
-"""The full-table check on a small generated table, and the faults that it must notice."""
+"""Runs the full-table check on a small generated table, with the faults that it must notice."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""What the data plane does while its controller is dead, hung or behind.
+"""Tests what the data plane does while its controller is dead, hung or behind.
 
 These wait for the outcome. `make urgency` measures how soon it comes.
 """
@@ -264,7 +264,7 @@ cli.main()
 """)
     with triangle("xdp") as net:
         net.router.stop_controller()
-        net.router.program, net.router.minds_errors = [sys.executable, faulty], False
+        net.router.program, net.router.fails_on_internal_errors = [sys.executable, faulty], False
         net.router.start()
         net.hosts[2].ip(f"addr add {FAR}/32 dev lo")
         net.namespace.ip("nexthop add id 1 via 10.0.2.2 dev e2\nroute add default nhid 1")

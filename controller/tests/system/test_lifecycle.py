@@ -1,4 +1,4 @@
-"""Stopping, restarting, detaching and losing things, with real hosts on the ports."""
+"""Tests stopping, restarting, detaching and failures, with real hosts on the ports."""
 
 import json
 import os

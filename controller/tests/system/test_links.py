@@ -1,4 +1,4 @@
-"""What each kind of link hides from XDP on the way in, or loses on the way out.
+"""Tests what each kind of link hides from XDP on the way in, or loses on the way out.
 
 Port number N has the MAC 02:00:00:00:N:01 and 10.0.N.1/24, and a neighbour at :02 and .2.
 """

@@ -1,4 +1,4 @@
-"""Truncated and mutated netlink messages. FUZZ_SEED and FUZZ_MESSAGES choose others, and more.
+"""Feeds in truncated and mutated netlink messages, as FUZZ_SEED and FUZZ_MESSAGES choose.
 
 The sound ones are a real kernel's, with made-up ones for what that kernel may lack.
 """
@@ -88,11 +88,11 @@ def corpus():
     with Namespace() as namespace, namespace.entered(), closing(Events(GROUPS)) as events:
         namespace.enable_forwarding()
         namespace.ip(SCRIPT)
-        heard = [(kind, body) for kind, _, body in framing.messages(events.read(10_000)[0])]
+        received = [(kind, body) for kind, _, body in framing.messages(events.read(10_000)[0])]
         with framing.Netlink() as channel:
-            heard += [(links.NEW_LINK, body) for body in links.dump(channel)]
+            received += [(links.NEW_LINK, body) for body in links.dump(channel)]
             own_rules = {family: rules.dump(channel, family) for family in Family}
-    return [*heard, *made_up()], own_rules
+    return [*received, *made_up()], own_rules
 
 
 class Mirrored:
@@ -109,11 +109,11 @@ class Mirrored:
         for index in (FIRST, SECOND):
             self.state.ports.put(index, Port(index))
         for kind, body in messages:
-            self.hear(kind, body)
+            self.receive(kind, body)
         self.state.resync_reason = ""
         self.fib.update()
 
-    def hear(self, kind, body):
+    def receive(self, kind, body):
         """As an event, and then as the answer to the request that the event would lead to."""
         self.reader.apply(message(kind, body))
         with suppress(framing.MalformedError):
@@ -207,7 +207,7 @@ def test_a_damaged_message_crashes_nothing_and_a_broken_one_only_asks_for_a_dump
         kind, body = mutated(rng, kind, rng.choice(by_kind[kind]))
         state, state.resync_reason = mirrored.state, ""
         try:
-            mirrored.hear(kind, body)
+            mirrored.receive(kind, body)
             if not is_whole(kind, body):
                 broken += 1
                 assert not (state.changed or any(state.routes.changed.values()))

@@ -1,4 +1,4 @@
-"""The P4Runtime driver against the double: limits, restarts and injected faults."""
+"""Tests the P4Runtime driver against the double: limits, restarts and injected faults."""
 
 import asyncio
 import json
@@ -58,7 +58,7 @@ class Controller:
 
     def connect(self):
         self.call(self.device.connect(self.losses.append))
-        self.held = self.call(self.device.read())
+        self.installed = self.call(self.device.read())
 
     def restart(self):
         self.call(self.device.close())
@@ -75,13 +75,13 @@ class Controller:
 
     def catch_up(self):
         changes = {}
-        for section in {**self.wanted, **self.held}:
-            wanted, held = self.wanted.get(section, {}), self.held.get(section, {})
-            keys = [key for key in {**wanted, **held} if wanted.get(key) != held.get(key)]
+        for section in {**self.wanted, **self.installed}:
+            wanted, installed = self.wanted.get(section, {}), self.installed.get(section, {})
+            keys = [key for key in {**wanted, **installed} if wanted.get(key) != installed.get(key)]
             if keys:
                 changes[section] = {key: wanted.get(key) for key in keys}
-        self.call(self.device.write(changes, self.held))
-        self.held = merged(self.held, changes)
+        self.call(self.device.write(changes, self.installed))
+        self.installed = merged(self.installed, changes)
 
     def tidy_until(self, condition):
         async def tidy():
@@ -104,11 +104,11 @@ class Controller:
 
 
 def merged(entries, changes):
-    result = {section: dict(held) for section, held in entries.items()}
+    result = {section: dict(installed) for section, installed in entries.items()}
     for section, changed in changes.items():
         both = result.get(section, {}) | changed
         result[section] = {key: action for key, action in both.items() if action}
-    return {section: held for section, held in result.items() if held}
+    return {section: installed for section, installed in result.items() if installed}
 
 
 @pytest.fixture
@@ -153,7 +153,7 @@ def test_a_restart_adopts_everything_and_collects_what_a_killed_controller_left(
     assert len(double.store.orphans()) == 2
 
     controller.restart()
-    assert controller.held == controller.wanted
+    assert controller.installed == controller.wanted
     double.writes.clear()
     controller.want(nexthop(3, hops(a3=1, a4=2)))
     assert [len(request.updates) for request in double.writes] == [1]
@@ -166,14 +166,14 @@ def test_another_pipeline_is_reloaded_and_never_read(controller, double, folder,
     (folder / "pipe/tofino.bin").write_bytes(b"a newer build")
     with caplog.at_level(logging.INFO):
         controller.restart()
-    assert controller.held == {}
+    assert controller.installed == {}
     assert [each.binary for each in double.loads] == [files.BINARY, b"a newer build"]
     assert "another pipeline; reloaded" in caplog.text
 
 
 @pytest.mark.parametrize("hidden", [{MEMBERS: 6}, {GROUPS: 1}])
 def test_a_nexthop_punts_while_the_chip_has_no_room_for_it(controller, double, hidden):
-    double.room.update(hidden)
+    double.limits.update(hidden)
     controller.want(nexthop(1, hops(a1=1, a2=3)))
     controller.want(nexthop(2, hops(a3=1, a4=3)))
     assert (controller.adjacencies(1), controller.on_switch(2)) == ([1, 2, 2, 2], FULL)
@@ -188,7 +188,7 @@ def test_a_nexthop_punts_while_the_chip_has_no_room_for_it(controller, double, h
 
     controller.want(nexthop(3, hops(a7=2, a8=3)))
     assert controller.on_switch(3) == FULL
-    double.room.clear()
+    double.limits.clear()
     controller.tidy_until(lambda: controller.on_switch(3) != FULL)
     controller.assert_clean()
 
@@ -211,7 +211,9 @@ def test_the_selector_of_the_p4info_is_never_overfilled(double, folder):
         assert double.store.calls("policies") == {}
 
         controller.restart()
-        assert controller.held[tables.NEXTHOPS, 2][()] == Group.of({Stop(Reason.TABLE_FULL): 1})
+        assert controller.installed[tables.NEXTHOPS, 2][()] == Group.of(
+            {Stop(Reason.TABLE_FULL): 1}
+        )
         controller.want(nexthop(1, None))
         assert controller.adjacencies(2) == [3, 4]
         controller.assert_clean()
@@ -219,7 +221,7 @@ def test_the_selector_of_the_p4info_is_never_overfilled(double, folder):
 
 
 def test_a_table_that_fills_early_has_that_capacity_from_then_on(controller, double):
-    double.room[ROUTES.name] = 30
+    double.limits[ROUTES.name] = 30
     with pytest.raises(TargetError, match="RESOURCE_EXHAUSTED"):
         controller.want(routes(range(50)))
     controller.connect()
@@ -286,7 +288,7 @@ def test_what_someone_else_changed_is_read_and_can_be_put_right(controller, doub
         "nexthops": "1 x via(adjacency=2, mtu=1500) + 1 x via(adjacency=9, mtu=1500)",
         "ipv4_rules": "search(main_table=0, other_table=0, order=0, fallback=127)",
     }
-    controller.held = controller.call(controller.device.read())
+    controller.installed = controller.call(controller.device.read())
     controller.catch_up()
     assert controller.adjacencies(1) == [1, 2]
     controller.assert_clean()
@@ -321,7 +323,7 @@ def test_mastership_is_won_back_from_a_client_that_has_left(controller, double):
 
     double.elections.leave(1 << 70)
     controller.connect()
-    assert list(controller.held[ROUTES, 1]) == [prefix.parse("10.0.1.0/24")]
+    assert list(controller.installed[ROUTES, 1]) == [prefix.parse("10.0.1.0/24")]
     controller.catch_up()
     controller.assert_clean()
 

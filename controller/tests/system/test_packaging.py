@@ -1,4 +1,4 @@
-"""fibmirror as it is installed, away from the checkout."""
+"""Tests fibmirror as it is installed, away from the checkout."""
 
 import configparser
 import shutil

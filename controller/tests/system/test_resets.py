@@ -1,4 +1,4 @@
-"""The nexthop objects and routes that Linux deletes when a link is reset come back as they were."""
+"""Checks that the nexthops and routes that Linux deletes at a link's reset are restored."""
 
 import json
 import os
@@ -55,7 +55,7 @@ def cabled(monkeypatch):
             yield here, there, restorer, links.decode_link(links.existing(channel, "e1"))
 
 
-def held(namespace):
+def routing_state(namespace):
     shown = (namespace.run(f"ip {each}").stdout for each in ("nexthop", "route show table all"))
     lines = (x for text in shown for x in text.splitlines() if not re.search("fe80|ff00", x))
     return [re.sub(r"(expires|unbalanced_time) \S+", r"\1", line) for line in lines]
@@ -67,13 +67,13 @@ def numbers(namespace):
 
 def test_all_that_a_reset_deletes_is_put_back_when_the_link_returns(cabled):
     here, there, restorer, link = cabled
-    before = held(here)
+    before = routing_state(here)
     with restorer.around([link]):
         there.ip("link set w1 down")
     until(lambda: numbers(here) == {2, 10, 12} and restorer.warnings(), "Linux to delete them")
     there.ip("link set w1 up")
     restorer.wait()
-    until(lambda: held(here) == before, "the links above to lose their mark of linkdown")
+    until(lambda: routing_state(here) == before, "the links above to lose their mark of linkdown")
     assert restorer.warnings() == []
 
 
@@ -111,13 +111,13 @@ def test_mixed_nics_are_reset_once_and_keep_their_routes_and_modes():
             until(lambda n=n: "state UP" in here.ip(f"link show e{n}"), "the carrier")
         here.enable_forwarding()
         here.ip(CONFIGURATION)
-        before, changes = held(here), carrier_changes()
+        before, changes = routing_state(here), carrier_changes()
         doctor = here.run([FIBMIRROR, "doctor", "--port=e1", "--port=e2"], check=False).stdout
         assert re.search(r"may reset e1 once.*\n.*nexthops 1, 3, 4, 5 ", doctor), doctor
         with Router(here, "xdp", {"e1": "e1", "e2": "e2"}) as router:
-            assert held(here) == before
+            assert routing_state(here) == before
             router.stop_controller()
             router.start()
             virtio = "generic" if os.uname().release.startswith("6.1.") else "native"
             assert [port["mode"] for port in router.status()["ports"]] == ["generic", virtio]
-            assert (held(here), carrier_changes()) == (before, changes + 2)
+            assert (routing_state(here), carrier_changes()) == (before, changes + 2)

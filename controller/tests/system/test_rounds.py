@@ -1,4 +1,4 @@
-"""The controller's loop: a failure comes before all else, and its backlog has a bound."""
+"""Checks that the controller's loop handles a failure first, and bounds its backlog."""
 
 import asyncio
 from contextlib import closing

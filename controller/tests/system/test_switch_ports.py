@@ -1,4 +1,4 @@
-"""The netdevs of a P4 target, which need no switch."""
+"""Tests the netdevs of a P4 target, which need no switch."""
 
 import os
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Real stacks on veths. Where checksums are left unfinished, ping works and TCP does not."""
+"""Runs real stacks on veths. Where checksums are left unfinished, ping works and TCP does not."""
 
 import random
 import socket

@@ -1,4 +1,4 @@
-"""The tenant recipe against a real kernel."""
+"""Tests the tenant recipe against a real kernel."""
 
 import copy
 import re
@@ -63,7 +63,7 @@ def apply(host, *tenants, source="fc00:1::1", **flags):
         return gateway.apply(Gateway(tunnel_source=source, tenants=list(tenants)), **flags)
 
 
-def held(host):
+def installed_tenants(host):
     with host.entered():
         return {t.name: t.spec().model_dump(exclude_defaults=True) for t in gateway.read()}
 
@@ -97,7 +97,7 @@ def test_tenants_are_made_read_back_and_removed_without_a_trace(host):
         "fc00:1::200  encap seg6local action End.DT4 vrftable 1200 dev blue",
     ):
         assert line in routes
-    assert held(host) == {
+    assert installed_tenants(host) == {
         "red": RED | {"link": "e1.100", "table": 1100},
         "blue": BLUE | {"link": "e1.200", "table": 1200},
     }
@@ -114,7 +114,7 @@ def test_a_tenant_is_changed_in_place_and_repaired(host):
     new = changed(RED, addresses=["10.1.0.2/24", "fd01::1/80"], sid="fc00:1::101", routes=[route])
     (change,) = apply(host, new)
     assert change.startswith("changed tenant red: remove SID fc00:1::100")
-    assert held(host)["red"] == new | {"link": "e1.100", "table": 1100}
+    assert installed_tenants(host)["red"] == new | {"link": "e1.100", "table": 1100}
     assert "fc00:2::100" not in host.ip("route show table all")
     assert host.ip("link show e1.100").split(":")[0] == index
 
@@ -221,7 +221,7 @@ def test_apply_needs_no_controller_and_says_whether_anything_changed(host, tmp_p
     (path := tmp_path / "tenants.toml").write_text(FILE)
     limits = "setpriv --bounding-set=-all,+net_admin"
     checked = host.run([FIBMIRROR, "apply", "--check", path], check=False)
-    assert (checked.returncode, held(host)) == (3, {})
+    assert (checked.returncode, installed_tenants(host)) == (3, {})
     assert "would have added tenant red" in checked.stdout
     assert "added tenant red" in host.run(f"{limits} {FIBMIRROR} apply {path}").stdout
     assert host.run([FIBMIRROR, "apply", path]).stdout == "nothing changed\n"

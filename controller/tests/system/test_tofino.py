@@ -1,4 +1,4 @@
-"""`run --target tofino` from end to end, against the double with each build's own P4Info."""
+"""Tests `run --target tofino` from end to end, against the double with each build's P4Info."""
 
 import json
 import socket
@@ -243,7 +243,7 @@ def test_a_route_that_the_chip_refuses_never_falls_to_the_default(switch):
             covered = ("stop", {"reason": Reason.TABLE_FULL}) in router.actions(ROUTES)
             after_refusal.append("closed" if closed else "covered" if covered else "exposed")
 
-    double.room[ROUTES], double.before_reply = 30, watch
+    double.limits[ROUTES], double.before_reply = 30, watch
     router.namespace.ip("\n".join(f"route add 20.{n}.0.0/16 nhid 1" for n in range(60)))
     router.wait()
     # The first is the refused request itself, whose answer the controller has yet to get.
@@ -263,8 +263,8 @@ def test_a_route_whose_group_finds_no_room_is_reported_as_punted(switch):
         punted = status["routes"]["punted_by_reason"].get("table_full", 0)
         return route["reason"], punted, status["tables"]["nexthops"]["left_out"]
 
-    router.double.room[GROUPS] = 1
+    router.double.limits[GROUPS] = 1
     router.namespace.ip("nexthop add id 4 group 1,2/2\nroute add 20.0.0.0/8 nhid 4")
     assert reported() == ("table_full", 1, 1)
-    router.double.room.clear()
+    router.double.limits.clear()
     until(lambda: reported() == (None, 0, 0), "the group to move in", 120)

@@ -1,4 +1,4 @@
-"""The tutorial's commands, in one shell that has its own network, /run and processes."""
+"""Runs the tutorial's commands, in one shell that has its own network, /run and processes."""
 
 import os
 import re

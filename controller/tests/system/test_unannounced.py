@@ -1,4 +1,4 @@
-"""What Linux changes in its forwarding without saying so: link states, lifetimes and exceptions.
+"""Tests what Linux changes with no netlink event: link states, lifetimes and exceptions.
 
 Host 1 sends each packet, and hosts 2 and 3 are the gateways. One router serves all of a target's
 tests, so each uses prefixes of its own.
@@ -63,7 +63,7 @@ class Lab:
         tap = self.taps[host]
         tap.send(self.macs[host] + tap.getsockname()[4] + ETHER_TYPES[packet[0] >> 4] + packet)
 
-    def fate(self, to, size=100):
+    def verdict(self, to, size=100):
         """Who forwarded a packet, and which host got it. A host's own MAC is left out."""
         self.sent += 1
         mark = f"packet {self.sent}.".encode().ljust(size - (40 if ":" in to else 20), b".")
@@ -111,7 +111,7 @@ class Lab:
 
     def await_expiry(self, to):
         until(lambda: "dev e3" in self.ip(f"route get {to}"), "the route to expire")
-        until(lambda: (self.wait(), self.fate(to))[1] == ("dataplane", 3), "the backup", 5)
+        until(lambda: (self.wait(), self.verdict(to))[1] == ("dataplane", 3), "the backup", 5)
 
 
 @pytest.fixture(scope="module", params=["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)])
@@ -141,17 +141,17 @@ def test_a_link_that_is_not_operational_is_down_for_inline_ipv6_alone(lab, state
     )
     try:
         lab.wait()
-        assert lab.fate("2001:db8:1::1") == ("dataplane", 3)
-        assert lab.fate("198.18.1.1") == lab.fate("2001:db8:2::1") == ("dataplane", 2)
+        assert lab.verdict("2001:db8:1::1") == ("dataplane", 3)
+        assert lab.verdict("198.18.1.1") == lab.verdict("2001:db8:2::1") == ("dataplane", 2)
         # Linux does not mark a route that comes later, so the link no longer tells which are.
         lab.ip("route replace 2001:db8:3::/48 via fc00:2::2 dev e2 onlink")
         lab.wait()
-        assert lab.fate("2001:db8:3::1") == ("kernel", 2)
-        assert lab.fate("2001:db8:1::1") == ("kernel", 3)
+        assert lab.verdict("2001:db8:3::1") == ("kernel", 2)
+        assert lab.verdict("2001:db8:1::1") == ("kernel", 3)
     finally:
         lab.ip("link set e2 state up")
     lab.wait()
-    assert lab.fate("2001:db8:1::1") == ("dataplane", 2)
+    assert lab.verdict("2001:db8:1::1") == ("dataplane", 2)
 
 
 def test_lifetimes_that_are_shortened_and_renewed_in_place_are_followed(lab):
@@ -168,7 +168,7 @@ def test_lifetimes_that_are_shortened_and_renewed_in_place_are_followed(lab):
     for to in places[2:4]:
         lab.ip(f"neigh add {to} dev e2 lladdr {mac}")
     lab.wait()
-    assert {lab.fate(to) for to in places} == {("dataplane", 2)}
+    assert {lab.verdict(to) for to in places} == {("dataplane", 2)}
 
     announce(1, 1)
     lab.ip("address change 2001:db8:12::1/64 dev e2 valid_lft 1 preferred_lft 1")
@@ -179,7 +179,7 @@ def test_lifetimes_that_are_shortened_and_renewed_in_place_are_followed(lab):
 
     announce(1800, 1800)
     lab.wait()
-    assert {lab.fate(to) for to in places[:3]} == {("dataplane", 2)}
+    assert {lab.verdict(to) for to in places[:3]} == {("dataplane", 2)}
     announce(0, 0)
 
 
@@ -189,7 +189,7 @@ def test_an_advertised_preference_is_followed(lab):
     for preference, host in ((HIGH, 2), (LOW, 3)):
         lab.advertise(0, route_option("2001:db8:20::", FOR_EVER, preference))
         lab.wait()
-        assert lab.fate("2001:db8:20::1") == ("dataplane", host)
+        assert lab.verdict("2001:db8:20::1") == ("dataplane", host)
 
 
 def test_an_advertised_mtu_is_followed_down_and_up(lab):
@@ -198,9 +198,9 @@ def test_an_advertised_mtu_is_followed_down_and_up(lab):
     for mtu, expected in ((1300, ("kernel", "error")), (1500, ("dataplane", 2))):
         lab.advertise(1800, struct.pack("!BBHI", 5, 1, 0, mtu))
         lab.wait()
-        assert lab.fate("2001:db8:30::1", 1400) == expected
+        assert lab.verdict("2001:db8:30::1", 1400) == expected
     # A route's own MTU went down with the link's, and did not come back up.
-    assert lab.fate("2001:db8:31::1", 1400) == ("kernel", "error")
+    assert lab.verdict("2001:db8:31::1", 1400) == ("kernel", "error")
     lab.advertise(0)
 
 
@@ -212,11 +212,11 @@ def test_a_cached_redirect_is_left_to_linux_until_it_goes(lab):
     quoted = ip_packet("10.0.2.1", "198.18.4.1", 1, bytes(8))
     lab.icmp(5, 1, packed("10.0.2.3") + quoted)
     lab.wait()
-    assert lab.fate("198.18.4.1") == ("kernel", 2, "020000000203")
-    assert lab.fate("198.18.4.2") == ("dataplane", 2)
+    assert lab.verdict("198.18.4.1") == ("kernel", 2, "020000000203")
+    assert lab.verdict("198.18.4.2") == ("dataplane", 2)
     lab.ip("route flush cache")
     lab.wait()
-    assert lab.fate("198.18.4.1") == ("dataplane", 2)
+    assert lab.verdict("198.18.4.1") == ("dataplane", 2)
 
 
 def test_an_ipv4_path_mtu_counts_only_if_it_is_locked(lab):
@@ -224,9 +224,9 @@ def test_an_ipv4_path_mtu_counts_only_if_it_is_locked(lab):
     for to, mtu in (("198.18.5.1", 1000), ("198.18.5.2", 300)):
         lab.icmp(3, 4, struct.pack("!I", mtu) + ip_packet("10.0.2.1", to, 1, bytes(8)))
     lab.wait()
-    assert lab.fate("198.18.5.1", 1200) == ("dataplane", 2)
+    assert lab.verdict("198.18.5.1", 1200) == ("dataplane", 2)
     # ip_mtu_locked makes Linux 6.1 and 6.12 refuse it, so the choice is the kernel's.
-    assert lab.fate("198.18.5.2", 1200)[0] == "kernel"
+    assert lab.verdict("198.18.5.2", 1200)[0] == "kernel"
 
 
 def test_a_path_mtu_and_the_mtu_of_one_hop_are_found_at_a_start(lab):
@@ -242,8 +242,8 @@ def test_a_path_mtu_and_the_mtu_of_one_hop_are_found_at_a_start(lab):
     lab.net.router.start()
     shrink("2001:db8:40::2")
     lab.wait()
-    assert lab.fate("2001:db8:40::1", 1400) == ("kernel", "error")
-    assert lab.fate("2001:db8:40::2", 1400) == ("kernel", "error")
-    assert lab.fate("2001:db8:40::3", 1400) == ("dataplane", 2)
-    fates = {lab.fate(f"2001:db8:41::{n}", 1400) for n in range(24)}
-    assert fates == {("kernel", 2), ("kernel", "error")}
+    assert lab.verdict("2001:db8:40::1", 1400) == ("kernel", "error")
+    assert lab.verdict("2001:db8:40::2", 1400) == ("kernel", "error")
+    assert lab.verdict("2001:db8:40::3", 1400) == ("dataplane", 2)
+    verdicts = {lab.verdict(f"2001:db8:41::{n}", 1400) for n in range(24)}
+    assert verdicts == {("kernel", 2), ("kernel", "error")}

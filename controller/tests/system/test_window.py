@@ -1,4 +1,4 @@
-"""The chaos run's pacing, which must not itself make BMv2 drop."""
+"""Checks that the chaos run's pacing does not itself make BMv2 drop packets."""
 
 from chaos.probes import Window
 

@@ -1,4 +1,4 @@
-"""What the XDP program does for a way out with limits, and which punts it does not police."""
+"""Tests what XDP does for an egress port with limits, and which punts it does not police."""
 
 import asyncio
 import errno
@@ -109,9 +109,9 @@ def test_only_a_cpu_with_no_queue_on_the_way_out_punts(bench, limit):
         pytest.skip("the first CPU always has a queue")
     os.sched_setaffinity(0, {cpu})
     try:
-        for queues, fate in ((cpu, Reason.FOREIGN_LINK), (cpu + 1, Reason.FORWARDED)):
+        for queues, verdict in ((cpu, Reason.FOREIGN_LINK), (cpu + 1, Reason.FORWARDED)):
             limit(lib.NATIVE_FRAME | lib.HIGH_CPU, lib.HIGH_CPU, queues)
-            assert bench.send(frame(PLAIN))[0] is fate
+            assert bench.send(frame(PLAIN))[0] is verdict
     finally:
         os.sched_setaffinity(0, allowed)
 

@@ -1,4 +1,4 @@
-"""What becomes of the XDP program and its traffic as controllers come and go."""
+"""Tests what becomes of the XDP program and its traffic as controllers come and go."""
 
 import json
 

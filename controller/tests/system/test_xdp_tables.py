@@ -1,4 +1,4 @@
-"""The XDP device by itself: entries go in as values, and frames by BPF_PROG_TEST_RUN."""
+"""Tests the XDP device by itself: entries go in as values, and frames by BPF_PROG_TEST_RUN."""
 
 import asyncio
 import gc
@@ -100,7 +100,7 @@ class Bench:
         assert reason is Reason.FORWARDED or left == sent
         return reason, left
 
-    def fate(self, to, **fields):
+    def verdict(self, to, **fields):
         return self.send(frame(to, **fields))[0]
 
     @contextmanager
@@ -288,7 +288,7 @@ def test_a_ledger_that_found_no_room_is_not_adopted_until_it_is_written_again(
     with monkeypatch.context() as patch:
         patch.setattr(libbpf, "update", refuse)
         running.write(blackhole)
-    assert running.fate(PLAIN) is Reason.BLACKHOLE
+    assert running.verdict(PLAIN) is Reason.BLACKHOLE
     assert "ledger" in running.device.health().warnings[0]
     assert not start().device.adopted
     running.device.housekeep()
@@ -319,13 +319,15 @@ def test_reading_repairs_what_someone_else_changed(running):
             libbpf.update(fd, U32.pack(words[tunnel] >> 32), bytes(64))
     damaged = {(tables.NEXTHOPS, 9), (tables.TUNNELS, 1), ROUTES[V6]}
     assert {each.section for each in running.differences(BASE)} == damaged
-    assert {at for at, held in running.read().items() if held != BASE[at]} == damaged & BASE.keys()
+    assert {
+        at for at, installed in running.read().items() if installed != BASE[at]
+    } == damaged & BASE.keys()
     running.assert_holds(BASE)
     assert running.send(frame(TUNNELLED)) == right
 
 
 def test_a_large_ipv4_table_is_read_from_the_flat_one_and_the_rest_from_its_trie(start):
-    def fate(to):
+    def verdict(to):
         return bench.send(
             frames.udp(table.TableFamily.IPV4, table.TableFamily.IPV4.parse(to), b"")
         )[0]
@@ -336,21 +338,21 @@ def test_a_large_ipv4_table_is_read_from_the_flat_one_and_the_rest_from_its_trie
     bench = start(24 << 20)
     bench.write(expected)
     bench.attach()
-    fates = {
+    verdicts = {
         **dict.fromkeys(("1.0.4.1", "1.0.5.1"), Reason.FORWARDED),
         "1.0.5.129": Reason.LOCAL,
         "9.0.0.1": Reason.NO_ROUTE,
     }
-    assert {to: fate(to) for to in fates} == fates
+    assert {to: verdict(to) for to in verdicts} == verdicts
     # A nexthop that does not exist, for 1.0.4.0/24 alone.
     with bench.map("flat") as fd:
         libbpf.update(fd, U32.pack(0x010004 // lib.FLAT_IDS_IN_WORD), bytes([9]) + bytes(7))
-    assert fate("1.0.4.1") is Reason.SYNCING
+    assert verdict("1.0.4.1") is Reason.SYNCING
     assert [each.section for each in bench.differences(expected)] == [ROUTES[V4]]
     bench.close()
     bench = start(24 << 20)
     assert bench.device.adopted
-    assert {to: fate(to) for to in fates} == fates
+    assert {to: verdict(to) for to in verdicts} == verdicts
 
 
 def test_differences_name_each_entry(running):
@@ -380,12 +382,12 @@ def test_whatever_finds_no_record_is_punted_until_there_is_one(start):
         bench.device.housekeep()
         bench.write({section: wanted[section]})
         to = SID if section == SIDS else TUNNELLED
-        assert bench.fate(to) is Reason.TABLE_FULL, section
+        assert bench.verdict(to) is Reason.TABLE_FULL, section
         assert section[0].name in bench.device.health().warnings[0]
         assert bench.differences(wanted | fillers) == []
         bench.write({each: {(): None} for each in fillers})
         bench.device.housekeep()
-        assert (bench.fate(to), bench.device.health().warnings) == (Reason.FORWARDED, [])
+        assert (bench.verdict(to), bench.device.health().warnings) == (Reason.FORWARDED, [])
 
 
 def test_a_sid_that_finds_no_room_in_the_trie_is_punted_and_never_routed(start):
@@ -393,15 +395,15 @@ def test_a_sid_that_finds_no_room_in_the_trie_is_punted_and_never_routed(start):
     bench.write(BASE)
     sids = [b"\x30" + chance.randbytes(15) for _ in range(20_000)]
     bench.write({SIDS: dict.fromkeys(map(prefix.host, sids), SHIFT)})
-    fates = {}
+    verdicts = {}
     for sid in sids[::100]:
-        fates[sid], left = bench.send(frame(prefix.show_address(sid)))
-        assert fates[sid] is Reason.TABLE_FULL or left[38:54] == sid[:4] + sid[6:] + bytes(2)
-    assert set(fates.values()) == {Reason.FORWARDED, Reason.TABLE_FULL}
+        verdicts[sid], left = bench.send(frame(prefix.show_address(sid)))
+        assert verdicts[sid] is Reason.TABLE_FULL or left[38:54] == sid[:4] + sid[6:] + bytes(2)
+    assert set(verdicts.values()) == {Reason.FORWARDED, Reason.TABLE_FULL}
     bench.device.housekeep()
-    bench.write({SIDS: dict.fromkeys(prefix.host(each) for each in sids if each not in fates)})
+    bench.write({SIDS: dict.fromkeys(prefix.host(each) for each in sids if each not in verdicts)})
     bench.device.housekeep()
-    assert {bench.fate(prefix.show_address(sid)) for sid in fates} == {Reason.FORWARDED}
+    assert {bench.verdict(prefix.show_address(sid)) for sid in verdicts} == {Reason.FORWARDED}
 
 
 def test_a_packet_with_no_headroom_for_its_tunnel_is_punted_unchanged(running):

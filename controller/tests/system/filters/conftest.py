@@ -74,4 +74,4 @@ def box():
 
 
 def names(found):
-    return {key: " and ".join(each.name for each in held) for key, held in found.items()}
+    return {key: " and ".join(each.name for each in filters) for key, filters in found.items()}

@@ -1,8 +1,8 @@
-"""Sending packets through both routers and deciding whether fibmirror kept its promise."""
+"""Sends packets through both routers, and checks that fibmirror did as Linux did."""
 
 from collections.abc import Sequence
 
-from differential.difference import Divergence
+from differential.divergence import Divergence
 from differential.lookup_check import LookupCheck
 from differential.oracle import route_get
 from differential.outcome import RATIONED, Outcome
@@ -15,7 +15,7 @@ UNEXCUSED = "for no reason that the oracle knows"
 _MOST_EXAMPLES = 8
 
 
-class Culprit(Divergence):
+class PacketDivergence(Divergence):
     """A difference that one packet shows."""
 
     def __init__(self, kind: str, send: SendStep, detail: str) -> None:
@@ -23,7 +23,7 @@ class Culprit(Divergence):
         self.send = send
 
 
-def judge(
+def compare(
     pair: Pair, sends: Sequence[SendStep], count: bool = True, lookups: int | None = None
 ) -> list[tuple[Outcome, Outcome]]:
     """Raises a Divergence, or returns what Linux and the other router did with each packet.
@@ -41,7 +41,7 @@ def judge(
     for serial, send in sent.items():
         linux, other = plain[serial], mirrored[serial]
         if other.delivered not in (None, linux.delivered):
-            raise Culprit("altered", send, f"the kernel was handed {other.delivered!r}")
+            raise PacketDivergence("altered", send, f"the kernel was handed {other.delivered!r}")
         if send.expected:
             _meets(pair, send, send.expected, linux, other)
         elif pair.target and linux.delivered is not None:
@@ -79,7 +79,7 @@ def _compare_frames(
     for serial in certain or pair.unexplained(suspects, same):
         other = mirrored[serial]
         detail = f"Linux: {plain[serial]}\n  under fibmirror, by the {other.who}: {other}"
-        raise Culprit("frames", sent[serial], detail)
+        raise PacketDivergence("frames", sent[serial], detail)
     pair.tally.other_hop += len(suspects)
 
 
@@ -109,24 +109,28 @@ def _meets(
         words = outcome.words(expected.redirects)
         macs = {frame.mac for frame in outcome.passed_on}
         if expected.outputs != ("any",) and words not in expected.outputs:
-            raise Culprit("output", send, f"{name} gave {outcome}")
+            raise PacketDivergence("output", send, f"{name} gave {outcome}")
         if expected.mac and macs != {expected.mac}:
-            raise Culprit("output", send, f"{name} sent it to {', '.join(macs)}")
+            raise PacketDivergence("output", send, f"{name} sent it to {', '.join(macs)}")
         if wrong := outcome.contradicts(expected.details):
-            raise Culprit("output", send, f"{name} gave {wrong}: {outcome}")
+            raise PacketDivergence("output", send, f"{name} gave {wrong}: {outcome}")
     if pair.target and expected.handler(pair.target) not in ("either", other.who):
-        raise Culprit("who", send, f"it was handled by the {other.who}; {_own_reason(pair, send)}")
+        raise PacketDivergence(
+            "who", send, f"it was handled by the {other.who}; {_own_reason(pair, send)}"
+        )
 
 
 def _excuse(pair: Pair, send: SendStep, other: Outcome) -> str | None:
     """Checks who handled a packet that has no expectation. Gives the reason if one was needed."""
     if other.who == "dataplane" and not other.frames and not pair.oracle.may_drop(send.probe):
-        raise Culprit("lost", send, "the data plane kept it from Linux, which has no blackhole")
+        raise PacketDivergence(
+            "lost", send, "the data plane kept it from Linux, which has no blackhole"
+        )
     if other.who == "kernel" and other.passed_on:
         size = max((layer.size for layer in send.probe.layers if layer.family == 4), default=0)
         if all(len(frame.packet) < size for frame in other.passed_on):
             return "fragmented"
-        reason = pair.oracle.why_punt(send.probe) or (TABLE_FULL if pair.lacks_room else None)
+        reason = pair.oracle.why_punt(send.probe) or (TABLE_FULL if pair.has_full_table else None)
         return reason or pair.link_oracle.why_punt(other) or _unexcused(pair, send)
     return None
 
@@ -134,10 +138,10 @@ def _excuse(pair: Pair, send: SendStep, other: Outcome) -> str | None:
 def _unexcused(pair: Pair, send: SendStep) -> str:
     if not pair.counts_punts or len(pair.tally.unexcused) < _MOST_EXAMPLES:
         detail = f"{_own_reason(pair, send)}; Linux has {_route(pair, send)}"
-        culprit = Culprit("punted", send, detail)
+        divergence = PacketDivergence("punted", send, detail)
         if not pair.counts_punts:
-            raise culprit
-        pair.tally.unexcused.append(str(culprit))
+            raise divergence
+        pair.tally.unexcused.append(str(divergence))
     return UNEXCUSED
 
 

@@ -1,4 +1,4 @@
-"""The one way in which a script fails."""
+"""Defines the error with which a script fails."""
 
 
 class Divergence(Exception):
