@@ -3,7 +3,7 @@
 control Interfaces(in Headers hdr, inout Metadata meta) {
     action routed(TableId main_table, TableId other_table, bit<ORDER_BITS> order,
                   Reason fallback, InterfaceId interface, TableId vrf, RuleSetId rule_set,
-                  bit<1> hash_ports, bit<32> hash_seed, ViewId view) {
+                  bit<1> hash_ports, bit<32> hash_seed, ViewId view, bit<INSPECTED_BITS> inspected) {
         meta.main_table = main_table;
         meta.other_table = other_table;
         meta.order = order;
@@ -14,6 +14,7 @@ control Interfaces(in Headers hdr, inout Metadata meta) {
         meta.hash_ports = hash_ports;
         meta.hash_seed = hash_seed;
         meta.view = view;
+        meta.inspected = inspected;
     }
 
     action stop(Reason reason) {

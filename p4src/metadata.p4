@@ -71,6 +71,7 @@ struct Metadata {
     ViewId view;
     bit<1> hash_ports;
     bit<32> hash_seed;
+    bit<INSPECTED_BITS> inspected;
     bit<HASH_BITS> flow_hash;
     bit<HASH_BITS> tunnel_hash;  // always has the ports, and is independent of flow_hash
 

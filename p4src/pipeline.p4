@@ -20,6 +20,7 @@
 #include "nexthops.p4"
 #include "adjacencies.p4"
 #include "size.p4"
+#include "inspection.p4"
 #include "screen.p4"
 #include "custom.p4"
 #include "verdict.p4"
@@ -50,7 +51,7 @@ control Decide(in Headers hdr, inout Metadata meta) {
         Nexthops.apply(meta);
         Adjacencies.apply(meta);
         Size.apply(hdr, meta);
-        Screen.apply(meta);
+        Screen.apply(hdr, meta);
         Custom.apply(hdr, meta);
     }
 }

@@ -1,8 +1,9 @@
 // Screens out the packets that need Linux whatever their route.
 
-control Screen(inout Metadata meta) {
+control Screen(in Headers hdr, inout Metadata meta) {
     Reason source_fault = Reason.FORWARDED;
     Reason vrf_fault = Reason.FORWARDED;
+    bit<1> inspect = 0;
 
     // Each screen has a result of its own, so that none waits for another.
     @name("destination.stop")
@@ -67,8 +68,9 @@ control Screen(inout Metadata meta) {
     action blame_destination() { meta.screened = meta.destination_fault; }
     action blame_source() { meta.screened = source_fault; }
     action blame_vrf() { meta.screened = vrf_fault; }
+    action blame_inspection() { meta.screened = Reason.FIREWALL; }
 
-    // The order is: interface, broken header, destination, options, source, VRF, TTL.
+    // The order is: interface, broken header, destination, options, source, VRF, inspection, TTL.
     table first_fault {
         key = {
             meta.refusal: ternary @name("interface");
@@ -77,21 +79,25 @@ control Screen(inout Metadata meta) {
             meta.destination_fault: ternary @name("destination");
             source_fault: ternary @name("source");
             vrf_fault: ternary @name("vrf");
+            inspect: ternary @name("inspect");
         }
         actions = {
             blame_interface; blame_frame; blame_header; blame_destination; blame_source; blame_vrf;
+            blame_inspection;
         }
 #define NONE Reason.FORWARDED
         const entries = {
-            (NONE, 1, _, _, _, _): blame_frame();
-            (NONE, _, _, NONE, NONE, NONE): blame_header();
-            (NONE, _, Reason.MALFORMED, _, _, _): blame_header();
-            (NONE, _, Reason.BAD_CHECKSUM, _, _, _): blame_header();
-            (NONE, _, Reason.MARTIAN, _, _, _): blame_header();
-            (NONE, _, Reason.IP_OPTIONS, NONE, _, _): blame_header();
-            (NONE, _, _, NONE, NONE, _): blame_vrf();
-            (NONE, _, _, NONE, _, _): blame_source();
-            (NONE, _, _, _, _, _): blame_destination();
+            (NONE, 1, _, _, _, _, _): blame_frame();
+            (NONE, _, NONE, NONE, NONE, NONE, 1): blame_inspection();
+            (NONE, _, Reason.TTL_EXPIRED, NONE, NONE, NONE, 1): blame_inspection();
+            (NONE, _, _, NONE, NONE, NONE, _): blame_header();
+            (NONE, _, Reason.MALFORMED, _, _, _, _): blame_header();
+            (NONE, _, Reason.BAD_CHECKSUM, _, _, _, _): blame_header();
+            (NONE, _, Reason.MARTIAN, _, _, _, _): blame_header();
+            (NONE, _, Reason.IP_OPTIONS, NONE, _, _, _): blame_header();
+            (NONE, _, _, NONE, NONE, _, _): blame_vrf();
+            (NONE, _, _, NONE, _, _, _): blame_source();
+            (NONE, _, _, _, _, _, _): blame_destination();
         }
 #undef NONE
         const default_action = blame_interface();
@@ -103,6 +109,7 @@ control Screen(inout Metadata meta) {
         if (meta.flow.is_ipv4 == 1) { ipv4_source_screen.apply(); }
         else { ipv6_source_screen.apply(); }
         if (meta.flow.is_ipv4 == 1) { ipv4_vrf_screen.apply(); }
+        Inspection.apply(hdr, meta, inspect);
         first_fault.apply();
     }
 }

@@ -31,11 +31,15 @@ FABRIC = {
 PROMISED = {
     "tofino1-fabric": (
         FABRIC,
-        Feature.OTHER_TABLES | Feature.SOURCE_ROUTES | Feature.HEADEND | Feature.ENDPOINTS,
+        Feature.OTHER_TABLES
+        | Feature.SOURCE_ROUTES
+        | Feature.HEADEND
+        | Feature.ENDPOINTS
+        | Feature.INSPECTION,
     ),
-    "tofino2-fabric": (FABRIC, EVERY_FEATURE & ~Feature.INSPECTION),
-    "tofino1-edge": ({"main.ipv4_routes": 400_000}, Feature(0)),
-    "tofino2-edge": ({"main.ipv4_routes": 1_000_000}, Feature(0)),
+    "tofino2-fabric": (FABRIC, EVERY_FEATURE),
+    "tofino1-edge": ({"main.ipv4_routes": 400_000}, Feature.INSPECTION),
+    "tofino2-edge": ({"main.ipv4_routes": 1_000_000}, Feature.INSPECTION),
 }
 
 ACL = """
@@ -125,7 +129,7 @@ def test_a_profile_has_the_sizes_and_features_that_it_promises(build):
 
 def test_bmv2_has_every_feature_and_room_for_a_thousand_tenants():
     p4info = program.P4Program.load().p4info
-    assert report.features(p4info) == EVERY_FEATURE & ~Feature.INSPECTION
+    assert report.features(p4info) == EVERY_FEATURE
     for table in ("other.ipv4_routes", "other.ipv6_routes", "policies"):
         assert report.size(p4info, table) >= 102_000
     for table in ("interfaces", "local_sids", "ipv4_vrf_screen"):
@@ -142,7 +146,7 @@ def test_tofino_has_the_actions_that_the_controller_writes(build):
     checked = set()
     for action in report.p4info_of(build).actions:
         if kind := known.get(action.preamble.name.rpartition(".")[2]):
-            wanted = {each.name for each in fields(kind)} - {"inspected"}
+            wanted = {each.name for each in fields(kind)}
             assert {param.name for param in action.params} == wanted
             checked.add(kind)
     assert {actions.Routed, actions.UseNexthop, actions.Via, actions.Forward} <= checked

@@ -1,11 +1,12 @@
 """Tests the addresses and settings that leave a packet to Linux whatever the routes say."""
 
+from fibmirror.kernel.filters import Reach
 from fibmirror.kernel.values import LOCAL_TABLE, RouteType
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case
-from harness.kernel import firewall, link, link_sysctl, route, sysctl
+from harness.kernel import firewall, inspect, link, link_sysctl, route, sysctl
 from harness.names import PORTS, V4, V6
-from harness.packets import Packet
+from harness.packets import ICMP, MORE_FRAGMENTS, Packet, Srh
 from harness.steps import Send
 
 DEFAULT = route("0.0.0.0/0", "eth2")
@@ -99,6 +100,37 @@ class FirewallKeepsItsTrafficInLinux(Case):
         Send(Packet(), "eth2"),
         Send(Packet(on="eth3"), Reason.FIREWALL),
         Send(Packet("10.0.3.2"), Reason.FIREWALL),
+    )
+
+
+class Ipv4FragmentsAndIcmpArePuntedWhileLinuxMustSeeThem(Case):
+    families = (V4,)
+    steps = (
+        DEFAULT,
+        inspect(Reach.FRAGMENTS),
+        *(Send(Packet(fragment=bits), Reason.FIREWALL) for bits in (MORE_FRAGMENTS, 1)),
+        Send(Packet(fragment=1, ttl=1), Reason.FIREWALL),
+        Send(Packet("10.0.1.1", fragment=1), Reason.LOCAL),
+        Send(Packet(protocol=ICMP), "eth2"),
+        inspect(Reach.ICMP),
+        Send(Packet(protocol=ICMP), Reason.FIREWALL),
+        Send(Packet(), "eth2"),
+    )
+
+
+class Ipv6FragmentsAndIcmpArePuntedWhileLinuxMustSeeThem(Case):
+    families = (V6,)
+    srh = Srh(("2001:db8::1",), 0)
+    steps = (
+        DEFAULT,
+        inspect(Reach.FRAGMENTS),
+        *(Send(Packet(protocol=header), Reason.FIREWALL) for header in (44, 51, 60)),
+        Send(Packet(srh=srh, protocol=44), Reason.FIREWALL),
+        Send(Packet(srh=srh), "eth2"),
+        Send(Packet(protocol=58), "eth2"),
+        inspect(Reach.ICMP),
+        Send(Packet(protocol=58), Reason.FIREWALL),
+        Send(Packet(), "eth2"),
     )
 
 

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from fibmirror.kernel.filters import Reach
 from fibmirror.kernel.values import RouteType
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case
-from harness.kernel import link, neighbour, route, rule, sysctl
+from harness.kernel import inspect, link, neighbour, route, rule, sysctl
 from harness.names import V4, V6
 from harness.packets import ETHERNET, ICMP, MORE_FRAGMENTS, Packet, Srh, flows
 from harness.rewrites import Decapsulated
@@ -231,4 +232,14 @@ class MtuAppliesToTheInnerPacket(Case):
             for length, padding in ((3400, 0), (3500, 0), (4000, 0), (8900, 0), (100, 8000))
         ),
         Send(carrying(Packet(length=8901)), Reason.TOO_BIG),
+    )
+
+
+class InnerFragmentsArePuntedWhileLinuxReassembles(Case):
+    families = (V4,)
+    steps = (
+        *DT46,
+        inspect(Reach.FRAGMENTS),
+        Send(carrying(Packet(fragment=1)), Reason.FIREWALL),
+        Send(carrying(), TENANT),
     )

@@ -211,6 +211,11 @@ def firewall(state, family, name=None, *, only=None, present=True):
 
 
 @change
+def inspect(state, family, reach):
+    state.filters.put((reach, 0, family), (Filter("a filter"),))
+
+
+@change
 def strip_vlans(state, family, name):
     index = names.index(name)
     state.ports.put(index, replace(state.ports[index], strips_vlans="its driver strips tags"))

@@ -62,7 +62,7 @@ def test_ids_are_as_wide_in_p4_and_in_xdp_as_the_translation_takes_them_to_be():
 
 
 def test_bmv2_has_every_feature():
-    assert SCHEMA.features == EVERY_FEATURE & ~Feature.INSPECTION
+    assert SCHEMA.features == EVERY_FEATURE
 
 
 @pytest.mark.parametrize("table", [*tables.MAIN_ROUTES.values(), tables.BUCKETS])
