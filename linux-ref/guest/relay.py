@@ -65,6 +65,8 @@ class GuestRun:
                 stderr=log,
                 cwd=config.rootpath,
                 env={**os.environ, "TMPDIR": str(folder)},
+                # Linux may share the CPU out by session, and each router has sessions of its own.
+                start_new_session=True,
             )
 
     def close(self) -> None:
