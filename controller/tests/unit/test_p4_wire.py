@@ -51,7 +51,7 @@ def test_a_default_route_leaves_its_prefix_out():
 
 def test_ids_are_as_wide_in_p4_and_in_xdp_as_the_translation_takes_them_to_be():
     scoped = [(table, described) for table, described in SCHEMA.tables.items() if table.scope]
-    assert len(scoped) == 18
+    assert len(scoped) == len([t for t in tables.TABLES if t.scope and t.p4_size]) >= 18
     for table, described in scoped:
         assert 1 << described.match_fields[0].bitwidth >= table.scope.size, table
     sizes = {name[:-4]: getattr(lib, name) for name in dir(lib) if name.endswith("_IDS")}
