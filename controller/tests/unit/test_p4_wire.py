@@ -7,7 +7,7 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop, UseNexthop
-from fibmirror.pipeline.features import EVERY_FEATURE, Feature
+from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import InterfaceKey, RuleKey, Shape
 from fibmirror.targets.p4runtime.batches import batches
