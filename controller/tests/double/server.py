@@ -41,9 +41,11 @@ class Double:
         self.while_loading: Callable[[], None] = lambda: None
         self._store: EntryStore | None = None
         self._lock = threading.Lock()
-        self._server = grpc.server(
-            ThreadPoolExecutor(16), options=[("grpc.max_receive_message_length", 256 << 20)]
-        )
+        options = [("grpc.max_receive_message_length", 256 << 20)]
+        if ports is not None:
+            # As Stratum. By default gRPC would hang up on the driver's keepalives after 45 s.
+            options.append(("grpc.http2.min_ping_interval_without_data_ms", 10_000))
+        self._server = grpc.server(ThreadPoolExecutor(16), options=options)
         service: Any = self
         p4r_grpc.add_P4RuntimeServicer_to_server(service, self._server)
         if ports is not None:
