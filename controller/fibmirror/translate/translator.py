@@ -89,7 +89,10 @@ class Translator:
         self._note_rules()
         self._srv6.note(list(self.state.changed))
         stale = self._stale_nodes()
-        retarget_nexthops(graph, stale)
+        # While routes wait, nexthops are written first. A new path would then carry packets before
+        # the screens and the longer prefixes that come with it are there.
+        if sum(len(table.backlog) for table in self._busy) <= limit:
+            retarget_nexthops(graph, stale)
         self._refresh(stale)
         self._srv6.serve()
         self._refresh(self._stale_nodes())

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from fibmirror.kernel.values import Family, LinkSettings, Nexthop, RouteType
+from fibmirror.kernel.values import Family, Link, LinkSettings, Nexthop, RouteType
 from fibmirror.mirror.failover import Failover
 from fibmirror.pipeline import tables
 
@@ -208,3 +208,41 @@ def test_a_lost_carrier_also_withdraws_the_entries_of_prefixes_in_the_backlog(mo
     model.step()
     assert model.fate("198.18.7.1") == {3: 1}
     model.check_against_a_fresh_translation()
+
+
+@pytest.mark.parametrize("limit", [0, 1000])
+def test_a_nexthop_id_takes_no_path_ahead_of_a_longer_prefix_that_returns_with_it(model, limit):
+    for link in (1, 2, 3):
+        model.state.set_link_settings(link, V4, LinkSettings(ignore_linkdown=True))
+        model.add("198.18.0.0/16", link, metric=link)
+    model.add("198.18.7.0/24", 2)
+    step_with_carrier(model, False)
+    assert model.fate("198.18.7.1") == {3: 1}
+
+    seen = set()
+    model.device.after_write = lambda: seen.update(model.fate("198.18.7.1"))
+    for link in (2, 1):
+        model.change_link(link, carrier=True)
+    model.add("198.19.1.0/24", 3)
+    model.step(limit)
+    assert model.fate("198.18.7.1") == {2: 1}
+    assert seen and 1 not in seen
+
+
+@pytest.mark.parametrize("limit", [0, 1000])
+def test_a_nexthop_id_leads_into_no_vrf_before_its_addresses_are_screened(model, limit):
+    model.state.set_link(Link(9, "red", vrf_table=10))
+    model.change_link(3, master=9, master_kind="vrf")
+    model.add("10.0.3.1/32", 3, table=10, type=RouteType.LOCAL)
+    with_three_routes(model, V4, [10])
+    model.step()
+
+    seen = set()
+    model.device.after_write = lambda: seen.update(model.fate(ADDRESSES[V4], "10.0.3.1"))
+    for link in (1, 2):
+        model.change_link(link, carrier=False)
+    model.add("198.19.1.0/24", 4)
+    model.step(limit)
+    assert model.fate(ADDRESSES[V4], "192.0.2.1") == {3: 1}
+    assert model.fate(ADDRESSES[V4], "10.0.3.1") == {"own_source": 1}
+    assert seen and 3 not in seen
