@@ -17,7 +17,7 @@ from collections.abc import (
     ValuesView,
 )
 from contextlib import contextmanager
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -98,14 +98,18 @@ class RoutingTable(Mapping[Prefix, RouteSet]):
         """
         return self._order.walk(after, within, limit)
 
-    def route_sets(self, via: RouteSelector | None = None) -> list[RouteSet]:
+    def route_sets(
+        self, via: RouteSelector | None = None, *, limit: int | None = None
+    ) -> list[RouteSet]:
         """The distinct sets in use: all, or those with a route that `via` selects."""
-        if via is None:
-            return [routes for routes, users in self._prefixes.items() if users]
+        candidates = self._prefixes if via is None else self._selected_by(via)
+        return list(islice(filter(self._prefixes.__getitem__, candidates), limit))
+
+    def _selected_by(self, via: RouteSelector) -> set[RouteSet]:
         found = {each for each in self._unindexed if any(map(via.selects, each.routes))}
         for index, numbers in ((self._by_link, via.links), (self._by_nexthop, via.nexthops)):
             found.update(*filter(None, map(index.get, numbers)))
-        return [routes for routes in found if self._prefixes[routes]]
+        return found
 
     def count(self, routes: RouteSet) -> int:
         """How many prefixes have exactly these routes."""
@@ -176,9 +180,11 @@ class _WritableTable(RoutingTable):
                 removed += prefixes
         if 4 * len(removed) > 3 * len(self._routes):
             # When a link takes most of the table with it, it is quicker to enter the rest again.
-            self._routes.clear()
+            # A thread may be comparing the table with a dump, and must never miss one of those.
+            rest: dict[Prefix, RouteSet] = {}
             for routes, users in self._prefixes.items():
-                self._routes.update(zip(users, repeat(routes)))
+                rest.update(zip(users, repeat(routes)))
+            self._routes, self.get = rest, rest.get  # type: ignore[method-assign]
         else:
             deque(map(self._routes.pop, removed), maxlen=0)
         if removed:

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator
-from itertools import islice
 
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import MAIN_TABLE, PROTOCOL_KERNEL, Family, Link
@@ -55,7 +54,7 @@ def _has_route(state: KernelState, links: set[int], family: Family) -> bool:
     table = state.routes.table((family, MAIN_TABLE))
     return any(
         hop.link in links
-        for routes in islice(table.route_sets(), _ROUTE_SETS_SAMPLED)
+        for routes in table.route_sets(limit=_ROUTE_SETS_SAMPLED)
         for route in routes.routes
         if route.protocol != PROTOCOL_KERNEL
         for hop in state.hops_of(route)

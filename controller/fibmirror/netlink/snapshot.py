@@ -51,7 +51,8 @@ class DumpedState:
             unequal = [p for p, routes in new.items() if old.get(p) is not routes]
             self.differing[key] = others = {p for p in unequal if not adds(new[p], old.get(p))}
             self.additions[key] = [p for p in unequal if p not in others]
-            others.update([p for p in list(old) if new.get(p) is None])
+            # Unlike the table, its keys are copied in one call, during which no event is applied.
+            others.update([p for p in list(old.keys()) if new.get(p) is None])
 
     def correct(self, live: KernelState, gaps: Gaps, many: float = math.inf) -> tuple[int, bool]:
         """Returns how many things were wrong, and whether routes that it lacks were kept.

@@ -159,7 +159,8 @@ def _indexed(
     """The prefixes whose routes match, in order, if the indexes give them in one short step."""
     if not wanted.tests_routes or len(table) <= _TESTED_AT_ONCE:
         return None
-    sets = table.route_sets(_via(state, wanted.dev) if wanted.dev else None)
+    via = _via(state, wanted.dev) if wanted.dev else None
+    sets = table.route_sets(via, limit=_MOST_SETS_INDEXED + 1)
     if len(sets) > _MOST_SETS_INDEXED:
         return None
     sets = [each for each in sets if any(wanted.takes_route(state, r) for r in each.routes)]

@@ -12,11 +12,15 @@ from fibmirror.kernel.values import (
     Address,
     Family,
     Hop,
+    LinkSettings,
     Route,
     RouteType,
 )
+from fibmirror.mirror import forwarding
+from fibmirror.report.routes import RouteFilter, _indexed
 
 V4, V6 = Family
+MAIN = V4, MAIN_TABLE
 
 
 def calls_made(work):
@@ -72,3 +76,23 @@ def test_ten_times_as_many_take_about_ten_times_the_work(model, change, translat
     after_each = model.fib.update if translated else lambda: None
     small, large = (calls_made(lambda n=n: change(model, n, after_each)) for n in (40, 400))
     assert large < 13 * small
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda state: forwarding.stalled(state, V4),
+        lambda state: _indexed(state, state.routes.table(MAIN), RouteFilter(protocol="bgp"), None),
+        lambda state: _indexed(state, state.routes.table(MAIN), RouteFilter(dev="e1"), None),
+    ],
+    ids=["forwarding warning", "page by protocol", "page by link"],
+)
+def test_one_step_of_the_loop_does_not_visit_every_distinct_route(model, step):
+    for link in model.state.links:
+        model.state.set_link_settings(link, V4, LinkSettings(forwarding=False))
+    costs = []
+    for numbers in (range(2500), range(2500, 5000)):
+        for n in numbers:
+            model.add(f"198.18.{n >> 8}.{n & 255}/32", 1, metric=n)
+        costs.append(calls_made(lambda: step(model.state)))
+    assert costs[1] < 1.2 * costs[0]

@@ -1,9 +1,14 @@
 """Tests the correction of the live state by dumps that may lack routes which are there."""
 
+import sys
+from functools import partial
+from itertools import count
+
 import pytest
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.tables import RouteSelector
 from fibmirror.kernel.values import MAIN_TABLE, Family, Route
 from fibmirror.netlink.gaps import Gaps
 from fibmirror.netlink.reader import Reader
@@ -117,3 +122,41 @@ def test_an_exchange_has_just_the_additions_translated_and_what_it_undoes():
         live.routes.consume_changes()
     snapshot.correct(live, Gaps(), many=1)
     assert sorted(each[2] for each in live.routes.changed[key]) == [7, 50, 51, 52]
+
+
+def interrupted(job, interruption, position):
+    """Interrupts a job at one call or return, as another thread could. False if it has too few."""
+    positions = count()
+
+    def profile(*_):
+        if next(positions) == position:
+            interruption()
+
+    sys.setprofile(profile)
+    try:
+        job()
+    finally:
+        sys.setprofile(None)
+    return next(positions) > position
+
+
+def test_a_route_may_come_at_any_moment_of_the_comparison():
+    key = Family.IPV4, MAIN_TABLE
+    for position in count():
+        live, snapshot = state(key[0], 1, 2), DumpedState(Reader(state(key[0], 2)))
+        add = partial(live.routes.add, key, prefix.parse("198.18.3.0/24"), Route())
+        if not interrupted(partial(snapshot.compare, live.routes), add, position):
+            break
+        assert prefix.parse("198.18.1.0/24") in snapshot.differing[key]
+
+
+def test_the_comparison_may_run_at_any_moment_of_a_flush():
+    key = Family.IPV4, MAIN_TABLE
+    for position in count():
+        live, snapshot = state(key[0], 1), DumpedState(Reader(KernelState()))
+        for n in range(8):
+            live.routes.add(key, prefix.parse(f"198.19.{n}.0/24"), Route(nexthop=5))
+        flush = partial(live.routes.rewrite, key[0], lambda _: None, RouteSelector(nexthops={5}))
+        if not interrupted(flush, partial(snapshot.compare, live.routes), position):
+            break
+        assert prefix.parse("198.18.1.0/24") in snapshot.differing[key]
