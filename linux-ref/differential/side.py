@@ -18,6 +18,7 @@ from rig.router import Router
 from rig.waiting import until
 
 _TENTATIVE = 0x40
+_GUEST_RETRIES = 3
 # These leave hooks or connections that last as long as the namespace.
 _LASTING = {"iptables-legacy", "ip6tables-legacy", "ipvsadm"}
 _DEFAULT_RULES = {4: {0: 255, 32766: 254, 32767: 253}, 6: {0: 255, 32766: 254}}
@@ -25,13 +26,17 @@ _DEFAULT_RULES = {4: {0: 255, 32766: 254, 32767: 253}, 6: {0: 255, 32766: 254}}
 
 class _PatientRouter(Router):
     def start(self, timeout: float = 300) -> None:
-        try:
-            super().start(timeout)
-        except FibmirrorError:
-            # On a busy emulator, an old kernel's verifier outlasts the first request for `status`.
-            if not machine.inside():
-                raise
-            super().start(timeout)
+        for _ in range(_GUEST_RETRIES if machine.inside() else 0):
+            try:
+                return super().start(timeout)
+            except FibmirrorError:
+                # On a busy emulator, an old kernel's verifier outlasts the first `status`.
+                break
+            except RuntimeError as error:
+                # There BMv2 can also take longer to answer than a new controller waits for it.
+                if "no P4Runtime switch answers" not in str(error).splitlines()[-1]:
+                    raise
+        super().start(timeout)
 
 
 class Side:
