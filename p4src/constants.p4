@@ -32,29 +32,29 @@ enum bit<3> Shape {
 }
 
 #define ORDER_BITS 5
-const bit<ORDER_BITS> ORDER_OTHER_FIRST = 0;
-const bit<ORDER_BITS> ORDER_MAIN_FIRST = 1;
-const bit<ORDER_BITS> ORDER_MAIN_SKIP = 2;
-const bit<ORDER_BITS> ORDER_MAIN_LAST = 4;
-const bit<ORDER_BITS> ORDER_OTHER_SKIP = 8;
-const bit<ORDER_BITS> ORDER_OTHER_LAST = 16;
+#define ORDER_OTHER_FIRST 5w0
+#define ORDER_MAIN_FIRST 5w1
+#define ORDER_MAIN_SKIP 5w2
+#define ORDER_MAIN_LAST 5w4
+#define ORDER_OTHER_SKIP 5w8
+#define ORDER_OTHER_LAST 5w16
 
 #define INSPECTED_BITS 4
-const bit<INSPECTED_BITS> INSPECTED_NOTHING = 0;
-const bit<INSPECTED_BITS> INSPECTED_IPV4_FRAGMENTS = 1;
-const bit<INSPECTED_BITS> INSPECTED_IPV6_FRAGMENTS = 2;
-const bit<INSPECTED_BITS> INSPECTED_IPV4_ICMP = 4;
-const bit<INSPECTED_BITS> INSPECTED_IPV6_ICMP = 8;
+#define INSPECTED_NOTHING 4w0
+#define INSPECTED_IPV4_FRAGMENTS 4w1
+#define INSPECTED_IPV6_FRAGMENTS 4w2
+#define INSPECTED_IPV4_ICMP 4w4
+#define INSPECTED_IPV6_ICMP 4w8
 
 #define CSID_BITS 2
-const bit<CSID_BITS> CSID_F32_16 = 0;
-const bit<CSID_BITS> CSID_F32_32 = 1;
-const bit<CSID_BITS> CSID_F48_16 = 2;
+#define CSID_F32_16 2w0
+#define CSID_F32_32 2w1
+#define CSID_F48_16 2w2
 
 #define LABEL_BITS 2
-const bit<LABEL_BITS> LABEL_ZERO = 0;
-const bit<LABEL_BITS> LABEL_COPY = 1;
-const bit<LABEL_BITS> LABEL_HASH = 2;
+#define LABEL_ZERO 2w0
+#define LABEL_COPY 2w1
+#define LABEL_HASH 2w2
 
 // The size of each table, unless the target's profile has given one.
 #ifndef INTERFACES_SIZE

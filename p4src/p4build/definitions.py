@@ -52,11 +52,11 @@ def _p4_constants() -> Iterator[str]:
     yield _lines(f"#define {name} {value}" for name, value in _LIMITS.items())
     yield _lines(f"typedef bit<{p.field_bits}> {p.name.title().replace('_', '')}Id;" for p in Pool)
     yield _p4_enum(Shape, enum_bits(Shape))
-    # P4Info would list a P4 enum, and it is public, so these are plain constants.
+    # P4Info would list an enum, and p4c warns of a constant that is unused, so these are macros.
     for kind in (Order, Inspected, Csid, Label):
-        bits = f"{kind.__name__.upper()}_BITS"
-        constants = (f"const bit<{bits}> {name} = {n};" for name, n in _members(kind).items())
-        yield _lines((f"#define {bits} {enum_bits(kind)}", *constants))
+        bits = enum_bits(kind)
+        members = (f"#define {name} {bits}w{value}" for name, value in _members(kind).items())
+        yield _lines((f"#define {kind.__name__.upper()}_BITS {bits}", *members))
     sizes = {f"{_symbol(table)}_SIZE": table.p4_size for table in tables.TABLES if table.p4_size}
     yield "// The size of each table, unless the target's profile has given one.\n" + _lines(
         f"#ifndef {name}\n#define {name} {size}\n#endif" for name, size in sizes.items()
