@@ -367,3 +367,27 @@ def test_reading_back_a_corrupt_trie_ends_and_shows_the_damage(new_arena, seed):
         kind, base = table.random.randrange(8), table.random.choice((index, ROOTS, 1 << 28))
         words[index] = table.random.getrandbits(32) << 32 | base << 3 | kind
     assert trie.read_ranges(table.arena.memory, table.root) != sound
+
+
+@FAMILIES
+@pytest.mark.parametrize("batch", [10, 2500])
+def test_a_full_trie_stays_full_when_more_comes_and_when_it_is_retried(new_arena, size, batch):
+    """All the hosts are below one slot of the root, so every update copies their common nodes."""
+    arena = new_arena(1 << (16 if size == 16 else 14))
+    table, common = Table(arena, size, 0), b"\xfd\0" if size == 16 else b"\x0a"
+
+    def host():
+        return prefix.host(common + table.random.randbytes(size - len(common)))
+
+    fills = []
+    for _ in range(20_000 // batch):
+        table.apply([(host(), table.random.choice(VALUES)) for _ in range(batch)])
+        if arena.tries.starved:
+            fills.append(arena.tries.used_bytes / arena.tries.size_bytes)
+    before = len(table.held) - arena.tries.left_out(table.root)
+    arena.tries.retry_starved()
+    after = len(table.held) - arena.tries.left_out(table.root)
+    assert after >= 0.9 * before > 2000
+    assert min(fills) > 0.7
+    for each in table.random.sample(list(table.held), 1000):
+        assert table.found(int.from_bytes(each[:-1], "big")) in (table.held[each], FULL)

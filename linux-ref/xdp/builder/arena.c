@@ -10,21 +10,29 @@
 #define GROUP 64
 // A grace period takes milliseconds, so wait for one only when this share of the arena is retired.
 #define RECLAIM_SHARE 16
+#define HEADROOM_SHARE 16
 
 bool arena_open(struct arena *arena, __u32 size, __u32 reserved, void (*grace)(void)) {
     *arena = (struct arena){.groups = size / GROUP, .reserved = reserved, .grace = grace};
     if (!reserved || reserved > arena->groups * GROUP)
         return false;
+    __u32 roots = (reserved + GROUP - 1) / GROUP;
+    arena->first_open = roots + (arena->groups - roots) / HEADROOM_SHARE;
     arena->taken = malloc((arena->groups + 1) * sizeof(__u64));
     if (arena->taken)
         arena_clear(arena);
     return arena->taken;
 }
 
+static void search_from_the_start(struct arena *arena) {
+    for (int size = 0; size <= TRIE_SLOTS; size++)
+        arena->first_fit[size] = arena->first_open;
+}
+
 void arena_clear(struct arena *arena) {
     memset(arena->taken, 0, (arena->groups + 1) * sizeof(__u64));
     memset(arena->taken, 0xff, (arena->reserved + GROUP - 1) / GROUP * sizeof(__u64));
-    memset(arena->first_fit, 0, sizeof(arena->first_fit));
+    search_from_the_start(arena);
     arena->used = arena->reserved;
     arena->retired_count = arena->unlinked = arena->retired_words = 0;
 }
@@ -66,7 +74,7 @@ static __u32 find_small(struct arena *arena, __u32 size) {
 
 static __u32 find_large(const struct arena *arena, __u32 size) {
     __u32 run = 0;
-    for (__u32 group = arena->groups; group--;) {
+    for (__u32 group = arena->groups; group-- > arena->first_open;) {
         run = arena->taken[group] ? 0 : run + GROUP;
         if (run == size)
             return group * GROUP;
@@ -84,11 +92,28 @@ static void reclaim(struct arena *arena) {
     memmove(arena->retired, arena->retired + arena->unlinked,
             arena->retired_count * sizeof(struct block));
     arena->unlinked = 0;
-    memset(arena->first_fit, 0, sizeof(arena->first_fit));
+    search_from_the_start(arena);
 }
 
 static __u32 find(struct arena *arena, __u32 size) {
     return size < GROUP ? find_small(arena, size) : find_large(arena, size);
+}
+
+// Each block has half a group to itself, so that the headroom cannot become fragmented.
+static __u32 find_in_headroom(const struct arena *arena) {
+    for (__u32 base = arena->reserved / GROUP * GROUP; base < arena->first_open * GROUP;
+         base += TRIE_SLOTS)
+        if (!(__u32)(arena->taken[base / GROUP] >> base % GROUP))
+            return base;
+    return 0;
+}
+
+static __u32 occupy(struct arena *arena, __u32 base, __u32 size) {
+    if (base) {
+        flip(arena, (struct block){base, size});
+        arena->used += size;
+    }
+    return base;
 }
 
 __u32 arena_take(struct arena *arena, __u32 size) {
@@ -98,11 +123,18 @@ __u32 arena_take(struct arena *arena, __u32 size) {
         reclaim(arena);
         base = find(arena, size);
     }
-    if (base) {
-        flip(arena, (struct block){base, size});
-        arena->used += size;
-    }
-    return base;
+    return occupy(arena, base, size);
+}
+
+__u32 arena_take_headroom(struct arena *arena, __u32 size) {
+    if (!find_in_headroom(arena) && arena->unlinked)
+        reclaim(arena);
+    return occupy(arena, find_in_headroom(arena), size);
+}
+
+__u32 arena_spare(const struct arena *arena) {
+    __u32 open = (arena->groups - arena->first_open) * GROUP, used = arena->used - arena->reserved;
+    return used < open ? open - used : 0;
 }
 
 void arena_retire(struct arena *arena, __u32 base, __u32 size) {

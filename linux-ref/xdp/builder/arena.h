@@ -16,6 +16,7 @@ struct arena {
     __u64 *taken; // a bit for each word
     __u32 groups; // of 64 words
     __u32 reserved, used;
+    __u32 first_open;                // the groups before it are the roots and the headroom
     __u32 first_fit[TRIE_SLOTS + 1]; // by size: no earlier group has room
     struct block *retired;
     size_t retired_count, retired_capacity;
@@ -34,6 +35,10 @@ bool arena_claim(struct arena *arena, struct block block);
 
 // A block of up to 32 words, or of a multiple of 64. Returns 0 if there is no room.
 __u32 arena_take(struct arena *arena, __u32 size);
+// A block of up to 32 words from the headroom, which `arena_take` never gives out.
+__u32 arena_take_headroom(struct arena *arena, __u32 size);
+// About how many words `arena_take` could still give out.
+__u32 arena_spare(const struct arena *arena);
 // Gives up a block that readers may still reach until the next `arena_published`.
 void arena_retire(struct arena *arena, __u32 base, __u32 size);
 void arena_published(struct arena *arena);

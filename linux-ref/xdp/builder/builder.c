@@ -9,12 +9,20 @@
 
 #include "builder.h"
 
+// An IPv6 host route alone in its /16 takes five skips, and a slot in the node above them.
+#define MOST_WORDS_PER_PREFIX 12
+#define LARGE_BATCH 256
+#define PIECE 16
+
 static __u64 rebuild(struct builder *builder, __u64 old, struct region region);
 
 // Brings the 2^bits slots of a region up to date. Those that are `live` are being read meanwhile.
 static void refresh(struct builder *builder, __u64 *slots, int bits, struct region region,
                     bool live) {
     if (region.staleness == ONLY_DIRTY && !(region.top && region.top->dirty))
+        return;
+    // Going on would put a few small nodes in the last gaps, at the cost of their parents' copies.
+    if (builder->retrying && builder->nodes.starved)
         return;
     if (bits) {
         refresh(builder, slots, bits - 1, half(builder, region, 0), live);
@@ -33,10 +41,17 @@ static __u64 rebuild(struct builder *builder, __u64 old, struct region region) {
         nodes_drop(&builder->nodes, old);
         return make_leaf(region.value);
     }
-    __u64 slots[TRIE_SLOTS];
-    nodes_unpack(&builder->nodes, old, slots);
+    struct nodes *nodes = &builder->nodes;
+    __u64 before[TRIE_SLOTS], slots[TRIE_SLOTS];
+    nodes_expand(nodes, old, before);
+    memcpy(slots, before, sizeof(slots));
     refresh(builder, slots, TRIE_STRIDE, region, false);
-    return nodes_pack(&builder->nodes, slots);
+    // An unchanged node is kept, since a full arena has no room for a copy of a whole table.
+    bool is_node = trie_kind(old) != TRIE_WIDE && nodes_block(nodes, old).size;
+    if (is_node && !memcmp(slots, before, sizeof(slots)))
+        return old;
+    nodes_retire(nodes, old);
+    return nodes_pack(nodes, slots);
 }
 
 // The root's width for a number of prefixes. Each makes a level end at /24, or for IPv6 at /48.
@@ -46,7 +61,8 @@ static int root_bits(const struct table *table, __u64 count) {
     return count && bits < table->least_bits ? table->least_bits : bits;
 }
 
-// Replaces the whole table by one with a root of another width. False if there is no room for it.
+// Replaces the whole table by one with a root of another width. False if there is no room for it,
+// which includes room for every prefix while the old table can still be kept.
 static bool regrow(struct builder *builder, __u64 *root, __u64 old, int bits, struct region all) {
     struct nodes *nodes = &builder->nodes;
     __u64 new = make_leaf(0), *slots = &new;
@@ -58,12 +74,28 @@ static bool regrow(struct builder *builder, __u64 *root, __u64 old, int bits, st
         new = make_word(TRIE_WIDE, base, bits);
     }
     all.staleness = NOTHING_STANDS;
+    bool was_starved = nodes->starved;
+    nodes->starved = false;
     refresh(builder, slots, bits, all, false);
+    if (nodes->starved && trie_kind(old) != TRIE_LEAF) {
+        nodes_drop(nodes, new);
+        arena_published(&nodes->arena);
+        nodes->starved = was_starved;
+        return false;
+    }
     flat_withdraw(&builder->flat, root - nodes->words);
     __atomic_store_n(root, new, __ATOMIC_RELEASE);
     nodes_drop(nodes, old);
     arena_published(&nodes->arena);
     return true;
+}
+
+// Errs on the safe side, so that a copy which has failed is not tried again at each update.
+static bool has_room_for_a_copy(const struct builder *builder, const struct table *table,
+                                int bits) {
+    const struct arena *arena = &builder->nodes.arena;
+    __u64 most = (__u64)table->count * MOST_WORDS_PER_PREFIX, all = arena->used - arena->reserved;
+    return (most < all ? most : all) + (1u << bits) <= arena_spare(arena);
 }
 
 static void publish(struct builder *builder, __u32 index, enum staleness staleness) {
@@ -74,10 +106,15 @@ static void publish(struct builder *builder, __u32 index, enum staleness stalene
     int wanted = root_bits(table, table->count);
     // A root narrows only once the table is well below its size, so that one route cannot flap it.
     bool resize = wanted > bits || root_bits(table, 4ULL * table->count) < bits;
+    resize = resize && (!table->cramped || has_room_for_a_copy(builder, table, wanted));
 
     builder->nodes.starved = table->starved && table->count && staleness != NOTHING_STANDS;
-    if (!((resize || !table->count) && regrow(builder, root, *root, wanted, all)))
+    bool regrown = (resize || !table->count) && regrow(builder, root, *root, wanted, all);
+    table->cramped = !regrown && (table->cramped || resize);
+    builder->retrying = staleness == NOTHING_STANDS;
+    if (!regrown)
         refresh(builder, bits ? &builder->nodes.words[trie_base(*root)] : root, bits, all, true);
+    builder->retrying = false;
     table->starved = builder->nodes.starved;
     prefixes_commit(&builder->prefixes, &table->tree);
     flat_offer(&builder->flat, &builder->nodes, index);
@@ -111,9 +148,18 @@ int builder_recall(struct builder *builder, __u32 root, __u32 key_bytes, const c
 
 int builder_update(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
                    const __u32 *values, __u32 count) {
-    if (note(builder, root, key_bytes, prefixes, values, count))
-        return -1;
-    publish(builder, root, ONLY_DIRTY);
+    // Nothing that an update retires is free before it is published, so a tight arena takes a
+    // large batch in pieces.
+    bool tight = arena_spare(&builder->nodes.arena) < (__u64)count * MOST_WORDS_PER_PREFIX;
+    __u32 step = tight && count > LARGE_BATCH ? PIECE : count, done = 0;
+    do {
+        __u32 size = count - done < step ? count - done : step;
+        const char *piece = prefixes + (size_t)done * (key_bytes + 1);
+        if (note(builder, root, key_bytes, piece, values + done, size))
+            return -1;
+        publish(builder, root, ONLY_DIRTY);
+        done += size;
+    } while (done < count);
     return 0;
 }
 

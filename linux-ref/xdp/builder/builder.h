@@ -12,11 +12,13 @@ struct table {
     __u8 key_bytes;
     __u8 least_bits; // of its root, unless it is empty
     bool starved;
+    bool cramped; // its root could not change width, for lack of room
 };
 
 struct builder {
     struct nodes nodes;
     struct flat flat;
+    bool retrying; // only what was left out can change
     struct prefixes prefixes;
     struct table *tables;
     __u64 count; // of the prefixes in all tables

@@ -7,6 +7,8 @@
 #define SKIP_LENGTH 31u
 #define SLOT_SHIFT (32 - TRIE_STRIDE)
 #define WIDEST_ROOT 24
+// The words below a node from which it is too costly to lose.
+#define LARGE_SUBTREE 1024
 
 static __u32 block_size(__u64 word) {
     __u32 payload = trie_payload(word), length = payload & SKIP_LENGTH;
@@ -66,8 +68,7 @@ void nodes_expand(const struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]
     }
 }
 
-void nodes_unpack(struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]) {
-    nodes_expand(nodes, word, slots);
+void nodes_retire(struct nodes *nodes, __u64 word) {
     struct block block = nodes_block(nodes, word);
     if (block.size && !skips_on(word))
         arena_retire(&nodes->arena, block.base, block.size);
@@ -79,7 +80,8 @@ void nodes_drop(struct nodes *nodes, __u64 word) {
     __u64 slots[TRIE_SLOTS];
     int bits = nodes_root_bits(nodes, word);
     const __u64 *below = bits ? &nodes->words[trie_base(word)] : slots;
-    nodes_unpack(nodes, word, slots);
+    nodes_expand(nodes, word, slots);
+    nodes_retire(nodes, word);
     for (__u32 slot = 0; slot < (bits ? 1u << bits : TRIE_SLOTS); slot++)
         nodes_drop(nodes, below[slot]);
 }
@@ -98,9 +100,27 @@ static int lone_slot(const __u64 *slots, __u64 *rest) {
     return lone;
 }
 
+// The words that these slots lead to. It stops counting at `enough`.
+static __u32 words_below(const struct nodes *nodes, const __u64 *slots, __u32 enough) {
+    __u32 words = 0;
+    for (int slot = 0; slot < TRIE_SLOTS && words < enough; slot++) {
+        if (trie_kind(slots[slot]) == TRIE_LEAF)
+            continue;
+        __u64 below[TRIE_SLOTS];
+        nodes_expand(nodes, slots[slot], below);
+        words += skips_on(slots[slot]) ? 0 : nodes_block(nodes, slots[slot]).size;
+        words += words < enough ? words_below(nodes, below, enough - words) : 0;
+    }
+    return words;
+}
+
+// A node with no room takes all below it along, and every update copies the nodes up to the root.
+// So the arena keeps headroom for the nodes that have much below them.
 static __u64 place(struct nodes *nodes, enum trie_kind kind, __u32 payload, const __u64 *block,
                    __u32 size, const __u64 *slots) {
     __u32 base = arena_take(&nodes->arena, size);
+    if (!base && words_below(nodes, slots, LARGE_SUBTREE) >= LARGE_SUBTREE)
+        base = arena_take_headroom(&nodes->arena, size);
     if (base) {
         memcpy(&nodes->words[base], block, size * sizeof(*block));
         return make_word(kind, base, payload);

@@ -26,8 +26,8 @@ struct block nodes_block(const struct nodes *nodes, __u64 word);
 int nodes_root_bits(const struct nodes *nodes, __u64 word);
 // The slots of a word. For a wide one, or one that we cannot have made, they are `full`.
 void nodes_expand(const struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]);
-// Takes a word apart. Its own block is retired, and the slots own what was below it.
-void nodes_unpack(struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]);
+// Retires only the word's own block. Its slots then own what was below it.
+void nodes_retire(struct nodes *nodes, __u64 word);
 // The smallest word for these slots. With no room, it drops them and gives the leaf `full`.
 __u64 nodes_pack(struct nodes *nodes, const __u64 slots[TRIE_SLOTS]);
 // Retires a word and all below it.
