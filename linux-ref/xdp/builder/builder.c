@@ -151,7 +151,8 @@ int builder_update(struct builder *builder, __u32 root, __u32 key_bytes, const c
     // Nothing that an update retires is free before it is published, so a tight arena takes a
     // large batch in pieces.
     bool tight = arena_spare(&builder->nodes.arena) < (__u64)count * MOST_WORDS_PER_PREFIX;
-    __u32 step = tight && count > LARGE_BATCH ? PIECE : count, done = 0;
+    __u32 step = tight && builder->tables[root].count && count > LARGE_BATCH ? PIECE : count,
+          done = 0;
     do {
         __u32 size = count - done < step ? count - done : step;
         const char *piece = prefixes + (size_t)done * (key_bytes + 1);
