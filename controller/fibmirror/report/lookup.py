@@ -111,7 +111,11 @@ async def _linux(snapshot: Snapshot, packet: TracedPacket, link: Link | None) ->
 def _follow(snapshot: Snapshot, packet: TracedPacket, link: Link | None) -> Trace:
     trace = Trace(snapshot.tables.installed, **vars(packet))
     offload = OffloadState(snapshot)
-    trace.follow(offload.admission(link.index if link else 0, packet.family))
+    index = link.index if link else 0
+    trace.follow(offload.admission(index, packet.family))
+    if not offload.has_admission(index, packet.family):
+        # A data plane cannot know why the entry is missing. The step says why.
+        trace.branches = [Branch(1, Stop(Reason.NOT_ROUTED))]
     address = prefix.host(trace.packet.destination)
     for by_family in (tables.MAIN_ROUTES, tables.OTHER_ROUTES):
         section = by_family[trace.packet.family], trace.table

@@ -32,6 +32,8 @@ class Narrator:
         match step.stage, step.action:
             case Stage.INTERFACE, act.Routed(vrf=vrf):
                 return self._way_in + (f", in the VRF of table {self._table(vrf)}" if vrf else "")
+            case Stage.INTERFACE, act.Stop(reason=Reason.TABLE_FULL):
+                return f"{self._way_in} is not offloaded, because a table is full"
             case Stage.INTERFACE, _:
                 return f"{self._way_in} is not offloaded"
             case Stage.SID, act.Endpoint() as endpoint:

@@ -76,17 +76,23 @@ class OffloadState:
         return next(filter(None, map(self.entries, onward)), None)
 
     def admission(self, link: int, family: Family) -> Action:
-        """The installed entry for a link's packets."""
-        node = self._snapshot.fib.nodes.get(Interface(link))
-        for section, key in node.built.entries if node else ():
-            if (
-                isinstance(key, tables.InterfaceKey)
-                and key.ether_type == tables.ETHER_TYPES[family]
-            ):
-                return self._snapshot.tables.installed.get(section, {}).get(
-                    key, Stop(self._missing)
-                )
+        """The installed entry for a link's packets, or a Stop that says why there is none."""
+        if place := self._interface_place(link, family):
+            section, key = place
+            return self._snapshot.tables.installed.get(section, {}).get(key, Stop(self._missing))
         return Stop(Reason.NOT_ROUTED)
+
+    def has_admission(self, link: int, family: Family) -> bool:
+        place = self._interface_place(link, family)
+        return place is not None and place[1] in self._snapshot.tables.installed.get(place[0], {})
+
+    def _interface_place(self, link: int, family: Family) -> tables.Place | None:
+        node = self._snapshot.fib.nodes.get(Interface(link))
+        ether_type = tables.ETHER_TYPES[family]
+        for section, key in node.built.entries if node else ():
+            if isinstance(key, tables.InterfaceKey) and key.ether_type == ether_type:
+                return section, key
+        return None
 
     @cached_property
     def _stalled(self) -> set[int]:
