@@ -1,6 +1,6 @@
 """Checks a match and an action against a P4Info, as the P4Runtime specification asks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from finsy.proto import p4i, p4r
 from grpc import StatusCode
@@ -23,13 +23,33 @@ def require(holds: object, message: str, code: StatusCode = StatusCode.INVALID_A
 
 
 def _number(holder: object, attribute: str, bits: int) -> int:
-    """Also shortens the field, as a server does before it is read back."""
     raw: bytes = getattr(holder, attribute)
     require(raw, "an empty byte string")
     value = int.from_bytes(raw, "big")
     require(value < 1 << bits, f"{value} has more than {bits} bits", StatusCode.OUT_OF_RANGE)
-    setattr(holder, attribute, raw.lstrip(b"\0") or b"\0")
     return value
+
+
+def full_width(raw: bytes, bits: int) -> None:
+    """As `check_proto_bytestring` in proto/frontend/src/common.cpp of PI 4546038, the SDE's."""
+    require(len(raw) == (bits + 7) // 8, "a byte string that is not as wide as its field")
+
+
+def byte_strings(
+    table: p4i.Table, actions: Mapping[int, p4i.Action], entry: p4r.TableEntry, action: p4r.Action
+) -> Iterator[tuple[object, str, int]]:
+    """The message, the attribute and the width in bits of each value in a key and an action."""
+    widths = {field.id: field.bitwidth for field in table.match_fields}
+    for match in entry.match:
+        holder = getattr(match, str(match.WhichOneof("field_match_type")))
+        for attribute in ("value", "mask", "low", "high"):
+            if hasattr(holder, attribute):
+                yield holder, attribute, widths.get(match.field_id, 0)
+    widths = {
+        param.id: param.bitwidth for param in actions.get(action.action_id, p4i.Action()).params
+    }
+    for param in action.params:
+        yield param, "value", widths.get(param.param_id, 0)
 
 
 def key(table: p4i.Table, entry: p4r.TableEntry) -> Key:

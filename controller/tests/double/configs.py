@@ -22,6 +22,10 @@ class Unpacked(NamedTuple):
 
 
 def for_sde(config: bytes) -> Unpacked:
+    """As `_pi_update_device_start` in open-p4studio's bf-drivers/src/pi/pi_imp.c.
+
+    That reads a fourth length, of the P4 pipeline's name, even from beyond the config's end.
+    """
     parts = []
     for _ in range(3):
         require(len(config) >= 4, "a short device config")
@@ -29,7 +33,7 @@ def for_sde(config: bytes) -> Unpacked:
         require(4 < end <= len(config), "a bad length in the device config")
         parts.append(config[4:end])
         config = config[end:]
-    require(not config, "bytes after the device config")
+    require(config == bytes(4), "the device config does not end in a fourth length of zero")
     return Unpacked(parts[0].decode(), parts[1], parts[2])
 
 

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import grpc
@@ -14,10 +14,10 @@ Replies = queue.SimpleQueue[p4r.StreamMessageResponse | StatusError | None]
 
 
 class Elections:
-    def __init__(self, device_id: int) -> None:
+    def __init__(self, device_id: int, can_send: Callable[[p4r.PacketOut], bool]) -> None:
         self.packets_out: queue.Queue[p4r.PacketOut] = queue.Queue()
         self.bids = 0
-        self._device_id = device_id
+        self._device_id, self._can_send = device_id, can_send
         self._streams: dict[int, Replies] = {}
         self._highest = 0
         self._lock = threading.RLock()
@@ -78,7 +78,7 @@ class Elections:
                             election_id := U128.decode(request.arbitration.election_id), replies
                         )
                         joined = election_id
-                    elif joined == self.primary:
+                    elif joined == self.primary and self._can_send(request.packet):
                         self.packets_out.put(request.packet)
         except StatusError as refusal:
             replies.put(refusal)

@@ -10,7 +10,7 @@ import grpc
 from finsy.proto import U128, gnmi_grpc, p4r, p4r_grpc, rpc_status
 from grpc import StatusCode
 
-from double import configs
+from double import checks, configs
 from double.checks import StatusError, require
 from double.elections import Elections
 from double.ports import GnmiPorts
@@ -28,7 +28,7 @@ class Double:
         credentials: grpc.ServerCredentials | None = None,
     ) -> None:
         self.device_id = 0 if ports is None else 1
-        self.elections = Elections(self.device_id)
+        self.elections = Elections(self.device_id, self._can_send)
         self.ports = GnmiPorts(ports or {})
         self.limits: dict[str, int] = {}
         self.loads: list[configs.Unpacked] = []
@@ -68,6 +68,22 @@ class Double:
             raise StatusError(StatusCode.FAILED_PRECONDITION, "no pipeline")
         return self._store
 
+    def _can_send(self, packet: p4r.PacketOut) -> bool:
+        """The SDE's PI copies a field's whole width from its value, however short that is.
+
+        See `PacketOutMutate` in proto/frontend/src/packet_io_mgr.cpp.
+        """
+        try:
+            if not self.device_id and self._store:
+                header = self._store.packet_header("packet_out")
+                widths = {field.id: field.bitwidth for field in header.metadata}
+                for each in packet.metadata:
+                    checks.full_width(each.value, widths[each.metadata_id])
+        except StatusError as refusal:
+            self.refusals.append(str(refusal))
+            return False
+        return True
+
     @contextmanager
     def _call(self, request: Any, context: grpc.ServicerContext) -> Iterator[None]:
         try:
@@ -96,7 +112,7 @@ class Double:
             unpack = configs.for_stratum if self.device_id else configs.for_sde
             self.while_loading()
             self.loads.append(unpack(request.config.p4_device_config))
-            self._store = EntryStore(request.config.p4info, self.limits)
+            self._store = EntryStore(request.config.p4info, self.limits, is_sde=not self.device_id)
             self.cookie = request.config.cookie.cookie
         return p4r.SetForwardingPipelineConfigResponse()
 

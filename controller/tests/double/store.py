@@ -1,4 +1,4 @@
-"""Stores the entities of one loaded pipeline, within its P4Info and the limits of Stratum."""
+"""Stores the entities of one loaded pipeline, within its P4Info and the limits of its server."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,10 +15,10 @@ MEMBERS, GROUPS = "members", "groups"
 
 
 class EntryStore:
-    def __init__(self, p4info: p4i.P4Info, limits: dict[str, int]) -> None:
+    def __init__(self, p4info: p4i.P4Info, limits: dict[str, int], *, is_sde: bool) -> None:
         """`limits` are those that the P4Info does not show, for MEMBERS, GROUPS or a table."""
         self.p4info = p4info
-        self._limits = limits
+        self._limits, self._is_sde = limits, is_sde
         self._tables = {each.preamble.id: each for each in p4info.tables}
         self._actions = {each.preamble.id: each for each in p4info.actions}
         self._profiles = {each.preamble.id: each for each in p4info.action_profiles}
@@ -26,10 +26,14 @@ class EntryStore:
         self.members: dict[int, dict[int, p4r.ActionProfileMember]] = defaultdict(dict)
         self.groups: dict[int, dict[int, p4r.ActionProfileGroup]] = defaultdict(dict)
         self.defaults: dict[int, Call] = {}
-        self.meters: dict[int, p4r.MeterConfig] = {}
+        self.meters: dict[int, p4r.MeterConfig | None] = {}  # None passes everything
 
     def table(self, name: str) -> p4i.Table:
         (found,) = (t for t in self.p4info.tables if t.preamble.name.endswith(f".{name}"))
+        return found
+
+    def packet_header(self, name: str) -> p4i.ControllerPacketMetadata:
+        (found,) = (h for h in self.p4info.controller_packet_metadata if h.preamble.name == name)
         return found
 
     def calls(self, name: str) -> dict[Key, list[Call]]:
@@ -72,9 +76,19 @@ class EntryStore:
         else:
             stored[key] = new
 
+    def _take_values(self, table: p4i.Table, entry: p4r.TableEntry, action: p4r.Action) -> None:
+        """The SDE's server takes and gives full widths. Stratum gives the shortest form."""
+        for holder, attribute, bits in checks.byte_strings(table, self._actions, entry, action):
+            raw = getattr(holder, attribute)
+            if self._is_sde:
+                checks.full_width(raw, bits)
+            else:
+                setattr(holder, attribute, raw[:-1].lstrip(b"\0") + raw[-1:])
+
     def _write_table_entry(self, kind: int, entry: p4r.TableEntry) -> None:
         require(entry.table_id in self._tables, "no such table", StatusCode.NOT_FOUND)
         table = self._tables[entry.table_id]
+        self._take_values(table, entry, entry.action.action)
         if entry.is_default_action:
             require(kind == p4r.Update.MODIFY and not entry.match, "a default is only modified")
             require(not table.const_default_action_id, "a const default")
@@ -131,6 +145,7 @@ class EntryStore:
             used = self.users(number)[0][member.member_id]
             require(not used, "the member is in use", StatusCode.FAILED_PRECONDITION)
         else:
+            self._take_values(table, p4r.TableEntry(), member.action)
             checks.call(self._actions, table, member.action)
         size = self._limits.get(MEMBERS, profile.size)
         self._change(self.members[number], kind, member.member_id, member, size)
@@ -157,7 +172,9 @@ class EntryStore:
         require(kind == p4r.Update.MODIFY, "a meter is only modified")
         require(entry.index.index < sizes.get(entry.meter_id, 0), "no such meter cell")
         require(entry.config.cir <= entry.config.pir, "a committed rate above the peak")
-        self.meters[entry.index.index] = entry.config
+        # `meter_write` in device_mgr.cpp of the SDE's PI reads an absent config as zeros.
+        resets = not (entry.HasField("config") or self._is_sde)
+        self.meters[entry.index.index] = None if resets else entry.config
 
     def read(self, wanted: p4r.Entity) -> Iterator[p4r.Entity]:
         """Whole tables, selectors and counters, and single direct counters. No packet counts."""
@@ -174,6 +191,7 @@ class EntryStore:
             yield from (p4r.Entity(action_profile_group=g) for g in self.groups[profile].values())
         elif kind == "direct_counter_entry":
             entry = wanted.direct_counter_entry.table_entry
+            self._take_values(self._tables[entry.table_id], entry, p4r.Action())
             key = checks.key(self._tables[entry.table_id], entry)
             require(key in self.entries[entry.table_id], "no such entry", StatusCode.NOT_FOUND)
             yield wanted

@@ -12,7 +12,7 @@ from finsy.proto import p4r
 from double import files
 from double.server import Double
 from double.store import GROUPS
-from fibmirror.pipeline.reasons import Reason
+from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.targets.p4runtime import program
 from p4build import report, tofino
 from p4build.tofino import TofinoBuild
@@ -111,6 +111,8 @@ def test_each_build_is_loaded_filled_and_fails_over(switch, build, server, cpu_p
     assert load.schema == (files.SCHEMA if server == "stratum" else b"")
     cpu_table = double.store.table("cpu_port").preamble.id
     assert double.store.defaults[cpu_table] == ("use_cpu_port", {"port": cpu_port})
+    control = double.store.meters[PuntClass.CONTROL.value]
+    assert control is None or min(control.cir, control.cburst) >= 100_000
     assert router.status()["tables"][ROUTES]["capacity"] == report.size(double.store.p4info, ROUTES)
     assert router.default_ports() == [132, 140, 140, 140]
 
@@ -173,8 +175,9 @@ def test_status_answers_while_the_switch_is_held_up_in_a_write(switch):
     assert router.status()["faults"]["reconnects"] == 0
 
 
-def test_linux_answers_a_punted_packet_through_the_switch(switch):
-    router = switch().configured()
+@pytest.mark.parametrize("server", ["stratum", "sde"])
+def test_linux_answers_a_punted_packet_through_the_switch(switch, server):
+    router = switch(server=server).configured()
     ours, theirs = bytes.fromhex("020000000001"), bytes.fromhex("020000000109")
     asker, owner = theirs + socket.inet_aton("10.0.1.9"), ours + socket.inet_aton("10.0.1.1")
     arp = bytes.fromhex("0806 0001 0800 06 04 00")
@@ -193,7 +196,7 @@ def test_linux_answers_a_punted_packet_through_the_switch(switch):
     reply = next(packet for packet in sent if packet.payload.startswith(theirs))
     assert reply.payload == theirs + ours + arp + b"\2" + owner + asker
     values = {each.metadata_id: each.value for each in reply.metadata}
-    assert values[ids["packet_out", "port"]] == bytes([132])
+    assert values[ids["packet_out", "port"]] == bytes([0, 132])
 
 
 def test_what_linux_sends_while_the_pipeline_loads_goes_out_afterwards(switch):

@@ -56,7 +56,7 @@ class P4Device:
         self._program = P4Program.load(options.pipeline or program.BMV2, self._endpoint.server)
         self._schema = schema = Schema(self._program.p4info)
         self._wiring = Wiring.of(schema.p4info)
-        self._punt_setup = PuntSetup(schema, self._program.chip, options)
+        self._punt_setup = PuntSetup(schema, self._program.chip, self._endpoint, options)
         self._user_tables = UserTables(schema, options.entries)
         self.features = schema.features
         self.max_group_weight = min(

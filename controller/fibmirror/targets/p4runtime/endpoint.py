@@ -30,7 +30,7 @@ _OPTIONS: ChannelOptions = (
 _HOW_TO_START = {
     BMV2: "start simple_switch_grpc with --no-p4 and `-- --cpu-port 255`",
     STRATUM: "start Stratum",
-    SDE: "start bf_switchd with --p4rt-server",
+    SDE: "start bf_switchd with --p4rt-server=ADDRESS:PORT",
 }
 
 
@@ -73,6 +73,11 @@ class ServerEndpoint:
     def keeps_order(self) -> bool:
         """Whether each update of a batch takes effect before the next, which no server must do."""
         return self.server == BMV2
+
+    @property
+    def resets_meters(self) -> bool:
+        """Whether a meter with no config passes everything. In the SDE's it passes nothing."""
+        return self.server != SDE
 
     def _check_tls(self) -> None:
         """gRPC would take a bad file, and then only fail to connect."""

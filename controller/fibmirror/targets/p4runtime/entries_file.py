@@ -170,4 +170,4 @@ def _set_action(
         if param.id not in values:
             raise ValueError(f"{action.preamble.name} needs the parameter {param.name}")
         value = literals.value(param.name, param.bitwidth, values[param.id])
-        message.params.add(param_id=param.id, value=matches.shortest(value))
+        message.params.add(param_id=param.id, value=matches.padded(value, param.bitwidth))

@@ -1,6 +1,7 @@
 """Converts keys to P4Runtime matches, and back.
 
-Values are written in their shortest form, which is how a switch reads them back.
+Values are written at their field's full width. Every server must accept that form, and the SDE's
+accepts no other. A switch may read them back in either form.
 """
 
 from collections.abc import Sequence
@@ -25,8 +26,9 @@ class Stray(NamedTuple):
     serialised: bytes
 
 
-def shortest(number: int) -> bytes:
-    return number.to_bytes((number.bit_length() + 7) // 8 or 1, "big")
+def padded(number: int, bits: int) -> bytes:
+    """A number that is too wide stays whole, so that the switch refuses it."""
+    return number.to_bytes((max(bits, number.bit_length(), 1) + 7) // 8, "big")
 
 
 def number(value: bytes) -> int:
@@ -100,7 +102,7 @@ def add_match(entry: p4r.TableEntry, field: p4i.MatchField, part: Part) -> None:
     if kind == EXACT:
         assert not isinstance(part, tuple)
         value = part if isinstance(part, int) else number(part[:-1])
-        entry.match.add(field_id=field.id).exact.value = shortest(value)
+        entry.match.add(field_id=field.id).exact.value = padded(value, bits)
         return
     if isinstance(part, int):
         part = part, _mask(bits, bits)
@@ -108,15 +110,15 @@ def add_match(entry: p4r.TableEntry, field: p4i.MatchField, part: Part) -> None:
     if kind == p4i.MatchField.RANGE:
         if pair != (0, _mask(bits, bits)):
             span = entry.match.add(field_id=field.id).range
-            span.low, span.high = map(shortest, pair)
+            span.low, span.high = (padded(end, bits) for end in pair)
     elif pair[1]:
         match = entry.match.add(field_id=field.id)
         if kind == LPM:
-            match.lpm.value, match.lpm.prefix_len = shortest(pair[0]), pair[1].bit_count()
+            match.lpm.value, match.lpm.prefix_len = padded(pair[0], bits), pair[1].bit_count()
         elif kind == TERNARY:
-            match.ternary.value, match.ternary.mask = map(shortest, pair)
+            match.ternary.value, match.ternary.mask = (padded(half, bits) for half in pair)
         else:
-            match.optional.value = shortest(pair[0])
+            match.optional.value = padded(pair[0], bits)
 
 
 def read_matches(fields: Sequence[p4i.MatchField], entry: p4r.TableEntry) -> list[tuple[int, int]]:

@@ -83,7 +83,9 @@ def _for_bmv2(directory: Path) -> bytes:
 def _for_tofino(directory: Path, path: Path, server: str) -> bytes:
     binary, context = _contents(path), _contents(path.with_name("context.json"))
     if server == endpoint.SDE:
-        return b"".join(struct.pack("<I", len(part)) + part for part in (_NAME, binary, context))
+        # The driver always reads a fourth length. Zero says that no BF Runtime schema follows.
+        parts = _NAME, binary, context, b""
+        return b"".join(struct.pack("<I", len(part)) + part for part in parts)
     flag = f"--bf-rt-schema {directory / 'bfrt.json'}"
     schema = _contents(_one(directory, "BF Runtime schema", flag, "bfrt.json", "bf-rt.json"))
     # Stratum's BfPipelineConfig. A profile's name is that of the P4 Pipeline, and so of its folder.

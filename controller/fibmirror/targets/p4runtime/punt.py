@@ -28,7 +28,7 @@ from fibmirror.process import resident
 from fibmirror.process.resident import Resident
 from fibmirror.targets.p4runtime import arbitration
 from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
-from fibmirror.targets.p4runtime.matches import number, shortest
+from fibmirror.targets.p4runtime.matches import number, padded
 
 _LOOK_AROUND_SECONDS = 1
 _ETH_P_ALL = 3
@@ -67,20 +67,20 @@ class Wiring(NamedTuple):
 
     in_port: int
     out_port: int
-    out_fields: list[int]
+    out_fields: list[tuple[int, int]]  # each with its width in bits
 
     @staticmethod
     def of(p4info: p4i.P4Info) -> "Wiring":
-        ids = {
-            (header.preamble.name, field.name): field.id
+        fields = {
+            (header.preamble.name, field.name): field
             for header in p4info.controller_packet_metadata
             for field in header.metadata
         }
         for header in ("packet_in", "packet_out"):
-            if (header, "port") not in ids:
+            if (header, "port") not in fields:
                 raise FibmirrorError(f"the pipeline has no {header} header with a field `port`")
-        every = [field for (header, _), field in ids.items() if header == "packet_out"]
-        return Wiring(ids["packet_in", "port"], ids["packet_out", "port"], every)
+        every = [(f.id, f.bitwidth) for (header, _), f in fields.items() if header == "packet_out"]
+        return Wiring(fields["packet_in", "port"].id, fields["packet_out", "port"].id, every)
 
 
 class Bridge:
@@ -98,9 +98,9 @@ class Bridge:
 
     def _packet_out(self, port: int) -> p4r.StreamMessageRequest:
         request = p4r.StreamMessageRequest()
-        for field in self._wiring.out_fields:
+        for field, bits in self._wiring.out_fields:
             value = port if field == self._wiring.out_port else 0
-            request.packet.metadata.add(metadata_id=field, value=shortest(value))
+            request.packet.metadata.add(metadata_id=field, value=padded(value, bits))
         return request
 
     def requests(self) -> Iterator[p4r.StreamMessageRequest]:

@@ -5,8 +5,8 @@ from finsy.proto import p4r
 from fibmirror.config.options import CPU_PORT, Options
 from fibmirror.errors import FibmirrorError
 from fibmirror.pipeline.reasons import PuntClass
-from fibmirror.targets.p4runtime.endpoint import BMV2
-from fibmirror.targets.p4runtime.matches import shortest
+from fibmirror.targets.p4runtime.endpoint import BMV2, ServerEndpoint
+from fibmirror.targets.p4runtime.matches import padded
 from fibmirror.targets.p4runtime.wire import Schema, first_named
 
 # Together below what the punt process carries, which leaves the rest to the control class.
@@ -15,11 +15,15 @@ CPU_PORT_TABLE = "cpu_port"
 # The first is the usual one: PCIe, on a chip with two pipes.
 _CPU_PORTS = {"tofino": (192, 320, 64, 65, 66, 67), "tofino2": (0, 2, 3, 4, 5)}
 _LEAST_BURST, _MOST_BURST = 10, 100_000
+# Far more than a CPU port carries. The SDE's driver cannot represent P4Runtime's -1.
+_UNLIMITED_RATE = 100_000_000
 
 
 class PuntSetup:
-    def __init__(self, schema: Schema, chip: str, options: Options) -> None:
-        self._schema = schema
+    def __init__(
+        self, schema: Schema, chip: str, endpoint: ServerEndpoint, options: Options
+    ) -> None:
+        self._schema, self._endpoint = schema, endpoint
         self._meter = first_named(schema.p4info.meters, "punts")
         self._table = first_named(schema.p4info.tables, CPU_PORT_TABLE)
         if options.punt_rate and self._meter is None:
@@ -51,7 +55,8 @@ class PuntSetup:
         entry = update.entity.table_entry
         entry.table_id, entry.is_default_action = self._table.preamble.id, True
         entry.action.action.action_id = action.preamble.id
-        entry.action.action.params.add(param_id=action.params[0].id, value=shortest(self.cpu_port))
+        port = action.params[0]
+        entry.action.action.params.add(param_id=port.id, value=padded(self.cpu_port, port.bitwidth))
         return [update]
 
     def _set_meter(self) -> list[p4r.Update]:
@@ -63,10 +68,13 @@ class PuntSetup:
             update = p4r.Update(type=p4r.Update.MODIFY)
             entry = update.entity.meter_entry
             entry.meter_id, entry.index.index = self._meter.preamble.id, each.value
-            # A cell with no configuration passes everything.
             if rate := rates.get(each):
-                entry.config.cir = entry.config.pir = rate
-                burst = min(max(rate, _LEAST_BURST), _MOST_BURST)
-                entry.config.cburst = entry.config.pburst = burst
+                entry.config.CopyFrom(_config(rate, min(max(rate, _LEAST_BURST), _MOST_BURST)))
+            elif not self._endpoint.resets_meters:
+                entry.config.CopyFrom(_config(_UNLIMITED_RATE, _MOST_BURST))
             updates.append(update)
         return updates
+
+
+def _config(rate: int, burst: int) -> p4r.MeterConfig:
+    return p4r.MeterConfig(cir=rate, pir=rate, cburst=burst, pburst=burst)

@@ -14,7 +14,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group, Routed
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.tables import Key, Section, Table
-from fibmirror.targets.p4runtime.matches import Keys, number, shortest
+from fibmirror.targets.p4runtime.matches import Keys, number, padded
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +119,7 @@ class Schema:
             value = getattr(action, param.name)
             if param.name == "hash_seed":
                 value %= 1 << param.bitwidth
-            message.params.add(param_id=param.id, value=shortest(value))
+            message.params.add(param_id=param.id, value=padded(value, param.bitwidth))
         return message
 
     def action_of(self, message: p4r.Action) -> Action:
