@@ -17,6 +17,10 @@ from double.ports import GnmiPorts
 from double.store import EntryStore
 from rig.namespace import Namespace
 
+# Stratum's `packet_receive_channel_` in bfrt_packetio_manager.cc, which drops when it is full, and
+# the receive ring in open-p4studio's bf_switchd.c.
+STRATUM_QUEUE, SDE_QUEUE = 128, 1008
+
 
 class Double:
     """With `ports` it is Stratum, device 1, with gNMI. Without, the SDE's server, device 0."""
@@ -28,6 +32,7 @@ class Double:
         credentials: grpc.ServerCredentials | None = None,
     ) -> None:
         self.device_id = 0 if ports is None else 1
+        self.punt_queue = SDE_QUEUE if ports is None else STRATUM_QUEUE
         self.elections = Elections(self.device_id, self._can_send)
         self.ports = GnmiPorts(ports or {})
         self.limits: dict[str, int] = {}

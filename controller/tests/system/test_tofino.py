@@ -21,6 +21,7 @@ from rig.router import Router
 from rig.waiting import until
 
 PORTS = {"1/0": 132, "2/0": 140}
+PIPES = 4
 ROUTES = "main.ipv4_routes"
 NETWORK = """
 link set swp1 up address 02:00:00:00:00:01
@@ -113,6 +114,9 @@ def test_each_build_is_loaded_filled_and_fails_over(switch, build, server, cpu_p
     assert double.store.defaults[cpu_table] == ("use_cpu_port", {"port": cpu_port})
     control = double.store.meters[PuntClass.CONTROL.value]
     assert control is None or min(control.cir, control.cburst) >= 100_000
+    policed = [double.store.meters[each.value] for each in (PuntClass.TRANSIT, PuntClass.EXCEPTION)]
+    assert [meter.pir for meter in policed] == [1000, 300]
+    assert 0 < PIPES * sum(meter.pburst for meter in policed) < double.punt_queue
     assert router.status()["tables"][ROUTES]["capacity"] == report.size(double.store.p4info, ROUTES)
     assert router.default_ports() == [132, 140, 140, 140]
 

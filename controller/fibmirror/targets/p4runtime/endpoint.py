@@ -79,6 +79,11 @@ class ServerEndpoint:
         """Whether a meter with no config passes everything. In the SDE's it passes nothing."""
         return self.server != SDE
 
+    @property
+    def punt_queue(self) -> int | None:
+        """How many packet-ins a Tofino's server buffers: Stratum's channel, or the DMA ring."""
+        return {STRATUM: 128, SDE: 1008}.get(self.server)
+
     def _check_tls(self) -> None:
         """gRPC would take a bad file, and then only fail to connect."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

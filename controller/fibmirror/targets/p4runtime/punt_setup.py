@@ -15,6 +15,7 @@ CPU_PORT_TABLE = "cpu_port"
 # The first is the usual one: PCIe, on a chip with two pipes.
 _CPU_PORTS = {"tofino": (192, 320, 64, 65, 66, 67), "tofino2": (0, 2, 3, 4, 5)}
 _LEAST_BURST, _MOST_BURST = 10, 100_000
+_MOST_PIPES = 4
 # Far more than a CPU port carries. The SDE's driver cannot represent P4Runtime's -1.
 _UNLIMITED_RATE = 100_000_000
 
@@ -59,6 +60,14 @@ class PuntSetup:
         entry.action.action.params.add(param_id=port.id, value=padded(self.cpu_port, port.bitwidth))
         return [update]
 
+    def _burst(self, rate: int) -> int:
+        """All classes share the server's queue, so the policed ones leave a quarter to control."""
+        most = _MOST_BURST
+        if queue := self._endpoint.punt_queue:
+            # Each pipe has a meter of its own.
+            most = queue * 3 // 4 // (len(DEFAULT_RATES) * _MOST_PIPES)
+        return min(max(rate, _LEAST_BURST), most)
+
     def _set_meter(self) -> list[p4r.Update]:
         if self._meter is None:
             return []
@@ -69,7 +78,7 @@ class PuntSetup:
             entry = update.entity.meter_entry
             entry.meter_id, entry.index.index = self._meter.preamble.id, each.value
             if rate := rates.get(each):
-                entry.config.CopyFrom(_config(rate, min(max(rate, _LEAST_BURST), _MOST_BURST)))
+                entry.config.CopyFrom(_config(rate, self._burst(rate)))
             elif not self._endpoint.resets_meters:
                 entry.config.CopyFrom(_config(_UNLIMITED_RATE, _MOST_BURST))
             updates.append(update)
