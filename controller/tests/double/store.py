@@ -27,6 +27,10 @@ class EntryStore:
         self.groups: dict[int, dict[int, p4r.ActionProfileGroup]] = defaultdict(dict)
         self.defaults: dict[int, Call] = {}
         self.meters: dict[int, p4r.MeterConfig | None] = {}  # None passes everything
+        self.packets: Counter[tuple[int, Key]] = Counter()  # by table id and key
+        # Stratum syncs a whole table for each entity that asks for a count, and holds up all writes
+        # meanwhile: `ReadDirectCounterEntry` and `ReadTableEntry` in bfrt_table_manager.cc.
+        self.counter_syncs = 0
 
     def table(self, name: str) -> p4i.Table:
         (found,) = (t for t in self.p4info.tables if t.preamble.name.endswith(f".{name}"))
@@ -177,12 +181,18 @@ class EntryStore:
         self.meters[entry.index.index] = None if resets else entry.config
 
     def read(self, wanted: p4r.Entity) -> Iterator[p4r.Entity]:
-        """Whole tables, selectors and counters, and single direct counters. No packet counts."""
+        """Whole tables, selectors and counters, and single direct counters."""
         kind = wanted.WhichOneof("entity")
         if kind == "table_entry":
             require(wanted.table_entry.table_id in self._tables, "no such table")
-            entries = self.entries[wanted.table_entry.table_id].values()
-            yield from (p4r.Entity(table_entry=each) for each in entries)
+            counted = wanted.table_entry.HasField("counter_data")
+            self.counter_syncs += counted and not self._is_sde
+            for key, entry in self.entries[wanted.table_entry.table_id].items():
+                found = p4r.Entity(table_entry=entry)
+                # PI does not sync for such a read, so its counts are as old as the last sync.
+                if counted and not self._is_sde:
+                    found.table_entry.counter_data.packet_count = self.packets[entry.table_id, key]
+                yield found
         elif kind == "action_profile_member":
             profile = self._profile(wanted.action_profile_member.action_profile_id)[0].preamble.id
             yield from (p4r.Entity(action_profile_member=m) for m in self.members[profile].values())
@@ -194,6 +204,8 @@ class EntryStore:
             self._take_values(self._tables[entry.table_id], entry, p4r.Action())
             key = checks.key(self._tables[entry.table_id], entry)
             require(key in self.entries[entry.table_id], "no such entry", StatusCode.NOT_FOUND)
+            self.counter_syncs += not self._is_sde
+            wanted.direct_counter_entry.data.packet_count = self.packets[entry.table_id, key]
             yield wanted
         else:
             require(kind == "counter_entry", str(kind), StatusCode.UNIMPLEMENTED)

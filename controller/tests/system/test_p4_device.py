@@ -19,7 +19,7 @@ from fibmirror.errors import TargetError
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Group, Push, Stop, UseNexthop, Via
+from fibmirror.pipeline.actions import Forward, Group, Push, Stop, UseNexthop, Via
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
@@ -159,6 +159,21 @@ def test_a_restart_adopts_everything_and_collects_what_a_killed_controller_left(
     assert [len(request.updates) for request in double.writes] == [1]
     controller.assert_clean()
     assert (len(double.loads), double.refusals) == (1, [])
+
+
+def test_the_use_of_many_adjacencies_costs_stratum_one_counter_sync(controller, double):
+    forward = Forward(132, 1, 0, 2, 3)
+    controller.want({(tables.ADJACENCIES, number): {(): forward} for number in range(1, 200)})
+    table_id = double.store.table("adjacencies").preamble.id
+    for number in (7, 150):
+        double.store.packets[table_id, (0, (("adjacency", (number,)),))] += 1
+
+    def used(among):
+        return controller.call(controller.device.used_adjacencies(among))
+
+    assert used(range(1, 100)) == {7}
+    assert double.store.counter_syncs == 1
+    assert used(range(1, 200)) == {150}
 
 
 def test_another_pipeline_is_reloaded_and_never_read(controller, double, folder, caplog):

@@ -1,6 +1,6 @@
 """Reads a switch's packet counters. One that the pipeline lacks counts nothing."""
 
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 
 from finsy.proto import p4r
 
@@ -9,6 +9,8 @@ from fibmirror.targets.p4runtime.channel import Channel
 from fibmirror.targets.p4runtime.wire import Schema, first_named
 
 VERDICTS, BY_INTERFACE, BY_SID = "verdicts", "interface_packets", "sid_packets"
+
+_Counts = AsyncIterator[tuple[p4r.TableEntry, int]]
 
 
 async def indexed(channel: Channel, schema: Schema, name: str) -> dict[int, int]:
@@ -28,7 +30,7 @@ async def indexed(channel: Channel, schema: Schema, name: str) -> dict[int, int]
 class AdjacencyUse:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        table_id = schema.tables[tables.ADJACENCIES].preamble.id
+        self._table_id = table_id = schema.tables[tables.ADJACENCIES].preamble.id
         self._counted = any(c.direct_table_id == table_id for c in schema.p4info.direct_counters)
         # Only installed adjacencies are here, since asking for another fails the whole read.
         self._counts: dict[int, int] = {}
@@ -47,15 +49,27 @@ class AdjacencyUse:
         asked = self._counts.keys() & among
         if not (asked and self._counted):
             return asked
-        wanted = [p4r.Entity() for _ in asked]
-        for entity, number in zip(wanted, asked, strict=True):
-            entry = entity.direct_counter_entry.table_entry
-            self._schema.set_key(entry, (tables.ADJACENCIES, number), ())
+        whole = channel.endpoint.syncs_whole_tables
+        counts = self._read_table(channel) if whole else self._read_each(channel, asked)
         used = set()
-        for entity in await channel.read_all(*wanted):
-            counter = entity.direct_counter_entry
-            (_, number), _ = self._schema.key_of(tables.ADJACENCIES, counter.table_entry)
-            if self._counts.get(number, counter.data.packet_count) != counter.data.packet_count:
-                self._counts[number] = counter.data.packet_count
+        async for entry, count in counts:
+            (_, number), _ = self._schema.key_of(tables.ADJACENCIES, entry)
+            if number in asked and self._counts.get(number, count) != count:
+                self._counts[number] = count
                 used.add(number)
         return used
+
+    async def _read_each(self, channel: Channel, numbers: Collection[int]) -> _Counts:
+        wanted = [p4r.Entity() for _ in numbers]
+        for entity, number in zip(wanted, numbers, strict=True):
+            entry = entity.direct_counter_entry.table_entry
+            self._schema.set_key(entry, (tables.ADJACENCIES, number), ())
+        async for some in channel.read(*wanted):
+            for counter in (entity.direct_counter_entry for entity in some):
+                yield counter.table_entry, counter.data.packet_count
+
+    async def _read_table(self, channel: Channel) -> _Counts:
+        wanted = p4r.TableEntry(table_id=self._table_id, counter_data=p4r.CounterData())
+        async for some in channel.read(p4r.Entity(table_entry=wanted)):
+            for entry in (entity.table_entry for entity in some):
+                yield entry, entry.counter_data.packet_count

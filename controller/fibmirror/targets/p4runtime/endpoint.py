@@ -80,6 +80,11 @@ class ServerEndpoint:
         return self.server != SDE
 
     @property
+    def syncs_whole_tables(self) -> bool:
+        """Stratum fetches a whole table's counters from the chip for each entity of a read."""
+        return self.server == STRATUM
+
+    @property
     def punt_queue(self) -> int | None:
         """How many packet-ins a Tofino's server buffers: Stratum's channel, or the DMA ring."""
         return {STRATUM: 128, SDE: 1008}.get(self.server)
