@@ -166,6 +166,10 @@ class EntryStore:
             require(not any(m.WhichOneof("watch_kind") for m in group.members), "a watch port")
             require(len(set(ids)) == len(ids), "a member is listed twice")
             require(self.members[number].keys() >= set(ids), "no such member", StatusCode.NOT_FOUND)
+            # The chip's driver refuses it, under either server: "Adding member with incompatible
+            # action" in open-p4studio's bf-drivers/src/pipe_mgr/pipe_mgr_select_tbl.c.
+            kinds = {self.members[number][each].action.action_id for each in ids}
+            require(len(kinds) < 2, "a group of members with different actions")
             require(0 < len(ids) <= group.max_size <= profile.max_group_size, "a bad group size")
         stated = re.search(r"@max_groups\((\d+)\)", " ".join(profile.preamble.annotations))
         size = self._limits.get(GROUPS, int(stated[1]) if stated else table.size)

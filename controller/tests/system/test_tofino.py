@@ -260,6 +260,18 @@ def test_a_route_that_the_chip_refuses_never_falls_to_the_default(switch):
     assert router.cli("verify").returncode == 0
 
 
+def test_no_group_mixes_actions_which_the_chip_would_refuse(switch):
+    router = switch().configured("--stale-after=0")
+    beside = ["dev swp2", "via 10.0.2.9 dev swp2"]  # a connected hop, and an unresolved one
+    for number, hop in enumerate(beside):
+        router.namespace.ip(f"route add 20.{number}.0.0/16 nexthop via 10.0.1.2 nexthop {hop}")
+    router.namespace.ip("nexthop add id 4 dev swp2\nnexthop add id 5 group 1/4")
+    router.namespace.ip("route add 20.2.0.0/16 nhid 5")
+    router.wait()
+    assert router.status()["routes"]["punted_by_reason"]["unresolved"] == 3
+    assert router.double.refusals == []
+
+
 def test_a_route_whose_group_finds_no_room_is_reported_as_punted(switch):
     router = switch().configured()
 
