@@ -20,6 +20,7 @@ from rig.namespace import Namespace
 # Stratum's `packet_receive_channel_` in bfrt_packetio_manager.cc, which drops when it is full, and
 # the receive ring in open-p4studio's bf_switchd.c.
 STRATUM_QUEUE, SDE_QUEUE = 128, 1008
+_DMA_BUFFER = 2048  # also in bf_switchd.c
 
 
 class Double:
@@ -73,10 +74,21 @@ class Double:
             raise StatusError(StatusCode.FAILED_PRECONDITION, "no pipeline")
         return self._store
 
+    def punt(self, port: int, frame: bytes) -> None:
+        """Stratum takes only a packet's first buffer: `HandlePacketRx` in bf_sde_wrapper.cc."""
+        fields = self.store.packet_header("packet_in").metadata
+        limit = _DMA_BUFFER - sum(field.bitwidth for field in fields) // 8
+        packet = p4r.PacketIn(payload=frame[:limit] if self.device_id else frame)
+        for field in fields:
+            value = (port * (field.name == "port")).to_bytes((field.bitwidth + 7) // 8, "big")
+            packet.metadata.add(metadata_id=field.id, value=value)
+        self.elections.packet_in(packet)
+
     def _can_send(self, packet: p4r.PacketOut) -> bool:
         """The SDE's PI copies a field's whole width from its value, however short that is.
 
-        See `PacketOutMutate` in proto/frontend/src/packet_io_mgr.cpp.
+        See `PacketOutMutate` in proto/frontend/src/packet_io_mgr.cpp. Its driver sends only
+        what fits one buffer: `packet_send_to_pkt_mgr` in bf-drivers/src/pi/pi_packet.c.
         """
         try:
             if not self.device_id and self._store:
@@ -84,6 +96,8 @@ class Double:
                 widths = {field.id: field.bitwidth for field in header.metadata}
                 for each in packet.metadata:
                     checks.full_width(each.value, widths[each.metadata_id])
+                length = sum(widths.values()) // 8 + len(packet.payload)
+                require(length <= _DMA_BUFFER, "a packet-out that is too long")
         except StatusError as refusal:
             self.refusals.append(str(refusal))
             return False

@@ -203,6 +203,37 @@ def test_linux_answers_a_punted_packet_through_the_switch(switch, server):
     assert values[ids["packet_out", "port"]] == bytes([0, 132])
 
 
+@pytest.mark.parametrize(
+    ("server", "arrive", "leave"),
+    [("stratum", [2044, 60], [2046, 2047, 9000, 60]), ("sde", [2044, 2045, 9000, 60], [2046, 60])],
+)
+def test_a_frame_too_long_for_the_server_is_dropped_whole_and_reported(
+    switch, server, arrive, leave
+):
+    router = switch(server=server).configured("--stale-after=0")
+    router.namespace.ip("link set swp1 mtu 9000\nlink set swp2 mtu 2000")
+    router.wait()
+    (warning,) = router.status()["warnings"]
+    assert warning.startswith("port swp1 has MTU 9000")
+
+    def frames(lengths):
+        return [(b"\xff" * 6 + bytes(6) + b"\x88\xb5").ljust(each, b"\1") for each in lengths]
+
+    with router.namespace.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as port:
+        port.bind(("swp1", 0x88B5))
+        port.settimeout(30)
+        for frame in frames([2044, 2045, 9000, 60]):
+            router.double.punt(132, frame)
+        assert [port.recv(10000) for _ in arrive] == frames(arrive)
+        for frame in frames([2046, 2047, 9000, 60]):
+            port.send(frame)
+    sent = iter(lambda: router.double.elections.packets_out.get(timeout=30).payload, None)
+    ours = (frame for frame in sent if frame[12:14] == b"\x88\xb5")
+    assert [next(ours) for _ in leave] == frames(leave)
+    until(lambda: "dropped 2 frames" in str(router.status()["warnings"]), "the drops to show")
+    assert router.double.refusals == []
+
+
 def test_what_linux_sends_while_the_pipeline_loads_goes_out_afterwards(switch):
     router = switch().configured()
     router.stop_controller()

@@ -17,7 +17,7 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Place, Section, Table
 from fibmirror.process import resident
 from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
-from fibmirror.targets.p4runtime import arbitration, counters, gate, program, readback
+from fibmirror.targets.p4runtime import arbitration, counters, gate, jumbo, program, readback
 from fibmirror.targets.p4runtime.batches import batches
 from fibmirror.targets.p4runtime.channel import Channel, UpdateRefused
 from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
@@ -279,9 +279,13 @@ class P4Device:
         return {place for each in self._selections.values() for place in each.waiting}
 
     def health(self) -> Health:
-        full = [
+        warnings = [
             f"the switch's table {table.name} was full at {limit} entries, "
             f"of the {self._schema.tables[table].size} that its P4Info states"
             for table, limit in self._limits.items()
         ]
-        return Health([*full, *(w for each in self._selections.values() for w in each.warnings())])
+        if self._stream and self._stream.too_long:
+            warnings.append(jumbo.loss_warning(self._stream.too_long))
+        return Health(
+            [*warnings, *(w for each in self._selections.values() for w in each.warnings())]
+        )

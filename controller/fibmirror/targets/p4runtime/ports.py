@@ -12,7 +12,7 @@ from fibmirror.netlink import ethtool, links
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.veths import Veths
 from fibmirror.sync.target import PortState
-from fibmirror.targets.p4runtime import netdevs
+from fibmirror.targets.p4runtime import jumbo, netdevs
 from fibmirror.targets.p4runtime.gnmi import Gnmi
 from fibmirror.targets.p4runtime.side import WireNamespace
 
@@ -23,9 +23,12 @@ class SwitchPorts:
     The carrier is the state of the far end, and so outlasts the controller.
     """
 
-    def __init__(self, ports: Sequence[SwitchPort], gnmi: Gnmi | None = None) -> None:
+    def __init__(
+        self, ports: Sequence[SwitchPort], gnmi: Gnmi | None = None, safe_mtu: int | None = None
+    ) -> None:
         self._ports = list(ports)
         self._gnmi = gnmi
+        self._safe_mtu = safe_mtu
         self._channel = Netlink()
         self._sides = {port.namespace: WireNamespace(port.namespace) for port in ports if port.link}
         self._prepared: dict[SwitchPort, int] = {}
@@ -161,6 +164,11 @@ class SwitchPorts:
             f"port {port.name} is gone; restart `fibmirror run` to make it again"
             for port, link in found.items()
             if link is None
+        ]
+        self._warnings += [
+            jumbo.mtu_warning(port.name, link.mtu, self._safe_mtu)
+            for port, link in found.items()
+            if link and self._safe_mtu and link.mtu > self._safe_mtu
         ]
 
     def set_carrier(self, name: str, up: bool) -> None:

@@ -28,6 +28,7 @@ from fibmirror.process import resident
 from fibmirror.process.resident import Resident
 from fibmirror.targets.p4runtime import arbitration
 from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
+from fibmirror.targets.p4runtime.jumbo import JumboFilter
 from fibmirror.targets.p4runtime.matches import number, padded
 
 _LOOK_AROUND_SECONDS = 1
@@ -68,6 +69,7 @@ class Wiring(NamedTuple):
     in_port: int
     out_port: int
     out_fields: list[tuple[int, int]]  # each with its width in bits
+    header_bytes: tuple[int, int]  # of a packet-in, and of a packet-out
 
     @staticmethod
     def of(p4info: p4i.P4Info) -> "Wiring":
@@ -80,13 +82,21 @@ class Wiring(NamedTuple):
             if (header, "port") not in fields:
                 raise FibmirrorError(f"the pipeline has no {header} header with a field `port`")
         every = [(f.id, f.bitwidth) for (header, _), f in fields.items() if header == "packet_out"]
-        return Wiring(fields["packet_in", "port"].id, fields["packet_out", "port"].id, every)
+        in_bytes, out_bytes = (
+            sum(f.bitwidth for (header, _), f in fields.items() if header == name) // 8
+            for name in ("packet_in", "packet_out")
+        )
+        ports = fields["packet_in", "port"].id, fields["packet_out", "port"].id
+        return Wiring(*ports, every, (in_bytes, out_bytes))
 
 
 class Bridge:
-    def __init__(self, wiring: Wiring, far_ends: dict[int, str], loaded: threading.Event) -> None:
+    def __init__(
+        self, wiring: Wiring, far_ends: dict[int, str], loaded: threading.Event, jumbo: JumboFilter
+    ) -> None:
         self._wiring = wiring
         self._loaded = loaded
+        self._jumbo = jumbo
         self._handles: dict[int, socket.socket] = {}
         for port, link in far_ends.items():
             try:
@@ -114,13 +124,16 @@ class Bridge:
                 self._loaded.wait()
                 handle, request = ready.data
                 try:
-                    request.packet.payload = _receive(handle)
+                    request.packet.payload = frame = _receive(handle)
                 except OSError:
                     continue  # A socket reports once that its link went down, and then works again.
-                yield request
+                if self._jumbo.admits_out(frame):
+                    yield request
 
     def deliver(self, packet: p4r.PacketIn) -> None:
         """A port that is unknown, down or backed up drops the frame, as a NIC would."""
+        if not self._jumbo.admits_in(packet.payload):
+            return
         for each in packet.metadata:
             if each.metadata_id == self._wiring.in_port:
                 with suppress(OSError, KeyError):
@@ -150,6 +163,7 @@ def main() -> None:
     home, loaded, primary = Resident(), threading.Event(), resident.Message()
     endpoint, wiring, far_ends = map(json.loads, home.arguments)
     indexes = {index for _, _, index in far_ends}
+    jumbo = JumboFilter(endpoint["server"], *Wiring(*wiring).header_bytes)
 
     def announce(election_id: int) -> None:
         primary["primary"] = election_id
@@ -167,6 +181,9 @@ def main() -> None:
                         (loaded.set if message["loaded"] else loaded.clear)()
                     elif primary:
                         home.tell(primary)
+                if primary and jumbo.dropped != primary.get("too_long", 0):
+                    primary["too_long"] = jumbo.dropped
+                    home.tell(primary)
                 if not (busy or home.attended) and is_needless():
                     return
         finally:
@@ -174,7 +191,7 @@ def main() -> None:
 
     threading.Thread(target=follow_controllers, daemon=True).start()
     try:
-        bridge = Bridge(Wiring(*wiring), {port: link for port, link, _ in far_ends}, loaded)
+        bridge = Bridge(Wiring(*wiring), {port: link for port, link, _ in far_ends}, loaded, jumbo)
         cause = _serve(ServerEndpoint(**endpoint), bridge, announce)
     except TargetError as error:
         cause = str(error)

@@ -18,6 +18,7 @@ _START_SECONDS = 120
 class Stream:
     def __init__(self, connection: ResidentConnection) -> None:
         self.election_id = 0
+        self.too_long = 0  # frames that the punt process has dropped for their length
         self.on_loss: Callable[[str], None] = lambda cause: None
         self._connection = connection
         self._watch: asyncio.Task[None] | None = None
@@ -67,11 +68,12 @@ class Stream:
         if "ended" in report:
             raise TargetError(report["ended"])
         self.election_id = report["primary"]
+        self.too_long = report.get("too_long", 0)
         self._watch = asyncio.create_task(self._await_end())
 
     async def _await_end(self) -> None:
         while "ended" not in (report := await self._report()):
-            pass
+            self.too_long = report.get("too_long", 0)
         self.on_loss(report["ended"])
 
     def let_packets_out(self, loaded: bool) -> None:

@@ -2,6 +2,7 @@
 
 from fibmirror.config.options import Options
 from fibmirror.errors import as_bad_settings
+from fibmirror.targets.p4runtime import jumbo
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.endpoint import STRATUM, ServerEndpoint
 from fibmirror.targets.p4runtime.gnmi import Gnmi
@@ -12,7 +13,7 @@ def parts(options: Options) -> tuple[P4Device, SwitchPorts]:
     with as_bad_settings():
         endpoint = ServerEndpoint.of(options)
     gnmi = Gnmi(endpoint) if endpoint.server == STRATUM else None
-    ports = SwitchPorts(options.switch_ports(), gnmi)
+    ports = SwitchPorts(options.switch_ports(), gnmi, jumbo.safe_mtu(endpoint.server))
     try:
         with as_bad_settings():
             return P4Device(options, ports, lasting=True), ports
