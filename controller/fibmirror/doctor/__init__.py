@@ -15,7 +15,7 @@ from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
 from fibmirror.errors import FibmirrorError
 from fibmirror.netlink.framing import Netlink
 
-_P4_PACKAGES = "install it from the P4 project's packages, if the switch is to run here"
+_GET_BMV2 = "install or build BMv2 as fibmirror's README says, if the switch is to run here"
 _TOOLS = {"ip": "install iproute2", "ethtool": "install ethtool"}
 _SEE_FLAGS = "check --target and --port, or those keys of the settings file"
 _SMALLEST_TRIE = 4 << 20
@@ -61,7 +61,7 @@ def _xdp_mode(options: Options, status: dict[str, Any] | None) -> str:
 
 
 def _tools(target: str) -> Iterator[Finding]:
-    tools = _TOOLS | ({"simple_switch_grpc": _P4_PACKAGES} if target == "bmv2" else {})
+    tools = _TOOLS | ({"simple_switch_grpc": _GET_BMV2} if target == "bmv2" else {})
     path = os.pathsep.join((os.environ.get("PATH", ""), "/usr/sbin", "/sbin"))
     for tool, remedy in tools.items():
         if shutil.which(tool, path=path):
