@@ -125,6 +125,16 @@ def run(
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    p4runtime_listen: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="P4: serve your own P4Runtime client at unix:PATH, or at IP:PORT with mutual TLS.",
+        ),
+    ] = None,
+    p4runtime_ca: Annotated[Path | None, _file("P4: the CA that signs those clients.")] = None,
+    p4runtime_cert: Annotated[Path | None, _file("P4: the certificate to show them.")] = None,
+    p4runtime_key: Annotated[Path | None, _file("P4: that certificate's key.")] = None,
 ) -> None:
     """Mirror this network namespace until stopped. The data plane then keeps forwarding."""
     checked = _options(locals())

@@ -1,8 +1,9 @@
-"""Parses the API's address, which is `unix:PATH` or `HOST:PORT`."""
+"""Parses an address to listen at, which is `unix:PATH` or `HOST:PORT`."""
 
 import ipaddress
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -49,16 +50,31 @@ def parse(text: str | None) -> Address:
     text = text or os.environ.get("FIBMIRROR_API")
     if not text:
         return namespace_file(".sock")
-    if text.startswith("unix:") and text != "unix:" and "\0" not in text:
-        path = Path(text.removeprefix("unix:"))
-        if len(bytes(path)) > _LONGEST_PATH:
-            raise BadSettings(
-                f"{text} is too long; a socket's path has up to {_LONGEST_PATH} bytes"
-            )
-        return path
-    if address := host_and_port(re.sub("^https?://|/$", "", text)):
+    if address := _unix_path(text) or host_and_port(re.sub("^https?://|/$", "", text)):
         return address
     raise BadSettings(f"{text!r} is not an API address; write unix:PATH or HOST:PORT")
+
+
+def for_p4runtime(text: str) -> Address:
+    """Reads `--p4runtime-listen`. A path is made absolute, for a process that runs elsewhere."""
+    if path := _unix_path(text):
+        return _unix_path(f"unix:{path.absolute()}") or path
+    if address := host_and_port(text):
+        with suppress(ValueError):
+            host = "127.0.0.1" if address[0] == "localhost" else address[0]
+            return str(ipaddress.ip_address(host)), address[1]
+    raise BadSettings(
+        f"--p4runtime-listen {text} is not unix:PATH or IP:PORT; write unix:{RUN_DIRECTORY}/p4.sock"
+    )
+
+
+def _unix_path(text: str) -> Path | None:
+    if not text.startswith("unix:") or text == "unix:" or "\0" in text:
+        return None
+    path = Path(re.sub("^unix:(//(?=/))?", "", text))
+    if len(bytes(path)) > _LONGEST_PATH:
+        raise BadSettings(f"{text} is too long; a socket's path has up to {_LONGEST_PATH} bytes")
+    return path
 
 
 def is_loopback(host: str) -> bool:

@@ -29,12 +29,22 @@ _RANGES = {
     "device_id": (0, (1 << 64) - 1),
     "cpu_port": (0, _SWITCH_PORTS[-1]),
 }
-_FILES = "entries", "tls_ca", "tls_cert", "tls_key", "api_cert", "api_key", "token_file"
+_PROXY_TLS = "p4runtime_ca", "p4runtime_cert", "p4runtime_key"
+_FILES = (
+    "entries",
+    "tls_ca",
+    "tls_cert",
+    "tls_key",
+    "api_cert",
+    "api_key",
+    "token_file",
+    *_PROXY_TLS,
+)
 _P4 = "bmv2", "tofino"
 _ONLY_FOR = {
     **dict.fromkeys(("xdp_mode", "xdp_object", "trie_mib"), ("xdp",)),
     **dict.fromkeys(("grpc", "pipeline", "entries", "device_id", "cpu_port"), _P4),
-    **dict.fromkeys(("tls_ca", "tls_cert", "tls_key"), _P4),
+    **dict.fromkeys(("tls_ca", "tls_cert", "tls_key", "p4runtime_listen", *_PROXY_TLS), _P4),
     "server": ("tofino",),
 }
 
@@ -76,6 +86,10 @@ class Options:
     api_cert: Path | None = None
     api_key: Path | None = None
     metrics: str | None = None  # where the metrics and health checks are served alone
+    p4runtime_listen: str | None = None  # where a user's own P4Runtime client connects
+    p4runtime_ca: Path | None = None
+    p4runtime_cert: Path | None = None
+    p4runtime_key: Path | None = None
 
     def __post_init__(self) -> None:
         _one_of("--target", self.target, TARGETS)
@@ -170,6 +184,21 @@ class Options:
         _no_repeats("number", [port.interface or str(port.number) for port in ports])
         if self.entries and not self.pipeline:
             raise FibmirrorError("--entries is for the tables of your own build; give --pipeline")
+        self._check_proxy()
+
+    def _check_proxy(self) -> None:
+        listen = self.p4runtime_listen
+        given = [name for name in _PROXY_TLS if getattr(self, name)]
+        if listen and not isinstance(address.for_p4runtime(listen), Path):
+            if len(given) < len(_PROXY_TLS):
+                raise FibmirrorError(
+                    f"--p4runtime-listen {listen} needs mutual TLS; give --p4runtime-ca, "
+                    "--p4runtime-cert and --p4runtime-key, or use unix:PATH"
+                )
+        elif given:
+            raise FibmirrorError(
+                f"{flag(given[0])} is for TCP; give --p4runtime-listen IP:PORT, or leave it out"
+            )
 
     def switch_ports(self) -> list[SwitchPort]:
         usual = CPU_PORT if self.target == "bmv2" else None

@@ -4,6 +4,8 @@ from enum import Enum, IntEnum
 
 DROP_BIT = 64
 COUNT = 2 * DROP_BIT
+# With these, a user's P4 sends a packet to their own controller. No Reason may take one.
+USER_REASONS = range(56, DROP_BIT)
 
 
 class PuntClass(Enum):

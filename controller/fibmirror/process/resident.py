@@ -21,7 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-GUARD, PUNT = "guard", "punt"
+GUARD, PUNT, PROXY = "guard", "punt", "proxy"
 
 Message = dict[str, Any]
 
@@ -203,11 +203,11 @@ class Resident:
         self.dismissed |= not (self._peers or self._listener)
         return messages
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: Message, fd: int = -1) -> None:
         """A controller that has stopped reading misses it."""
         for peer in list(self._peers):
             with suppress(OSError):
-                peer.send(message)
+                peer.send(message, fd)
 
 
 def deserted() -> bool:

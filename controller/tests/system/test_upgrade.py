@@ -211,7 +211,7 @@ def test_the_releases_tenants_file_opens(release):
 
 def test_the_releases_entries_file_opens(release):
     schema = Schema(text_format.Merge(ACL, program.P4Program.load().p4info))
-    (acl,) = entries_file.read(release / "examples/acl/entries.json", schema)
+    (acl,) = entries_file.read(release / "examples/acl/entries.json", schema).tables
     tcp_to_h2 = (0, 0), (int(IPv4Address("10.0.2.0")), 0xFFFFFF00), (6, 0xFF)
     assert {key: entry.action.action.action_id for key, entry in acl.entries.items()} == {
         (20, (*tcp_to_h2, (22, 22))): PERMIT,

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 
 from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError
-from fibmirror.targets.p4runtime import entries_file, program
+from fibmirror.targets.p4runtime import entries_file, program, replication
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.wire import Schema
@@ -61,7 +61,7 @@ def read(tmp_path, *entries, text=None):
     ],
 )
 def test_a_match_has_the_value_that_was_meant(tmp_path, name, given, position, pair):
-    (contents,) = read(tmp_path, ENTRY | {"match": {"mac": 1, name: given}})
+    (contents,) = read(tmp_path, ENTRY | {"match": {"mac": 1, name: given}}).tables
     assert list(contents.entries) == [(10, (*ANY[:position], pair, *ANY[position + 1 :]))]
 
 
@@ -102,13 +102,53 @@ def test_a_bad_entry_is_named_with_its_cause(tmp_path, change, words):
         ("\n", "the file is empty"),
         ("[]", "the file must be an object"),
         ('{"table_entries": [], "table_entries": []}', "stands twice"),
-        ('{"table_entries": [], "clone_session_entries": [1]}', "not supported"),
+        ('{"table_entries": [], "clone_session_entries": [1]}', "must be an object"),
+        ('{"target": "bmv2"}', "must be there"),
+        ('{"multicast_group_entries": {}}', "must be a list"),
         (json.dumps({"table_entries": [ENTRY | {"priority": n} for n in (1, 2, 3)]}), "only 2"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, text, words):
     with pytest.raises(FibmirrorError, match=words):
         read(tmp_path, text=text)
+
+
+def test_groups_and_clone_sessions_are_read_as_the_tutorials_write_them(tmp_path):
+    replicas = [{"egress_port": 1, "instance": 1}, {"egress_port": 255, "instance": 2}]
+    document = {
+        "multicast_group_entries": [{"multicast_group_id": 7, "replicas": replicas}],
+        "clone_session_entries": [
+            {"clone_session_id": 7, "replicas": [{"egress_port": "3"}], "packet_length_bytes": 64}
+        ],
+    }
+    group = {"multicast_group_id": 7, "replicas": replicas}
+    session = {"session_id": 7, "replicas": [{"egress_port": 3}], "packet_length_bytes": 64}
+    assert read(tmp_path, text=json.dumps(document)).replication == {
+        replication.GROUP: {7: replication.ReplicationEntry(multicast_group_entry=group)},
+        replication.SESSION: {7: replication.ReplicationEntry(clone_session_entry=session)},
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"multicast_group_id": 0}, "must be 1 or more"),
+        ({"multicast_group_id": 1}, "an earlier one has the multicast_group_id 1"),
+        ({"multicast_group_id": 1 << 15}, "has 15 bits"),
+        ({"multicast_group_id": None}, '"multicast_group_id" must be there'),
+        ({"replicas": None}, '"replicas" must be there'),
+        ({"replicas": [1]}, "a replica must be an object"),
+        ({"replicas": [{"port": 1}]}, "egress_port"),
+        ({"replicas": [{"egress_port": 512}]}, "egress_port has 9 bits"),
+        ({"replicas": [{"egress_port": 1}] * 2}, "two replicas go to port 1"),
+    ],
+)
+def test_a_bad_group_is_named_with_its_cause(tmp_path, change, words):
+    groups = [{"multicast_group_id": n, "replicas": []} for n in (1, 2)]
+    groups[1] |= change
+    with pytest.raises(FibmirrorError, match=r"entries\.json, multicast group 2: ") as caught:
+        read(tmp_path, text=json.dumps({"multicast_group_entries": groups}))
+    assert words in str(caught.value)
 
 
 def test_a_pipeline_may_have_the_tutorials_file_names(tmp_path):

@@ -17,12 +17,21 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import Changes, Entries, Place, Section, Table
 from fibmirror.process import resident
 from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
-from fibmirror.targets.p4runtime import arbitration, counters, gate, jumbo, program, readback
+from fibmirror.targets.p4runtime import (
+    arbitration,
+    counters,
+    gate,
+    jumbo,
+    program,
+    readback,
+    replication,
+)
 from fibmirror.targets.p4runtime.batches import batches
 from fibmirror.targets.p4runtime.channel import Channel, UpdateRefused
-from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
+from fibmirror.targets.p4runtime.endpoint import BMV2, ServerEndpoint
 from fibmirror.targets.p4runtime.ports import SwitchPorts
 from fibmirror.targets.p4runtime.program import P4Program
+from fibmirror.targets.p4runtime.proxy.supervisor import ProxySupervisor
 from fibmirror.targets.p4runtime.punt import Wiring
 from fibmirror.targets.p4runtime.punt_setup import PuntSetup
 from fibmirror.targets.p4runtime.selection import SelectorTable
@@ -57,7 +66,10 @@ class P4Device:
         self._schema = schema = Schema(self._program.p4info)
         self._wiring = Wiring.of(schema.p4info)
         self._punt_setup = PuntSetup(schema, self._program.chip, self._endpoint, options)
-        self._user_tables = UserTables(schema, options.entries)
+        self._user_tables = UserTables(
+            schema, options.entries, shared=bool(options.p4runtime_listen)
+        )
+        self._proxy = ProxySupervisor(options, self._endpoint, self._program)
         self.features = schema.features
         self.max_group_weight = min(
             each.max_group_size or _USUAL_GROUP_WEIGHT for each in schema.selectors.values()
@@ -105,9 +117,13 @@ class P4Device:
         }
         self._adjacency_use = counters.AdjacencyUse(self._schema)
 
+        if self._lasting:
+            await self._proxy.end_outdated()
         cookie = await channel.cookie()
         if empty or cookie != self._program.cookie:
             self._stream.let_packets_out(loaded=False)
+            if cookie is not None and self._endpoint.server == BMV2:
+                await replication.clear(channel)
             await channel.load(self._program)
             self._written.clear()
             self._limits.clear()
@@ -118,6 +134,7 @@ class P4Device:
         await channel.write(self._punt_setup.updates())
         self._stream.let_packets_out(loaded=True)
         await self._user_tables.fill(channel)
+        await self._proxy.start(self._stream)
 
     async def police(self, rate: int) -> None:
         self._punt_setup.rate = rate
@@ -144,6 +161,7 @@ class P4Device:
 
     async def _hang_up(self, *, keep_stream: bool) -> None:
         calls, self._open_channel = self._open_channel, None
+        await self._proxy.stop()
         if self._collector:
             self._collector.cancel()
             await asyncio.wait([self._collector])
@@ -284,6 +302,7 @@ class P4Device:
             f"of the {self._schema.tables[table].size} that its P4Info states"
             for table, limit in self._limits.items()
         ]
+        warnings += self._proxy.warnings()
         if self._stream and self._stream.too_long:
             warnings.append(jumbo.loss_warning(self._stream.too_long))
         return Health(

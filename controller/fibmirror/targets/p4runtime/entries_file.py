@@ -1,7 +1,7 @@
 """Parses the `--entries` file, which is in the runtime JSON of the p4lang tutorials."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,16 +10,20 @@ from finsy.proto import p4i, p4r
 
 from fibmirror.config import documents
 from fibmirror.errors import FibmirrorError, unknown
-from fibmirror.targets.p4runtime import literals, matches
-from fibmirror.targets.p4runtime.punt_setup import CPU_PORT_TABLE
-from fibmirror.targets.p4runtime.wire import Schema, first_named
+from fibmirror.targets.p4runtime import literals, matches, ownership
+from fibmirror.targets.p4runtime.replication import GROUP, SESSION, ReplicationEntry
+from fibmirror.targets.p4runtime.wire import Schema
 
 T = TypeVar("T")
 Identity = tuple[int, tuple[tuple[int, int], ...]]
 
+_TABLES, _GROUPS, _SESSIONS = "table_entries", "multicast_group_entries", "clone_session_entries"
+_LISTS = {_TABLES: "entry", _GROUPS: "multicast group", _SESSIONS: "clone session"}
 # The tutorials name the program in the file too. Here --pipeline does.
-_TOP_KEYS = "table_entries", "target", "p4info", "bmv2_json"
-_UNSUPPORTED = "multicast_group_entries", "clone_session_entries"
+_IGNORED = "target", "p4info", "bmv2_json"
+# PI keeps the upper half of the 16-bit group ids for its clone sessions.
+_ID_BITS = 15
+_PORT_BITS = 9
 _KEYS = "table", "match", "priority", "default_action", "action_name", "action_params"
 
 
@@ -30,36 +34,52 @@ class TableEntries:
     default: p4r.TableEntry | None = None
 
 
+@dataclass
+class EntriesFile:
+    tables: list[TableEntries] = field(default_factory=list)
+    # By kind and then by id. A kind of which the file lists none is left out.
+    replication: dict[str, dict[int, ReplicationEntry]] = field(default_factory=dict)
+
+
 def identity(table: p4i.Table, entry: p4r.TableEntry) -> Identity:
     return entry.priority, tuple(matches.read_matches(table.match_fields, entry))
 
 
-def read(path: Path, schema: Schema) -> list[TableEntries]:
+def read(path: Path, schema: Schema) -> EntriesFile:
     text, where = documents.read_text(path), str(path)
     found: dict[int, TableEntries] = {}
+    replication: dict[str, dict[int, ReplicationEntry]] = {}
+    reserved = ownership.reserved(schema)
     try:
-        for position, given in enumerate(_listed(text), 1):
-            where = f"{path}, entry {position}"
-            given = _object(given, "an entry", _KEYS)
-            table = _table(schema, given.get("table"))
-            _add(found.setdefault(table.preamble.id, TableEntries(table)), schema, given)
+        for key, listed in _lists(text).items():
+            for position, given in enumerate(listed, 1):
+                where = f"{path}, {_LISTS[key]} {position}"
+                if key == _GROUPS:
+                    _add_group(replication.setdefault(GROUP, {}), given)
+                elif key == _SESSIONS:
+                    _add_session(replication.setdefault(SESSION, {}), given)
+                else:
+                    given = _object(given, "an entry", _KEYS)
+                    table = _table(schema, reserved, given.get("table"))
+                    _add(found.setdefault(table.preamble.id, TableEntries(table)), schema, given)
     except json.JSONDecodeError as error:
         cause = documents.explain_json(error)
         raise FibmirrorError(f"{path}, line {error.lineno}: not JSON: {cause}") from None
     except (ValueError, RecursionError) as error:
         raise FibmirrorError(f"{where}: {error}") from None
-    return list(found.values())
+    return EntriesFile(list(found.values()), replication)
 
 
-def _listed(text: str) -> list[Any]:
+def _lists(text: str) -> dict[str, list[Any]]:
     document = json.loads(text, object_pairs_hook=_without_repeats)
-    document = _object(document, "the file", (*_TOP_KEYS, *_UNSUPPORTED))
-    for key in _UNSUPPORTED:
-        if document.get(key):
-            raise ValueError(f"{key} are not supported; remove them")
-    if not isinstance(entries := document.get("table_entries"), list):
-        raise ValueError('"table_entries" must be there, and be a list')
-    return entries
+    document = _object(document, "the file", (*_LISTS, *_IGNORED))
+    lists = {key: document[key] for key in _LISTS if document.get(key) is not None}
+    if not lists:
+        raise ValueError(f'"{_TABLES}", "{_GROUPS}" or "{_SESSIONS}" must be there')
+    for key, listed in lists.items():
+        if not isinstance(listed, list):
+            raise ValueError(f'"{key}" must be a list, in [ ]')
+    return lists
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -105,10 +125,10 @@ def _by_names(kind: str, given: Any, among: Iterable[Any]) -> dict[int, Any]:
     return values
 
 
-def _table(schema: Schema, name: Any) -> p4i.Table:
+def _table(schema: Schema, reserved: Container[int], name: Any) -> p4i.Table:
     every = schema.p4info.tables
     table = _choose("table", name, {each.preamble.name: each for each in every})
-    if table in schema.tables.values() or table == first_named(every, CPU_PORT_TABLE):
+    if table.preamble.id in reserved:
         raise ValueError(
             f"fibmirror fills {name} from the kernel; use `ip`, or a table of your own"
         )
@@ -171,3 +191,50 @@ def _set_action(
             raise ValueError(f"{action.preamble.name} needs the parameter {param.name}")
         value = literals.value(param.name, param.bitwidth, values[param.id])
         message.params.add(param_id=param.id, value=matches.padded(value, param.bitwidth))
+
+
+def _add_group(groups: dict[int, ReplicationEntry], given: Any) -> None:
+    given = _object(given, "a multicast group", ("multicast_group_id", "replicas"))
+    group_id = _new_id("multicast_group_id", given, groups)
+    group = p4r.MulticastGroupEntry(multicast_group_id=group_id, replicas=_replicas(given))
+    groups[group_id] = ReplicationEntry(multicast_group_entry=group)
+
+
+def _add_session(sessions: dict[int, ReplicationEntry], given: Any) -> None:
+    keys = "clone_session_id", "replicas", "packet_length_bytes"
+    given = _object(given, "a clone session", keys)
+    session = p4r.CloneSessionEntry(
+        session_id=_new_id("clone_session_id", given, sessions),
+        replicas=_replicas(given),
+        packet_length_bytes=_number("packet_length_bytes", 16, given, 0),
+    )
+    sessions[session.session_id] = ReplicationEntry(clone_session_entry=session)
+
+
+def _number(key: str, bits: int, given: dict[str, Any], default: int | None = None) -> int:
+    if given.get(key) is not None:
+        return literals.value(key, bits, given[key])
+    if default is None:
+        raise ValueError(f'"{key}" must be there')
+    return default
+
+
+def _new_id(key: str, given: dict[str, Any], taken: Container[int]) -> int:
+    if not (found := _number(key, _ID_BITS, given)):
+        raise ValueError(f"{key} must be 1 or more")
+    if found in taken:
+        raise ValueError(f"an earlier one has the {key} {found} too")
+    return found
+
+
+def _replicas(given: dict[str, Any]) -> list[p4r.Replica]:
+    if not isinstance(listed := given.get("replicas"), list):
+        raise ValueError('"replicas" must be there, and be a list')
+    replicas: dict[tuple[int, int], p4r.Replica] = {}
+    for each in listed:
+        each = _object(each, "a replica", ("egress_port", "instance"))
+        port, instance = _number("egress_port", _PORT_BITS, each), _number("instance", 16, each, 0)
+        if (port, instance) in replicas:
+            raise ValueError(f'two replicas go to port {port}; give each its own "instance"')
+        replicas[port, instance] = p4r.Replica(egress_port=port, instance=instance)
+    return list(replicas.values())

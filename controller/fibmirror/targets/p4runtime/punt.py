@@ -6,6 +6,8 @@ primary, and why it ends. It sends no packet until it is told that the pipeline 
 
 It has no queue of its own. Packet-in waits in the stream's window, which is fixed, and then in the
 switch. Packet-out waits in each port's socket buffer, from which gRPC pulls at the switch's pace.
+
+What is for a user's own controller goes to the relay, which never makes this process wait.
 """
 
 import errno
@@ -24,12 +26,14 @@ import grpc
 from finsy.proto import p4i, p4r, rpc_code
 
 from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.pipeline.reasons import USER_REASONS
 from fibmirror.process import resident
 from fibmirror.process.resident import Resident
-from fibmirror.targets.p4runtime import arbitration
+from fibmirror.targets.p4runtime import arbitration, relay
 from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 from fibmirror.targets.p4runtime.jumbo import JumboFilter
 from fibmirror.targets.p4runtime.matches import number, padded
+from fibmirror.targets.p4runtime.relay import RelayEnd
 
 _LOOK_AROUND_SECONDS = 1
 _ETH_P_ALL = 3
@@ -70,6 +74,7 @@ class Wiring(NamedTuple):
     out_port: int
     out_fields: list[tuple[int, int]]  # each with its width in bits
     header_bytes: tuple[int, int]  # of a packet-in, and of a packet-out
+    in_reason: int  # 0 if there is none
 
     @staticmethod
     def of(p4info: p4i.P4Info) -> "Wiring":
@@ -87,14 +92,21 @@ class Wiring(NamedTuple):
             for name in ("packet_in", "packet_out")
         )
         ports = fields["packet_in", "port"].id, fields["packet_out", "port"].id
-        return Wiring(*ports, every, (in_bytes, out_bytes))
+        reason = fields.get(("packet_in", "reason"))
+        return Wiring(*ports, every, (in_bytes, out_bytes), reason.id if reason else 0)
 
 
 class Bridge:
     def __init__(
-        self, wiring: Wiring, far_ends: dict[int, str], loaded: threading.Event, jumbo: JumboFilter
+        self,
+        wiring: Wiring,
+        far_ends: dict[int, str],
+        loaded: threading.Event,
+        jumbo: JumboFilter,
+        proxy: RelayEnd,
     ) -> None:
         self._wiring = wiring
+        self._proxy = proxy
         self._loaded = loaded
         self._jumbo = jumbo
         self._handles: dict[int, socket.socket] = {}
@@ -118,10 +130,17 @@ class Bridge:
         selector = selectors.DefaultSelector()
         for port, handle in self._handles.items():
             selector.register(handle, selectors.EVENT_READ, (handle, self._packet_out(port)))
+        selector.register(self._proxy, selectors.EVENT_READ)
         while True:
             for ready, _ in selector.select():
                 # BMv2 ends the stream on a packet that comes while it loads its first pipeline.
                 self._loaded.wait()
+                if ready.data is None:
+                    with suppress(BlockingIOError):
+                        relayed = p4r.StreamMessageRequest.FromString(self._proxy.receive())
+                        if self._jumbo.admits_out(relayed.packet.payload):
+                            yield relayed
+                    continue
                 handle, request = ready.data
                 try:
                     request.packet.payload = frame = _receive(handle)
@@ -130,15 +149,20 @@ class Bridge:
                 if self._jumbo.admits_out(frame):
                     yield request
 
-    def deliver(self, packet: p4r.PacketIn) -> None:
-        """A port that is unknown, down or backed up drops the frame, as a NIC would."""
+    def deliver(self, reply: p4r.StreamMessageResponse) -> None:
+        """A port that is unknown, down or backed up drops the frame, as a NIC would.
+
+        What is not a packet, such as a digest, has no fields here and so goes to the proxy.
+        """
+        packet = reply.packet
         if not self._jumbo.admits_in(packet.payload):
             return
-        for each in packet.metadata:
-            if each.metadata_id == self._wiring.in_port:
-                with suppress(OSError, KeyError):
-                    self._handles[number(each.value)].send(packet.payload)
-                return
+        fields = {each.metadata_id: each.value for each in packet.metadata}
+        if not fields or number(fields.get(self._wiring.in_reason, b"")) in USER_REASONS:
+            self._proxy.send(reply.SerializeToString())
+            return
+        with suppress(OSError, KeyError):
+            self._handles[number(fields[self._wiring.in_port])].send(packet.payload)
 
 
 def _serve(endpoint: ServerEndpoint, bridge: Bridge, announce: Callable[[int], None]) -> str:
@@ -147,9 +171,9 @@ def _serve(endpoint: ServerEndpoint, bridge: Bridge, announce: Callable[[int], N
     announce(primacy.election_id)
     with suppress(grpc.RpcError):
         for reply in primacy.replies:
-            if reply.HasField("packet"):
-                bridge.deliver(reply.packet)
-            elif reply.HasField("arbitration") and reply.arbitration.status.code != rpc_code.OK:
+            if not reply.HasField("arbitration"):
+                bridge.deliver(reply)
+            elif reply.arbitration.status.code != rpc_code.OK:
                 return arbitration.outbid(endpoint)
     return endpoint.unreachable()
 
@@ -162,12 +186,13 @@ def _leave() -> NoReturn:
 def main() -> None:
     home, loaded, primary = Resident(), threading.Event(), resident.Message()
     endpoint, wiring, far_ends = map(json.loads, home.arguments)
+    own_end, proxys_end = relay.pair()
     indexes = {index for _, _, index in far_ends}
     jumbo = JumboFilter(endpoint["server"], *Wiring(*wiring).header_bytes)
 
     def announce(election_id: int) -> None:
         primary["primary"] = election_id
-        home.tell(primary)
+        home.tell(primary, proxys_end.fileno())
 
     def is_needless() -> bool:
         return indexes.isdisjoint(dict(socket.if_nameindex())) or resident.deserted()
@@ -180,10 +205,10 @@ def main() -> None:
                     if "loaded" in message:
                         (loaded.set if message["loaded"] else loaded.clear)()
                     elif primary:
-                        home.tell(primary)
+                        home.tell(primary, proxys_end.fileno())
                 if primary and jumbo.dropped != primary.get("too_long", 0):
                     primary["too_long"] = jumbo.dropped
-                    home.tell(primary)
+                    home.tell(primary, proxys_end.fileno())
                 if not (busy or home.attended) and is_needless():
                     return
         finally:
@@ -191,7 +216,8 @@ def main() -> None:
 
     threading.Thread(target=follow_controllers, daemon=True).start()
     try:
-        bridge = Bridge(Wiring(*wiring), {port: link for port, link, _ in far_ends}, loaded, jumbo)
+        links = {port: link for port, link, _ in far_ends}
+        bridge = Bridge(Wiring(*wiring), links, loaded, jumbo, own_end)
         cause = _serve(ServerEndpoint(**endpoint), bridge, announce)
     except TargetError as error:
         cause = str(error)

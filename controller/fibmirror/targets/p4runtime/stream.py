@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,10 +16,26 @@ from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 _START_SECONDS = 120
 
 
+async def next_report(connection: ResidentConnection, if_gone: str) -> Message:
+    """A resident's next message. If it has gone without saying why, that is under `ended`."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, readable.set)
+    try:
+        while not (message := connection.receive()):
+            await readable.wait()
+            readable.clear()
+    except OSError:
+        return {"ended": if_gone}
+    finally:
+        loop.remove_reader(connection)
+    return message
+
+
 class Stream:
     def __init__(self, connection: ResidentConnection) -> None:
         self.election_id = 0
         self.too_long = 0  # frames that the punt process has dropped for their length
+        self.relay = -1  # the descriptor of the proxy's end
         self.on_loss: Callable[[str], None] = lambda cause: None
         self._connection = connection
         self._watch: asyncio.Task[None] | None = None
@@ -90,22 +107,22 @@ class Stream:
             self._connection.send(message)
 
     async def _report(self) -> Message:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._connection, readable.set)
-        try:
-            while not (message := self._connection.receive()):
-                await readable.wait()
-                readable.clear()
-        except OSError:
-            return {"ended": "the punt process ended"}
-        finally:
-            loop.remove_reader(self._connection)
-        return message
+        report = await next_report(self._connection, "the punt process ended")
+        if report.get("fd", -1) >= 0:
+            self._close_relay()
+            self.relay = report["fd"]
+        return report
+
+    def _close_relay(self) -> None:
+        if self.relay >= 0:
+            os.close(self.relay)
+            self.relay = -1
 
     async def close(self, *, leave_running: bool = False) -> None:
         if self._watch:
             self._watch.cancel()
             await asyncio.wait([self._watch])
+        self._close_relay()
         if leave_running:
             self._connection.close()
         else:

@@ -1,0 +1,44 @@
+"""Divides the objects of a P4Info between fibmirror and the user who extended the pipeline."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from finsy.proto import p4i
+
+from fibmirror.targets.p4runtime import counters
+from fibmirror.targets.p4runtime.program import P4Program
+from fibmirror.targets.p4runtime.punt_setup import CPU_PORT_TABLE
+from fibmirror.targets.p4runtime.wire import Schema, named
+
+_COUNTERS = counters.VERDICTS, counters.BY_INTERFACE, counters.BY_SID
+_METER = "punts"
+_EXTERN = "$PORT_METADATA"
+
+
+def reserved(schema: Schema) -> dict[int, str]:
+    """The names of fibmirror's own objects, by id. A direct resource goes with its table."""
+    return {each.id: each.name for each in _reserved(schema)}
+
+
+@cache
+def _stage_tables() -> list[str]:
+    """Includes those that the mirror does not fill. The first word of a name differs by target."""
+    packaged = P4Program.load().p4info.tables
+    return [CPU_PORT_TABLE, *(table.preamble.name.partition(".")[2] for table in packaged)]
+
+
+def _reserved(schema: Schema) -> Iterator[p4i.Preamble]:
+    p4info = schema.p4info
+    yield from (table.preamble for table in schema.tables.values())
+    for name in _stage_tables():
+        yield from (table.preamble for table in named(p4info.tables, name))
+    for selector in schema.selectors.values():
+        yield selector.preamble
+        # Tofino's compiler lists the profile behind a selector as well.
+        members = named(p4info.action_profiles, f"{selector.preamble.name}_members")
+        yield from (profile.preamble for profile in members)
+    for name in _COUNTERS:
+        yield from (counter.preamble for counter in named(p4info.counters, name))
+    yield from (meter.preamble for meter in named(p4info.meters, _METER))
+    for extern in p4info.externs:
+        yield from (instance.preamble for instance in named(extern.instances, _EXTERN))
