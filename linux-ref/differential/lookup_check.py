@@ -12,6 +12,7 @@ from differential.divergence import Divergence
 from differential.outcome import Outcome
 from differential.pair import Pair
 from differential.probe import Probe
+from fibmirror.pipeline.tables import MAX_PARSED_SEGMENTS
 
 
 class Prediction(NamedTuple):
@@ -106,6 +107,9 @@ def _is_expressible(pair: Pair, probe: Probe) -> bool:
         if odd or layer.ttl < 2 or not (layer.inner or layer.proto in ("tcp", "udp")):
             return False
     if probe.segments_left > len(probe.segments) or not pair.oracle.is_addressed_to_router(probe):
+        return False
+    # It is told only the segments that are left, so it cannot know that the whole list is too long.
+    if len(probe.segments) > MAX_PARSED_SEGMENTS >= probe.segments_left:
         return False
     # Of an inner packet it takes only the destination.
     inner = probe.inner

@@ -16,6 +16,7 @@ from fibmirror.pipeline.actions import (
     Forward,
     Group,
     Inspected,
+    NextSegment,
     Push,
     ReversePath,
     Routed,
@@ -31,6 +32,7 @@ from fibmirror.pipeline.search import Searcher, Stage, Step, TracedPacket
 from fibmirror.pipeline.tables import EntriesView, Shape
 
 _IPV6_HEADER = 40
+_SMALLEST_SRH = 24  # A traced packet names only the segments that are left.
 # By protocol. A lookup does not describe an IPv4 fragment.
 _INSPECTED = {
     Family.IPV4: {1: Inspected.IPV4_ICMP},
@@ -102,6 +104,10 @@ class Trace(Searcher):
         self.steps.append(Step(Stage.SID, sid, key))
         self._view = 0
         if isinstance(sid, Decapsulate) and packet.inner:
+            key, stop = self.longest(tables.SOURCE_SCREEN[Family.IPV6], 0, packet.source)
+            if isinstance(stop, Stop):
+                self.steps.append(Step(Stage.SCREEN, stop, key))
+                return stop
             self.packet, self._overhead = replace(packet.inner, size=packet.size), -_IPV6_HEADER
         elif isinstance(sid, ShiftSid):
             block, function = (bits // 8 for bits in sid.format.bits)
@@ -110,6 +116,8 @@ class Trace(Searcher):
         elif isinstance(sid, Endpoint):
             self.packet = replace(packet, destination=packet.segments[0])
             self._overhead = sid.overhead if isinstance(sid, Bind) else 0
+            if isinstance(sid, NextSegment) and sid.pop:
+                self._overhead = -_SMALLEST_SRH
         return sid
 
     def _spread(
@@ -184,6 +192,8 @@ class Trace(Searcher):
 
 
 def _shape(packet: TracedPacket) -> Shape:
+    if len(packet.segments) > tables.MAX_PARSED_SEGMENTS:
+        return Shape.OTHER
     if packet.segments:
         return Shape.MORE_SEGMENTS if len(packet.segments) > 1 else Shape.LAST_SEGMENT
     return Shape[packet.inner.family.name] if packet.inner else Shape.OTHER

@@ -41,6 +41,8 @@ async def lookup(snapshot: Snapshot, packet: TracedPacket, iif: str | None) -> d
     link = snapshot.kernel.link_named(iif) if iif else None
     if iif and link is None:
         raise FibmirrorError(f"link {iif} does not exist in this namespace; see `ip link`")
+    if link and link.bond:
+        link = snapshot.kernel.links.get(link.bond, link)
     if link and not packet.source and packet.family is Family.IPV4:
         packet = replace(packet, source=_likely_sender(snapshot, link, packet.destination))
     if packet.inner:
