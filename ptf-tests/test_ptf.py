@@ -18,7 +18,7 @@ from rig import bmv2
 
 HERE = Path(__file__).parent
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not installed")
-TARGETS = {"xdp-native": [], "xdp-generic": [], "bmv2": [NEEDS_BMV2]}
+TARGETS = {"xdp-native": [], "xdp-generic": [pytest.mark.long], "bmv2": [NEEDS_BMV2]}
 # Found without ptf, which passes in silence over a class or a file that it cannot use.
 CASES = [
     f"{path.stem}.{node.name}"

@@ -15,11 +15,20 @@ NATIVE_CHANGES = {"xdp": 1000, "bmv2": 250}
 GUEST_CHANGES = 140
 CAPPED_CHANGES = {"xdp": 250, "bmv2": 80}
 SEED = 1
-# BMv2 is slow in the guest. Of the cases that need both, only these run by default.
-ALWAYS_ON_BMV2 = {
-    "srv6_headend/each_mode_with_one_to_six_segments",
-    "srv6_endpoints/end_and_its_kin_go_to_the_next_segment",
-    "srv6_endpoints/decapsulation_to_a_neighbour_or_a_table",
+# The guest is slow. Of the cases that need it, only these run by default.
+ALWAYS = {
+    "bmv2": {
+        "srv6_headend/each_mode_with_one_to_six_segments",
+        "srv6_endpoints/end_and_its_kin_go_to_the_next_segment",
+        "srv6_endpoints/decapsulation_to_a_neighbour_or_a_table",
+    },
+    "xdp": {
+        "srv6_headend/each_mode_with_one_to_six_segments",
+        "srv6_endpoints/compressed_sids_shift_or_act_as_plain_ones",
+        "srv6_endpoints/decapsulation_to_a_neighbour_or_a_table",
+        "vlans/tags_are_added_removed_and_swapped",
+        "vrfs/two_vrfs_hold_the_same_addresses",
+    },
 }
 
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
@@ -31,7 +40,7 @@ def on(target, *values, lacking=()):
         marks.append(NEEDS_BMV2)
     if lacking:
         marks.append(pytest.mark.guest)
-    if lacking and target == "bmv2" and ALWAYS_ON_BMV2.isdisjoint(values):
+    if lacking and ALWAYS[target].isdisjoint(values):
         marks.append(pytest.mark.long)
     return pytest.param(target, *values, marks=marks)
 
@@ -54,8 +63,9 @@ def cases(target):
     return [on(target, name, lacking=casebook.lacking(name)) for name in casebook.names(target)]
 
 
-def test_the_cases_that_always_run_on_bmv2_exist():
-    assert ALWAYS_ON_BMV2.issubset(casebook.names("bmv2"))
+@pytest.mark.parametrize("target", ALWAYS)
+def test_the_cases_that_always_run_exist(target):
+    assert ALWAYS[target].issubset(casebook.names(target))
 
 
 @pytest.mark.parametrize(("target", "name"), cases("xdp") + cases("bmv2"))
@@ -65,10 +75,9 @@ def test_written_case(target, name, player):
     player(target).play(casebook.load()[name], strict=True)
 
 
+@pytest.mark.long
 @pytest.mark.guest(*needs.GENERATED)
-@pytest.mark.parametrize(
-    "target", [pytest.param("bmv2", marks=[NEEDS_BMV2, pytest.mark.long]), "xdp"]
-)
+@pytest.mark.parametrize("target", [pytest.param("bmv2", marks=NEEDS_BMV2), "xdp"])
 def test_generated_srv6_vrfs_and_vlans_show_no_difference(target, player, tmp_path):
     options = soak.SoakOptions(Subject(target), SEED, 0, needs.GENERATED, tmp_path, 0)
     script = soak.episode(replace(options, episode_changes=GUEST_CHANGES), 0)
@@ -88,6 +97,7 @@ def test_generated_changes_show_no_difference(target, tmp_path):
     assert tally.looked_up > tally.packets / 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
 def test_tables_a_tenth_of_their_need_punt_and_never_misroute(target, tmp_path):
     features = needs.GENERATED & needs.met()

@@ -6,7 +6,7 @@ from fibmirror.errors import FibmirrorError
 from rig.namespace import Namespace, cable
 from rig.router import Router
 
-pytestmark = pytest.mark.guest("srv6", "vrf", "vlan")
+pytestmark = [pytest.mark.guest("srv6", "vrf", "vlan"), pytest.mark.long]
 
 RED = {
     "port": "e1",

@@ -272,7 +272,8 @@ def test_a_controller_that_the_authority_did_not_sign_loads_nothing(switch):
 
 
 def test_a_route_that_the_chip_refuses_never_falls_to_the_default(switch):
-    router = switch().configured()
+    # Without a guard, every write that the double sees is the controller's.
+    router = switch().configured("--stale-after=0")
     double, after_refusal = router.double, []
 
     def watch(_):
