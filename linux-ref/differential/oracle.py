@@ -61,7 +61,7 @@ class Oracle:
             tag = link["linkinfo"]["info_data"]["id"]
             return {f"{parent}.{tag}" for parent in self.cables_under(link["link"])}
         members = {name for name, each in self._links.items() if each.get("master") == device}
-        return members or {device or ""}
+        return members | {device or ""}
 
     @cached_property
     def has_unresolved_choice(self) -> bool:
