@@ -8,6 +8,10 @@ class FibmirrorError(Exception):
     """Something that the operator can put right."""
 
 
+class CompilerError(FibmirrorError):
+    """The message quotes a compiler, and so has several lines."""
+
+
 class BadSettings(FibmirrorError):
     """Trying again cannot help, which exit status 2 tells a service manager."""
 

@@ -2,12 +2,12 @@
 
 import argparse
 import sys
-import tempfile
 from pathlib import Path
 
+from fibmirror.compiler import bmv2, sources, tofino
 from fibmirror.errors import FibmirrorError
 from fibmirror.targets.p4runtime import program
-from p4build import bmv2, definitions, report, sources, tofino
+from p4build import definitions, fitted, report
 
 
 def _for_tofino(arguments: argparse.Namespace, own: bool) -> None:
@@ -19,9 +19,9 @@ def _for_tofino(arguments: argparse.Namespace, own: bool) -> None:
     for each in builds:
         out = (arguments.out or definitions.ROOT / "build") / each.name
         fit = tofino.build(arguments.p4c, each, out, arguments.source)
-        print(f"{each.name} fits, and is in {out}\n{report.summary(fit)}")
+        print(f"{each.name} fits, and is in {out}\n{fit.summary()}")
         if own:
-            tofino.record(each, out, fit)
+            fitted.record(each, out, fit)
             report.write()
 
 
@@ -52,9 +52,7 @@ def main() -> None:
         if arguments.target == "tofino":
             _for_tofino(arguments, own=not arguments.out)
         elif arguments.target == "bmv2":
-            with tempfile.TemporaryDirectory() as work:
-                out = arguments.out or program.BMV2
-                bmv2.build(arguments.p4c, Path(work), out, arguments.source)
+            bmv2.build(arguments.p4c, arguments.out or program.BMV2, arguments.source)
     except (FibmirrorError, OSError) as error:
         sys.exit(f"p4build: {error}")
 

@@ -1,15 +1,18 @@
 """Writes docs/tofino-fit.md from the P4Info and the fit that are committed for each build."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from finsy.proto import p4i
 from google.protobuf import text_format
 
+from fibmirror.compiler import sources, tofino
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.tables import TABLES
 from fibmirror.targets.p4runtime import program
-from p4build import sources, tofino
+from p4build import fitted
 from p4build.definitions import ROOT
 
 PATH = ROOT / "docs/tofino-fit.md"
@@ -38,8 +41,18 @@ def size(p4info: p4i.P4Info, table: str) -> int:
     return sum(each.size for each in p4info.tables if each.preamble.name.endswith(f".{table}"))
 
 
-def summary(fit: tofino.Fit) -> str:
-    return "\n".join(f"  {name}: {used} of {most}" for name, (used, most) in fit.resources.items())
+def shared_lines(
+    target: str, tree: Path = sources.P4SRC, defines: Sequence[str] = ()
+) -> tuple[int, int]:
+    """Of the lines of code that a build compiles: how many are shared, and how many there are."""
+    lines: Counter[Path] = Counter()
+    name = "<built-in>"
+    for line in sources.preprocess(target, tree, "-dD", *defines).splitlines():
+        if marker := sources.LINE_MARKER.match(line):
+            name = marker[1]
+        elif line.strip() and not name.startswith("<"):
+            lines[(tree / name).resolve().parent] += 1
+    return lines[tree.resolve()], lines.total()
 
 
 def _row(*cells: str) -> str:
@@ -52,7 +65,7 @@ def _section(title: str, names: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def text() -> str:
-    fits = {build: fit for build in tofino.BUILDS if (fit := tofino.recorded(build))}
+    fits = {build: fit for build in tofino.BUILDS if (fit := fitted.recorded(build))}
     names = [f"`{build.name}`" for build in fits]
     p4infos = [p4info_of(build) for build in fits]
 
@@ -60,7 +73,7 @@ def text() -> str:
         [name, *("{} of {}".format(*fit.resources[name]) for fit in fits.values())]
         for name in next(iter(fits.values())).resources
     ]
-    shares = (sources.shared_lines("tofino", defines=build.defines) for build in fits)
+    shares = (shared_lines("tofino", defines=build.defines) for build in fits)
     hashes = ((build.folder / program.SOURCE_HASH).read_text() for build in fits)
     resources += (
         ["P4 lines shared with BMv2", *(f"{shared / lines:.0%}" for shared, lines in shares)],

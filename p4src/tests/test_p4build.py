@@ -5,13 +5,14 @@ from dataclasses import fields
 
 import pytest
 
+from fibmirror.compiler import bmv2, sources, tofino
+from fibmirror.compiler.tofino import TofinoBuild
 from fibmirror.errors import FibmirrorError
 from fibmirror.pipeline import actions
 from fibmirror.pipeline.features import EVERY_FEATURE, Feature
 from fibmirror.pipeline.tables import Pool
 from fibmirror.targets.p4runtime import program
-from p4build import bmv2, definitions, report, sources, tofino
-from p4build.tofino import TofinoBuild
+from p4build import definitions, report
 
 HAS_P4C = shutil.which("p4c") is not None
 needs_p4c = pytest.mark.skipif(not HAS_P4C, reason="p4c is not on PATH")
@@ -51,6 +52,13 @@ control Custom(in Headers hdr, inout Metadata meta) {
     }
     apply { acl.apply(); }
 }
+"""
+
+# Gives, as its output, the folder `made` that stands beside it.
+FAULTY_P4C = """#!/bin/sh
+echo tofino-tna
+while [ $# -gt 0 ]; do [ "$1" = -o ] && cp -r "${0%/*}/made/pipe" "$2"; shift; done
+exit 0
 """
 
 
@@ -106,17 +114,17 @@ def test_a_hash_follows_the_code_that_its_build_compiles(tree):
     ids=["bmv2", *(build.name for build in tofino.BUILDS)],
 )
 def test_most_lines_that_a_target_compiles_are_shared(target, defines):
-    shared, lines = sources.shared_lines(target, defines=defines)
+    shared, lines = report.shared_lines(target, defines=defines)
     assert 0.7 <= shared / lines < 1
 
 
 def test_only_lines_of_code_that_are_compiled_count_as_shared(tree):
-    shared, lines = sources.shared_lines("bmv2", tree)
+    shared, lines = report.shared_lines("bmv2", tree)
     with (tree / "custom.p4").open("a") as file:
         file.write("// A comment.\n\n#if 0\nconst bit A = 0;\n#endif\nconst bit B = 0;\n")
     with (tree / "bmv2/profile.p4").open("a") as file:
         file.write("#define C 0\n")
-    assert sources.shared_lines("bmv2", tree) == (shared + 1, lines + 2)
+    assert report.shared_lines("bmv2", tree) == (shared + 1, lines + 2)
 
 
 @every_build
@@ -170,7 +178,7 @@ def test_a_tree_that_does_not_compile_leaves_the_last_build(tree, tmp_path):
     out = shutil.copytree(program.BMV2, tmp_path / "out")
     (tree / "custom.p4").write_text("control Custom(")
     with pytest.raises(FibmirrorError, match="could not compile"):
-        bmv2.build("p4c", tmp_path / "work", out, tree)
+        bmv2.build("p4c", out, tree)
     assert program.P4Program.load(out) == program.P4Program.load()
 
 
@@ -188,17 +196,20 @@ def test_the_same_stages_fit_tofino(tmp_path):
 
 
 def test_a_parser_without_branches_is_refused_and_leaves_no_binary(tmp_path):
-    (tmp_path / "pipe").mkdir()
-    assembly, binary = tmp_path / "pipe/fibmirror.bfa", tmp_path / "pipe/tofino.bin"
-    binary.touch()
+    made = tmp_path / "made/pipe"
+    made.mkdir(parents=True)
+    (made / "tofino.bin").touch()
+    p4c = tmp_path / "p4c"
+    p4c.write_text(FAULTY_P4C)
+    p4c.chmod(0o755)
+    assembly = made / "fibmirror.bfa"
     choice, rest = "      match: [ half ]\n", "deparser ingress:\nstage 0:\n      match: [ W0 ]\n"
     assembly.write_text(f"parser ingress:\n{choice}      *:\n{rest}")
-    tofino.check_parser("p4c", tmp_path)
-    assert binary.exists()
+    tofino.check_parser("p4c", made.parent)
     assembly.write_text(f"parser ingress:\n      *:\n{rest}")
     with pytest.raises(tofino.FaultyCompiler, match="left out every branch of the parser"):
-        tofino.check_parser("p4c", tmp_path)
-    assert not binary.exists()
+        tofino.build(str(p4c), tofino.BUILDS[0], tmp_path / "out")
+    assert not list(tmp_path.glob("out/**/*.bin"))
 
 
 def test_a_users_tree_never_overwrites_the_shipped_pipeline(tree):
@@ -209,7 +220,7 @@ def test_a_users_tree_never_overwrites_the_shipped_pipeline(tree):
 
 def test_a_folder_that_is_not_a_tree_is_named(tmp_path):
     with pytest.raises(FibmirrorError, match=r"has no bmv2/fibmirror\.p4"):
-        bmv2.build("p4c", tmp_path / "work", tmp_path / "out", tmp_path)
+        bmv2.build("p4c", tmp_path / "out", tmp_path)
 
 
 def test_a_missing_compiler_is_named(tmp_path):

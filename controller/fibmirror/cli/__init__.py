@@ -8,9 +8,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fibmirror.cli import apply, controller, questions
+from fibmirror.cli import apply, compiling, controller, questions
 from fibmirror.cli.flags import Api
-from fibmirror.errors import BadSettings, FibmirrorError
+from fibmirror.errors import BadSettings, CompilerError, FibmirrorError
 from fibmirror.process import terminal
 
 _COMMANDS = (
@@ -23,6 +23,7 @@ _COMMANDS = (
     questions.metrics,
     controller.doctor,
     apply.apply,
+    compiling.compile,
 )
 
 
@@ -73,7 +74,9 @@ def _app(first_word: str) -> typer.Typer:
 
 
 def _fail(message: object, status: int) -> NoReturn:
-    print(terminal.escape(f"fibmirror: {message}"), file=sys.stderr)
+    text = f"fibmirror: {message}"
+    for line in text.splitlines() if isinstance(message, CompilerError) else (text,):
+        print(terminal.escape(line), file=sys.stderr)
     sys.exit(status)
 
 

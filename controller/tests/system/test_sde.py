@@ -15,6 +15,7 @@ import pytest
 
 from double import files
 from double.server import Double
+from fibmirror.compiler import tofino
 from fibmirror.config.options import Options
 from fibmirror.kernel import prefix
 from fibmirror.pipeline import tables
@@ -23,7 +24,6 @@ from fibmirror.pipeline.tables import InterfaceKey, RuleKey
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.wire import Schema, last_word
-from p4build import tofino
 from rig.namespace import Namespace
 from rig.router import Router
 from rig.waiting import until

@@ -12,10 +12,11 @@ from finsy.proto import p4r
 from double import files
 from double.server import Double
 from double.store import GROUPS
+from fibmirror.compiler import tofino
+from fibmirror.compiler.tofino import TofinoBuild
 from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.targets.p4runtime import program
-from p4build import report, tofino
-from p4build.tofino import TofinoBuild
+from p4build import report
 from rig.namespace import Namespace
 from rig.router import Router
 from rig.waiting import until

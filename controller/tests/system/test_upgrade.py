@@ -179,7 +179,7 @@ def test_bmv2_is_reloaded_only_if_the_pipeline_has_changed(start_release, releas
 
 
 @needs_bmv2
-def test_bmv2_loses_nothing_of_a_paced_flow_while_it_loads_another_pipeline(start_release, tmp_path):
+def test_bmv2_loses_nothing_of_a_paced_flow_as_it_loads_another_pipeline(start_release, tmp_path):
     pipeline = shutil.copytree(program.BMV2, tmp_path / "pipeline")
     with (pipeline / program.DEVICE_CONFIG).open("a") as file:
         file.write("\n")

@@ -16,11 +16,11 @@ import pytest
 from finsy.proto import U128, p4r, p4r_grpc, rpc_code, rpc_status
 
 from double import files
+from fibmirror.compiler import bmv2 as compiler
+from fibmirror.compiler import sources
 from fibmirror.process import resident
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.wire import first_named
-from p4build import bmv2 as compiler
-from p4build import sources
 from rig import bmv2
 from rig.triangle import triangle
 from rig.waiting import until
@@ -68,7 +68,7 @@ def folder(tmp_path_factory):
     tree = shutil.copytree(sources.P4SRC, folder / "source")
     shutil.copy(ROOT / "examples/acl/custom.p4", tree / "acl.p4")
     shutil.copy(HERE / "custom.p4", tree)
-    compiler.build("p4c", folder / "work", folder / "build", tree)
+    compiler.build("p4c", folder / "build", tree)
     (folder / "entries.json").write_text(entries())
     return folder
 

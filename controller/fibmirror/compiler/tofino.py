@@ -3,17 +3,18 @@
 import json
 import re
 import shutil
-from dataclasses import asdict, dataclass
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
+from fibmirror.compiler import sources
 from fibmirror.errors import FibmirrorError
 from fibmirror.targets.p4runtime import program
-from p4build import sources
 
 CHIPS = "tofino1", "tofino2"
 PROFILES = "fabric", "edge"
 FITTED = program.BMV2.parent / "fitted"
-_FIT = "fit.json"
+_NAME_ANOTHER = "name another with --p4c, or with P4C= for make"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Fit:
     compiler: str
     resources: dict[str, list[int]]  # how many are used, and how many the chip has
 
+    def summary(self) -> str:
+        return "\n".join(f"{name}: {n} of {most}" for name, (n, most) in self.resources.items())
+
 
 class FaultyCompiler(FibmirrorError):
     """The compiler's output is wrong, whatever the source."""
@@ -66,53 +70,45 @@ def available(p4c: str) -> bool:
 
 
 def build(p4c: str, which: TofinoBuild, out: Path, tree: Path = sources.P4SRC) -> Fit:
-    """Replaces `out` with a folder that `run --pipeline` loads."""
+    """Makes `out` a folder that `run --pipeline` loads. It is left as it was unless that fits."""
     if not available(p4c):
-        raise FibmirrorError(f"{p4c} has no Tofino back end; name one that has with P4C=")
-    out = out.resolve()
+        raise FibmirrorError(f"{p4c} has no Tofino back end; {_NAME_ANOTHER}")
     digest = which.digest(tree)  # now, since the source may be edited during a long compile
-    try:
-        sources.compile_for(
-            *(p4c, "tofino", tree, out),
-            *("--target", which.target, "--arch", which.arch, which.defines[0], "-g"),
-            *("--p4runtime-force-std-externs", "--p4runtime-files", out / program.P4INFO),
-            *("--bf-rt-schema", out / "bfrt.json"),
-            # Places the tables first. The usual order takes many times as long.
-            "-Xp4c=--alt-phv-alloc",
-        )
-    finally:
-        # After a failure too, since this is then its cause.
-        check_parser(p4c, out)
-    # The compiler alone accepts a program that needs more stages than the chip has.
-    if not (out / f"pipe/{which.target}.bin").is_file():
-        raise FibmirrorError(f"the assembler wrote no binary, so {which.name} does not fit")
-    (out / program.SOURCE_HASH).write_text(digest + "\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Path(scratch)
+        try:
+            sources.compile_for(
+                *(p4c, "tofino", tree, work),
+                *("--target", which.target, "--arch", which.arch, which.defines[0], "-g"),
+                *("--p4runtime-force-std-externs", "--p4runtime-files", work / program.P4INFO),
+                *("--bf-rt-schema", work / "bfrt.json"),
+                # Places the tables first. The usual order takes many times as long.
+                "-Xp4c=--alt-phv-alloc",
+            )
+        finally:
+            # After a failure too, since this is then its cause.
+            check_parser(p4c, work)
+        # The compiler alone accepts a program that needs more stages than the chip has.
+        if not (work / f"pipe/{which.target}.bin").is_file():
+            raise FibmirrorError(f"the assembler wrote no binary, so {which.name} does not fit")
+        (work / program.SOURCE_HASH).write_text(digest + "\n")
+        for other_chip in out.glob("pipe/tofino*.bin"):
+            other_chip.unlink()
+        out.mkdir(parents=True, exist_ok=True)
+        shutil.copymode(out, work)
+        shutil.copytree(work, out, dirs_exist_ok=True)
     return _measure(out / "pipe/logs")
 
 
 def check_parser(p4c: str, out: Path) -> None:
-    """Refuses a build whose parser has lost its branches, and removes its binary."""
+    """Refuses a build whose parser has lost its branches."""
     for assembly in out.glob("pipe/*.bfa"):
         parser = re.search(r"^parser ingress:.*?^deparser", assembly.read_text(), re.M | re.S)
         if parser and " match: " not in parser[0]:
-            for binary in out.glob("pipe/*.bin"):
-                binary.unlink()
             raise FaultyCompiler(
                 f"{p4c} left out every branch of the parser, so its binary would forward nothing; "
-                "docs/tofino.md says which compilers do that; name another with P4C="
+                f"docs/tofino.md says which compilers do that; {_NAME_ANOTHER}"
             )
-
-
-def record(which: TofinoBuild, out: Path, fit: Fit) -> None:
-    which.folder.mkdir(parents=True, exist_ok=True)
-    for name in (program.P4INFO, program.SOURCE_HASH):
-        shutil.copyfile(out / name, which.folder / name)
-    (which.folder / _FIT).write_text(json.dumps(asdict(fit)) + "\n")
-
-
-def recorded(which: TofinoBuild) -> Fit | None:
-    path = which.folder / _FIT
-    return Fit(**json.loads(path.read_text())) if path.exists() else None
 
 
 def _measure(logs: Path) -> Fit:

@@ -1,0 +1,23 @@
+"""Keeps the P4Info and the fit of each Tofino build in the package."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from fibmirror.compiler.tofino import Fit, TofinoBuild
+from fibmirror.targets.p4runtime import program
+
+_FIT = "fit.json"
+
+
+def record(which: TofinoBuild, out: Path, fit: Fit) -> None:
+    which.folder.mkdir(parents=True, exist_ok=True)
+    for name in (program.P4INFO, program.SOURCE_HASH):
+        shutil.copyfile(out / name, which.folder / name)
+    (which.folder / _FIT).write_text(json.dumps(asdict(fit)) + "\n")
+
+
+def recorded(which: TofinoBuild) -> Fit | None:
+    path = which.folder / _FIT
+    return Fit(**json.loads(path.read_text())) if path.exists() else None
