@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from differential.divergence import Divergence
 from differential.lookup_check import LookupCheck
 from differential.oracle import route_get
-from differential.outcome import RATIONED, Outcome
+from differential.outcome import RATIONED, Frame, Outcome
 from differential.pair import Counts, Pair
 from differential.plan import ETHERNET_MTU
 from differential.script import Expectation, SendStep
@@ -40,7 +40,7 @@ def compare(
     excuses, behaviours = [], []
     for serial, send in sent.items():
         linux, other = plain[serial], mirrored[serial]
-        if other.delivered not in (None, linux.delivered):
+        if _is_altered(pair, linux, other):
             raise PacketDivergence("altered", send, f"the kernel was handed {other.delivered!r}")
         if send.expected:
             _meets(pair, send, send.expected, linux, other)
@@ -56,6 +56,19 @@ def compare(
     pair.tally.by_behaviour.update(filter(None, behaviours))
     pair.tally.punted_because.update(filter(None, excuses))
     return both
+
+
+def _is_altered(pair: Pair, linux: Outcome, other: Outcome) -> bool:
+    """An SRv6 endpoint advances a packet in the buffer that our tap shares (end_next_csid_core,
+    advance_nextseg), unless the buffer had been copied. Had we advanced it, it would leave wrongly.
+    """
+    if other.delivered is None or other.delivered == linux.delivered:
+        return False
+    behaviour = pair.oracle.behaviour(other.probe) if pair.has_srv6 else None
+    if linux.delivered is None or not (behaviour or "").startswith("End"):
+        return True
+    ours, theirs = Frame("", other.delivered), Frame("", linux.delivered)
+    return ours.without_active_segment() != theirs.without_active_segment()
 
 
 def _compare_frames(

@@ -1,5 +1,6 @@
 """Records what a router did with one probe, in a form that can be compared and printed."""
 
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,6 +63,14 @@ class Frame:
     @property
     def label(self) -> int:
         return int.from_bytes(self.packet[1:4], "big") & 0xFFFFF
+
+    def without_active_segment(self) -> bytes:
+        """With the IPv6 destination blanked, and Segments Left if a routing header comes first."""
+        data, start = bytearray(self.data), self._start
+        data[start + 24 : start + 40] = bytes(16)
+        if self.packet[6] == socket.IPPROTO_ROUTING and len(self.packet) > 43:
+            data[start + 43] = 0
+        return bytes(data)
 
     @cached_property
     def _layers(self) -> list[_IpLayer]:
