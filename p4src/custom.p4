@@ -1,4 +1,5 @@
-// The place for tables of your own, such as an ACL. The controller leaves them alone.
+// The place for tables of your own, such as an ACL. The controller leaves them alone. For the other
+// hooks, see docs/own-p4.md.
 //
 // This runs for every packet from a port, before the verdict. meta.interface is where it came in,
 // and meta.flow is what is routed, which after decapsulation is the inner packet. meta.screened

@@ -126,6 +126,10 @@ struct Passed {
     Segment n1;
 }
 
+#if WITH_CUSTOM_TYPES
+#include "custom_types.p4"
+#endif
+
 struct Headers {
     Departure departure;
     PacketIn packet_in;
@@ -140,4 +144,8 @@ struct Headers {
     Ipv4 inner_ipv4;
     Ipv6 inner_ipv6;
     Ports ports;
+#if WITH_CUSTOM_TYPES
+    CustomLinkHeaders link;
+    CustomHeaders custom;
+#endif
 }

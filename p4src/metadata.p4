@@ -113,4 +113,8 @@ struct Metadata {
     VlanId egress_vlan;
     Mac source_mac;
     Mac destination_mac;
+
+#if WITH_CUSTOM_TYPES
+    CustomMetadata custom;
+#endif
 }

@@ -1,10 +1,23 @@
 // Parses from Ethernet to the ports, through an SRH and one inner header. The rest stays in the
 // payload, untouched.
 
+#if WITH_CUSTOM_LINK_PARSER
+#include "custom_link_parser.p4"
+#define NOT_IP_STATE(name) name
+#else
+#define NOT_IP_STATE(name) accept
+#endif
+#if WITH_CUSTOM_PARSER
+#include "custom_parser.p4"
+#endif
+
 parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
     DECLARE_IPV4_VERIFIER(outer_sum)
 #if WITH_ENDPOINTS
     DECLARE_IPV4_VERIFIER(inner_sum)
+#endif
+#if WITH_CUSTOM_LINK_PARSER
+    bit<16> ether_type;
 #endif
 
     state start {
@@ -13,7 +26,7 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
             ETHER_VLAN: vlan;
             ETHER_IPV4: ipv4;
             ETHER_IPV6: ipv6;
-            default: accept;
+            default: NOT_IP_STATE(custom_link);
         }
     }
 
@@ -24,9 +37,30 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
             (0, _): accept;  // a priority tag, which would pass for no tag
             (_, ETHER_IPV4): ipv4;
             (_, ETHER_IPV6): ipv6;
+            default: NOT_IP_STATE(custom_link_tagged);
+        }
+    }
+
+#if WITH_CUSTOM_LINK_PARSER
+    state custom_link {
+        ether_type = hdr.ethernet.ether_type;
+        transition link_headers;
+    }
+
+    state custom_link_tagged {
+        ether_type = hdr.vlan.ether_type;
+        transition link_headers;
+    }
+
+    state link_headers {
+        CustomLinkParser.apply(packet, hdr.link, meta, ether_type);
+        transition select(ether_type) {
+            ETHER_IPV4: ipv4;
+            ETHER_IPV6: ipv6;
             default: accept;
         }
     }
+#endif
 
     state ipv4 {
         meta.ether_type = ETHER_IPV4;
@@ -205,5 +239,8 @@ control PacketDeparser(packet_out packet, in Headers hdr) {
         packet.emit(hdr.inner_ipv6);
 #endif
         packet.emit(hdr.ports);
+#if WITH_CUSTOM_TYPES
+        packet.emit(hdr.custom);
+#endif
     }
 }

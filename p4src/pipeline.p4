@@ -14,6 +14,9 @@
 #include "rules.p4"
 #endif
 #include "routes.p4"
+#if WITH_CUSTOM_STEER
+#include "steering.p4"
+#endif
 #if WITH_HEADEND
 #include "policies.p4"
 #endif
@@ -27,6 +30,12 @@
 #include "departure.p4"
 #include "tunnels.p4"
 #include "rewrite.p4"
+#if WITH_CUSTOM_INGRESS
+#include "custom_ingress.p4"
+#endif
+#if WITH_CUSTOM_EGRESS
+#include "custom_egress.p4"
+#endif
 
 control Decide(in Headers hdr, inout Metadata meta) {
     bit<1> martian = 0;
@@ -45,6 +54,9 @@ control Decide(in Headers hdr, inout Metadata meta) {
 #endif
         Routes.apply(meta);
         Hashes.apply(meta);
+#if WITH_CUSTOM_STEER
+        Steering.apply(hdr, meta);
+#endif
 #if WITH_HEADEND
         Policies.apply(meta);
 #endif

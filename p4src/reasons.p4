@@ -2,6 +2,8 @@
 
 const bit<32> REASON_COUNT = 128;
 #define REASON_DROP_POSITION 6
+#define REASON_TO_CONTROLLER ((Reason)56)
+#define REASON_TAKEN ((Reason)127)
 
 enum bit<8> Reason {
     FORWARDED = 0,

@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,8 +25,8 @@ from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.process import resident, systemd
 from fibmirror.sync.synchronizer import Synchronizer
+from fibmirror.sync.target import config_for
 from fibmirror.targets import factory
-from fibmirror.translate.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +84,8 @@ async def _serve(options: Options, listeners: list[listening.Listener]) -> None:
             guard = stack.enter_context(closing(GuardClient(options, has_lease=device.has_lease)))
         else:
             resident.dismiss(resident.GUARD)
-        config = Config(
-            max_group_weight=device.max_group_weight,
-            checks_reverse_path=device.checks_reverse_path,
-            features=device.features,
+        config = replace(
+            config_for(device),
             hash_seed=_hash_seed(options.ports[0]),
             bypass_netfilter=options.bypass_netfilter,
             no_offload=frozenset(options.no_offload),

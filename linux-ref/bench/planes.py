@@ -13,8 +13,8 @@ from fibmirror.config.options import DEFAULT_TRIE_MIB
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.synchronizer import Synchronizer
+from fibmirror.sync.target import config_for
 from fibmirror.targets.xdp.device import XdpDevice
-from fibmirror.translate.config import Config
 from fibmirror.translate.translator import Translator
 
 
@@ -54,5 +54,5 @@ def rigged(bed: Testbed) -> Iterator[tuple[Planes, ring.Ring]]:
 
 async def _fill(device: XdpDevice, state: KernelState) -> None:
     await device.connect(print)
-    config = Config(device.max_group_weight, device.checks_reverse_path, device.features)
+    config = config_for(device)
     await Synchronizer(device).apply(Translator(state, config).update())

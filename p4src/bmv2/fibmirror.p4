@@ -1,9 +1,10 @@
-// Runs the pipeline on BMv2's simple_switch_grpc, all of it in ingress.
+// Runs the pipeline on BMv2's simple_switch_grpc, all of it in ingress. Egress is for the user.
 
 #include <core.p4>
 #include <v1model.p4>
 
 #include "profile.p4"
+#include "../hooks.p4"
 #include "../constants.p4"
 #include "../reasons.p4"
 #include "../headers.p4"
@@ -12,6 +13,9 @@
 #include "../pipeline.p4"
 
 const Port CPU_PORT = 255;
+
+// A hook may make the packet longer, and BMv2 keeps the shortest length that it was told.
+#define TRIMS_IN_EGRESS (WITH_CUSTOM_INGRESS || WITH_CUSTOM_EGRESS)
 
 parser SwitchParser(packet_in packet, out Headers hdr, inout Metadata meta,
                     inout standard_metadata_t standard) {
@@ -29,6 +33,9 @@ parser SwitchParser(packet_in packet, out Headers hdr, inout Metadata meta,
 
     state from_wire {
         FrameParser.apply(packet, hdr, meta);
+#if WITH_CUSTOM_PARSER
+        CustomParser.apply(packet, hdr, meta);
+#endif
         transition accept;
     }
 }
@@ -89,8 +96,10 @@ control SwitchIngress(inout Headers hdr, inout Metadata meta, inout standard_met
                 }
                 if (meta.tunnel != 0) { hdr.pushed = pushed; }
                 Rewrite.apply(hdr, tunnel);
+#if !TRIMS_IN_EGRESS
                 // Linux trims a frame to the length that its IP header gives.
                 truncate((bit<32>)meta.last_byte + (meta.egress_vlan == 0 ? 32w15 : 32w19));
+#endif
                 standard.egress_spec = meta.egress_port;
             } else if (IS_DROPPED(meta)) {
                 mark_to_drop(standard);
@@ -98,12 +107,49 @@ control SwitchIngress(inout Headers hdr, inout Metadata meta, inout standard_met
                 Punt.apply(hdr, meta);
                 standard.egress_spec = CPU_PORT;
             }
+#if WITH_CUSTOM_INGRESS
+            if (meta.reason == Reason.FORWARDED || meta.reason == REASON_TAKEN) {
+                CustomIngress.apply(hdr, meta, standard);
+            }
+#endif
         }
     }
 }
 
+#if TRIMS_IN_EGRESS
+// A frame that a hook has given another ether type is left whole.
+control TrimFrame(in Headers hdr) {
+    apply {
+        bit<32> link = hdr.vlan.isValid() ? 32w18 : 32w14;
+        bit<16> ether_type = hdr.vlan.isValid() ? hdr.vlan.ether_type : hdr.ethernet.ether_type;
+        if (ether_type == ETHER_IPV4) {
+            truncate(link + (bit<32>)hdr.ipv4.total_length);
+        } else if (ether_type == ETHER_IPV6 && hdr.pushed.ipv6.isValid()) {
+            truncate(link + 40 + (bit<32>)hdr.pushed.ipv6.payload_length);
+        } else if (ether_type == ETHER_IPV6) {
+            truncate(link + 40 + (bit<32>)hdr.ipv6.payload_length);
+        }
+    }
+}
+#endif
+
 control SwitchEgress(inout Headers hdr, inout Metadata meta, inout standard_metadata_t standard) {
-    apply {}
+    apply {
+        if (!hdr.packet_in.isValid() && !hdr.packet_out.isValid()) {
+#if WITH_CUSTOM_EGRESS
+            CustomEgress.apply(hdr, meta, standard);
+#endif
+            if (standard.egress_port == CPU_PORT) {
+                // A user's clone or replica. Its first bytes would pass for the header of a punt.
+                hdr.packet_in = { 0, standard.ingress_port, (bit<8>)REASON_TO_CONTROLLER };
+            }
+#if TRIMS_IN_EGRESS
+            else if (hdr.departure.isValid()) {
+                TrimFrame.apply(hdr);
+            }
+#endif
+        }
+    }
 }
 
 control NoChecksum(inout Headers hdr, inout Metadata meta) {
@@ -115,6 +161,9 @@ control SwitchDeparser(packet_out packet, in Headers hdr) {
         packet.emit(hdr.packet_in);
         packet.emit(hdr.ethernet);
         packet.emit(hdr.vlan);
+#if WITH_CUSTOM_TYPES
+        packet.emit(hdr.link);
+#endif
         packet.emit(hdr.pushed);
         PacketDeparser.apply(packet, hdr);
     }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fibmirror.pipeline import actions, tables
 from fibmirror.pipeline.actions import Csid, Inspected, Label, Order, Stop
-from fibmirror.pipeline.reasons import COUNT, DROP_BIT, PuntClass, Reason
+from fibmirror.pipeline.reasons import COUNT, DROP_BIT, TAKEN, USER_REASONS, PuntClass, Reason
 from fibmirror.pipeline.tables import Pool, Shape, Table, enum_bits
 from fibmirror.targets.xdp import packing
 
@@ -67,6 +67,8 @@ def _p4_reasons() -> Iterator[str]:
     yield (
         f"const bit<32> REASON_COUNT = {COUNT};\n"
         f"#define REASON_DROP_POSITION {DROP_BIT.bit_length() - 1}\n"
+        f"#define REASON_TO_CONTROLLER ((Reason){USER_REASONS[0]})\n"
+        f"#define REASON_TAKEN ((Reason){TAKEN})\n"
     )
     yield _p4_enum(Reason, 8)
     yield _classes()

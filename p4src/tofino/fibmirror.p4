@@ -12,6 +12,7 @@
 #endif
 
 #include "profile.p4"
+#include "../hooks.p4"
 #include "../constants.p4"
 #include "../reasons.p4"
 #include "../headers.p4"
@@ -19,6 +20,10 @@
 #include "externs.p4"
 #include "../pipeline.p4"
 #include "containers.p4"
+
+#if WITH_CUSTOM_LINK_PARSER
+#error "custom_link_parser.p4 is for BMv2, since Tofino's egress must find IP after Ethernet"
+#endif
 
 parser SwitchIngressParser(packet_in packet, out Headers hdr, out Metadata meta,
                            out ingress_intrinsic_metadata_t intrinsic) {
@@ -40,6 +45,9 @@ parser SwitchIngressParser(packet_in packet, out Headers hdr, out Metadata meta,
 
     state from_wire {
         FrameParser.apply(packet, hdr, meta);
+#if WITH_CUSTOM_PARSER
+        CustomParser.apply(packet, hdr, meta);
+#endif
         transition accept;
     }
 }
@@ -79,6 +87,15 @@ control SwitchIngress(inout Headers hdr, inout Metadata meta,
                 for_queue.ucast_egress_port = cpu;
                 for_queue.bypass_egress = 1;
             }
+#if WITH_CUSTOM_INGRESS
+            if (meta.reason == REASON_TAKEN) {
+                for_deparser.drop_ctl = 0;
+                for_queue.bypass_egress = 1;
+            }
+            if (meta.reason == Reason.FORWARDED || meta.reason == REASON_TAKEN) {
+                CustomIngress.apply(hdr, meta, for_deparser, for_queue);
+            }
+#endif
         } else if (meta.ingress_port == cpu) {
             for_queue.ucast_egress_port = hdr.packet_out.port;
             for_queue.bypass_egress = 1;
@@ -128,6 +145,9 @@ control SwitchEgress(inout Headers hdr, inout Tunnel tunnel,
         if (tunnel.missing == 1) { for_deparser.drop_ctl = 1; }
 #endif
         Rewrite.apply(hdr, tunnel);
+#if WITH_CUSTOM_EGRESS
+        CustomEgress.apply(hdr, intrinsic, for_deparser);
+#endif
     }
 }
 

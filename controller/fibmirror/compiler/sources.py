@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 # In a checkout this is a link to p4src/, and in a wheel it is a copy.
 P4SRC = (Path(__file__).parent / "p4src").resolve()
 LINE_MARKER = re.compile(r'^# \d+ "(.*)"', re.M)
+# What p4c says of our own selectors would only mislead a user.
+_OUR_WARNINGS = re.compile(r"^.*default_action for \S+\.(?:policies|nexthops) .*\n.*\n.*\n", re.M)
 _COMPILERS_OWN = "core.p4", "v1model.p4", "tna.p4", "t2na.p4"
 
 
@@ -100,5 +102,5 @@ def compile_for(p4c: str, target: str, tree: Path, work: Path, *flags: str | Pat
 
 def _messages(done: subprocess.CompletedProcess[str], target: str) -> str:
     """Each file is named as it is in the user's folder."""
-    said = (done.stdout + done.stderr).replace(f"{target}/../", "").strip().expandtabs()
-    return "\n".join(map(terminal.escape, said.splitlines()))
+    said = _OUR_WARNINGS.sub("", done.stdout + done.stderr).replace(f"{target}/../", "")
+    return "\n".join(map(terminal.escape, said.strip().expandtabs().splitlines()))

@@ -6,6 +6,8 @@ DROP_BIT = 64
 COUNT = 2 * DROP_BIT
 # With these, a user's P4 sends a packet to their own controller. No Reason may take one.
 USER_REASONS = range(56, DROP_BIT)
+# For a packet that a user's P4 sends on by itself. To the rest of the pipeline it is a drop.
+TAKEN = COUNT - 1
 
 
 class PuntClass(Enum):

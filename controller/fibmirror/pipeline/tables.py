@@ -258,7 +258,7 @@ class Table:
     when_full: WhenFull
     dependents: tuple[Dependent, ...]
     required: bool  # whether a P4 pipeline that lacks it is refused
-    p4_size: int | None  # unless a target's profile gives another; None if P4 has no such table
+    p4_size: int | None  # unless a profile gives another; None if the shipped P4 lacks the table
     xdp_size: int | None  # keeps it from taking all the records; None for no limit of its own
 
     def __post_init__(self) -> None:
@@ -716,6 +716,32 @@ REVERSE_HOPS = Table(
     p4_size=None,
     xdp_size=None,
 )
+
+
+def _nexthop_objects(family: Family) -> Table:
+    """Only a pipeline with a user's steering hook has it. A miss leaves the packet to its route."""
+    return Table(
+        name=f"{family.name.lower()}_nexthop_objects",
+        family=family,
+        scope_fields=(),
+        key_fields=(_exact("id", 32),),
+        actions=(UseNexthop,),
+        selector=False,
+        layer=Layer.SOURCE,
+        stage=None,
+        reached=Reached.ALWAYS,
+        live_update=LiveUpdate.ANY,
+        punt_by=PuntBy.REMOVAL,
+        miss_punts=True,
+        when_full=WhenFull.OMIT_ENTRIES,
+        dependents=(),
+        required=False,
+        p4_size=None,
+        xdp_size=0,
+    )
+
+
+NEXTHOP_OBJECTS = {family: _nexthop_objects(family) for family in Family}
 
 # Every table above, in order. It is collected, so that none can be forgotten.
 TABLES: list[Table] = [

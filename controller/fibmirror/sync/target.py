@@ -14,7 +14,8 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Place, Section, Table
+from fibmirror.pipeline.tables import NEXTHOP_OBJECTS, Changes, Entries, Key, Place, Section, Table
+from fibmirror.translate.config import Config
 
 
 class EntryDifference(NamedTuple):
@@ -121,6 +122,16 @@ class Device(Protocol):
         """The nexthops and policies that were written, and punt for lack of capacity."""
 
     def health(self) -> Health: ...
+
+
+def config_for(device: Device) -> Config:
+    """What the translation needs to know of a device."""
+    return Config(
+        max_group_weight=device.max_group_weight,
+        checks_reverse_path=device.checks_reverse_path,
+        has_steering=any(device.capacity(table) for table in NEXTHOP_OBJECTS.values()),
+        features=device.features,
+    )
 
 
 class Ports(Protocol):

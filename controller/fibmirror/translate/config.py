@@ -9,6 +9,7 @@ from fibmirror.pipeline.features import EVERY_FEATURE, Feature
 class Config:
     max_group_weight: int = 256  # the largest sum of weights that the target takes
     checks_reverse_path: bool = False
+    has_steering: bool = False  # whether a user's P4 may choose any nexthop object
     features: Feature = EVERY_FEATURE
     hash_seed: int = 0  # differs between routers, or each would split only what the last one did
     bypass_netfilter: bool = False

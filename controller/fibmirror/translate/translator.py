@@ -21,6 +21,7 @@ from fibmirror.translate.overlay import FailureOverlay
 from fibmirror.translate.routes import RouteTable
 from fibmirror.translate.screens import Martians, OwnAddress, is_own
 from fibmirror.translate.srv6.index import Index
+from fibmirror.translate.steering import NexthopObject
 
 _ALL = 1 << 62
 # `verify` translates in a thread, and no other can run during one call into C.
@@ -185,6 +186,9 @@ class Translator:
         elif name == self.state.neighbours.name:
             key = cast(tuple[int, bytes], subject)
             self._set_root(NeighbourEntry(*key), key in self.state.neighbours)
+        elif name == self.state.nexthops.name and self.graph.config.has_steering:
+            number = cast(int, subject)
+            self._set_root(NexthopObject(number), number in self.state.nexthops)
 
     def _set_root(self, recipe: Recipe, wanted: bool) -> None:
         if wanted and recipe not in self._roots:

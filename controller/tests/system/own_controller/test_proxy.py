@@ -289,6 +289,16 @@ def test_a_client_gets_its_own_packets_and_none_of_linuxs_and_can_send_one(net, 
     assert shell("packets.packet_in_queue.qsize()") == 0
 
 
+def test_a_clone_to_the_cpu_port_goes_to_the_client_whole(net, shell):
+    shell("(packets := PacketIn()), CloneSessionEntry(7).add(255, 1).insert()")
+    shell(f"(copied := entry('watch', 'copy', params={{'session': 7}}, port={OTHER})).insert()")
+    assert verdict(net, OTHER) == "forwarded"
+    shell(f"(got := packets.packet_in_queue.get(timeout={SECONDS}).packet)")
+    assert shell("[x.value.hex() for x in got.metadata]") == ["00", "01", "38"]
+    assert shell("got.payload[42:].decode()") == "probe"
+    shell("copied.delete(), CloneSessionEntry(7).delete()")
+
+
 def test_the_shell_writes_an_action_profile_a_meter_and_counters(net, shell):
     shell("(member := ActionProfileMember('choices')(member_id=1, action='limit')).insert()")
     shell(f"(limited := entry('shared', port={OTHER})(member_id=1)).insert()")

@@ -1,0 +1,8 @@
+header UdpRest {
+    bit<16> length;
+    bit<16> checksum;
+}
+
+struct CustomLinkHeaders {}
+struct CustomHeaders { UdpRest udp; }
+struct CustomMetadata { bit<8> is_probe; }
