@@ -1,43 +1,22 @@
-"""Starts BMv2 in a namespace, reachable only on that namespace's loopback."""
+"""Starts BMv2 for a test, and writes to it behind the controller's back."""
 
-import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import IO
 
+from fibmirror.mininet import bmv2
+from fibmirror.mininet.bmv2 import ADDRESS, HOST, PORT, PROGRAM, installed
 from rig.namespace import Namespace
-from rig.waiting import until
 
-PROGRAM = "simple_switch_grpc"
-HOST, PORT = "127.0.0.1", 9559
-ADDRESS = f"{HOST}:{PORT}"
-
-
-def installed() -> bool:
-    return shutil.which(PROGRAM) is not None
+__all__ = ["ADDRESS", "HOST", "PORT", "PROGRAM", "installed", "start", "tamper"]
 
 
 def start(
     namespace: Namespace, links: Sequence[str], log: IO[bytes], *, trace: bool = False
 ) -> subprocess.Popen[bytes]:
     """Starts a switch with no program, whose ports 1, 2, ... are on `links`."""
-    ports = " ".join(f"-i {number}@{link}" for number, link in enumerate(links, 1))
-    options = f"--grpc-server-addr {ADDRESS} --cpu-port 255"
-    logging = "--log-console -L trace" if trace else "-L warn"
-    # BMv2 reads its links' state from /sys, which shows the namespace that it was mounted in.
-    script = f"mount -t sysfs sysfs /sys; exec {PROGRAM} --no-p4 {logging} {ports} -- {options}"
-    switch = namespace.start(["unshare", "--mount", "sh", "-c", script], log)
-
-    def listening() -> bool:
-        if switch.poll() is not None:
-            raise RuntimeError(f"{PROGRAM} exited with status {switch.returncode}")
-        with namespace.entered(), socket.socket() as probe:
-            return probe.connect_ex((HOST, PORT)) == 0
-
-    until(listening, "BMv2 to listen", 120)
-    return switch
+    return bmv2.start(namespace, dict(enumerate(links, 1)), log, trace=trace)
 
 
 def tamper(namespace: Namespace, request: bytes) -> None:
