@@ -1,72 +1,64 @@
 """Implements `python -m labs demo|open|shell|stop`, which the Makefile's targets run."""
 
 import argparse
-import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.mininet.lab import session, topology
+from fibmirror.mininet.lab.routed import RoutedTopology
+from fibmirror.mininet.lab.settings import LabSettings, check, choose_target, require_root
 from guest import features, machine
 from guest.image import NoGuest
-from labs import (
-    custom,
-    demo,
-    fabric,
-    l3vpn,
-    pipeline,
-    prompt,
-    registry,
-    settings,
-    shell,
-    srv6,
-    topology,
-    triangle,
-)
+from labs import custom, demo, fabric, l3vpn, prompt, registry, settings, shell, srv6, triangle
 from labs.network import Network
 from labs.proof import Disproved
-from labs.settings import LabSettings
-from rig import bmv2
 
 LABS = {"triangle": triangle.LAB, "fabric": fabric.LAB, "srv6": srv6.LAB, "l3vpn": l3vpn.LAB}
 
 console = Console(highlight=False, soft_wrap=True, emoji=False)
 
 
-def choose_lab(name: str | None, file: Path | None) -> tuple[str, demo.Lab]:
+def choose_lab(arguments: argparse.Namespace) -> tuple[str, demo.Lab, LabSettings]:
+    name, file = arguments.lab, arguments.topology
     if name and file:
         raise FibmirrorError("LAB and TOPO each name a lab; give one of them")
     if file:
-        return file.name, custom.lab(topology.read(file))
+        routed = RoutedTopology(topology.read(file))
+        chosen = choose_settings(arguments)
+        return file.name, custom.lab(routed, chosen), chosen
     name = name or "triangle"
     if name not in LABS:
         raise FibmirrorError(f"there is no lab {name!r}; choose from: {', '.join(LABS)}")
-    return name, LABS[name]
+    return name, LABS[name], choose_settings(arguments)
 
 
 def choose_settings(arguments: argparse.Namespace) -> LabSettings:
-    target = settings.choose_target(arguments.target)
+    target = choose_target(arguments.target)
     if target != "bmv2" and (arguments.p4 or arguments.entries):
         raise FibmirrorError("P4 and ENTRIES are for BMv2, and this lab would run on XDP")
-    if arguments.entries and not arguments.entries.is_file():
-        raise FibmirrorError(f"there is no entries file {arguments.entries}")
-    if arguments.pcap:
-        settings.require("tcpdump", "tcpdump")
-    require_root()
-    if target == "xdp" and not arguments.target:
-        console.print(f"BMv2 ({bmv2.PROGRAM}) is not installed, so the lab runs on XDP.")
-    compiled = pipeline.current(arguments.p4, console) if target == "bmv2" else None
-    return LabSettings(target, arguments.pcap, arguments.log, compiled, arguments.entries)
+    kept = arguments.pcap, arguments.log
+    chosen = LabSettings(target, settings.output(), *kept, entries=arguments.entries)
+    check(chosen)
+    if target == "bmv2":
+        # It imports gRPC, which takes an emulated guest long.
+        from fibmirror.compiler import bmv2
+
+        return replace(chosen, pipeline=bmv2.current(arguments.p4, chosen.folder("pipeline")))
+    if not arguments.target:
+        console.print(session.ON_XDP)
+    return chosen
 
 
 def run_lab(arguments: argparse.Namespace) -> int:
-    name, lab = choose_lab(arguments.lab, arguments.topology)
-    chosen = choose_settings(arguments)
+    name, lab, chosen = choose_lab(arguments)
     with registry.Record() as record:
         if not machine.inside() and wants_guest(lab, arguments.guest):
-            return run_in_guest(arguments.command == "open", chosen.target)
+            return run_in_guest(arguments.command == "open", chosen)
         console.print(f"[bold]Starting the {name} lab on {chosen.target}[/]\n")
         console.print(lab.plan.picture, markup=False, end="")
         with Network(lab.plan, chosen) as network:
@@ -74,9 +66,6 @@ def run_lab(arguments: argparse.Namespace) -> int:
             record.update()
             for note in network.notes:
                 console.print(note, markup=False)
-            for folder, kept in (("pcaps", chosen.pcap), ("logs", chosen.log)):
-                if kept:
-                    console.print(f"The {folder} are in {settings.output(folder)}", markup=False)
             if arguments.command == "demo":
                 return 0 if demo.run(lab, network, console) else 1
             prompt.run(lab, network, record, console)
@@ -90,16 +79,11 @@ def wants_guest(lab: demo.Lab, asked: bool) -> bool:
     return asked or bool(missing)
 
 
-def run_in_guest(interactive: bool, target: str) -> int:
+def run_in_guest(interactive: bool, chosen: LabSettings) -> int:
     console.print("The lab starts in a guest with the distribution's kernel. It can take minutes.")
-    folder = settings.output()
+    folder, target = chosen.folder(), chosen.target
     command = ["env", f"{settings.OUTPUT}={folder}", sys.executable, "-m", "labs", *sys.argv[1:]]
     return machine.run([*command, f"--target={target}"], shared=[folder], interactive=interactive)
-
-
-def require_root() -> None:
-    if os.geteuid():
-        raise FibmirrorError("a lab is made of network namespaces; run as root, or through make")
 
 
 def parse() -> argparse.Namespace:
@@ -123,8 +107,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse()
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    session.end_on_signals()
     try:
         if arguments.command in ("demo", "open"):
             return run_lab(arguments)

@@ -46,6 +46,6 @@ def run(lab: Lab, network: Network, console: Console) -> bool:
 
 def _show_routers(network: Network, console: Console) -> None:
     for name, router in network.routers.items():
-        status = router.cli("status")
+        status = router.fibmirror("status")
         console.print(f"\n[cyan]{name}# fibmirror status[/]")
-        console.print(status.stdout + status.stderr + router.log(), markup=False)
+        console.print(status.stdout + status.stderr + router.processes.log(), markup=False)

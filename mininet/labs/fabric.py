@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from itertools import permutations
 
-from labs import daemons, traffic
+from labs import traffic
 from labs.demo import Lab
 from labs.network import Network
 from labs.plan import Cable, Plan
@@ -126,14 +126,15 @@ def _link_local(network: Network, name: str, link: str) -> str:
 
 def warm_up(network: Network) -> None:
     for spine in SPINES:
-        daemons.start_frr(network, f"spine{spine}", _frr(SPINE_AS, f"10.255.0.{spine}", len(RACKS)))
+        config = _frr(SPINE_AS, f"10.255.0.{spine}", len(RACKS))
+        network.routers[f"spine{spine}"].start_daemon("frr", config)
     for rack in RACKS:
         if rack == BIRD_RACK:
             spines = {f"swp{n}": _link_local(network, f"spine{n}", f"swp{rack}") for n in SPINES}
-            daemons.start_bird(network, f"leaf{rack}", _bird(rack, spines))
+            network.routers[f"leaf{rack}"].start_daemon("bird", _bird(rack, spines))
         else:
             config = _frr(SPINE_AS + rack, f"10.0.{rack}.1", len(SPINES), _prefixes(rack))
-            daemons.start_frr(network, f"leaf{rack}", config)
+            network.routers[f"leaf{rack}"].start_daemon("frr", config)
     for rack in RACKS:
         for gateway in (f"10.0.{rack}.1", f"2001:db8:{rack}::1"):
             traffic.warm(network.nodes[f"h{rack}"], gateway)

@@ -5,7 +5,7 @@ import time
 from functools import partial
 from itertools import product
 
-from labs import daemons, tenants, traffic
+from labs import tenants, traffic
 from labs.demo import Lab
 from labs.network import Network
 from labs.plan import Cable, Plan
@@ -102,7 +102,7 @@ def warm_up(network: Network) -> None:
     for site, router in routers.items():
         for port, tenant in enumerate(TENANTS, 2):
             tenants.close_vrf(router, tenant, site, f"swp{port}")
-        daemons.start_frr(network, f"pe{site}", _frr(site))
+        network.routers[f"pe{site}"].start_daemon("frr", _frr(site))
     for router, tenant in product(routers.values(), TENANTS):
         sids = until(partial(_remote_sids, router, tenant), "BGP to converge", 120)
         tenants.let_out(router, tenant, sids)
@@ -143,7 +143,7 @@ def new_subnet(proof: Proof) -> None:
     until(lambda: not pe1.ip(f"route show vrf red {subnet}"), f"pe1 to forget {subnet}", 120)
     network.wait()
     with proof.forwarded(f"a ping to {address}, which is refused"):
-        if traffic.answers(network.nodes["red1"], address):
+        if network.nodes["red1"].answers(address):
             raise Disproved(f"{address} still answers")
 
 

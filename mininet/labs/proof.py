@@ -84,7 +84,7 @@ class Proof:
     def _read(self) -> tuple[dict[str, int], dict[str, int]]:
         network = self.network
         return (
-            {name: router.forwarded() for name, router in network.routers.items()},
+            {name: router.processes.forwarded() for name, router in network.routers.items()},
             {name: network.nodes[name].kernel_forwarded() for name in network.plan.routers},
         )
 

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 
 from labs.proof import Disproved
 from rig.namespace import Namespace
-from rig.waiting import until
 
 PATIENCE = 20
 PORT = 5001
@@ -19,13 +18,9 @@ _IPV4_INSIDE = 4
 _RECEIVED_MSS = struct.Struct("20xI")  # tcpi_rcv_mss in struct tcp_info
 
 
-def answers(host: Namespace, address: str) -> bool:
-    return host.run(f"ping -n -c 1 -W 1 {address}", check=False).returncode == 0
-
-
 def warm(host: Namespace, address: str) -> None:
-    """Pings until a reply comes, by when the neighbours along the way are resolved."""
-    until(lambda: answers(host, address), f"{address} to answer", 120)
+    """Resolves the neighbours on the way to an address."""
+    host.await_answer(address)
 
 
 def ping(host: Namespace, address: str, count: int) -> None:

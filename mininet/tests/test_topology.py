@@ -5,8 +5,8 @@ import json
 import pytest
 
 from fibmirror.errors import FibmirrorError
-from labs import topology
-from labs.layout import Addressing
+from fibmirror.mininet.lab import topology
+from fibmirror.mininet.lab.layout import Addressing
 
 SMALL = {"hosts": ["h1", "h2"], "switches": ["s1"], "links": [["h1", "s1"], ["s1", "h2"]]}
 

@@ -89,7 +89,7 @@ class RoutingDaemon:
 
     def _start(self, script: str, socket: str) -> None:
         started = "started() { until [ -S $1 ]; do kill -0 $! 2>&- || exit; sleep 0.1; done; }"
-        # A process that gives up root no longer dies with its parent. It does with its PID namespace.
+        # A process that gives up root dies with its PID namespace, but no longer with its parent.
         apart = "unshare", "--mount", "--pid", "--kill-child"
         command = self._inside(*apart, "sh", "-c", f"trap exit TERM; {started}; {script}; wait")
         child = self._child = self._namespace.start(command, self._log)

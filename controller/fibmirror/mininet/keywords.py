@@ -23,6 +23,11 @@ def check_target(target: str) -> None:
         raise FibmirrorError(f"{bmv2.PROGRAM} is not on PATH; install BMv2, or use the target xdp")
 
 
+def check_entries(entries: PathName | None) -> None:
+    if entries and not os.path.isfile(entries):
+        raise FibmirrorError(f"there is no entries file {entries}")
+
+
 def check_others(names: Iterable[str]) -> None:
     """Mininet's nodes take any keyword, so a misspelt one of ours would be lost without a word."""
     for name in names:
@@ -42,8 +47,7 @@ def run_flags(
         return own
     if target != "bmv2":
         raise FibmirrorError('p4 and entries are for a P4 switch; give target="bmv2"')
-    if entries and not os.path.isfile(entries):
-        raise FibmirrorError(f"there is no entries file {entries}")
+    check_entries(entries)
     # It imports gRPC, which a script with no P4 of its own need not wait for.
     from fibmirror.mininet import builds
 

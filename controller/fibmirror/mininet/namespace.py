@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO
 
+from fibmirror.mininet.waiting import until
 from fibmirror.netlink import netns
 
 Command = str | Sequence[str | Path]
@@ -104,13 +105,20 @@ class Namespace:
             words = Path("/proc/thread-self/net/snmp6").read_text().split()
         return int(words[words.index(name) + 1])
 
+    def answers(self, address: str) -> bool:
+        return self.run(["ping", "-n", "-c1", "-W1", address], check=False).returncode == 0
+
+    def await_answer(self, address: str) -> None:
+        """Pings until a reply comes, by when the neighbours along the way are resolved."""
+        until(lambda: self.answers(address), f"{address} to answer", 120)
+
     def act_as_wire(self, link: str) -> None:
         self.run(wire_offloads(link))
 
 
 def wire_offloads(link: str, *, gro: bool = True) -> list[str]:
     """The command that makes a veth end send finished frames, and with GRO take XDP's redirects."""
-    off = "tx off tso off gso off txvlan off".split()
+    off = ["tx", "off", "tso", "off", "gso", "off", "txvlan", "off"]
     return ["ethtool", "-K", link, *off, "gro", "on" if gro else "off"]
 
 

@@ -16,10 +16,10 @@ from bench.testbed import Testbed, batch_of, nexthop_id
 from bench.workload import Workload
 from chaos.probes import ProbeSender
 from fibmirror.config import settings
+from fibmirror.mininet.lab import topology
 from fibmirror.provision.tenants import specs
 from fibmirror.targets.p4runtime import entries_file, program
 from fibmirror.targets.p4runtime.wire import Schema
-from labs import topology
 from rig import bmv2
 from rig.router import FIBMIRROR, Router
 from rig.waiting import until
@@ -221,7 +221,8 @@ def test_the_releases_entries_file_opens(release):
 
 def test_the_releases_topology_file_opens(release):
     found = topology.read(release / "examples/topology.json")
-    assert {name: (str(host.address), host.gateway) for name, host in found.hosts.items()} == {
+    hosts = found.hosts.items()
+    assert {name: (str(host.addresses[4]), host.gateways.get(4)) for name, host in hosts} == {
         "h1": ("10.0.1.1/24", IPv4Address("10.0.1.10")),
         "h2": ("10.0.2.2/24", IPv4Address("10.0.2.20")),
         "h3": ("10.0.3.3/24", None),

@@ -7,47 +7,62 @@ names alone. Nothing in the file is ever run.
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from ipaddress import IPv4Address, IPv4Interface
+from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface, ip_interface
 from pathlib import Path
 from typing import Any
 
 from fibmirror.config import documents
 from fibmirror.errors import FibmirrorError, unknown
-from labs.plan import Cable
+from fibmirror.mininet.lab.plan import Cable
 
 MOST_PORTS = 64
 _KEYS = ("hosts", "switches", "links")
-_HOST_KEYS = ("ip", "mac", "commands")
+_HOST_KEYS = ("ip", "ipv6", "mac", "commands")
 # With "-eth64" after it, a name must fit the 15 bytes of a link's.
 _NAME = re.compile(r"[A-Za-z]\w{0,8}", re.ASCII)
 _END = re.compile(r"(\w+)(?:-p(\d{1,9}))?", re.ASCII)
 _MAC = re.compile(r"[0-9a-f][02468ace](:[0-9a-f]{2}){5}")
 _DELAY = re.compile(r"(\d{1,6}(?:\.\d+)?) ?(us|ms|s)?", re.ASCII)
-_GATEWAY = re.compile(r"(?:ip )?route add default (?:gw|via) (\S+)( dev \S+)?")
+_GATEWAY = re.compile(r"(?:ip )?route add default (?:gw|via) ([^\s:]+)( dev \S+)?")
+_IPV6_GATEWAY = re.compile(
+    r"(?:ip (?:-6 )?route|route -6|route -A inet6) add (?:default|::/0) (?:gw|via) (\S+)( dev \S+)?"
+)
+_IPV6_ADDRESS = re.compile(r"ip (?:-6 )?a(?:ddr|ddress)? add (\S+) dev \S+( nodad)?")
+_EXAMPLES = {"ip": "10.0.1.1/24", "ipv6": "2001:db8:1::1/64"}
+
+IPAddress = IPv4Address | IPv6Address
+IPInterface = IPv4Interface | IPv6Interface
 
 
-@dataclass(frozen=True)
+@dataclass
 class HostSpec:
-    address: IPv4Interface | None = None
+    """What the file says of a host. Addresses and gateways are listed by their IP version."""
+
     mac: str | None = None
-    gateway: IPv4Address | None = None
+    addresses: dict[int, IPInterface] = field(default_factory=dict)
+    gateways: dict[int, IPAddress] = field(default_factory=dict)
 
 
 @dataclass
 class Topology:
     """In a cable between a host and a switch the host is `near`. Every switch port has a number."""
 
+    folder: Path
     hosts: dict[str, HostSpec] = field(default_factory=dict)
     switches: list[str] = field(default_factory=list)
     cables: list[Cable] = field(default_factory=list)
+    runtime_files: dict[str, object] = field(default_factory=dict)  # as each switch gives it
     ignored: list[str] = field(default_factory=list)
 
 
 def read(path: Path) -> Topology:
     text = documents.read_text(path)
     try:
-        return _topology(json.loads(text, object_pairs_hook=_without_repeats))
+        return _topology(
+            json.loads(text, object_pairs_hook=_without_repeats), path.resolve().parent
+        )
     except json.JSONDecodeError as error:
         cause = documents.explain_json(error)
         raise FibmirrorError(f"{path}, line {error.lineno}: not valid JSON: {cause}") from None
@@ -66,7 +81,7 @@ def _once(values: list[Any], complaint: str) -> None:
             raise ValueError(complaint.format(value))
 
 
-def _topology(document: Any) -> Topology:
+def _topology(document: Any, folder: Path) -> Topology:
     if not isinstance(document, dict):
         raise ValueError(f"a topology is an object with {', '.join(_KEYS)}")
     for key in _KEYS:
@@ -74,7 +89,10 @@ def _topology(document: Any) -> Topology:
             raise ValueError(f"it has no {key!r}; a topology needs {', '.join(_KEYS)}")
     hosts, switches = _nodes(document, "hosts"), _nodes(document, "switches")
     _once([*hosts, *switches], "{} is both a host and a switch")
-    found = Topology(switches=list(switches))
+    found = Topology(folder, switches=list(switches))
+    for name, given in switches.items():
+        if runtime_file := given.pop("runtime_json", None):
+            found.runtime_files[name] = runtime_file
     found.ignored += [ascii(key) for key in document if key not in _KEYS]
     found.ignored += sorted({f"a switch's {key!a}" for each in switches.values() for key in each})
     for name, given in hosts.items():
@@ -82,11 +100,11 @@ def _topology(document: Any) -> Topology:
             found.hosts[name] = _host(given, found.ignored)
         except ValueError as error:
             raise ValueError(f"host {name}: {error}") from None
-    addresses = [host.address.ip for host in found.hosts.values() if host.address]
+    addresses = [each.ip for host in found.hosts.values() for each in host.addresses.values()]
     _once(addresses, "two hosts have the address {}")
     for name, host in found.hosts.items():
-        if host.gateway in addresses:
-            raise ValueError(f"host {name}: its gateway {host.gateway} is a host's address")
+        for gateway in set(host.gateways.values()) & set(addresses):
+            raise ValueError(f"host {name}: its gateway {gateway} is a host's address")
     if not isinstance(document["links"], list):
         raise ValueError('"links" must be a list, such as [["h1", "s1-p1"]]')
     found.cables = _numbered([_cable(link, found) for link in document["links"]], found)
@@ -112,15 +130,14 @@ def _host(given: dict[str, Any], ignored: list[str]) -> HostSpec:
     for key in given:
         if key not in _HOST_KEYS:
             raise ValueError(unknown("key of a host", key, _HOST_KEYS))
-    address, mac, gateway = None, None, None
-    if given.get("ip") is not None:
-        try:
-            address = IPv4Interface(str(given["ip"]).strip())
-        except ValueError:
-            raise ValueError(f"{given['ip']!r} is not an address like 10.0.1.1/24") from None
-        _check_unicast(address.ip)
+    host = HostSpec()
+    for key, example in _EXAMPLES.items():
+        if given.get(key) is not None:
+            address = _address(given[key], example)
+            if host.addresses.setdefault(address.version, address) is not address:
+                raise ValueError(f'"ip" and "ipv6" are both IPv{address.version}; keep one')
     if given.get("mac") is not None:
-        mac = str(given["mac"]).strip().lower().replace("-", ":")
+        mac = host.mac = str(given["mac"]).strip().lower().replace("-", ":")
         if not _MAC.fullmatch(mac) or mac == "00:00:00:00:00:00":
             raise ValueError(f"{given['mac']!r} is not a unicast MAC like 08:00:00:00:01:11")
     commands = given.get("commands") or []
@@ -128,16 +145,44 @@ def _host(given: dict[str, Any], ignored: list[str]) -> HostSpec:
         raise ValueError('"commands" must be a list of strings')
     for command in (" ".join(each.split()) for each in commands):
         if match := _GATEWAY.fullmatch(command):
-            gateway = IPv4Address(match[1])
-            _check_unicast(gateway)
-        elif not command.startswith("arp "):  # The routers answer ARP themselves.
+            host.gateways[4] = IPv4Address(match[1])
+            _check_unicast(host.gateways[4])
+        # The routers answer ARP themselves.
+        elif not (command.startswith("arp ") or _takes_ipv6(command, host)):
             ignored.append(f"the command {command!a}")
-    return HostSpec(address, mac, gateway)
+    return host
 
 
-def _check_unicast(address: IPv4Address) -> None:
-    if address.is_multicast or address.is_loopback or address.is_reserved or not address.packed[0]:
-        raise ValueError(f"{address} cannot be routed; use an address such as 10.0.1.1")
+def _takes_ipv6(command: str, host: HostSpec) -> bool:
+    """The tutorials have no key for IPv6, so their files set it up by commands."""
+    with suppress(ValueError):
+        if match := _IPV6_GATEWAY.fullmatch(command):
+            if not (gateway := IPv6Address(match[1])).is_link_local or gateway.scope_id:
+                _check_unicast(gateway)
+            host.gateways[6] = gateway
+            return True
+        if match := _IPV6_ADDRESS.fullmatch(command):
+            address = _address(match[1], "")
+            return address.version == 6 and host.addresses.setdefault(6, address) == address
+    return False
+
+
+def _address(given: object, example: str) -> IPInterface:
+    try:
+        address = ip_interface(str(given).strip())
+    except ValueError:
+        raise ValueError(f"{given!r} is not an address like {example}") from None
+    if "%" in str(given):
+        raise ValueError(f"{given!r} has a zone; write an address like {example}")
+    _check_unicast(address.ip)
+    return address
+
+
+def _check_unicast(address: IPAddress) -> None:
+    unroutable = address.is_multicast or address.is_loopback or not address.packed[0]
+    if unroutable or (address.is_reserved if address.version == 4 else address.is_link_local):
+        example = _EXAMPLES["ip" if address.version == 4 else "ipv6"].partition("/")[0]
+        raise ValueError(f"{address} cannot be routed; use an address such as {example}")
 
 
 def _cable(link: Any, found: Topology) -> Cable:

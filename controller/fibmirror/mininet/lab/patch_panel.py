@@ -1,8 +1,8 @@
 """Gives Mininet cables that lose their carrier when they are pulled.
 
-Mininet's own `link a b down` sets both interfaces down. Linux then forgets their routes, and BMv2
-stops reading *all* of its ports until that one is up again. So each cable here is two veth pairs,
-bridged in a namespace apart. Pulling it there leaves both ends up, and without carrier.
+Mininet's own `link a b down` sets both interfaces down. Linux then forgets their routes, and a
+plan has no daemon to restore them. So each cable here is two veth pairs, bridged in a namespace
+apart. Pulling it there leaves both ends up, and without carrier.
 """
 
 from pathlib import Path
@@ -12,8 +12,8 @@ from mininet.link import Link
 from mininet.log import error
 from mininet.net import Mininet
 
-from rig.namespace import Namespace
-from rig.waiting import until
+from fibmirror.mininet.namespace import Namespace
+from fibmirror.mininet.waiting import until
 
 
 class PatchCable(Link):  # type: ignore[misc]
@@ -76,19 +76,14 @@ class PatchedMininet(Mininet):  # type: ignore[misc]
         self._panel = panel
         panel.sysctl("ipv6/conf/default/disable_ipv6", 1)
 
-    def add_cable(self, links: dict[str, str], mtu: int) -> PatchCable:
-        """Joins two nodes, given with the name that each one's link is to have."""
-        (near, near_link), (far, far_link) = links.items()
-        names = {"intfName1": near_link, "intfName2": far_link}
+    def add_cable(self, *ends: tuple[str, int, str], mtu: int) -> PatchCable:
+        """Joins two nodes, each given with the number of its port and the name of its link."""
+        (near, near_port, near_link), (far, far_port, far_link) = ends
+        own = {"cls": PatchCable, "panel": self._panel, "number": len(self.links), "mtu": mtu}
         cable: PatchCable = self.addLink(
-            near, far, cls=PatchCable, panel=self._panel, number=len(self.links), mtu=mtu, **names
+            near, far, near_port, far_port, intfName1=near_link, intfName2=far_link, **own
         )
         return cable
-
-    def add_spare(self, name: str, link: str) -> None:
-        """Gives a node a link with nothing plugged in."""
-        pid = self[name].pid
-        self._panel.ip(f"link add type veth peer name {link} netns {pid}")
 
     def configLinkStatus(self, near: str, far: str, state: str) -> None:
         """What `link NEAR FAR up|down` does at the prompt."""
