@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fibmirror.cli import apply, compiling, controller, questions
+from fibmirror.cli import apply, compiling, controller, lab, questions
 from fibmirror.cli.flags import Api
 from fibmirror.errors import BadSettings, CompilerError, FibmirrorError
 from fibmirror.process import terminal
@@ -23,6 +23,7 @@ _COMMANDS = (
     questions.metrics,
     controller.doctor,
     apply.apply,
+    lab.lab,
     compiling.compile,
 )
 
