@@ -22,11 +22,16 @@ class Prompt:
     def __init__(self, process, prompt):
         self.process = process
         self._prompt = prompt
-        self._read()
+        self.greeting = self._read()
 
     def __call__(self, command):
         self.process.stdin.write(f"{command}\n".encode())
         return self._read()
+
+    def end(self):
+        """Ends its input, and returns its exit status."""
+        self.process.communicate()
+        return self.process.returncode
 
     def _read(self):
         output = b""
@@ -58,16 +63,19 @@ class Labs:
         return done.stdout
 
     @contextmanager
-    def session(self, *words, prompt):
+    def talk(self, *command, prompt=b"mininet> "):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen([*LABS, *words], bufsize=0, **pipes) as process:
+        with subprocess.Popen(command, bufsize=0, **pipes) as process:
             try:
                 yield Prompt(process, prompt)
             finally:
                 process.terminate()
 
+    def session(self, *words, prompt):
+        return self.talk(*LABS, *words, prompt=prompt)
+
     def opened(self, *words):
-        return self.session("open", *words, prompt=b"mininet> ")
+        return self.talk(*LABS, "open", *words)
 
     def processes(self):
         mark = f"FIBMIRROR_LABS={self.registry}\0".encode()

@@ -25,6 +25,7 @@ def packets(capture, expression):
 def test_example_topology_is_routed_and_every_cable_is_captured(labs):
     printed = labs.demo(f"--topology={EXAMPLES}/topology.json", "--target=xdp", "--pcap")
     assert "h1 pings 10.0.3.3" in printed
+    assert "h1 pings 2001:db8:3::1" in printed
     assert len(list((labs.output / "pcaps").iterdir())) == 7
     capture = labs.output / "pcaps/h1-eth0_s1-swp1.pcap"
     request, reply = packets(capture, "icmp and host 10.0.2.2")
