@@ -171,14 +171,20 @@ def test_mistake_that_another_program_finds_is_passed_on(tmp_path):
 def test_missing_mininet_is_one_line_with_the_remedy(patch):
     script = f"import os; from fibmirror.mininet import installation as i; {patch}; "
     script += "from fibmirror.cli import main; main()"
-    done = subprocess.run([sys.executable, "-c", script, "lab", "x"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, "lab", "x"], capture_output=True, text=True
+    )
     (line,) = done.stderr.splitlines()
     assert (done.returncode, "run `apt install mininet`" in line) == (1, True)
 
 
 def test_lab_runs_the_commands_on_its_input_over_ipv6(tmp_path):
     gateway = ["ip -6 addr add fc00:5::5/64 dev eth0", "ip -6 route add default via fe80::1"]
-    hosts = {"h1": {"ip": "fc00:1::1/64"}, "h2": {"commands": gateway}, "h3": {"ipv6": "fc00:1::3/64"}}
+    hosts = {
+        "h1": {"ip": "fc00:1::1/64"},
+        "h2": {"commands": gateway},
+        "h3": {"ipv6": "fc00:1::3/64"},
+    }
     switches = {"s1": {"runtime_json": "s1-runtime.json"}}
     topology = {"hosts": hosts, "switches": switches, "links": [[name, "s1"] for name in hosts]}
     (tmp_path / "topology.json").write_text(json.dumps(topology))
@@ -189,7 +195,9 @@ def test_lab_runs_the_commands_on_its_input_over_ipv6(tmp_path):
         s1 fibmirror status
         py f"Linux forwarded {s1.namespace.kernel_forwarded()}."
     """
-    printed = run(FIBMIRROR, "lab", "topology.json", "--target=xdp", "--pcap", stdin=commands).stdout
+    printed = run(
+        FIBMIRROR, "lab", "topology.json", "--target=xdp", "--pcap", stdin=commands
+    ).stdout
     assert "Warning: the runtime_json of s1 is not used: XDP has no P4 tables" in printed
     assert printed.count(" 1 received") == 3
     assert "packets  6 forwarded" in printed

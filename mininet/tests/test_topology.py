@@ -119,7 +119,9 @@ def test_runtime_json_is_found_beside_the_file_or_as_in_the_tutorials(tmp_path, 
         ("s1.json", {"entries": "all.json"}, "of s1 is not used: all.json takes its place"),
     ],
 )
-def test_runtime_json_that_cannot_be_used_is_a_warning(laid_out, tmp_path, given, settings, warning):
+def test_runtime_json_that_cannot_be_used_is_a_warning(
+    laid_out, tmp_path, given, settings, warning
+):
     tutorial = {"table_entries": [{"table": "MyIngress.ipv4_lpm"}], **GROUPS}
     (tmp_path / "s1.json").write_text(json.dumps(tutorial))
     read = laid_out(switches={"s1": {"runtime_json": given}}).topology

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.kernel.values import Link
 from fibmirror.mininet.namespace import Namespace, wire_offloads
 from fibmirror.netlink import links
 from fibmirror.netlink.framing import Netlink
@@ -18,19 +19,30 @@ from fibmirror.targets.p4runtime import netdevs
 
 def mtu(namespace: Namespace, link: str) -> int:
     with namespace.entered(), Netlink() as channel:
-        return links.decode_link(links.existing(channel, link)).mtu
+        return _link(channel, link).mtu
+
+
+def _link(channel: Netlink, name: str) -> Link:
+    return links.decode_link(links.existing(channel, name))
 
 
 def split(namespace: Namespace, intf: Any, wire: str) -> None:
     """Puts a port netdev in the place of a Mininet interface that is not configured yet."""
-    size, port = str(mtu(namespace, intf.name)), intf.name
-    namespace.run(["ip", "link", "set", "dev", port, "down", "name", wire])
+    port = intf.name
+
+    def change(*words: str) -> None:
+        namespace.run(["ip", "link", "set", "dev", *words])
+
+    change(port, "down", "name", wire)
     with namespace.entered(), Netlink() as channel:
-        netdevs.silence(channel, links.decode_link(links.existing(channel, wire)))
+        netdevs.silence(channel, cable := _link(channel, wire))
         netdevs.ensure(channel, port)
+        fresh = _link(channel, port)
+    # Mininet remembers the MAC with which it made the veth.
+    change(wire, "address", fresh.mac.hex(":"), "up")
+    change(port, "address", cable.mac.hex(":"), "mtu", str(cable.mtu))
     # With carrier, the port takes nexthop objects before the controller runs.
-    for change in ((wire, "up"), (port, "mtu", size), (netdevs.far_end(port), "up")):
-        namespace.run(["ip", "link", "set", "dev", *change])
+    change(netdevs.far_end(port), "up")
     if hasattr(intf, "tc"):
         intf.tc = lambda command, tc="tc": intf.cmd(command % (tc, wire))
 

@@ -34,7 +34,9 @@ def resolve(source, destination, *routers):
 
 def carry(source, destination, hops, size=100):
     """Sends one frame, which must arrive as `hops` routers would have left it."""
-    sent, wanted = (frames.udp(source.IP(), destination.IP(), b"x" * size, 64 - n) for n in (0, hops))
+    sent, wanted = (
+        frames.udp(source.IP(), destination.IP(), b"x" * size, 64 - n) for n in (0, hops)
+    )
     with (
         inside(source) as near,
         inside(destination) as far,
@@ -49,7 +51,8 @@ def carry(source, destination, hops, size=100):
         arrived = frames.catch(tap, destination.MAC())
         sink.settimeout(20)
         sink.recv(1)
-    assert arrived == frames.ethernet(destination.MAC(), facing(destination).MAC(), wanted)
+    expected = frames.ethernet(destination.MAC(), facing(destination).MAC(), wanted)
+    assert arrived == expected, f"{arrived.hex()} is not {expected.hex()}"
 
 
 def offloaded(source, destination, *routers, size=100):

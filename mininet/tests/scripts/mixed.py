@@ -21,6 +21,7 @@ FRR = """
     interface r2-eth1
      ip ospf network point-to-point
      ip ospf hello-interval 1
+     ip ospf dead-interval 40
     router ospf
      network 10.0.0.0/16 area 0
     ip route 192.0.2.0/24 blackhole
