@@ -1,11 +1,43 @@
 """Installs fibmirror into a virtual environment of its own."""
 
+import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+PARTS = "controller", "linux-ref/xdp", "packaging", "scripts"
+FILES = (
+    "pyproject.toml",
+    "setup.py",
+    "MANIFEST.in",
+    "Makefile",
+    "README.md",
+    "LICENSE",
+    ".gitignore",
+)
 
 # The dependencies come from the tests' own environment, so that no index is needed.
 OFFLINE = "-q", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
+
+
+def copy_source(folder):
+    for part in PARTS:
+        litter = shutil.ignore_patterns("__pycache__", "*.egg-info")
+        shutil.copytree(ROOT / part, folder / part, ignore=litter)
+    for name in FILES:
+        shutil.copy2(ROOT / name, folder)
+    return folder
+
+
+def build_wheel(source, folder):
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", folder, source], check=True
+    )
+    (wheel,) = folder.glob("fibmirror-*-py3-none-linux_*.whl")
+    return wheel
 
 
 def install(folder, what, **how):

@@ -1,51 +1,26 @@
 """Tests fibmirror as it is installed, away from the checkout."""
 
 import configparser
-import shutil
 import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from fibmirror.api.client import Client
 from rig import bmv2
 from rig.namespace import Namespace, stop
-from system.installing import OFFLINE, install
-
-ROOT = Path(__file__).parents[3]
-PARTS = "controller", "linux-ref/xdp", "packaging", "scripts"
-FILES = (
-    "pyproject.toml",
-    "setup.py",
-    "MANIFEST.in",
-    "Makefile",
-    "README.md",
-    "LICENSE",
-    ".gitignore",
-)
+from system.installing import ROOT, build_wheel, copy_source, install
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source")
-    for part in PARTS:
-        litter = shutil.ignore_patterns("__pycache__", "*.egg-info")
-        shutil.copytree(ROOT / part, folder / part, ignore=litter)
-    for name in FILES:
-        shutil.copy2(ROOT / name, folder)
-    return folder
+    return copy_source(tmp_path_factory.mktemp("source"))
 
 
 @pytest.fixture(scope="module")
 def from_wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", folder, source], check=True
-    )
-    (wheel,) = folder.glob("fibmirror-*-py3-none-linux_*.whl")
-    return install(folder / "venv", wheel, env={"PATH": "/nowhere"})
+    return install(folder / "venv", build_wheel(source, folder), env={"PATH": "/nowhere"})
 
 
 def serve(installed, target, tmp_path):
