@@ -4,10 +4,12 @@ import fcntl
 import os
 import pwd
 import stat
+import sys
 from pathlib import Path
 
 from fibmirror.compiler import bmv2, sources
 from fibmirror.errors import FibmirrorError
+from fibmirror.process import terminal
 from fibmirror.targets.p4runtime import program
 
 _built: dict[str, Path] = {}
@@ -20,10 +22,12 @@ def pipeline(own: Path | None) -> Path:
     with sources.overlaid(own) as tree:
         digest = sources.digest("bmv2", tree)
     if digest not in _built:
-        cache = _cache()
-        with (cache / "lock").open("w") as lock:
+        out = _cache() / digest[:16]
+        with out.with_name("lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            _built[digest] = bmv2.current(own, cache / digest[:16]) or program.BMV2
+            if not out.exists():
+                print(terminal.escape(f"Compiling {own}"), file=sys.stderr)
+            _built[digest] = bmv2.current(own, out) or program.BMV2
     return _built[digest]
 
 

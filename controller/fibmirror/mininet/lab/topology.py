@@ -61,7 +61,7 @@ def read(path: Path) -> Topology:
     text = documents.read_text(path)
     try:
         return _topology(
-            json.loads(text, object_pairs_hook=_without_repeats), path.resolve().parent
+            json.loads(text, object_pairs_hook=_without_repeats), path.absolute().parent
         )
     except json.JSONDecodeError as error:
         cause = documents.explain_json(error)
