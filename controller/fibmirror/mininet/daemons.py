@@ -69,6 +69,8 @@ class RoutingDaemon:
         if self._daemon == "frr":
             self._start_frr(config)
         else:
+            # BIRD opens its socket before it reads its configuration.
+            self._configure("bird", "-p")
             self._start("bird -f & started /run/bird/bird.ctl", "/run/bird/bird.ctl")
 
     def _start_frr(self, config: str) -> None:
@@ -83,9 +85,12 @@ class RoutingDaemon:
             for name in names
         )
         self._start(script, f"/run/frr/{names[-1]}.vty")
-        done = self._namespace.run(self._inside("vtysh", "--boot"), check=False)
+        self._configure("vtysh", "--boot")
+
+    def _configure(self, *command: str) -> None:
+        done = self._namespace.run(self._inside(*command), check=False)
         if done.returncode:
-            raise FibmirrorError(f"FRR refused its configuration: {done.stderr.strip()}")
+            raise FibmirrorError(f"{self._daemon} refused its configuration: {done.stderr.strip()}")
 
     def _start(self, script: str, socket: str) -> None:
         started = "started() { until [ -S $1 ]; do kill -0 $! 2>&- || exit; sleep 0.1; done; }"
