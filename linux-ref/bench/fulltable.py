@@ -27,7 +27,7 @@ from bench.testbed import (
 from bench.workload import HOPS, Workload
 from fibmirror.errors import FibmirrorError
 from rig import bmv2
-from rig.router import Router
+from rig.router import RigRouter
 
 FEW_ROUTES = 100
 # The last of the hops that carry routes is made a group of two spare gateways.
@@ -97,7 +97,7 @@ def choose_probes(workload: Workload, count: int) -> list[ProbeTarget]:
     ]
 
 
-def check_forwarding(bed: Testbed, router: Router, probes: Sequence[ProbeTarget]) -> str:
+def check_forwarding(bed: Testbed, router: RigRouter, probes: Sequence[ProbeTarget]) -> str:
     """Each probe must leave the data plane as a whole frame for a hop that the kernel names."""
     allowed = [
         {
@@ -187,7 +187,7 @@ def _prepare_changes(bed: Testbed, families: Sequence[TableFamily]) -> Mapping[s
     return changes
 
 
-def _writes(router: Router, command: str) -> int:
+def _writes(router: RigRouter, command: str) -> int:
     router.wait(PATIENCE)
     before = router.status()["writes"]
     router.namespace.ip(command)
@@ -195,7 +195,7 @@ def _writes(router: Router, command: str) -> int:
     return int(router.status()["writes"] - before)
 
 
-def _verify(router: Router, say: Callable[[str], None]) -> None:
+def _verify(router: RigRouter, say: Callable[[str], None]) -> None:
     started = time.monotonic()
     done = router.cli("verify")
     if done.returncode:

@@ -11,7 +11,7 @@ from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
 from bench.workload import Workload
 from fibmirror.process.resident import GUARD, PUNT
 from rig.namespace import stop
-from rig.router import Router
+from rig.router import RigRouter
 from rig.waiting import until
 
 MIB = 2**20
@@ -78,7 +78,7 @@ class Loading:
             self._cold_start[target].add(names.BATCH, alone)
             self._resident[target].add(OURS, max(resident[target]) / self._workload.size)
 
-    def _inspect(self, bed: Testbed, router: Router) -> int:
+    def _inspect(self, bed: Testbed, router: RigRouter) -> int:
         """Checks that the table arrived and forwards. Returns the controller's resident bytes."""
         require_offloaded(router, self._workload.size)
         assert router.controller
@@ -93,7 +93,7 @@ def _for_each_target(measure: str, unit: str) -> dict[str, Row]:
     return {target: Row(title, unit, key=title) for target, title in titles.items()}
 
 
-def _start_on_new_switch(router: Router) -> float:
+def _start_on_new_switch(router: RigRouter) -> float:
     """Seconds to fill an empty switch. Routes need the ports, which only a controller can make."""
     assert router.switch
     router.stop_controller()
@@ -105,7 +105,7 @@ def _start_on_new_switch(router: Router) -> float:
     return time.monotonic() - started
 
 
-def structure_bytes(router: Router) -> int:
+def structure_bytes(router: RigRouter) -> int:
     """What lookups read: the part of the trie in use, and the flat table if that is."""
     memory = router.status()["memory"]
     return int(memory["trie_bytes"] + memory["flat_bytes"])

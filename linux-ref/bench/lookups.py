@@ -15,7 +15,7 @@ from bench.testbed import WrongAnswer
 from bench.workload import Workload
 from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.native import lib
-from rig.router import Router
+from rig.router import RigRouter
 
 EMPTY = "the empty program"
 PROGRAMS = {
@@ -31,7 +31,7 @@ NO_ANSWER = 0xFFFFFFFF
 
 class Lookups:
     def __init__(
-        self, router: Router, trie_fd: int, programs: libbpf.Object, state: bpf.Globals
+        self, router: RigRouter, trie_fd: int, programs: libbpf.Object, state: bpf.Globals
     ) -> None:
         self._namespace = router.namespace
         self._trie_fd = trie_fd
@@ -99,7 +99,7 @@ class Lookups:
 
 
 @contextmanager
-def prepared(router: Router, workload: Workload | None = None) -> Iterator[Lookups]:
+def prepared(router: RigRouter, workload: Workload | None = None) -> Iterator[Lookups]:
     """Without the workload, BPF's LPM tries stay empty."""
     assert router.controller
     with (

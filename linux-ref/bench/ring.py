@@ -19,7 +19,7 @@ from bench.testbed import ROUTER_MAC, Testbed, WrongAnswer
 from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import attach, libbpf
 from rig.namespace import Namespace
-from rig.router import Router
+from rig.router import RigRouter
 from rig.waiting import until
 
 # Two NAPI budgets, and half of what a veth can queue.
@@ -223,7 +223,7 @@ def seed_of(family: TableFamily, size: int = 0) -> bytes:
 
 
 @contextmanager
-def prepared(bed: Testbed, router: Router) -> Iterator[Ring]:
+def prepared(bed: Testbed, router: RigRouter) -> Iterator[Ring]:
     for port in router.status()["ports"]:
         if port["mode"] != attach.NATIVE:
             raise RuntimeError(f"{port['name']} runs XDP in {port['mode']} mode, not natively")

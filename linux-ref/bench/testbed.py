@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from bench.table import Prefix, TableFamily
 from bench.workload import HOPS
 from rig.namespace import Namespace, cable
-from rig.router import Router
+from rig.router import RigRouter
 
 # Every port has this address. The BPF programs know it too, and how gateways' addresses are made.
 ROUTER_MAC = "02:00:00:00:00:01"
@@ -87,9 +87,11 @@ class Testbed:
             self.router.run(f"ethtool -L {link} rx {self._queues}")
             self.wire.run(f"ethtool -L {far_end} rx {self._queues}")
 
-    def start_controller(self, flags: Iterable[str] = ()) -> Router:
+    def start_controller(self, flags: Iterable[str] = ()) -> RigRouter:
         """Returns once the kernel is mirrored."""
-        return self._undo.enter_context(Router(self.router, self.target, self._ports, list(flags)))
+        return self._undo.enter_context(
+            RigRouter(self.router, self.target, self._ports, list(flags))
+        )
 
     def gateway(self, family: TableFamily, number: int) -> NexthopSink:
         way_out = number % self.exits
@@ -143,7 +145,7 @@ class Testbed:
         self.router.run("ip nexthop flush", timeout=PATIENCE)
 
 
-def require_offloaded(router: Router, size: int) -> None:
+def require_offloaded(router: RigRouter, size: int) -> None:
     routes = router.status()["routes"]
     if routes["offloaded"] < size:
         raise WrongAnswer(

@@ -26,7 +26,7 @@ from bench.testbed import PATIENCE, SOURCES, Testbed, WrongAnswer, nexthop_id
 from chaos.probes import ProbeSender
 from fibmirror.errors import FibmirrorError
 from rig import bmv2
-from rig.router import Router
+from rig.router import RigRouter
 from rig.waiting import until
 
 FEW, MANY = 1000, 1_000_000
@@ -49,7 +49,7 @@ class Sample:
 class Rig:
     """With no router it is plain Linux."""
 
-    def __init__(self, bed: Testbed, router: Router | None, size: int) -> None:
+    def __init__(self, bed: Testbed, router: RigRouter | None, size: int) -> None:
         self.bed = bed
         self.router = router
         self._networks = range(_FIRST_NETWORK, _FIRST_NETWORK + (size << 8), 256)

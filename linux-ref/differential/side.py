@@ -14,7 +14,7 @@ from differential.shell import Result, Shell
 from fibmirror.errors import FibmirrorError
 from guest import machine
 from rig.namespace import Namespace
-from rig.router import Router
+from rig.router import RigRouter
 from rig.waiting import until
 
 _TENTATIVE = 0x40
@@ -24,7 +24,7 @@ _LASTING = {"iptables-legacy", "ip6tables-legacy", "ipvsadm"}
 _DEFAULT_RULES = {4: {0: 255, 32766: 254, 32767: 253}, 6: {0: 255, 32766: 254}}
 
 
-class _PatientRouter(Router):
+class _PatientRouter(RigRouter):
     def start(self, timeout: float = 300) -> None:
         for _ in range(_GUEST_RETRIES if machine.inside() else 0):
             try:
@@ -42,7 +42,7 @@ class _PatientRouter(Router):
 class Side:
     def __init__(self, target: str | None, setup: Setup, flags: Sequence[str] = ()) -> None:
         self.ports, self._setup = setup.ports, setup
-        self.router: Router | None = None
+        self.router: RigRouter | None = None
         self._used: set[str] = set()
         self._offloads: dict[str, str] = {}
         self._frozen: set[int] = set()

@@ -9,10 +9,10 @@ from fibmirror.process import resident
 FIBMIRROR = installation.command()
 
 
-class Router(RouterProcesses):
+class RigRouter(RouterProcesses):
     fails_on_internal_errors = True
 
-    def __enter__(self) -> "Router":
+    def __enter__(self) -> "RigRouter":
         try:
             self.start()
         except BaseException:

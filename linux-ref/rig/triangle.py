@@ -8,14 +8,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from rig.namespace import Namespace, cable
-from rig.router import Router
+from rig.router import RigRouter
 
 HOSTS = 1, 2, 3
 
 
 @dataclass
 class Triangle:
-    router: Router
+    router: RigRouter
     hosts: dict[int, Namespace]
 
     @property
@@ -47,7 +47,7 @@ def triangle(target: str, flags: Sequence[str] = ()) -> Iterator[Triangle]:
             cable(namespace, ports[f"e{n}"], host, "eth0")
             host.ip(f"addr add 10.0.{n}.2/24 dev eth0\nroute add default via 10.0.{n}.1")
             host.ip(f"addr add fc00:{n}::2/64 dev eth0\nroute add default via fc00:{n}::1")
-        router = stack.enter_context(Router(namespace, target, ports, flags))
+        router = stack.enter_context(RigRouter(namespace, target, ports, flags))
         for n in HOSTS:
             namespace.ip(f"addr add 10.0.{n}.1/24 dev e{n}\naddr add fc00:{n}::1/64 dev e{n}")
         router.wait()

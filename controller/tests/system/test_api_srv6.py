@@ -4,7 +4,7 @@ import pytest
 
 from fibmirror.errors import FibmirrorError
 from rig.namespace import Namespace, cable
-from rig.router import Router
+from rig.router import RigRouter
 
 pytestmark = [pytest.mark.guest("srv6", "vrf", "vlan"), pytest.mark.long]
 
@@ -29,7 +29,7 @@ def router():
             neigh add 2001:db8::2 lladdr 02:00:00:00:00:02 dev e2
             route add fc00::/16 via 2001:db8::2
         """)
-        with Router(namespace, "xdp", {"e1": "e1", "e2": "e2"}) as running:
+        with RigRouter(namespace, "xdp", {"e1": "e1", "e2": "e2"}) as running:
             yield running
 
 

@@ -14,7 +14,7 @@ import pytest
 from fibmirror.process import resident
 from rig import bmv2
 from rig.namespace import Namespace, cable
-from rig.router import FIBMIRROR, Router
+from rig.router import FIBMIRROR, RigRouter
 from rig.triangle import triangle
 from rig.waiting import until
 
@@ -241,7 +241,7 @@ def test_the_guard_does_not_keep_a_deleted_namespace_alive():
     with Namespace() as wire:
         with Namespace() as namespace:
             cable(namespace, "e1", wire, "w1")
-            router = Router(namespace, "xdp", {"e1": "e1"})
+            router = RigRouter(namespace, "xdp", {"e1": "e1"})
             router.start()
             (guard,) = router.residents(resident.GUARD)
         until(lambda: not is_running(guard), "the guard to end", 20)

@@ -16,7 +16,7 @@ import pytest
 from differential.probe import checksum
 from rig import frames
 from rig.namespace import Namespace, cable
-from rig.router import Router
+from rig.router import RigRouter
 from rig.waiting import until
 
 TAGS = b"\x81\x00\x00\x1e", b"\x88\xa8\x00\x1e"
@@ -72,7 +72,7 @@ class Lab:
         """)
 
     def start(self, *flags):
-        self.router = self.stack.enter_context(Router(self.here, "xdp", self.ports, flags))
+        self.router = self.stack.enter_context(RigRouter(self.here, "xdp", self.ports, flags))
 
     def shown(self, name):
         return next(port for port in self.router.status()["ports"] if port["name"] == name)

@@ -16,7 +16,7 @@ from fibmirror.targets.xdp import resets
 from guest import machine
 from guest.image import SERIES
 from rig.namespace import Namespace, cable
-from rig.router import FIBMIRROR, Router
+from rig.router import FIBMIRROR, RigRouter
 from rig.waiting import until
 
 CONFIGURATION = """
@@ -114,7 +114,7 @@ def test_mixed_nics_are_reset_once_and_keep_their_routes_and_modes():
         before, changes = routing_state(here), carrier_changes()
         doctor = here.run([FIBMIRROR, "doctor", "--port=e1", "--port=e2"], check=False).stdout
         assert re.search(r"may reset e1 once.*\n.*nexthops 1, 3, 4, 5 ", doctor), doctor
-        with Router(here, "xdp", {"e1": "e1", "e2": "e2"}) as router:
+        with RigRouter(here, "xdp", {"e1": "e1", "e2": "e2"}) as router:
             assert routing_state(here) == before
             router.stop_controller()
             router.start()

@@ -25,7 +25,7 @@ from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.wire import Schema, last_word
 from rig.namespace import Namespace
-from rig.router import Router
+from rig.router import RigRouter
 from rig.waiting import until
 
 SERVER = "pi_server_dummy"
@@ -121,7 +121,7 @@ def namespace(tmp_path):
         yield sealed
 
 
-class PiSwitch(Router):
+class PiSwitch(RigRouter):
     def __init__(self, namespace, folder):
         super().__init__(namespace, "tofino", {})
         self.folder = folder

@@ -18,7 +18,7 @@ from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.targets.p4runtime import program
 from p4build import report
 from rig.namespace import Namespace
-from rig.router import Router
+from rig.router import RigRouter
 from rig.waiting import until
 
 PORTS = {"1/0": 132, "2/0": 140}
@@ -38,7 +38,7 @@ route add default nhid 3
 """
 
 
-class Switch(Router):
+class Switch(RigRouter):
     def __init__(self, namespace, folder, build, server):
         super().__init__(namespace, "tofino", {})
         self.folder, self.server, self.identity = folder, server, "controller"

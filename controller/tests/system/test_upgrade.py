@@ -21,7 +21,7 @@ from fibmirror.provision.tenants import specs
 from fibmirror.targets.p4runtime import entries_file, program
 from fibmirror.targets.p4runtime.wire import Schema
 from rig import bmv2
-from rig.router import FIBMIRROR, Router
+from rig.router import FIBMIRROR, RigRouter
 from rig.waiting import until
 from system.installing import install
 
@@ -88,7 +88,7 @@ def start_release(released_command):
             bed = stack.enter_context(Testbed(target, exits=2))
             names = "in0", "out0", "out1"
             ports = {name: name if target == "xdp" else f"{name}-cable" for name in names}
-            router = Router(bed.router, target, ports)
+            router = RigRouter(bed.router, target, ports)
             router.program = released_command
             stack.enter_context(router)
             bed.add_nexthops()
