@@ -5,7 +5,7 @@ from mininet.topo import Topo
 from fibmirror.mininet import Router
 
 
-class Routed(Topo):
+class RoutedTopo(Topo):
     def build(self, target):
         self.addNode("r1", cls=Router, target=target, ip="10.0.1.1/24")
         for n in (1, 2):
@@ -14,4 +14,4 @@ class Routed(Topo):
         self.addLink("r1", "h2", params1={"ip": "10.0.2.1/24"})
 
 
-topos = {"routed": Routed}
+topos = {"routed": RoutedTopo}

@@ -10,7 +10,7 @@ from mininet.topo import Topo
 from fibmirror.mininet import Router
 
 
-class Pair(Topo):
+class TwoHosts(Topo):
     def build(self):
         self.addHost("r1", cls=Router, target=sys.argv[1], flags="--capacity nexthops=77")
         for n in (1, 2):
@@ -18,7 +18,7 @@ class Pair(Topo):
             self.addLink("r1", f"h{n}", params1={"ip": f"10.0.{n}.1/24"})
 
 
-net = Mininet(Pair(), controller=None, autoSetMacs=True, autoStaticArp=True)
+net = Mininet(TwoHosts(), controller=None, autoSetMacs=True, autoStaticArp=True)
 net.start()
 r1, h1, h2 = net.get("r1", "h1", "h2")
 assert r1.IP() == "10.0.1.1"
