@@ -144,8 +144,10 @@ struct Headers {
     Ipv4 inner_ipv4;
     Ipv6 inner_ipv6;
     Ports ports;
-#if WITH_CUSTOM_TYPES
+#if WITH_CUSTOM_LINK_PARSER
     CustomLinkHeaders link;
+#endif
+#if WITH_CUSTOM_PARSER
     CustomHeaders custom;
 #endif
 }

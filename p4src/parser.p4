@@ -239,7 +239,7 @@ control PacketDeparser(packet_out packet, in Headers hdr) {
         packet.emit(hdr.inner_ipv6);
 #endif
         packet.emit(hdr.ports);
-#if WITH_CUSTOM_TYPES
+#if WITH_CUSTOM_PARSER
         packet.emit(hdr.custom);
 #endif
     }

@@ -161,7 +161,7 @@ control SwitchDeparser(packet_out packet, in Headers hdr) {
         packet.emit(hdr.packet_in);
         packet.emit(hdr.ethernet);
         packet.emit(hdr.vlan);
-#if WITH_CUSTOM_TYPES
+#if WITH_CUSTOM_LINK_PARSER
         packet.emit(hdr.link);
 #endif
         packet.emit(hdr.pushed);

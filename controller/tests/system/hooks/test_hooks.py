@@ -33,8 +33,7 @@ PAYLOAD, LAST = b"probe", b"the last frame"
 ENTRIES = """{"multicast_group_entries": [{"multicast_group_id": 256, "replicas": [
     {"egress_port": 2, "instance": 1}, {"egress_port": 3, "instance": 1}]}]}"""
 EMPTY_HOOKS = {
-    "custom_types.p4": "struct CustomLinkHeaders {} struct CustomHeaders {} "
-    "struct CustomMetadata {}",
+    "custom_types.p4": "struct CustomHeaders {} struct CustomMetadata {}",
     "custom_parser.p4": "parser CustomParser(packet_in p, inout Headers h, inout Metadata m) "
     "{ state start { transition accept; } }",
     "custom_ingress.p4": "control CustomIngress(inout Headers h, inout Metadata m, "

@@ -3,6 +3,5 @@ header UdpRest {
     bit<16> checksum;
 }
 
-struct CustomLinkHeaders {}
 struct CustomHeaders { UdpRest udp; }
 struct CustomMetadata { bit<8> is_probe; }
