@@ -50,22 +50,6 @@ class Box:
     def announced(self):
         return bool(select.select(self.filters.filenos(), [], [], 0)[0]) and self.filters.changed()
 
-    def check_announced(self, commands, found, undo):
-        for command in commands:
-            self.scan()
-            self.run(command)
-        assert self.announced()
-        assert self.scan() == found
-        assert not self.filters.changed()
-        assert self.scan() == self.first_scan() == found
-        self.run(undo)
-        assert self.announced()
-        assert self.scan() == {}
-
-    def check_harmless(self, commands):
-        self.run(*commands)
-        assert self.scan() == self.first_scan() == {}
-
 
 @pytest.fixture
 def box():

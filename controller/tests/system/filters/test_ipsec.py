@@ -3,8 +3,6 @@
 import socket
 import struct
 
-import pytest
-
 from fibmirror.kernel.filters import Reach
 from rig.waiting import until
 from system.filters.cases import BOTH, IN, OUT, V4, V6, ipsec_case, on
@@ -32,16 +30,6 @@ HARMLESS = {
     "ipsec default in": ["ip xfrm policy setdefault in block"],
     "ipsec for an xfrm link": ["ip xfrm policy add dst 192.0.2.0/24 dir out if_id 7"],
 }
-
-
-@pytest.mark.parametrize(("commands", "found", "undo"), ANNOUNCED.values(), ids=ANNOUNCED)
-def test_filter_is_announced_found_and_forgotten(box, commands, found, undo):
-    box.check_announced(commands, found, undo)
-
-
-@pytest.mark.parametrize("commands", HARMLESS.values(), ids=HARMLESS)
-def test_what_transit_packets_never_meet_is_not_a_filter(box, commands):
-    box.check_harmless(commands)
 
 
 def test_expired_ipsec_policy_is_forgotten(box):

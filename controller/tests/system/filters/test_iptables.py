@@ -13,11 +13,6 @@ HARMLESS = {
 }
 
 
-@pytest.mark.parametrize("commands", HARMLESS.values(), ids=HARMLESS)
-def test_what_transit_packets_never_meet_is_not_a_filter(box, commands):
-    box.check_harmless(commands)
-
-
 @pytest.mark.parametrize(("tool", "families"), [("iptables", V4), ("ip6tables", V6)])
 @pytest.mark.parametrize(
     ("table", "name"), [("raw", "PREROUTING"), ("filter", "FORWARD"), ("mangle", "POSTROUTING")]

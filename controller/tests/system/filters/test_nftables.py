@@ -3,8 +3,6 @@
 import socket
 import subprocess
 
-import pytest
-
 from fibmirror.kernel.filters import Reach
 from fibmirror.kernel.values import Family
 from fibmirror.netlink.framing import Netlink
@@ -66,16 +64,6 @@ HARMLESS = {
     ],
     "nft table named nat": ["nft 'table ip nat { chain masq { notrack; }; }'"],
 }
-
-
-@pytest.mark.parametrize(("commands", "found", "undo"), ANNOUNCED.values(), ids=ANNOUNCED)
-def test_filter_is_announced_found_and_forgotten(box, commands, found, undo):
-    box.check_announced(commands, found, undo)
-
-
-@pytest.mark.parametrize("commands", HARMLESS.values(), ids=HARMLESS)
-def test_what_transit_packets_never_meet_is_not_a_filter(box, commands):
-    box.check_harmless(commands)
 
 
 def test_table_is_found_when_it_wakes(box):

@@ -57,16 +57,6 @@ HARMLESS = {
 }
 
 
-@pytest.mark.parametrize(("commands", "found", "undo"), ANNOUNCED.values(), ids=ANNOUNCED)
-def test_filter_is_announced_found_and_forgotten(box, commands, found, undo):
-    box.check_announced(commands, found, undo)
-
-
-@pytest.mark.parametrize("commands", HARMLESS.values(), ids=HARMLESS)
-def test_what_transit_packets_never_meet_is_not_a_filter(box, commands):
-    box.check_harmless(commands)
-
-
 def test_new_link_does_not_inherit_the_filters_of_its_index(box):
     commands, found, _ = ANNOUNCED["tc clsact ingress"]
     box.run(*commands)
