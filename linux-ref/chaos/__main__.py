@@ -105,11 +105,13 @@ def require_level(before: dict[str, int], after: dict[str, int]) -> None:
 
 def _inputs(arguments: argparse.Namespace) -> tuple[Workload, list[Update]]:
     files = arguments.updates
-    if not (arguments.table or arguments.routes):
+    if arguments.data and not (arguments.table or arguments.routes):
         for table in sorted(arguments.data.glob("table-*")):
             date = table.name.removeprefix("table-").partition(".")[0]
             if same_day := sorted(arguments.data.glob(f"updates-{date}*")):
                 arguments.table, files = table, arguments.updates or same_day
+        if not arguments.table:
+            print(f"{arguments.data} has no table-DATE and updates-DATE files of one day.")
     arguments.routes = arguments.routes or generated.FULL_SIZE
     day = updates.read(files)
     workload = options.workload(arguments)
@@ -155,10 +157,6 @@ if __name__ == "__main__":
         "--updates", type=Path, nargs="+", default=[], metavar="FILE", help="A or W, and a prefix"
     )
     parser.add_argument(
-        "--data",
-        type=Path,
-        default=Path("../shared/data"),
-        metavar="DIR",
-        help="where to look for table-DATE and updates-DATE files (%(default)s)",
+        "--data", type=Path, metavar="DIR", help="holds table-DATE and updates-DATE files"
     )
     sys.exit(options.run(_job, parser.parse_args(), "chaos"))
