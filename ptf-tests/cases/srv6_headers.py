@@ -1,18 +1,24 @@
-"""Sends SRHs that are cut short, contradict themselves or hold TLVs, and captured ones."""
+"""Sends SRHs that are cut short, contradict themselves or hold TLVs, and ones that Scapy built."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
-from scapy.utils import RawPcapReader
+from scapy.layers.inet import UDP
+from scapy.layers.inet6 import (
+    ICMPv6EchoRequest,
+    IPv6,
+    IPv6ExtHdrSegmentRouting,
+    IPv6ExtHdrSegmentRoutingTLVPad1,
+    IPv6ExtHdrSegmentRoutingTLVPadN,
+)
+from scapy.layers.l2 import Ether
+from scapy.packet import Raw
 
-from fibmirror.kernel.prefix import show_address
 from fibmirror.pipeline.reasons import Reason
 from harness.case import Case
 from harness.kernel import route
 from harness.names import V6
-from harness.packets import Captured, Packet, Srh
-from harness.rewrites import Advanced, Becomes, forwarded
+from harness.packets import ETHERNET, Captured, Packet, Srh
+from harness.rewrites import Advanced, Becomes
 from harness.srv6 import FABRIC, SID, path, seg6, sid
 from harness.steps import Send, out
 
@@ -28,7 +34,7 @@ STATE = (
 )
 PADDING_TLV = bytes([4, 6]) + bytes(6)
 HMAC_TLV = bytes([5, 38]) + bytes(38)
-DATA = Path(os.environ.get("FIBMIRROR_DATA") or Path(__file__).parents[3] / "shared" / "data")
+VISITED = "fd00:5::1", "fd00:6::f1:0", "fd00:7::2"
 
 
 def bare(to, srh, **fields):
@@ -104,46 +110,45 @@ class SidPuntsAnSrhThatTransitForwards(Case):
     )
 
 
-def _captured(name):
-    with RawPcapReader(str(DATA / "pcap" / f"{name}.pcap")) as reader:
-        return next(iter(reader))[0][14:]
+def _by_scapy(payload, left, *, hop_limit=64, tlvs=(), **fields):
+    """Scapy's SRH shares no code with the harness's, and so no misreading of RFC 8754."""
+    listed = list(reversed(VISITED))
+    outer = IPv6(src="2001:db8:a::1", dst=listed[left], tc=0x78, fl=0x9ABCD, hlim=hop_limit)
+    srh = IPv6ExtHdrSegmentRouting(addresses=listed, segleft=left, tlv_objects=list(tlvs), **fields)
+    return bytes(outer / srh / payload)
 
 
-def _at_an_end(ip, expected):
-    """In transit first, and then with its destination as a SID."""
-    to = show_address(ip[24:40])
-    yield route(to, "eth3")
-    yield Send(Captured(ip), "eth3")
-    yield sid(to, "End")
-    yield Send(Captured(ip), expected)
+def built_by_scapy():
+    """Each packet in transit first, and then with its destination as a SID."""
+    ping = ICMPv6EchoRequest(id=1, seq=2, data=bytes(range(56)))
+    inner = IPv6(src="2001:db8:b::1", dst="2001:db8:c::1", fl=0x889AD) / ping
+    datagram = UDP(sport=40000, dport=5001) / bytes(range(256)) / bytes(768)
+    frame = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / inner
+    pads = IPv6ExtHdrSegmentRoutingTLVPad1(), IPv6ExtHdrSegmentRoutingTLVPadN(padding=bytes(5))
 
-
-def _advanced(ip):
-    left = ip[43] - 1
-    segment = ip[48 + 16 * left :][:16]
-    moved = Captured(ip[:24] + segment + ip[40:43] + bytes([left]) + ip[44:])
-    return out("eth4", Becomes(forwarded(moved, V6)))
-
-
-def captures():
     yield from (*FABRIC, route("::/0", "eth4"))
-    # The earlier of the two has more segments left, whatever its file is called.
-    after, before = sorted(map(_captured, ("end-before", "end-after")), key=lambda ip: ip[43])
-    yield from _at_an_end(before, out("eth4", Becomes(after)))
-    for ip in map(_captured, ("ipv6-srh-ext-header", "ipv6-srh-insert-cksum")):
-        yield from _at_an_end(ip, _advanced(ip))
-    for name in ("ipproto-ether", "tlv-hmac", "tlv-pad1-padn-5"):
-        ip = _captured(f"ipv6-srh-{name}")
-        yield from _at_an_end(ip, Reason.ENCAPSULATION)
-        yield sid(show_address(ip[24:40]), "End.DT6", table=254)
-        yield Send(Captured(ip), Reason.ENCAPSULATION)
+    for left in (2, 1):
+        before = [Captured(_by_scapy(each, left)) for each in (ping, inner, datagram)]
+        after = [_by_scapy(each, left - 1, hop_limit=63) for each in (ping, inner, datagram)]
+        yield route(VISITED[2 - left], "eth3")
+        yield from (Send(each, "eth3") for each in before)
+        yield sid(VISITED[2 - left], "End")
+        for packet, ip in zip(before, after, strict=True):
+            yield Send(packet, out("eth4", Becomes(ip)))
+    last = [
+        Captured(_by_scapy(frame, 0, nh=ETHERNET)),
+        Captured(_by_scapy(b"", 0, tlvs=[Raw(HMAC_TLV)])),
+        Captured(_by_scapy(b"", 0, tlvs=pads)),
+        # The HMAC claims more bytes than the SRH has.
+        Captured(_by_scapy(b"", 0, tlvs=[Raw(HMAC_TLV[:24])])),
+    ]
+    yield route(VISITED[2], "eth3")
+    yield from (Send(each, "eth3") for each in last)
+    for behaviour in (sid(VISITED[2], "End"), sid(VISITED[2], "End.DT6", table=254)):
+        yield behaviour
+        yield from (Send(each, Reason.ENCAPSULATION) for each in last)
 
 
-class PacketsCapturedFromOtherStacks(Case):
+class PacketsBuiltByAnotherStack(Case):
     families = (V6,)
-
-    def setUp(self):
-        if not (DATA / "pcap").is_dir():
-            self.skipTest("FIBMIRROR_DATA names no folder with pcap/ in it")
-        super().setUp()
-        self.steps = tuple(captures())
+    steps = tuple(built_by_scapy())
