@@ -4,7 +4,8 @@ import json
 import socket
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
 
 import pytest
 from finsy.proto import p4r
@@ -204,33 +205,74 @@ def test_linux_answers_a_punted_packet_through_the_switch(switch, server):
     assert values[ids["packet_out", "port"]] == bytes([0, 132])
 
 
+def frames(lengths):
+    return [(b"\xff" * 6 + bytes(6) + b"\x88\xb5").ljust(each, b"\1") for each in lengths]
+
+
+@contextmanager
+def raw_port(router):
+    with router.namespace.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as port:
+        port.bind(("swp1", 0x88B5))
+        port.settimeout(30)
+        yield port
+
+
+def packets_out(router, count):
+    sent = iter(lambda: router.double.elections.packets_out.get(timeout=30).payload, None)
+    return list(islice((frame for frame in sent if frame[12:14] == b"\x88\xb5"), count))
+
+
+def mtu_of(router, name):
+    return json.loads(router.namespace.run(f"ip -json link show {name}").stdout)[0]["mtu"]
+
+
+@pytest.mark.parametrize("server", ["stratum", "sde"])
+def test_a_port_is_held_to_an_mtu_whose_frames_the_server_carries_whole(switch, server):
+    router = switch(server=server).configured("--stale-after=0")
+    router.namespace.ip("link set swp1 mtu 9000\nlink set swp2 mtu 2000")
+    router.wait()
+    assert [mtu_of(router, name) for name in ("swp1", "swp2")] == [2000, 2000]
+    (warning,) = router.status()["warnings"]
+    assert warning.startswith("lowered the MTU of port swp1 from 9000 to 2000, because")
+    assert warning in router.log()
+    # The chip must not forward what Linux would now fragment.
+    assert {params["mtu"] for _, params in router.actions("nexthops") if params} == {2000}
+
+    with raw_port(router) as port:
+        for frame in frames([2014, 2045, 9000, 60]):
+            router.double.punt(132, frame)
+        assert [port.recv(10000), port.recv(10000)] == frames([2014, 60])
+        with pytest.raises(OSError, match="Message too long"):
+            port.send(*frames([2015]))
+        port.send(*frames([2014]))
+    assert packets_out(router, 1) == frames([2014])
+    assert router.double.refusals == []
+
+    router.namespace.ip("link set swp1 mtu 1500")
+    router.wait()
+    assert mtu_of(router, "swp1") == 1500
+    assert warning not in router.status()["warnings"]
+
+
 @pytest.mark.parametrize(
     ("server", "arrive", "leave"),
     [("stratum", [2044, 60], [2046, 2047, 9000, 60]), ("sde", [2044, 2045, 9000, 60], [2046, 60])],
 )
-def test_a_frame_too_long_for_the_server_is_dropped_whole_and_reported(
+def test_with_no_controller_a_frame_too_long_for_the_server_is_dropped_whole_and_counted(
     switch, server, arrive, leave
 ):
     router = switch(server=server).configured("--stale-after=0")
-    router.namespace.ip("link set swp1 mtu 9000\nlink set swp2 mtu 2000")
-    router.wait()
-    (warning,) = router.status()["warnings"]
-    assert warning.startswith("port swp1 has MTU 9000")
-
-    def frames(lengths):
-        return [(b"\xff" * 6 + bytes(6) + b"\x88\xb5").ljust(each, b"\1") for each in lengths]
-
-    with router.namespace.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as port:
-        port.bind(("swp1", 0x88B5))
-        port.settimeout(30)
+    router.stop_controller()
+    router.namespace.ip("link set swp1 mtu 9000")
+    with raw_port(router) as port:
         for frame in frames([2044, 2045, 9000, 60]):
             router.double.punt(132, frame)
         assert [port.recv(10000) for _ in arrive] == frames(arrive)
         for frame in frames([2046, 2047, 9000, 60]):
             port.send(frame)
-    sent = iter(lambda: router.double.elections.packets_out.get(timeout=30).payload, None)
-    ours = (frame for frame in sent if frame[12:14] == b"\x88\xb5")
-    assert [next(ours) for _ in leave] == frames(leave)
+    assert packets_out(router, len(leave)) == frames(leave)
+    router.start()
+    assert mtu_of(router, "swp1") == 2000
     until(lambda: "dropped 2 frames" in str(router.status()["warnings"]), "the drops to show")
     assert router.double.refusals == []
 

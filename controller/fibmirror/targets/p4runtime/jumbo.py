@@ -1,7 +1,11 @@
-"""Drops and counts the frames that a Tofino's server cannot carry whole on the punt path.
+"""Limits frames to the length that a Tofino's server can carry whole on the punt path.
 
 The driver moves packets in buffers of 2,048 bytes. Stratum passes on only the first buffer of a
 packet-in, and the SDE's server refuses a packet-out that needs a second. Neither tells the client.
+
+Any packet may have to be punted, so the ports are held to an MTU whose frames fit. Linux then
+neither accepts nor sends a longer one. The filter is for a neighbour with a larger MTU, and for
+an MTU that is raised while no controller runs.
 """
 
 from fibmirror.targets.p4runtime.endpoint import BMV2, SDE, STRATUM
@@ -18,9 +22,8 @@ def safe_mtu(server: str) -> int | None:
 
 def mtu_warning(port: str, mtu: int, safe: int) -> str:
     return (
-        f"port {port} has MTU {mtu}, but the switch's server loses frames of about "
-        f"{_BUFFER_BYTES} bytes or more on their way to or from Linux; "
-        f"set the MTU to {safe} or less"
+        f"lowered the MTU of port {port} from {mtu} to {safe}, because the switch's server cannot "
+        f"carry longer packets to and from Linux; use {safe} or less at both ends of the link"
     )
 
 

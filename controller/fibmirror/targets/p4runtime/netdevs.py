@@ -60,6 +60,16 @@ def ensure(channel: Netlink, name: str) -> bool:
     return new
 
 
+def lower_mtu(channel: Netlink, name: str, most: int) -> int | None:
+    """Returns the MTU that it replaced. It reads that afresh, so as never to raise a newer one."""
+    if (body := links.get(channel, name)) and (link := links.decode_link(body)).mtu > most:
+        # The link may have been deleted since.
+        with suppress(OSError):
+            links.change(channel, link.index, framing.pack(links.IFLA_MTU, most))
+            return link.mtu
+    return None
+
+
 def await_udev() -> None:
     """udev applies sysctl.d to each new link, a moment after it is made."""
     with suppress(OSError, subprocess.TimeoutExpired):

@@ -29,6 +29,7 @@ class SwitchPorts:
         self._ports = list(ports)
         self._gnmi = gnmi
         self._safe_mtu = safe_mtu
+        self._refused_mtus: dict[str, int] = {}
         self._channel = Netlink()
         self._sides = {port.namespace: WireNamespace(port.namespace) for port in ports if port.link}
         self._prepared: dict[SwitchPort, int] = {}
@@ -165,11 +166,18 @@ class SwitchPorts:
             for port, link in found.items()
             if link is None
         ]
-        self._warnings += [
-            jumbo.mtu_warning(port.name, link.mtu, self._safe_mtu)
-            for port, link in found.items()
-            if link and self._safe_mtu and link.mtu > self._safe_mtu
-        ]
+        for link in filter(None, found.values()):
+            if self._safe_mtu:
+                self._limit_mtu(link, self._safe_mtu)
+
+    def _limit_mtu(self, link: Link, safe: int) -> None:
+        """A veth cannot be made to refuse an MTU. The warning lasts until a lower one is set."""
+        if link.mtu < safe:
+            self._refused_mtus.pop(link.name, None)
+        elif link.mtu > safe and (refused := netdevs.lower_mtu(self._channel, link.name, safe)):
+            self._refused_mtus[link.name] = refused
+        if refused := self._refused_mtus.get(link.name):
+            self._warnings.append(jumbo.mtu_warning(link.name, refused, safe))
 
     def set_carrier(self, name: str, up: bool) -> None:
         by_name = {port.name: port for port in self._ports}
