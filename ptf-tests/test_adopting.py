@@ -37,8 +37,7 @@ def shuffled_ids():
 
 
 @pytest.mark.parametrize("module", sorted(path.stem for path in HERE.glob("cases/*.py")))
-def test_the_last_state_of_each_case_is_adopted_as_it_is(module, monkeypatch):
-    monkeypatch.syspath_prepend(HERE)
+def test_the_last_state_of_each_case_is_adopted_as_it_is(module):
     from harness import case, kernel, names
 
     cases = vars(importlib.import_module(f"cases.{module}")).values()

@@ -6,7 +6,6 @@ The selected cases of a target share one run of ptf, and so one router.
 import ast
 import re
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -15,6 +14,7 @@ import pytest
 
 from fibmirror.pipeline.reasons import Reason
 from rig import bmv2
+from runner import command
 
 HERE = Path(__file__).parent
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not installed")
@@ -54,20 +54,13 @@ def selected_cases(session, target):
 )
 def ptf_run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(f"ptf-{request.param}")
-    command = [
-        Path(sys.executable).with_name("ptf"),
-        f"--pypath={HERE}",
-        f"--test-dir={HERE / 'cases'}",
-        f"--platform-dir={HERE / 'platforms'}",
-        "--platform=sealed",
-        f"--platform-args={request.param}",
-        f"--log-file={folder / 'ptf.log'}",
-        "--debug=info",
+    words = [
+        *command.ptf(HERE / "cases", request.param, folder / "ptf.log"),
         "--xunit",
         f"--xunit-dir={folder / 'results'}",
         *selected_cases(request.session, request.param),
     ]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     results = {
         result.get("classname"): result
         for report in folder.glob("results/*.xml")

@@ -9,6 +9,7 @@ from ptf.base_tests import BaseTest
 
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline.reasons import Reason
+from harness.entries import write_entries
 from harness.kernel import KernelEdit
 from harness.packets import Packet
 from harness.steps import (
@@ -21,6 +22,7 @@ from harness.steps import (
     Send,
     Spread,
     Together,
+    WriteEntries,
     outcome,
 )
 from harness.wire import Wire, punted
@@ -52,7 +54,8 @@ class Case(BaseTest):
 
     def run_steps(self):
         self.assertTrue(
-            any(not isinstance(step, KernelEdit) for step in self.steps), "sends nothing"
+            any(not isinstance(step, KernelEdit | WriteEntries) for step in self.steps),
+            "sends nothing",
         )
         senders = {
             Spread: self._spread,
@@ -67,6 +70,10 @@ class Case(BaseTest):
             steps = list(run)
             if kind is KernelEdit:
                 self.change(steps)
+                continue
+            if kind is WriteEntries:
+                for step in steps:
+                    write_entries(step.document)
                 continue
             for family in self.families:
                 if kind is Send:

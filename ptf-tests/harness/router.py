@@ -22,24 +22,28 @@ class RouterUnderTest:
 
     def __init__(self, device, port_numbers):
         self.device = device
-        self.state = KernelState()
         self._ports = {names.index(f"eth{port}"): Port(n) for port, n in port_numbers.items()}
-        config = Config(
+        self._config = Config(
             max_group_weight=device.max_group_weight,
             checks_reverse_path=device.checks_reverse_path,
             features=device.features,
             hash_seed=0x5EED,
             no_offload=NO_OFFLOAD,
         )
-        self._fib = Translator(self.state, config)
-        self.sync = Synchronizer(device)
-        self._limits = {}
         self._losses = []
         # A device may have tasks of its own, which must go on while a case waits for packets.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self.call(device.connect(self._losses.append))
-        self.call(device.police(0))
+        self.connect()
+
+    def connect(self, **how):
+        """With `empty=True`, a P4 pipeline is loaded afresh, and so loses all its state."""
+        self.state = KernelState()
+        self._fib = Translator(self.state, self._config)
+        self.sync = Synchronizer(self.device)
+        self._limits = {}
+        self.call(self.device.connect(self._losses.append, **how))
+        self.call(self.device.police(0))
 
     def call(self, coroutine):
         result = asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

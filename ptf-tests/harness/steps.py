@@ -90,3 +90,10 @@ class FromLinux:
     """A frame that Linux sends on a port, which must reach the wire untouched and uncounted."""
 
     packet: Packet
+
+
+@dataclass(frozen=True)
+class WriteEntries:
+    """Fills a user's own tables from what an entries file would hold."""
+
+    document: Mapping[str, object]

@@ -2,9 +2,13 @@
 
 import sys
 from contextlib import closing
+from pathlib import Path
+
+from ptf import testutils
 
 from fibmirror.config.options import Options, SwitchPort
 from fibmirror.netlink.framing import Netlink
+from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.ports import SwitchPorts
 from fibmirror.targets.xdp import attach
@@ -46,6 +50,14 @@ def _xdp(mode):
     return router, {port: _near_end(port) for port in PORTS}
 
 
+def bmv2_options():
+    """The test parameters `pipeline` and `entries` stand for those flags of `run`."""
+    given = testutils.test_params_get()
+    pipeline = Path(given.get("pipeline") or program.BMV2)
+    entries = Path(given["entries"]) if given.get("entries") else None
+    return Options("bmv2", (), bmv2.ADDRESS, pipeline=pipeline, entries=entries)
+
+
 def _bmv2(namespace):
     """Packet-in and packet-out pass through the controller's punt process and its netdevs."""
     ports = [SwitchPort(f"swp{port}", port, _near_end(port)) for port in PORTS]
@@ -54,10 +66,9 @@ def _bmv2(namespace):
         netdevs.open()
     for port in ports:
         namespace.ip(f"link set dev {port.name} mtu {MTU}")
+    device = P4Device(bmv2_options(), netdevs)
     bmv2.start(namespace, [port.link for port in ports], sys.stderr.buffer)
-    router = RouterUnderTest(
-        P4Device(Options("bmv2", (), bmv2.ADDRESS), netdevs), {port: port for port in PORTS}
-    )
+    router = RouterUnderTest(device, {port: port for port in PORTS})
     return router, {port.number: port.name for port in ports}
 
 

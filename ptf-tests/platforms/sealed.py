@@ -3,6 +3,8 @@
 import atexit
 from contextlib import ExitStack
 
+from fibmirror.errors import FibmirrorError
+from fibmirror.process.terminal import escape
 from harness import targets
 from harness.wire import LINUX_SIDE
 from rig.namespace import Namespace
@@ -16,7 +18,10 @@ def platform_config_update(config):
     namespace = stack.enter_context(Namespace())
     stack.enter_context(namespace.entered())
     targets.lay_cables(namespace)
-    config["router"], linux_sides = targets.TARGETS[config["platform_args"]](namespace)
+    try:
+        config["router"], linux_sides = targets.TARGETS[config["platform_args"]](namespace)
+    except FibmirrorError as error:
+        raise SystemExit(f"ptf: {escape(str(error))}") from None
     stack.callback(config["router"].close)
     config["socket_recv_size"] = 2 * targets.MTU
     config["port_map"] = {}
