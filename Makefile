@@ -34,7 +34,7 @@ PARALLEL = -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 TIER = $(if $(filter only,$(LONG)),-m long,$(if $(filter-out 0,$(LONG)),--long))
 
 .PHONY: setup packages native demo lab shell stop check test lint format p4 tofino bench soak \
-	chaos failover urgency xdp wheel clean
+	chaos failover urgency ptf xdp wheel clean
 
 setup: .venv/ready native
 
@@ -96,6 +96,13 @@ check: lint
 
 test: lint $(if $(shell command -v simple_switch_grpc),.venv-shell/ready)
 	$(AS_ROOT) python -m pytest $(PARALLEL) $(TIER) $(PYTEST_FLAGS)
+
+# The shell takes the values from its environment, so that a path may hold any character.
+ptf: setup
+	$(AS_ROOT) PYTHONPATH="$(CURDIR)/ptf-tests$${PYTHONPATH:+:$$PYTHONPATH}" python -m runner \
+		$(if $(P4),--p4="$$P4") $(if $(ENTRIES),--entries="$$ENTRIES") \
+		$(if $(TESTS),--tests="$$TESTS") $(if $(CASES),--cases="$$CASES") \
+		$(if $(OUT),--out="$$OUT")
 
 lint: setup
 	$(BIN)/ruff check
