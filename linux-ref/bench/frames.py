@@ -5,7 +5,7 @@ import struct
 
 from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, SENDER_MAC, SOURCES
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 TTL = 64
 SHORTEST_FRAME = 60

@@ -9,8 +9,8 @@ from bench import fulltable, names
 from bench.results import OURS, Row
 from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
 from bench.workload import Workload
+from fibmirror.mininet.namespace import stop
 from fibmirror.process.resident import GUARD, PUNT
-from rig.namespace import stop
 from rig.router import RigRouter
 from rig.waiting import until
 

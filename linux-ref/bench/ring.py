@@ -16,9 +16,9 @@ from bench.names import BLIND, BY_FIB, KERNEL
 from bench.results import OURS, Row
 from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, Testbed, WrongAnswer
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import attach, libbpf
-from rig.namespace import Namespace
 from rig.router import RigRouter
 from rig.waiting import until
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from bench.table import Prefix, TableFamily
 from bench.workload import HOPS
-from rig.namespace import Namespace, cable
+from fibmirror.mininet.namespace import Namespace
+from rig.cables import cable
 from rig.router import RigRouter
 
 # Every port has this address. The BPF programs know it too, and how gateways' addresses are made.

@@ -19,7 +19,7 @@ from differential.outcome import Frame, Outcome
 from differential.plan import LINKS, far_end
 from differential.probe import VLAN, Probe, serial_in
 from differential.script import Setup
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 # BMv2's queues hold 64 packets and drop the rest in silence.
 WINDOW = 32

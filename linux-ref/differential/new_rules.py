@@ -5,7 +5,7 @@ import socket
 import struct
 from functools import cache
 
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 SELECTORS = ("dscp", "flowlabel")
 

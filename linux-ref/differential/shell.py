@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from differential import new_rules
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 # No such object exists, so `ip` complains of it by name once the line before it is done.
 _MARK = "end-of-command"

@@ -12,8 +12,8 @@ from differential.plan import BOND, BOND_MEMBERS, FAMILIES, LINKS, RouterInterfa
 from differential.script import Setup
 from differential.shell import Result, Shell
 from fibmirror.errors import FibmirrorError
+from fibmirror.mininet.namespace import Namespace
 from guest import machine
-from rig.namespace import Namespace
 from rig.router import RigRouter
 from rig.waiting import until
 

@@ -13,7 +13,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 _DEVICE = Path("/dev/net/tun")
 _TUNSETIFF, _TUNSETOFFLOAD = 0x400454CA, 0x400454D0

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 _VETH = "link add near type veth peer name far\n"
 _IP_SCRIPTS = {

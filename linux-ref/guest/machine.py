@@ -15,10 +15,10 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
+from fibmirror.mininet.namespace import stop
 from guest import bytecode, image, terminal
 from guest import nics as emulated
 from guest.image import NoGuest
-from rig.namespace import stop
 from rig.waiting import until
 
 INSIDE = "FIBMIRROR_GUEST"

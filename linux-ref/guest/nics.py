@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from fibmirror.mininet.namespace import Namespace
 from guest.image import NoGuest
-from rig.namespace import Namespace
 
 ENDS = ("a", "b")
 # QEMU's device and Linux's module.

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from rig.namespace import stop
+from fibmirror.mininet.namespace import stop
 
 # For a test with no timeout mark of its own. Emulation is slow, and slower on a busy machine.
 TEST_SECONDS = 1800

@@ -7,7 +7,7 @@ from typing import IO
 
 from fibmirror.mininet import bmv2
 from fibmirror.mininet.bmv2 import ADDRESS, HOST, PORT, PROGRAM, installed
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 __all__ = ["ADDRESS", "HOST", "PORT", "PROGRAM", "installed", "start", "tamper"]
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from differential.probe import checksum
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 PORT = 9
 _EVERY_PROTOCOL = 3

@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import pytest
 
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink.filters import bpf
-from rig.namespace import Namespace
 
 _LOAD, _CREATE_LINK = 5, 28
 _CLASSIFIER, _NETFILTER, _NETFILTER_HOOK = 3, 32, 45

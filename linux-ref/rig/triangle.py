@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from rig.namespace import Namespace, cable
+from fibmirror.mininet.namespace import Namespace
+from rig.cables import cable
 from rig.router import RigRouter
 
 HOSTS = 1, 2, 3

@@ -34,8 +34,8 @@ from bench.table import TableFamily
 from bench.testbed import Testbed, WrongAnswer, batch_of
 from bench.workload import HOPS, Workload
 from fibmirror.errors import FibmirrorError
+from fibmirror.mininet.namespace import Namespace
 from rig import bmv2
-from rig.namespace import Namespace
 
 # Tests that pin a CPU or flood one with packets never run beside each other.
 pytestmark = pytest.mark.xdist_group("pinned")

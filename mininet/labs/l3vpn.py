@@ -5,13 +5,13 @@ import time
 from functools import partial
 from itertools import product
 
+from fibmirror.mininet.namespace import Namespace
 from labs import tenants, traffic
 from labs.demo import Lab
 from labs.network import Network
 from labs.plan import Cable, Plan
 from labs.proof import Disproved, Proof
 from labs.tenants import FABRIC_MTU, MTU, Tenant
-from rig.namespace import Namespace
 from rig.waiting import until
 
 RED, BLUE = TENANTS = Tenant("red", 10), Tenant("blue", 20)

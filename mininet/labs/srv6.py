@@ -6,6 +6,7 @@ nowhere but in its own VRF. A classic list, which begins at a shared waypoint, i
 that has no IPv6.
 """
 
+from fibmirror.mininet.namespace import Namespace
 from labs import tenants, traffic
 from labs.demo import Lab
 from labs.network import Network
@@ -13,7 +14,6 @@ from labs.plan import LINUX, Cable, Plan
 from labs.proof import Disproved, Expected, Proof
 from labs.settings import PROJECT
 from labs.tenants import FABRIC_MTU, MTU, Tenant
-from rig.namespace import Namespace
 from rig.router import FIBMIRROR
 
 RED, BLUE = Tenant("red", 10), Tenant("blue", 20, ipv6=False)

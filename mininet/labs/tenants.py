@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from fibmirror.mininet.namespace import Namespace
 from labs import traffic
 from labs.proof import Disproved, Expected, Proof
-from rig.namespace import Namespace
 
 NEEDS = frozenset({"srv6", "vrf", "vlan"})
 MTU = 9000

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from fibmirror.mininet.namespace import Namespace
 from labs.proof import Disproved
-from rig.namespace import Namespace
 
 PATIENCE = 20
 PORT = 5001

@@ -4,10 +4,10 @@ import atexit
 from contextlib import ExitStack
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.process.terminal import escape
 from harness import targets
 from harness.wire import LINUX_SIDE
-from rig.namespace import Namespace
 
 
 def platform_config_update(config):

@@ -15,7 +15,7 @@ from double.checks import StatusError, require
 from double.elections import Elections
 from double.ports import GnmiPorts
 from double.store import EntryStore
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 
 # Stratum's `packet_receive_channel_` in bfrt_packetio_manager.cc, which drops when it is full, and
 # the receive ring in open-p4studio's bf_switchd.c.

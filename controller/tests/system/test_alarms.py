@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink.filters.alarms import Alarms
-from rig.namespace import Namespace
 from rig.programs import attach_netfilter, attach_tcx
 
 A, B = 11, 12

@@ -9,7 +9,7 @@ import pytest
 
 from fibmirror.api.client import Client
 from fibmirror.errors import FibmirrorError
-from rig.namespace import Namespace, stop
+from fibmirror.mininet.namespace import Namespace, stop
 from rig.router import FIBMIRROR
 from rig.waiting import until
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from fibmirror.api.client import Client
-from rig.namespace import Namespace, stop
+from fibmirror.mininet.namespace import Namespace, stop
 from rig.router import FIBMIRROR
 
 TOKEN = "a-token-for-this-test"

@@ -3,6 +3,7 @@
 import pytest
 
 from fibmirror.kernel.srv6 import Behaviour
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink import links
 from fibmirror.provision import batch
 from fibmirror.provision.session import WriteRefused, transaction
@@ -12,7 +13,6 @@ from fibmirror.provision.tenants.reader import InstalledTenant
 from fibmirror.provision.tenants.specs import Gateway, Tenant, TenantRoute
 from fibmirror.provision.tenants.steps import TenantSteps
 from guest import features
-from rig.namespace import Namespace
 
 V4, V6 = "10.60.0.0/24", "fd60::/64"
 BAD = {"destination": "10.99.0.0/24", "via": "10.9.9.9"}

@@ -3,7 +3,8 @@
 import pytest
 
 from fibmirror.errors import FibmirrorError
-from rig.namespace import Namespace, cable
+from fibmirror.mininet.namespace import Namespace
+from rig.cables import cable
 from rig.router import RigRouter
 
 pytestmark = [pytest.mark.guest("srv6", "vrf", "vlan"), pytest.mark.long]

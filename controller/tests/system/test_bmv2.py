@@ -15,12 +15,12 @@ from contextlib import ExitStack
 import pytest
 
 from fibmirror.config.options import Options
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Group, Via
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from rig import bmv2
-from rig.namespace import Namespace
 from rig.triangle import triangle
 
 pytestmark = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")

@@ -12,7 +12,7 @@ import pytest
 from fibmirror.cli import progress
 from fibmirror.config.options import Options
 from fibmirror.doctor import examine
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 from rig.router import FIBMIRROR
 
 XDP, BMV2 = "run --target xdp", "run --target bmv2"

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import MAIN_TABLE, Family
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink import fetch, routes
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.gaps import DATAGRAM_SIZES
 from fibmirror.netlink.watcher import Watcher
-from rig.namespace import Namespace
 
 PREFIXES = [f"198.18.0.{n}/32" for n in range(200)]
 METRICS = range(1, 24)

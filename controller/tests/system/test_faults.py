@@ -25,6 +25,7 @@ from chaos.arena import BACKED_UP, MEMBER, PORT, STEADY, Arena, show
 from chaos.episode import Episode, EpisodeCounts
 from chaos.faults import Fault
 from fibmirror.kernel import prefix, values
+from fibmirror.mininet.namespace import stop
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop
 from fibmirror.pipeline.reasons import Reason
@@ -33,7 +34,6 @@ from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.wire import Schema
 from fibmirror.targets.xdp import encoding
 from rig import bmv2
-from rig.namespace import stop
 from rig.waiting import until
 
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")

@@ -11,9 +11,10 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.process import resident
 from rig import bmv2
-from rig.namespace import Namespace, cable
+from rig.cables import cable
 from rig.router import FIBMIRROR, RigRouter
 from rig.triangle import triangle
 from rig.waiting import until

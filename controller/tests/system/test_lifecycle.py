@@ -7,7 +7,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from rig.namespace import stop
+from fibmirror.mininet.namespace import stop
 from rig.triangle import triangle
 from rig.waiting import until
 

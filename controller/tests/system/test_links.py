@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 import pytest
 
 from differential.probe import checksum
+from fibmirror.mininet.namespace import Namespace
 from rig import frames
-from rig.namespace import Namespace, cable
+from rig.cables import cable
 from rig.router import RigRouter
 from rig.waiting import until
 

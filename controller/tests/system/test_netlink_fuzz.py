@@ -13,12 +13,12 @@ import pytest
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family, FamilySettings, TunnelSettings
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink import framing, links, routes, rules
 from fibmirror.netlink.framing import HEADER, Events, nest, pack
 from fibmirror.netlink.reader import Reader
 from fibmirror.translate.config import Config
 from fibmirror.translate.translator import Translator
-from rig.namespace import Namespace
 
 SEED = int(os.environ.get("FUZZ_SEED", "1"))
 MESSAGES = int(os.environ.get("FUZZ_MESSAGES", "4000"))

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from fibmirror.api.client import Client
+from fibmirror.mininet.namespace import Namespace, stop
 from rig import bmv2
-from rig.namespace import Namespace, stop
 from system.installing import ROOT, build_wheel, copy_source, install
 
 

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink import links
 from fibmirror.netlink.framing import Netlink
 from fibmirror.targets.xdp import resets
 from guest import machine
 from guest.image import SERIES
-from rig.namespace import Namespace, cable
+from rig.cables import cable
 from rig.router import FIBMIRROR, RigRouter
 from rig.waiting import until
 

@@ -8,6 +8,7 @@ import pytest
 
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.tables import RoutingTables
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.mirror.loop import Mirror
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
@@ -16,7 +17,7 @@ from fibmirror.pipeline.actions import Via
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import Health
 from fibmirror.translate.config import Config
-from rig.namespace import Namespace, cable
+from rig.cables import cable
 
 LINKS = 1, 2, 3
 

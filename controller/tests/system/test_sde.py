@@ -18,13 +18,13 @@ from double.server import Double
 from fibmirror.compiler import tofino
 from fibmirror.config.options import Options
 from fibmirror.kernel import prefix
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Group
 from fibmirror.pipeline.tables import InterfaceKey, RuleKey
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.wire import Schema, last_word
-from rig.namespace import Namespace
 from rig.router import RigRouter
 from rig.waiting import until
 

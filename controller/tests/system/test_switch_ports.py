@@ -5,9 +5,9 @@ from contextlib import closing
 
 from fibmirror.config.options import SwitchPort
 from fibmirror.kernel.state import KernelState
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink import sysctls
 from fibmirror.targets.p4runtime.ports import SwitchPorts
-from rig.namespace import Namespace
 
 PORTS = [SwitchPort("swp1", 1, "wire1"), SwitchPort("swp2", 2, "wire2")]
 

@@ -5,13 +5,13 @@ import re
 
 import pytest
 
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink import links, routes
 from fibmirror.netlink.framing import Netlink
 from fibmirror.provision.fields import packed
 from fibmirror.provision.session import WriteRefused
 from fibmirror.provision.tenants import gateway
 from fibmirror.provision.tenants.specs import Gateway
-from rig.namespace import Namespace
 from rig.router import FIBMIRROR
 
 pytestmark = pytest.mark.guest("srv6", "vrf", "vlan")

@@ -15,10 +15,10 @@ from double.server import Double
 from double.store import GROUPS
 from fibmirror.compiler import tofino
 from fibmirror.compiler.tofino import TofinoBuild
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.targets.p4runtime import program
 from p4build import report
-from rig.namespace import Namespace
 from rig.router import RigRouter
 from rig.waiting import until
 

@@ -10,6 +10,7 @@ import pytest
 from bench import bpf, frames, table
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import LOOPBACK, Family
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink.framing import Netlink
 from fibmirror.pipeline import actions as do
 from fibmirror.pipeline import tables
@@ -17,7 +18,6 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.xdp import attach, libbpf
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.native import lib
-from rig.namespace import Namespace
 
 # Tests that pin a CPU or flood one with packets never run beside each other.
 pytestmark = pytest.mark.xdist_group("pinned")

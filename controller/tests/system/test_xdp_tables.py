@@ -15,6 +15,7 @@ import pytest
 from bench import bpf, frames, table
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, LOOPBACK, Family
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink.framing import U32, Netlink
 from fibmirror.pipeline import actions as do
 from fibmirror.pipeline import tables
@@ -23,7 +24,6 @@ from fibmirror.pipeline.tables import InterfaceKey, RuleKey, Shape
 from fibmirror.targets.xdp import attach, encoding, libbpf, native, readback, trie
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.native import lib
-from rig.namespace import Namespace
 from rig.waiting import until
 
 V4, V6 = Family

@@ -5,8 +5,8 @@ import socket
 from contextlib import contextmanager
 
 from fibmirror.mininet import Router
+from fibmirror.mininet.namespace import Namespace
 from rig import frames
-from rig.namespace import Namespace
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 
 from fibmirror.kernel import prefix
+from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink import links
 from fibmirror.netlink.filters import Filters
 from fibmirror.netlink.framing import Netlink
-from rig.namespace import Namespace
 from system.filters.cases import PAIR
 
 

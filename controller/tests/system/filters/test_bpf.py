@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from fibmirror.kernel.values import Family
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 from rig.programs import attach_netfilter, attach_tcx
 from rig.waiting import until
 from system.filters.cases import BOTH, SCAN, SIDES, V4, V6, A, B, on, reassembly

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from rig.namespace import Namespace
+from fibmirror.mininet.namespace import Namespace
 from system.filters.cases import BOTH, IN, PAIR, A, on
 
 

@@ -1,8 +1,6 @@
-"""Makes the sealed namespaces of the tests and benchmarks, and cables them together."""
+"""Cables the namespaces of a test or a benchmark together."""
 
-from fibmirror.mininet.namespace import Namespace, stop
-
-__all__ = ["Namespace", "cable", "stop"]
+from fibmirror.mininet.namespace import Namespace
 
 
 def cable(near: Namespace, near_link: str, far: Namespace, far_link: str) -> None:
