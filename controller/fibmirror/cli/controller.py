@@ -122,6 +122,9 @@ def run(
     device_id: DeviceId = None,
     cpu_port: CpuPort = None,
     server: Server = "stratum",
+    keep_mtu: Annotated[
+        bool, Option("--keep-mtu", help="Tofino: allow jumbo frames, and lose those that punt.")
+    ] = False,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,

@@ -45,7 +45,7 @@ _ONLY_FOR = {
     **dict.fromkeys(("xdp_mode", "xdp_object", "trie_mib"), ("xdp",)),
     **dict.fromkeys(("grpc", "pipeline", "entries", "device_id", "cpu_port"), _P4),
     **dict.fromkeys(("tls_ca", "tls_cert", "tls_key", "p4runtime_listen", *_PROXY_TLS), _P4),
-    "server": ("tofino",),
+    **dict.fromkeys(("server", "keep_mtu"), ("tofino",)),
 }
 
 
@@ -79,6 +79,7 @@ class Options:
     device_id: int | None = None
     cpu_port: int | None = None
     server: str = "stratum"  # Tofino's P4Runtime server: stratum or sde
+    keep_mtu: bool = False  # even one whose frames that server cannot carry
     tls_ca: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None

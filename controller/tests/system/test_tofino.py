@@ -226,6 +226,15 @@ def mtu_of(router, name):
     return json.loads(router.namespace.run(f"ip -json link show {name}").stdout)[0]["mtu"]
 
 
+def test_keep_mtu_lets_the_chip_forward_jumbo_frames_and_warns(switch):
+    router = switch().configured("--keep-mtu")
+    router.namespace.ip("link set swp1 mtu 9000\nlink set swp2 mtu 9000")
+    router.wait()
+    assert {params["mtu"] for _, params in router.actions("nexthops") if params} == {9000}
+    warnings = sorted(router.status()["warnings"])
+    assert [each[:24] for each in warnings] == [f"port swp{n} keeps MTU 9000" for n in (1, 2)]
+
+
 @pytest.mark.parametrize("server", ["stratum", "sde"])
 def test_a_port_is_held_to_an_mtu_whose_frames_the_server_carries_whole(switch, server):
     router = switch(server=server).configured("--stale-after=0")

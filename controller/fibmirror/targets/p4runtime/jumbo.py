@@ -20,6 +20,13 @@ def safe_mtu(server: str) -> int | None:
     return None if server == BMV2 else _SAFE_MTU
 
 
+def kept_mtu_warning(port: str, mtu: int, safe: int) -> str:
+    return (
+        f"port {port} keeps MTU {mtu} because of --keep-mtu, so its packets of over {safe} bytes "
+        "may be lost on their way to or from Linux"
+    )
+
+
 def mtu_warning(port: str, mtu: int, safe: int) -> str:
     return (
         f"lowered the MTU of port {port} from {mtu} to {safe}, because the switch's server cannot "

@@ -24,11 +24,17 @@ class SwitchPorts:
     """
 
     def __init__(
-        self, ports: Sequence[SwitchPort], gnmi: Gnmi | None = None, safe_mtu: int | None = None
+        self,
+        ports: Sequence[SwitchPort],
+        gnmi: Gnmi | None = None,
+        safe_mtu: int | None = None,
+        *,
+        keep_mtu: bool = False,
     ) -> None:
         self._ports = list(ports)
         self._gnmi = gnmi
         self._safe_mtu = safe_mtu
+        self._keep_mtu = keep_mtu
         self._refused_mtus: dict[str, int] = {}
         self._channel = Netlink()
         self._sides = {port.namespace: WireNamespace(port.namespace) for port in ports if port.link}
@@ -172,7 +178,9 @@ class SwitchPorts:
 
     def _limit_mtu(self, link: Link, safe: int) -> None:
         """A veth cannot be made to refuse an MTU. The warning lasts until a lower one is set."""
-        if link.mtu < safe:
+        if self._keep_mtu and link.mtu > safe:
+            self._warnings.append(jumbo.kept_mtu_warning(link.name, link.mtu, safe))
+        elif link.mtu < safe:
             self._refused_mtus.pop(link.name, None)
         elif link.mtu > safe and (refused := netdevs.lower_mtu(self._channel, link.name, safe)):
             self._refused_mtus[link.name] = refused

@@ -13,7 +13,8 @@ def parts(options: Options) -> tuple[P4Device, SwitchPorts]:
     with as_bad_settings():
         endpoint = ServerEndpoint.of(options)
     gnmi = Gnmi(endpoint) if endpoint.server == STRATUM else None
-    ports = SwitchPorts(options.switch_ports(), gnmi, jumbo.safe_mtu(endpoint.server))
+    safe_mtu = jumbo.safe_mtu(endpoint.server)
+    ports = SwitchPorts(options.switch_ports(), gnmi, safe_mtu, keep_mtu=options.keep_mtu)
     try:
         with as_bad_settings():
             return P4Device(options, ports, lasting=True), ports
