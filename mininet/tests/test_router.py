@@ -15,6 +15,7 @@ import pytest
 
 from rig import bmv2
 from rig.router import FIBMIRROR
+from rig.sealed import SEALED, run_sealed
 from rig.waiting import until
 from system import installing
 
@@ -26,13 +27,6 @@ SHELL_PYTHON = ROOT / ".venv-shell/bin/python"
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not installed")
 NEEDS_P4C = pytest.mark.skipif(not shutil.which("p4c"), reason="p4c is not installed")
 LONG = pytest.mark.long
-# Mininet raises a dozen sysctls, and gives up at the first that it cannot read. The two hidden here
-# are those which a network namespace does not confine. The first of them is also its first.
-SEALED = [
-    *("unshare", "--net", "--mount", "sh", "-ec"),
-    'for x in fs/file-max kernel/pty/max; do mount --bind /dev/null /proc/sys/$x; done; exec "$@"',
-    "sh",
-]
 # After an error, mn would kill processes all over the machine.
 MN = (
     "from fibmirror.mininet import Router; import mininet.clean, runpy; "
@@ -47,12 +41,6 @@ def empty_folder(labs, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     # A user may have this set for a controller of their own, which no node may take for its own.
     monkeypatch.setenv("FIBMIRROR_API", f"unix:{tmp_path}/elsewhere.sock")
-
-
-def run(*command, stdin=""):
-    done = subprocess.run([*SEALED, *command], input=stdin, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 def refused(prompt, address, port, seconds=20):
@@ -70,13 +58,13 @@ def kernel_forwarded(prompt, router):
 
 @pytest.mark.parametrize("target", ["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)])
 def test_router_in_a_topo_forwards_through_a_link_failure_and_a_restart(target):
-    run(sys.executable, SCRIPTS / "one_router.py", target)
+    run_sealed(sys.executable, SCRIPTS / "one_router.py", target)
 
 
 @LONG
 @NEEDS_BMV2
 def test_bmv2_under_bird_and_xdp_under_frr_follow_shaping_and_new_links():
-    said = run(sys.executable, SCRIPTS / "mixed.py").stderr
+    said = run_sealed(sys.executable, SCRIPTS / "mixed.py").stderr
     assert "r1 is running; call its start() to make r1-eth2 a port" in said
 
 
@@ -123,7 +111,7 @@ def is_alive(process):
 
 def complaints(mistakes):
     lines = "".join(json.dumps(keywords) + "\n" for keywords, _ in mistakes)
-    printed = run(sys.executable, SCRIPTS / "mistakes.py", stdin=lines).stdout.splitlines()
+    printed = run_sealed(sys.executable, SCRIPTS / "mistakes.py", stdin=lines).stdout.splitlines()
     for (_, complaint), line in zip(mistakes, printed, strict=True):
         assert line.startswith("r1: ")
         assert complaint in line
@@ -195,7 +183,7 @@ def test_lab_runs_the_commands_on_its_input_over_ipv6(tmp_path):
         s1 fibmirror status
         py f"Linux forwarded {s1.namespace.kernel_forwarded()}."
     """
-    printed = run(
+    printed = run_sealed(
         FIBMIRROR, "lab", "topology.json", "--target=xdp", "--pcap", stdin=commands
     ).stdout
     assert "Warning: the runtime_json of s1 is not used: XDP has no P4 tables" in printed
@@ -292,6 +280,8 @@ def test_the_manuals_script_runs_from_the_wheel_and_obeys_p4runtime_shell(
         assert prompt.end() == 0
 
     topology = ROOT / "examples/topology.json"
-    printed = run(venv / "bin/fibmirror", "lab", topology, "--p4=acl", stdin="pingall\n").stdout
+    printed = run_sealed(
+        venv / "bin/fibmirror", "lab", topology, "--p4=acl", stdin="pingall\n"
+    ).stdout
     assert "0% dropped (6/6 received)" in printed
     assert (tmp_path / "runs").read_text() == "\n"

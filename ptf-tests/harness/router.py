@@ -4,13 +4,14 @@ import asyncio
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Endpoint, Routed
 from fibmirror.sync.synchronizer import Synchronizer
-from fibmirror.translate.config import Config
+from fibmirror.sync.target import config_for
 from fibmirror.translate.translator import Translator
 from harness import kernel, names
 
@@ -23,13 +24,7 @@ class RouterUnderTest:
     def __init__(self, device, port_numbers):
         self.device = device
         self._ports = {names.index(f"eth{port}"): Port(n) for port, n in port_numbers.items()}
-        self._config = Config(
-            max_group_weight=device.max_group_weight,
-            checks_reverse_path=device.checks_reverse_path,
-            features=device.features,
-            hash_seed=0x5EED,
-            no_offload=NO_OFFLOAD,
-        )
+        self._config = replace(config_for(device), hash_seed=0x5EED, no_offload=NO_OFFLOAD)
         self._losses = []
         # A device may have tasks of its own, which must go on while a case waits for packets.
         self._loop = asyncio.new_event_loop()
