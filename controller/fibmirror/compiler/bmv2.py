@@ -42,6 +42,7 @@ def build(p4c: str, out: Path, tree: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     # The hash goes first and comes back last, so that half a build is never taken for one.
     (out / program.SOURCE_HASH).unlink(missing_ok=True)
+    program.remove_binaries(out)
     (out / program.DEVICE_CONFIG).write_text(json.dumps(config, separators=(",", ":")) + "\n")
     (out / program.P4INFO).write_text(p4info)
     (out / program.SOURCE_HASH).write_text(digest + "\n")

@@ -1,5 +1,6 @@
 """Assembles, preprocesses, hashes and compiles a tree of P4 source for one target."""
 
+import filecmp
 import hashlib
 import logging
 import re
@@ -20,6 +21,7 @@ P4SRC = (Path(__file__).parent / "p4src").resolve()
 LINE_MARKER = re.compile(r'^# \d+ "(.*)"', re.M)
 # What p4c says of our own selectors would only mislead a user.
 _OUR_WARNINGS = re.compile(r"^.*default_action for \S+\.(?:policies|nexthops) .*\n.*\n.*\n", re.M)
+_EMPTY_HOOK = Path("custom.p4")
 _COMPILERS_OWN = "core.p4", "v1model.p4", "tna.p4", "t2na.p4"
 
 
@@ -32,23 +34,28 @@ def _run(tool: str, *words: str | Path, cwd: Path) -> subprocess.CompletedProces
     )
 
 
-def _files(folder: Path) -> set[Path]:
+def _files(folder: Path, pattern: str = "*.p4") -> set[Path]:
     """An editor's lock files and other hidden ones are passed over."""
-    found = (path.relative_to(folder) for path in folder.rglob("*.p4") if path.is_file())
+    found = (path.relative_to(folder) for path in folder.rglob(pattern) if path.is_file())
     return {path for path in found if not any(part.startswith(".") for part in path.parts)}
 
 
 @contextmanager
 def overlaid(own: Path | None) -> Iterator[Path]:
-    """A temporary tree: our source, with the .p4 files of `own` added or in place of ours."""
+    """A temporary tree: our source, with the files of `own` added or in place of ours."""
     if own and not _files(own):
         raise FibmirrorError(f"{own} is not a folder of .p4 files; see examples/acl for one")
-    with tempfile.TemporaryDirectory() as tree:
+    for name in sorted(_files(own) & _files(P4SRC) - {_EMPTY_HOOK}) if own else ():
+        if own and not filecmp.cmp(own / name, P4SRC / name):
+            log.warning("your %s takes the place of fibmirror's own file of that name", name)
+    with tempfile.TemporaryDirectory() as scratch:
+        # As deep as the user's folder, so that an include of ../ cannot find a stranger's file.
+        tree = Path(scratch, *(own or P4SRC).resolve().parts[1:])
         for folder in filter(None, (P4SRC, own)):
-            for name in _files(folder):
+            for name in _files(folder) | _files(folder, "*.h"):
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(folder / name, tree / name)
-        yield Path(tree)
+        yield tree
 
 
 def main_file(target: str, tree: Path) -> Path:
@@ -67,7 +74,7 @@ def preprocess(target: str, tree: Path, *flags: str) -> str:
         words = "-x", "c", "-undef", "-nostdinc", "-I", empty, *flags
         done = _run("cpp", *words, main_file(target, tree), cwd=tree)
     if done.returncode:
-        raise CompilerError(f"cannot read the P4 source:\n{_messages(done, target)}")
+        raise CompilerError(f"cannot read the P4 source:\n{_messages(done.stderr, target)}")
     return done.stdout
 
 
@@ -93,14 +100,14 @@ def targets_of(p4c: str) -> list[str]:
 
 def compile_for(p4c: str, target: str, tree: Path, work: Path, *flags: str | Path) -> None:
     done = _run(p4c, *flags, "-o", work, main_file(target, tree), cwd=tree)
-    said = _messages(done, target)
+    said = _messages(done.stdout + done.stderr, target)
     if done.returncode:
         raise CompilerError(f"{p4c} could not compile the program:\n{said}")
     if said:
         log.warning("%s", said)
 
 
-def _messages(done: subprocess.CompletedProcess[str], target: str) -> str:
+def _messages(printed: str, target: str) -> str:
     """Each file is named as it is in the user's folder."""
-    said = _OUR_WARNINGS.sub("", done.stdout + done.stderr).replace(f"{target}/../", "")
+    said = _OUR_WARNINGS.sub("", printed).replace(f"{target}/../", "")
     return "\n".join(map(terminal.escape, said.strip().expandtabs().splitlines()))

@@ -92,8 +92,7 @@ def build(p4c: str, which: TofinoBuild, out: Path, tree: Path = sources.P4SRC) -
         if not (work / f"pipe/{which.target}.bin").is_file():
             raise FibmirrorError(f"the assembler wrote no binary, so {which.name} does not fit")
         (work / program.SOURCE_HASH).write_text(digest + "\n")
-        for other_chip in out.glob("pipe/tofino*.bin"):
-            other_chip.unlink()
+        program.remove_binaries(out)
         out.mkdir(parents=True, exist_ok=True)
         shutil.copymode(out, work)
         shutil.copytree(work, out, dirs_exist_ok=True)

@@ -48,6 +48,12 @@ class P4Program:
         return P4Program(p4info, _for_tofino(directory, binary, server), binary.stem)
 
 
+def remove_binaries(directory: Path) -> None:
+    """Those of an earlier build, perhaps for another target, would not match a new P4Info."""
+    for path in (directory / DEVICE_CONFIG, *directory.glob("pipe/tofino*.bin")):
+        path.unlink(missing_ok=True)
+
+
 def _one(directory: Path, what: str, flag: str, *patterns: str) -> Path:
     """The file that the first pattern to match anything matches."""
     for pattern in patterns:

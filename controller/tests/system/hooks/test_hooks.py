@@ -53,6 +53,8 @@ def pipeline(tmp_path_factory):
     if not HAS_P4C:
         pytest.skip("p4c is not on PATH")
     out = tmp_path_factory.mktemp("hooks")
+    (out / "pipe").mkdir()
+    (out / "pipe/tofino.bin").write_text("an earlier build")
     done = compile_with(HERE / "bmv2_p4", "--out", out)
     assert (done.returncode, done.stderr) == (0, "")
     return out
@@ -195,6 +197,30 @@ def test_a_file_that_is_no_hook_is_named_and_compiles_nothing(tmp_path, caplog):
     assert caplog.messages == [
         "custom_egres.p4 is left out, since it is no hook and no hook includes it"
     ]
+
+
+def test_a_file_in_place_of_ours_is_named(tmp_path, caplog):
+    shutil.copy(sources.P4SRC / "parser.p4", tmp_path)
+    for name in ("headers.p4", "custom.p4"):
+        (tmp_path / name).write_text("// Mine.\n")
+    with sources.overlaid(tmp_path):
+        (warning,) = caplog.messages
+    assert warning.startswith("your headers.p4 takes the place of")
+
+
+def test_an_include_outside_the_folder_is_refused_in_a_few_lines(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "planted.p4").touch()
+    (tmp_path / "mine/sizes.h").touch()
+    (tmp_path / "mine/custom.p4").write_text('#include "sizes.h"\n#include "../planted.p4"\n')
+    done = compile_with(tmp_path / "mine", "--out", tmp_path / "out")
+    assert "../planted.p4: No such file" in done.stderr
+    assert done.returncode == 1 and len(done.stderr.splitlines()) < 10
+
+
+def test_a_build_leaves_no_binary_of_another_target(pipeline):
+    assert not (pipeline / "pipe/tofino.bin").exists()
 
 
 @needs_p4c
