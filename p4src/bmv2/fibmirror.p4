@@ -141,7 +141,8 @@ control SwitchEgress(inout Headers hdr, inout Metadata meta, inout standard_meta
 #endif
             if (standard.egress_port == CPU_PORT) {
                 // A user's clone or replica. Its first bytes would pass for the header of a punt.
-                hdr.packet_in = { 0, standard.ingress_port, (bit<8>)REASON_TO_CONTROLLER };
+                // BMv2 has forgotten where a clone came in, and 0 may be a real port.
+                hdr.packet_in = { 0, CPU_PORT, (bit<8>)REASON_TO_CONTROLLER };
             }
 #if TRIMS_IN_EGRESS
             else if (hdr.departure.isValid()) {

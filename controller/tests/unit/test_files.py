@@ -165,7 +165,7 @@ def test_the_manuals_files_are_valid(file):
 
 
 def test_the_manuals_entries_suit_the_example_that_it_names():
-    (text,) = re.findall("```json\n(.*?)```", (ROOT / "docs/p4runtime.md").read_text(), re.S)
+    (text,) = re.findall("```json\n(.*?)```", (ROOT / "docs/own-p4.md").read_text(), re.S)
     source = (ROOT / "examples/acl/custom.p4").read_text()
     for entry in json.loads(text)["table_entries"]:
         assert f"action {entry['action_name']}(" in source

@@ -294,7 +294,7 @@ def test_a_clone_to_the_cpu_port_goes_to_the_client_whole(net, shell):
     shell(f"(copied := entry('watch', 'copy', params={{'session': 7}}, port={OTHER})).insert()")
     assert verdict(net, OTHER) == "forwarded"
     shell(f"(got := packets.packet_in_queue.get(timeout={SECONDS}).packet)")
-    assert shell("[x.value.hex() for x in got.metadata]") == ["00", "01", "38"]
+    assert shell("[x.value.hex() for x in got.metadata]") == ["00", "ff", "38"]
     assert shell("got.payload[42:].decode()") == "probe"
     shell("copied.delete(), CloneSessionEntry(7).delete()")
 
