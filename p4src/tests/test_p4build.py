@@ -183,6 +183,7 @@ def test_a_tree_that_does_not_compile_leaves_the_last_build(tree, tmp_path):
 
 
 @needs_tofino
+@pytest.mark.long
 def test_the_same_stages_fit_tofino(tmp_path):
     build = TofinoBuild("tofino1", "edge")
     try:
