@@ -88,10 +88,6 @@ control SwitchIngress(inout Headers hdr, inout Metadata meta,
                 for_queue.bypass_egress = 1;
             }
 #if WITH_CUSTOM_INGRESS
-            if (meta.reason == REASON_TAKEN) {
-                for_deparser.drop_ctl = 0;
-                for_queue.bypass_egress = 1;
-            }
             if (meta.reason == Reason.FORWARDED || meta.reason == REASON_TAKEN) {
                 CustomIngress.apply(hdr, meta, for_deparser, for_queue);
             }
