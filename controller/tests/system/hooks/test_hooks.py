@@ -246,7 +246,7 @@ def test_a_bad_argument_is_named(tmp_path, words, message):
 @pytest.mark.long
 def test_every_hook_fits_tofino_and_keeps_the_other_files_of_the_folder(tmp_path):
     (tmp_path / "notes").write_text("mine")
-    done = compile_with(HERE / "tofino_p4", "--target=tofino2-fabric", "--out", tmp_path)
+    done = compile_with(HERE / "tofino_p4", "--target=tofino2-edge", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     names = {table.preamble.alias for table in P4Program.load(tmp_path, "sde").p4info.tables}
     assert {"marking", "ipv4_nexthop_objects"} <= names

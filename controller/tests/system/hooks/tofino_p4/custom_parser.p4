@@ -1,7 +1,7 @@
 parser CustomParser(packet_in packet, inout Headers hdr, inout Metadata meta) {
     state start {
-        transition select(hdr.ports.destination) {
-            6000: udp;
+        transition select(packet.lookahead<bit<16>>()) {
+            1408: udp;
             default: accept;
         }
     }
