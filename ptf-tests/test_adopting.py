@@ -9,7 +9,7 @@ import pytest
 
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.state import KernelState
-from fibmirror.pipeline.tables import Pool
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.sync import adoption
 from fibmirror.translate.config import Config
 from fibmirror.translate.ids import Ids

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fibmirror.pipeline import actions, tables
 from fibmirror.pipeline.actions import Csid, Inspected, Label, Order, Stop
+from fibmirror.pipeline.declaration import Pool, Table, enum_bits
 from fibmirror.pipeline.reasons import COUNT, DROP_BIT, TAKEN, USER_REASONS, PuntClass, Reason
-from fibmirror.pipeline.tables import Pool, Shape, Table, enum_bits
+from fibmirror.pipeline.tables import Shape
 from fibmirror.targets.xdp import packing
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -9,8 +9,8 @@ from fibmirror.compiler import bmv2, sources, tofino
 from fibmirror.compiler.tofino import TofinoBuild
 from fibmirror.errors import FibmirrorError
 from fibmirror.pipeline import actions
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import EVERY_FEATURE, Feature
-from fibmirror.pipeline.tables import Pool
 from fibmirror.targets.p4runtime import program
 from p4build import definitions, report
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from fibmirror.guard.pending import Coverage
-from fibmirror.pipeline.tables import Pool
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.translate.placement import InterfaceId, TableId
 from fibmirror.translate.translator import Translator
 

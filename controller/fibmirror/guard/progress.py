@@ -4,7 +4,7 @@ import time
 
 from fibmirror.guard.pending import ChangeKind
 from fibmirror.netlink.watcher import Watcher
-from fibmirror.pipeline.tables import Changes, Layer
+from fibmirror.pipeline.declaration import Changes, Layer
 
 
 class Progress:

@@ -12,7 +12,7 @@ from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Section
 from fibmirror.sync.synchronizer import Synchronizer
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from fibmirror.errors import TargetError
 from fibmirror.mirror.stats import Stats
-from fibmirror.pipeline.tables import Entries
+from fibmirror.pipeline.declaration import Entries
 from fibmirror.sync.target import Device
 
 log = logging.getLogger(__name__)

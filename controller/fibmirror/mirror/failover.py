@@ -6,7 +6,7 @@ from typing import Any
 
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import Topic
-from fibmirror.pipeline.tables import Changes
+from fibmirror.pipeline.declaration import Changes
 from fibmirror.translate.overlay import FailureOverlay
 from fibmirror.translate.translator import Translator
 

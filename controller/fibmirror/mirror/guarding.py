@@ -10,7 +10,7 @@ from fibmirror.mirror.supervisor import Job
 from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
-from fibmirror.pipeline.tables import Changes
+from fibmirror.pipeline.declaration import Changes
 
 
 class GuardReporter:

@@ -10,7 +10,8 @@ from fibmirror.mirror.buckets import Resilience
 from fibmirror.mirror.poller import PollStep
 from fibmirror.netlink import neighbours
 from fibmirror.netlink.framing import Netlink
-from fibmirror.pipeline.tables import ADJACENCIES, Entries
+from fibmirror.pipeline.declaration import Entries
+from fibmirror.pipeline.tables import ADJACENCIES
 from fibmirror.sync.target import Device
 from fibmirror.translate.adjacencies import Adjacency
 from fibmirror.translate.translator import Translator

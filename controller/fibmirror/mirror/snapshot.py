@@ -20,8 +20,8 @@ from fibmirror.kernel.tables import RoutingTable, TableKey
 from fibmirror.kernel.values import Family, Hop, Link, Neighbour, Nexthop, Route, Rule
 from fibmirror.mirror import forwarding
 from fibmirror.mirror.stats import Stats
+from fibmirror.pipeline.declaration import EntriesView, Key, Place, Section, Table
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import EntriesView, Key, Place, Section, Table
 from fibmirror.sync.target import PortState
 from fibmirror.translate import bypass, counts
 from fibmirror.translate.config import Config

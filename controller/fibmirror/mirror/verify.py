@@ -8,7 +8,7 @@ from fibmirror.mirror.convergence import SyncWaiters
 from fibmirror.mirror.interface import Comparison
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
-from fibmirror.pipeline.tables import Entries, Key, Section
+from fibmirror.pipeline.declaration import Entries, Key, Section
 from fibmirror.translate.translator import Translator
 
 _ATTEMPTS = 3

@@ -5,7 +5,7 @@ import asyncio
 from fibmirror.mirror.connection import DeviceConnection
 from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.wakeup import Wakeup
-from fibmirror.pipeline.tables import Changes
+from fibmirror.pipeline.declaration import Changes
 from fibmirror.sync import adoption
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.translator import Translator

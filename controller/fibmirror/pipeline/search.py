@@ -9,7 +9,7 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Order, Search, Stop, UseNexthop, UseSubtree
-from fibmirror.pipeline.tables import EntriesView, Key, RuleKey, Table
+from fibmirror.pipeline.declaration import EntriesView, Key, RuleKey, Table
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,10 @@ from fibmirror.pipeline.actions import (
     UseNexthop,
     Via,
 )
+from fibmirror.pipeline.declaration import EntriesView
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.search import Searcher, Stage, Step, TracedPacket
-from fibmirror.pipeline.tables import EntriesView, Shape
+from fibmirror.pipeline.tables import Shape
 
 _IPV6_HEADER = 40
 _SMALLEST_SRH = 24  # A traced packet names only the segments that are left.

@@ -5,6 +5,7 @@ from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline import actions as act
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.declaration import RuleKey
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.search import Stage, Step
 from fibmirror.pipeline.trace import Trace
@@ -41,7 +42,7 @@ class Narrator:
             case Stage.SCREEN, _:
                 return f"an address is in {key}"
             case Stage.RULE, act.Search() as search:
-                tests = selectors(step.key) if isinstance(step.key, tables.RuleKey) else ()
+                tests = selectors(step.key) if isinstance(step.key, RuleKey) else ()
                 return (" ".join(tests) + ": " if tests else "") + self._search(search)
             case Stage.TABLE, found:
                 return f"{self._table(step.scope)}: {_found(key, found)}"

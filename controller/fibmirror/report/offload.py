@@ -8,6 +8,7 @@ from fibmirror.kernel.values import Family
 from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
+from fibmirror.pipeline.declaration import InterfaceKey, Place, Section
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.report import shortage
 from fibmirror.report.answers import Offload
@@ -53,7 +54,7 @@ class OffloadState:
     def _sids_left_out(self) -> set[SidId]:
         return shortage.sids(self._snapshot.fib, self._snapshot.tables.planner)
 
-    def is_left_out(self, section: tables.Section, route: Prefix) -> bool:
+    def is_left_out(self, section: Section, route: Prefix) -> bool:
         device = self._snapshot.tables
         return bool(device.routes_left_out) and device.is_route_left_out(section, route)
 
@@ -86,11 +87,11 @@ class OffloadState:
         place = self._interface_place(link, family)
         return place is not None and place[1] in self._snapshot.tables.installed.get(place[0], {})
 
-    def _interface_place(self, link: int, family: Family) -> tables.Place | None:
+    def _interface_place(self, link: int, family: Family) -> Place | None:
         node = self._snapshot.fib.nodes.get(Interface(link))
         ether_type = tables.ETHER_TYPES[family]
         for section, key in node.built.entries if node else ():
-            if isinstance(key, tables.InterfaceKey) and key.ether_type == ether_type:
+            if isinstance(key, InterfaceKey) and key.ether_type == ether_type:
                 return section, key
         return None
 

@@ -3,9 +3,9 @@
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, LOCAL_TABLE, MAIN_TABLE, Family, Rule, RuleAction
 from fibmirror.mirror.snapshot import Snapshot
+from fibmirror.pipeline.declaration import RuleKey
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import RuleKey
 from fibmirror.report import answers
 from fibmirror.report.objects import Keyed
 from fibmirror.report.offload import offload_fields

@@ -3,7 +3,8 @@
 from fibmirror.kernel.values import Family
 from fibmirror.mirror.snapshot import CapacityView, FibView, Snapshot, routes_of
 from fibmirror.pipeline.actions import UseNexthop
-from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES, Layer
+from fibmirror.pipeline.declaration import Layer
+from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES
 from fibmirror.translate.choice import Choice
 from fibmirror.translate.srv6.policies import Policy
 from fibmirror.translate.srv6.sids import Sid, SidId

@@ -14,8 +14,8 @@ from typing import cast
 from fibmirror.errors import TableFull
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Search, Stop, Throw
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Layer, Table
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Layer, Table
 from fibmirror.sync.capacity.planner import CapacityPlanner
 from fibmirror.sync.ordering import plan
 from fibmirror.sync.ordering.device_state import DeviceState

@@ -12,9 +12,10 @@ from typing_extensions import NotRequired, TypedDict
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.state import KernelState
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Section, Table
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import NEXTHOP_OBJECTS, Changes, Entries, Key, Place, Section, Table
+from fibmirror.pipeline.tables import NEXTHOP_OBJECTS
 from fibmirror.translate.config import Config
 
 

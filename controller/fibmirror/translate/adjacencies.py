@@ -6,6 +6,7 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, ReversePath, Stop, UseAdjacency
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate.graph import Build, Recipe
 from fibmirror.translate.placement import InterfaceId, TableId, place
@@ -34,7 +35,7 @@ class EgressLink(InterfaceId):
 class Adjacency(Recipe):
     """Exists, resolved or not, while a nexthop or a neighbour entry refers to it."""
 
-    pool = tables.Pool.ADJACENCY
+    pool = Pool.ADJACENCY
     link: int
     address: bytes
     turns_back: bool = False  # it also forwards the packets that came in on its link

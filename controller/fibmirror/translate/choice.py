@@ -10,6 +10,7 @@ from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family, Route
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop, UseNexthop, UseSubtree
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import encapsulations, hops, picking, screens
@@ -93,7 +94,7 @@ class OwnRoute(Choice):
 class Subtree(Recipe):
     """The source routes of an IPv6 prefix, with those that Linux would back off to."""
 
-    pool = tables.Pool.SUBTREE
+    pool = Pool.SUBTREE
     table: int
     destination: Prefix
 

@@ -16,7 +16,7 @@ from typing import ClassVar, TypeVar, cast
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.pipeline.actions import Action, Shadow
-from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section, Table
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Pool, Section, Table
 from fibmirror.translate.config import Config
 from fibmirror.translate.derived import Derived
 from fibmirror.translate.ids import Ids

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Mapping, Set
 
-from fibmirror.pipeline.tables import Pool
+from fibmirror.pipeline.declaration import Pool
 
 # A packet in flight may still hold a freed id, so a target must wait before it reuses one. Letting
 # this many gather first means one wait for all of them.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fibmirror.kernel.values import Family, FamilySettings
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Inspected, ReversePath, Routed, RpFilter, Stop
+from fibmirror.pipeline.declaration import InterfaceKey
 from fibmirror.pipeline.features import Feature
 from fibmirror.translate import inspection
 from fibmirror.translate.graph import Build, Recipe
@@ -29,7 +30,7 @@ class Interface(Recipe):
         routings = {family: Routing.of(build, at, family) for family in Family}
         for family in Family:
             mac = int.from_bytes(at.link.mac, "big")
-            key = tables.InterfaceKey(at.link.vlan, tables.ETHER_TYPES[family], mac)
+            key = InterfaceKey(at.link.vlan, tables.ETHER_TYPES[family], mac)
             action = self._action(build, at, family, routings)
             for port in ports:
                 build.put(tables.INTERFACES, port, key, action)

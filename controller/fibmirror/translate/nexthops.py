@@ -17,6 +17,7 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family, Hop, Reachability
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Accept, Action, Connected, Group, Stop, Via
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import hops, port_limits
@@ -36,7 +37,7 @@ _BUCKET_GRAIN = 64
 class Path(Recipe):
     """What a nexthop id forwards to. It builds to the Stop that all its packets meet, if any."""
 
-    pool = tables.Pool.NEXTHOP
+    pool = Pool.NEXTHOP
     urgent = True
     family: Family  # of the packets, which need not be that of the gateways
     primary: ResolvedHop
@@ -176,7 +177,7 @@ class Path(Recipe):
         """Lets sources that are routed here pass rp_filter: on any link, and on the hops' own."""
         if self.family is not Family.IPV4 or not build.config.checks_reverse_path:
             return
-        if build.id >= tables.Pool.NEXTHOP.size:  # its key would be another's
+        if build.id >= Pool.NEXTHOP.size:  # its key would be another's
             return
         key = tables.id_key(build.id)
         build.put(tables.REVERSE_HOPS, 0, key, Accept())

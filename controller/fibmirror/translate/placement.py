@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fibmirror.kernel.filters import EVERY_LINK, Reach
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.values import Family, FamilySettings, Link
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Pool
 from fibmirror.translate import bypass, port_limits
 from fibmirror.translate.graph import Build, Recipe
 

@@ -14,8 +14,9 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import MAIN_TABLE
 from fibmirror.pipeline.actions import Order
+from fibmirror.pipeline.declaration import RuleKey
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import MAX_RULES_IN_SET, RuleKey
+from fibmirror.pipeline.tables import MAX_RULES_IN_SET
 
 Pair = tuple[int, int]
 T = TypeVar("T")

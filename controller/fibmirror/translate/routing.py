@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Order
+from fibmirror.pipeline.declaration import RuleKey
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import RuleKey
 from fibmirror.translate import policy, rules
 from fibmirror.translate.graph import Build
 from fibmirror.translate.placement import Placement

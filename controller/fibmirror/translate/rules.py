@@ -8,9 +8,9 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, LOCAL_TABLE, MAIN_TABLE, Family, Rule, RuleAction
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Order, Search
+from fibmirror.pipeline.declaration import Pool, RuleKey
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import RuleKey
 from fibmirror.translate import policy
 from fibmirror.translate.derived import RuleIndex
 from fibmirror.translate.graph import Build, Recipe
@@ -32,7 +32,7 @@ _EXTENSION_HEADERS = (43, 44, 60)
 class RuleSet(Recipe):
     """Never changes. New rules make a new set, and one write moves an interface over to it."""
 
-    pool = tables.Pool.RULE_SET
+    pool = Pool.RULE_SET
     family: Family
     outcomes: policy.Outcomes
 

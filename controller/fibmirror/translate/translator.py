@@ -9,7 +9,7 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
-from fibmirror.pipeline.tables import Changes, Entries
+from fibmirror.pipeline.declaration import Changes, Entries
 from fibmirror.translate.adjacencies import NeighbourEntry
 from fibmirror.translate.choice import Choice, retarget_nexthops
 from fibmirror.translate.config import Config

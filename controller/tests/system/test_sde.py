@@ -21,7 +21,7 @@ from fibmirror.kernel import prefix
 from fibmirror.mininet.namespace import Namespace
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Group
-from fibmirror.pipeline.tables import InterfaceKey, RuleKey
+from fibmirror.pipeline.declaration import InterfaceKey, Match, RuleKey, action_fields
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.wire import Schema, last_word
@@ -56,7 +56,7 @@ def keys_of(table, number):
         return [RuleKey(host, host, (4, 0xFC), (6, 0xFF), (0, 80), (1, 2), number)]
     if size := table.address_bytes:
         host = prefix.make(number.to_bytes(size, "big"), 8 * size)
-        is_lpm = table.key_fields[0].match is tables.Match.LPM
+        is_lpm = table.key_fields[0].match is Match.LPM
         return [host, prefix.everything(size)] if is_lpm else [host]
     return [()]
 
@@ -69,7 +69,7 @@ def every_entry(schema, value):
         kinds = [kind for kind in table.actions if kind.name() in offered]
         for number, kind in enumerate(kinds, 1):
             one, other = (
-                kind(*(field.type(each) for field in tables.action_fields(kind)))
+                kind(*(field.type(each) for field in action_fields(kind)))
                 for each in (value, 1 - value)
             )
             if table.selector:

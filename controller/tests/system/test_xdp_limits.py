@@ -14,6 +14,7 @@ from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink.framing import Netlink
 from fibmirror.pipeline import actions as do
 from fibmirror.pipeline import tables
+from fibmirror.pipeline.declaration import InterfaceKey
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.xdp import attach, libbpf
 from fibmirror.targets.xdp.device import XdpDevice
@@ -29,7 +30,7 @@ PLAIN = "2001:db8:1::1"
 ROUTES = tables.MAIN_ROUTES[Family.IPV6], 1
 ROUTED = do.Routed(1, 0, do.Order.OTHER_FIRST, Reason.NO_ROUTE, 1, 0, 0, False, 7, view=0)
 BASE = {
-    (tables.INTERFACES, LOOPBACK): {tables.InterfaceKey(0, 0x86DD, MAC): ROUTED},
+    (tables.INTERFACES, LOOPBACK): {InterfaceKey(0, 0x86DD, MAC): ROUTED},
     ROUTES: {prefix.parse("::/0"): do.UseNexthop(1)},
     (tables.NEXTHOPS, 1): {(): do.Group(((do.Via(1, 1500), 1),))},
     (tables.NEXTHOPS, 2): {(): do.Group(((do.Connected(2, 1500), 1),))},

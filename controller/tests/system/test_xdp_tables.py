@@ -19,8 +19,9 @@ from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink.framing import U32, Netlink
 from fibmirror.pipeline import actions as do
 from fibmirror.pipeline import tables
+from fibmirror.pipeline.declaration import InterfaceKey, RuleKey
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import InterfaceKey, RuleKey, Shape
+from fibmirror.pipeline.tables import Shape
 from fibmirror.targets.xdp import attach, encoding, libbpf, native, readback, trie
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.native import lib

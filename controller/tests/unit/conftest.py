@@ -21,6 +21,7 @@ from fibmirror.kernel.values import (
 )
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward
+from fibmirror.pipeline.declaration import InterfaceKey
 from fibmirror.pipeline.trace import Trace
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.config import Config
@@ -119,7 +120,7 @@ class Model:
         """The share of each egress port or reason, by the entries that are installed."""
         to = packed(destination)
         mac = int.from_bytes(self.state.links[link].mac, "big")
-        key = tables.InterfaceKey(0, tables.ETHER_TYPES[Family.of(to)], mac)
+        key = InterfaceKey(0, tables.ETHER_TYPES[Family.of(to)], mac)
         admitted = self.sync.installed.get((tables.INTERFACES, link), {}).get(key)
         if admitted is None:
             return {"not_routed": 1}

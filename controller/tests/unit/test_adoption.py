@@ -16,7 +16,7 @@ from fibmirror.kernel.values import (
     Rule,
 )
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.tables import Layer, Pool
+from fibmirror.pipeline.declaration import Layer, Pool
 from fibmirror.sync import adoption
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.ids import Ids

@@ -7,8 +7,8 @@ import pytest
 from fibmirror.kernel import prefix
 from fibmirror.pipeline import actions
 from fibmirror.pipeline.actions import Action, Group, Segments, Stop, Via
+from fibmirror.pipeline.declaration import InterfaceKey, RuleKey
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import InterfaceKey, RuleKey
 from fibmirror.targets.xdp.ledger_format import Line, decode, encode
 from fibmirror.targets.xdp.trie import Packed
 

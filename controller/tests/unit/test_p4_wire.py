@@ -7,9 +7,10 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop, UseNexthop
+from fibmirror.pipeline.declaration import InterfaceKey, Pool, RuleKey
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import InterfaceKey, RuleKey, Shape
+from fibmirror.pipeline.tables import Shape
 from fibmirror.targets.p4runtime.batches import batches
 from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.wire import Schema
@@ -56,7 +57,7 @@ def test_ids_are_as_wide_in_p4_and_in_xdp_as_the_translation_takes_them_to_be():
         assert 1 << described.match_fields[0].bitwidth >= table.scope.size, table
     sizes = {name[:-4]: getattr(lib, name) for name in dir(lib) if name.endswith("_IDS")}
     assert len(sizes) >= 6
-    assert sizes == {name: tables.Pool[name].size for name in sizes}
+    assert sizes == {name: Pool[name].size for name in sizes}
     assert sizes["NEXTHOP"] <= 1 << lib.FLAT_ID_BITS
     assert lib.MAX_RULES_IN_SET == tables.MAX_RULES_IN_SET
 

@@ -14,6 +14,7 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import actions as a
 from fibmirror.pipeline import tables as t
+from fibmirror.pipeline.declaration import REFERENCES, InterfaceKey, RuleKey
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.synchronizer import Synchronizer
 
@@ -25,7 +26,7 @@ ADDRESSES = [bytes([n << 8 - BITS]) + bytes(15) for n in range(1 << BITS)]
 AROUND = {x: [prefix.make(x, length) for length in range(BITS, -1, -1)] for x in ADDRESSES}
 PROBES = list(product(PORTS, ADDRESSES, (ADDRESSES[0], ADDRESSES[-1])))
 HALVES = [prefix.make(bytes([n, 0]), 1) for n in (0, 128)]
-ADMISSION = t.InterfaceKey(0, t.ETHER_TYPES[V6], 0)
+ADMISSION = InterfaceKey(0, t.ETHER_TYPES[V6], 0)
 MAIN, OTHER, RULES = t.MAIN_ROUTES[V6], t.OTHER_ROUTES[V6], t.RULES[V6]
 SCREEN, NEIGHBOURS = t.DESTINATION_SCREEN[V6], t.NEIGHBOURS[V6]
 USED = (
@@ -183,7 +184,7 @@ class World:
     def _fill_rules(self, number):
         anything = AROUND[ADDRESSES[0]][-1]
         old = self.entries.pop((RULES, number), {})
-        new = [t.RuleKey(anything, self._prefix(), *[(0, 0)] * 4, n) for n in (1, 2)]
+        new = [RuleKey(anything, self._prefix(), *[(0, 0)] * 4, n) for n in (1, 2)]
         for key in self._often(old, new) or new:
             self._put(RULES, number, key, a.Search(*self._search()))
 
@@ -261,7 +262,7 @@ class World:
             kept[section] = self.entries[section]
             for action in kept[section].values():
                 for part, _ in getattr(action, "members", [(action, 1)]):
-                    for name, pool in t.REFERENCES.items():
+                    for name, pool in REFERENCES.items():
                         if number := getattr(part, name, 0):
                             reached += [(each, number) for each in USED if each.scope is pool]
         self.entries = kept

@@ -13,8 +13,18 @@ from google.protobuf import text_format
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import actions, tables
 from fibmirror.pipeline.actions import Action, Push, Stop, Throw, UseNexthop, UseSubtree, Via
+from fibmirror.pipeline.declaration import (
+    Adopted,
+    Dependent,
+    KeyField,
+    LiveUpdate,
+    PuntBy,
+    Table,
+    WhenFull,
+    action_fields,
+)
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import TABLES, PuntBy, Table, WhenFull
+from fibmirror.pipeline.tables import TABLES
 from fibmirror.sync.capacity import needs
 from fibmirror.sync.ordering.punts import punt, punts
 from fibmirror.targets.p4runtime import program
@@ -46,11 +56,14 @@ def offered(schema, table):
 
 def test_no_field_of_a_declaration_has_a_default():
     assert {(each.default, each.default_factory) for each in fields(Table)} == {(MISSING, MISSING)}
-    assert tables.KeyField._field_defaults == tables.Dependent._field_defaults == {}
+    assert KeyField._field_defaults == Dependent._field_defaults == {}
 
 
 def test_the_type_check_names_each_field_that_a_declaration_omits(tmp_path):
-    lines = ["from fibmirror.pipeline.tables import VRF_SCREEN as whole, Table"]
+    lines = [
+        "from fibmirror.pipeline.declaration import Table; "
+        "from fibmirror.pipeline.tables import VRF_SCREEN as whole"
+    ]
     for omitted in (None, *FIELDS):
         given = (f"{name}=whole.{name}" for name in FIELDS if name != omitted)
         lines.append(f"Table({', '.join(given)})")
@@ -101,14 +114,14 @@ def test_every_action_belongs_to_a_table():
 @every_table
 def test_what_stands_in_for_an_entry_punts(table):
     stand_in = punt(table, Reason.SYNCING)
-    assert punts(table, stand_in) != (table.live_update is tables.LiveUpdate.NONE)
+    assert punts(table, stand_in) != (table.live_update is LiveUpdate.NONE)
 
 
 @every_table
 def test_a_table_is_fitted_after_all_that_it_depends_on(table):
     earlier = tables.BOTTOM_UP[: tables.BOTTOM_UP.index(table)]
     for kind in table.actions:
-        pools = {field.name: field.pool for field in tables.action_fields(kind)}
+        pools = {field.name: field.pool for field in action_fields(kind)}
         for needed, dependent in needs.DEPENDENCIES[table, kind]:
             assert needed in earlier
             assert (dependent.field and pools[dependent.field]) is needed.scope
@@ -118,8 +131,8 @@ def test_a_table_is_fitted_after_all_that_it_depends_on(table):
 def test_an_action_that_refers_to_entries_by_id_depends_on_them(table):
     for kind in table.actions:
         declared = {dependent.field for _, dependent in needs.DEPENDENCIES[table, kind]}
-        for field in tables.action_fields(kind):
-            if field.pool and field.pool.adopted is tables.Adopted.BY_CONTENTS:
+        for field in action_fields(kind):
+            if field.pool and field.pool.adopted is Adopted.BY_CONTENTS:
                 assert field.name in declared, kind
 
 
@@ -148,7 +161,7 @@ def test_every_p4info_has_the_declared_keys(schema):
 
 def test_every_p4info_has_only_declared_actions_with_parameters_wide_enough(schema):
     for table in schema.tables:
-        declared = {kind.name(): tables.action_fields(kind) for kind in table.actions}
+        declared = {kind.name(): action_fields(kind) for kind in table.actions}
         for name, action in offered(schema, table).items():
             bits = {field.name: field.bits for field in declared[name]}
             # A switch has fewer ports than Linux has ifindexes.
@@ -163,7 +176,7 @@ def test_a_packed_action_reads_back_from_xdp_as_it_was_written(table, extreme):
         return extreme((0, (1 << field.bits) - 1) if field.type in (int, bool) else field.type)
 
     for kind in table.actions:
-        action = kind(*(field.type(number(field)) for field in tables.action_fields(kind)))
+        action = kind(*(field.type(number(field)) for field in action_fields(kind)))
         assert 0 < encoding.value(action) < 1 << 32
         assert encoding.action_of(table, encoding.value(action)) == action
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fibmirror.kernel.buckets import Buckets
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Routed
-from fibmirror.pipeline.tables import Entries, Pool
+from fibmirror.pipeline.declaration import Entries, Pool
 from fibmirror.sync.adoption import buckets
 from fibmirror.sync.adoption.matching import Matching
 from fibmirror.translate.config import Config

@@ -6,7 +6,7 @@ Busy buckets stay where they are while the kernel's move, and a restart must not
 from fibmirror.kernel.buckets import Buckets
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, Via
-from fibmirror.pipeline.tables import Entries
+from fibmirror.pipeline.declaration import Entries
 from fibmirror.translate.nexthops import Path, bucket_spans
 from fibmirror.translate.translator import Translator
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
-from fibmirror.pipeline.tables import Adopted, Entries, Key, Pool, Table
+from fibmirror.pipeline.declaration import Adopted, Entries, Key, Pool, Table, action_fields
 
 Id = tuple[Pool, int]
 Part = tuple[Table, int]  # a section, with the id taken out of its scope
@@ -18,7 +18,7 @@ def references(action: Action) -> Iterator[tuple[str, Id]]:
         for member, _ in action.members:
             yield from references(member)
         return
-    for name, _, _, pool in tables.action_fields(type(action)):
+    for name, _, _, pool in action_fields(type(action)):
         if pool and (number := getattr(action, name)):
             yield name, (pool, number)
 
@@ -73,5 +73,5 @@ class Meanings:
         if isinstance(action, Group):
             members = Counter((self.of_action(member), weight) for member, weight in action.members)
             return frozenset(members.items())
-        values = ((f.pool, getattr(action, f.name)) for f in tables.action_fields(type(action)))
+        values = ((f.pool, getattr(action, f.name)) for f in action_fields(type(action)))
         return type(action).__name__, *(self.of_id(pool, x) if pool else x for pool, x in values)

@@ -11,7 +11,7 @@ from itertools import islice, product
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, Group
-from fibmirror.pipeline.tables import Adopted, Entries, Key, LiveUpdate, Pool
+from fibmirror.pipeline.declaration import Adopted, Entries, Key, LiveUpdate, Pool
 from fibmirror.sync.adoption.contents import (
     EntriesById,
     Id,

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.declaration import Changes, Key, Layer, Pool, Section, Table, WhenFull
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Key, Layer, Pool, Section, Table, WhenFull
 from fibmirror.sync.capacity import needs
 from fibmirror.sync.ordering.punts import punt
 

@@ -1,7 +1,7 @@
 """Fits a full table first come, first served, and queues the entries that are left out."""
 
 from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table, WhenFull
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table, WhenFull
 
 Unit = tuple[Section, Key | None]
 

@@ -17,7 +17,7 @@ from sortedcontainers import SortedList
 from fibmirror.kernel import prefix as prefixes
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import Key
+from fibmirror.pipeline.declaration import Key
 from fibmirror.sync.ordering.nesting import end
 
 # A *cell* is an IPv4 /16 or an IPv6 /32. Covering the fullest ones frees many entries and punts few

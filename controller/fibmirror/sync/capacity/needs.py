@@ -5,23 +5,24 @@ from collections.abc import Iterator
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Decapsulate, Group
-from fibmirror.pipeline.tables import (
+from fibmirror.pipeline.declaration import (
     Dependent,
     InterfaceKey,
     Key,
     Pool,
     Section,
-    Shape,
     Table,
     WriteStage,
+    action_fields,
 )
+from fibmirror.pipeline.tables import Shape
 
 
 def too_wide(action: Action) -> Pool | None:
     """The pool of an id in the action that the pipeline has too few bits for."""
     if isinstance(action, Group):
         return next(filter(None, (too_wide(member) for member, _ in action.members)), None)
-    for field in tables.action_fields(type(action)):
+    for field in action_fields(type(action)):
         if field.pool and getattr(action, field.name) >= field.pool.size:
             return field.pool
     return None

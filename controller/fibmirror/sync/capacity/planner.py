@@ -10,7 +10,7 @@ from typing import cast
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import (
+from fibmirror.pipeline.declaration import (
     Changes,
     Entries,
     Key,

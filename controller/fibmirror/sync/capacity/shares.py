@@ -5,8 +5,8 @@ from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline.actions import Action, Shadow, Stop
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table, WhenFull
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table, WhenFull
 from fibmirror.sync.capacity.covers import Covers
 
 # With fewer entries a section is mostly covers, so a new one then waits for room.

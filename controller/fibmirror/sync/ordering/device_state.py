@@ -6,8 +6,8 @@ from typing import cast
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
 from fibmirror.sync.ordering.punts import punt, punts
 
 

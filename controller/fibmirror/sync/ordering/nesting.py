@@ -10,7 +10,7 @@ from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section, Table
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table
 
 
 def end(prefix: Prefix) -> bytes:

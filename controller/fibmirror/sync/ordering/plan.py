@@ -13,8 +13,7 @@ from collections.abc import Callable, Collection
 from functools import cache
 
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import (
+from fibmirror.pipeline.declaration import (
     Changes,
     Entries,
     Layer,
@@ -24,6 +23,7 @@ from fibmirror.pipeline.tables import (
     Table,
     WriteStage,
 )
+from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.ordering import nesting
 from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.punts import punt, punts

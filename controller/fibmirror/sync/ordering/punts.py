@@ -3,8 +3,8 @@
 from functools import cache
 
 from fibmirror.pipeline.actions import Action, Group, Order, Search, Stop
+from fibmirror.pipeline.declaration import PuntBy, Table
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import PuntBy, Table
 
 
 def punts(table: Table, action: Action | None) -> bool:

@@ -11,7 +11,7 @@ from finsy.proto import p4r
 
 from fibmirror.kernel import prefix
 from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Section
 from fibmirror.targets.p4runtime.endpoint import BATCH
 from fibmirror.targets.p4runtime.wire import Schema
 

@@ -13,8 +13,8 @@ from fibmirror.errors import FibmirrorError, TableFull, TargetError
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
+from fibmirror.pipeline.declaration import Changes, Entries, Place, Section, Table
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Place, Section, Table
 from fibmirror.process import resident
 from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
 from fibmirror.targets.p4runtime import (

@@ -17,8 +17,8 @@ from fibmirror.errors import TargetError
 from fibmirror.kernel import prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, Routed, Stop
+from fibmirror.pipeline.declaration import Place, Table
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Place, Table
 from fibmirror.targets.p4runtime.endpoint import BATCH, ServerEndpoint
 from fibmirror.targets.p4runtime.wire import Schema
 

@@ -12,7 +12,7 @@ from finsy.proto import p4i, p4r
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel import prefix
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Table
+from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey, Table
 
 EXACT, LPM, TERNARY = p4i.MatchField.EXACT, p4i.MatchField.LPM, p4i.MatchField.TERNARY
 

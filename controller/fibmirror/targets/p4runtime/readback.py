@@ -6,7 +6,7 @@ from dataclasses import fields
 from finsy.proto import p4r
 
 from fibmirror.pipeline.actions import Action, Group
-from fibmirror.pipeline.tables import Entries, Key, Section, Table
+from fibmirror.pipeline.declaration import Entries, Key, Section, Table
 from fibmirror.sync.target import EntryDifference
 from fibmirror.targets.p4runtime.channel import Channel
 from fibmirror.targets.p4runtime.wire import Foreign, Schema, show_call

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from finsy.proto import p4r
 
 from fibmirror.pipeline.actions import Group
-from fibmirror.pipeline.tables import Entries, Place, Table
+from fibmirror.pipeline.declaration import Entries, Place, Table
 from fibmirror.targets.p4runtime import readback
 from fibmirror.targets.p4runtime.channel import Channel, UpdateRefused
 from fibmirror.targets.p4runtime.selector import Selector

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from finsy.proto import p4r
 
 from fibmirror.pipeline.actions import Action, Group, Stop
+from fibmirror.pipeline.declaration import Place, Table
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Place, Table
 from fibmirror.targets.p4runtime.batches import update_type
 from fibmirror.targets.p4runtime.wire import Foreign, Schema
 

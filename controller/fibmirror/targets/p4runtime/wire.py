@@ -12,8 +12,8 @@ from finsy.proto import p4i, p4r
 from fibmirror.errors import FibmirrorError, TargetError
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group, Routed
+from fibmirror.pipeline.declaration import Key, Section, Table, action_fields
 from fibmirror.pipeline.features import Feature
-from fibmirror.pipeline.tables import Key, Section, Table
 from fibmirror.targets.p4runtime.matches import Keys, number, padded
 
 
@@ -132,7 +132,7 @@ class Schema:
         name = last_word(found)
         try:
             kind = tables.ACTIONS[name]
-            action = kind(*(f.type(values.get(f.name, 0)) for f in tables.action_fields(kind)))
+            action = kind(*(f.type(values.get(f.name, 0)) for f in action_fields(kind)))
         except (KeyError, ValueError):
             return Foreign(show_call(name, values))
         return action

@@ -17,9 +17,9 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.netlink.framing import U32
 from fibmirror.pipeline import tables
+from fibmirror.pipeline.declaration import Changes, Entries, Layer, Place, Section, Table
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.reasons import PuntClass, Reason
-from fibmirror.pipeline.tables import Changes, Entries, Layer, Place, Section, Table
 from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
 from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
 from fibmirror.targets.xdp.checkpoint import Checkpointer

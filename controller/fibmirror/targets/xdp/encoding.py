@@ -14,8 +14,8 @@ from fibmirror.pipeline.actions import (
     Push,
     Stop,
 )
+from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey, Section, Table
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey, Section, Table
 from fibmirror.targets.xdp import packing, structs
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.packing import FIRST_ROOTS, PACKINGS

@@ -18,7 +18,7 @@ import cbor2
 
 from fibmirror.pipeline import actions
 from fibmirror.pipeline.actions import Action, Group
-from fibmirror.pipeline.tables import InterfaceKey, Key, RuleKey
+from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey
 from fibmirror.targets.xdp.trie import Packed
 
 # A program whose ledger has another version is not adopted. A new one is filled and replaces it.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Push, Stop
-from fibmirror.pipeline.tables import ActionField, Table
+from fibmirror.pipeline.declaration import ActionField, Table, action_fields
 
 TAG_SHIFT = 30
 TAG_PLAIN, TAG_STOP = 0, 3
@@ -49,7 +49,7 @@ class Packing(NamedTuple):
 
 def _layout(kind: type[Action]) -> tuple[PackedField, ...] | None:
     """None if the fields do not fit in a value."""
-    fields = tables.action_fields(kind)
+    fields = action_fields(kind)
     widths = [ID_BITS if each.pool else each.bits for each in fields]
     if sum(widths) > TAG_SHIFT:
         return None

@@ -14,8 +14,8 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Section
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Changes, Entries, Key, Section
 from fibmirror.sync.target import EntryDifference
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.store import XdpTables, section_of

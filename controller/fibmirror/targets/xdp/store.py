@@ -7,7 +7,7 @@ from typing import cast
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Routed
-from fibmirror.pipeline.tables import Changes, Entries, Key, Pool, Section
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Pool, Section
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.records import Records

@@ -20,7 +20,7 @@ from fibmirror.pipeline.actions import (
     ShiftSid,
     Stop,
 )
-from fibmirror.pipeline.tables import InterfaceKey, RuleKey
+from fibmirror.pipeline.declaration import InterfaceKey, RuleKey
 from fibmirror.targets.xdp.native import ffi, lib
 
 # Records, each of which is to lead to the next.

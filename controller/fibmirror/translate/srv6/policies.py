@@ -16,6 +16,7 @@ from fibmirror.pipeline.actions import (
     Segments,
     Stop,
 )
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import hops, resolve
@@ -31,7 +32,7 @@ _IPV6_HEADER, _SRH, _SEGMENT = 40, 8, 16
 class Tunnel(Recipe):
     """Never changes, so a packet cannot meet half of one."""
 
-    pool = tables.Pool.TUNNEL
+    pool = Pool.TUNNEL
     header: Encapsulate | Insert
     segments: tuple[int, ...]  # as the SRH lists them
 

@@ -8,6 +8,7 @@ from fibmirror.kernel.srv6 import LocalSid
 from fibmirror.kernel.values import LOCAL_TABLE, LOOPBACK, MAIN_TABLE, Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Shadow, Stop
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.translate import hops, resolve
 from fibmirror.translate.graph import Build, Recipe
@@ -20,7 +21,7 @@ from fibmirror.translate.srv6.view import View, view_id
 class SidId(Recipe):
     """Exists while some view offloads the SID."""
 
-    pool = tables.Pool.SID
+    pool = Pool.SID
     table: int
     route: Prefix
 

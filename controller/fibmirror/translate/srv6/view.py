@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fibmirror.kernel.values import Family
+from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
-from fibmirror.pipeline.tables import Pool
 from fibmirror.translate.graph import Build, Recipe
 from fibmirror.translate.placement import Placement, closed, rp_filter
 from fibmirror.translate.routing import Routing
