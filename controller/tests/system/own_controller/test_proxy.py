@@ -2,18 +2,16 @@
 
 import json
 import os
-import queue
 import shutil
 import signal
 import socket
 import stat
-import subprocess
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import grpc
 import pytest
-from finsy.proto import U128, p4r, p4r_grpc, rpc_code, rpc_status
+from finsy.proto import p4r, rpc_code
 
 from double import files
 from fibmirror.compiler import bmv2 as compiler
@@ -24,9 +22,9 @@ from fibmirror.targets.p4runtime.wire import first_named
 from rig import bmv2
 from rig.triangle import triangle
 from rig.waiting import until
+from system.own_controller.clients import SECONDS, SHELL_PYTHON, RawClient, Shell, ShellError
 
 HERE, ROOT = Path(__file__).parent, sources.P4SRC.parent
-SHELL_PYTHON = ROOT / ".venv-shell/bin/python"
 
 pytestmark = [
     pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH"),
@@ -36,7 +34,6 @@ pytestmark = [
 
 # UDP ports. The entries file gives the first four their meaning.
 DENIED, REPORTED, DIVERTED, COPIED, PLAIN, OTHER = range(7001, 7007)
-SECONDS = 30
 # BMv2 captures into a ring of 32 frames.
 AT_ONCE = 24
 
@@ -90,39 +87,6 @@ def net(folder):
         yield running
 
 
-class ShellError(Exception):
-    pass
-
-
-class Shell:
-    def __init__(self, namespace):
-        with namespace.entered():
-            self.process = subprocess.Popen(
-                [SHELL_PYTHON, "-I", HERE / "console.py"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-
-    def __call__(self, expression):
-        print(expression, file=self.process.stdin, flush=True)
-        answer = json.loads(self.process.stdout.readline())
-        if "error" in answer:
-            raise ShellError(answer["error"])
-        return answer["value"]
-
-    def connect(self, address, more=""):
-        self(f"setup(device_id=0, grpc_addr={address!r}, verbose=False, {more})")
-
-    def acl_ports(self):
-        low = "e.match['destination_port'].range.low"
-        return sorted(self(f"[int.from_bytes({low}, 'big') for e in TableEntry('acl').read()]"))
-
-    def close(self):
-        self.process.kill()
-        self.process.communicate()
-
-
 @pytest.fixture(scope="module")
 def console(net):
     running = Shell(net.namespace)
@@ -135,38 +99,6 @@ def shell(console, folder):
     console.connect(f"unix:{folder}/p4.sock")
     yield console
     console("teardown()")
-
-
-class RawClient:
-    """Reads its stream only when it is asked to."""
-
-    def __init__(self, channel, role, election_id):
-        self.stub, self.requests = p4r_grpc.P4RuntimeStub(channel), queue.Queue()
-        self.identity = {"role": role, "election_id": U128.encode(election_id)}
-        bid = {**self.identity, "role": {"name": role}}
-        self.requests.put(p4r.StreamMessageRequest(arbitration=bid))
-        self.stream = self.stub.StreamChannel(
-            iter(self.requests.get, None), 10 * SECONDS, wait_for_ready=True
-        )
-
-    def status(self):
-        return next(self.stream).arbitration.status.code
-
-    def write(self, *entities, verb=p4r.Update.INSERT, **more):
-        """The code of each update's outcome."""
-        updates = [p4r.Update(type=verb, entity=each) for each in entities]
-        try:
-            self.stub.Write(p4r.WriteRequest(updates=updates, **self.identity, **more), SECONDS)
-        except grpc.RpcError as error:
-            if error.code() is not grpc.StatusCode.UNKNOWN:
-                raise
-            status = rpc_status.Status.FromString(error.trailing_metadata()[0].value)
-            return [p4r.Error.FromString(each.value).canonical_code for each in status.details]
-        return [rpc_code.OK] * len(entities)
-
-    def read(self, **entity):
-        replies = self.stub.Read(p4r.ReadRequest(entities=[entity]), SECONDS)
-        return [each for reply in replies for each in reply.entities]
 
 
 @pytest.fixture
