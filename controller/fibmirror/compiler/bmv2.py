@@ -15,12 +15,16 @@ def current(own: Path | None, out: Path) -> Path | None:
     It is compiled into `out`, unless it is there already.
     """
     with sources.overlaid(own) as tree:
-        sources.warn_of_unused("bmv2", tree)
-        digest = sources.digest("bmv2", tree)
-        if _holds(program.BMV2, digest):
-            return None
-        if not _holds(out, digest):
-            build("p4c", out, tree)
+        return build_if_stale(tree, sources.digest("bmv2", tree), out)
+
+
+def build_if_stale(tree: Path, digest: str, out: Path) -> Path | None:
+    """As `current`, for a tree that is already assembled and hashed."""
+    sources.warn_of_unused("bmv2", tree)
+    if _holds(program.BMV2, digest):
+        return None
+    if not _holds(out, digest):
+        build("p4c", out, tree)
     return out
 
 

@@ -40,14 +40,19 @@ def _files(folder: Path, pattern: str = "*.p4") -> set[Path]:
     return {path for path in found if not any(part.startswith(".") for part in path.parts)}
 
 
+def _check_own(own: Path) -> None:
+    if not (names := _files(own)):
+        raise FibmirrorError(f"{own} is not a folder of .p4 files; see examples/acl for one")
+    for name in sorted(names & _files(P4SRC) - {_EMPTY_HOOK}):
+        if not filecmp.cmp(own / name, P4SRC / name):
+            log.warning("your %s takes the place of fibmirror's own file of that name", name)
+
+
 @contextmanager
 def overlaid(own: Path | None) -> Iterator[Path]:
     """A temporary tree: our source, with the files of `own` added or in place of ours."""
-    if own and not _files(own):
-        raise FibmirrorError(f"{own} is not a folder of .p4 files; see examples/acl for one")
-    for name in sorted(_files(own) & _files(P4SRC) - {_EMPTY_HOOK}) if own else ():
-        if own and not filecmp.cmp(own / name, P4SRC / name):
-            log.warning("your %s takes the place of fibmirror's own file of that name", name)
+    if own:
+        _check_own(own)
     with tempfile.TemporaryDirectory() as scratch:
         # As deep as the user's folder, so that an include of ../ cannot find a stranger's file.
         tree = Path(scratch, *(own or P4SRC).resolve().parts[1:])

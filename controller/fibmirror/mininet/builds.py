@@ -21,13 +21,13 @@ def pipeline(own: Path | None) -> Path:
         return program.BMV2
     with sources.overlaid(own) as tree:
         digest = sources.digest("bmv2", tree)
-    if digest not in _built:
-        out = _cache() / digest[:16]
-        with out.with_name("lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not out.exists():
-                print(terminal.escape(f"Compiling {own}"), file=sys.stderr)
-            _built[digest] = bmv2.current(own, out) or program.BMV2
+        if digest not in _built:
+            out = _cache() / digest[:16]
+            with out.with_name("lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not out.exists():
+                    print(terminal.escape(f"Compiling {own}"), file=sys.stderr)
+                _built[digest] = bmv2.build_if_stale(tree, digest, out) or program.BMV2
     return _built[digest]
 
 
