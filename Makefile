@@ -58,7 +58,7 @@ packages:
 
 native: xdp $(BENCH_OBJECTS)
 
-xdp: $(XDP)/fibmirror.bpf.o $(XDP)/libtrie.so $(XDP)/declarations.h
+xdp: $(XDP)/fibmirror.bpf.o $(XDP)/conntrack.bpf.o $(XDP)/libtrie.so $(XDP)/declarations.h
 
 wheel: setup
 	$(BIN)/pip wheel -q --no-deps --no-build-isolation --wheel-dir dist .
@@ -68,7 +68,7 @@ wheel: setup
 $(XDP)/declarations.h: linux-ref/xdp/constants.h linux-ref/xdp/layout.h linux-ref/xdp/builder/api.h
 	grep -hv '^#' $^ > $@
 
-$(XDP)/fibmirror.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages
+$(XDP)/%.bpf.o: linux-ref/xdp/%.bpf.c $(XDP_HEADERS) | packages
 	$(CLANG) $(BPF_CFLAGS) -c $< -o $@
 
 linux-ref/bench/%.bpf.o: linux-ref/bench/%.bpf.c $(XDP_HEADERS) \

@@ -37,6 +37,9 @@ control Adjacencies(inout Metadata meta) {
         adjacency_use.count();
         meta.egress_port = port;
         meta.other_link = meta.interface ^ interface;
+#if WITH_FIREWALL
+        meta.egress_interface = (bit<16>)interface;
+#endif
         meta.egress_vlan = vlan;
         meta.source_mac = source_mac;
         meta.destination_mac = destination_mac;

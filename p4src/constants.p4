@@ -4,11 +4,15 @@
 #define VIEW_IDS 8192
 #define INTERFACE_IDS 8192
 #define SID_IDS 8192
+#define HITS_IDS 32768
+#define FIREWALL_IDS 1024
 #define RULE_SET_IDS 8192
 #define SUBTREE_IDS 8192
 #define NEXTHOP_IDS 65536
 #define TUNNEL_IDS 65536
 #define ADJACENCY_IDS 65536
+#define ZONE_BITS 13
+#define SET_BITS 24
 #define HASH_BITS 16
 #define MAX_SEGMENTS 6
 #define MAX_PARSED_SEGMENTS 8
@@ -17,6 +21,8 @@ typedef bit<12> TableId;
 typedef bit<16> ViewId;
 typedef bit<13> InterfaceId;
 typedef bit<13> SidId;
+typedef bit<15> HitsId;
+typedef bit<10> FirewallId;
 typedef bit<13> RuleSetId;
 typedef bit<13> SubtreeId;
 typedef bit<16> NexthopId;
@@ -55,6 +61,12 @@ enum bit<3> Shape {
 #define LABEL_ZERO 2w0
 #define LABEL_COPY 2w1
 #define LABEL_HASH 2w2
+
+#define REVERSE_BITS 2
+#define REVERSE_UNKNOWN 2w0
+#define REVERSE_BACK 2w1
+#define REVERSE_ELSEWHERE 2w2
+#define REVERSE_NOWHERE 2w3
 
 // The size of each table, unless the target's profile has given one.
 #ifndef INTERFACES_SIZE
@@ -125,4 +137,34 @@ enum bit<3> Shape {
 #endif
 #ifndef SEGMENT_LISTS_SIZE
 #define SEGMENT_LISTS_SIZE 65535
+#endif
+#ifndef IPV4_FIREWALL_SIZE
+#define IPV4_FIREWALL_SIZE 16384
+#endif
+#ifndef IPV6_FIREWALL_SIZE
+#define IPV6_FIREWALL_SIZE 16384
+#endif
+#ifndef FIREWALL_ZONES_SIZE
+#define FIREWALL_ZONES_SIZE 32768
+#endif
+#ifndef IPV4_SOURCE_SETS_SIZE
+#define IPV4_SOURCE_SETS_SIZE 262144
+#endif
+#ifndef IPV4_DESTINATION_SETS_SIZE
+#define IPV4_DESTINATION_SETS_SIZE 262144
+#endif
+#ifndef IPV6_SOURCE_SETS_SIZE
+#define IPV6_SOURCE_SETS_SIZE 65536
+#endif
+#ifndef IPV6_DESTINATION_SETS_SIZE
+#define IPV6_DESTINATION_SETS_SIZE 65536
+#endif
+#ifndef IPV4_SOURCE_ROUTES_SIZE
+#define IPV4_SOURCE_ROUTES_SIZE 262144
+#endif
+#ifndef IPV6_SOURCE_ROUTES_SIZE
+#define IPV6_SOURCE_ROUTES_SIZE 262144
+#endif
+#ifndef SOURCE_HOPS_SIZE
+#define SOURCE_HOPS_SIZE 131072
 #endif

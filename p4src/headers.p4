@@ -15,6 +15,10 @@ const bit<8> PROTOCOL_UDP = 17;
 const bit<8> PROTOCOL_IPV6 = 41;
 const bit<8> PROTOCOL_ROUTING = 43;
 
+// These are macros, so that a user's P4 may have constants with the usual names.
+#define FIREWALL_ICMP 8w1
+#define FIREWALL_ICMPV6 8w58
+
 const bit<8> ROUTING_TYPE_SRH = 4;
 
 @controller_header("packet_in")

@@ -3,7 +3,11 @@
 control Interfaces(in Headers hdr, inout Metadata meta) {
     action routed(TableId main_table, TableId other_table, bit<ORDER_BITS> order,
                   Reason fallback, InterfaceId interface, TableId vrf, RuleSetId rule_set,
-                  bit<1> hash_ports, bit<32> hash_seed, ViewId view, bit<INSPECTED_BITS> inspected) {
+                  bit<1> hash_ports, bit<32> hash_seed, ViewId view, bit<INSPECTED_BITS> inspected
+#if WITH_FIREWALL
+                  , FirewallId firewall, bit<ZONE_BITS> zone, bit<1> checks_source
+#endif
+                  ) {
         meta.main_table = main_table;
         meta.other_table = other_table;
         meta.order = order;
@@ -15,6 +19,11 @@ control Interfaces(in Headers hdr, inout Metadata meta) {
         meta.hash_seed = hash_seed;
         meta.view = view;
         meta.inspected = inspected;
+#if WITH_FIREWALL
+        meta.firewall = firewall;
+        meta.zone = zone;
+        meta.checks_source = checks_source;
+#endif
     }
 
     action stop(Reason reason) {

@@ -38,6 +38,16 @@ struct Noted {
     bool bad_checksum;
 }
 
+#if WITH_FIREWALL
+// The start of the transport header of the packet as it arrived, for the firewall.
+struct Transport {
+    bit<16> source_port;  // for ICMP, the type and the code
+    bit<16> destination_port;
+    bit<8> tcp_flags;
+    bit<1> peeking;  // a parser error means only that the rest of that header is missing
+}
+#endif
+
 // What one routing table says about a packet.
 struct Route {
     bit<1> found;
@@ -113,6 +123,14 @@ struct Metadata {
     VlanId egress_vlan;
     Mac source_mac;
     Mac destination_mac;
+
+#if WITH_FIREWALL
+    FirewallId firewall;
+    bit<ZONE_BITS> zone;
+    bit<1> checks_source;
+    bit<16> egress_interface;
+    Transport transport;
+#endif
 
 #if WITH_CUSTOM_TYPES
     CustomMetadata custom;

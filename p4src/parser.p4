@@ -7,6 +7,11 @@
 #else
 #define NOT_IP_STATE(name) accept
 #endif
+#if WITH_FIREWALL
+#define TCP_STATE tcp
+#else
+#define TCP_STATE ports
+#endif
 #if WITH_CUSTOM_PARSER
 #include "custom_parser.p4"
 #endif
@@ -69,8 +74,11 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         VERIFY_IPV4(outer_sum, hdr.ipv4, meta.outer)
         meta.flow.ipv4 = { hdr.ipv4.tos, hdr.ipv4.protocol, hdr.ipv4.source, hdr.ipv4.destination };
         transition select(hdr.ipv4.ihl, hdr.ipv4.fragment, hdr.ipv4.protocol) {
-            (5, 0, PROTOCOL_TCP): ports;
+            (5, 0, PROTOCOL_TCP): TCP_STATE;
             (5, 0, PROTOCOL_UDP): ports;
+#if WITH_FIREWALL
+            (5, 0, FIREWALL_ICMP): icmp;
+#endif
             default: accept;
         }
     }
@@ -86,8 +94,11 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         meta.last_64 = hdr.ipv6.destination[63:0];
 #endif
         transition select(hdr.ipv6.next_header) {
-            PROTOCOL_TCP: ports;
+            PROTOCOL_TCP: TCP_STATE;
             PROTOCOL_UDP: ports;
+#if WITH_FIREWALL
+            FIREWALL_ICMPV6: icmp;
+#endif
 #if WITH_ENDPOINTS
             PROTOCOL_ROUTING: routing;
             PROTOCOL_IPV4: inner_ipv4;
@@ -97,13 +108,39 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         }
     }
 
+#define TAKE_PORTS \
+    meta.outer.has_ports = 1; \
+    packet.extract(hdr.ports); \
+    meta.flow.source_port = hdr.ports.source; \
+    meta.flow.destination_port = hdr.ports.destination;
+
     state ports {
-        meta.outer.has_ports = 1;
-        packet.extract(hdr.ports);
-        meta.flow.source_port = hdr.ports.source;
-        meta.flow.destination_port = hdr.ports.destination;
+        TAKE_PORTS
+#if WITH_FIREWALL
+        meta.transport.source_port = hdr.ports.source;
+        meta.transport.destination_port = hdr.ports.destination;
+#endif
         transition accept;
     }
+
+#if WITH_FIREWALL
+    state tcp {
+        TAKE_PORTS
+        meta.transport.source_port = hdr.ports.source;
+        meta.transport.destination_port = hdr.ports.destination;
+        meta.transport.peeking = 1;
+        meta.transport.tcp_flags = packet.lookahead<bit<80>>()[7:0];
+        transition accept;
+    }
+
+    state icmp {
+        meta.transport.peeking = 1;
+        meta.transport.source_port = packet.lookahead<bit<16>>();
+        meta.transport.destination_port = packet.lookahead<bit<32>>()[15:0];
+        transition accept;
+    }
+#endif
+#undef TAKE_PORTS
 
 #if WITH_ENDPOINTS
     state routing {

@@ -25,6 +25,9 @@
 #include "size.p4"
 #include "inspection.p4"
 #include "screen.p4"
+#if WITH_FIREWALL
+#include "firewall.p4"
+#endif
 #include "custom.p4"
 #include "verdict.p4"
 #include "departure.p4"
@@ -64,6 +67,9 @@ control Decide(in Headers hdr, inout Metadata meta) {
         Adjacencies.apply(meta);
         Size.apply(hdr, meta);
         Screen.apply(hdr, meta);
+#if WITH_FIREWALL
+        Firewall.apply(hdr, meta);
+#endif
         Custom.apply(hdr, meta);
     }
 }

@@ -39,8 +39,10 @@ enum bit<8> Reason {
     TABLE_FULL = 30,
     SYNCING = 31,
     STALE = 32,
+    CONNTRACK = 33,
     BLACKHOLE = 64,
-    POLICED = 65
+    POLICED = 65,
+    FILTERED = 66
 }
 
 #define PUNT_CLASS_COUNT 3

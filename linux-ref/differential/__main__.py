@@ -13,6 +13,7 @@ from differential.divergence import Divergence
 from differential.pair import Subject
 from differential.plan import NICS
 from differential.player import Player
+from differential.rulesets import soak as rulesets
 from guest import machine
 from guest.image import PROJECT, SERIES, NoGuest
 from rig import bmv2
@@ -68,6 +69,12 @@ def _parser() -> argparse.ArgumentParser:
     soaking.add_argument("--first-episode", type=int, default=0, metavar="N")
     soaking.add_argument("--shrink-seconds", type=float, default=600, metavar="S")
     soaking.add_argument("--failures", type=Path, default=FAILURES)
+
+    walls = commands.add_parser("rulesets", parents=[shared], help="run generated firewalls")
+    walls.set_defaults(action=_rulesets)
+    walls.add_argument("--seed", type=int, default=1)
+    walls.add_argument("--rulesets", type=int, help="default: 5000, and 500 on BMv2")
+    walls.add_argument("--first", type=int, default=0, metavar="N", help="start at a later one")
 
     nics = commands.add_parser("nics", help="run generated changes on emulated NICs, for a time")
     nics.set_defaults(action=_nics, target="xdp", run_flags="")
@@ -138,6 +145,18 @@ def _soak(options: argparse.Namespace, subject: Subject) -> int:
     words = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in passed_on]
     words += ["--srv6"] * options.srv6 + ["--capped"] * options.capped
     return _in_guest(options, missing, ["soak", f"--changes={more}", *words], [options.failures])
+
+
+def _rulesets(options: argparse.Namespace, subject: Subject) -> int:
+    count = options.rulesets or (500 if subject.target == "bmv2" else 5000)
+    print(f"{options.target}, seed {options.seed}, Linux {os.uname().release}")
+    try:
+        totals = rulesets.run(subject, options.seed, range(options.first, options.first + count))
+    except Divergence as fault:
+        print(fault)
+        return 1
+    print(f"No difference.\n{totals}")
+    return 0
 
 
 def _nics(options: argparse.Namespace, _subject: Subject) -> int:

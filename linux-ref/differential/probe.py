@@ -22,7 +22,7 @@ CARRIED = {4: 4, 6: 41}
 _CHOICES = {
     "fragment": ("first", "later"),
     "extra": ("options", "hop-by-hop", "destination-options"),
-    "damage": ("checksum", "length", "version"),
+    "damage": ("checksum", "length", "version", "transport"),
     "offload": ("checksum",),
     "srh": srh.ODDITIES,
 }
@@ -42,6 +42,11 @@ class Probe:
     proto: str = "udp"
     sport: int = 1024
     dport: int = 9
+    flags: int = 2  # TCP's. A SYN, because GRO would merge other segments on their way to us.
+    seq: int = 1
+    ack: int = 0
+    type: int = -1  # ICMP's, by default an echo request. With `carrying` it quotes that packet.
+    code: int = 0
     size: int = 0  # of the IP packet; by default as short as the tag allows
     df: int = 1
     fragment: str = ""
@@ -142,7 +147,7 @@ class Probe:
 
     @property
     def protocol(self) -> int:
-        if self.inner:
+        if self.inner and self.type < 0:
             return CARRIED[self.inner.family]
         if self.proto == "icmp" and self.family == 6:
             return ICMPV6
@@ -208,27 +213,31 @@ class Probe:
         return struct.pack("!IHBB", first, length, following, self.ttl) + self.addresses() + body
 
     def _transport(self, serial: int, size: int) -> bytes:
-        if self.inner:
+        if self.inner and self.type < 0:
             return self.inner.packet(serial) + b"\xee" * self.inner.pad
         header_size = 20 if self.proto == "tcp" else 8
         length = max(size - header_size, _SHORTEST_PAYLOAD)
         payload = ((MAGIC + struct.pack("!I", serial)) * (length // 8 + 1))[:length]
-        length += header_size
+        if self.inner:
+            payload = self.inner.packet(serial)
+        length = header_size + len(payload)
         if self.fragment == "later":
             return (payload * 3)[:length]
         ports = struct.pack("!HH", self.sport, self.dport)
         if self.proto == "udp":
             before, after = ports + struct.pack("!H", length), payload
         elif self.proto == "tcp":
-            # A SYN, because GRO would merge other segments on their way to us.
-            before, after = ports + struct.pack("!IIBBH", 1, 0, 0x50, 2, 1024), b"\0\0" + payload
+            fixed = struct.pack("!IIBBH", self.seq, self.ack, 0x50, self.flags, 1024)
+            before, after = ports + fixed, b"\0\0" + payload
         elif self.proto == "icmp":
-            before, after = bytes([8 if self.family == 4 else 128, 0]), ports + payload
+            kind = self.type if self.type >= 0 else 8 if self.family == 4 else 128
+            before, after = bytes([kind, self.code]), ports + payload
         else:
             return ports + bytes(4) + payload
         pseudo = self.addresses() + struct.pack("!HH", self.protocol, length)
         covered = (b"" if self.protocol == 1 else pseudo) + before + after
-        return before + struct.pack("!H", checksum(covered) or 0xFFFF) + after
+        check = checksum(covered + b"\1\1" * (self.damage == "transport")) or 0xFFFF
+        return before + struct.pack("!H", check) + after
 
 
 def checksum(data: bytes) -> int:

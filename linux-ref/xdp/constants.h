@@ -7,11 +7,15 @@ enum {
     VIEW_IDS = 8192,
     INTERFACE_IDS = 8192,
     SID_IDS = 8192,
+    HITS_IDS = 32768,
+    FIREWALL_IDS = 1024,
     RULE_SET_IDS = 8192,
     SUBTREE_IDS = 8192,
     NEXTHOP_IDS = 65536,
     TUNNEL_IDS = 65536,
     ADJACENCY_IDS = 65536,
+    ZONE_BITS = 13,
+    SET_BITS = 24,
     HASH_BITS = 16,
     MAX_SEGMENTS = 6,
     MAX_PARSED_SEGMENTS = 8,
@@ -20,7 +24,7 @@ enum {
     PORT_SCOPES = 65536,
     TAG_SHIFT = 30,
     ID_BITS = 16,
-    FINGERPRINT = 317626521,
+    FINGERPRINT = 1233319008,
 };
 
 enum shape {
@@ -54,6 +58,20 @@ enum label {
     LABEL_HASH = 2,
 };
 
+enum state {
+    STATE_UNASKED = 0,
+    STATE_ABSENT = 1,
+    STATE_ORIGINAL = 2,
+    STATE_REPLY = 3,
+};
+
+enum reverse {
+    REVERSE_UNKNOWN = 0,
+    REVERSE_BACK = 1,
+    REVERSE_ELSEWHERE = 2,
+    REVERSE_NOWHERE = 3,
+};
+
 // The trie array starts with the roots. A table's root for scope n is its constant + n.
 enum directory {
     IPV4_DESTINATION_SCREEN = 0,
@@ -62,6 +80,13 @@ enum directory {
     IPV6_SOURCE_SCREEN = 3,
     IPV4_NEXTHOP_OBJECTS = 4,
     IPV6_NEXTHOP_OBJECTS = 5,
+    IPV4_SOURCE_SETS = 6,
+    IPV4_DESTINATION_SETS = 7,
+    IPV6_SOURCE_SETS = 8,
+    IPV6_DESTINATION_SETS = 9,
+    IPV4_SOURCE_ROUTES = 10,
+    IPV6_SOURCE_ROUTES = 11,
+    CONNTRACK = 12,
     INTERFACES = 64,
     IPV4_VRF_SCREEN = 65600,
     IPV4_RULES = 69696,
@@ -84,7 +109,11 @@ enum directory {
     RP_FILTERS = 569408,
     REVERSE_PATHS = 577600,
     REVERSE_HOPS = 585792,
-    DIRECTORY_WORDS = 593984,
+    IPV4_FIREWALL = 593984,
+    IPV6_FIREWALL = 595008,
+    FIREWALL_ZONES = 596032,
+    SOURCE_HOPS = 597056,
+    DIRECTORY_WORDS = 662592,
 };
 
 // The tags of the actions that are packed into a value, and then their fields.
@@ -100,6 +129,12 @@ enum tag {
     TAG_SHADOW = 1,
     TAG_RP_FILTER = 1,
     TAG_ACCEPT = 0,
+    TAG_PERMIT = 1,
+    TAG_INTERCEPT = 2,
+    TAG_IN_ZONE = 1,
+    TAG_IN_SETS = 1,
+    TAG_LEADS = 1,
+    TAG_TRACK = 1,
 };
 
 #define use_nexthop_nexthop(value) ((value) >> 0 & 0xffff)
@@ -111,3 +146,11 @@ enum tag {
 #define connected_mtu(value) ((value) >> 16 & 0x3fff)
 #define use_adjacency_adjacency(value) ((value) >> 0 & 0xffff)
 #define rp_filter_strict(value) ((value) >> 0 & 0x1)
+#define permit_hits(value) ((value) >> 0 & 0xffff)
+#define intercept_reason(value) ((value) >> 0 & 0x7f)
+#define intercept_hits(value) ((value) >> 7 & 0xffff)
+#define in_zone_zone(value) ((value) >> 0 & 0x1fff)
+#define in_sets_sets(value) ((value) >> 0 & 0xffffff)
+#define leads_reverse(value) ((value) >> 0 & 0x3)
+#define track_seconds(value) ((value) >> 0 & 0x7fffff)
+#define track_checksum(value) ((value) >> 23 & 0x1)

@@ -86,7 +86,7 @@ static __always_inline __u32 update_destination(struct packet *packet, struct fl
     __u32 hop = select_hop(id_of(found), flow, in->hash_seed, in->hash_ports, true);
     int growth = flow->length - length;
     reason = lookup_adjacency(packet, hop, flow->destination, flow->length, growth, true, &out);
-    if (unlikely(reason))
+    if (unlikely(reason || (reason = filter(packet, out->interface, true, true))))
         return reason;
     flow->ttl--;
     return advance(packet, rewrite_ethernet(packet, out, growth, true), flow,
@@ -109,7 +109,8 @@ static __always_inline __u32 decapsulate(struct packet *packet, struct flow *flo
     const struct adjacency *out;
     __u32 hop = select_hop(id_of(found), flow, packet->in->hash_seed, sid->hash_ports, ipv6);
     reason = lookup_adjacency(packet, hop, flow->destination, length, -(int)outer, ipv6, &out);
-    return reason ? reason : rewrite(packet, out, outer, ipv6);
+    reason = reason ?: filter(packet, out->interface, true, true);
+    return reason ?: rewrite(packet, out, outer, ipv6);
 }
 
 static __always_inline __u32 apply_sid(struct packet *packet, struct flow *flow, __u32 found,

@@ -28,7 +28,8 @@ static __always_inline __u32 route(struct packet *packet, const struct flow *flo
         if (unlikely(mode && !source_is_routed(flow, mode, in->interface, out->interface)))
             return REASON_RP_FILTER;
     }
-    return rewrite(packet, out, 0, ipv6);
+    reason = filter(packet, out->interface, false, ipv6);
+    return unlikely(reason) ? reason : rewrite(packet, out, 0, ipv6);
 }
 
 // Readies the packet for its port and returns REASON_FORWARDED, or leaves it alone and says why.
@@ -55,7 +56,8 @@ static __always_inline __u32 receive_ip(struct packet *packet, const struct ethh
     packet->padding = length - expected;
 
     __u32 sid = ipv6 ? find_sid(&flow, packet->in->view) : 0;
-    return sid ? apply_sid(packet, &flow, sid, ip, end) : route(packet, &flow, ipv6);
+    reason = sid ? apply_sid(packet, &flow, sid, ip, end) : route(packet, &flow, ipv6);
+    return unlikely(reason) ? filter_unrouted(packet, reason, sid, ipv6) : reason;
 }
 
 static __always_inline __u32 receive(struct packet *packet, bool multi_buffer) {

@@ -62,6 +62,9 @@ struct interface {
     __u32 hash_seed;
     __u16 view;
     __u16 inspected;
+    __u16 firewall;
+    __u16 zone;
+    __u16 checks_source;
 };
 
 // Addresses are numbers, left-aligned in 128 bits, and ports are in host order.
@@ -145,6 +148,47 @@ union record {
     struct chain chain;
 };
 
+// What the firewall's rows test, with each field as it would go on the wire. An IPv4 address is at
+// the start of its field.
+struct firewall_key {
+    __u64 source[2];
+    __u64 destination[2];
+    __u32 source_sets;
+    __u32 destination_sets;
+    __u16 in_zone;
+    __u16 out_zone;
+    __u16 length;
+    __u16 source_ports;
+    __u16 destination_ports;
+    __u8 protocol;
+    __u8 tos;
+    __u8 ttl;
+    __u8 tcp_flags;
+    __u8 fragment;
+    __u8 traits;
+};
+
+enum {
+    TRAIT_OPAQUE = 1,
+    TRAIT_TUNNEL = 2,
+    TRAIT_STATE_SHIFT = 2,
+    TRAIT_REVERSE_SHIFT = 4,
+    BLOCK_WORDS = 4,
+    BLOCK_ROWS = 64 * BLOCK_WORDS,
+    MAX_BLOCKS = 256,
+};
+
+// A block is a chain of these. The last has the rows' actions, and an offset beyond the key.
+struct slice {
+    union {
+        __u64 rows[256][BLOCK_WORDS];
+        __u32 actions[BLOCK_ROWS];
+    };
+    __u32 offset;
+    __u32 unused[14];
+    __u32 next;
+};
+
 // What a frame may be like, by the link that it came in on. A way out refuses those that it would
 // lose or damage. A native frame goes to the driver's ndo_xdp_xmit, and a generic one, which is an
 // skb, to its ndo_start_xmit without the checks that Linux makes before that.
@@ -226,7 +270,8 @@ enum {
     REASON_COUNTS = 0,
     INTERFACE_COUNTS = COUNTS_IN_BLOCK,
     SID_COUNTS = INTERFACE_COUNTS + INTERFACE_IDS,
-    COUNTS = SID_COUNTS + SID_IDS,
+    HITS_COUNTS = SID_COUNTS + SID_IDS,
+    COUNTS = HITS_COUNTS + HITS_IDS,
 };
 
 enum {

@@ -54,6 +54,14 @@ struct {
     __type(value, struct control);
 } control SEC(".maps");
 
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(map_flags, BPF_F_MMAPABLE); // which starts the values at the edge of a page
+    __uint(max_entries, 1);            // the controller sets the real size
+    __type(key, __u32);
+    __type(value, struct slice);
+} slices SEC(".maps");
+
 struct counts {
     __u64 packets[COUNTS_IN_BLOCK];
 };

@@ -2,6 +2,7 @@
 // Chooses an SRv6 policy's tunnel, and puts its headers on a packet.
 #pragma once
 
+#include "firewall.h"
 #include "nexthops.h"
 #include "rewrite.h"
 
@@ -109,7 +110,7 @@ static __always_inline __u32 push(struct packet *packet, const struct flow *flow
     const struct adjacency *out;
     __u32 reason =
         lookup_adjacency(packet, hop, first, flow->length + overhead, overhead, true, &out);
-    if (unlikely(reason))
+    if (unlikely(reason || (reason = filter(packet, out->interface, true, ipv6))))
         return reason;
 
     struct ipv6hdr *ip = rewrite_ethernet(packet, out, overhead, true);

@@ -60,8 +60,9 @@ control Arrive(in Headers hdr, inout Metadata meta, in standard_metadata_t stand
         }
         // A broken inner packet matters only if it is decapsulated, and then InnerSanity finds it.
         bool reached_inner = meta.shape == Shape.IPV4 || meta.shape == Shape.IPV6;
+        bool harmless = reached_inner || meta.transport.peeking == 1;
         if (standard.packet_length < length ||
-            (standard.parser_error != error.NoError && !reached_inner)) {
+            (standard.parser_error != error.NoError && !harmless)) {
             meta.malformed = 1;
         }
     }

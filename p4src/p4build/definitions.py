@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from enum import Enum
 from pathlib import Path
 
+from fibmirror.kernel.firewall import SET_BITS, ZONE_BITS, Reverse, State
 from fibmirror.pipeline import actions, tables
 from fibmirror.pipeline.actions import Csid, Inspected, Label, Order, Stop
 from fibmirror.pipeline.declaration import Pool, Table, enum_bits
@@ -17,6 +18,8 @@ _C_HEAD = f"// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause\n{_NOTICE}#
 
 _LIMITS = {
     **{f"{pool.name}_IDS": pool.size for pool in Pool},
+    "ZONE_BITS": ZONE_BITS,
+    "SET_BITS": SET_BITS,
     "HASH_BITS": 8 * tables.HASH_BYTES,
     "MAX_SEGMENTS": actions.MAX_SEGMENTS,
     "MAX_PARSED_SEGMENTS": tables.MAX_PARSED_SEGMENTS,
@@ -54,7 +57,7 @@ def _p4_constants() -> Iterator[str]:
     yield _lines(f"typedef bit<{p.field_bits}> {p.name.title().replace('_', '')}Id;" for p in Pool)
     yield _p4_enum(Shape, enum_bits(Shape))
     # P4Info would list an enum, and p4c warns of a constant that is unused, so these are macros.
-    for kind in (Order, Inspected, Csid, Label):
+    for kind in (Order, Inspected, Csid, Label, Reverse):
         bits = enum_bits(kind)
         members = (f"#define {name} {bits}w{value}" for name, value in _members(kind).items())
         yield _lines((f"#define {kind.__name__.upper()}_BITS {bits}", *members))
@@ -92,7 +95,7 @@ def _c_constants() -> Iterator[str]:
             "FINGERPRINT": packing.fingerprint(),
         }
     )
-    for kind in (Shape, Order, Inspected, Label):
+    for kind in (Shape, Order, Inspected, Label, State, Reverse):
         yield _c_enum(_members(kind), kind.__name__.lower())
     roots = {_symbol(table): root for table, root in packing.FIRST_ROOTS.items()}
     yield (

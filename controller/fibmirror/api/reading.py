@@ -26,7 +26,17 @@ from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.provision.fields import with_length
 from fibmirror.provision.tenants import gateway
 from fibmirror.provision.tenants.reader import InstalledTenant
-from fibmirror.report import answers, lookup, objects, routes, rules, shapes, status, tenants
+from fibmirror.report import (
+    answers,
+    firewall,
+    lookup,
+    objects,
+    routes,
+    rules,
+    shapes,
+    status,
+    tenants,
+)
 from fibmirror.report.answers import Page
 from fibmirror.report.meanings import MEANINGS
 
@@ -88,6 +98,20 @@ def router(controller: Controller) -> APIRouter:
     @on_mirror
     async def list_rules(paged: Annotated[OfRules, Query()]) -> Page[answers.Rule]:
         return await objects.page(rules.rules(controller.snapshot()), **paged.model_dump())
+
+    @api.get("/firewall")
+    @in_pieces
+    @on_mirror
+    async def list_firewall(paged: Annotated[Paged, Query()]) -> Page[answers.FirewallRule]:
+        """The nftables rules and drop policies, each with its hits in the data plane."""
+        hits, snapshot = await controller.firewall_hits(), controller.snapshot()
+        if snapshot.fib.config.bypass_netfilter:
+            raise FibmirrorError("no rule is offloaded or punted under --bypass-netfilter")
+        if not snapshot.fib.config.mirrors_firewall:
+            raise FibmirrorError(
+                "this pipeline has no firewall; `fibmirror status` says what it punts"
+            )
+        return await objects.page(firewall.rules(snapshot, hits), **paged.model_dump())
 
     @api.get("/vrfs")
     @in_pieces

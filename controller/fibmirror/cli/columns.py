@@ -22,11 +22,12 @@ _DERIVED: dict[str, Callable[[Answer], Any]] = {
     "data_plane": _state,
     "hops": _hops,
     "destination": lambda r: r["destination"] + (f" from {r['source']}" if r.get("source") else ""),
-    "table": lambda item: table_name(item["table"]),
+    "table": lambda item: item["table"] if "chain" in item else table_name(item["table"]),
+    "handle": lambda rule: rule["handle"] or "policy",
     "members": lambda group: [f"{each['id']} weight {each['weight']}" for each in group["members"]],
     "routes": lambda tenant: len(tenant["routes"]),
 }
-_COUNTS = "packets", "used", "capacity", "left_out", "prefixes", "routes"
+_COUNTS = "packets", "hits", "used", "capacity", "left_out", "prefixes", "routes"
 
 
 def _cell(item: Answer, column: str) -> str:

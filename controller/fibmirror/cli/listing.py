@@ -27,6 +27,7 @@ _COLUMNS = {
     "policies": _ROUTES,
     "sids": "destination table protocol packets data_plane hops",
     "rules": "family priority selector action data_plane",
+    "firewall": "family table chain handle hits data_plane cause",
     "vrfs": "name table prefixes data_plane links",
     "tenants": "name port vlan table sid routes data_plane addresses",
     "tables": "name used capacity left_out",

@@ -46,6 +46,7 @@ def add_to(app: typer.Typer) -> None:
     noun("group", "Nexthop groups.", paged("groups"), add=edit.add_group, delete=unused("groups"))
     noun("route", "Routes.", routes("routes"), add=edit.add_route, delete=gone("routes"))
     noun("rule", "Policy routing rules.", paged("rules"))
+    noun("firewall", "nftables rules.", paged("firewall"))
     noun("vrf", "VRFs.", paged("vrfs"))
     noun(
         "policy", "SRv6 policies.", routes("policies"), add=edit.add_policy, delete=gone("policies")

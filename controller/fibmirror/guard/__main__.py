@@ -99,8 +99,8 @@ class Guard:
             kind, settings = message["gate"]
             self._take_gate(factory.open_gate(GatePlan(kind, settings, message["fd"])))
         if "coverage" in message:
-            interfaces, tables = message["coverage"]
-            self._pending.coverage = Coverage({int(n): x for n, x in interfaces.items()}, tables)
+            interfaces, *rest = message["coverage"]
+            self._pending.coverage = Coverage({int(n): x for n, x in interfaces.items()}, *rest)
         if "serial" in message:
             self._asked = message["serial"], time.monotonic()
             for each in self._pollers:

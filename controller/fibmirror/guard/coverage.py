@@ -28,7 +28,7 @@ def of(fib: Translator) -> Coverage:
     for link in state.links.values():
         if link.vrf_table in tables and link.index not in interfaces:
             interfaces[link.index].append(0)
-    return Coverage(dict(interfaces), sorted(tables))
+    return Coverage(dict(interfaces), sorted(tables), state.firewall.used_sets.get((), ()))
 
 
 def union(one: Coverage, other: Coverage) -> Coverage:
@@ -36,4 +36,5 @@ def union(one: Coverage, other: Coverage) -> Coverage:
         link: sorted({*one.interfaces.get(link, ()), *other.interfaces.get(link, ())})
         for link in one.interfaces.keys() | other.interfaces.keys()
     }
-    return Coverage(interfaces, sorted({*one.tables, *other.tables}))
+    sets = sorted({*one.nftables_sets, *other.nftables_sets})
+    return Coverage(interfaces, sorted({*one.tables, *other.tables}), sets)

@@ -29,13 +29,15 @@ class KernelChange(NamedTuple):
     link: int = 0
     table: int = 0
     restrictive: bool = True
+    nftables_set: str = ""
 
 
 class Coverage(NamedTuple):
-    """What the data plane depends on. A change to any other link or table closes nothing."""
+    """What the data plane depends on. A change to any other link, table or set closes nothing."""
 
     interfaces: Mapping[int, Sequence[int]]  # their ids, by each link that they depend on
     tables: Sequence[int]
+    nftables_sets: Sequence[str] = ()
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Pending:
 
     def note(self, change: KernelChange, earliest: float, latest: float) -> None:
         if len(self._spans) >= _MOST_CHANGES:
-            change = change._replace(link=0, table=0)
+            change = change._replace(link=0, table=0, nftables_set="")
         self._spans.setdefault(change, _Span(earliest, latest)).last = latest
 
     def applied(self, stage: ChangeKind, until: float) -> None:
@@ -90,5 +92,7 @@ class Pending:
         if self.coverage and change.link:
             return self.coverage.interfaces.get(change.link, ())
         if self.coverage and change.table and change.table not in self.coverage.tables:
+            return ()
+        if self.coverage and change.nftables_set not in ("", *self.coverage.nftables_sets):
             return ()
         return (EVERYTHING,)

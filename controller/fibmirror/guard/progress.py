@@ -33,7 +33,7 @@ class Progress:
         read_all = watcher.reads_drained > self._drains and watcher.overruns == self._overruns
         if read_all and not watcher.must_fetch:
             self._translated |= dict.fromkeys((ChangeKind.OBJECTS, ChangeKind.ROUTES), self._began)
-        shaping = state.links.name, state.rules.name
+        shaping = state.links.name, state.rules.name, state.firewall.used_sets.name
         self.uncovered |= any(name in shaping for name, _ in state.changed)
 
     def must_cover(self, changes: Changes) -> bool:

@@ -65,6 +65,8 @@ class Restrictions:
 
     def read(self) -> set[KernelChange]:
         found = _of_filters(self._alarms.read())
+        for name in self._alarms.take_changed_sets():
+            found.add(KernelChange(ChangeKind.FILTERS, "a change to a set", nftables_set=name))
         data, self.drained = self._events.read(_EVENTS_AT_ONCE)
         if self._events.overrun:
             self._events.overrun = not self.drained

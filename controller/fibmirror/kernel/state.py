@@ -14,6 +14,7 @@ from fibmirror.kernel import routeset
 from fibmirror.kernel.addresses import Addresses
 from fibmirror.kernel.buckets import Buckets
 from fibmirror.kernel.filters import Filter, FilterKey
+from fibmirror.kernel.firewall import FirewallState
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.store import Topic, TrackedDict
@@ -82,6 +83,7 @@ class KernelState:
         # What could touch transit packets besides the routes.
         self.filters: TrackedDict[FilterKey, tuple[Filter, ...]] = self._store("filters")
         self.ports: TrackedDict[int, Port] = self._store("ports")
+        self.firewall = FirewallState(self.changed)
 
     def _store(self, name: str) -> TrackedDict[Any, Any]:
         return TrackedDict(name, self.changed)
@@ -99,6 +101,7 @@ class KernelState:
     def mark_all_changed(self) -> None:
         self.changed.update((store.name, key) for store in self.dumped_stores() for key in store)
         self.routes.mark_all_changed()
+        self.firewall.sets.mark_all_changed()
 
     def become(self, other: "KernelState") -> None:
         for mine, theirs in zip(self.dumped_stores(), other.dumped_stores(), strict=True):

@@ -50,6 +50,7 @@ class Link:
     vrf_table: int = 0
     diverts: int = 0  # the lower link, if this one takes frames that are addressed to that
     altnames: tuple[str, ...] = ()
+    group: int = 0
 
     @property
     def bond(self) -> int:

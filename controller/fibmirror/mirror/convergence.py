@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import count
 
 from fibmirror.errors import FibmirrorError
+from fibmirror.mirror.firewall import FirewallFollower
 from fibmirror.mirror.guarding import GuardReporter
 from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.mirror.writer import FibWriter
@@ -16,11 +17,14 @@ _PAUSE_STEP, _LONGEST_PAUSE = 0.002, 0.2
 
 
 class Convergence:
-    def __init__(self, watcher: Watcher, writer: FibWriter, guard: GuardReporter) -> None:
+    def __init__(
+        self, watcher: Watcher, writer: FibWriter, guard: GuardReporter, firewall: FirewallFollower
+    ) -> None:
         self.in_sync_at = time.monotonic()
         self._watcher = watcher
         self._writer = writer
         self._guard = guard
+        self._firewall = firewall
 
     @property
     def waiting_for(self) -> str:
@@ -29,6 +33,7 @@ class Convergence:
         return (
             writer.connection.lost
             or self._watcher.waiting_for
+            or ("the firewall to be compiled" if self._firewall.pending else "")
             or ("" if writer.connection.in_use else "the device's entries to be adopted")
             or (f"{backlog} routes to be written" if backlog else "")
             or ("" if writer.caught_up else "changes to be written")

@@ -45,7 +45,7 @@ class KernelFollower:
         self._guard = guard
         self._stats = stats
         self._wakeup = wakeup
-        self._poller = KernelPoller(watcher, ports)
+        self._poller = KernelPoller(watcher, ports, writer.fib.graph.config.mirrors_firewall)
         self._failover = Failover(watcher.state)
         self._rtnl_was_free = False  # since the round began, or the last failover
 

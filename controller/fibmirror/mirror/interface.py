@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+from fibmirror.kernel.nftables import RuleId
 from fibmirror.mirror.snapshot import Snapshot, SyncStatus
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.target import EntryDifference, TrafficCounts
@@ -35,6 +36,9 @@ class Controller(Protocol):
 
     async def recent_counters(self) -> Mapping[Reason, int] | None:
         """The last ones read if the device is busy with a write, and None if it is lost."""
+
+    async def firewall_hits(self) -> Mapping[RuleId, int] | None:
+        """Since the controller started. None if the device is lost."""
 
     async def traffic(self) -> TrafficCounts | None:
         """None if the device is lost."""

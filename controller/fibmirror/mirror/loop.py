@@ -11,8 +11,10 @@ import time
 from fibmirror.errors import FibmirrorError, TargetError, internal
 from fibmirror.guard.client import GuardClient
 from fibmirror.mirror.convergence import Convergence, SyncWaiters
+from fibmirror.mirror.firewall import FirewallFollower
 from fibmirror.mirror.follower import KernelFollower, Resynchronizer
 from fibmirror.mirror.guarding import GuardReporter
+from fibmirror.mirror.hits import HitCounts
 from fibmirror.mirror.keepalive import Keepalive
 from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.supervisor import Job, supervise
@@ -48,9 +50,11 @@ class Mirror:
             Translator(watcher.state, config), sync, self.stats, wakeup
         )
         self.guard = GuardReporter(guard, watcher, writer, wakeup)
-        self.convergence = Convergence(watcher, writer, self.guard)
+        self.firewall = FirewallFollower(watcher.state, config, sync, wakeup)
+        self.hits = HitCounts(writer)
+        self.convergence = Convergence(watcher, writer, self.guard, self.firewall)
         self.waiters = SyncWaiters(self.convergence, wakeup)
-        self.warnings = Warnings(writer, ports, self.guard)
+        self.warnings = Warnings(writer, ports, self.guard, self.firewall)
         self._follower = KernelFollower(
             watcher, ports, writer, self.convergence, self.guard, self.stats, wakeup
         )
@@ -59,11 +63,18 @@ class Mirror:
 
     async def run(self, *background: Job) -> None:
         self._follower.start()
-        own = self._rounds, self._resync.run, self.writer.connection.run, *self.guard.jobs()
+        own = (
+            self._rounds,
+            self._resync.run,
+            self.writer.connection.run,
+            self.hits.run,
+            *self.guard.jobs(),
+        )
         try:
             await supervise((*own, *background), self._recover)
         finally:
             self._follower.close()
+            self.firewall.close()
 
     def _recover(self, error: Exception) -> None:
         """After a fault of our own, nothing that we know is trusted until it is read again."""
@@ -81,14 +92,20 @@ class Mirror:
                 await self._round()
             except TargetError as error:
                 self.writer.connection.mark_lost(str(error))
-            if self.writer.has_work or self._follower.has_work:
+            if self._has_work():
                 await asyncio.sleep(0)
             elif self.writer.fib.routes_translated - routes_before >= _STREAM:
                 await asyncio.sleep(_GATHERING_SECONDS)
             else:
                 tick = self._wakeup.next_tick
                 due = min(tick, self._watcher.next_deadline or tick)
-                await self._wakeup.sleep(self._follower.filenos(), due - time.monotonic())
+                filenos = *self._follower.filenos(), *self.firewall.filenos()
+                await self._wakeup.sleep(filenos, due - time.monotonic())
+
+    def _has_work(self) -> bool:
+        # A round can do nothing for the device's entries until a compilation ends, and wakes it.
+        writing = self.writer.fib.behind if self.firewall.pending else self.writer.has_work
+        return writing or self._follower.has_work or self.firewall.has_work
 
     async def _round(self) -> None:
         watcher, follower, writer, guard = self._watcher, self._follower, self.writer, self.guard
@@ -99,29 +116,34 @@ class Mirror:
 
         # Bring our copy of the kernel's state up to date.
         await follower.read_events()
+        asked = watcher.ready and self.waiters.begin_poll()
         if watcher.ready:
-            asked = self.waiters.begin_poll()
             await follower.poll(tick=tick, asked=asked, alarmed=guard.wants_filter_scan)
         self._resync.start_if_needed()
         if not watcher.ready:
+            self.firewall.read_events()
             return
+        await self.firewall.follow(poll=tick or asked)
 
         # Learn what the device has, if it is new to us or the guard has written to it.
         if await writer.adopt_if_ready():
             guard.note_adoption()
+            self.hits.note_adoption()
         if guard.take_restore_request():
             await writer.restore_stopped_entries()
 
         # Translate and write. The guard learns first what the write depends on.
         exact = not watcher.waiting_for
-        guard.before_translation(follower.filters_scanned_at)
-        changes = writer.translate(state_is_whole=watcher.whole)
+        guard.before_translation(min(follower.filters_scanned_at, self.firewall.safe_until))
+        changes = writer.translate(state_is_whole=watcher.whole and self.firewall.has_begun)
         follower.note_translation()
         guard.before_write(changes)
         if not await writer.write_translation(changes):
             return
         guard.after_write()
-        if watcher.drained and not (writer.fib.behind or watcher.must_fetch):
+        self.hits.note_write(changes)
+        unsettled = writer.fib.behind or watcher.must_fetch or self.firewall.pending
+        if watcher.drained and not unsettled:
             self._converge(exact)
 
         # Periodic work comes last, so that it delays no change.

@@ -26,10 +26,10 @@ def await_rtnl() -> None:
 
 
 class KernelPoller:
-    def __init__(self, watcher: Watcher, ports: Ports) -> None:
+    def __init__(self, watcher: Watcher, ports: Ports, mirrors_firewall: bool) -> None:
         self.filled = False
         self.ports_changed = False
-        self.filters = Filters()
+        self.filters = Filters(without_nftables=mirrors_firewall)
         self.scanned_at = 0.0  # when the last scan of the filters began
         self._watcher = watcher
         self._state = watcher.state

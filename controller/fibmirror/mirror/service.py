@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from fibmirror.errors import TargetError
+from fibmirror.kernel.nftables import RuleId
 from fibmirror.mirror import verify
 from fibmirror.mirror.interface import Comparison
 from fibmirror.mirror.loop import Mirror
@@ -92,6 +93,9 @@ class MirrorService:
             return None
         finally:
             reading.cancel()
+
+    async def firewall_hits(self) -> Mapping[RuleId, int] | None:
+        return await self._mirror.hits.collect()
 
     async def traffic(self) -> TrafficCounts | None:
         try:

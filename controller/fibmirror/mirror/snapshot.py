@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from fibmirror.kernel.addresses import Addresses
 from fibmirror.kernel.buckets import Buckets
+from fibmirror.kernel.firewall import FirewallState
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import Routes
@@ -56,6 +57,8 @@ class KernelView(Protocol):
     def rules(self) -> Mapping[Family, Sequence[Rule]]: ...
     @property
     def routes(self) -> RoutesView: ...
+    @property
+    def firewall(self) -> FirewallState: ...
     def hops_of(self, route: Route) -> list[Hop]: ...
     def link_named(self, name: str) -> Link | None: ...
 

@@ -41,6 +41,7 @@ async def _compare(
         fresh, ids = snapshot.state, writer.fib.graph.ids.clone()
         fresh.ports.become(watcher.state.ports)
         fresh.filters.become(watcher.state.filters)
+        fresh.firewall.become(watcher.state.firewall)
 
         def translate() -> Entries:
             fresh.mark_all_changed()

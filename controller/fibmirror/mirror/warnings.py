@@ -3,6 +3,7 @@
 import logging
 
 from fibmirror.mirror import forwarding
+from fibmirror.mirror.firewall import FirewallFollower
 from fibmirror.mirror.guarding import GuardReporter
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.sync.target import Ports
@@ -11,10 +12,13 @@ log = logging.getLogger(__name__)
 
 
 class Warnings:
-    def __init__(self, writer: FibWriter, ports: Ports, guard: GuardReporter) -> None:
+    def __init__(
+        self, writer: FibWriter, ports: Ports, guard: GuardReporter, firewall: FirewallFollower
+    ) -> None:
         self._writer = writer
         self._ports = ports
         self._guard = guard
+        self._firewall = firewall
         self._logged: set[str] = set()
 
     def current(self) -> list[str]:
@@ -24,6 +28,7 @@ class Warnings:
             *sync.planner.warnings(),
             *(f"--no-offload {name} names no link yet" for name in sorted(absent)),
             *sorted(graph.warnings),
+            *self._firewall.warnings(),
             *forwarding.warnings(state),
             *self._ports.warnings(),
             *sync.device.health().warnings,

@@ -22,6 +22,7 @@ IFLA_LINK_NETNSID, IFLA_XDP, IFLA_PROP_LIST = 37, 43, 52
 INFO_KIND, INFO_DATA, _INFO_SLAVE_KIND, _INFO_SLAVE_DATA = 1, 2, 4, 5
 
 _ARPHRD_ETHER = 1
+_IFLA_GROUP = 27
 _VLAN_ID, _VLAN_EGRESS_QOS, _VLAN_PROTOCOL = 1, 3, 5
 _VRF_TABLE = 1
 _MACVLAN_MODE, _PASSTHRU_OR_SOURCE = 1, (8, 16)
@@ -116,6 +117,7 @@ def decode_link(body: bytes) -> Link:
         vrf_table=number(data, _VRF_TABLE) if kind == "vrf" else 0,
         diverts=number(found, IFLA_LINK) if diverting else 0,
         altnames=tuple(framing.text(name) for _, name in altnames),
+        group=number(found, _IFLA_GROUP),
     )
 
 

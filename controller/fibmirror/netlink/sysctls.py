@@ -15,9 +15,13 @@ def read(name: str) -> int:
         return 0
 
 
+def exists(name: str) -> bool:
+    return (_ROOT / name).exists()
+
+
 def write(name: str, value: int) -> None:
     """Does nothing for a setting that this kernel does not have."""
-    if (_ROOT / name).exists():
+    if exists(name):
         (_ROOT / name).write_text(str(value))
 
 

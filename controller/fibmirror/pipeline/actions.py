@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 from typing import Annotated
 
+from fibmirror.kernel.firewall import SET_BITS, ZONE_BITS, Reverse
 from fibmirror.pipeline.reasons import Reason
 
 MAX_MTU = 16383
+MAX_TRACKED_SECONDS = (1 << 32) // 1000  # the kernel takes milliseconds
 MAX_SEGMENTS = 6  # that a tunnel adds
 
 Byte = Annotated[int, 8]
 Mtu = Annotated[int, MAX_MTU.bit_length()]
 MacBits = Annotated[int, 48]
 Ipv6Bits = Annotated[int, 128]
+Zone = Annotated[int, ZONE_BITS]
 
 
 class Order(IntFlag):
@@ -78,6 +81,9 @@ class Routed(Search):
     hash_seed: Annotated[int, 32]
     view: int = 0  # shared by interfaces that route alike; with 0 no SID or policy applies
     inspected: Inspected = Inspected.NOTHING
+    firewall: int = 0  # 0 if no rule touches what comes in on it
+    zone: Zone = 0
+    checks_source: bool = False  # whether the firewall wants the route to the source
 
 
 @dataclass(frozen=True, slots=True)
@@ -262,3 +268,41 @@ class ReversePath(Search):
 @dataclass(frozen=True, slots=True)
 class Accept(Action):
     pass
+
+
+@dataclass(frozen=True, slots=True)
+class Permit(Action):
+    """Leaves a packet to its route."""
+
+    hits: int  # the counter, or 0
+
+
+@dataclass(frozen=True, slots=True)
+class Intercept(Action):
+    """With CONNTRACK, a target that can ask it does, and looks the packet up again."""
+
+    reason: Reason
+    hits: int
+
+
+@dataclass(frozen=True, slots=True)
+class InZone(Action):
+    zone: Zone
+
+
+@dataclass(frozen=True, slots=True)
+class InSets(Action):
+    sets: Annotated[int, SET_BITS]
+
+
+@dataclass(frozen=True, slots=True)
+class Leads(Action):
+    reverse: Reverse
+
+
+@dataclass(frozen=True, slots=True)
+class Track(Action):
+    """Each packet of an established flow gives it this timeout, if its checksum passes."""
+
+    seconds: Annotated[int, MAX_TRACKED_SECONDS.bit_length()]
+    checksum: bool

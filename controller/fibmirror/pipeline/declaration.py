@@ -13,6 +13,7 @@ from enum import Enum, IntEnum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
+from fibmirror.kernel.firewall import FirewallKey
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline.actions import (
@@ -43,6 +44,8 @@ class Pool(Enum):
     VIEW = 13, Adopted.BY_IDENTITY, ("view",)
     INTERFACE = 13, Adopted.BY_IDENTITY, ("interface",)
     SID = 13, Adopted.BY_IDENTITY, ("sid",)
+    HITS = 15, Adopted.BY_IDENTITY, ("hits",)
+    FIREWALL = 10, Adopted.BY_CONTENTS, ("firewall",)
     RULE_SET = 13, Adopted.BY_CONTENTS, ("rule_set",)
     SUBTREE = 13, Adopted.BY_CONTENTS, ("subtree",)
     NEXTHOP = 16, Adopted.BY_CONTENTS, ("nexthop",)
@@ -141,6 +144,8 @@ class WriteStage(IntEnum):
     INTERFACES = auto()
     LOCAL_SIDS = auto()
     RULES = auto()
+    SOURCE_SETS = auto()
+    DESTINATION_SETS = auto()
 
 
 class Reached(Enum):
@@ -278,7 +283,7 @@ class RuleKey(NamedTuple):
     priority: int = 0  # the highest wins
 
 
-Key = Prefix | InterfaceKey | RuleKey | tuple[()]
+Key = Prefix | InterfaceKey | RuleKey | FirewallKey | tuple[()]
 Section = tuple[Table, int]
 Place = tuple[Section, Key]
 Entries = dict[Section, dict[Key, Action]]

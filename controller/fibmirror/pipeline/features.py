@@ -15,6 +15,8 @@ class Feature(Flag):
     NEXT_CSID = auto()
     BINDING_SIDS = auto()  # End.B6.Encaps
     INSPECTION = auto()  # punting only fragments, or only ICMP
+    FIREWALL = auto()
+    SOURCE_LOOKUP = auto()  # the route to a packet's source, for the firewall's `fib`
 
     @property
     def label(self) -> str:

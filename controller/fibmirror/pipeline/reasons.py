@@ -53,9 +53,11 @@ class Reason(IntEnum):
     TABLE_FULL = 30
     SYNCING = 31  # an entry that the packet needs is being changed
     STALE = 32  # the guard has closed the data plane or an interface
+    CONNTRACK = 33  # its flow is not one that the data plane knows to be established
 
     BLACKHOLE = DROP_BIT
     POLICED = DROP_BIT + 1  # a punt beyond the rate of its class
+    FILTERED = DROP_BIT + 2  # by a rule of the firewall
 
     @property
     def drops(self) -> bool:

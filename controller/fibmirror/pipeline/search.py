@@ -41,6 +41,8 @@ class Stage(Enum):
     GROUP = auto()
     HOP = auto()
     RP_FILTER = auto()
+    FIREWALL = auto()
+    ESTABLISHED = auto()  # what the firewall does once conntrack knows the flow
     REWRITE = auto()
 
 

@@ -5,6 +5,7 @@ from enum import Enum
 from fibmirror.kernel import prefix as prefixes
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
+from fibmirror.pipeline import firewall_tables
 from fibmirror.pipeline.actions import (
     Accept,
     Action,
@@ -487,10 +488,10 @@ def _nexthop_objects(family: Family) -> Table:
 
 NEXTHOP_OBJECTS = {family: _nexthop_objects(family) for family in Family}
 
-# Every table above, in order. It is collected, so that none can be forgotten.
+# Every table above, in order, and the firewall's. It is collected, so that none can be forgotten.
 TABLES: list[Table] = [
     each
-    for value in list(globals().values())
+    for value in (*globals().values(), *vars(firewall_tables).values())
     for each in (value.values() if isinstance(value, dict) else (value,))
     if isinstance(each, Table)
 ]

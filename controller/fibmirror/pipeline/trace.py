@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fibmirror.kernel.values import Family
-from fibmirror.pipeline import tables
+from fibmirror.pipeline import firewall_trace, tables
 from fibmirror.pipeline.actions import (
     Accept,
     Action,
@@ -28,6 +28,7 @@ from fibmirror.pipeline.actions import (
     Via,
 )
 from fibmirror.pipeline.declaration import EntriesView
+from fibmirror.pipeline.firewall_tables import UNROUTED
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.search import Searcher, Stage, Step, TracedPacket
 from fibmirror.pipeline.tables import Shape
@@ -62,8 +63,19 @@ class Trace(Searcher):
         self.packet = TracedPacket(destination, source, **more)
         self.branches: list[Branch] = []
         self._interface = self._view = self._overhead = 0
+        self._arrived = self.packet
+        self._admitted: Routed | None = None
+        self._tunnel = False
 
     def follow(self, admitted: Action) -> None:
+        self._follow(admitted)
+        for branch in self.branches:
+            if isinstance(branch.outcome, Stop) and branch.outcome.reason in UNROUTED:
+                steps = list(branch.steps)
+                branch.outcome = Stop(self._filter(0, steps) or branch.outcome.reason)
+                branch.steps = tuple(steps)
+
+    def _follow(self, admitted: Action) -> None:
         self.steps.append(Step(Stage.INTERFACE, admitted))
         found = self._route(admitted) if isinstance(admitted, Routed) else admitted
         if not isinstance(found, UseNexthop):
@@ -73,6 +85,7 @@ class Trace(Searcher):
         if not isinstance(policy, Group):
             self.branches = list(self._spread(found.nexthop, 1, self._overhead, ()))
             return
+        self._tunnel = True
         for member, share in _shares(dict(policy.members)):
             step = Step(Stage.POLICY, member)
             if isinstance(member, Push):
@@ -83,6 +96,7 @@ class Trace(Searcher):
     def _route(self, admitted: Routed) -> Action:
         self._interface, self._view = admitted.interface, admitted.view
         sid = self._local_sid()
+        self._admitted, self._tunnel = admitted, sid is not None
         if isinstance(sid, Stop):
             return sid
         vrf = sid.vrf if isinstance(sid, Decapsulate) else admitted.vrf
@@ -159,9 +173,19 @@ class Trace(Searcher):
         elif overhead >= 0 and not self._passes_rp_filter(outcome.interface):
             outcome = Stop(Reason.RP_FILTER)
             steps.append(Step(Stage.RP_FILTER, outcome))
+        elif reason := self._filter(outcome.interface, steps):
+            outcome = Stop(reason)
         else:
             steps.append(Step(Stage.REWRITE, outcome))
         return outcome, known.adjacency, steps
+
+    def _filter(self, way_out: int, steps: list[Step]) -> Reason:
+        admitted = self._admitted
+        if not (admitted and admitted.firewall):
+            return Reason.FORWARDED
+        reason, own = firewall_trace.follow(self, self._arrived, admitted, way_out, self._tunnel)
+        steps += own
+        return reason
 
     def _passes_rp_filter(self, way_out: int) -> bool:
         packet, mode = self.packet, self.only(tables.RP_FILTERS, self._interface)

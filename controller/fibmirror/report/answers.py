@@ -47,6 +47,17 @@ class Sid(Route):
     packets: int | None
 
 
+class FirewallRule(Offload):
+    """`handle` is null for a chain's policy, and `hits` for a rule whose hits are not counted."""
+
+    family: str
+    table: str
+    chain: str
+    handle: int | None
+    cause: str | None
+    hits: int | None
+
+
 class Port(Offload):
     name: str
     up: bool

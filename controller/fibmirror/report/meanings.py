@@ -36,7 +36,11 @@ _OF_PACKETS = {
     f"a setting changes how Linux forwards; {_SEE_STATUS}",
     Reason.LONG_CHAIN: "the rules lead to more tables than the data plane can search",
     Reason.RP_FILTER: "rp_filter is on, and the source fails it or this target cannot check it",
-    Reason.FIREWALL: f"a firewall, IPsec, a shaper or IPVS must see it; {_SEE_STATUS}",
+    Reason.FIREWALL: "a firewall rule that is not offloaded, IPsec, a shaper or IPVS must see it; "
+    + _SEE_STATUS,
+    Reason.CONNTRACK: "conntrack must see it: its flow starts, ends, has NAT or a helper, or is "
+    "not TCP or UDP. A P4 target cannot ask conntrack, and so punts the whole flow",
+    Reason.FILTERED: "a firewall rule drops it; see `fibmirror firewall list`",
     Reason.NO_OFFLOAD: "--no-offload names the link or its VRF",
     Reason.VLAN_STRIPPING: f"an offload hides the port's VLAN tags; {_SEE_STATUS}",
     Reason.TABLE_FULL: "an entry that it needs did not fit; see `fibmirror table list`",
@@ -48,7 +52,7 @@ _OF_PACKETS = {
 
 MEANINGS = {
     **{reason.label: meaning for reason, meaning in _OF_PACKETS.items()},
-    UNUSED: "no route uses this nexthop, so the data plane has no need of it",
+    UNUSED: "no route uses this nexthop, or no hook leads to this firewall rule",
     UNFINISHED: "part of this tenant is missing from the kernel; apply it again",
     OPENED: "IPv6 has come back on the link of this ipv4_only tenant; apply it again",
 }

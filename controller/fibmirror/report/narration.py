@@ -12,12 +12,14 @@ from fibmirror.pipeline.trace import Trace
 from fibmirror.report.hops import link_name
 from fibmirror.report.rules import selectors, table_name
 from fibmirror.translate.adjacencies import Adjacency
+from fibmirror.translate.firewall import Hits
 from fibmirror.translate.placement import InterfaceId, TableId
 
 
 class Narrator:
     def __init__(self, snapshot: Snapshot, trace: Trace, way_in: str | None) -> None:
         self._state = snapshot.kernel
+        self._fib = snapshot.fib
         self._trace = trace
         self._way_in = way_in or "no port"
         instances = snapshot.fib.instances
@@ -58,10 +60,23 @@ class Narrator:
                 return f"on link {link_name(self._state, self._links.get(number, 0))}, MTU {mtu}"
             case Stage.RP_FILTER, _:
                 return f"the route back to the source does not allow {self._way_in}"
+            case Stage.FIREWALL | Stage.ESTABLISHED, act.Permit() | act.Intercept() as found:
+                return self._filtered(found)
+            case Stage.FIREWALL, act.Stop() if key:
+                return f"{key} is about to time out of a set, or did not fit"
             case Stage.REWRITE, act.Forward() as out:
                 tag = f", VLAN {out.vlan}" if out.vlan else ""
                 return f"MACs {mac(out.source_mac)} to {mac(out.destination_mac)}{tag}"
         return f"{key} is not offloaded".strip()
+
+    def _filtered(self, found: act.Permit | act.Intercept) -> str:
+        reason = found.reason if isinstance(found, act.Intercept) else Reason.FORWARDED
+        if reason is Reason.CONNTRACK:
+            return "conntrack must see its flow"
+        verdict = "dropped" if reason.drops else "punted" if reason else "accepted"
+        hits = (each for each, node in self._fib.instances(Hits) if node.id == found.hits)
+        rules = next(hits, Hits(())).rules
+        return verdict + (f" {'by' if reason else 'after'} {rules[-1]}" if rules else "")
 
     def _table(self, number: int) -> str:
         return table_name(self.tables.get(number, 0))

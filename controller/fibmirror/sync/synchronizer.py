@@ -31,7 +31,7 @@ class Synchronizer:
         self.device = device
         self._limits = dict(capacities or {})
         self._state = DeviceState({})
-        self.planner = CapacityPlanner(self._capacity)
+        self.planner = CapacityPlanner(self.capacity)
         self.writes = 0
         self.observers: list[Callable[[Changes], None]] = []
 
@@ -43,13 +43,13 @@ class Synchronizer:
     def used(self) -> Counter[Table]:
         return self._state.used
 
-    def _capacity(self, table: Table) -> int | None:
+    def capacity(self, table: Table) -> int | None:
         limits = self.device.capacity(table), self._limits.get(table.name)
         return min((each for each in limits if each is not None), default=None)
 
     def adopt(self, installed: Entries, wanted: Entries) -> None:
         """For a device that holds `installed`, which is kept. `apply` writes the difference."""
-        state, planner = DeviceState(installed), CapacityPlanner(self._capacity)
+        state, planner = DeviceState(installed), CapacityPlanner(self.capacity)
         fitted = planner.fit_all(wanted, state.installed)
         state.want(cast(Changes, fitted))
         for section, entries in state.installed.items():
@@ -71,7 +71,7 @@ class Synchronizer:
 
     def fitted(self, wanted: Entries) -> Entries:
         """What the device should hold if just this is wanted, given what was left out so far."""
-        return CapacityPlanner(self._capacity).fit_all(wanted, self.installed)
+        return CapacityPlanner(self.capacity).fit_all(wanted, self.installed)
 
     async def apply(self, changes: Changes, *, behind: bool = False, afresh: bool = False) -> None:
         """`behind` says that more routes are to come, and `afresh` that ids have new meanings."""
@@ -93,7 +93,7 @@ class Synchronizer:
 
         batches = None
         if state.open:
-            batches = plan.under_traffic(state, self._capacity, hops_first=behind)
+            batches = plan.under_traffic(state, self.capacity, hops_first=behind)
         if batches is None:
             await self._close_interfaces()
             if any(table.layer is Layer.ROUTE for table, _ in state.deferred):

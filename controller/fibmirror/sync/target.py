@@ -14,6 +14,7 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.state import KernelState
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Section, Table
 from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.firewall_tables import CONNTRACK, SOURCE_ROUTES
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import NEXTHOP_OBJECTS
 from fibmirror.translate.config import Config
@@ -107,6 +108,9 @@ class Device(Protocol):
 
     async def traffic(self) -> TrafficCounts: ...
 
+    async def hits(self, among: Collection[int] | None) -> dict[int, int]:
+        """The firewall's counters that are not 0: at least those, or with None all of them."""
+
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         """Those that a packet has used since they were last asked about."""
 
@@ -131,6 +135,8 @@ def config_for(device: Device) -> Config:
         max_group_weight=device.max_group_weight,
         checks_reverse_path=device.checks_reverse_path,
         has_steering=any(device.capacity(table) for table in NEXTHOP_OBJECTS.values()),
+        asks_conntrack=device.capacity(CONNTRACK) != 0,
+        copies_routes=any(device.capacity(table) for table in SOURCE_ROUTES.values()),
         features=device.features,
     )
 

@@ -21,6 +21,7 @@ class EgressLink(InterfaceId):
     """A second id for a link, by which a packet may leave although it came in on that link."""
 
     def build(self, build: Build) -> None:
+        super().build(build)
         at = place(build, self.link)
         if at and build.config.checks_reverse_path:
             routing = Routing.of(build, at, Family.IPV4)

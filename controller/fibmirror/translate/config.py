@@ -10,7 +10,13 @@ class Config:
     max_group_weight: int = 256  # the largest sum of weights that the target takes
     checks_reverse_path: bool = False
     has_steering: bool = False  # whether a user's P4 may choose any nexthop object
+    asks_conntrack: bool = False
+    copies_routes: bool = False  # whether it needs a copy of the main table to look a source up
     features: Feature = EVERY_FEATURE
     hash_seed: int = 0  # differs between routers, or each would split only what the last one did
     bypass_netfilter: bool = False
     no_offload: frozenset[str] = frozenset()
+
+    @property
+    def mirrors_firewall(self) -> bool:
+        return Feature.FIREWALL in self.features and not self.bypass_netfilter

@@ -29,7 +29,9 @@ _PUNT = SearchPlan(fallback=Reason.FIREWALL)
 
 def kinds(build: Build) -> Inspected:
     """Of both families, since SRv6 may uncover a packet of the other one."""
-    return Inspected(sum(kind for key, kind in _KINDS.items() if bypass.obeyed(build, *key)))
+    found = {kind for key, kind in _KINDS.items() if bypass.obeyed(build, *key)}
+    tracked = (family for family in Family if build.read(build.state.firewall.tracked, family))
+    return Inspected(sum(found | {_KINDS[Reach.FRAGMENTS, family] for family in tracked}))
 
 
 def by_rules(build: Build, routing: Routing, wanted: Inspected) -> Routing:

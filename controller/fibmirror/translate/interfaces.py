@@ -7,7 +7,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Inspected, ReversePath, Routed, RpFilter, Stop
 from fibmirror.pipeline.declaration import InterfaceKey
 from fibmirror.pipeline.features import Feature
-from fibmirror.translate import inspection
+from fibmirror.translate import firewall, inspection
 from fibmirror.translate.graph import Build, Recipe
 from fibmirror.translate.placement import InterfaceId, Placement, TableId, closed, place, rp_filter
 from fibmirror.translate.routing import Routing
@@ -72,4 +72,5 @@ class Interface(Recipe):
             build.refer(Sids(view))
         hash_ports = (build.read(build.state.settings, family) or FamilySettings()).hash_policy == 1
         seed, number = build.config.hash_seed, view_id(build, view) if view else 0
-        return Routed(*search, interface, vrf, rule_set, hash_ports, seed, number, inspected)
+        routed = Routed(*search, interface, vrf, rule_set, hash_ports, seed, number, inspected)
+        return firewall.admit(build, routed, family, self.link)

@@ -20,7 +20,7 @@ from fibmirror.pipeline.actions import Accept, Action, Connected, Group, Stop, V
 from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.translate import hops, port_limits
+from fibmirror.translate import hops, port_limits, source_lookup
 from fibmirror.translate.adjacencies import LANES, Adjacency, obstacle
 from fibmirror.translate.exceptions import ExceptionPunts
 from fibmirror.translate.graph import Build, Recipe
@@ -80,6 +80,7 @@ class Path(Recipe):
         if isinstance(found, Stop):
             return found
         self._allow_reverse(build, found.listed)
+        source_lookup.describe_hops(build, self.family, found.listed)
         mtu = self._least_mtu(build, found, via.mtu)
         if isinstance(mtu, Stop):
             return mtu

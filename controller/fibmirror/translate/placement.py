@@ -9,7 +9,7 @@ from fibmirror.kernel.values import Family, FamilySettings, Link
 from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.translate import bypass, port_limits
+from fibmirror.translate import bypass, firewall, port_limits
 from fibmirror.translate.graph import Build, Recipe
 
 
@@ -17,6 +17,9 @@ from fibmirror.translate.graph import Build, Recipe
 class InterfaceId(Recipe):
     pool = Pool.INTERFACE
     link: int
+
+    def build(self, build: Build) -> None:
+        firewall.place_in_zone(build, self.link)
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,8 @@ def barrier(
             "takes frames that are addressed to it"
         )
         return Reason.UNSUPPORTED_SETTING
+    if not firewall.knows(build, (at.link, at.base, at.vrf or at.link)):
+        return Reason.SYNCING
     members = build.read(build.state.bond_members, at.base.index) or ()
     links = {EVERY_LINK, at.link.index, at.base.index, (at.vrf or at.link).index, *members}
     return Reason.FIREWALL if bypass.obeyed(build, direction, family, links) else None

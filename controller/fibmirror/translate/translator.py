@@ -10,6 +10,7 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
 from fibmirror.pipeline.declaration import Changes, Entries
+from fibmirror.translate import firewall
 from fibmirror.translate.adjacencies import NeighbourEntry
 from fibmirror.translate.choice import Choice, retarget_nexthops
 from fibmirror.translate.config import Config
@@ -20,6 +21,7 @@ from fibmirror.translate.interfaces import Interface
 from fibmirror.translate.overlay import FailureOverlay
 from fibmirror.translate.routes import RouteTable
 from fibmirror.translate.screens import Martians, OwnAddress, is_own
+from fibmirror.translate.source_routes import SourceRoutes
 from fibmirror.translate.srv6.index import Index
 from fibmirror.translate.steering import NexthopObject
 
@@ -44,7 +46,9 @@ class Translator:
         self._roots: dict[Recipe, Node] = {}
         self._srv6 = Index(self.graph)
         self._busy: set[RouteTable] = set()
+        self._source_routes = SourceRoutes(self.graph, self.tables)
         self._set_root(Martians(), True)
+        self._set_root(firewall.Conntrack(), True)
 
     @property
     def behind(self) -> bool:
@@ -110,6 +114,8 @@ class Translator:
         for node in graph.collect():
             if holder := self._table_of(node):
                 holder.forget(cast(Choice, node.recipe))
+        firewall.take_set_changes(graph)
+        self._source_routes.follow()
         graph.derived.nearby.prune(graph.readers.__contains__)
         return self._take_changes()
 
@@ -126,7 +132,7 @@ class Translator:
         found = self.graph.entries()
         for table in self.tables.values():
             found[table.section] = {p: n.value for p, n in table.nodes.items() if n.value}
-        return found
+        return found | self._source_routes.entries() | firewall.set_entries(self.state)
 
     def _renumber(self) -> None:
         """Starts again from nothing. Every interface must punt until all is written again."""

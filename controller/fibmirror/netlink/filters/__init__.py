@@ -6,7 +6,7 @@ What cannot be read counts as a filter on every link, so that a failure never op
 import errno
 from collections.abc import Mapping
 
-from fibmirror.kernel.filters import Filter, FilterKey
+from fibmirror.kernel.filters import EVERY_LINK, Filter, FilterKey, Reach
 from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink.filters.bpf_hooks import BpfHooks
 from fibmirror.netlink.filters.conntrack import NatConnections, OpenVswitch
@@ -29,9 +29,11 @@ _KINDS: tuple[type[Source], ...] = (
 class Filters:
     """Scans the namespace of the thread that calls it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, without_nftables: bool = False) -> None:
+        """`without_nftables` is for a data plane that mirrors it."""
+        self._without_nftables = without_nftables
         self._sources: dict[type[Source], Source] = {}
-        self._absent: set[type[Source]] = set()
+        self._absent: set[type[Source]] = {Nftables} if without_nftables else set()
         self._nat_connections = NatConnections()
 
     def filenos(self) -> tuple[int, ...]:
@@ -47,7 +49,11 @@ class Filters:
         """Names at least one filter wherever there is any."""
         found = [x for kind in _KINDS if kind not in self._absent for x in self._scan(kind, links)]
         hooked = {family for source in self._sources.values() for family in source.nat_hooks}
-        found += self._nat_connections.scan(hooked, {key for key, _ in found})
+        keys = {key for key, _ in found}
+        if self._without_nftables:
+            # One of its rules may keep conntrack on for a legacy nat table.
+            keys.update((Reach.FRAGMENTS, EVERY_LINK, family) for family in Family)
+        found += self._nat_connections.scan(hooked, keys)
         by_key: dict[FilterKey, tuple[Filter, ...]] = {}
         for key, each in dict.fromkeys(found):
             by_key[key] = (*by_key.get(key, ()), each)

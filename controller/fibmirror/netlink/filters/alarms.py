@@ -16,12 +16,13 @@ from fibmirror.netlink.filters import (
     ipsec,
     iptables,
     ipvs,
-    nftables,
     tc,
     tcx,
     uppers,
 )
 from fibmirror.netlink.filters.source import RateLimitedRead
+from fibmirror.netlink.nftables import messages
+from fibmirror.netlink.nftables.events import subject
 
 _DATAGRAMS_AT_ONCE = 2000
 
@@ -39,12 +40,13 @@ class Alarms:
         self._bypass = bypass_netfilter
         self._sockets: dict[framing.Events, _Reader] = {}
         self._lacks_socket = False
+        self._sets: set[str] = set()
         self._listen(
             socket.NETLINK_ROUTE, tc.TC_GROUP, partial(tc.touched_link, clsact=not self._bypass)
         )
         self._sources: dict[str, Callable[[], object]] = {"ipvs": ipvs.servers, "ila": ila.locators}
         if not self._bypass:
-            self._listen(framing.NETLINK_NETFILTER, nftables.GROUP, _read_nftables)
+            self._listen(framing.NETLINK_NETFILTER, messages.GROUP, self._read_nftables)
             # A policy that expires only lifts a restriction, and states are no concern.
             self._listen(framing.NETLINK_XFRM, ipsec.POLICY_GROUP, lambda *_: EVERY_LINK)
             self._sources["iptables"] = iptables.fingerprint
@@ -58,6 +60,17 @@ class Alarms:
             self._sockets[framing.Events((group,), protocol)] = reader
         except OSError as error:
             self._lacks_socket |= error.errno != errno.EPROTONOSUPPORT
+
+    def _read_nftables(self, kind: int, body: bytes) -> int | None:
+        if kind not in messages.ELEMENT_EVENTS:
+            return None if kind == messages.NEW_GENERATION else EVERY_LINK
+        self._sets.add(str(subject(body)))
+        return None
+
+    def take_changed_sets(self) -> set[str]:
+        """The nftables sets whose elements `read` has seen change."""
+        changed, self._sets = self._sets, set()
+        return changed
 
     def filenos(self) -> tuple[int, ...]:
         """What becomes readable when `read` has something to say. The set never changes."""
@@ -154,10 +167,6 @@ class _NewestHook:
                 break
             self._seen = link
         return self._newest
-
-
-def _read_nftables(kind: int, _: bytes) -> int | None:
-    return None if kind in nftables.IRRELEVANT else EVERY_LINK
 
 
 def _fingerprint(source: Callable[[], object]) -> object:

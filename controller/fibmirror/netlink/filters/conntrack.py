@@ -13,22 +13,9 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.filters import EVERY_LINK, Filter, FilterKey, Reach
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family, Link
-from fibmirror.netlink import framing
+from fibmirror.netlink import connections
 from fibmirror.netlink.filters.source import Findings, RateLimitedRead, Source, at, everywhere
-from fibmirror.netlink.framing import Netlink, attributes, pack
 
-# The matches and targets of iptables that call nf_ct_netns_get or nf_defrag_ipv4_enable.
-EXTENSIONS = (
-    *("cluster", "connbytes", "connlabel", "connlimit", "connmark", "conntrack", "helper"),
-    *("socket", "state", "CLUSTERIP", "CONNMARK", "CONNSECMARK", "CT", "DNAT", "MASQUERADE"),
-    *("NETMAP", "REDIRECT", "SNAT", "SYNPROXY", "TPROXY"),
-)
-
-_GET_CONNECTION = 1 << 8 | 1
-_ORIGINAL, _REPLY, _STATUS, _STATUS_MASK = 1, 2, 3, 26
-_TUPLE_ADDRESSES = 1
-_SOURCE_NAT, _DESTINATION_NAT = 1 << 4, 1 << 5
-_HEADER_SIZE = 4
 _MOST_ADDRESSES = 256
 
 
@@ -85,15 +72,9 @@ class NatConnections:
 def _translated(family: Family) -> frozenset[Prefix]:
     """The addresses of the translated connections, or at least more than are worth listing."""
     ends: set[Prefix] = set()
-    with Netlink(framing.NETLINK_NETFILTER) as channel:
-        for bit in (_SOURCE_NAT, _DESTINATION_NAT):
-            status = bit.to_bytes(4, "big")
-            request = bytes([family, 0, 0, 0]) + pack(_STATUS, status) + pack(_STATUS_MASK, status)
-            for body in channel.dump(_GET_CONNECTION, request):
-                entry = attributes(body, _HEADER_SIZE)
-                for way in (_ORIGINAL, _REPLY):
-                    pair = attributes(attributes(entry[way])[_TUPLE_ADDRESSES])
-                    ends.update(map(prefix.host, pair.values()))
-                if len(ends) > _MOST_ADDRESSES:
-                    return frozenset(ends)
+    for flow in connections.translated(family):
+        ends.add(prefix.host(flow.source.to_bytes(family.size, "big")))
+        ends.add(prefix.host(flow.destination.to_bytes(family.size, "big")))
+        if len(ends) > _MOST_ADDRESSES:
+            break
     return frozenset(ends)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from fibmirror.kernel.filters import Filter
 from fibmirror.kernel.values import Family, Link
+from fibmirror.netlink import connections
 from fibmirror.netlink.filters import conntrack
 from fibmirror.netlink.filters.source import Findings, Source, everywhere
 
@@ -26,7 +27,7 @@ _VERDICT_IN_TARGET = 32
 _ACCEPT = -2
 _ATTEMPTS = 5
 # A comment or a chain that ends in such a name passes for it, at the cost of the fragments.
-_TRACKING = re.compile(f"(?:{'|'.join(conntrack.EXTENSIONS)})\\0".encode())
+_TRACKING = re.compile(f"(?:{'|'.join(connections.EXTENSIONS)})\\0".encode())
 _QUICK_TO_SEARCH = 1 << 14
 
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -158,8 +158,8 @@ class Matching:
             for name, (pool, mine) in references(new):
                 if name in theirs:
                     self._votes[pool][mine, theirs[name][1]] += count
-                    # Rules name tables, which are paired before the rule sets can be.
-                    if pool is Pool.RULE_SET:
+                    # Rules name tables and counters, which are paired before the rules can be.
+                    if pool in (Pool.RULE_SET, Pool.FIREWALL):
                         self._compare((pool, mine), theirs[name])
 
     def _like_members(self, new: Group, old: Group) -> Iterator[tuple[Action, Action]]:

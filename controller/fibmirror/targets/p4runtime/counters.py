@@ -9,19 +9,26 @@ from fibmirror.targets.p4runtime.channel import Channel
 from fibmirror.targets.p4runtime.wire import Schema, first_named
 
 VERDICTS, BY_INTERFACE, BY_SID = "verdicts", "interface_packets", "sid_packets"
+HITS = "firewall_hits"
 
 _Counts = AsyncIterator[tuple[p4r.TableEntry, int]]
 
 
-async def indexed(channel: Channel, schema: Schema, name: str) -> dict[int, int]:
-    """The counts that are not zero."""
+async def indexed(
+    channel: Channel, schema: Schema, name: str, among: Collection[int] | None = None
+) -> dict[int, int]:
+    """The counts that are not zero. `among` may spare the switch the reading of the others."""
     described = first_named(schema.p4info.counters, name)
     if described is None:
         return {}
-    wanted = p4r.Entity(counter_entry=p4r.CounterEntry(counter_id=described.preamble.id))
+    indexes: list[p4r.Index | None] = [None]
+    if among is not None and 8 * len(among) < described.size:
+        indexes = [p4r.Index(index=each) for each in among if each < described.size]
+    entries = (p4r.CounterEntry(counter_id=described.preamble.id, index=x) for x in indexes)
+    wanted = [p4r.Entity(counter_entry=each) for each in entries]
     return {
         entity.counter_entry.index.index: count
-        async for some in channel.read(wanted)
+        async for some in channel.read(*wanted)
         for entity in some
         if (count := entity.counter_entry.data.packet_count)
     }

@@ -266,6 +266,9 @@ class P4Device:
             await counters.indexed(self._channel, self._schema, counters.BY_SID),
         )
 
+    async def hits(self, among: Collection[int] | None) -> dict[int, int]:
+        return await counters.indexed(self._channel, self._schema, counters.HITS, among)
+
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         return await self._adjacency_use.used(self._channel, among)
 

@@ -11,8 +11,10 @@ from finsy.proto import p4i, p4r
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel import prefix
+from fibmirror.kernel.firewall import FirewallKey
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey, Table
+from fibmirror.pipeline.firewall_tables import FIREWALL
 
 EXACT, LPM, TERNARY = p4i.MatchField.EXACT, p4i.MatchField.LPM, p4i.MatchField.TERNARY
 
@@ -55,7 +57,7 @@ class Keys:
             entry.MergeFromString(key.serialised)
             return
         parts: list[Part] = [key] if isinstance(key, bytes) else [*key]
-        if isinstance(key, RuleKey):
+        if isinstance(key, RuleKey | FirewallKey):
             entry.priority = key.priority
             parts.pop()
         leading = self._table.split_scope(scope)
@@ -71,6 +73,8 @@ class Keys:
         scope = self._table.join_scope(*(value for value, _ in leading))
         if self._table.address_bytes:
             return scope, _prefix(parts[0], self._table.address_bytes)
+        if self._table in FIREWALL.values():
+            return scope, FirewallKey._make((*parts, entry.priority))
         if self._is_rules:
             return scope, self._read_rule(parts, entry)
         return scope, InterfaceKey(*(value for value, _ in parts)) if parts else ()

@@ -10,7 +10,7 @@ from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.punt_setup import CPU_PORT_TABLE
 from fibmirror.targets.p4runtime.wire import Schema, named
 
-_COUNTERS = counters.VERDICTS, counters.BY_INTERFACE, counters.BY_SID
+_COUNTERS = counters.VERDICTS, counters.BY_INTERFACE, counters.BY_SID, counters.HITS
 _METER = "punts"
 _EXTERN = "$PORT_METADATA"
 

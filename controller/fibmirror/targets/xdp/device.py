@@ -19,10 +19,12 @@ from fibmirror.netlink.framing import U32
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import Changes, Entries, Layer, Place, Section, Table
 from fibmirror.pipeline.features import EVERY_FEATURE
+from fibmirror.pipeline.firewall_tables import CONNTRACK
 from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
-from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, trie
+from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, slices, trie
 from fibmirror.targets.xdp.checkpoint import Checkpointer
+from fibmirror.targets.xdp.conntrack import ConntrackLink
 from fibmirror.targets.xdp.ledger import Ledger, Unreadable
 from fibmirror.targets.xdp.limits import Limits
 from fibmirror.targets.xdp.native import lib
@@ -100,6 +102,7 @@ class XdpDevice:
             await self.close()
             self._open(program.load(self._path, self._trie_bytes))
         await self.police(self._punt_rate)
+        await self._link_conntrack()
 
     def _adopt(self) -> bool:
         if not (found := program.attached(self._ports, self._path, self._trie_bytes)):
@@ -126,7 +129,10 @@ class XdpDevice:
             for screen, bits in _SCREEN_ROOT_BITS.items():
                 tries.widen(encoding.root((screen, 0)), bits)
         records = Records(opened.maps["records"], self._records, opened.grace)
-        self._store = XdpTables(tries, records, opened.grace)
+        room = slices.room(self._trie_bytes)
+        blocks = Records(opened.maps["slices"], room, opened.grace, "struct slice")
+        self._store = XdpTables(tries, records, blocks, opened.grace)
+        self._conntrack = keep(closing(ConntrackLink(opened.fd)))
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
         self._checkpointer = Checkpointer(self._ledger, self._store)
 
@@ -165,6 +171,11 @@ class XdpDevice:
         self._checkpointer.write(batch_of(changes))
         for written in self._written_while_reading.values():
             written.append({section: dict(entries) for section, entries in changes.items()})
+        if (CONNTRACK, 0) in changes:
+            await self._link_conntrack()
+
+    async def _link_conntrack(self) -> None:
+        await self._conntrack.want(not self._store.tries.is_empty(encoding.root((CONNTRACK, 0))))
 
     async def read(self) -> Entries:
         """Also repairs what someone else has changed, and gives the entries there as stops."""
@@ -209,6 +220,10 @@ class XdpDevice:
             *({n: c for n, c in enumerate(self._counts(*each)) if c} for each in ranges)
         )
 
+    async def hits(self, among: Collection[int] | None) -> dict[int, int]:
+        size = lib.HITS_IDS if among is None else min(max(among, default=0) + 1, lib.HITS_IDS)
+        return {n: count for n, count in enumerate(self._counts(lib.HITS_COUNTS, size)) if count}
+
     async def used_adjacencies(self, among: Collection[int]) -> set[int]:
         marks = self._program.control.used
         used = {number for number in among if number < len(marks) and marks[number]}
@@ -241,14 +256,19 @@ class XdpDevice:
             "flat_bytes": store.tries.flat_bytes,
             "ledger_bytes": self._ledger.size,
         }
-        warnings = self._program.warnings()
+        warnings = self._program.warnings() + self._conntrack.warnings()
         if store.tries.starved:
             warnings.append(
                 f"the trie's {self._trie_bytes >> 20} MiB are full, and what does not fit is "
                 "punted; raise --trie-mib"
             )
-        if store.short_of_records:
-            names = ", ".join(sorted({table.name for table, _ in store.short_of_records}))
+        short = {table for table, _ in store.short_of_records}
+        if short & encoding.WITH_SLICES:
+            warnings.append(
+                "XDP has no room for part of the firewall, and punts it; raise --trie-mib"
+            )
+        if short := short - encoding.WITH_SLICES:
+            names = ", ".join(sorted(table.name for table in short))
             warnings.append(f"all {self._records} records are in use, so some {names} are punted")
         if not self._ledger.whole:
             warnings.append("the kernel has no room for the ledger, so a restart would refill XDP")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 
 from fibmirror.kernel import prefix
+from fibmirror.kernel.firewall import FirewallKey
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
@@ -15,8 +16,9 @@ from fibmirror.pipeline.actions import (
     Stop,
 )
 from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey, Section, Table
+from fibmirror.pipeline.firewall_tables import FIREWALL
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.targets.xdp import packing, structs
+from fibmirror.targets.xdp import packing, slices, structs
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.packing import FIRST_ROOTS, PACKINGS
 from fibmirror.targets.xdp.structs import Chain
@@ -29,6 +31,10 @@ WITH_RECORDS = set(filter(packing.has_records, tables.TABLES))
 # The tables whose entries are a trie's prefixes and values as they stand.
 PLAIN = {t for t in tables.TABLES if t.address_bytes and not t.selector} - WITH_RECORDS
 RULES = set(tables.RULES.values())
+# The tables in which a value is the index of a slice.
+WITH_SLICES = set(FIREWALL.values())
+# A section of one of these is encoded whole.
+WHOLE = RULES | WITH_SLICES
 
 _WHOLE = prefix.everything(tables.HASH_BYTES)
 _HASHES = 1 << lib.HASH_BITS
@@ -96,6 +102,11 @@ def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Co
     if table in RULES:
         rules = sorted((k for k in entries if isinstance(k, RuleKey)), key=lambda k: -k.priority)
         return {_WHOLE: tuple(structs.rule(key, entries[key]) for key in rules)} if rules else {}
+    if table in WITH_SLICES:
+        keys = sorted((k for k in entries if isinstance(k, FirewallKey)), key=lambda k: -k.priority)
+        assert table.family
+        blocks = slices.blocks([(key, value(entries[key])) for key in keys], table.family)
+        return {tables.id_key(n) if n else _WHOLE: each for n, each in enumerate(blocks)}
     found: dict[Prefix, Content] = {}
     for key, action in entries.items():
         if isinstance(key, InterfaceKey):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 import cbor2
 
+from fibmirror.kernel.firewall import FirewallKey
 from fibmirror.pipeline import actions
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey
@@ -30,7 +31,7 @@ _ACTIONS = {
     if isinstance(kind, type) and issubclass(kind, Action)
 }
 _NAMES = {kind: name for name, kind in _ACTIONS.items()}
-_KEYS_BY_LENGTH = {len(kind._fields): kind for kind in (InterfaceKey, RuleKey)}
+_KEYS_BY_LENGTH = {len(kind._fields): kind for kind in (InterfaceKey, RuleKey, FirewallKey)}
 
 
 class Line(NamedTuple):
@@ -47,7 +48,7 @@ def schema() -> object:
     layouts = sorted(
         (name, [each.name for each in fields(kind)]) for name, kind in _ACTIONS.items()
     )
-    return VERSION, layouts, InterfaceKey._fields, RuleKey._fields
+    return VERSION, layouts, InterfaceKey._fields, RuleKey._fields, FirewallKey._fields
 
 
 def encode(batch: Batch) -> bytes:

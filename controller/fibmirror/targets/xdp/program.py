@@ -13,7 +13,7 @@ from typing import Any
 from fibmirror.errors import FibmirrorError
 from fibmirror.netlink.framing import U32, Netlink
 from fibmirror.pipeline import tables
-from fibmirror.targets.xdp import attach, ledger_format, libbpf
+from fibmirror.targets.xdp import attach, ledger_format, libbpf, slices
 from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.targets.xdp.trie import WORD
 
@@ -25,7 +25,7 @@ LOSS_TRACEPOINTS = "xdp_redirect_err", "xdp_devmap_xmit", "xdp_exception"
 TAG_TRACEPOINT = "netif_receive_skb"
 _UNREAD_MAPS = "ledger", "grace", "grace_token", "losses"
 _LINK_MAPS = "present", "upper_links", "untagged"
-_MAPS = "trie", "flat", "records", "control", "counts", *_LINK_MAPS, *_UNREAD_MAPS
+_MAPS = "trie", "flat", "records", "slices", "control", "counts", *_LINK_MAPS, *_UNREAD_MAPS
 _CONTROL_BYTES = ffi.sizeof("struct control")
 # A smaller trie has no room for a full IPv4 table, so it goes without the flat one.
 _SMALLEST_WITH_FLAT = 16 << 20
@@ -94,6 +94,7 @@ def load(path: Path, trie_bytes: int) -> XdpProgram:
         try:
             with closing(libbpf.Object(path)) as loaded:
                 loaded.resize("trie", trie_bytes // WORD)
+                loaded.resize("slices", slices.room(trie_bytes))
                 if trie_bytes < _SMALLEST_WITH_FLAT:
                     loaded.resize("flat", 1)
                 for each in (other, *LOSS_TRACEPOINTS, TAG_TRACEPOINT):

@@ -117,9 +117,9 @@ def _damage(store: XdpTables, root: int) -> list[EntryDifference]:
         EntryDifference(section, key, _show(should), _show(does)) for key, should, does in found
     ]
     shown += (
-        EntryDifference(section, key, f"record {chain[0].rstrip(bytes(1)).hex()}", "another")
+        EntryDifference(section, key, f"record {chain[0][:64].rstrip(bytes(1)).hex()}", "another")
         for key, chain in store.chains.get(root, {}).items()
-        if not store.records.is_intact(chain)
+        if not store.keeper(root).is_intact(chain)
     )
     whole = prefix.everything(table.address_bytes or tables.HASH_BYTES)
     return shown or [EntryDifference(section, whole, "a sound trie", "a broken node")]

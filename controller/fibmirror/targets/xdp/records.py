@@ -14,8 +14,6 @@ from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.native import ffi
 from fibmirror.targets.xdp.structs import Chain
 
-_SIZE = ffi.sizeof("union record")
-_LINKED = struct.Struct(f"={ffi.offsetof('struct chain', 'next')}sI")
 # In a full array, a grace period for each few records freed would stall the controller.
 _WORTH_A_WAIT = 256
 
@@ -27,7 +25,11 @@ class _Stored:
 
 
 class Records:
-    def __init__(self, fd: int, size: int, grace: Callable[[], None]) -> None:
+    def __init__(
+        self, fd: int, size: int, grace: Callable[[], None], kind: str = "union record"
+    ) -> None:
+        """Each kind of record ends with the index of the next."""
+        self._linked = struct.Struct(f"={ffi.sizeof(kind) - U32.size}sI")
         self._fd = fd
         self._size = size
         self._grace = grace
@@ -45,7 +47,9 @@ class Records:
         """The index of the chain's first record, or None if there is no room."""
         stored = self._stored.get(chain)
         if stored is None:
-            if self.free_count < len(chain) and len(self._retired) >= _WORTH_A_WAIT:
+            if self.free_count < len(chain) and len(self._retired) >= min(
+                _WORTH_A_WAIT, self._size // 8
+            ):
                 self.reclaim()
             if self.free_count < len(chain):
                 return None
@@ -63,7 +67,7 @@ class Records:
     def write(self, chain: Chain) -> None:
         indexes = self._stored[chain].indexes
         for index, following, record in zip(indexes, [*indexes[1:], 0], chain, strict=True):
-            libbpf.update(self._fd, U32.pack(index), _LINKED.pack(record, following))
+            libbpf.update(self._fd, U32.pack(index), self._linked.pack(record, following))
 
     def release(self, chain: Chain) -> None:
         """For a chain that its user no longer leads to."""
@@ -87,8 +91,10 @@ class Records:
         while 0 < index < self._size and len(found) <= tables.MAX_RULES_IN_SET:
             if index in found:
                 return (), list(found)
-            record, following = _LINKED.unpack(libbpf.lookup(self._fd, U32.pack(index), _SIZE))
-            found[index], index = _LINKED.pack(record, 0), following
+            record, following = self._linked.unpack(
+                libbpf.lookup(self._fd, U32.pack(index), self._linked.size)
+            )
+            found[index], index = self._linked.pack(record, 0), following
         return tuple(found.values()), list(found)
 
     def adopt(self, reachable: Iterable[int]) -> None:

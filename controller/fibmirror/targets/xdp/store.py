@@ -33,9 +33,12 @@ def batch_of(changes: Changes) -> Batch:
 
 
 class XdpTables:
-    def __init__(self, tries: Tries, records: Records, grace: Callable[[], None]) -> None:
+    def __init__(
+        self, tries: Tries, records: Records, slices: Records, grace: Callable[[], None]
+    ) -> None:
         self.tries = tries
         self.records = records
+        self.slices = slices
         # Of the tables that are not plain. The builder knows the entries of those that are.
         self.entries: Entries = {}
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
@@ -45,6 +48,10 @@ class XdpTables:
         self._vacated: set[Id] = set()
         self._views: Counter[int] = Counter()  # the interfaces in each
         self._used_at_last_retry = 0
+
+    def keeper(self, root: int) -> Records:
+        """Where the chains are that a trie's values lead to."""
+        return self.slices if encoding.section_at(root)[0] in encoding.WITH_SLICES else self.records
 
     def apply(self, batch: Batch) -> None:
         for name, scope, changes in batch:
@@ -65,7 +72,7 @@ class XdpTables:
 
     def _expand(self, section: Section, changes: Updates, set_prefixes: Setter) -> None:
         present = self.entries.setdefault(section, {})
-        whole = section[0] in encoding.RULES
+        whole = section[0] in encoding.WHOLE
         before = (
             dict(present) if whole else {key: present[key] for key in changes if key in present}
         )
@@ -88,7 +95,7 @@ class XdpTables:
         for each, content in new.items():
             if isinstance(content, int):
                 values[each] = content
-            elif index := self.records.acquire(content):
+            elif index := self.keeper(root).acquire(content):
                 values[each], chains[each] = index, content
             else:
                 values[each] = encoding.FULL
@@ -97,7 +104,7 @@ class XdpTables:
             del self.chains[root]
         set_prefixes(root, Packed.of(values, values.values()))
         for chain in replaced:
-            self.records.release(chain)
+            self.keeper(root).release(chain)
 
     def _count_views(self, before: Iterable[Action], after: Iterable[Action]) -> None:
         self._views.update(each.view for each in after if isinstance(each, Routed))
@@ -116,30 +123,27 @@ class XdpTables:
                 else:
                     expanded[_TABLES[name], scope].update(changes)
         self.tries.claim()
-        self.records.adopt(
-            {
-                value
-                for root in self.tries.roots()
-                if encoding.section_at(root)[0] in encoding.WITH_RECORDS
-                for _, value in self.tries.ranges(root)
-            }
-        )
+        kept = (self.records, encoding.WITH_RECORDS), (self.slices, encoding.WITH_SLICES)
+        for keeper, among in kept:
+            roots = (x for x in self.tries.roots() if encoding.section_at(x)[0] in among)
+            keeper.adopt({value for root in roots for _, value in self.tries.ranges(root)})
         for section, entries in expanded.items():
             self._expand(section, entries, self.tries.recall)
         self.repair([root for root in self.tries.roots() if not all(self.check(root))])
         self.records.release_unused()
+        self.slices.release_unused()
         self.tries.retry_starved()
 
     def check(self, root: int) -> Iterator[bool]:
         """Whether a trie and its records are as they were written, a short step at a time."""
         yield from self.tries.check(root)
         for each, chain in list(self.chains.get(root, {}).items()):
-            yield self.chains.get(root, {}).get(each) != chain or self.records.is_intact(chain)
+            yield self.chains.get(root, {}).get(each) != chain or self.keeper(root).is_intact(chain)
 
     def repair(self, roots: list[int]) -> None:
         for root in roots:
             for chain in self.chains.get(root, {}).values():
-                self.records.write(chain)
+                self.keeper(root).write(chain)
             self.tries.replace(root)
         if roots:
             self.tries.claim()
@@ -149,8 +153,9 @@ class XdpTables:
         """Takes in what was left out, once there is more room than at the last try."""
         if self.short_of_records:
             self.records.reclaim()
+            self.slices.reclaim()
         for section in list(self.short_of_records):
-            if self.records.free_count:
+            if self.keeper(encoding.root(section)).free_count:
                 self.short_of_records.discard(section)
                 self._expand(section, dict(self.entries[section]), self.tries.write)
         tries = self.tries

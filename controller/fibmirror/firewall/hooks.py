@@ -1,0 +1,142 @@
+"""Lists the base chains that a transit packet meets, in the order in which Linux runs them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
+from itertools import groupby
+
+from fibmirror.firewall.context import Context, Environment, Seen, Tracking
+from fibmirror.firewall.cubes import Cube, Field
+from fibmirror.firewall.steps import Effect, Step
+from fibmirror.kernel import intervals
+from fibmirror.kernel.nftables import Chain, Hook, Name, Ruleset, Statement, TableFamily
+from fibmirror.kernel.values import Family, Link
+
+CONNTRACK_PRIORITY = -200
+
+
+class Leg(IntEnum):
+    ARRIVAL = auto()
+    CONNTRACK = auto()
+    PREROUTING = auto()
+    VRF = auto()  # prerouting again, as if the packet had come in on its VRF
+    TUNNEL = auto()
+    DEPARTURE = auto()
+
+
+@dataclass
+class Stage:
+    leg: Leg
+    at: Context
+    steps: list[Step] = field(default_factory=list)
+    # A drop here is not final: a chain of equal priority may have run first, and logged the packet.
+    tied: bool = False
+    doubt: str = ""  # why only some packets of a link may meet it
+
+
+def bases(ruleset: Ruleset, family: Family, hook: Hook, *, nat: bool = False) -> list[Chain]:
+    found = (x for x in ruleset.bases() if x.hook is hook and family in x.name.family.sees)
+    return sorted((x for x in found if x.is_nat == nat), key=lambda chain: chain.priority)
+
+
+def stages(ruleset: Ruleset, around: Environment, start: Context) -> list[Stage]:
+    """The stages of CONNTRACK and TUNNEL are there, for the caller to fill."""
+    family = start.family
+    routed = replace(start, outward=Seen.LINK, inward=Seen.VRF, forwarded=True)
+    routed = replace(routed, tracking=Tracking.ANY if start.any_packet else Tracking.ASKED)
+    tracked = replace(start, tracking=routed.tracking)
+    prerouting = bases(ruleset, family, Hook.PREROUTING)
+    early = [each for each in prerouting if each.priority <= CONNTRACK_PRIORITY]
+    in_vrfs = intervals.of(n for n, link in enumerate(around.listed) if around.vrf_of(link))
+    found = [
+        Stage(Leg.ARRIVAL, start, list(_bridges(ruleset, around, bool(prerouting)))),
+        *_on_devices(ruleset, around, Hook.INGRESS, start),
+        *_in_turn(ruleset, early, Leg.ARRIVAL, start, {}),
+        Stage(Leg.CONNTRACK, tracked),
+        *_in_turn(ruleset, prerouting[len(early) :], Leg.PREROUTING, tracked, {}),
+    ]
+    if in_vrfs:
+        again = replace(tracked, inward=Seen.VRF)
+        found += _in_turn(ruleset, prerouting, Leg.VRF, again, {Field.IN: in_vrfs})
+    found.append(Stage(Leg.TUNNEL, tracked))
+    for hook in (Hook.FORWARD, Hook.POSTROUTING):
+        found += _in_turn(ruleset, bases(ruleset, family, hook), Leg.DEPARTURE, routed, {})
+    return [*found, *_on_devices(ruleset, around, Hook.EGRESS, routed)]
+
+
+def entering(chain: Chain, scope: Cube) -> list[Step]:
+    policy = [Step(scope, Effect.DROP, chain.rule_id())] if chain.drops else []
+    return [Step(scope, Effect.JUMP, callee=chain.name), *policy]
+
+
+def _in_turn(
+    ruleset: Ruleset, chains: list[Chain], leg: Leg, at: Context, scope: Cube
+) -> Iterator[Stage]:
+    """Linux does not tell in which order it runs chains of equal priority."""
+    for priority, group in groupby(chains, lambda chain: chain.priority):
+        tied = list(group)
+        active = [x for x in tied if len(tied) > 1 and _has_statements(ruleset, x)]
+        beside_conntrack = leg is Leg.ARRIVAL and priority == CONNTRACK_PRIORITY
+        for chain in (*active, *(each for each in tied if each.name not in _names(active))):
+            stage = Stage(leg, at, entering(chain, scope))
+            stage.tied = chain.name in _names(active[:-1])
+            if beside_conntrack and not at.on_device:
+                stage.at = replace(at, beside_conntrack=True)
+            yield stage
+
+
+def _names(chains: list[Chain]) -> set[Name]:
+    return {chain.name for chain in chains}
+
+
+def _has_statements(ruleset: Ruleset, base: Chain) -> bool:
+    rules = (rule for chain in ruleset.reachable([base]) for rule in chain.rules)
+    return any(isinstance(item, Statement) for rule in rules for item in rule.items)
+
+
+def _on_devices(ruleset: Ruleset, around: Environment, hook: Hook, at: Context) -> Iterator[Stage]:
+    """A frame passes a bond's member, then its port, and then its VLAN, or the other way round."""
+    inward = hook is Hook.INGRESS
+    way, leg = (Field.IN, Leg.ARRIVAL) if inward else (Field.OUT, Leg.DEPARTURE)
+    chains = bases(ruleset, at.family, hook)
+    levels = Seen.UNKNOWN, Seen.PARENT, Seen.LINK
+    for seen in levels if inward else reversed(levels):
+        sees = (
+            replace(at, inward=seen) if inward else replace(at, inward=Seen.UNKNOWN, outward=seen)
+        )
+        sees = replace(sees, on_device=True)
+        scopes: dict[Name, intervals.Intervals] = {}
+        for chain in chains:
+            bound = {x.index for x in around.listed if _is_bound(chain, x)}
+            if seen is Seen.UNKNOWN:
+                bound = {around.links[index].bond for index in bound} - {0}
+            listed = enumerate(around.listed)
+            if scope := intervals.of(n for n, x in listed if bound & _passed(x, seen)):
+                scopes[chain.name] = scope
+        bound_chains = [chain for chain in chains if chain.name in scopes]
+        for stage in _in_turn(ruleset, bound_chains, leg, sees, {}):
+            assert stage.steps[0].callee
+            for step in stage.steps:
+                step.cube = {way: scopes[stage.steps[0].callee]}
+            stage.doubt = "which member of a bond it passes" if seen is Seen.UNKNOWN else ""
+            yield stage
+
+
+def _passed(link: Link, seen: Seen) -> set[int]:
+    return {Seen.LINK: {link.index}, Seen.PARENT: {link.parent}}.get(
+        seen, {link.index, link.parent}
+    )
+
+
+def _is_bound(chain: Chain, link: Link) -> bool:
+    named = not chain.devices.isdisjoint((link.name, *link.altnames))
+    return named or link.name.startswith(chain.device_prefixes)
+
+
+def _bridges(ruleset: Ruleset, around: Environment, has_prerouting: bool) -> Iterator[Step]:
+    """With br_netfilter, a bridge has run prerouting before XDP sees the frame."""
+    filters = [x for x in ruleset.bases() if x.name.family is TableFamily.BRIDGE]
+    rule = next((x.rule_id() for x in filters if x.rules or x.drops), None)
+    bridges = intervals.of(n for n, link in enumerate(around.listed) if around.is_bridge(link))
+    if bridges and (rule or (around.has_br_netfilter and (has_prerouting or ruleset.tracked))):
+        yield from (Step({way: bridges}, Effect.PUNT, rule) for way in (Field.IN, Field.OUT))

@@ -1,0 +1,214 @@
+"""Defines what a ruleset comes to for transit packets, once its chains and hooks are compiled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from fibmirror.kernel.nftables import RuleId
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.store import Topic, TrackedDict
+from fibmirror.kernel.values import Family, Link
+
+ZONE_BITS = 13
+SET_BITS = 24
+# In place of an address's bits: it is in an element that is about to time out.
+UNSURE = 1 << SET_BITS
+
+Pair = tuple[int, int]
+Identity = tuple[object, ...]
+
+
+class State(IntEnum):
+    """What conntrack has said of a packet."""
+
+    UNASKED = 0
+    ABSENT = 1  # it has no entry, so Linux must see it unless it is dropped
+    ORIGINAL = 2  # it belongs to an established flow that has no NAT and no helper
+    REPLY = 3
+
+
+class Reverse(IntEnum):
+    """Where the route to a packet's source leads."""
+
+    UNKNOWN = 0
+    BACK = 1  # out of the interface that the packet came in on
+    ELSEWHERE = 2
+    NOWHERE = 3
+
+
+class FirewallKey(NamedTuple):
+    """Each field is a value and a mask, up to the three that are a first and a last value."""
+
+    in_zone: Pair = 0, 0
+    out_zone: Pair = 0, 0
+    source: Pair = 0, 0
+    destination: Pair = 0, 0
+    source_sets: Pair = 0, 0
+    destination_sets: Pair = 0, 0
+    protocol: Pair = 0, 0
+    tos: Pair = 0, 0
+    ttl: Pair = 0, 0
+    tcp_flags: Pair = 0, 0
+    fragment: Pair = 0, 0  # IPv4's three flags, and then whether the offset is not 0
+    opaque: Pair = 0, 0  # 1 unless a whole TCP, UDP or ICMP header follows the IP header
+    tunnel: Pair = 0, 0  # 1 if a SID or an SRv6 policy handles it
+    state: Pair = 0, 0
+    reverse: Pair = 0, 0
+    length: Pair = 0, 0xFFFF  # the IP header's own field
+    source_ports: Pair = 0, 0xFFFF  # for ICMP, the type and the code
+    destination_ports: Pair = 0, 0xFFFF
+    priority: int = 0  # the highest wins
+
+
+RANGE_FIELDS = "length", "source_ports", "destination_ports"
+
+
+class Fate(Enum):
+    ACCEPT = auto()
+    DROP = auto()
+    PUNT = auto()
+    ASK = auto()  # conntrack, and then classify the packet again
+    LEFT_OUT = auto()  # a punt in place of what did not fit
+
+
+class Outcome(NamedTuple):
+    fate: Fate
+    rules: tuple[RuleId, ...] = ()  # those that it is a hit of, the deciding one last
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A table in which the first match wins."""
+
+    rows: tuple[tuple[FirewallKey, Outcome], ...]
+    nowhere: int  # the out_zone of a packet that has no way out
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.rows)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class Zones(NamedTuple):
+    """Links that every rule treats alike share a zone."""
+
+    inward: int | None  # None if no rule touches what comes in on it
+    outward: int
+    checks_source: bool
+
+
+@dataclass(frozen=True)
+class Classifier:
+    rows: Rows
+    zones: Mapping[int, Zones]  # by link
+
+    @property
+    def checks_sources(self) -> bool:
+        return any(each.checks_source for each in self.zones.values())
+
+
+class Flow(NamedTuple):
+    """One direction of a connection."""
+
+    source: int
+    destination: int
+    protocol: int
+    source_port: int
+    destination_port: int
+
+
+class FlowTiming(NamedTuple):
+    """What conntrack does with each packet of an established flow."""
+
+    seconds: int  # the flow's new timeout
+    checksum: bool  # whether a packet with a wrong one is invalid
+
+
+class Side(Enum):
+    SOURCE = auto()
+    DESTINATION = auto()
+
+
+SetTableKey = tuple[Family, Side]
+SetChanges = dict[SetTableKey, dict[Prefix, int]]  # the bits of the sets that hold it, or 0
+
+
+class Standing(Enum):
+    OFFLOADED = auto()
+    PUNTED = auto()
+    STATEFUL = auto()  # punted, because the target cannot ask conntrack
+    LEFT_OUT = auto()
+    LOCAL = auto()  # only the router's own packets meet it
+    UNUSED = auto()
+
+
+class RuleStatus(NamedTuple):
+    rule: RuleId
+    standing: Standing
+    cause: str = ""
+    counted: bool = True  # whether the data plane counts its hits
+    has_counter: bool = False
+
+
+@dataclass(frozen=True)
+class FirewallReport:
+    rules: tuple[RuleStatus, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass
+class SetTables:
+    """The addresses of the large sets, and which of them changed."""
+
+    tables: dict[SetTableKey, dict[Prefix, int]] = field(default_factory=dict)
+    changed: SetChanges = field(default_factory=dict)
+
+    def update(self, changes: SetChanges) -> None:
+        for key, entries in changes.items():
+            table = self.tables.setdefault(key, {})
+            news = {each: bits for each, bits in entries.items() if table.get(each, 0) != bits}
+            table.update(news)
+            for each in [each for each, bits in news.items() if not bits]:
+                del table[each]
+            if news:
+                self.changed.setdefault(key, {}).update(news)
+
+    def mark_all_changed(self) -> None:
+        for key, table in self.tables.items():
+            self.changed.setdefault(key, {}).update(table)
+
+
+def identity(link: Link) -> Identity:
+    """All that a rule or a hook can know of a link."""
+    return link.name, link.altnames, link.group, link.master, link.parent, link.bond
+
+
+class FirewallState:
+    """The compiled ruleset. While the firewall is not mirrored, all of it is empty."""
+
+    def __init__(self, changed: set[Topic]) -> None:
+        self.classifiers: TrackedDict[Family, Classifier] = TrackedDict("classifiers", changed)
+        # Under (), why every interface must punt: the kernel has a ruleset that is not compiled.
+        self.behind: TrackedDict[tuple[()], Fate] = TrackedDict("firewall_behind", changed)
+        # The links as they were compiled. Under 0 it is not empty if any rule could mind.
+        self.links: TrackedDict[int, Identity] = TrackedDict("compiled_links", changed)
+        # What has Linux track connections, and so reassemble fragments.
+        self.tracked: TrackedDict[Family, str] = TrackedDict("tracked", changed)
+        # Set if rules ask for the route to a source, and the main table's entries can answer.
+        self.source_checks: TrackedDict[Family, bool] = TrackedDict("source_checks", changed)
+        # By protocol, for those whose established flows may be offloaded.
+        self.timings: TrackedDict[int, FlowTiming] = TrackedDict("flow_timings", changed)
+        # Under (), the names of the sets that a transit packet can meet.
+        self.used_sets: TrackedDict[tuple[()], tuple[str, ...]] = TrackedDict("used_sets", changed)
+        self.sets = SetTables()
+        self.report = FirewallReport()
+
+    def become(self, other: "FirewallState") -> None:
+        for name, store in vars(self).items():
+            if isinstance(store, TrackedDict):
+                store.become(getattr(other, name))
+        self.sets = SetTables({key: dict(each) for key, each in other.sets.tables.items()})

@@ -1,0 +1,87 @@
+"""Reads and compiles the ruleset. It runs in a thread, and shares nothing with the loop."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from fibmirror.firewall.compiler import Compiled, Compiler
+from fibmirror.firewall.context import Environment
+from fibmirror.firewall.set_tables import Routed
+from fibmirror.kernel.firewall import Flow, SetChanges
+from fibmirror.kernel.nftables import Hook, Name
+from fibmirror.kernel.values import Family
+from fibmirror.netlink import connections
+from fibmirror.netlink.filters.source import RateLimitedRead
+from fibmirror.netlink.nftables.events import Commit
+from fibmirror.netlink.nftables.reader import RulesetReader
+
+
+@dataclass(frozen=True)
+class Order:
+    commits: Sequence[Commit]
+    around: Environment
+    routed: Mapping[Family, Routed]
+    poll: bool  # also looks for what sends no event
+
+
+@dataclass(frozen=True)
+class Result:
+    compiled: Compiled
+    around: Environment
+    set_changes: SetChanges
+    has_chains: bool  # on the hooks that transit packets pass
+    chains: frozenset[Name]  # a change to any other chain or set is not urgent
+    sets: frozenset[Name]
+    dumped: tuple[int | None, int | None] | None  # as in RulesetReader
+    next_poll: float | None
+
+
+class FirewallWorker:
+    def __init__(self) -> None:
+        self._reader = RulesetReader()
+        self._compiler = Compiler(self._translated)
+        self._compiled = Compiled()
+        self._around: Environment | None = None
+        self._flows = {x: RateLimitedRead(partial(_read_flows, x)) for x in Family}
+
+    def run(self, order: Order) -> Result:
+        try:
+            self._update(order)
+        except BaseException:
+            self._reader.distrust()
+            raise
+        reader = self._reader
+        polls = reader.has_owned_tables or self._compiler.has_leftovers
+        return Result(
+            self._compiled,
+            order.around,
+            self._compiler.take_set_changes(),
+            has_chains=any(each.hook is not Hook.LOCAL for each in reader.ruleset.bases()),
+            chains=reader.chains,
+            sets=reader.sets,
+            dumped=reader.dumped,
+            next_poll=0 if polls else reader.next_deadline,
+        )
+
+    def _update(self, order: Order) -> None:
+        reader, compiler, moved = self._reader, self._compiler, order.around is not self._around
+        if (
+            reader.update(order.commits, links_changed=moved, poll=order.poll)
+            or moved
+            or reader.has_changed(self._compiled.unfolded)
+            or (order.poll and compiler.leftovers_changed())
+        ):
+            self._compiled = compiler.compile(reader.ruleset, order.around, order.routed)
+        else:
+            compiler.follow(order.routed)
+        self._around = order.around
+        reader.clear_journals()
+
+    def _translated(self, family: Family, afresh: bool) -> Iterable[Flow]:
+        if afresh:
+            self._flows[family].forget()
+        return self._flows[family].get(None)
+
+
+def _read_flows(family: Family) -> list[Flow]:
+    return list(connections.translated(family))

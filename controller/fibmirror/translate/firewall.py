@@ -1,0 +1,120 @@
+"""Translates the compiled ruleset into entries, and gives each interface its part in it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from fibmirror.kernel.firewall import UNSURE, Fate, Outcome, Rows, identity
+from fibmirror.kernel.nftables import RuleId
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.values import Family, Link
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import (
+    MAX_TRACKED_SECONDS,
+    Action,
+    InSets,
+    Intercept,
+    InZone,
+    Permit,
+    Routed,
+    Stop,
+    Track,
+)
+from fibmirror.pipeline.declaration import Entries, Pool
+from fibmirror.pipeline.firewall_tables import CONNTRACK, FIREWALL, SETS, ZONES
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.translate.graph import Build, Graph, Recipe
+
+_REASONS = {
+    Fate.DROP: Reason.FILTERED,
+    Fate.PUNT: Reason.FIREWALL,
+    Fate.ASK: Reason.CONNTRACK,
+    Fate.LEFT_OUT: Reason.TABLE_FULL,
+}
+_TRACKED_PROTOCOLS = 6, 17
+
+
+@dataclass(frozen=True)
+class Hits(Recipe):
+    """Counts the packets that are a hit of exactly these rules."""
+
+    pool = Pool.HITS
+    rules: tuple[RuleId, ...]
+
+
+@dataclass(frozen=True)
+class Firewall(Recipe):
+    pool = Pool.FIREWALL
+    family: Family
+    rows: Rows
+
+    def build(self, build: Build) -> None:
+        build.put(ZONES, build.id, tables.id_key(0), InZone(self.rows.nowhere))
+        actions: dict[Outcome, Action] = {}
+        for key, outcome in self.rows.rows:
+            if outcome not in actions:
+                hits = build.refer(Hits(outcome.rules)) if outcome.rules else 0
+                reason = _REASONS.get(outcome.fate)
+                actions[outcome] = Intercept(reason, hits) if reason else Permit(hits)
+            build.put(FIREWALL[self.family], build.id, key, actions[outcome])
+
+
+@dataclass(frozen=True)
+class Conntrack(Recipe):
+    def build(self, build: Build) -> None:
+        for protocol in _TRACKED_PROTOCOLS:
+            if timing := build.read(build.state.firewall.timings, protocol):
+                track = Track(min(timing.seconds, MAX_TRACKED_SECONDS), timing.checksum)
+                build.put(CONNTRACK, 0, tables.id_key(protocol), track)
+
+
+def knows(build: Build, links: Iterable[Link]) -> bool:
+    """Whether the ruleset has been compiled for these links as they are now."""
+    compiled = build.state.firewall.links
+    if build.read(compiled, 0) is None:
+        return True
+    return all(build.read(compiled, link.index) == identity(link) for link in links)
+
+
+def admit(build: Build, routed: Routed, family: Family, link: int) -> Action:
+    state = build.state.firewall
+    classifier = build.read(state.classifiers, family)
+    zones = classifier.zones.get(link) if classifier else None
+    if classifier and zones and zones.inward is not None:
+        number = build.refer(Firewall(family, classifier.rows))
+        checks = zones.checks_source and not routed.vrf and build.read(state.source_checks, family)
+        routed = replace(routed, firewall=number, zone=zones.inward, checks_source=bool(checks))
+    behind = build.read(state.behind, ())
+    return Stop(Reason.FIREWALL if behind is Fate.PUNT else Reason.SYNCING) if behind else routed
+
+
+def place_in_zone(build: Build, link: int) -> None:
+    """For the build of an interface's id."""
+    for family in Family:
+        classifier = build.read(build.state.firewall.classifiers, family)
+        if classifier and link in classifier.zones and build.id < Pool.INTERFACE.size:
+            number = build.refer(Firewall(family, classifier.rows))
+            zone = InZone(classifier.zones[link].outward)
+            build.put(ZONES, number, tables.id_key(build.id), zone)
+
+
+@lru_cache(maxsize=1024)
+def _in_sets(bits: int) -> Action:
+    return Stop(Reason.FIREWALL) if bits == UNSURE else InSets(bits)
+
+
+def take_set_changes(graph: Graph) -> None:
+    """A set may have a million prefixes, so like routes they have no recipes."""
+    changed = graph.state.firewall.sets.changed
+    while changed:
+        key, entries = changed.popitem()
+        changes = graph.changes[SETS[key], 0]
+        changes.update((each, _in_sets(bits) if bits else None) for each, bits in entries.items())
+
+
+def set_entries(state: KernelState) -> Entries:
+    return {
+        (SETS[key], 0): {each: _in_sets(bits) for each, bits in table.items()}
+        for key, table in state.firewall.sets.tables.items()
+        if table
+    }
