@@ -37,9 +37,11 @@ def by_rules(resolver: Resolver, family: Family, budget: int) -> list[Cube] | No
             if entry.outcome.fate is Fate.ACCEPT:
                 continue
             cube = {x: v for x, v in tracking.of_flow(entry.cube).items() if _is_fixed(x)}
-            found += tracking.readable(cube)
+            # The reply to a request that conntrack had missed would pass for a first packet.
+            back = tracking.reversed_flow(cube)
             if entry.statement and entry.statement.changes_only_ports:
-                found.append(cubes.without(tracking.reversed_flow(cube), *PORTS))
+                back = cubes.without(back, *PORTS)
+            found += (*tracking.readable(cube), *tracking.readable(back))
     targets = intervals.union(
         _targets(resolver, chain.name, item, family)
         for chain in ruleset.reachable(chains)

@@ -24,6 +24,7 @@ from fibmirror.translate.config import Config
 
 # The guard closes the data plane after 25 ms, and the write takes some of those.
 _PATIENCE = 0.015
+_GENERATIONS = 1 << 32
 
 
 class FirewallFollower:
@@ -83,10 +84,15 @@ class FirewallFollower:
         for commit in self._events.read() if self._events else ():
             self._queue.append(commit)
             self._generation = commit.generation
-            if commit.lost or commit.generation == self._awaited:
+            if commit.lost or self._has_seen(self._awaited):
                 self._awaited = None
             if self._is_urgent(commit):
                 self._queued = self._queued or commit
+
+    def _has_seen(self, generation: int | None) -> bool:
+        if generation is None or self._generation is None:
+            return False
+        return (self._generation - generation) % _GENERATIONS < _GENERATIONS // 2
 
     def _is_urgent(self, commit: Commit) -> bool:
         known, order = self._result, self._order
@@ -183,7 +189,7 @@ class FirewallFollower:
         compiled, state = result.compiled, self._state.firewall
         if result.dumped:
             before, after = result.dumped
-            self._awaited = None if after in (before, self._generation) else after
+            self._awaited = None if after == before or self._has_seen(after) else after
             self._torn = self._queued is not None or self._awaited is not None
         self._inputs.track(compiled.tracked_links)
         state.sets.update(result.set_changes)

@@ -12,6 +12,8 @@ def generate(scene: Scene, family: int, *, stateful: bool) -> Generated:
     for table in ("filter", *rng.sample(("raw", "mangle"), rng.randint(0, 2))):
         hook, policy = _HOOKS[table], "DROP" if scene.chance(0.15) else "ACCEPT"
         made.lines += map(Line, (f"*{table}", f":{hook} {policy}", ":own -"))
+        # P4Runtime must pass.
+        made.lines.append(Line(f"-A {hook} {'-o' if table == 'mangle' else '-i'} lo -j ACCEPT"))
         for chain in rng.choices((hook, hook, "own"), k=rng.randint(1, 10)):
             tests = _tests(scene, family, table, stateful and table != "raw")
             made.stateful |= "state" in tests

@@ -32,7 +32,8 @@ class Generated:
     lines: list[Line] = field(default_factory=list)
     stateful: bool = False  # a rule that transit packets meet tests the state, or translates
     tracks: bool = False
-    tied: bool = False  # two chains of one hook have the same priority
+    # No counter sees a router's own packets, or depends on the order of two chains.
+    counts_alike: bool = False
     changes: list[str] = field(default_factory=list)  # to make once the first packets have passed
     nat_chains: list[str] = field(default_factory=list)
 
@@ -45,7 +46,8 @@ def generate(scene: Scene, *, stateful: bool) -> Generated:
     for number in range(scene.rng.choice((1, 1, 2, 3))):
         kind = scene.rng.choice(("inet", "inet", "inet", "ip", "ip6", "netdev"))
         hooks += _Table(scene, made, kind, f"t{number}", stateful).write()
-    made.tied = len(set(hooks)) < len(hooks)
+    own = any(hook in ("postrouting", "egress") for hook, _ in hooks)
+    made.counts_alike = len(set(hooks)) == len(hooks) and not own
     return made
 
 
@@ -119,6 +121,9 @@ class _Table:
         if self._kind == "netdev":
             # The tester's own markers must pass.
             self._add(f"add rule {chain} meta protocol != {{ ip, ip6 }} accept")
+        elif not device and hook != "forward":
+            # And so must P4Runtime.
+            self._add(f"add rule {chain} {'o' if hook == 'postrouting' else 'i'}if lo accept")
         early = hook == "prerouting" and priority < -200
         self._fill(
             chain, Place(self._kind, hook, self._stateful and not (early or device)), 0, early
@@ -184,6 +189,7 @@ class _Table:
         one, other = rng.sample(scene.hosts[family], 2)
         choices = [f"{kind} {one}", f"{kind} {matches.ip} daddr map {{ {other} : {one} }}"]
         choices += ["masquerade"] * (hook == "postrouting")
+        self._add(f"add rule {chain} {'o' if hook == 'postrouting' else 'i'}if lo accept")
         tests = " ".join([matches.address(), *matches.some(rng.randint(0, 1))])
         self._add(f"add rule {chain} {tests} {rng.choice(choices)}")
         self._made.nat_chains.append(chain)

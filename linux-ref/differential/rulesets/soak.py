@@ -29,6 +29,7 @@ _LIBERAL = "nf_conntrack_tcp_be_liberal", "nf_conntrack_tcp_ignore_invalid_rst"
 _VLANS, _VRF = ("e1.100", "e2.200"), ("e2", "e1.100")
 # What only Linux can judge under a stateful ruleset: all but an assured flow that has no NAT.
 _UNSETTLED = f"""table inet witness {{ chain c {{ type filter hook prerouting priority -199;
+    iif lo accept
     ct state invalid,new,related {WITNESS}
     ct status & (assured|snat|dnat) != assured {WITNESS}
 }}; }}
@@ -113,7 +114,7 @@ class _Episode:
             self._seen["off"],
         ):
             raise Divergence("counters", f"it counts {counted}, and the cables {self._seen}")
-        if pair.target and not (made.tracks or made.tied or self._family) and scene.chance(0.3):
+        if pair.target and made.counts_alike and not made.tracks:
             self._compare_hits()
         if verifies:
             pair.verify()
