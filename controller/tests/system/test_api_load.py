@@ -29,8 +29,8 @@ class Running:
     folder: Path
     root: Client
 
-    def crowd(self, stack, size, where, words=b""):
-        """Clients that say this much, and never read."""
+    def crowd(self, stack, size, where, words=b"", *, in_turn=False):
+        """Clients that say this much, and never read. `in_turn`, each waits for its answer."""
         with self.namespace.entered():
             for _ in range(size):
                 family = socket.AF_INET if isinstance(where, tuple) else socket.AF_UNIX
@@ -39,6 +39,8 @@ class Running:
                 client.settimeout(60)
                 client.connect(where)
                 client.sendall(words)
+                if in_turn:
+                    client.recv(1, socket.MSG_PEEK)
 
     def check_untouched(self):
         """The other listeners take their clients in order, so they have met the crowd by then."""
@@ -99,6 +101,15 @@ def test_a_crowd_of_clients_takes_nothing_from_the_others(running, size, where, 
         running.crowd(stack, size, where or str(running.root.address), words)
         running.check_untouched()
     assert (running.folder / "log").read_text() == logged
+
+
+def test_slow_readers_that_come_in_turn_leave_a_place_for_root(running):
+    """A server can refuse most of a burst, and then never fills up."""
+    docs = request("GET /docs-files/swagger-ui-bundle.js")
+    with ExitStack() as stack:
+        running.crowd(stack, 300, str(running.root.address), docs, in_turn=True)
+        assert running.root.request("GET", "/v1/status")[0] == 200
+        running.check_untouched()
 
 
 def test_a_large_bad_batch_is_refused_in_little_memory(running):
