@@ -1,4 +1,4 @@
-"""Checks that a BGP session through a switch's CPU port outlasts a restart of the controller."""
+"""Checks that a BGP session through a switch's CPU port outlasts the controller's absence."""
 
 import re
 import shutil
@@ -54,12 +54,12 @@ def test_a_session_with_a_short_hold_time_survives_a_killed_controller(bmv2_net,
     assert session() == HOLD_TIME
     with tempfile.TemporaryFile() as changes:
         net.namespace.start("ip -4 monitor route", changes)
-        killed = time.monotonic()
         net.router.kill_controller()
         assert net.ping("198.18.0.1")
+        # A session whose punts needed the controller would have timed out by then.
+        time.sleep(HOLD_TIME + 0.5)
+        assert session() == HOLD_TIME
         net.router.start()
-        # A session that had not recovered would have timed out by then.
-        time.sleep(max(killed + HOLD_TIME + 0.5 - time.monotonic(), 0))
         assert session() == HOLD_TIME
         changes.seek(0)
         assert changes.read() == b""
