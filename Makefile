@@ -58,7 +58,7 @@ packages:
 
 native: xdp $(BENCH_OBJECTS)
 
-xdp: $(XDP)/fibmirror.bpf.o $(XDP)/conntrack.bpf.o $(XDP)/libtrie.so $(XDP)/declarations.h
+xdp: $(XDP)/fibmirror.bpf.o $(XDP)/fibmirror.ct.bpf.o $(XDP)/libtrie.so $(XDP)/declarations.h
 
 wheel: setup
 	$(BIN)/pip wheel -q --no-deps --no-build-isolation --wheel-dir dist .
@@ -68,8 +68,11 @@ wheel: setup
 $(XDP)/declarations.h: linux-ref/xdp/constants.h linux-ref/xdp/layout.h linux-ref/xdp/builder/api.h
 	grep -hv '^#' $^ > $@
 
-$(XDP)/%.bpf.o: linux-ref/xdp/%.bpf.c $(XDP_HEADERS) | packages
+$(XDP)/fibmirror.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages
 	$(CLANG) $(BPF_CFLAGS) -c $< -o $@
+
+$(XDP)/fibmirror.ct.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages
+	$(CLANG) $(BPF_CFLAGS) -DWITH_CONNTRACK -c $< -o $@
 
 linux-ref/bench/%.bpf.o: linux-ref/bench/%.bpf.c $(XDP_HEADERS) \
 		$(wildcard linux-ref/bench/*.h) | packages

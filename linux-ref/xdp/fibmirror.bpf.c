@@ -106,6 +106,12 @@ static __always_inline int run(struct xdp_md *context, bool multi_buffer) {
     return reason & REASON_DROP_BIT ? XDP_DROP : XDP_PASS;
 }
 
+#ifdef WITH_CONNTRACK
+SEC("xdp.frags")
+int fibmirror_ct(struct xdp_md *context) {
+    return run(context, true);
+}
+#else
 SEC("xdp.frags")
 int fibmirror(struct xdp_md *context) {
     return run(context, true);
@@ -116,5 +122,6 @@ SEC("xdp")
 int fibmirror_flat(struct xdp_md *context) {
     return run(context, false);
 }
+#endif
 
 char licence[] SEC("license") = "Dual BSD/GPL";

@@ -3,20 +3,13 @@
 #pragma once
 
 #include "classifier.h"
+#include "conntrack.h"
 #include "ports.h"
 #include "routes.h"
 
-#define TCP_BYTES 20
 #define TCP_FLAGS_OFFSET 13
 #define UDP_BYTES 8 // and as many of ICMP
 #define IPV4_OFFSET_BITS 0x1fff
-
-// conntrack.bpf.c takes the place of this, while a controller runs and the kernel has conntrack.
-__noinline int ask_conntrack(struct xdp_md *context, __u32 start, __u32 seconds) {
-    int state = STATE_UNASKED;
-    asm volatile("" : "+r"(state) : "r"(context), "r"(start), "r"(seconds));
-    return state;
-}
 
 static __always_inline void read_transport(struct firewall_key *key, const __u8 *header,
                                            const void *end, __u32 length, __u8 icmp) {

@@ -10,7 +10,7 @@ from typing import Any
 from fibmirror.api.client import Client, NoController
 from fibmirror.config import address
 from fibmirror.config.options import Options
-from fibmirror.doctor import kernel, settings
+from fibmirror.doctor import firewall, kernel, settings
 from fibmirror.doctor.finding import ERROR, NOTE, OK, WARNING, Finding
 from fibmirror.errors import FibmirrorError
 from fibmirror.netlink.framing import Netlink
@@ -37,7 +37,11 @@ def examine(options: Options) -> list[Finding]:
     with Netlink() as channel:
         found += settings.check(channel, target, names)
         # A controller's own warnings cover these.
-        found += () if status else settings.filters(channel, options.bypass_netfilter)
+        if not status:
+            # Whether a Tofino profile has the firewall is for its controller to say.
+            mirrored = target != "tofino" and not options.bypass_netfilter
+            found += settings.filters(channel, options.bypass_netfilter, mirrored)
+            found += firewall.check(channel, names, target == "xdp") if mirrored else ()
         found += _tools(target)
         try:
             found += _controller(status) if status else asyncio.run(_data_plane(options))

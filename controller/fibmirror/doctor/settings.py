@@ -16,12 +16,12 @@ def _set(name: str, value: int) -> str:
     return shlex.join(("sysctl", "-w", f"net/{name}={value}"))
 
 
-def _every_link(channel: Netlink) -> dict[int, Link]:
+def every_link(channel: Netlink) -> dict[int, Link]:
     return {link.index: link for link in map(links.decode_link, links.dump(channel))}
 
 
 def check(channel: Netlink, target: str, names: Sequence[str]) -> list[Finding]:
-    every = _every_link(channel)
+    every = every_link(channel)
     ports = [link for link in every.values() if link.name in names]
     return [
         *(list(_forwarding(ports)) or [Finding(OK, "forwarding is on")]),
@@ -91,11 +91,11 @@ def _links(ports: list[Link]) -> Iterator[Finding]:
             yield Finding(OK, f"port {port.name} is up")
 
 
-def filters(channel: Netlink, bypass_netfilter: bool = False) -> Iterator[Finding]:
-    with closing(Filters()) as sources:
-        found = sources.scan(_every_link(channel))
+def filters(channel: Netlink, bypass_netfilter: bool, mirrored: bool) -> Iterator[Finding]:
+    with closing(Filters(without_nftables=mirrored)) as sources:
+        found = sources.scan(every_link(channel))
     warnings = {bypass.warning(x, key[0], bypass_netfilter) for key in found for x in found[key]}
     for warning in sorted(warnings):
         yield Finding.of(WARNING, warning)
     if not found:
-        yield Finding(OK, "no firewall, IPsec policy, tc filter, shaper or IPVS service")
+        yield Finding(OK, "no filter, IPsec policy, shaper or IPVS service prevents offload")

@@ -14,6 +14,7 @@ from differential.divergence import Divergence
 from differential.outcome import Outcome
 from differential.pair import Pair, Subject, Tally
 from differential.plan import FAMILIES, RouterInterface
+from differential.probe import Probe
 from differential.rulesets import iptables, nft, traffic
 from differential.rulesets.nft import WITNESS, Generated
 from differential.rulesets.scene import Scene
@@ -95,6 +96,7 @@ class _Episode:
         self._liberal = scene.chance(0.9)
         self._done: list[str] = []
         self._seen: Counter[str] = Counter()
+        self._clashed: set[Probe] = set()
         self._ports = itertools.count(10000)
 
     def story(self) -> str:
@@ -170,7 +172,8 @@ class _Episode:
                 time.sleep(_STREAM_SECONDS)
             if step == 5 and forgets:
                 self._change(*(f"flush chain {chain}" for chain in made.nat_chains))
-            answers = zip(talks, self._exchange(turns)[0], strict=True)
+            outcomes = zip(talks, self._exchange(turns)[0], strict=True)
+            answers = [(talk, seen) for talk, seen in outcomes if seen.probe not in self._clashed]
             going = [(talk, turn) for talk, seen in answers if (turn := _reply(talk, seen))]
             if not going:
                 return
@@ -183,7 +186,9 @@ class _Episode:
         for turn, (serial, linux) in zip(turns, plain.items(), strict=True):
             other = mirrored[serial]
             self._done.append(f"send {turn.probe} => {other.who} {other.words()}")
-            if linux.comparable() != other.comparable():
+            if other.who == "kernel" and _has_new_port(linux) and _has_new_port(other):
+                self._clashed.add(turn.probe)
+            elif linux.comparable() != other.comparable():
                 detail = f"Linux: {linux}\n  under fibmirror, by the {other.who}: {other}"
                 raise Divergence("frames", f"{turn.probe}\n  {detail}")
             if other.delivered not in (None, linux.delivered):
@@ -250,6 +255,15 @@ class _Episode:
                         "hits", f"{comment}: {counted} and {rule}, not {wanted[comment]}"
                     )
                 self._totals.counts["counters compared"] += 1
+
+
+def _has_new_port(seen: Outcome) -> bool:
+    """NAT picks one at random for a flow that would clash with another, so two kernels differ."""
+    probe = seen.probe
+    whole = probe.proto != "47" and not (probe.fragment or probe.extra or probe.inner)
+    start = (20 if probe.family == 4 else 40) + 4 * (probe.proto == "icmp")
+    ports = (int.from_bytes(frame.packet[start : start + 2], "big") for frame in seen.passed_on)
+    return whole and any(port != probe.sport for port in ports)
 
 
 def _reply(talk: traffic.Conversation, seen: Outcome) -> Turn | None:

@@ -5,6 +5,7 @@ Otherwise it loads its own, fills it, and only then attaches it, so that the old
 forwarding until the moment that it is replaced.
 """
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -24,7 +25,6 @@ from fibmirror.pipeline.reasons import PuntClass, Reason
 from fibmirror.sync.target import EntryDifference, GatePlan, Health, TrafficCounts
 from fibmirror.targets.xdp import encoding, libbpf, native, program, readback, slices, trie
 from fibmirror.targets.xdp.checkpoint import Checkpointer
-from fibmirror.targets.xdp.conntrack import ConntrackLink
 from fibmirror.targets.xdp.ledger import Ledger, Unreadable
 from fibmirror.targets.xdp.limits import Limits
 from fibmirror.targets.xdp.native import lib
@@ -102,7 +102,7 @@ class XdpDevice:
             await self.close()
             self._open(program.load(self._path, self._trie_bytes))
         await self.police(self._punt_rate)
-        await self._link_conntrack()
+        await self._add_conntrack()
 
     def _adopt(self) -> bool:
         if not (found := program.attached(self._ports, self._path, self._trie_bytes)):
@@ -132,7 +132,6 @@ class XdpDevice:
         room = slices.room(self._trie_bytes)
         blocks = Records(opened.maps["slices"], room, opened.grace, "struct slice")
         self._store = XdpTables(tries, records, blocks, opened.grace)
-        self._conntrack = keep(closing(ConntrackLink(opened.fd)))
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
         self._checkpointer = Checkpointer(self._ledger, self._store)
 
@@ -172,10 +171,13 @@ class XdpDevice:
         for written in self._written_while_reading.values():
             written.append({section: dict(entries) for section, entries in changes.items()})
         if (CONNTRACK, 0) in changes:
-            await self._link_conntrack()
+            await self._add_conntrack()
 
-    async def _link_conntrack(self) -> None:
-        await self._conntrack.want(not self._store.tries.is_empty(encoding.root((CONNTRACK, 0))))
+    async def _add_conntrack(self) -> None:
+        if self._store.tries.is_empty(encoding.root((CONNTRACK, 0))):
+            self._program.conntrack_failure = ""
+        else:
+            await asyncio.to_thread(self._program.add_conntrack, self._path)
 
     async def read(self) -> Entries:
         """Also repairs what someone else has changed, and gives the entries there as stops."""
@@ -256,7 +258,7 @@ class XdpDevice:
             "flat_bytes": store.tries.flat_bytes,
             "ledger_bytes": self._ledger.size,
         }
-        warnings = self._program.warnings() + self._conntrack.warnings()
+        warnings = list(self._program.warnings())
         if store.tries.starved:
             warnings.append(
                 f"the trie's {self._trie_bytes >> 20} MiB are full, and what does not fit is "

@@ -23,9 +23,6 @@ _ffi.cdef("""
     struct bpf_map *bpf_object__find_map_by_name(const struct bpf_object *, const char *);
     int bpf_program__set_autoload(struct bpf_program *, bool);
     int bpf_program__fd(const struct bpf_program *);
-    int bpf_program__set_attach_target(struct bpf_program *, int fd, const char *function);
-    void *bpf_program__attach_freplace(const struct bpf_program *, int fd, const char *function);
-    int bpf_link__destroy(void *link);
     int bpf_map__fd(const struct bpf_map *);
     int bpf_map__set_max_entries(struct bpf_map *, uint32_t);
     int bpf_map__reuse_fd(struct bpf_map *, int fd);
@@ -84,14 +81,11 @@ class Object:
 
     def __init__(self, path: Path) -> None:
         self._lib = _library()
-        self._links: list[Any] = []
         self._object = self._lib.bpf_object__open_file(bytes(path), _ffi.NULL)
         if self._lib.libbpf_get_error(self._object):
             raise OSError(errno.ENOEXEC, "not a BPF object")
 
     def close(self) -> None:
-        while self._links:
-            self._lib.bpf_link__destroy(self._links.pop())
         self._lib.bpf_object__close(self._object)
 
     def _named(self, finder: Any, name: str) -> Any:
@@ -117,16 +111,6 @@ class Object:
 
     def load(self) -> None:
         _checked(self._lib.bpf_object__load(self._object))
-
-    def load_in_place_of(self, target_fd: int, function: str) -> None:
-        """Has its program of that name stand for a function of another, until it is closed."""
-        program = self._program(function)
-        _checked(self._lib.bpf_program__set_attach_target(program, target_fd, function.encode()))
-        self.load()
-        link = self._lib.bpf_program__attach_freplace(program, 0, _ffi.NULL)
-        if code := -self._lib.libbpf_get_error(link):
-            raise OSError(code, os.strerror(code))
-        self._links.append(link)
 
     def program_fd(self, name: str) -> int:
         return _checked(self._lib.bpf_program__fd(self._program(name)))

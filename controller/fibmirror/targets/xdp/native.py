@@ -10,7 +10,6 @@ from fibmirror.targets.xdp import packing
 
 _HERE = Path(__file__).parent
 OBJECT = _HERE / "fibmirror.bpf.o"
-CONNTRACK_OBJECT = _HERE / "conntrack.bpf.o"
 
 ffi: Any = cffi.FFI()
 ffi.cdef("".join(f"typedef uint{bits}_t __u{bits};" for bits in (8, 16, 32, 64)))

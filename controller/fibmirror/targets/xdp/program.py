@@ -20,6 +20,7 @@ from fibmirror.targets.xdp.trie import WORD
 log = logging.getLogger(__name__)
 
 _PROGRAMS = "fibmirror", "fibmirror_flat"
+_WITH_CONNTRACK = "fibmirror_ct"
 # Each of these programs has the name of its tracepoint.
 LOSS_TRACEPOINTS = "xdp_redirect_err", "xdp_devmap_xmit", "xdp_exception"
 TAG_TRACEPOINT = "netif_receive_skb"
@@ -47,15 +48,38 @@ class XdpProgram:
             memory = undo.enter_context(mmap.mmap(self.maps["control"], _CONTROL_BYTES))
             self.control: Any = undo.enter_context(ffi.from_buffer("struct control *", memory))
             self._resources = undo.pop_all()
+        self.conntrack_failure = ""
 
-    def warnings(self) -> list[str]:
-        if not self.control.load_error:
-            return []
-        return [
-            f"the kernel refused the XDP program ({os.strerror(self.control.load_error)}), so the "
-            "one for Linux before 5.18 runs, which has no native mode for jumbo frames; "
-            "on a later kernel, `FIBMIRROR_LIBBPF_LOG=1 fibmirror doctor` shows why"
-        ]
+    def warnings(self) -> Iterator[str]:
+        if self.control.load_error:
+            yield (
+                f"the kernel refused the XDP program ({os.strerror(self.control.load_error)}), so "
+                "the one for Linux before 5.18 runs, which has no native mode for jumbo frames; "
+                "on a later kernel, `FIBMIRROR_LIBBPF_LOG=1 fibmirror doctor` shows why"
+            )
+        if self.conntrack_failure:
+            yield (
+                f"XDP cannot ask conntrack ({self.conntrack_failure}), so established flows are "
+                "punted; it takes Linux 6.0 with BTF for its modules, and CAP_SYS_ADMIN"
+            )
+
+    def add_conntrack(self, path: Path) -> None:
+        """Makes `fd` the build that asks conntrack, on the same maps, for the ports to attach."""
+        self.conntrack_failure = ""
+        if libbpf.program_identity(self.fd)[1] == _WITH_CONNTRACK:
+            return
+        try:
+            with closing(libbpf.Object(conntrack_object(path))) as loaded:
+                for name, fd in self.maps.items():
+                    loaded.reuse(name, fd)
+                for name in (*LOSS_TRACEPOINTS, TAG_TRACEPOINT):
+                    loaded.leave_out(name)
+                loaded.load()
+                for name in _UNREAD_MAPS:
+                    libbpf.bind(loaded.program_fd(_WITH_CONNTRACK), self.maps[name])
+                os.dup2(loaded.program_fd(_WITH_CONNTRACK), self.fd, inheritable=False)
+        except OSError as error:
+            self.conntrack_failure = f"{conntrack_object(path).name}: {error.strerror}"
 
     def tracers(self, path: Path) -> libbpf.Object:
         """The tracepoints' programs from the same object file, loaded on these maps."""
@@ -77,6 +101,10 @@ class XdpProgram:
         libbpf.update(self.maps["grace"], U32.pack(0), U32.pack(self.maps["grace_token"]))
 
 
+def conntrack_object(path: Path) -> Path:
+    return path.with_name(path.name.removesuffix(".bpf.o") + ".ct.bpf.o")
+
+
 def identity(path: Path, trie_bytes: int) -> bytes:
     """Equal only where the maps mean the same.
 
@@ -85,7 +113,8 @@ def identity(path: Path, trie_bytes: int) -> bytes:
     """
     namespace = Path("/proc/thread-self/ns/net").stat().st_ino
     meaning = ledger_format.schema(), tables.TABLES, trie_bytes, namespace
-    return hashlib.sha256(path.read_bytes() + repr(meaning).encode()).digest()
+    objects = (each.read_bytes() for each in (path, conntrack_object(path)) if each.exists())
+    return hashlib.sha256(b"".join(objects) + repr(meaning).encode()).digest()
 
 
 def load(path: Path, trie_bytes: int) -> XdpProgram:

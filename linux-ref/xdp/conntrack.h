@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Looks a packet up in the kernel's conntrack, in the place of the XDP program's ask_conntrack.
+// Looks a packet up in the kernel's conntrack, and keeps its flow alive.
 //
-// It is an object of its own because it loads only once the kernel has the conntrack module.
+// A program that does so loads only while the kernel has the conntrack module, and pins it.
+// The program is therefore built twice, and the controller changes over when a ruleset needs it.
+#pragma once
 
 #include <linux/bpf.h>
 #include <linux/in.h>
@@ -17,8 +19,10 @@
 
 #include "constants.h"
 
-#define NO_ENTRY -2
 #define TCP_BYTES 20
+
+#ifdef WITH_CONNTRACK
+#define NO_ENTRY -2
 #define FLAG_ACK 0x10
 // FIN, SYN, RST and ACK.
 #define STATE_FLAGS 0x17
@@ -90,8 +94,7 @@ static __always_inline int ask(struct xdp_md *context, struct bpf_sock_tuple *tu
 }
 
 // The packet is TCP or UDP, with its IP header `start` bytes into the frame.
-SEC("freplace")
-int ask_conntrack(struct xdp_md *context, __u32 start, __u32 seconds) {
+__noinline int ask_conntrack(struct xdp_md *context, __u32 start, __u32 seconds) {
     const void *end = (void *)(long)context->data_end;
     const struct iphdr *ipv4 = (void *)(long)context->data + (start & 0xff);
     const struct ipv6hdr *ipv6 = (const void *)ipv4;
@@ -119,5 +122,11 @@ int ask_conntrack(struct xdp_md *context, __u32 start, __u32 seconds) {
     bool ordinary = is_ordinary((const void *)ports, end, ipv6->nexthdr, length);
     return ask(context, &tuple, sizeof(tuple.ipv6), ipv6->nexthdr, ordinary, seconds);
 }
-
-char licence[] SEC("license") = "Dual BSD/GPL";
+#else
+static __always_inline int ask_conntrack(struct xdp_md *context, __u32 start, __u32 seconds) {
+    // If clang knew the answer, it would leave out arguments that the verifier expects.
+    int state = STATE_UNASKED;
+    asm volatile("" : "+r"(state) : "r"(context), "r"(start), "r"(seconds));
+    return state;
+}
+#endif
