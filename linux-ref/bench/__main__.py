@@ -134,6 +134,8 @@ def parser() -> argparse.ArgumentParser:
         ("destinations", options.positive, "random destinations in each family"),
         ("packets", options.positive, "packets timed in each round"),
         ("tenants", options.positive, "tenants of the gateway, rules and VRFs"),
+        ("blocked", options.positive, "prefixes in the firewall's blocklist"),
+        ("flows", options.positive, "established flows, for `firewall`"),
         ("frame_sizes", options.frame_sizes, "bytes with the FCS, for `sizes`"),
         ("table_sizes", options.numbers, "routes, for `tables`"),
         ("shape_routes", options.positive, "host routes, for `shapes`"),

@@ -32,6 +32,16 @@ GOALS = (
         for family in _FAMILIES
         for against, bound in ((names.KERNEL, 5), (names.BY_FIB, 2.5), (names.BLIND, 0.5))
     ),
+    *(
+        Goal(f"{family} {row}", against, Kind.TIMES, bound)
+        for family in _FAMILIES
+        for row, against, bound in (
+            (names.BORDER, names.KERNEL, 6),
+            (names.BORDER, names.NO_RULESET, 0.75),
+            (names.FLOOD, names.KERNEL, 5),
+            (names.ESTABLISHED, names.KERNEL, 2.5),
+        )
+    ),
     Goal(names.SRV6, names.KERNEL_SRV6, Kind.TIMES, 5),
     *(Goal(f"{family} on two cores", names.ONE_CORE, Kind.TIMES, 1.8) for family in _FAMILIES),
     *(Goal(f"Many {kind}", names.WITH_ONE, Kind.TIMES, 0.9) for kind in (names.RULES, names.VRFS)),

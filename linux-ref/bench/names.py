@@ -9,12 +9,14 @@ BATCH = "ip -batch alone"
 KERNEL_SRV6 = "the kernel's SRv6"
 ONE_CORE = "fibmirror on one core"
 WITH_ONE = "fibmirror with one"
+NO_RULESET = "fibmirror with no ruleset"
 
 STRUCTURES = "Memory of the lookup structures"
 FOLLOWING = "From `ip -batch` until `wait` returns"
 COLD_START = "Cold start on a kernel that holds the table"
 RESIDENT = "The controller's resident memory"
 SRV6 = "SRv6 gateway"
+BORDER, FLOOD, ESTABLISHED = "under a border ruleset", "flood dropped", "established flows"
 RULES, VRFS = "`iif` rules", "VRFs"
 
 # The parts of a run, in the order in which they are taken and shown. Loading is first, since it
@@ -26,6 +28,7 @@ PARTS = {
     "forwarding": "Forwarding",
     "cores": "Two cores",
     "sizes": "Packet sizes",
+    "firewall": "Firewall",
     "rules": "Rules and VRFs",
     "gateway": "The gateway beside plain IPv6 forwarding",
     "srv6": "The gateway beside the kernel's SRv6",

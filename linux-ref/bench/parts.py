@@ -6,6 +6,7 @@ from dataclasses import replace
 from bench import (
     bpf,
     cores,
+    firewall,
     forwarding,
     gateway,
     growth,
@@ -31,7 +32,7 @@ _IN_THE_RING = {
     "cores": forwarding.two_cores,
     "sizes": forwarding.sizes,
 }
-ON_THE_TABLE = {*_LOADING, "lookup", *_IN_THE_RING}
+ON_THE_TABLE = {*_LOADING, "lookup", *_IN_THE_RING, "firewall"}
 _APART: dict[str, Callable[[BenchPlan], Iterator[Row]]] = {
     "rules": rules.rows,
     "gateway": gateway.rows,
@@ -85,12 +86,10 @@ def _speed(
     chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
 ) -> Iterator[Row]:
     in_the_ring = {part: rows for part, rows in _IN_THE_RING.items() if part in chosen}
-    if not (in_the_ring or "lookup" in chosen):
+    if not (in_the_ring or {"lookup", "firewall"} & set(chosen)):
         return
-    destinations = {
-        family: bpf.packed(family, workload.destinations(family, plan.destinations))
-        for family in workload.routes
-    }
+    routed = {each: workload.destinations(each, plan.destinations) for each in workload.routes}
+    destinations = {family: bpf.packed(family, listed) for family, listed in routed.items()}
     with Testbed(hops=workload.hops, queues=2 if "cores" in chosen else 1) as bed:
         bed.add_nexthops()
         bed.load(batch_of(workload.routes))
@@ -100,11 +99,13 @@ def _speed(
             with lookups.prepared(router, workload) as bench:
                 for family, targets in destinations.items():
                     yield from _of("lookup", bench.compare(family, targets, plan.runs))
-        if in_the_ring:
+        if in_the_ring or "firewall" in chosen:
             with ring.prepared(bed, router) as circle:
                 for part, rows in in_the_ring.items():
                     for family, targets in destinations.items():
                         yield from _of(part, rows(circle, family, targets, plan))
+                if "firewall" in chosen:
+                    yield from _of("firewall", firewall.rows(circle, router, routed, plan))
         router.stop_controller()
         bed.empty()
 

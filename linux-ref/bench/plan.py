@@ -12,6 +12,8 @@ class BenchPlan:
     destinations: int = 1_000_000
     packets: int = 2_000_000
     tenants: int = 1000
+    blocked: int = 100_000
+    flows: int = 10_000
     frame_sizes: tuple[int, ...] = (64, 128, 256, 512, 1024, 1518)
     table_sizes: tuple[int, ...] = (1000, 10_000, 100_000, 500_000, 2_000_000)
     shape_routes: int = 500_000
@@ -40,6 +42,8 @@ QUICK = BenchPlan(
     routes=100_000,
     destinations=200_000,
     packets=200_000,
+    blocked=5000,
+    flows=1000,
     frame_sizes=(64, 512, 1518),
     table_sizes=(1000, 10_000, 100_000),
     shape_routes=20_000,

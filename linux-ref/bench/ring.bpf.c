@@ -97,25 +97,30 @@ static __always_inline __u32 place_of(struct note *note) {
     return place;
 }
 
+// False once the run is over.
+static __always_inline int lap(struct ring *ring) {
+    __u64 number = ++ring->laps;
+
+    if (number == ring->first)
+        ring->started = bpf_ktime_get_ns();
+    if (number == ring->last)
+        ring->ended = bpf_ktime_get_ns();
+    if (number >= ring->stop)
+        ring->retired++;
+    return number < ring->stop;
+}
+
 // Counts a received packet that was to go to `hop`. False once the run is over.
 static __always_inline int book(struct ring *ring, void *frame, struct note *note, int header_ok,
                                 __u16 hop) {
     if (note->buffer) {
-        __u64 lap = ++ring->laps;
-
         if (!header_ok || !has_macs(frame, toward_gateway(hop)))
             ring->wrong++;
         // A copy on the way out of the kernel's stack would be a cost that XDP is spared.
         if (note->buffer != place_of(note))
             ring->copied++;
-        if (lap == ring->first)
-            ring->started = bpf_ktime_get_ns();
-        if (lap == ring->last)
-            ring->ended = bpf_ktime_get_ns();
-        if (lap >= ring->stop) {
-            ring->retired++;
+        if (!lap(ring))
             return 0;
-        }
     } else {
         ring->joined++;
     }
@@ -136,7 +141,8 @@ static __always_inline struct destination *turn(struct ring *ring, void *frame, 
     return book(ring, frame, note, header_ok, note->hop) ? send_on(ring, note) : NULL;
 }
 
-static __always_inline int reflect_in(struct ring *ring, struct xdp_md *ctx) {
+// With `roving`, a packet's last destination becomes its source.
+static __always_inline int reflect_in(struct ring *ring, struct xdp_md *ctx, int roving) {
     struct ipv4_frame *ipv4 = as_ipv4(ctx);
     struct ipv6_frame *ipv6 = as_ipv6(ctx);
     struct destination *next;
@@ -146,6 +152,8 @@ static __always_inline int reflect_in(struct ring *ring, struct xdp_md *ctx) {
                     ipv4->ip.ttl == TTL - 1 && header_sum((void *)ipv4 + ETH_HLEN) == 0xffff);
         if (!next)
             return XDP_DROP;
+        if (roving && ipv4->ip.daddr)
+            ipv4->ip.saddr = ipv4->ip.daddr;
         ipv4->ip.daddr = next->address[0];
         ipv4->ip.ttl = TTL;
         ipv4->ip.check = 0;
@@ -157,6 +165,8 @@ static __always_inline int reflect_in(struct ring *ring, struct xdp_md *ctx) {
         next = turn(ring, ipv6, &ipv6->note, ipv6->ip.hop_limit == TTL - 1);
         if (!next)
             return XDP_DROP;
+        if (roving && ipv6->ip.daddr.in6_u.u6_addr32[0])
+            ipv6->ip.saddr = ipv6->ip.daddr;
         __builtin_memcpy(&ipv6->ip.daddr, next->address, sizeof(next->address));
         ipv6->ip.hop_limit = TTL;
         return bpf_redirect(ring->entry, 0);
@@ -166,13 +176,51 @@ static __always_inline int reflect_in(struct ring *ring, struct xdp_md *ctx) {
 
 SEC("xdp")
 int reflect(struct xdp_md *ctx) {
-    return reflect_in(rings, ctx);
+    return reflect_in(rings, ctx, 0);
+}
+
+SEC("xdp")
+int reflect_roving(struct xdp_md *ctx) {
+    return reflect_in(rings, ctx, 1);
+}
+
+// A flood never comes back. So a few frames circle on a link of their own, and each lap sends copies
+// of them to the router. ring.py fills this with that link, and with the router's once for each copy.
+struct {
+    __uint(type, BPF_MAP_TYPE_DEVMAP);
+    __uint(max_entries, 8);
+    __type(key, __u32);
+    __type(value, struct bpf_devmap_val);
+} copies SEC(".maps");
+
+SEC("xdp")
+int flood(struct xdp_md *ctx __attribute__((unused))) {
+    return lap(rings) ? bpf_redirect_map(&copies, 0, BPF_F_BROADCAST) : XDP_DROP;
+}
+
+// Gives each copy the next address of the list as its source.
+SEC("xdp/devmap")
+int flood_source(struct xdp_md *ctx) {
+    struct destination *next = next_destination(&rings->destinations);
+    struct ipv4_frame *ipv4 = as_ipv4(ctx);
+    struct ipv6_frame *ipv6 = as_ipv6(ctx);
+
+    if (ipv4) {
+        ipv4->ip.saddr = next->address[0];
+        ipv4->ip.check = 0;
+        ipv4->ip.check = ~header_sum((void *)ipv4 + ETH_HLEN);
+    } else if (ipv6) {
+        __builtin_memcpy(&ipv6->ip.saddr, next->address, sizeof(next->address));
+    }
+    return XDP_PASS;
 }
 
 // A veth with two queues picks one by the same parity.
 SEC("xdp")
 int reflect_by_core(struct xdp_md *ctx) {
-    return bpf_get_smp_processor_id() & 1 ? reflect_in(rings + 1, ctx) : reflect_in(rings, ctx);
+    if (bpf_get_smp_processor_id() & 1)
+        return reflect_in(rings + 1, ctx, 0);
+    return reflect_in(rings, ctx, 0);
 }
 
 // The gateway's two reflectors, with the addresses of tenants.py. A note's `hop` is a site here.

@@ -5,6 +5,7 @@ they can take turns with nothing changed in between.
 """
 
 import socket
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -17,8 +18,9 @@ from bench.results import OURS, Row
 from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, Testbed, WrongAnswer
 from fibmirror.mininet.namespace import Namespace
-from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink.framing import U32, Netlink
 from fibmirror.targets.xdp import attach, libbpf
+from rig.cables import cable
 from rig.router import RigRouter
 from rig.waiting import until
 
@@ -35,6 +37,9 @@ FIELDS = (
 NOTE_BYTES = 8
 _STANDSTILL_SECONDS = 5
 _MOST_TRIES = 10
+# Together they fit in one NAPI budget, so that the router takes a flood as fast as it is made.
+_CARRIERS, _COPIES = 8, 7
+_WAY = struct.Struct("=Ii")
 
 
 class Entry(NamedTuple):
@@ -102,6 +107,30 @@ class Ring:
         odd_first = sorted(chosen, key=lambda core: -(core % 2))
         rings = {core: self._states[core % 2] for core in odd_first}
         return self._measure(circuit, rings, destinations, packets)
+
+    def flood(
+        self, contender: str, frame: bytes, sources: bpf.Destinations, packets: int
+    ) -> tuple[float, int]:
+        """Millions a second that one core makes and the router takes, and how many were sent."""
+        wire, state, laps = self._bed.wire, self._states[0], packets // _COPIES
+        entry = index_of(wire, ENTRIES[contender].generator)
+        ways = [(entry, self._programs.program_fd("flood_source"))] * _COPIES
+        for key, way in enumerate([*ways, (index_of(wire, "loop0"), 0)]):
+            with wire.entered():
+                libbpf.update(self._programs.map_fd("copies"), U32.pack(key), _WAY.pack(*way))
+        state.reset(sources)
+        state["stop"] = MOST_LAPS // _COPIES + laps
+        try:
+            with cores.pinned({max(cores.MEASURED)}), frames.sender(wire, "loop0") as seeder:
+                for _ in range(_CARRIERS):
+                    seeder.send(frame)
+            with cores.pinned(cores.OTHERS):
+                _time([state], laps)
+        finally:
+            state["stop"] = 0
+        _await(lambda: state["retired"] == _CARRIERS, [state])
+        rate = 1000 * _COPIES * laps / (state["ended"] - state["started"])
+        return rate, _COPIES * (state["laps"] - state["retired"])
 
     def _measure(
         self,
@@ -243,6 +272,8 @@ def rigged(bed: Testbed, forwarded: Callable[[], int]) -> Iterator[Ring]:
                 bed.router.ip(f"link set {entry.port} address {ROUTER_MAC}")
             if entry.program:
                 put_program(bed.router, entry.port, programs.program_fd(entry.program))
+        cable(bed.wire, "loop0", bed.wire, "loop1")
+        put_program(bed.wire, "loop1", programs.program_fd("flood"))
         yield Ring(bed, forwarded, programs, states)
 
 

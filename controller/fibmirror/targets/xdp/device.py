@@ -79,6 +79,7 @@ class XdpDevice:
         self._written_while_reading: dict[int, list[Changes]] = {}
         self.adopted = False
         self.program_fd = -1
+        self.on_new_program: Callable[[], None] = lambda: None
 
     @classmethod
     def from_options(cls, options: Options) -> "XdpDevice":
@@ -176,8 +177,8 @@ class XdpDevice:
     async def _add_conntrack(self) -> None:
         if self._store.tries.is_empty(encoding.root((CONNTRACK, 0))):
             self._program.conntrack_failure = ""
-        else:
-            await asyncio.to_thread(self._program.add_conntrack, self._path)
+        elif await asyncio.to_thread(self._program.add_conntrack, self._path):
+            self.on_new_program()
 
     async def read(self) -> Entries:
         """Also repairs what someone else has changed, and gives the entries there as stops."""

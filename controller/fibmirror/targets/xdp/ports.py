@@ -78,7 +78,8 @@ class XdpPorts:
         """The links are the operator's own."""
 
     def start(self, wake: Callable[[], None]) -> None:
-        """Everything that matters here shows in link events or is polled."""
+        """All else that matters here shows in link events or is polled."""
+        self._device.on_new_program = wake
 
     def close(self) -> None:
         self._restorer.close()

@@ -63,11 +63,11 @@ class XdpProgram:
                 "punted; it takes Linux 6.0 with BTF for its modules, and CAP_SYS_ADMIN"
             )
 
-    def add_conntrack(self, path: Path) -> None:
-        """Makes `fd` the build that asks conntrack, on the same maps, for the ports to attach."""
+    def add_conntrack(self, path: Path) -> bool:
+        """Makes `fd` the build that asks conntrack, on the same maps. True if that changed it."""
         self.conntrack_failure = ""
         if libbpf.program_identity(self.fd)[1] == _WITH_CONNTRACK:
-            return
+            return False
         try:
             with closing(libbpf.Object(conntrack_object(path))) as loaded:
                 for name, fd in self.maps.items():
@@ -80,6 +80,7 @@ class XdpProgram:
                 os.dup2(loaded.program_fd(_WITH_CONNTRACK), self.fd, inheritable=False)
         except OSError as error:
             self.conntrack_failure = f"{conntrack_object(path).name}: {error.strerror}"
+        return not self.conntrack_failure
 
     def tracers(self, path: Path) -> libbpf.Object:
         """The tracepoints' programs from the same object file, loaded on these maps."""

@@ -1,0 +1,122 @@
+"""Measures the firewall: forwarding under a border ruleset, a flood, and established flows."""
+
+import json
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from bench import bpf, frames, names, rulesets
+from bench.plan import BenchPlan
+from bench.results import OURS, Row
+from bench.ring import Ring
+from bench.table import TableFamily
+from bench.testbed import PATIENCE, SOURCES, WrongAnswer
+from bench.workload import Destination
+from fibmirror.netlink.framing import NETLINK_NETFILTER, Netlink, nest, pack
+from rig.router import RigRouter
+
+_CONTENDERS = OURS, names.KERNEL
+_NEW_CONNECTION, _CREATE = 1 << 8, 0x400
+_ORIGINAL, _REPLY, _STATUS, _TIMEOUT = 1, 2, 3, 7
+_SEEN_REPLY_ASSURED_CONFIRMED = 0b1110
+
+
+def rows(
+    circle: Ring,
+    router: RigRouter,
+    routed: Mapping[TableFamily, Sequence[Destination]],
+    plan: BenchPlan,
+) -> Iterator[Row]:
+    for family, destinations in routed.items():
+        yield from _border(circle, router, family, destinations, plan)
+    # Last, since the program that asks conntrack stays in place afterwards.
+    for family, destinations in routed.items():
+        yield _established(circle, router, family, destinations[: plan.flows], plan)
+
+
+def _nft(router: RigRouter, text: str) -> None:
+    router.namespace.run("nft -f -", stdin=text + "\n", timeout=PATIENCE)
+    router.wait()
+
+
+def _row(family: TableFamily, what: str, detail: str) -> Row:
+    key = f"{family.label} {what}"
+    return Row(f"{key}: {detail}", "Mpps", higher_is_better=True, key=key)
+
+
+def _border(
+    circle: Ring,
+    router: RigRouter,
+    family: TableFamily,
+    routed: Sequence[Destination],
+    plan: BenchPlan,
+) -> Iterator[Row]:
+    border = rulesets.Border(family, routed, plan.blocked)
+    passing = bpf.packed(family, border.passing)
+    row = _row(family, names.BORDER, border.describe())
+    _nft(router, border.text())
+    circle.reflect("sink0", "reflect_roving")
+    for _ in range(plan.runs):
+        _nft(router, f"add table {rulesets.TABLE} {{ flags dormant; }}")
+        circle.record(row, names.NO_RULESET, circle.time(OURS, family, passing, plan.packets))
+        _nft(router, f"add table {rulesets.TABLE}")
+        for contender in _CONTENDERS:
+            circle.record(row, contender, circle.time(contender, family, passing, plan.packets))
+    circle.reflect("sink0", "reflect")
+    yield row
+
+    row = _row(family, names.FLOOD, f"from {len(border.flood):,} blocked prefixes")
+    sources = bpf.packed(family, [Destination(each, 0) for each in border.flood])
+    frame = frames.udp(family, border.passing[0].address, bytes(8))
+    dropped: dict[str, Callable[[], int]] = {
+        OURS: lambda: router.api.counters()["dropped"].get("filtered", 0),
+        names.KERNEL: lambda: _dropped_by_nft(router),
+    }
+    for _ in range(plan.runs):
+        for contender, count in dropped.items():
+            before = count()
+            rate, sent = circle.flood(contender, frame, sources, plan.packets)
+            if (found := count() - before) != sent:
+                raise WrongAnswer(f"{contender} dropped {found:,} of {sent:,} packets by the rule")
+            row.add(contender, rate)
+    _nft(router, "flush ruleset")
+    yield row
+
+
+def _dropped_by_nft(router: RigRouter) -> int:
+    listed = router.namespace.run(f"nft -j list counter {rulesets.TABLE} flood").stdout
+    return int(json.loads(listed)["nftables"][-1]["counter"]["packets"])
+
+
+def _established(
+    circle: Ring,
+    router: RigRouter,
+    family: TableFamily,
+    flows: Sequence[Destination],
+    plan: BenchPlan,
+) -> Row:
+    """The ruleset drops any packet for which conntrack has no flow."""
+    addresses = {each.address for each in flows}
+    row = _row(family, names.ESTABLISHED, f"{len(addresses):,} of UDP, under a stateful ruleset")
+    _nft(router, rulesets.STATEFUL)
+    with router.namespace.entered(), Netlink(NETLINK_NETFILTER) as channel:
+        for address in addresses:
+            channel.request(_NEW_CONNECTION, _flow(family, address), _CREATE)
+    targets = bpf.packed(family, flows)
+    for _ in range(plan.runs):
+        for contender in _CONTENDERS:
+            circle.record(row, contender, circle.time(contender, family, targets, plan.packets))
+    _nft(router, "flush ruleset")
+    return row
+
+
+def _flow(family: TableFamily, destination: int) -> bytes:
+    ends = family.pack(family.parse(SOURCES[family])), family.pack(destination)
+    first, port = 1 if family is TableFamily.IPV4 else 3, frames.DISCARD_PORT.to_bytes(2, "big")
+    transport = nest(2, pack(1, bytes([socket.IPPROTO_UDP])), pack(2, port), pack(3, port))
+    ways = (
+        nest(way, nest(1, pack(first, source), pack(first + 1, target)), transport)
+        for way, (source, target) in ((_ORIGINAL, ends), (_REPLY, ends[::-1]))
+    )
+    numbers = (_STATUS, _SEEN_REPLY_ASSURED_CONFIRMED), (_TIMEOUT, PATIENCE)
+    state = (pack(kind, value.to_bytes(4, "big")) for kind, value in numbers)
+    return b"".join([bytes([family.number, 0, 0, 0]), *ways, *state])
