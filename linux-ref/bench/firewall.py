@@ -78,6 +78,7 @@ def _border(
             if (found := count() - before) != sent:
                 raise WrongAnswer(f"{contender} dropped {found:,} of {sent:,} packets by the rule")
             row.add(contender, rate)
+        row.add(names.BLIND, circle.flood(names.BLIND, frame, sources, plan.packets)[0])
     _nft(router, "flush ruleset")
     yield row
 

@@ -198,6 +198,12 @@ int flood(struct xdp_md *ctx __attribute__((unused))) {
     return lap(rings) ? bpf_redirect_map(&copies, 0, BPF_F_BROADCAST) : XDP_DROP;
 }
 
+// The rig's limit for a flood.
+SEC("xdp")
+int drop_blindly(struct xdp_md *ctx __attribute__((unused))) {
+    return XDP_DROP;
+}
+
 // Gives each copy the next address of the list as its source.
 SEC("xdp/devmap")
 int flood_source(struct xdp_md *ctx) {

@@ -113,7 +113,7 @@ class Ring:
     ) -> tuple[float, int]:
         """Millions a second that one core makes and the router takes, and how many were sent."""
         wire, state, laps = self._bed.wire, self._states[0], packets // _COPIES
-        entry = index_of(wire, ENTRIES[contender].generator)
+        entry = index_of(wire, "void0" if contender == BLIND else ENTRIES[contender].generator)
         ways = [(entry, self._programs.program_fd("flood_source"))] * _COPIES
         for key, way in enumerate([*ways, (index_of(wire, "loop0"), 0)]):
             with wire.entered():
@@ -272,8 +272,9 @@ def rigged(bed: Testbed, forwarded: Callable[[], int]) -> Iterator[Ring]:
                 bed.router.ip(f"link set {entry.port} address {ROUTER_MAC}")
             if entry.program:
                 put_program(bed.router, entry.port, programs.program_fd(entry.program))
-        cable(bed.wire, "loop0", bed.wire, "loop1")
-        put_program(bed.wire, "loop1", programs.program_fd("flood"))
+        for pair, program in (("loop", "flood"), ("void", "drop_blindly")):
+            cable(bed.wire, f"{pair}0", bed.wire, f"{pair}1")
+            put_program(bed.wire, f"{pair}1", programs.program_fd(program))
         yield Ring(bed, forwarded, programs, states)
 
 

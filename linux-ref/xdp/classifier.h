@@ -3,6 +3,7 @@
 //
 // The rows are in blocks. For each byte of the key that a block's rows test, the block has a slice,
 // which gives for each value of that byte the rows that allow it. What all the slices allow matches.
+// The search ends as soon as no row that is left tests a later byte.
 #pragma once
 
 #include "maps.h"
@@ -19,26 +20,28 @@ static __always_inline __u32 lowest_bit(__u64 word) {
 
 _Static_assert(BLOCK_WORDS == 4, "match_block spells out each word");
 
-// `index` is that of the block's first slice, or a stop.
-static __always_inline __u32 match_block(const struct firewall_key *key, __u32 index, bool lazy) {
+// `index` is that of the block's actions, or a stop.
+static __always_inline __u32 match_block(const struct firewall_key *key, __u32 index) {
     __u64 a = ~0ULL, b = ~0ULL, c = ~0ULL, d = ~0ULL;
-    const struct slice *slice = NULL;
+    __u32 at = index;
+    const struct slice *head = bpf_map_lookup_elem(&slices, &at), *slice = head;
+    if (unlikely(!index || !head))
+        return stop(reason_in(index));
 #pragma nounroll
     for (__u32 step = 0; step < sizeof(*key); step++) {
-        __u32 at = index;
-        if (unlikely(!index || !(slice = bpf_map_lookup_elem(&slices, &at))))
-            return stop(reason_in(index));
+        at = slice->next;
+        if (unlikely(!(slice = bpf_map_lookup_elem(&slices, &at))))
+            return stop(REASON_SYNCING);
         __u64 offset = slice->offset;
-        if (offset >= sizeof(*key))
-            break;
-        const __u64 *rows = slice->rows[((const __u8 *)key)[offset]];
+        if (unlikely(offset >= sizeof(*key)))
+            return stop(REASON_SYNCING);
+        const __u64 *rows = slice->rows[((const __u8 *)key)[offset]], *open = slice->open;
         a &= rows[0];
         b &= rows[1];
         c &= rows[2];
         d &= rows[3];
-        if (lazy && !(a | b | c | d))
-            return NOT_IN_BLOCK;
-        index = slice->next;
+        if (!((a & open[0]) | (b & open[1]) | (c & open[2]) | (d & open[3])))
+            break;
     }
     __u32 first = a ? 0 : b ? 64 : c ? 128 : 192;
     __u64 word = a ?: b ?: c ?: d;
@@ -46,7 +49,7 @@ static __always_inline __u32 match_block(const struct firewall_key *key, __u32 i
         return NOT_IN_BLOCK;
     __u32 row = first + lowest_bit(word);
     asm volatile("" : "+r"(row));
-    return slice->actions[row % BLOCK_ROWS] ?: stop(REASON_SYNCING);
+    return head->actions[row % BLOCK_ROWS] ?: stop(REASON_SYNCING);
 }
 
 __noinline int match_later_block(const struct firewall_key *key, __u32 root, __u32 block) {
@@ -54,12 +57,12 @@ __noinline int match_later_block(const struct firewall_key *key, __u32 root, __u
     // The first block has the prefix that covers all numbers.
     if (!key || index == lookup(root, 0, 0, ID_BITS))
         return stop(REASON_SYNCING);
-    return match_block(key, index, true);
+    return match_block(key, index);
 }
 
 // The value of the row's action. Most rulesets take one block, which costs no call.
 static __always_inline __u32 classify(const struct firewall_key *key, __u32 root) {
-    __u32 found = match_block(key, lookup(root, 0, 0, ID_BITS), false);
+    __u32 found = match_block(key, lookup(root, 0, 0, ID_BITS));
 #pragma nounroll
     for (__u32 block = 1; unlikely(found == NOT_IN_BLOCK) && block < MAX_BLOCKS; block++)
         found = match_later_block(key, root, block);

@@ -178,14 +178,15 @@ enum {
     MAX_BLOCKS = 256,
 };
 
-// A block is a chain of these. The last has the rows' actions, and an offset beyond the key.
+// A block is a chain of these. The first has the rows' actions, and nothing else.
 struct slice {
     union {
         __u64 rows[256][BLOCK_WORDS];
         __u32 actions[BLOCK_ROWS];
     };
+    __u64 open[BLOCK_WORDS]; // the rows that test a byte of a later slice
     __u32 offset;
-    __u32 unused[14];
+    __u32 unused[6];
     __u32 next;
 };
 

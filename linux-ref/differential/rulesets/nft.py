@@ -47,7 +47,9 @@ def generate(scene: Scene, *, stateful: bool) -> Generated:
         kind = scene.rng.choice(("inet", "inet", "inet", "ip", "ip6", "netdev"))
         hooks += _Table(scene, made, kind, f"t{number}", stateful).write()
     own = any(hook in ("postrouting", "egress") for hook, _ in hooks)
-    made.counts_alike = len(set(hooks)) == len(hooks) and not own
+    # nft 1.0.6 prints broken JSON for a dormant table.
+    dormant = "dormant" in made.text(reference=False) + "".join(made.changes)
+    made.counts_alike = len(set(hooks)) == len(hooks) and not (own or dormant)
     return made
 
 

@@ -1,7 +1,7 @@
 """Encodes the firewall's rows as the blocks and slices that classifier.h searches."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import product
@@ -20,9 +20,13 @@ _TRAIT_SHIFTS = {
     "reverse": lib.TRAIT_REVERSE_SHIFT,
 }
 _ANYTHING = FirewallKey()
+_CHOSEN_WITH_CARE = 10
+_RARE = 1 / 64
 
 # For each byte of the key that it tests, the values that a row allows.
 _Tests = tuple[tuple[int, frozenset[int]], ...]
+# The same by byte, and then by row.
+_ByByte = defaultdict[int, dict[int, frozenset[int]]]
 
 
 def room(trie_bytes: int) -> int:
@@ -34,7 +38,7 @@ def blocks(rows: Sequence[tuple[FirewallKey, int]], family: Family) -> Iterator[
     """The rows come first match first, each with the value of its action."""
     flat = [(tests, action) for key, action in rows for tests in _by_bytes(key, family)]
     for start in range(0, min(len(flat), lib.MAX_BLOCKS * lib.BLOCK_ROWS), lib.BLOCK_ROWS):
-        yield _block(flat[start : start + lib.BLOCK_ROWS])
+        yield _block(flat[start : start + lib.BLOCK_ROWS], family)
 
 
 def _by_bytes(key: FirewallKey, family: Family) -> Iterator[_Tests]:
@@ -85,32 +89,63 @@ def _range(name: str, pair: Pair) -> tuple[_Tests, ...]:
     return tuple(((high, frozenset(tops)), (low, frozenset(x))) for x, tops in by_lows.items())
 
 
-def _block(rows: list[tuple[_Tests, int]]) -> Chain:
-    tested: defaultdict[int, defaultdict[frozenset[int], int]] = defaultdict(
-        lambda: defaultdict(int)
-    )
+def _block(rows: list[tuple[_Tests, int]], family: Family) -> Chain:
+    tested: _ByByte = defaultdict(dict)
     for position, (tests, _) in enumerate(rows):
         for offset, allowed in tests:
-            tested[offset][allowed] |= 1 << position
+            tested[offset][position] = allowed
+    made, later = [], 0
     # One slice at least clears the bits of the rows that a short block lacks.
-    tested = tested or defaultdict(lambda: defaultdict(int), {0: defaultdict(int)})
-    made = []
-    # The bytes that tell the most rows apart come first, so that a search can soon give a block up.
-    for offset in sorted(tested, key=lambda each: (-len(tested[each]), each)):
-        vectors = [(1 << len(rows)) - 1 - sum(tested[offset].values())] * 256
-        for allowed, bits in tested[offset].items():
+    for offset in reversed(_order(tested, family) or [0]):
+        by_values: defaultdict[frozenset[int], int] = defaultdict(int)
+        for position, allowed in tested[offset].items():
+            by_values[allowed] |= 1 << position
+        testing = sum(by_values.values())
+        vectors = [(1 << len(rows)) - 1 - testing] * 256
+        for allowed, bits in by_values.items():
             for value in allowed:
                 vectors[value] |= bits
         words = {each: _words(each) for each in set(vectors)}
-        made.append(_slice(offset, b"".join(map(words.__getitem__, vectors))))
-    actions = array("I", (action for _, action in rows)).tobytes()
-    return *made, _slice(ffi.sizeof(_KEY), actions)
+        body = b"".join(map(words.__getitem__, vectors)) + _words(later)
+        made.append(body + array("I", [offset]).tobytes())
+        later |= testing
+    made.append(array("I", (action for _, action in rows)).tobytes())
+    return tuple(each.ljust(_SLICE_BYTES, b"\0") for each in reversed(made))
+
+
+def _order(tested: _ByByte, family: Family) -> list[int]:
+    """Each next byte is the one that should settle the most rows. Any order gives the same match."""
+    left = Counter(position for rows in tested.values() for position in rows)
+    alive = dict.fromkeys(left, 1.0)
+    chances = {
+        offset: [(position, _chance(offset, x, family)) for position, x in rows.items()]
+        for offset, rows in sorted(tested.items())
+    }
+
+    def gain(offset: int) -> float:
+        return sum(alive[row] * (1 - passes + passes / left[row]) for row, passes in chances[offset])
+
+    chosen: list[int] = []
+    while chances and len(chosen) < _CHOSEN_WITH_CARE:
+        chosen.append(max(chances, key=gain))
+        for row, passes in chances.pop(chosen[-1]):
+            alive[row] *= passes
+            left[row] -= 1
+    return chosen + sorted(chances, key=gain, reverse=True)
+
+
+@lru_cache(maxsize=4096)
+def _chance(offset: int, allowed: frozenset[int], family: Family) -> float:
+    """A guess at how much of the traffic passes a test. Only addresses and ports vary widely."""
+    name = next(name for name, _ in ffi.typeof(_KEY).fields if offset in _place(name, family))
+    if name.endswith("_sets"):
+        return 1 if 0 in allowed else _RARE
+    if name not in ("source", "destination", "source_ports", "destination_ports"):
+        return 1
+    # Most IPv6 addresses begin alike, and so do the ports of most services.
+    shared = 1 if name.endswith("_ports") else 2 if family is Family.IPV6 else 0
+    return max(len(allowed) / 256, 0.5 if offset in _place(name, family)[:shared] else _RARE)
 
 
 def _words(vector: int) -> bytes:
     return array("Q", (vector >> 64 * n & (1 << 64) - 1 for n in range(lib.BLOCK_WORDS))).tobytes()
-
-
-def _slice(offset: int, contents: bytes) -> bytes:
-    head = contents.ljust(ffi.offsetof("struct slice", "offset"), b"\0")
-    return (head + array("I", [offset]).tobytes()).ljust(_SLICE_BYTES, b"\0")
