@@ -38,7 +38,7 @@ GOALS = (
         for row, against, bound in (
             (names.BORDER, names.KERNEL, 6),
             (names.BORDER, names.NO_RULESET, 0.75),
-            (names.FLOOD, names.KERNEL, 5),
+            (names.DROP, names.KERNEL, 5),
             (names.ESTABLISHED, names.KERNEL, 2.5),
         )
     ),

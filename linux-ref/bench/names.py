@@ -16,7 +16,7 @@ FOLLOWING = "From `ip -batch` until `wait` returns"
 COLD_START = "Cold start on a kernel that holds the table"
 RESIDENT = "The controller's resident memory"
 SRV6 = "SRv6 gateway"
-BORDER, FLOOD, ESTABLISHED = "under a border ruleset", "flood dropped", "established flows"
+BORDER, DROP, ESTABLISHED = "under a border ruleset", "cost of a drop", "established flows"
 RULES, VRFS = "`iif` rules", "VRFs"
 
 # The parts of a run, in the order in which they are taken and shown. Loading is first, since it

@@ -23,6 +23,7 @@ _ANYTHING = FirewallKey()
 _CHOSEN_WITH_CARE = 10
 _RARE = 1 / 64
 
+_Row = tuple[FirewallKey, int]
 # For each byte of the key that it tests, the values that a row allows.
 _Tests = tuple[tuple[int, frozenset[int]], ...]
 # The same by byte, and then by row.
@@ -34,11 +35,25 @@ def room(trie_bytes: int) -> int:
     return max(trie_bytes // 3 // _SLICE_BYTES, 64)
 
 
-def blocks(rows: Sequence[tuple[FirewallKey, int]], family: Family) -> Iterator[Chain]:
+def blocks(rows: Sequence[_Row], family: Family) -> Iterator[Chain]:
     """The rows come first match first, each with the value of its action."""
-    flat = [(tests, action) for key, action in rows for tests in _by_bytes(key, family)]
+    ordered = _readable_first(rows)
+    flat = [(tests, action) for key, action in ordered for tests in _by_bytes(key, family)]
     for start in range(0, min(len(flat), lib.MAX_BLOCKS * lib.BLOCK_ROWS), lib.BLOCK_ROWS):
         yield _block(flat[start : start + lib.BLOCK_ROWS], family)
+
+
+def _readable_first(rows: Sequence[_Row]) -> Sequence[_Row]:
+    """Moves the rows for opaque packets, which are rare, out of the blocks that others search."""
+    either = sum(key.opaque == _ANYTHING.opaque for key, _ in rows)
+    if 2 * either > len(rows):
+        return rows
+    return [
+        (key._replace(opaque=(bit, 1)), action)
+        for bit in (0, 1)
+        for key, action in rows
+        if key.opaque in (_ANYTHING.opaque, (bit, 1))
+    ]
 
 
 def _by_bytes(key: FirewallKey, family: Family) -> Iterator[_Tests]:
