@@ -140,6 +140,10 @@ ifneq ($(filter-out 0,$(NICS)),)
 soak: setup
 	$(AS_ROOT) python -m differential nics $(if $(MINUTES),--minutes $(MINUTES)) \
 		$(if $(SEED),--seed $(SEED)) $(SOAK_FLAGS)
+else ifneq ($(RULESETS),)
+soak: setup
+	$(AS_ROOT) python -m differential rulesets --rulesets $(RULESETS) \
+		$(if $(TARGET),--target $(TARGET)) $(if $(SEED),--seed $(SEED)) $(SOAK_FLAGS)
 else
 soak: setup
 	$(AS_ROOT) python -m differential soak $(if $(TARGET),--target $(TARGET)) \

@@ -184,8 +184,9 @@ int reflect_roving(struct xdp_md *ctx) {
     return reflect_in(rings, ctx, 1);
 }
 
-// A flood never comes back. So a few frames circle on a link of their own, and each lap sends copies
-// of them to the router. ring.py fills this with that link, and with the router's once for each copy.
+// A flood never comes back. So a few frames circle on a link of their own, and each lap sends
+// copies of them to the router. ring.py fills this with that link, and with the router's once for
+// each copy.
 struct {
     __uint(type, BPF_MAP_TYPE_DEVMAP);
     __uint(max_entries, 8);

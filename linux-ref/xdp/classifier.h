@@ -2,8 +2,8 @@
 // Finds the first row of a ternary table that a key matches.
 //
 // The rows are in blocks. For each byte of the key that a block's rows test, the block has a slice,
-// which gives for each value of that byte the rows that allow it. What all the slices allow matches.
-// The search ends as soon as no row that is left tests a later byte.
+// which gives for each value of that byte the rows that allow it. What all the slices allow
+// matches. The search ends as soon as no row that is left tests a later byte.
 #pragma once
 
 #include "maps.h"

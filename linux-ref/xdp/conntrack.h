@@ -87,8 +87,8 @@ static __always_inline int ask(struct xdp_md *context, struct bpf_sock_tuple *tu
     struct nf_conn *flow = bpf_xdp_ct_lookup(context, tuple, size, &options, sizeof(options));
     if (!flow)
         return options.error == NO_ENTRY ? STATE_ABSENT : STATE_UNASKED;
-    bool kept = ordinary && is_established(flow, protocol) &&
-                !bpf_ct_change_timeout(flow, 1000 * seconds);
+    bool kept =
+        ordinary && is_established(flow, protocol) && !bpf_ct_change_timeout(flow, 1000 * seconds);
     bpf_ct_release(flow);
     return !kept ? STATE_UNASKED : options.dir ? STATE_REPLY : STATE_ORIGINAL;
 }

@@ -117,7 +117,8 @@ static __always_inline __u32 filter_family(struct xdp_md *context, const struct 
     };
     __u64 source[2] = {}, destination[2] = {};
     const void *header = (void *)(long)context->data + bounded(start);
-    if (unlikely(!read_key(&key, source, destination, header, (void *)(long)context->data_end, ipv6)))
+    if (unlikely(
+            !read_key(&key, source, destination, header, (void *)(long)context->data_end, ipv6)))
         return REASON_MALFORMED;
     __u32 sets = lookup_address(ipv6 ? IPV6_SOURCE_SETS : IPV4_SOURCE_SETS, source, ipv6);
     if (unlikely(tag_of(sets) == TAG_STOP))
@@ -155,13 +156,14 @@ __noinline int filter_ipv6(struct xdp_md *context, const struct interface *in, _
     return in ? filter_family(context, in, out, start, traits, true) : REASON_SYNCING;
 }
 
-// `out` is an interface, or 0. `ipv6` is the family that the packet arrived in, and `tunnel` says that SRv6 handles it.
-static __always_inline __u32 filter(const struct packet *packet, __u32 out, bool tunnel, bool ipv6) {
+// `out` is an interface, or 0. `ipv6` is the family that the packet arrived in, and `tunnel` says
+// that SRv6 handles it.
+static __always_inline __u32 filter(const struct packet *packet, __u32 out, bool tunnel,
+                                    bool ipv6) {
     if (!unlikely(packet->in->firewall))
         return REASON_FORWARDED;
     __u32 start = sizeof(struct ethhdr) + packet->tag_bytes, traits = tunnel ? TRAIT_TUNNEL : 0;
-    return (ipv6 ? filter_ipv6 : filter_ipv4)(packet->context, packet->in, out, start,
-                                              traits);
+    return (ipv6 ? filter_ipv6 : filter_ipv4)(packet->context, packet->in, out, start, traits);
 }
 
 // Prerouting also sees a packet that has no way out, and may translate it or drop it.

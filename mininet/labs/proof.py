@@ -33,9 +33,12 @@ class Proof:
         self._console.print(f"    {escape(text)}")
 
     def ip(self, node: str, command: str) -> None:
+        self.type(node, f"ip {command}")
+
+    def type(self, node: str, command: str) -> None:
         """Types a command as an operator would, and waits until the data planes follow."""
-        self._console.print(f"    [cyan]{node}# ip {escape(command)}[/]")
-        self.network.nodes[node].run(f"ip {command}")
+        self._console.print(f"    [cyan]{node}# {escape(command)}[/]")
+        self.network.nodes[node].run(command)
         self.network.wait()
 
     def show(self, node: str, command: str) -> str:

@@ -53,6 +53,12 @@ def send_flows(
                 raise Disproved(f"{address} received {arrived!r} in place of {message!r}")
 
 
+def send_unanswered(sender: Namespace, source: str, address: str, count: int) -> None:
+    with _bound(sender, socket.SOCK_DGRAM, source, FIRST_SOURCE_PORT) as origin:
+        for _ in range(count):
+            origin.sendto(b"unwanted", (address, PORT))
+
+
 @contextmanager
 def undisturbed(host: Namespace, name: str) -> Iterator[None]:
     """Checks that none of the block's datagrams reaches this host, in either family."""

@@ -134,6 +134,27 @@ def weighted_split(proof: Proof) -> None:
     proof.say(f"  {counts['r2']} by way of r2, {counts['r3'] - counts['r2']} straight to r3")
 
 
+def firewall(proof: Proof) -> None:
+    nodes, r1 = proof.network.nodes, proof.network.routers["r1"].processes
+    for command in (
+        "add table inet guard",
+        "add set inet guard banned '{ type ipv6_addr; }'",
+        "add chain inet guard transit '{ type filter hook forward priority 0; policy drop; }'",
+        "add rule inet guard transit ip6 saddr @banned drop",
+        f"add rule inet guard transit iifname swp1 udp dport {traffic.PORT} accept",
+        f"add element inet guard banned '{{ {H1_OTHER_V6} }}'",
+    ):
+        proof.type("r1", f"nft {command}")
+    with proof.forwarded(f"20 flows from {H1_V6}", r1=20, r3=20):
+        _flows(proof, H1_V6, H2_V6, 20)
+    with proof.forwarded(f"20 packets from {H1_OTHER_V6}"), traffic.undisturbed(nodes["h2"], "h2"):
+        traffic.send_unanswered(nodes["h1"], H1_OTHER_V6, H2_V6, 20)
+        until(lambda: r1.api.counters()["dropped"].get("filtered") == 20, "r1 to drop them")
+    proof.say("  the data plane of r1 dropped all 20")
+    proof.show("r1", "fibmirror firewall list")
+    proof.type("r1", "nft flush ruleset")
+
+
 def link_failure(proof: Proof) -> None:
     network = proof.network
     proof.say("the cable between r1 and r3 is pulled")
@@ -159,6 +180,7 @@ LAB = Lab(
         "An IPv6 source route sends one source the short way": source_route,
         "Replacing a nexthop moves the route that uses it": nexthop_replace,
         "A group with weights 1:3 splits the flows": weighted_split,
+        "An nftables ruleset filters in the data plane": firewall,
         "When a link fails, the group's other hop takes its flows": link_failure,
     },
     hints=["h1 ping -c 3 h2", "r1 ip route"],

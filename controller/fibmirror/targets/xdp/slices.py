@@ -138,7 +138,9 @@ def _order(tested: _ByByte, family: Family) -> list[int]:
     }
 
     def gain(offset: int) -> float:
-        return sum(alive[row] * (1 - passes + passes / left[row]) for row, passes in chances[offset])
+        return sum(
+            alive[row] * (1 - passes + passes / left[row]) for row, passes in chances[offset]
+        )
 
     chosen: list[int] = []
     while chances and len(chosen) < _CHOSEN_WITH_CARE:
