@@ -6,7 +6,7 @@ from fibmirror.doctor.finding import OK, WARNING, Finding
 from fibmirror.doctor.settings import every_link
 from fibmirror.firewall.context import Environment
 from fibmirror.kernel.values import Family
-from fibmirror.mirror.firewall_worker import FirewallWorker, Order
+from fibmirror.mirror.firewall_worker import CompileOrder, FirewallWorker
 from fibmirror.netlink import connections
 from fibmirror.netlink.framing import Netlink
 from fibmirror.pipeline.firewall_tables import FIREWALL
@@ -23,7 +23,7 @@ def check(channel: Netlink, names: Sequence[str], on_xdp: bool) -> Iterator[Find
         has_br_netfilter=connections.has_br_netfilter(),
     )
     try:
-        compiled = FirewallWorker().run(Order((), around, {}, poll=False)).compiled
+        compiled = FirewallWorker().run(CompileOrder((), around, {}, poll=False)).compiled
     except OSError as error:
         finding = f"nftables cannot be read ({error.strerror})"
         yield Finding(WARNING, finding, "run `fibmirror doctor` as root")

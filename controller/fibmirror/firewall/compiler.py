@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from fibmirror.firewall import hooks, nat, rows, shadows, standing, tracking, tunnels
 from fibmirror.firewall.context import Context, Environment, Seen
 from fibmirror.firewall.cubes import ADDRESSES, Cube, Field
-from fibmirror.firewall.hooks import Leg, Stage
+from fibmirror.firewall.hooks import Crossing, PathLeg
 from fibmirror.firewall.rows import RowMaker, Zoning
 from fibmirror.firewall.set_tables import Routed, SetTable
-from fibmirror.firewall.steps import Effect, Resolver, Step
-from fibmirror.firewall.walk import Entry, Walk
+from fibmirror.firewall.steps import Effect, RuleStep, StepResolver
+from fibmirror.firewall.walk import Ending, Walk
 from fibmirror.kernel import intervals
 from fibmirror.kernel.firewall import (
+    AddressSide,
     Classifier,
     Fate,
     FirewallReport,
     Flow,
-    Outcome,
     Rows,
+    Ruling,
     SetChanges,
-    Side,
     State,
     Zones,
 )
@@ -30,7 +30,7 @@ from fibmirror.kernel.values import Family
 
 # The steps that one walk may take.
 _BUDGET, _BUDGET_FOR_A_RULE = 50_000, 40
-_UNTOUCHED = Outcome(Fate.ACCEPT)
+_UNTOUCHED = Ruling(Fate.ACCEPT)
 
 # Gives a family's translated flows. The flag says that an earlier answer will not do.
 FlowReader = Callable[[Family, bool], Iterable[Flow]]
@@ -50,28 +50,28 @@ class Compiled:
 class Compiler:
     def __init__(self, read_flows: FlowReader) -> None:
         self._read_flows = read_flows
-        self._tables = {(x, side): SetTable(x.size) for x in Family for side in Side}
+        self._tables = {(x, side): SetTable(x.size) for x in Family for side in AddressSide}
         self._translated: dict[Family, list[Cube]] = {}
         self._leftovers: dict[Family, Intervals] = {}
 
     def compile(
         self, ruleset: Ruleset, around: Environment, routed: Mapping[Family, Routed]
     ) -> Compiled:
-        resolver, made = Resolver(ruleset, around), Compiled(tracked=dict(ruleset.tracked))
+        resolver, made = StepResolver(ruleset, around), Compiled(tracked=dict(ruleset.tracked))
         size = sum(len(chain.rules) + 1 for chain in ruleset.chains.values())
         budget = _BUDGET + _BUDGET_FOR_A_RULE * size
         stages = {
             x: hooks.stages(ruleset, around, Context(x, Seen.LINK, Seen.NONE)) for x in Family
         }
         for family in Family:
-            _stage(stages[family], Leg.CONNTRACK).steps = self._conntrack(
+            _stage(stages[family], PathLeg.CONNTRACK).steps = self._conntrack(
                 resolver, family, budget, made
             )
         before_tunnels = tunnels.steps(tunnels.punted(resolver, stages, budget))
-        unrouted = Step({Field.OUT: around.nowhere}, Effect.FINISH)
+        unrouted = RuleStep({Field.OUT: around.nowhere}, Effect.FINISH)
         notes = standing.Notes()
         for family in Family:
-            _stage(stages[family], Leg.TUNNEL).steps = [*before_tunnels, unrouted]
+            _stage(stages[family], PathLeg.TUNNEL).steps = [*before_tunnels, unrouted]
             guard: Cube = {Field.IN: around.interfaces, Field.OUT: around.ways_out}
             if not (family in made.asking and around.asks_conntrack):
                 guard[Field.STATE] = intervals.of([State.UNASKED])
@@ -106,7 +106,7 @@ class Compiler:
     def _look(self, family: Family, afresh: bool) -> Intervals:
         return nat.leftovers(self._read_flows(family, afresh), self._translated[family], family)
 
-    def _under_nat(self, resolver: Resolver, family: Family, budget: int) -> list[Cube]:
+    def _under_nat(self, resolver: StepResolver, family: Family, budget: int) -> list[Cube]:
         found, before = nat.by_rules(resolver, family, budget), self._translated.pop(family, None)
         self._leftovers.pop(family, None)
         if found is None:
@@ -120,8 +120,8 @@ class Compiler:
         return [{}] if whole else found and found + nat.errors(family)
 
     def _conntrack(
-        self, resolver: Resolver, family: Family, budget: int, made: Compiled
-    ) -> list[Step]:
+        self, resolver: StepResolver, family: Family, budget: int, made: Compiled
+    ) -> list[RuleStep]:
         ruleset, around = resolver.ruleset, resolver.around
         translated = self._under_nat(resolver, family, budget)
         needs = tracking.Tracked([], [], ())
@@ -139,16 +139,16 @@ class Compiler:
             made.tracked_links[family] = frozenset(link.index for link in listed)
         unasked, absent = (intervals.of([each]) for each in (State.UNASKED, State.ABSENT))
         return [
-            *(Step(cube, Effect.PUNT) for cube in needs.punted),
-            *(Step({**cube, Field.STATE: unasked}, Effect.ASK) for cube in asked),
-            *(Step({**cube, Field.STATE: absent}, Effect.PUNT) for cube in translated),
+            *(RuleStep(cube, Effect.PUNT) for cube in needs.punted),
+            *(RuleStep({**cube, Field.STATE: unasked}, Effect.ASK) for cube in asked),
+            *(RuleStep({**cube, Field.STATE: absent}, Effect.PUNT) for cube in translated),
         ]
 
     def _classify(
         self,
-        resolver: Resolver,
+        resolver: StepResolver,
         family: Family,
-        reached: list[tuple[Entry, Cube]],
+        reached: list[tuple[Ending, Cube]],
         routed: Routed,
         made: Compiled,
         notes: standing.Notes,
@@ -160,7 +160,7 @@ class Compiler:
         checking = intervals.union({x[Field.IN] for y, x in reached if Field.REVERSE in y.cube})
         entries = rows.with_sets([x for x, _ in reached] if touched else [], resolver, family)
         bits = {
-            each: self._tables[family, Side[each.name]].choose(
+            each: self._tables[family, AddressSide[each.name]].choose(
                 rows.wanted_sets(entries, each, family), routed
             )
             for each in ADDRESSES
@@ -186,7 +186,7 @@ class Compiler:
         made.classifiers[family] = Classifier(Rows(tuple(found), nowhere), zones)
 
 
-def _stage(stages: list[Stage], leg: Leg) -> Stage:
+def _stage(stages: list[Crossing], leg: PathLeg) -> Crossing:
     return next(stage for stage in stages if stage.leg is leg)
 
 

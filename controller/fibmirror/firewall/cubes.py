@@ -48,7 +48,7 @@ _BITS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Addresses:
+class AddressGroup:
     """Too many to list in each cube, or such that they change with no new compilation.
 
     They are fixed values, the elements of a named set, or what the kernel's routes say.
@@ -60,14 +60,14 @@ class Addresses:
 
 
 # The sources that are routed out of a link on which state matters, and the router's own addresses.
-TRACKED_SOURCES, OWN_ADDRESSES = Addresses(routed="tracked"), Addresses(routed="own")
+TRACKED_SOURCES, OWN_ADDRESSES = AddressGroup(routed="tracked"), AddressGroup(routed="own")
 
 
 class Member(NamedTuple):
     """As a field, it is 1 if that address of the packet is among these."""
 
     field: Field
-    addresses: Addresses
+    addresses: AddressGroup
 
 
 Cube = dict[Field | Member, Intervals]
@@ -99,7 +99,7 @@ def distinct(cubes: Iterable[Cube]) -> list[Cube]:
     return list({frozenset(cube.items()): cube for cube in cubes}.values())
 
 
-class Choice(NamedTuple):
+class Matching(NamedTuple):
     """Packets that a test holds for, or with a `doubt` may hold for."""
 
     cube: Cube
@@ -110,13 +110,13 @@ class Choice(NamedTuple):
 OPAQUE, UNASKED, UNUSUAL = "no transport header", "conntrack", "an unusual packet"
 MINOR_DOUBTS = OPAQUE, UNASKED, UNUSUAL
 
-Match = list[Choice]
-ALWAYS: Match = [Choice({})]
+Match = list[Matching]
+ALWAYS: Match = [Matching({})]
 
 
 def product(one: Match, other: Match) -> Match:
     return [
-        Choice(cube, _graver(left.doubt, right.doubt))
+        Matching(cube, _graver(left.doubt, right.doubt))
         for left in one
         for right in other
         if (cube := both(left.cube, right.cube)) is not None

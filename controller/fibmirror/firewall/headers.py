@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from fibmirror.firewall.cubes import NO, OPAQUE, UNUSUAL, YES, Choice, Field
-from fibmirror.firewall.domains import Direct, Domain, Listed, Unknown, Within
+from fibmirror.firewall.cubes import NO, OPAQUE, UNUSUAL, YES, Field, Matching
+from fibmirror.firewall.domains import Direct, Domain, ListedValues, Unknown, Within
 from fibmirror.kernel import intervals
 from fibmirror.kernel.nftables import Mask, Operand, Origin, Test, number
 from fibmirror.kernel.values import Family
@@ -16,7 +16,7 @@ _FRAGMENT_HEADER = 44
 EXTENSIONS = intervals.of((0, 43, _FRAGMENT_HEADER, 51, 59, 60))
 _NO_EXTENSION = intervals.complement(EXTENSIONS, 256)
 _IS_TCP = intervals.of([TCP])
-_IS_OPAQUE = [Choice({Field.OPAQUE: YES}, OPAQUE)]
+_IS_OPAQUE = [Matching({Field.OPAQUE: YES}, OPAQUE)]
 
 
 class _Part(NamedTuple):
@@ -101,7 +101,9 @@ def domain(operand: Operand, family: Family, forwarded: bool) -> Domain:
         return inner
     if part.field is not Field.TCP_FLAGS:
         return Within(inner, {Field.OPAQUE: NO}, _IS_OPAQUE)
-    other = Choice({Field.OPAQUE: NO, Field.PROTOCOL: intervals.complement(_IS_TCP, 256)}, UNUSUAL)
+    other = Matching(
+        {Field.OPAQUE: NO, Field.PROTOCOL: intervals.complement(_IS_TCP, 256)}, UNUSUAL
+    )
     return Within(inner, {Field.OPAQUE: NO, Field.PROTOCOL: _IS_TCP}, [*_IS_OPAQUE, other])
 
 
@@ -119,7 +121,7 @@ def _direct(operand: Operand, part: _Part, start: int) -> Direct | None:
     return Direct(part.field, 8 * part.size, bits, masked)
 
 
-def _listed(operand: Operand, part: _Part, start: int, less: int, doubt: str) -> Listed:
+def _listed(operand: Operand, part: _Part, start: int, less: int, doubt: str) -> ListedValues:
     read = slice(start - part.offset, start - part.offset + operand.loaded)
     values = ((raw, part.value(raw) if part.value else raw) for raw in range(1 << 8 * part.size))
     results = (
@@ -127,15 +129,15 @@ def _listed(operand: Operand, part: _Part, start: int, less: int, doubt: str) ->
         for raw, value in values
         if value is not None
     )
-    return Listed(part.field, results, doubt)
+    return ListedValues(part.field, results, doubt)
 
 
 def transport_protocol(operand: Operand, family: Family) -> Domain:
     results = ((each, operand.result(bytes([each]))) for each in range(256))
-    found = Listed(Field.PROTOCOL, results, "")
+    found = ListedValues(Field.PROTOCOL, results, "")
     if family is Family.IPV4:
         return found
-    hidden = Choice({Field.PROTOCOL: EXTENSIONS, Field.OPAQUE: YES}, OPAQUE)
+    hidden = Matching({Field.PROTOCOL: EXTENSIONS, Field.OPAQUE: YES}, OPAQUE)
     return Within(found, {Field.PROTOCOL: _NO_EXTENSION}, [hidden])
 
 
@@ -148,5 +150,5 @@ def extension(operand: Operand, family: Family) -> Domain:
     results: list[tuple[int, int | None]] = [(each, absent) for each in range(256)]
     for each in intervals.numbers(EXTENSIONS):
         results[each] = each, present if each == operand.key == _FRAGMENT_HEADER else None
-    cut_short = Choice({Field.PROTOCOL: EXTENSIONS, Field.LENGTH: (0, 8)}, UNUSUAL)
-    return Within(Listed(Field.PROTOCOL, results, UNUSUAL), {}, [cut_short])
+    cut_short = Matching({Field.PROTOCOL: EXTENSIONS, Field.LENGTH: (0, 8)}, UNUSUAL)
+    return Within(ListedValues(Field.PROTOCOL, results, UNUSUAL), {}, [cut_short])

@@ -7,15 +7,15 @@ from itertools import groupby
 
 from fibmirror.firewall.context import Context, Environment, Seen, Tracking
 from fibmirror.firewall.cubes import Cube, Field
-from fibmirror.firewall.steps import Effect, Step
+from fibmirror.firewall.steps import Effect, RuleStep
 from fibmirror.kernel import intervals
-from fibmirror.kernel.nftables import Chain, Hook, Name, Ruleset, Statement, TableFamily
+from fibmirror.kernel.nftables import Chain, Name, NftFamily, NftHook, Ruleset, Statement
 from fibmirror.kernel.values import Family, Link
 
 CONNTRACK_PRIORITY = -200
 
 
-class Leg(IntEnum):
+class PathLeg(IntEnum):
     ARRIVAL = auto()
     CONNTRACK = auto()
     PREROUTING = auto()
@@ -25,60 +25,60 @@ class Leg(IntEnum):
 
 
 @dataclass
-class Stage:
-    leg: Leg
+class Crossing:
+    leg: PathLeg
     at: Context
-    steps: list[Step] = field(default_factory=list)
+    steps: list[RuleStep] = field(default_factory=list)
     # A drop here is not final: a chain of equal priority may have run first, and logged the packet.
     tied: bool = False
     doubt: str = ""  # why only some packets of a link may meet it
 
 
-def bases(ruleset: Ruleset, family: Family, hook: Hook, *, nat: bool = False) -> list[Chain]:
+def bases(ruleset: Ruleset, family: Family, hook: NftHook, *, nat: bool = False) -> list[Chain]:
     found = (x for x in ruleset.bases() if x.hook is hook and family in x.name.family.sees)
     return sorted((x for x in found if x.is_nat == nat), key=lambda chain: chain.priority)
 
 
-def stages(ruleset: Ruleset, around: Environment, start: Context) -> list[Stage]:
+def stages(ruleset: Ruleset, around: Environment, start: Context) -> list[Crossing]:
     """The stages of CONNTRACK and TUNNEL are there, for the caller to fill."""
     family = start.family
     routed = replace(start, outward=Seen.LINK, inward=Seen.VRF, forwarded=True)
     routed = replace(routed, tracking=Tracking.ANY if start.any_packet else Tracking.ASKED)
     tracked = replace(start, tracking=routed.tracking)
-    prerouting = bases(ruleset, family, Hook.PREROUTING)
+    prerouting = bases(ruleset, family, NftHook.PREROUTING)
     early = [each for each in prerouting if each.priority <= CONNTRACK_PRIORITY]
     in_vrfs = intervals.of(n for n, link in enumerate(around.listed) if around.vrf_of(link))
     found = [
-        Stage(Leg.ARRIVAL, start, list(_bridges(ruleset, around, bool(prerouting)))),
-        *_on_devices(ruleset, around, Hook.INGRESS, start),
-        *_in_turn(ruleset, early, Leg.ARRIVAL, start, {}),
-        Stage(Leg.CONNTRACK, tracked),
-        *_in_turn(ruleset, prerouting[len(early) :], Leg.PREROUTING, tracked, {}),
+        Crossing(PathLeg.ARRIVAL, start, list(_bridges(ruleset, around, bool(prerouting)))),
+        *_on_devices(ruleset, around, NftHook.INGRESS, start),
+        *_in_turn(ruleset, early, PathLeg.ARRIVAL, start, {}),
+        Crossing(PathLeg.CONNTRACK, tracked),
+        *_in_turn(ruleset, prerouting[len(early) :], PathLeg.PREROUTING, tracked, {}),
     ]
     if in_vrfs:
         again = replace(tracked, inward=Seen.VRF)
-        found += _in_turn(ruleset, prerouting, Leg.VRF, again, {Field.IN: in_vrfs})
-    found.append(Stage(Leg.TUNNEL, tracked))
-    for hook in (Hook.FORWARD, Hook.POSTROUTING):
-        found += _in_turn(ruleset, bases(ruleset, family, hook), Leg.DEPARTURE, routed, {})
-    return [*found, *_on_devices(ruleset, around, Hook.EGRESS, routed)]
+        found += _in_turn(ruleset, prerouting, PathLeg.VRF, again, {Field.IN: in_vrfs})
+    found.append(Crossing(PathLeg.TUNNEL, tracked))
+    for hook in (NftHook.FORWARD, NftHook.POSTROUTING):
+        found += _in_turn(ruleset, bases(ruleset, family, hook), PathLeg.DEPARTURE, routed, {})
+    return [*found, *_on_devices(ruleset, around, NftHook.EGRESS, routed)]
 
 
-def entering(chain: Chain, scope: Cube) -> list[Step]:
-    policy = [Step(scope, Effect.DROP, chain.rule_id())] if chain.drops else []
-    return [Step(scope, Effect.JUMP, callee=chain.name), *policy]
+def entering(chain: Chain, scope: Cube) -> list[RuleStep]:
+    policy = [RuleStep(scope, Effect.DROP, chain.rule_id())] if chain.drops else []
+    return [RuleStep(scope, Effect.JUMP, callee=chain.name), *policy]
 
 
 def _in_turn(
-    ruleset: Ruleset, chains: list[Chain], leg: Leg, at: Context, scope: Cube
-) -> Iterator[Stage]:
+    ruleset: Ruleset, chains: list[Chain], leg: PathLeg, at: Context, scope: Cube
+) -> Iterator[Crossing]:
     """Linux does not tell in which order it runs chains of equal priority."""
     for priority, group in groupby(chains, lambda chain: chain.priority):
         tied = list(group)
         active = [x for x in tied if len(tied) > 1 and _has_statements(ruleset, x)]
-        beside_conntrack = leg is Leg.ARRIVAL and priority == CONNTRACK_PRIORITY
+        beside_conntrack = leg is PathLeg.ARRIVAL and priority == CONNTRACK_PRIORITY
         for chain in (*active, *(each for each in tied if each.name not in _names(active))):
-            stage = Stage(leg, at, entering(chain, scope))
+            stage = Crossing(leg, at, entering(chain, scope))
             stage.tied = chain.name in _names(active[:-1])
             if beside_conntrack and not at.on_device:
                 stage.at = replace(at, beside_conntrack=True)
@@ -94,10 +94,12 @@ def _has_statements(ruleset: Ruleset, base: Chain) -> bool:
     return any(isinstance(item, Statement) for rule in rules for item in rule.items)
 
 
-def _on_devices(ruleset: Ruleset, around: Environment, hook: Hook, at: Context) -> Iterator[Stage]:
+def _on_devices(
+    ruleset: Ruleset, around: Environment, hook: NftHook, at: Context
+) -> Iterator[Crossing]:
     """A frame passes a bond's member, then its port, and then its VLAN, or the other way round."""
-    inward = hook is Hook.INGRESS
-    way, leg = (Field.IN, Leg.ARRIVAL) if inward else (Field.OUT, Leg.DEPARTURE)
+    inward = hook is NftHook.INGRESS
+    way, leg = (Field.IN, PathLeg.ARRIVAL) if inward else (Field.OUT, PathLeg.DEPARTURE)
     chains = bases(ruleset, at.family, hook)
     levels = Seen.UNKNOWN, Seen.PARENT, Seen.LINK
     for seen in levels if inward else reversed(levels):
@@ -133,10 +135,10 @@ def _is_bound(chain: Chain, link: Link) -> bool:
     return named or link.name.startswith(chain.device_prefixes)
 
 
-def _bridges(ruleset: Ruleset, around: Environment, has_prerouting: bool) -> Iterator[Step]:
+def _bridges(ruleset: Ruleset, around: Environment, has_prerouting: bool) -> Iterator[RuleStep]:
     """With br_netfilter, a bridge has run prerouting before XDP sees the frame."""
-    filters = [x for x in ruleset.bases() if x.name.family is TableFamily.BRIDGE]
+    filters = [x for x in ruleset.bases() if x.name.family is NftFamily.BRIDGE]
     rule = next((x.rule_id() for x in filters if x.rules or x.drops), None)
     bridges = intervals.of(n for n, link in enumerate(around.listed) if around.is_bridge(link))
     if bridges and (rule or (around.has_br_netfilter and (has_prerouting or ruleset.tracked))):
-        yield from (Step({way: bridges}, Effect.PUNT, rule) for way in (Field.IN, Field.OUT))
+        yield from (RuleStep({way: bridges}, Effect.PUNT, rule) for way in (Field.IN, Field.OUT))

@@ -9,7 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from fibmirror.firewall.cubes import ADDRESSES, NO, UNUSUAL, YES, Addresses, Choice, Match, Member
+from fibmirror.firewall.cubes import (
+    ADDRESSES,
+    NO,
+    UNUSUAL,
+    YES,
+    AddressGroup,
+    Match,
+    Matching,
+    Member,
+)
 from fibmirror.firewall.cubes import product as narrowed
 from fibmirror.firewall.domains import Direct, Domain
 from fibmirror.kernel import intervals
@@ -23,12 +32,12 @@ _WORK_FOR_EACH_ELEMENT = 16
 _FOUND = Verdict(Code.CONTINUE)
 _UNSURE = Verdict(Code.OTHER, "unsure")
 
-Intern = Callable[[Intervals], Addresses]
+Intern = Callable[[Intervals], AddressGroup]
 # None for the packets that find no element.
 Results = dict[Verdict | None, Match]
 
 
-class _Row(NamedTuple):
+class _SetRow(NamedTuple):
     spans: tuple[tuple[int, int], ...]
     result: Verdict
 
@@ -47,10 +56,10 @@ def is_plain(lookup: Lookup, found: NftSet, domains: Sequence[Domain]) -> bool:
     return simple and len(domains) == 1 and is_address(domains[0])
 
 
-def in_plain(found: Addresses, domain: Domain) -> Results:
+def in_plain(found: AddressGroup, domain: Domain) -> Results:
     assert isinstance(domain, Direct)
     member = Member(domain.field, found)
-    return {_FOUND: [Choice({member: YES})], None: [Choice({member: NO})]}
+    return {_FOUND: [Matching({member: YES})], None: [Matching({member: NO})]}
 
 
 def in_elements(
@@ -66,7 +75,7 @@ def in_elements(
         key=lambda n: (is_address(domains[n]), len({each.first[cuts[n]] for each in elements})),
     )
     rows = [
-        _Row(
+        _SetRow(
             tuple((number(x.first[cuts[n]]), number(x.last[cuts[n]]) + 1) for n in order),
             _result(lookup, x),
         )
@@ -78,7 +87,7 @@ def in_elements(
         return splitter.split(rows)
     except _TooCostly:
         # Only its last field is then used, to tell which packets are certainly not in it.
-        coarse = [_Row(row.spans[-1:], _UNSURE) for row in rows]
+        coarse = [_SetRow(row.spans[-1:], _UNSURE) for row in rows]
         last = [(domains[order[-1]], 1 << 8 * sizes[order[-1]])]
         doubt = f"@{found.name.name}, which has too many combinations"
         return _Splitter(last, missing, intern, doubt).split_one(coarse)
@@ -104,12 +113,12 @@ class _Splitter:
         self._results: defaultdict[Verdict | None, Match] = defaultdict(list)
         self._choices = self._work = 0
 
-    def split(self, rows: list[_Row]) -> Results:
+    def split(self, rows: list[_SetRow]) -> Results:
         self._work = _WORK_FOR_EACH_ELEMENT * (len(rows) + _MOST_CHOICES)
-        self._descend(rows, 0, [Choice({})])
+        self._descend(rows, 0, [Matching({})])
         return self._finished()
 
-    def split_one(self, rows: list[_Row]) -> Results:
+    def split_one(self, rows: list[_SetRow]) -> Results:
         """For one field, and rows that all have one result."""
         inside = intervals.merged(row.spans[0] for row in rows)
         outside = intervals.complement(inside, self._fields[0][1])
@@ -119,12 +128,12 @@ class _Splitter:
 
     def _finished(self) -> Results:
         """Whoever wants only the packets that find nothing must doubt the unsure ones as well."""
-        unsure = [Choice(each.cube, self._doubt) for each in self._results.pop(_UNSURE, ())]
+        unsure = [Matching(each.cube, self._doubt) for each in self._results.pop(_UNSURE, ())]
         for result in (_FOUND, None) if unsure else ():
             self._results[result] = unsure + self._results[result]
         return dict(self._results)
 
-    def _descend(self, rows: list[_Row], depth: int, so_far: Match) -> None:
+    def _descend(self, rows: list[_SetRow], depth: int, so_far: Match) -> None:
         if depth == len(self._fields) - 1:
             runs: defaultdict[Verdict | None, list[tuple[int, int]]] = defaultdict(list)
             for run, inside in self._sweep(rows, depth):
@@ -138,24 +147,26 @@ class _Splitter:
                 raise _TooCostly
             return
         # Values of this field after which the same is left go together.
-        alike: defaultdict[frozenset[_Row], list[tuple[int, int]]] = defaultdict(list)
+        alike: defaultdict[frozenset[_SetRow], list[tuple[int, int]]] = defaultdict(list)
         for run, inside in self._sweep(rows, depth):
             done = ((0, 0),) * (depth + 1)
-            alike[frozenset(_Row(done + x.spans[depth + 1 :], x.result) for x in inside)].append(
+            alike[frozenset(_SetRow(done + x.spans[depth + 1 :], x.result) for x in inside)].append(
                 run
             )
         for rest, some in alike.items():
             if found := narrowed(so_far, self._where(depth, intervals.merged(some))):
                 self._descend(list(rest), depth + 1, found)
 
-    def _sweep(self, rows: list[_Row], depth: int) -> Iterator[tuple[tuple[int, int], set[_Row]]]:
+    def _sweep(
+        self, rows: list[_SetRow], depth: int
+    ) -> Iterator[tuple[tuple[int, int], set[_SetRow]]]:
         """Every run of a field's values between two edges, with the rows that it is in."""
-        opening: defaultdict[int, list[_Row]] = defaultdict(list)
-        closing: defaultdict[int, list[_Row]] = defaultdict(list)
+        opening: defaultdict[int, list[_SetRow]] = defaultdict(list)
+        closing: defaultdict[int, list[_SetRow]] = defaultdict(list)
         for row in rows:
             opening[row.spans[depth][0]].append(row)
             closing[row.spans[depth][1]].append(row)
-        inside: set[_Row] = set()
+        inside: set[_SetRow] = set()
         for run in pairwise(sorted({0, *opening, *closing, self._fields[depth][1]})):
             inside.update(opening.get(run[0], ()))
             inside.difference_update(closing.get(run[0], ()))
@@ -170,5 +181,5 @@ class _Splitter:
             return domain.where(values) if values else []
         if values[0] == 0 and values[-1] == end:
             outside = self._intern(intervals.complement(values, end))
-            return [Choice({Member(domain.field, outside): NO})]
-        return [Choice({Member(domain.field, self._intern(values)): YES})]
+            return [Matching({Member(domain.field, outside): NO})]
+        return [Matching({Member(domain.field, self._intern(values)): YES})]

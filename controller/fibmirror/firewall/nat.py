@@ -9,21 +9,21 @@ from collections.abc import Iterable, Iterator
 from fibmirror.firewall import cubes, headers, hooks, tracking
 from fibmirror.firewall.context import Context, Seen, Tracking
 from fibmirror.firewall.cubes import ADDRESSES, PORTS, YES, Cube, Field, Member
-from fibmirror.firewall.hooks import Leg, Stage
+from fibmirror.firewall.hooks import Crossing, PathLeg
 from fibmirror.firewall.lookups import MOST_RUNS
-from fibmirror.firewall.steps import Resolver
+from fibmirror.firewall.steps import StepResolver
 from fibmirror.firewall.walk import Walk
 from fibmirror.kernel import intervals
 from fibmirror.kernel.firewall import Fate, Flow
 from fibmirror.kernel.intervals import Intervals
-from fibmirror.kernel.nftables import Hook, Name, Origin, Statement, number
+from fibmirror.kernel.nftables import Name, NftHook, Origin, Statement, number
 from fibmirror.kernel.values import Family
 
 # With more addresses than this in flows that no rule accounts for, any packet may be translated.
 _MOST_LEFTOVERS = 256
 
 
-def by_rules(resolver: Resolver, family: Family, budget: int) -> list[Cube] | None:
+def by_rules(resolver: StepResolver, family: Family, budget: int) -> list[Cube] | None:
     """None if no nat chain is on a hook, so that Linux translates nothing."""
     ruleset = resolver.ruleset
     chains = [x for x in ruleset.bases() if x.is_nat and family in x.name.family.sees]
@@ -31,8 +31,8 @@ def by_rules(resolver: Resolver, family: Family, budget: int) -> list[Cube] | No
         return None
     at = Context(family, Seen.UNKNOWN, Seen.UNKNOWN, Tracking.NOT_YET, any_packet=True)
     found: list[Cube] = []
-    for chain in (each for each in chains if each.hook is not Hook.LOCAL):
-        stage = Stage(Leg.ARRIVAL, at, hooks.entering(chain, {}))
+    for chain in (each for each in chains if each.hook is not NftHook.LOCAL):
+        stage = Crossing(PathLeg.ARRIVAL, at, hooks.entering(chain, {}))
         for entry in Walk(resolver, [stage], budget, survey=True).run({}).entries:
             if entry.outcome.fate is Fate.ACCEPT:
                 continue
@@ -62,7 +62,7 @@ def errors(family: Family) -> list[Cube]:
     return list(tracking.readable({Field.PROTOCOL: protocol, Field.SOURCE_PORTS: quoting}))
 
 
-def among(resolver: Resolver, field: Field, values: Intervals) -> Iterator[Cube]:
+def among(resolver: StepResolver, field: Field, values: Intervals) -> Iterator[Cube]:
     if len(values) > 2 * MOST_RUNS:
         yield {Member(field, resolver.intern(values)): YES}
     elif values:
@@ -73,7 +73,9 @@ def _is_fixed(tested: Field | Member) -> bool:
     return not isinstance(tested, Member) or bool(tested.addresses.fixed)
 
 
-def _targets(resolver: Resolver, chain: Name, statement: Statement, family: Family) -> Intervals:
+def _targets(
+    resolver: StepResolver, chain: Name, statement: Statement, family: Family
+) -> Intervals:
     if not statement.addresses or statement.addresses[0].size != family.size:
         return ()
     first, last = statement.addresses

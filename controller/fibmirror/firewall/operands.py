@@ -6,8 +6,17 @@ from functools import lru_cache
 
 from fibmirror.firewall import headers
 from fibmirror.firewall.context import Context, Environment, Seen, Tracking
-from fibmirror.firewall.cubes import NO, OWN_ADDRESSES, UNASKED, UNUSUAL, YES, Choice, Field, Member
-from fibmirror.firewall.domains import Domain, Listed, Unknown, Within
+from fibmirror.firewall.cubes import (
+    NO,
+    OWN_ADDRESSES,
+    UNASKED,
+    UNUSUAL,
+    YES,
+    Field,
+    Matching,
+    Member,
+)
+from fibmirror.firewall.domains import Domain, ListedValues, Unknown, Within
 from fibmirror.kernel.firewall import Reverse, State
 from fibmirror.kernel.nftables import Operand, Origin
 from fibmirror.kernel.values import Family, Link
@@ -28,12 +37,12 @@ def _u32(value: int) -> bytes:
     return value.to_bytes(4, sys.byteorder)
 
 
-def _listed(operand: Operand, field: Field | None, loaded: _Results, doubt: str) -> Listed:
+def _listed(operand: Operand, field: Field | None, loaded: _Results, doubt: str) -> ListedValues:
     results = ((value, None if raw is None else operand.result(raw)) for value, raw in loaded)
-    return Listed(field, results, doubt)
+    return ListedValues(field, results, doubt)
 
 
-def _one_of(operand: Operand, *loaded: bytes) -> Listed:
+def _one_of(operand: Operand, *loaded: bytes) -> ListedValues:
     return _listed(operand, None, ((0, each) for each in loaded), describe(operand))
 
 
@@ -170,4 +179,4 @@ def _fib(operand: Operand, at: Context, around: Environment) -> Domain:
 def _unless_own(inner: Domain) -> Domain:
     """IPv6 forwards a packet that has one of the router's own addresses as its source."""
     own = Member(Field.SOURCE, OWN_ADDRESSES)
-    return Within(inner, {own: NO}, [Choice({own: YES}, UNUSUAL)])
+    return Within(inner, {own: NO}, [Matching({own: YES}, UNUSUAL)])

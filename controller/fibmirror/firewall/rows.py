@@ -7,11 +7,11 @@ from itertools import product
 from math import prod
 
 from fibmirror.firewall import cubes, patterns
-from fibmirror.firewall.cubes import ADDRESSES, NO, YES, Addresses, Cube, Field, Member
-from fibmirror.firewall.steps import Resolver
-from fibmirror.firewall.walk import Entry
+from fibmirror.firewall.cubes import ADDRESSES, NO, YES, AddressGroup, Cube, Field, Member
+from fibmirror.firewall.steps import StepResolver
+from fibmirror.firewall.walk import Ending
 from fibmirror.kernel import intervals
-from fibmirror.kernel.firewall import RANGE_FIELDS, SET_BITS, Fate, FirewallKey, Outcome, Pair
+from fibmirror.kernel.firewall import RANGE_FIELDS, SET_BITS, Fate, FirewallKey, Pair, Ruling
 from fibmirror.kernel.intervals import Intervals
 from fibmirror.kernel.nftables import number
 from fibmirror.kernel.values import Family
@@ -30,14 +30,14 @@ _SET_PLACES = {x: FirewallKey._fields.index(f"{x.name.lower()}_sets") for x in A
 _RANGES = {Field[name.upper()] for name in RANGE_FIELDS}
 _ANYTHING = [[each] for each in FirewallKey()[:-1]]
 
-Row = tuple[FirewallKey, Outcome]
-Bits = Mapping[Field, Mapping[Addresses, int]]
+Row = tuple[FirewallKey, Ruling]
+Bits = Mapping[Field, Mapping[AddressGroup, int]]
 
 
 class Zoning:
     """Divides links into zones, such that no entry tells two links of a zone apart."""
 
-    def __init__(self, field: Field, entries: Iterable[Entry], links: Intervals) -> None:
+    def __init__(self, field: Field, entries: Iterable[Ending], links: Intervals) -> None:
         signatures: dict[int, list[int]] = {each: [] for each in intervals.numbers(links)}
         tested = dict.fromkeys(each.cube.get(field, links) for each in entries)
         for place, values in enumerate(tested):
@@ -55,7 +55,7 @@ class Zoning:
         return patterns.ternary(intervals.of((*zones, *spare)), bits)
 
 
-def with_sets(entries: list[Entry], resolver: Resolver, family: Family) -> list[Entry]:
+def with_sets(entries: list[Ending], resolver: StepResolver, family: Family) -> list[Ending]:
     """Makes a set of each test of an address that takes many prefixes, as a `!=` does."""
     bits = 8 * family.size
 
@@ -78,16 +78,16 @@ def with_sets(entries: list[Entry], resolver: Resolver, family: Family) -> list[
     return found
 
 
-def wanted_sets(entries: Iterable[Entry], field: Field, family: Family) -> list[Addresses]:
+def wanted_sets(entries: Iterable[Ending], field: Field, family: Family) -> list[AddressGroup]:
     """Those that get a bit: the ones that change by themselves, and then the costliest to list."""
-    uses: Counter[Addresses] = Counter()
-    negated: set[Addresses] = set()
+    uses: Counter[AddressGroup] = Counter()
+    negated: set[AddressGroup] = set()
     for tested, values in (each for entry in entries for each in entry.cube.items()):
         if isinstance(tested, Member) and tested.field is field:
             uses[tested.addresses] += 1
             negated.update([tested.addresses] if values == NO else [])
 
-    def worth(each: Addresses) -> tuple[bool, int, bool]:
+    def worth(each: AddressGroup) -> tuple[bool, int, bool]:
         size = len(each.named.elements or ()) if each.named else len(each.fixed) // 2
         rows = uses[each] * size * (4 * family.size if each in negated else 1)
         return bool(each.routed), rows, bool(each.named)
@@ -97,31 +97,31 @@ def wanted_sets(entries: Iterable[Entry], field: Field, family: Family) -> list[
 
 class RowMaker:
     def __init__(
-        self, resolver: Resolver, family: Family, bits: Bits, zonings: Mapping[Field, Zoning]
+        self, resolver: StepResolver, family: Family, bits: Bits, zonings: Mapping[Field, Zoning]
     ) -> None:
-        self.coarsened: set[Outcome] = set()
+        self.coarsened: set[Ruling] = set()
         self._resolver = resolver
         self._family = family
         self._bits = bits
         self._zonings = zonings
         self._patterns: Callable[[Field, Intervals], list[Pair]] = cache(self._of_field)
-        self._contents: Callable[[Addresses], Intervals | None] = cache(self._of_set)
+        self._contents: Callable[[AddressGroup], Intervals | None] = cache(self._of_set)
 
-    def rows(self, entries: Sequence[Entry], capacity: int) -> tuple[list[Row], int]:
+    def rows(self, entries: Sequence[Ending], capacity: int) -> tuple[list[Row], int]:
         """Also gives how many entries fit. A row that punts everything stands for the others."""
-        keys: list[tuple[tuple[Pair, ...], Outcome]] = []
+        keys: list[tuple[tuple[Pair, ...], Ruling]] = []
         fitted = 0
         for entry in entries:
             made = list(self._expand(entry))
             if len(keys) + len(made) > capacity - (fitted + 1 < len(entries)):
-                keys.append((FirewallKey()[:-1], Outcome(Fate.LEFT_OUT)))
+                keys.append((FirewallKey()[:-1], Ruling(Fate.LEFT_OUT)))
                 break
             keys += made
             fitted += 1
         made_key: Callable[..., FirewallKey] = FirewallKey
         return [(made_key(*key, len(keys) - n), x) for n, (key, x) in enumerate(keys)], fitted
 
-    def _expand(self, entry: Entry) -> Iterator[tuple[tuple[Pair, ...], Outcome]]:
+    def _expand(self, entry: Ending) -> Iterator[tuple[tuple[Pair, ...], Ruling]]:
         choices, outcome = list(_ANYTHING), entry.outcome
         plain: Cube | None = {x: v for x, v in entry.cube.items() if isinstance(x, Field)}
         sets: defaultdict[Field, Pair] = defaultdict(lambda: (0, 0))
@@ -149,7 +149,7 @@ class RowMaker:
             choices[widest], exact = _ANYTHING[widest], False
         if not exact:
             self.coarsened.add(outcome)
-            outcome = Outcome(Fate.LEFT_OUT, outcome.rules[-1:])
+            outcome = Ruling(Fate.LEFT_OUT, outcome.rules[-1:])
         yield from ((key, outcome) for key in product(*choices))
 
     def _of_field(self, field: Field, values: Intervals) -> list[Pair]:
@@ -160,7 +160,7 @@ class RowMaker:
         cover = patterns.prefixes if field in ADDRESSES else patterns.ternary
         return cover(values, field.bits(self._family))
 
-    def _of_set(self, addresses: Addresses) -> Intervals | None:
+    def _of_set(self, addresses: AddressGroup) -> Intervals | None:
         """For a set that got no bit. None if it cannot be listed."""
         if not addresses.named:
             return addresses.fixed

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sortedcontainers import SortedList
 
-from fibmirror.firewall.cubes import Addresses
+from fibmirror.firewall.cubes import AddressGroup
 from fibmirror.kernel import intervals, prefix
 from fibmirror.kernel.firewall import SET_BITS, UNSURE
 from fibmirror.kernel.nftables import Element, NftSet, number
@@ -19,7 +19,7 @@ _SURE = UNSURE - 1
 Routed = Mapping[str, frozenset[Prefix]]
 
 
-def _key(addresses: Addresses) -> object:
+def _key(addresses: AddressGroup) -> object:
     """The same in each compilation, and after a ruleset is flushed and loaded again."""
     return addresses.named.name if addresses.named else addresses.routed or addresses.fixed
 
@@ -36,10 +36,10 @@ class SetTable:
         self._order: SortedList[Prefix] = SortedList()
         self._dirty: set[Prefix] = set()
         self._bits: dict[object, int] = {}
-        self._held: dict[int, Addresses] = {}
+        self._held: dict[int, AddressGroup] = {}
         self._listed: dict[int, frozenset[Prefix]] = {}  # of the sets that are not named
 
-    def choose(self, wanted: Sequence[Addresses], routed: Routed) -> dict[Addresses, int]:
+    def choose(self, wanted: Sequence[AddressGroup], routed: Routed) -> dict[AddressGroup, int]:
         """Gives each a bit, which is the one that it had if there was one, and fills it."""
         keys = {each: _key(each) for each in wanted}
         bits = {key: self._bits[key] for key in keys.values() if key in self._bits}

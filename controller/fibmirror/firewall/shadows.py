@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from fibmirror.firewall import cubes
 from fibmirror.firewall.cubes import Cube, Member
-from fibmirror.firewall.walk import Entry
+from fibmirror.firewall.walk import Ending
 from fibmirror.kernel import intervals
 from fibmirror.kernel.firewall import Fate
 from fibmirror.kernel.values import Family
@@ -14,8 +14,8 @@ _MOST_EDGES = 128
 
 
 def reached(
-    entries: Iterable[Entry], guard: Cube, family: Family, *, survey: bool = False
-) -> Iterator[tuple[Entry, Cube]]:
+    entries: Iterable[Ending], guard: Cube, family: Family, *, survey: bool = False
+) -> Iterator[tuple[Ending, Cube]]:
     """Each entry that is left, with its cube less what earlier entries took by a single field."""
     left, seen = dict(guard), set()
     for entry in entries:

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from fibmirror.firewall.steps import Resolver
-from fibmirror.firewall.walk import Entry
-from fibmirror.kernel.firewall import Fate, FirewallReport, Outcome, RuleStatus, Standing
-from fibmirror.kernel.nftables import Chain, Code, Hook, Mirrored, NftRule, RuleId, Verdict
+from fibmirror.firewall.steps import StepResolver
+from fibmirror.firewall.walk import Ending
+from fibmirror.kernel.firewall import Fate, FirewallReport, RuleStatus, Ruling, Standing
+from fibmirror.kernel.nftables import Chain, Code, Mirrored, NftHook, NftRule, RuleId, Verdict
 from fibmirror.kernel.values import Family
 
 _SEE_LIST = "see `fibmirror firewall list --punted`"
@@ -29,9 +29,9 @@ class Notes:
     def fitted(
         self,
         family: Family,
-        entries: Sequence[Entry],
+        entries: Sequence[Ending],
         count: int,
-        coarsened: Collection[Outcome],
+        coarsened: Collection[Ruling],
         capacity: int,
     ) -> None:
         """The first `count` entries are in the table."""
@@ -50,13 +50,13 @@ class Notes:
                 f"the {family.label} firewall {cause}, so what is left out is punted; {_SEE_LIST}"
             )
 
-    def report(self, resolver: Resolver, asking: Collection[Family]) -> FirewallReport:
+    def report(self, resolver: StepResolver, asking: Collection[Family]) -> FirewallReport:
         ruleset = resolver.ruleset
         bases = ruleset.bases()
-        transit = [each for each in bases if each.hook is not Hook.LOCAL]
+        transit = [each for each in bases if each.hook is not NftHook.LOCAL]
         filters = {x.name for x in ruleset.reachable([x for x in transit if not x.is_nat])}
         translating = {x.name for x in ruleset.reachable([x for x in transit if x.is_nat])}
-        local = {x.name for x in ruleset.reachable([x for x in bases if x.hook is Hook.LOCAL])}
+        local = {x.name for x in ruleset.reachable([x for x in bases if x.hook is NftHook.LOCAL])}
         found = []
         for chain in ruleset.chains.values():
             policy = [NftRule(0, (Verdict(Code.DROP),))] if chain.drops else []

@@ -11,10 +11,10 @@ from fibmirror.firewall.cubes import (
     MINOR_DOUBTS,
     OPAQUE,
     UNASKED,
-    Addresses,
-    Choice,
+    AddressGroup,
     Cube,
     Match,
+    Matching,
 )
 from fibmirror.firewall.domains import Domain
 from fibmirror.kernel.intervals import Intervals
@@ -55,7 +55,7 @@ _EFFECTS = {code: Effect[code.name] for code in Code if code.name in Effect.__me
 
 
 @dataclass(slots=True)
-class Step:
+class RuleStep:
     cube: Cube
     effect: Effect
     rule: RuleId | None = None
@@ -66,7 +66,7 @@ class Step:
     statement: Statement | None = None
 
 
-class Resolver:
+class StepResolver:
     """For one compilation. It remembers why rules punt, and which sets' elements it has used."""
 
     def __init__(self, ruleset: Ruleset, around: Environment) -> None:
@@ -74,32 +74,32 @@ class Resolver:
         self.around = around
         self.causes: dict[RuleId, str] = {}
         self.unfolded: set[Name] = set()
-        self._chains: dict[tuple[Name, Context], list[Step]] = {}
+        self._chains: dict[tuple[Name, Context], list[RuleStep]] = {}
         self._domains: dict[tuple[Operand, Context], Domain] = {}
         self._lookups: dict[tuple[Name, Lookup, Context], lookups.Results] = {}
-        self._addresses: dict[Intervals | Name, Addresses] = {}
+        self._addresses: dict[Intervals | Name, AddressGroup] = {}
 
-    def steps(self, chain: Name, at: Context) -> list[Step]:
+    def steps(self, chain: Name, at: Context) -> list[RuleStep]:
         if (chain, at) not in self._chains:
             rules = self.ruleset.chains[chain].rules
             self._chains[chain, at] = [x for rule in rules for x in self._rule(chain, rule, at)]
         return self._chains[chain, at]
 
-    def intern(self, values: Intervals) -> Addresses:
-        return self._addresses.setdefault(values, Addresses(fixed=values))
+    def intern(self, values: Intervals) -> AddressGroup:
+        return self._addresses.setdefault(values, AddressGroup(fixed=values))
 
-    def _rule(self, chain: Name, rule: NftRule, at: Context) -> Iterator[Step]:
+    def _rule(self, chain: Name, rule: NftRule, at: Context) -> Iterator[RuleStep]:
         name, match, counts = self.ruleset.chains[chain].rule_id(rule.handle), ALWAYS, False
         reads_flow = any(_reads_flow(item) for item in rule.items)
 
-        def emit(match: Match, effect: Effect, callee: str = "") -> Iterator[Step]:
+        def emit(match: Match, effect: Effect, callee: str = "") -> Iterator[RuleStep]:
             for cube, doubt in sorted(match, key=lambda choice: not choice.doubt):
                 if doubt and doubt not in MINOR_DOUBTS and not at.any_packet:
                     self.causes.setdefault(name, f"the data plane cannot test {doubt}")
                 to = chain.sibling(callee) if callee else None
-                yield Step(cube, effect, name, doubt, to, counts, reads_flow)
+                yield RuleStep(cube, effect, name, doubt, to, counts, reads_flow)
 
-        def verdict(match: Match, given: Verdict) -> Iterator[Step]:
+        def verdict(match: Match, given: Verdict) -> Iterator[RuleStep]:
             if given.code is Code.CONTINUE:
                 # A verdict map that cannot be read may lead to any chain.
                 for step in emit([each for each in match if each.doubt], Effect.PUNT):
@@ -129,7 +129,7 @@ class Resolver:
                     yield step
                 if not at.any_packet:
                     return
-                match = [Choice(each.cube, each.doubt or item.name) for each in match]
+                match = [Matching(each.cube, each.doubt or item.name) for each in match]
             elif item is Mirrored.NOTRACK:
                 yield from emit(match, Effect.NOTRACK)
             elif item is Mirrored.COUNTER:
@@ -163,11 +163,11 @@ class Resolver:
         name = chain.sibling(lookup.name)
         found = self.ruleset.sets[name]
         if found.elements is None:
-            doubtful = [Choice({}, f"@{name.name}, which packets change")]
+            doubtful = [Matching({}, f"@{name.name}, which packets change")]
             return {Verdict(Code.CONTINUE): doubtful, None: doubtful}
         domains = [self._domain(each, at) for each in lookup.operands]
         if lookups.is_plain(lookup, found, domains):
-            addresses = self._addresses.setdefault(name, Addresses(named=found))
+            addresses = self._addresses.setdefault(name, AddressGroup(named=found))
             return lookups.in_plain(addresses, domains[0])
         if (name, lookup, at) not in self._lookups:
             self.unfolded.add(name)
@@ -178,7 +178,7 @@ class Resolver:
 
 def _narrow(match: Match, by: Match) -> Match:
     if len(match) * len(by) > _MOST_CUBES and len(match) > 1:
-        return [Choice(each.cube, "so many combinations") for each in match]
+        return [Matching(each.cube, "so many combinations") for each in match]
     return cubes.product(match, by)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from fibmirror.firewall import cubes, headers, shadows
 from fibmirror.firewall.cubes import NO, PORTS, TRACKED_SOURCES, YES, Cube, Field, Member
-from fibmirror.firewall.walk import Entry, Walk
+from fibmirror.firewall.walk import Ending, Walk
 from fibmirror.kernel import intervals
 from fibmirror.kernel.intervals import Intervals
 from fibmirror.kernel.values import Family
@@ -77,7 +77,7 @@ def readable(cube: Cube) -> Iterator[Cube]:
         yield cube
 
 
-def _dependent(entries: list[Entry]) -> Iterator[Cube]:
+def _dependent(entries: list[Ending]) -> Iterator[Cube]:
     """Where an entry that tests the state has another fate than a later one."""
     budget = _COMPARISONS + 10 * len(entries)
     for place, entry in enumerate(entries, 1):
@@ -89,7 +89,9 @@ def _dependent(entries: list[Entry]) -> Iterator[Cube]:
             yield from found
 
 
-def _differing(entry: Entry, entries: list[Entry], start: int, most: int) -> tuple[list[Cube], int]:
+def _differing(
+    entry: Ending, entries: list[Ending], start: int, most: int
+) -> tuple[list[Cube], int]:
     """Also gives the number of entries that it looked at."""
     stateless, found = cubes.without(entry.cube, Field.STATE), []
     left = intervals.difference(EVERY_STATE, entry.cube[Field.STATE])

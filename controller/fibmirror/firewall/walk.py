@@ -11,9 +11,9 @@ from typing import NamedTuple
 from fibmirror.firewall import cubes
 from fibmirror.firewall.context import Context, Tracking
 from fibmirror.firewall.cubes import MINOR_DOUBTS, OPAQUE, Cube, Field
-from fibmirror.firewall.hooks import Leg, Stage
-from fibmirror.firewall.steps import Effect, Resolver, Step
-from fibmirror.kernel.firewall import Fate, Outcome
+from fibmirror.firewall.hooks import Crossing, PathLeg
+from fibmirror.firewall.steps import Effect, RuleStep, StepResolver
+from fibmirror.kernel.firewall import Fate, Ruling
 from fibmirror.kernel.nftables import RuleId, Statement
 
 # After so many entries for packets with no transport header, those are told apart by less.
@@ -21,9 +21,9 @@ _MOST_OPAQUE = 32
 _RESTRICTIVE = Effect.DROP, Effect.NOTRACK
 
 
-class Entry(NamedTuple):
+class Ending(NamedTuple):
     cube: Cube
-    outcome: Outcome
+    outcome: Ruling
     # The next three are only for a survey.
     sure: bool = True  # no packet of its cube gets past it
     stateful: bool = False
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 class _Caller(NamedTuple):
-    steps: list[Step]
+    steps: list[RuleStep]
     position: int
     caller: "_Caller | None"
 
@@ -41,7 +41,7 @@ class _Cursor:
     guard: Cube
     stage: int = -1
     at: Context | None = None
-    steps: list[Step] = field(default_factory=list)
+    steps: list[RuleStep] = field(default_factory=list)
     position: int = 0
     caller: _Caller | None = None
     until: _Caller | None = None  # where it may stop, if nothing has set it apart
@@ -60,14 +60,14 @@ class Walk:
 
     def __init__(
         self,
-        resolver: Resolver,
-        stages: list[Stage],
+        resolver: StepResolver,
+        stages: list[Crossing],
         budget: int,
         *,
         counting: bool = True,
         survey: bool = False,
     ) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[Ending] = []
         self.exhausted = False
         self._resolver = resolver
         self._stages = stages
@@ -82,7 +82,7 @@ class Walk:
         while self._waiting:
             self._follow(self._waiting.pop())
             if self._budget < 0:
-                self.entries.append(Entry(guard, Outcome(Fate.LEFT_OUT)))
+                self.entries.append(Ending(guard, Ruling(Fate.LEFT_OUT)))
                 self.exhausted = True
                 break
         return self
@@ -117,7 +117,7 @@ class Walk:
                 self._waiting += cursor, some
                 return
 
-    def _effect(self, cursor: _Cursor, step: Step, doubt: str) -> Effect:
+    def _effect(self, cursor: _Cursor, step: RuleStep, doubt: str) -> Effect:
         at = cursor.at
         assert at
         if doubt and not self._survey:
@@ -130,7 +130,7 @@ class Walk:
         too_late = at.tracking is not Tracking.NOT_YET or at.beside_conntrack
         return Effect.PUNT if too_late else Effect.NOTRACK
 
-    def _hand_over(self, cursor: _Cursor, cube: Cube, step: Step, effect: Effect) -> None:
+    def _hand_over(self, cursor: _Cursor, cube: Cube, step: RuleStep, effect: Effect) -> None:
         rules = (step.rule,) if step.rule and step.doubt not in MINOR_DOUBTS else ()
         if step.doubt == OPAQUE and not self._survey:
             if len(self._opaque) >= _MOST_OPAQUE:
@@ -138,13 +138,13 @@ class Walk:
             if (key := frozenset(cube.items())) in self._opaque:
                 return
             self._opaque.add(key)
-        outcome = Outcome(Fate.ASK if effect is Effect.ASK else Fate.PUNT, rules)
-        self.entries.append(Entry(cube, outcome, False, step.stateful, step.statement))
+        outcome = Ruling(Fate.ASK if effect is Effect.ASK else Fate.PUNT, rules)
+        self.entries.append(Ending(cube, outcome, False, step.stateful, step.statement))
 
-    def _take(self, cursor: _Cursor, step: Step, effect: Effect) -> None:
+    def _take(self, cursor: _Cursor, step: RuleStep, effect: Effect) -> None:
         """Moves a cursor whose packets all match the step."""
         if self._survey and step.stateful:
-            self.entries.append(Entry(cursor.guard, Outcome(Fate.PUNT), False, True))
+            self.entries.append(Ending(cursor.guard, Ruling(Fate.PUNT), False, True))
         decides = effect in (Effect.ACCEPT, Effect.DROP)
         is_hit = decides or (step.counts and self._counting)
         if step.rule and is_hit and not cursor.doomed:
@@ -173,13 +173,13 @@ class Walk:
             return True
         is_last = cursor.stage + 1 == len(self._stages)
         if is_last or (cursor.doomed and not self._stages[cursor.stage].tied):
-            outcome = Outcome(Fate.DROP if cursor.doomed else Fate.ACCEPT, cursor.rules)
-            self.entries.append(Entry(cursor.guard, outcome, cursor.sure))
+            outcome = Ruling(Fate.DROP if cursor.doomed else Fate.ACCEPT, cursor.rules)
+            self.entries.append(Ending(cursor.guard, outcome, cursor.sure))
             return False
         cursor.stage += 1
         stage = self._stages[cursor.stage]
         cursor.at, cursor.steps, cursor.position = stage.at, stage.steps, 0
         if cursor.untracked:
             cursor.at = replace(stage.at, tracking=Tracking.UNTRACKED)
-            cursor.steps = [] if stage.leg is Leg.CONNTRACK else stage.steps
+            cursor.steps = [] if stage.leg is PathLeg.CONNTRACK else stage.steps
         return True

@@ -73,7 +73,7 @@ class Fate(Enum):
     LEFT_OUT = auto()  # a punt in place of what did not fit
 
 
-class Outcome(NamedTuple):
+class Ruling(NamedTuple):
     fate: Fate
     rules: tuple[RuleId, ...] = ()  # those that it is a hit of, the deciding one last
 
@@ -82,7 +82,7 @@ class Outcome(NamedTuple):
 class Rows:
     """A table in which the first match wins."""
 
-    rows: tuple[tuple[FirewallKey, Outcome], ...]
+    rows: tuple[tuple[FirewallKey, Ruling], ...]
     nowhere: int  # the out_zone of a packet that has no way out
 
     @cached_property
@@ -128,12 +128,12 @@ class FlowTiming(NamedTuple):
     checksum: bool  # whether a packet with a wrong one is invalid
 
 
-class Side(Enum):
+class AddressSide(Enum):
     SOURCE = auto()
     DESTINATION = auto()
 
 
-SetTableKey = tuple[Family, Side]
+SetTableKey = tuple[Family, AddressSide]
 SetChanges = dict[SetTableKey, dict[Prefix, int]]  # the bits of the sets that hold it, or 0
 
 

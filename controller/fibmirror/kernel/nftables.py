@@ -14,7 +14,7 @@ from fibmirror.kernel.intervals import Intervals
 from fibmirror.kernel.values import Family
 
 
-class TableFamily(IntEnum):
+class NftFamily(IntEnum):
     INET = 1
     IP = 2
     ARP = 3
@@ -25,15 +25,15 @@ class TableFamily(IntEnum):
     @property
     def sees(self) -> tuple[Family, ...]:
         """The families of the routed packets that its chains see."""
-        if self in (TableFamily.INET, TableFamily.NETDEV):
+        if self in (NftFamily.INET, NftFamily.NETDEV):
             return tuple(Family)
-        return (Family(self),) if self in (TableFamily.IP, TableFamily.IP6) else ()
+        return (Family(self),) if self in (NftFamily.IP, NftFamily.IP6) else ()
 
 
 class Name(NamedTuple):
     """Of a chain or a set."""
 
-    family: TableFamily
+    family: NftFamily
     table: str
     name: str
 
@@ -171,7 +171,7 @@ class NftRule(NamedTuple):
     tracks: bool = False  # it turns connection tracking on
 
 
-class Hook(Enum):
+class NftHook(Enum):
     INGRESS = auto()
     PREROUTING = auto()
     FORWARD = auto()
@@ -185,7 +185,7 @@ class Chain:
     name: Name
     table_handle: int = 0
     rules: list[NftRule] = field(default_factory=list)
-    hook: Hook | None = None
+    hook: NftHook | None = None
     priority: int = 0
     drops: bool = False  # by its policy
     is_nat: bool = False

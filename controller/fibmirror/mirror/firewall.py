@@ -15,7 +15,7 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family
 from fibmirror.mirror import firewall_inputs
 from fibmirror.mirror.firewall_inputs import FirewallInputs
-from fibmirror.mirror.firewall_worker import FirewallWorker, Order, Result
+from fibmirror.mirror.firewall_worker import CompileOrder, CompileResult, FirewallWorker
 from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.netlink import connections
 from fibmirror.netlink.nftables.events import Commit, RulesetEvents
@@ -39,9 +39,9 @@ class FirewallFollower:
             self._events = None
         self._inputs = FirewallInputs(state, config, sync)
         self._worker = FirewallWorker()
-        self._job: asyncio.Future[Result] | None = None
-        self._order: Order | None = None
-        self._result: Result | None = None
+        self._job: asyncio.Future[CompileResult] | None = None
+        self._order: CompileOrder | None = None
+        self._result: CompileResult | None = None
         self._queue: list[Commit] = []
         self._wants_poll = False
         # The oldest urgent commit that is queued, and the oldest that the thread has.
@@ -167,12 +167,12 @@ class FirewallFollower:
         if not needed:
             return
         inputs.refresh()
-        self._order = order = Order(self._queue, inputs.around, inputs.routed, poll)
+        self._order = order = CompileOrder(self._queue, inputs.around, inputs.routed, poll)
         self._queue, self._working, self._queued = [], self._queued, None
         self._job = asyncio.wrap_future(_in_thread(self._worker, order))
         self._job.add_done_callback(lambda _: self._wakeup.set())
 
-    def _take(self, job: "asyncio.Future[Result]") -> None:
+    def _take(self, job: "asyncio.Future[CompileResult]") -> None:
         self._job, self._working = None, None
         if isinstance(error := job.exception(), InterruptedError):
             # A commit got in the way, so everything is read again at once.
@@ -208,9 +208,9 @@ class FirewallFollower:
         self._tcp_warning = connections.tcp_warning() if asks else ""
 
 
-def _in_thread(worker: FirewallWorker, order: Order) -> Future[Result]:
+def _in_thread(worker: FirewallWorker, order: CompileOrder) -> Future[CompileResult]:
     """Unlike an executor's thread, this one does not keep a stopping controller waiting."""
-    future: Future[Result] = Future()
+    future: Future[CompileResult] = Future()
 
     def run() -> None:
         try:

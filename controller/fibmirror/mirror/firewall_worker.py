@@ -8,7 +8,7 @@ from fibmirror.firewall.compiler import Compiled, Compiler
 from fibmirror.firewall.context import Environment
 from fibmirror.firewall.set_tables import Routed
 from fibmirror.kernel.firewall import Flow, SetChanges
-from fibmirror.kernel.nftables import Hook, Name
+from fibmirror.kernel.nftables import Name, NftHook
 from fibmirror.kernel.values import Family
 from fibmirror.netlink import connections
 from fibmirror.netlink.filters.source import RateLimitedRead
@@ -17,7 +17,7 @@ from fibmirror.netlink.nftables.reader import RulesetReader
 
 
 @dataclass(frozen=True)
-class Order:
+class CompileOrder:
     commits: Sequence[Commit]
     around: Environment
     routed: Mapping[Family, Routed]
@@ -25,7 +25,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Result:
+class CompileResult:
     compiled: Compiled
     around: Environment
     set_changes: SetChanges
@@ -44,7 +44,7 @@ class FirewallWorker:
         self._around: Environment | None = None
         self._flows = {x: RateLimitedRead(partial(_read_flows, x)) for x in Family}
 
-    def run(self, order: Order) -> Result:
+    def run(self, order: CompileOrder) -> CompileResult:
         try:
             self._update(order)
         except BaseException:
@@ -52,18 +52,18 @@ class FirewallWorker:
             raise
         reader = self._reader
         polls = reader.has_owned_tables or self._compiler.has_leftovers
-        return Result(
+        return CompileResult(
             self._compiled,
             order.around,
             self._compiler.take_set_changes(),
-            has_chains=any(each.hook is not Hook.LOCAL for each in reader.ruleset.bases()),
+            has_chains=any(each.hook is not NftHook.LOCAL for each in reader.ruleset.bases()),
             chains=reader.chains,
             sets=reader.sets,
             dumped=reader.dumped,
             next_poll=0 if polls else reader.next_deadline,
         )
 
-    def _update(self, order: Order) -> None:
+    def _update(self, order: CompileOrder) -> None:
         reader, compiler, moved = self._reader, self._compiler, order.around is not self._around
         if (
             reader.update(order.commits, links_changed=moved, poll=order.poll)

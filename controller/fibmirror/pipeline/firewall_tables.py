@@ -1,6 +1,6 @@
 """Declares the firewall's tables. A packet meets them after its adjacency is known."""
 
-from fibmirror.kernel.firewall import RANGE_FIELDS, SET_BITS, ZONE_BITS, FirewallKey, Side
+from fibmirror.kernel.firewall import RANGE_FIELDS, SET_BITS, ZONE_BITS, AddressSide, FirewallKey
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline.actions import (
     Endpoint,
@@ -100,7 +100,7 @@ ZONES = Table(
 )
 
 
-def _sets(family: Family, side: Side) -> Table:
+def _sets(family: Family, side: AddressSide) -> Table:
     return Table(
         name=f"{family.name.lower()}_{side.name.lower()}_sets",
         family=family,
@@ -123,7 +123,7 @@ def _sets(family: Family, side: Side) -> Table:
 
 
 # They belong to no one ruleset, so a change to a rule does not write a large set again.
-SETS = {(family, side): _sets(family, side) for family in Family for side in Side}
+SETS = {(family, side): _sets(family, side) for family in Family for side in AddressSide}
 
 
 def _source_routes(family: Family) -> Table:

@@ -1,6 +1,6 @@
 """Traces a packet through the firewall's tables, as a data plane would."""
 
-from fibmirror.kernel.firewall import RANGE_FIELDS, FirewallKey, Reverse, Side, State
+from fibmirror.kernel.firewall import RANGE_FIELDS, AddressSide, FirewallKey, Reverse, State
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import (
@@ -33,7 +33,7 @@ def follow(
     if not isinstance(zone, InZone):
         return Reason.SYNCING, []
     values = _fields(packet) | {"in_zone": admitted.zone, "out_zone": zone.zone, "tunnel": tunnel}
-    for side, address in zip(Side, (packet.source, packet.destination), strict=True):
+    for side, address in zip(AddressSide, (packet.source, packet.destination), strict=True):
         key, sets = found.longest(SETS[packet.family, side], 0, address)
         if isinstance(sets, Stop):
             return sets.reason, [Step(Stage.FIREWALL, sets, key)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from fibmirror.kernel.firewall import UNSURE, Fate, Outcome, Rows, identity
+from fibmirror.kernel.firewall import UNSURE, Fate, Rows, Ruling, identity
 from fibmirror.kernel.nftables import RuleId
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family, Link
@@ -50,7 +50,7 @@ class Firewall(Recipe):
 
     def build(self, build: Build) -> None:
         build.put(ZONES, build.id, tables.id_key(0), InZone(self.rows.nowhere))
-        actions: dict[Outcome, Action] = {}
+        actions: dict[Ruling, Action] = {}
         for key, outcome in self.rows.rows:
             if outcome not in actions:
                 hits = build.refer(Hits(outcome.rules)) if outcome.rules else 0

@@ -1,19 +1,22 @@
 """Generates a ruleset for iptables-nft, whose matches reach the kernel as those of xtables."""
 
-from differential.rulesets.nft import Generated, Line
+from differential.rulesets.nft import Generated, RulesetLine
 from differential.rulesets.scene import GROUPS, SIZES, TRANSPORT_PORTS, TTLS, Scene
 from differential.rulesets.witness import GROUP
 
 _HOOKS = {"raw": "PREROUTING", "mangle": "POSTROUTING", "filter": "FORWARD"}
+_ICMP_TYPES = "echo-request", "port-unreachable"
 
 
 def generate(scene: Scene, family: int, *, stateful: bool) -> Generated:
     made, rng = Generated(), scene.rng
     for table in ("filter", *rng.sample(("raw", "mangle"), rng.randint(0, 2))):
         hook, policy = _HOOKS[table], "DROP" if scene.chance(0.15) else "ACCEPT"
-        made.lines += map(Line, (f"*{table}", f":{hook} {policy}", ":own -"))
+        made.lines += map(RulesetLine, (f"*{table}", f":{hook} {policy}", ":own -"))
         # P4Runtime must pass.
-        made.lines.append(Line(f"-A {hook} {'-o' if table == 'mangle' else '-i'} lo -j ACCEPT"))
+        made.lines.append(
+            RulesetLine(f"-A {hook} {'-o' if table == 'mangle' else '-i'} lo -j ACCEPT")
+        )
         for chain in rng.choices((hook, hook, "own"), k=rng.randint(1, 10)):
             tests = _tests(scene, family, table, stateful and table != "raw")
             made.stateful |= "state" in tests
@@ -22,7 +25,9 @@ def generate(scene: Scene, family: int, *, stateful: bool) -> Generated:
             targets += ["-j CT --notrack", "-j NOTRACK"] * (table == "raw")
             target = rng.choice(targets)
             if scene.chance(0.12):
-                made.lines.append(Line(f"-A {chain} {tests} -j NFLOG --nflog-group {GROUP}", True))
+                made.lines.append(
+                    RulesetLine(f"-A {chain} {tests} -j NFLOG --nflog-group {GROUP}", True)
+                )
                 others = [
                     "-m limit --limit 10000/s --limit-burst 10000 -j DROP",
                     "-j MARK --set-mark 5",
@@ -30,15 +35,15 @@ def generate(scene: Scene, family: int, *, stateful: bool) -> Generated:
                 others += ["-m u32 --u32 4&0x10000=0 -j DROP", *["-j REJECT"] * (table == "filter")]
                 target = rng.choice(others)
             made.tracks |= "TRACK" in target.upper()
-            made.lines.append(Line(f"-A {chain} {tests} {target}"))
-        made.lines.append(Line("COMMIT"))
+            made.lines.append(RulesetLine(f"-A {chain} {tests} {target}"))
+        made.lines.append(RulesetLine("COMMIT"))
     if stateful and scene.chance(0.3):
         rules = (
             f"-A PREROUTING -d {scene.network(family)} -j DNAT --to {scene.host(family)}",
             f"-A POSTROUTING -s {scene.network(family)} -j SNAT --to {scene.host(family)}",
             f"-A POSTROUTING -s {scene.network(family)} -j MASQUERADE",
         )
-        made.lines += map(Line, ("*nat", rng.choice(rules), "COMMIT"))
+        made.lines += map(RulesetLine, ("*nat", rng.choice(rules), "COMMIT"))
         made.stateful = True
     made.tracks |= made.stateful
     return made
@@ -69,7 +74,7 @@ def _tests(scene: Scene, family: int, table: str, stateful: bool) -> str:
             *(f"{transport} {negated()}--dport {port}", f"{transport} --sport {span(ports)}"),
             f"{transport} -m multiport {negated()}{side} {port},{span(ports)}",
             *(f"-p tcp {negated()}--syn", "-p tcp --tcp-flags ALL NONE", f"{negated()}{transport}"),
-            f"-p {icmp} {negated()}--{icmp}-type {rng.choice(('echo-request', 'port-unreachable'))}",
+            f"-p {icmp} {negated()}--{icmp}-type {rng.choice(_ICMP_TYPES)}",
         ),
         (
             f"-m iprange {negated()}--{rng.choice(('src', 'dst'))}-range {scene.span(family)}",

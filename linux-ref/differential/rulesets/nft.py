@@ -22,14 +22,14 @@ _STATEMENTS = (
 )
 
 
-class Line(NamedTuple):
+class RulesetLine(NamedTuple):
     text: str
     only_reference: bool = False
 
 
 @dataclass
 class Generated:
-    lines: list[Line] = field(default_factory=list)
+    lines: list[RulesetLine] = field(default_factory=list)
     stateful: bool = False  # a rule that transit packets meet tests the state, or translates
     tracks: bool = False
     # No counter sees a router's own packets, or depends on the order of two chains.
@@ -45,7 +45,7 @@ def generate(scene: Scene, *, stateful: bool) -> Generated:
     made, hooks = Generated(), []
     for number in range(scene.rng.choice((1, 1, 2, 3))):
         kind = scene.rng.choice(("inet", "inet", "inet", "ip", "ip6", "netdev"))
-        hooks += _Table(scene, made, kind, f"t{number}", stateful).write()
+        hooks += _TableWriter(scene, made, kind, f"t{number}", stateful).write()
     own = any(hook in ("postrouting", "egress") for hook, _ in hooks)
     # nft 1.0.6 prints broken JSON for a dormant table.
     dormant = "dormant" in made.text(reference=False) + "".join(made.changes)
@@ -53,7 +53,7 @@ def generate(scene: Scene, *, stateful: bool) -> Generated:
     return made
 
 
-class _Table:
+class _TableWriter:
     def __init__(self, scene: Scene, made: Generated, kind: str, name: str, stateful: bool) -> None:
         self._scene, self._rng, self._made = scene, scene.rng, made
         self._kind, self._name = kind, f"{kind} {name}"
@@ -80,7 +80,7 @@ class _Table:
         return taken
 
     def _add(self, text: str) -> None:
-        self._made.lines.append(Line(text))
+        self._made.lines.append(RulesetLine(text))
 
     def _sets(self) -> None:
         scene, rng = self._scene, self._rng
@@ -160,7 +160,7 @@ class _Table:
         if scene.chance(0.12):
             known = " ".join(words)
             words.append(matches.unsupported() if scene.chance(0.4) else self._statement(matches))
-            self._made.lines.append(Line(f"add rule {chain} {known} {WITNESS}", True))
+            self._made.lines.append(RulesetLine(f"add rule {chain} {known} {WITNESS}", True))
         elif early and scene.chance(0.3):
             words.append("notrack")
         if scene.chance(0.3) and words[-1] != "reject":

@@ -11,7 +11,7 @@ CLASSES = (0, 0x01, 0x10, 0x28, 0xB8, 0xBB)
 TTLS = (2, 3, 63, 64, 65, 255)
 SIZES = (100, 101, 255, 256, 1000)
 GROUPS = (0, 7, 300)
-_WHOLE = {4: ip_network("198.18.0.0/21"), 6: ip_network("2001:db8::/45")}
+_WHOLE: dict[int, Network] = {4: ip_network("198.18.0.0/21"), 6: ip_network("2001:db8::/45")}
 
 
 class Scene:
@@ -24,7 +24,7 @@ class Scene:
         self.routes: dict[Network, str | None] = {}  # None for a blackhole
         self.hosts: dict[int, list[str]] = {}
         for family in FAMILIES:
-            networks = list(_WHOLE[family].subnets(3))
+            networks: list[Network] = [*_WHOLE[family].subnets(3)]
             ways = [*rng.sample(self.ports, 4), *rng.choices(self.ports, k=3)]
             self.routes.update(zip(networks, (*ways, rng.choice((LINKS[-1], None))), strict=True))
             offsets = (1, 2, 127, 128, 254) if family == 4 else (1, 2, 1 << 64, 1 << 79)

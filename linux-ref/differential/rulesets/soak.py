@@ -69,7 +69,9 @@ def run(subject: Subject, seed: int, numbers: range) -> Totals:
             for number in numbers:
                 rng = random.Random(f"{seed} {number}")
                 in_vrf = _VRF if has_stacks and number // 10 % 2 else ()
-                episode = _Episode(pair, Scene(rng, _VLANS * has_stacks, in_vrf), witness, totals)
+                episode = _RulesetEpisode(
+                    pair, Scene(rng, _VLANS * has_stacks, in_vrf), witness, totals
+                )
                 try:
                     episode.play(verifies=number % 20 == 0)
                 except Divergence as fault:
@@ -84,7 +86,7 @@ def run(subject: Subject, seed: int, numbers: range) -> Totals:
     return totals
 
 
-class _Episode:
+class _RulesetEpisode:
     def __init__(self, pair: Pair, scene: Scene, witness: Witness, totals: Totals) -> None:
         self._pair, self._scene, self._witness, self._totals = pair, scene, witness, totals
         stateful, self._family = scene.chance(0.4), scene.rng.choice((*FAMILIES, *[0] * 8))
@@ -103,7 +105,7 @@ class _Episode:
         return "\n".join((*self._scene.commands(), self._made.text(reference=False), *self._done))
 
     def play(self, *, verifies: bool) -> None:
-        pair, scene, made = self._pair, self._scene, self._made
+        pair, made = self._pair, self._made
         self._load()
         pair.start_counting()
         self._round()

@@ -40,7 +40,7 @@ _Tables = dict[tuple[int, bytes], int]  # flags by family and name
 
 
 @dataclass(frozen=True)
-class _Chain:
+class _ChainSummary:
     label: str
     families: tuple[Family, ...]
     side: Reach | None  # for a chain on devices
@@ -66,7 +66,7 @@ class Nftables(EventSource):
     def __init__(self) -> None:
         super().__init__(framing.NETLINK_NETFILTER, (messages.GROUP,))
         self._tables: _Tables = {}
-        self._chains: list[_Chain] = []
+        self._chains: list[_ChainSummary] = []
         self._links: dict[int, Link] = {}
         self._reassembly: Findings = []
         self._found: Findings = []
@@ -114,7 +114,7 @@ class Nftables(EventSource):
             for family, table in self._dump(messages.GET_TABLE)
         }
 
-    def _read_chains(self) -> Iterator[_Chain]:
+    def _read_chains(self) -> Iterator[_ChainSummary]:
         covered: set[Family] = set()
         self.nat_hooks = frozenset()
         for family, chain in self._dump(messages.GET_CHAIN):
@@ -134,7 +134,7 @@ class Nftables(EventSource):
                 continue
             if _number(chain[messages.CHAIN_POLICY]) != _ACCEPT or self._has_rules(family, chain):
                 label = f"nftables chain {word} {text(table)} {text(chain[messages.CHAIN_NAME])}"
-                yield _Chain(label, families, side, *messages.devices(hook))
+                yield _ChainSummary(label, families, side, *messages.devices(hook))
                 covered.update(() if side else families)
 
     def _has_rules(self, family: int, chain: Attributes) -> bool:

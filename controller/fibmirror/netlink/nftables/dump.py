@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fibmirror.kernel.nftables import Chain, Hook, Name, NftRule, NftSet, Ruleset, TableFamily
+from fibmirror.kernel.nftables import Chain, Name, NftFamily, NftHook, NftRule, NftSet, Ruleset
 from fibmirror.kernel.values import Family
 from fibmirror.netlink.framing import Attributes, Netlink, attributes
 from fibmirror.netlink.nftables import elements, messages
@@ -18,11 +18,11 @@ _RULE_HANDLE, _RULE_EXPRESSIONS = 3, 4
 _SET_NAME, _SET_FLAGS, _SET_KEY_SIZE, _SET_HANDLE = 2, 3, 5, 16
 _SET_EXPRESSION, _SET_EXPRESSIONS = 17, 18
 _ANONYMOUS, _INTERVAL = 1, 4
-_HOOKS = {0: Hook.PREROUTING, 2: Hook.FORWARD, 4: Hook.POSTROUTING, 5: Hook.INGRESS}
-_NETDEV_HOOKS = {0: Hook.INGRESS, 1: Hook.EGRESS}
-_FAMILIES = set(TableFamily)
+_HOOKS = {0: NftHook.PREROUTING, 2: NftHook.FORWARD, 4: NftHook.POSTROUTING, 5: NftHook.INGRESS}
+_NETDEV_HOOKS = {0: NftHook.INGRESS, 1: NftHook.EGRESS}
+_FAMILIES = set(NftFamily)
 
-TableName = tuple[TableFamily, str]
+TableName = tuple[NftFamily, str]
 
 
 class TableFacts(NamedTuple):
@@ -73,7 +73,7 @@ def _each(bodies: list[bytes]) -> Iterator[tuple[TableName, Attributes]]:
     for body in bodies:
         if body[0] in _FAMILIES:
             found = attributes(body, messages.HEADER_SIZE)
-            yield (TableFamily(body[0]), messages.name(found.pop(messages.OWNING_TABLE))), found
+            yield (NftFamily(body[0]), messages.name(found.pop(messages.OWNING_TABLE))), found
 
 
 def _tables(bodies: list[bytes]) -> Tables:
@@ -100,7 +100,7 @@ def _decode(
             tracking.add(table)
     for table, found in _each(rules):
         expressions = found.get(_RULE_EXPRESSIONS, b"")
-        decoder = RuleDecoder(table[0] is TableFamily.IP6, key_sizes[table], updated[table])
+        decoder = RuleDecoder(table[0] is NftFamily.IP6, key_sizes[table], updated[table])
         tracks = bool(messages.TRACKING.search(expressions))
         rule = NftRule(number(found, _RULE_HANDLE), decoder.decode(expressions), tracks)
         made.chains[Name(*table, messages.name(found[messages.RULE_CHAIN]))].rules.append(rule)
@@ -114,8 +114,8 @@ def _decode(
             tracking.add(table)
     # nf_ct_netns_get tracks both families for a bridge table, and refuses a netdev table.
     for family, name in sorted(tracking, reverse=True):
-        for each_family in Family if family is TableFamily.BRIDGE else family.sees:
-            if family is not TableFamily.NETDEV:
+        for each_family in Family if family is NftFamily.BRIDGE else family.sees:
+            if family is not NftFamily.NETDEV:
                 made.tracked[each_family] = f"nftables table {family.name.lower()} {name}"
     return made
 
@@ -125,9 +125,9 @@ def _chain(table: TableName, found: Attributes, facts: TableFacts) -> Chain:
     chain = Chain(name, facts.handle, dormant=bool(facts.flags & messages.DORMANT))
     if messages.CHAIN_HOOK in found:
         hook = attributes(found[messages.CHAIN_HOOK])
-        hooks = _NETDEV_HOOKS if name.family is TableFamily.NETDEV else _HOOKS
+        hooks = _NETDEV_HOOKS if name.family is NftFamily.NETDEV else _HOOKS
         on = hooks.get(number(hook, messages.HOOK_NUMBER)) if name.family.sees else None
-        chain.hook = on or Hook.LOCAL
+        chain.hook = on or NftHook.LOCAL
         chain.priority = int.from_bytes(hook[messages.HOOK_PRIORITY], "big", signed=True)
         chain.drops = number(found, messages.CHAIN_POLICY) != _ACCEPT
         chain.is_nat = messages.name(found.get(messages.CHAIN_TYPE, b"")) == "nat"

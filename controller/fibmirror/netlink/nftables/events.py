@@ -5,14 +5,14 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from fibmirror.kernel.nftables import Name, TableFamily
+from fibmirror.kernel.nftables import Name, NftFamily
 from fibmirror.netlink import framing
 from fibmirror.netlink.nftables import messages
 
 _BUFFER = 32 << 20
 # A datagram holds dozens of events.
 _DATAGRAMS_AT_ONCE = 50
-_FAMILIES = set(TableFamily)
+_FAMILIES = set(NftFamily)
 
 
 @dataclass
@@ -88,12 +88,12 @@ class RulesetEvents:
 
 
 def subject(body: bytes) -> Name | None:
-    """The set that an event about a set or its elements names, or the chain that one about a rule does."""
+    """The set that an event about a set or its elements names, or the chain of a rule's event."""
     if body[0] not in _FAMILIES:
         return None
     found = framing.attribute_list(body, messages.HEADER_SIZE)
     (_, table), (_, name) = next(found), next(found)
-    return Name(TableFamily(body[0]), messages.name(table), messages.name(name))
+    return Name(NftFamily(body[0]), messages.name(table), messages.name(name))
 
 
 def _note(commit: Commit, kind: int, body: bytes) -> None:

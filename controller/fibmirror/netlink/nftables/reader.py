@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
-from fibmirror.kernel.nftables import Hook, Name, NftSet, Ruleset
+from fibmirror.kernel.nftables import Name, NftHook, NftSet, Ruleset
 from fibmirror.netlink import framing
 from fibmirror.netlink.framing import Netlink, pack
 from fibmirror.netlink.nftables import dump, messages
@@ -114,7 +114,7 @@ class RulesetReader:
     def _read_sets(self, channel: Netlink) -> None:
         ruleset, old, self._keepers = self.ruleset, self._keepers, {}
         chains = []
-        bases = [each for each in ruleset.bases() if each.is_nat or each.hook is not Hook.LOCAL]
+        bases = [each for each in ruleset.bases() if each.is_nat or each.hook is not NftHook.LOCAL]
         for chain in ruleset.reachable(bases):
             chains.append(chain.name)
             for each in ruleset.sets_of(chain):

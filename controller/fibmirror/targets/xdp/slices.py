@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import product
 
@@ -20,14 +20,12 @@ _TRAIT_SHIFTS = {
     "reverse": lib.TRAIT_REVERSE_SHIFT,
 }
 _ANYTHING = FirewallKey()
-_CHOSEN_WITH_CARE = 10
+_CHOSEN_WITH_CARE = 8
 _RARE = 1 / 64
 
 _Row = tuple[FirewallKey, int]
 # For each byte of the key that it tests, the values that a row allows.
 _Tests = tuple[tuple[int, frozenset[int]], ...]
-# The same by byte, and then by row.
-_ByByte = defaultdict[int, dict[int, frozenset[int]]]
 
 
 def room(trie_bytes: int) -> int:
@@ -105,13 +103,13 @@ def _range(name: str, pair: Pair) -> tuple[_Tests, ...]:
 
 
 def _block(rows: list[tuple[_Tests, int]], family: Family) -> Chain:
-    tested: _ByByte = defaultdict(dict)
+    tested: defaultdict[int, dict[int, frozenset[int]]] = defaultdict(dict)
     for position, (tests, _) in enumerate(rows):
         for offset, allowed in tests:
             tested[offset][position] = allowed
     made, later = [], 0
     # One slice at least clears the bits of the rows that a short block lacks.
-    for offset in reversed(_order(tested, family) or [0]):
+    for offset in reversed(_order((tests for tests, _ in rows), family) or [0]):
         by_values: defaultdict[frozenset[int], int] = defaultdict(int)
         for position, allowed in tested[offset].items():
             by_values[allowed] |= 1 << position
@@ -128,27 +126,25 @@ def _block(rows: list[tuple[_Tests, int]], family: Family) -> Chain:
     return tuple(each.ljust(_SLICE_BYTES, b"\0") for each in reversed(made))
 
 
-def _order(tested: _ByByte, family: Family) -> list[int]:
-    """Each next byte is the one that should settle the most rows. Any order gives the same match."""
-    left = Counter(position for rows in tested.values() for position in rows)
-    alive = dict.fromkeys(left, 1.0)
-    chances = {
-        offset: [(position, _chance(offset, x, family)) for position, x in rows.items()]
-        for offset, rows in sorted(tested.items())
-    }
+def _order(rows: Iterable[_Tests], family: Family) -> list[int]:
+    """Each next byte is the one that should settle the most rows. Any order matches alike."""
+    shapes = Counter(tuple((at, _chance(at, x, family)) for at, x in tests) for tests in rows)
+    alive, left = list(map(float, shapes.values())), list(map(len, shapes))
+    tested: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)
+    for number, shape in enumerate(shapes):
+        for offset, passes in shape:
+            tested[offset].append((number, passes))
 
     def gain(offset: int) -> float:
-        return sum(
-            alive[row] * (1 - passes + passes / left[row]) for row, passes in chances[offset]
-        )
+        return sum(alive[n] * (1 - passes + passes / left[n]) for n, passes in tested[offset])
 
     chosen: list[int] = []
-    while chances and len(chosen) < _CHOSEN_WITH_CARE:
-        chosen.append(max(chances, key=gain))
-        for row, passes in chances.pop(chosen[-1]):
-            alive[row] *= passes
-            left[row] -= 1
-    return chosen + sorted(chances, key=gain, reverse=True)
+    while tested and len(chosen) < _CHOSEN_WITH_CARE:
+        chosen.append(max(tested, key=gain))
+        for number, passes in tested.pop(chosen[-1]):
+            alive[number] *= passes
+            left[number] -= 1
+    return chosen + sorted(tested, key=gain, reverse=True)
 
 
 @lru_cache(maxsize=4096)

@@ -72,6 +72,8 @@ class XdpTables:
 
     def _expand(self, section: Section, changes: Updates, set_prefixes: Setter) -> None:
         present = self.entries.setdefault(section, {})
+        # Slices take long to encode, and unless some found no room, all the old ones are at hand.
+        at_hand = section[0] in encoding.WITH_SLICES and section not in self.short_of_records
         whole = section[0] in encoding.WHOLE
         before = (
             dict(present) if whole else {key: present[key] for key in changes if key in present}
@@ -88,7 +90,8 @@ class XdpTables:
 
         root = encoding.root(section)
         chains = self.chains.setdefault(root, {})
-        old, new = encoding.contents(section, before), encoding.contents(section, after)
+        old = dict(chains) if at_hand and chains else encoding.contents(section, before)
+        new = encoding.contents(section, after)
         # An interface's new MAC may have taken the prefix before its old one is removed.
         values = {each: 0 for each, content in old.items() if chains.get(each, content) == content}
         replaced = [chains.pop(each) for each in values.keys() | new.keys() if each in chains]

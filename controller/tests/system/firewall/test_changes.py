@@ -67,7 +67,7 @@ def test_a_set_that_packets_change_punts_only_what_could_match(net):
 
 
 def test_no_packet_meets_a_mixture_of_two_rulesets(net):
-    """Each ruleset drops the datagrams, but one's set under the other's rule would let them pass."""
+    """Each ruleset drops the datagrams, but one's set under the other's rule would not."""
     rulesets = [
         forward_chain("ip saddr @banned drop", before=BANNED % "10.0.1.2"),
         forward_chain("ip saddr != @banned drop", before=BANNED % "10.0.9.9"),
@@ -115,7 +115,8 @@ def test_a_drop_does_not_wait_for_a_long_compilation(flags):
 
 
 def test_the_guard_closes_for_an_element_only_if_transit_meets_its_set(net):
-    own = "set own { type ipv4_addr; }\nchain i { type filter hook input priority 0; ip saddr @own drop; }"
+    own = "set own { type ipv4_addr; }\n"
+    own += "chain i { type filter hook input priority 0; ip saddr @own drop; }"
     nft(net, forward_chain("ip saddr @banned drop", before=f"{BANNED % '11.0.0.1'}\n{own}"))
     net.router.controller.send_signal(signal.SIGSTOP)
     try:
