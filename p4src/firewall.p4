@@ -107,6 +107,10 @@ control SourceLookup(in Headers hdr, in InterfaceId way_in, inout bit<REVERSE_BI
 }
 #endif
 
+#ifndef FEW_RANGES
+#define FEW_RANGES
+#endif
+
 // The result of one table of sets.
 struct Membership {
     bit<SET_BITS> sets;
@@ -122,6 +126,7 @@ struct Membership {
     }
 
 #define FIREWALL_TABLE(table_name, ip, protocol, tos, ttl, length, entries) \
+    FEW_RANGES \
     table table_name { \
         key = { \
             meta.firewall: exact @name("firewall"); \
@@ -248,6 +253,7 @@ control Firewall(in Headers hdr, inout Metadata meta) {
 #undef FILTERED_WITH
 
     apply {
+        // A block of its own, which Tofino can place beside the routes.
         if (meta.firewall != 0) {
             TransportSanity.apply(hdr, opaque);
             if (hdr.ipv4.isValid()) { ipv4_source_sets.apply(); }
@@ -262,6 +268,8 @@ control Firewall(in Headers hdr, inout Metadata meta) {
 #if WITH_SOURCE_LOOKUP
             if (meta.checks_source == 1) { SourceLookup.apply(hdr, meta.interface, reverse); }
 #endif
+        }
+        if (meta.firewall != 0) {
 #if WITH_HEADEND || WITH_ENDPOINTS
             if (meta.edit != Edit.NONE || meta.tunnel != 0) { tunnel = 1; }
 #endif

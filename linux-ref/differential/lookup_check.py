@@ -104,7 +104,8 @@ def _is_expressible(pair: Pair, probe: Probe) -> bool:
     """`lookup` describes a sound TCP, UDP or SRv6 packet with TTL to spare, sent to the router."""
     for layer in probe.layers:
         odd = layer.damage or layer.extra or layer.fragment or layer.srh or layer.offload
-        odd = odd or layer.flags != Probe.flags  # it takes a TCP segment for a SYN
+        if layer.flags != Probe.flags:  # it takes a TCP segment for a SYN
+            return False
         if odd or layer.ttl < 2 or not (layer.inner or layer.proto in ("tcp", "udp")):
             return False
     if probe.segments_left > len(probe.segments) or not pair.oracle.is_addressed_to_router(probe):

@@ -22,6 +22,9 @@
     Alpm(number_partitions = 1024, subtrees_per_partition = subtrees) name;
 #define USE_LPM(name) implementation = name;
 
+// The compiler would otherwise set TCAM aside for a range in every field of a quarter of the entries.
+#define FEW_RANGES @entries_with_ranges(0)
+
 // The flow hash has the fields of fib_multipath_hash_policy 0 or 1.
 control Hashes(inout Metadata meta) {
     Hash<bit<16>>(HashAlgorithm_t.CRC16) ipv4_layer3;

@@ -99,7 +99,7 @@ def distinct(cubes: Iterable[Cube]) -> list[Cube]:
     return list({frozenset(cube.items()): cube for cube in cubes}.values())
 
 
-class Matching(NamedTuple):
+class TestedCube(NamedTuple):
     """Packets that a test holds for, or with a `doubt` may hold for."""
 
     cube: Cube
@@ -110,13 +110,13 @@ class Matching(NamedTuple):
 OPAQUE, UNASKED, UNUSUAL = "no transport header", "conntrack", "an unusual packet"
 MINOR_DOUBTS = OPAQUE, UNASKED, UNUSUAL
 
-Match = list[Matching]
-ALWAYS: Match = [Matching({})]
+Match = list[TestedCube]
+ALWAYS: Match = [TestedCube({})]
 
 
 def product(one: Match, other: Match) -> Match:
     return [
-        Matching(cube, _graver(left.doubt, right.doubt))
+        TestedCube(cube, _graver(left.doubt, right.doubt))
         for left in one
         for right in other
         if (cube := both(left.cube, right.cube)) is not None

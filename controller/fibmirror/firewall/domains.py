@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from fibmirror.firewall.cubes import Cube, Field, Match, Matching, both
+from fibmirror.firewall.cubes import Cube, Field, Match, TestedCube, both
 from fibmirror.kernel import intervals
 from fibmirror.kernel.intervals import Intervals
 
@@ -20,7 +20,7 @@ class Unknown:
     doubt: str
 
     def where(self, values: Intervals) -> Match:
-        return [Matching({}, self.doubt)] if values else []
+        return [TestedCube({}, self.doubt)] if values else []
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Direct:
             edges = tuple(-(-edge >> self.masked) << shift for edge in values)
             values = intervals.merged(intervals.runs(edges))
         if values == (0, 1 << self.field_bits):
-            return [Matching({})]
-        return [Matching({self.field: values})] if values else []
+            return [TestedCube({})]
+        return [TestedCube({self.field: values})] if values else []
 
     @property
     def is_whole(self) -> bool:
@@ -75,7 +75,7 @@ class ListedValues:
             hits.update(self._values[start:end])
         sure = {value for value, count in hits.items() if count == self._possible[value]}
         kinds = ((hits.keys() | self._unknown) - sure, self._doubt), (sure, "")
-        return [Matching(self._cube(some), doubt) for some, doubt in kinds if some]
+        return [TestedCube(self._cube(some), doubt) for some, doubt in kinds if some]
 
     def _cube(self, some: set[int]) -> Cube:
         whole = self._field is None or len(some) == len(self._possible)
@@ -92,4 +92,4 @@ class Within:
 
     def where(self, values: Intervals) -> Match:
         found = ((both(self.cube, each.cube), each.doubt) for each in self.inner.where(values))
-        return [*self.others, *(Matching(cube, doubt) for cube, doubt in found if cube is not None)]
+        return [*self.others, *(TestedCube(cube, doubt) for cube, doubt in found if cube is not None)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from fibmirror.firewall.cubes import NO, OPAQUE, UNUSUAL, YES, Field, Matching
+from fibmirror.firewall.cubes import NO, OPAQUE, UNUSUAL, YES, Field, TestedCube
 from fibmirror.firewall.domains import Direct, Domain, ListedValues, Unknown, Within
 from fibmirror.kernel import intervals
 from fibmirror.kernel.nftables import Mask, Operand, Origin, Test, number
@@ -16,7 +16,7 @@ _FRAGMENT_HEADER = 44
 EXTENSIONS = intervals.of((0, 43, _FRAGMENT_HEADER, 51, 59, 60))
 _NO_EXTENSION = intervals.complement(EXTENSIONS, 256)
 _IS_TCP = intervals.of([TCP])
-_IS_OPAQUE = [Matching({Field.OPAQUE: YES}, OPAQUE)]
+_IS_OPAQUE = [TestedCube({Field.OPAQUE: YES}, OPAQUE)]
 
 
 class _Part(NamedTuple):
@@ -101,7 +101,7 @@ def domain(operand: Operand, family: Family, forwarded: bool) -> Domain:
         return inner
     if part.field is not Field.TCP_FLAGS:
         return Within(inner, {Field.OPAQUE: NO}, _IS_OPAQUE)
-    other = Matching(
+    other = TestedCube(
         {Field.OPAQUE: NO, Field.PROTOCOL: intervals.complement(_IS_TCP, 256)}, UNUSUAL
     )
     return Within(inner, {Field.OPAQUE: NO, Field.PROTOCOL: _IS_TCP}, [*_IS_OPAQUE, other])
@@ -137,7 +137,7 @@ def transport_protocol(operand: Operand, family: Family) -> Domain:
     found = ListedValues(Field.PROTOCOL, results, "")
     if family is Family.IPV4:
         return found
-    hidden = Matching({Field.PROTOCOL: EXTENSIONS, Field.OPAQUE: YES}, OPAQUE)
+    hidden = TestedCube({Field.PROTOCOL: EXTENSIONS, Field.OPAQUE: YES}, OPAQUE)
     return Within(found, {Field.PROTOCOL: _NO_EXTENSION}, [hidden])
 
 
@@ -150,5 +150,5 @@ def extension(operand: Operand, family: Family) -> Domain:
     results: list[tuple[int, int | None]] = [(each, absent) for each in range(256)]
     for each in intervals.numbers(EXTENSIONS):
         results[each] = each, present if each == operand.key == _FRAGMENT_HEADER else None
-    cut_short = Matching({Field.PROTOCOL: EXTENSIONS, Field.LENGTH: (0, 8)}, UNUSUAL)
+    cut_short = TestedCube({Field.PROTOCOL: EXTENSIONS, Field.LENGTH: (0, 8)}, UNUSUAL)
     return Within(ListedValues(Field.PROTOCOL, results, UNUSUAL), {}, [cut_short])

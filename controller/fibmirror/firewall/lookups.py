@@ -16,7 +16,7 @@ from fibmirror.firewall.cubes import (
     YES,
     AddressGroup,
     Match,
-    Matching,
+    TestedCube,
     Member,
 )
 from fibmirror.firewall.cubes import product as narrowed
@@ -59,7 +59,7 @@ def is_plain(lookup: Lookup, found: NftSet, domains: Sequence[Domain]) -> bool:
 def in_plain(found: AddressGroup, domain: Domain) -> Results:
     assert isinstance(domain, Direct)
     member = Member(domain.field, found)
-    return {_FOUND: [Matching({member: YES})], None: [Matching({member: NO})]}
+    return {_FOUND: [TestedCube({member: YES})], None: [TestedCube({member: NO})]}
 
 
 def in_elements(
@@ -115,7 +115,7 @@ class _Splitter:
 
     def split(self, rows: list[_SetRow]) -> Results:
         self._work = _WORK_FOR_EACH_ELEMENT * (len(rows) + _MOST_CHOICES)
-        self._descend(rows, 0, [Matching({})])
+        self._descend(rows, 0, [TestedCube({})])
         return self._finished()
 
     def split_one(self, rows: list[_SetRow]) -> Results:
@@ -128,7 +128,7 @@ class _Splitter:
 
     def _finished(self) -> Results:
         """Whoever wants only the packets that find nothing must doubt the unsure ones as well."""
-        unsure = [Matching(each.cube, self._doubt) for each in self._results.pop(_UNSURE, ())]
+        unsure = [TestedCube(each.cube, self._doubt) for each in self._results.pop(_UNSURE, ())]
         for result in (_FOUND, None) if unsure else ():
             self._results[result] = unsure + self._results[result]
         return dict(self._results)
@@ -181,5 +181,5 @@ class _Splitter:
             return domain.where(values) if values else []
         if values[0] == 0 and values[-1] == end:
             outside = self._intern(intervals.complement(values, end))
-            return [Matching({Member(domain.field, outside): NO})]
-        return [Matching({Member(domain.field, self._intern(values)): YES})]
+            return [TestedCube({Member(domain.field, outside): NO})]
+        return [TestedCube({Member(domain.field, self._intern(values)): YES})]

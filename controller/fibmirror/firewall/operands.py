@@ -13,7 +13,7 @@ from fibmirror.firewall.cubes import (
     UNUSUAL,
     YES,
     Field,
-    Matching,
+    TestedCube,
     Member,
 )
 from fibmirror.firewall.domains import Domain, ListedValues, Unknown, Within
@@ -179,4 +179,4 @@ def _fib(operand: Operand, at: Context, around: Environment) -> Domain:
 def _unless_own(inner: Domain) -> Domain:
     """IPv6 forwards a packet that has one of the router's own addresses as its source."""
     own = Member(Field.SOURCE, OWN_ADDRESSES)
-    return Within(inner, {own: NO}, [Matching({own: YES}, UNUSUAL)])
+    return Within(inner, {own: NO}, [TestedCube({own: YES}, UNUSUAL)])

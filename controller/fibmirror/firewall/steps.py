@@ -14,7 +14,7 @@ from fibmirror.firewall.cubes import (
     AddressGroup,
     Cube,
     Match,
-    Matching,
+    TestedCube,
 )
 from fibmirror.firewall.domains import Domain
 from fibmirror.kernel.intervals import Intervals
@@ -129,7 +129,7 @@ class StepResolver:
                     yield step
                 if not at.any_packet:
                     return
-                match = [Matching(each.cube, each.doubt or item.name) for each in match]
+                match = [TestedCube(each.cube, each.doubt or item.name) for each in match]
             elif item is Mirrored.NOTRACK:
                 yield from emit(match, Effect.NOTRACK)
             elif item is Mirrored.COUNTER:
@@ -163,7 +163,7 @@ class StepResolver:
         name = chain.sibling(lookup.name)
         found = self.ruleset.sets[name]
         if found.elements is None:
-            doubtful = [Matching({}, f"@{name.name}, which packets change")]
+            doubtful = [TestedCube({}, f"@{name.name}, which packets change")]
             return {Verdict(Code.CONTINUE): doubtful, None: doubtful}
         domains = [self._domain(each, at) for each in lookup.operands]
         if lookups.is_plain(lookup, found, domains):
@@ -178,7 +178,7 @@ class StepResolver:
 
 def _narrow(match: Match, by: Match) -> Match:
     if len(match) * len(by) > _MOST_CUBES and len(match) > 1:
-        return [Matching(each.cube, "so many combinations") for each in match]
+        return [TestedCube(each.cube, "so many combinations") for each in match]
     return cubes.product(match, by)
 
 
