@@ -32,12 +32,12 @@ def without_bmv2(tmp_path, monkeypatch):
 def test_demo_runs_on_xdp_where_bmv2_is_missing_and_says_so(labs, without_bmv2):
     printed = labs.demo()
     assert "is not installed, so the lab runs on XDP" in printed
-    assert "All 7 steps held on xdp" in printed
+    assert "All 8 steps held on xdp" in printed
 
 
 @NEEDS_BMV2
 def test_demo_runs_on_bmv2_where_it_is_installed(labs):
-    assert "All 7 steps held on bmv2" in labs.demo()
+    assert "All 8 steps held on bmv2" in labs.demo()
 
 
 def test_demo_fails_when_a_kernel_does_the_forwarding(labs):
