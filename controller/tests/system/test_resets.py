@@ -96,7 +96,9 @@ def test_what_its_owner_has_changed_meanwhile_and_what_is_zebras_are_left_alone(
 @pytest.mark.parametrize("kernel", SERIES)
 def test_in_a_guest_with_real_drivers(kernel):
     command = [sys.executable, "-m", "pytest", __file__, "-k", "mixed_nics"]
-    assert machine.run(command, kernel=kernel, nics=["e1000e", "virtio-net"]) == 0
+    # Where virtio can run natively it gets the lower index, so that it is attached first.
+    nics = ["e1000e", "virtio-net"] if kernel == "6.1" else ["virtio-net", "e1000e"]
+    assert machine.run(command, kernel=kernel, nics=nics) == 0
 
 
 @pytest.mark.skipif(not Path("/sys/class/net/nic1a").exists(), reason="run by the test above")
@@ -106,8 +108,9 @@ def test_mixed_nics_are_reset_once_and_keep_their_routes_and_modes():
         return shown["stats64"]["tx"]["carrier_changes"]
 
     with Namespace() as here:
-        for n in (1, 2):
-            move = f"ip link set nic{n - 1}a netns {here.path} name e{n} up"
+        for nic in ("nic0a", "nic1a"):
+            n = 1 if Path(f"/sys/class/net/{nic}/device/driver").resolve().name == "e1000e" else 2
+            move = f"ip link set {nic} netns {here.path} name e{n} up"
             subprocess.run(move.split(), check=True)
             until(lambda n=n: "state UP" in here.ip(f"link show e{n}"), "the carrier")
         here.enable_forwarding()
