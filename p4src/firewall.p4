@@ -107,10 +107,6 @@ control SourceLookup(in Headers hdr, in InterfaceId way_in, inout bit<REVERSE_BI
 }
 #endif
 
-#ifndef FEW_RANGES
-#define FEW_RANGES
-#endif
-
 // The result of one table of sets.
 struct Membership {
     bit<SET_BITS> sets;

@@ -10,6 +10,7 @@
 #define DECLARE_IPV4_LPM(name, partitions)
 #define DECLARE_IPV6_LPM(name, subtrees)
 #define USE_LPM(name)
+#define FEW_RANGES
 // Checksums are verified in ingress.
 #define DECLARE_IPV4_VERIFIER(name)
 #define VERIFY_IPV4(name, ipv4, noted)

@@ -22,8 +22,8 @@
     Alpm(number_partitions = 1024, subtrees_per_partition = subtrees) name;
 #define USE_LPM(name) implementation = name;
 
-// The compiler would otherwise set TCAM aside for a range in every field of a quarter of the entries.
-#define FEW_RANGES @entries_with_ranges(0)
+// A range takes up to seven TCAM lines. With room for more of them, a table would take two stages.
+#define FEW_RANGES @entries_with_ranges(64)
 
 // The flow hash has the fields of fib_multipath_hash_policy 0 or 1.
 control Hashes(inout Metadata meta) {

@@ -32,8 +32,9 @@ from fibmirror.kernel.values import Family
 _BUDGET, _BUDGET_FOR_A_RULE = 50_000, 40
 _UNTOUCHED = Ruling(Fate.ACCEPT)
 
-# Gives a family's translated flows. The flag says that an earlier answer will not do.
-FlowReader = Callable[[Family, bool], Iterable[Flow]]
+# Gives a family's flows that have a helper or a flowtable. The first flag adds those under NAT, and
+# the second says that an earlier answer will not do.
+FlowReader = Callable[[Family, bool, bool], Iterable[Flow]]
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Compiler:
     def __init__(self, read_flows: FlowReader) -> None:
         self._read_flows = read_flows
         self._tables = {(x, side): SetTable(x.size) for x in Family for side in AddressSide}
-        self._translated: dict[Family, list[Cube]] = {}
+        self._translated: dict[Family, tuple[list[Cube], bool]] = {}  # and whether NAT is on
         self._leftovers: dict[Family, Intervals] = {}
 
     def compile(
@@ -100,21 +101,25 @@ class Compiler:
         return any(self._leftovers.values())
 
     def leftovers_changed(self) -> bool:
-        """Whether flows have ended whose NAT had outlived its rule."""
+        """Whether flows have ended whose NAT or helper had outlived its rule."""
         return any(found and self._look(x, False) != found for x, found in self._leftovers.items())
 
     def _look(self, family: Family, afresh: bool) -> Intervals:
-        return nat.leftovers(self._read_flows(family, afresh), self._translated[family], family)
+        accounted, has_nat = self._translated[family]
+        return nat.leftovers(self._read_flows(family, has_nat, afresh), accounted, family)
 
-    def _under_nat(self, resolver: StepResolver, family: Family, budget: int) -> list[Cube]:
-        found, before = nat.by_rules(resolver, family, budget), self._translated.pop(family, None)
+    def _under_nat(
+        self, resolver: StepResolver, family: Family, budget: int, bound: list[Cube]
+    ) -> list[Cube]:
+        ruled, before = nat.by_rules(resolver, family, budget), self._translated.pop(family, None)
         self._leftovers.pop(family, None)
-        if found is None:
+        if ruled is None and family not in resolver.ruleset.tracked:
             return []
-        self._translated[family] = found
+        found = tracking.bounded([*(ruled or ()), *bound])
+        self._translated[family] = now = found, ruled is not None
         if found == [{}]:
             return found
-        self._leftovers[family] = ends = self._look(family, found != before)
+        self._leftovers[family] = ends = self._look(family, now != before)
         whole = ends == (0, 1 << 8 * family.size)
         found = [*found, *nat.among(resolver, Field.DESTINATION, ends)]
         return [{}] if whole else found and found + nat.errors(family)
@@ -123,14 +128,15 @@ class Compiler:
         self, resolver: StepResolver, family: Family, budget: int, made: Compiled
     ) -> list[RuleStep]:
         ruleset, around = resolver.ruleset, resolver.around
-        translated = self._under_nat(resolver, family, budget)
-        needs = tracking.Tracked([], [], ())
+        needs, bound = tracking.Tracked([], [], ()), []
         if family in ruleset.tracked:
             at = Context(family, Seen.LINK, Seen.NONE, any_packet=True)
             guard: Cube = dict.fromkeys((Field.IN, Field.OUT), around.everywhere)
             guard[Field.STATE] = tracking.EVERY_STATE
             survey = Walk(resolver, hooks.stages(ruleset, around, at), budget, survey=True)
             needs = tracking.find(survey.run(guard), guard, family)
+            bound = nat.bound(survey)
+        translated = self._under_nat(resolver, family, budget, bound)
         asked = tracking.bounded([*needs.asked, *translated])
         if asked:
             made.asking.add(family)

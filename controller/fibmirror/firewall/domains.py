@@ -92,4 +92,7 @@ class Within:
 
     def where(self, values: Intervals) -> Match:
         found = ((both(self.cube, each.cube), each.doubt) for each in self.inner.where(values))
-        return [*self.others, *(TestedCube(cube, doubt) for cube, doubt in found if cube is not None)]
+        return [
+            *self.others,
+            *(TestedCube(cube, doubt) for cube, doubt in found if cube is not None),
+        ]

@@ -141,14 +141,23 @@ def transport_protocol(operand: Operand, family: Family) -> Domain:
     return Within(found, {Field.PROTOCOL: _NO_EXTENSION}, [hidden])
 
 
+def option(operand: Operand, family: Family) -> Domain:
+    """Only a packet of that protocol can have it."""
+    hiding = EXTENSIONS if family is Family.IPV6 else ()
+    absent = operand.result(b"\0")
+    may = (each == operand.key or intervals.contains(hiding, each) for each in range(256))
+    results = ((each, None if unsure else absent) for each, unsure in enumerate(may))
+    return ListedValues(Field.PROTOCOL, results, "an option")
+
+
 def extension(operand: Operand, family: Family) -> Domain:
     """Whether an IPv6 header is present. Only the first one is seen."""
     assert isinstance(operand.key, int)
-    if family is Family.IPV4 or not intervals.contains(EXTENSIONS, operand.key):
+    if family is Family.IPV4:
         return Unknown("an extension header")
     absent, present = (operand.result(bytes([each])) for each in (0, 1))
     results: list[tuple[int, int | None]] = [(each, absent) for each in range(256)]
-    for each in intervals.numbers(EXTENSIONS):
+    for each in (*intervals.numbers(EXTENSIONS), operand.key):
         results[each] = each, present if each == operand.key == _FRAGMENT_HEADER else None
     cut_short = TestedCube({Field.PROTOCOL: EXTENSIONS, Field.LENGTH: (0, 8)}, UNUSUAL)
     return Within(ListedValues(Field.PROTOCOL, results, UNUSUAL), {}, [cut_short])

@@ -16,8 +16,8 @@ from fibmirror.firewall.cubes import (
     YES,
     AddressGroup,
     Match,
-    TestedCube,
     Member,
+    TestedCube,
 )
 from fibmirror.firewall.cubes import product as narrowed
 from fibmirror.firewall.domains import Direct, Domain

@@ -1,4 +1,4 @@
-"""Finds the packets that may be under NAT, in either direction.
+"""Finds the packets that may be under NAT, or have a helper or a flowtable, in either direction.
 
 Linux runs a nat chain only for the first packet of a flow, and the flow keeps what that decided.
 So only the fields that never change in a flow count here, and the links do not.
@@ -12,7 +12,7 @@ from fibmirror.firewall.cubes import ADDRESSES, PORTS, YES, Cube, Field, Member
 from fibmirror.firewall.hooks import Crossing, PathLeg
 from fibmirror.firewall.lookups import MOST_RUNS
 from fibmirror.firewall.steps import StepResolver
-from fibmirror.firewall.walk import Walk
+from fibmirror.firewall.walk import Ending, Walk
 from fibmirror.kernel import intervals
 from fibmirror.kernel.firewall import Fate, Flow
 from fibmirror.kernel.intervals import Intervals
@@ -34,14 +34,8 @@ def by_rules(resolver: StepResolver, family: Family, budget: int) -> list[Cube] 
     for chain in (each for each in chains if each.hook is not NftHook.LOCAL):
         stage = Crossing(PathLeg.ARRIVAL, at, hooks.entering(chain, {}))
         for entry in Walk(resolver, [stage], budget, survey=True).run({}).entries:
-            if entry.outcome.fate is Fate.ACCEPT:
-                continue
-            cube = {x: v for x, v in tracking.of_flow(entry.cube).items() if _is_fixed(x)}
-            # The reply to a request that conntrack had missed would pass for a first packet.
-            back = tracking.reversed_flow(cube)
-            if entry.statement and entry.statement.changes_only_ports:
-                back = cubes.without(back, *PORTS)
-            found += (*tracking.readable(cube), *tracking.readable(back))
+            if entry.outcome.fate is not Fate.ACCEPT:
+                found += _both_ways(entry)
     targets = intervals.union(
         _targets(resolver, chain.name, item, family)
         for chain in ruleset.reachable(chains)
@@ -51,6 +45,21 @@ def by_rules(resolver: StepResolver, family: Family, budget: int) -> list[Cube] 
     )
     # Linux also changes the port of a flow to or from those that would clash with a translated one.
     return tracking.bounded([*found, *(x for y in ADDRESSES for x in among(resolver, y, targets))])
+
+
+def bound(survey: Walk) -> list[Cube]:
+    binding = (x for x in survey.entries if x.statement and x.statement.binds_flow)
+    return [cube for entry in binding for cube in _both_ways(entry)]
+
+
+def _both_ways(entry: Ending) -> Iterator[Cube]:
+    for own in tracking.of_own_flows([entry.cube]):
+        cube = {x: v for x, v in tracking.of_flow(own).items() if _is_fixed(x)}
+        # The reply to a request that conntrack had missed would pass for a first packet.
+        back = tracking.reversed_flow(cube)
+        if entry.statement and entry.statement.changes_only_ports:
+            back = cubes.without(back, *PORTS)
+        yield from (*tracking.readable(cube), *tracking.readable(back))
 
 
 def errors(family: Family) -> list[Cube]:
@@ -93,7 +102,7 @@ def _targets(
 
 
 def leftovers(flows: Iterable[Flow], accounted: list[Cube], family: Family) -> Intervals:
-    """The destinations of the translated flows that have outlived their rules."""
+    """The destinations of the flows that have outlived their rules."""
     found: set[int] = set()
     for flow in flows:
         values = dict(zip((*ADDRESSES, Field.PROTOCOL, *PORTS), flow, strict=True))

@@ -13,8 +13,8 @@ from fibmirror.firewall.cubes import (
     UNUSUAL,
     YES,
     Field,
-    TestedCube,
     Member,
+    TestedCube,
 )
 from fibmirror.firewall.domains import Domain, ListedValues, Unknown, Within
 from fibmirror.kernel.firewall import Reverse, State
@@ -29,6 +29,7 @@ _INVALID, _ESTABLISHED, _RELATED, _NEW, _UNTRACKED = 1, 2, 4, 8, 64
 _STATUSES = [0xE | source | destination for source in (0, 0x80) for destination in (0, 0x100)]
 _UNICAST, _UNSPECIFIED, _ERRORS = 1, 0, (6, 7, 8, 9)
 _NAME_SIZE = 16
+_ETHERNET = 1
 
 _Results = Iterable[tuple[int, bytes | None]]
 
@@ -57,6 +58,8 @@ def domain(operand: Operand, at: Context, around: Environment) -> Domain:
             return headers.domain(operand, at.family, at.forwarded)
         case Origin.EXTENSION:
             return headers.extension(operand, at.family)
+        case Origin.OPTION:
+            return headers.option(operand, at.family)
         case Origin.META:
             return _meta(operand, at, around)
         case Origin.CT:
@@ -75,11 +78,13 @@ def _meta(operand: Operand, at: Context, around: Environment) -> Domain:
         loaded = ((n, _of_link(key, link, at, around)) for n, link in enumerate(around.listed))
         return _listed(operand, field, loaded, describe(operand))
     match key:
-        case "nfproto" if not at.on_device:
-            return _one_of(operand, bytes([at.family]))
         case "nfproto":
-            # A netdev chain gives its own family, and an inet one that of the packet.
-            return _one_of(operand, bytes([at.family]), b"\5")
+            return _one_of(operand, bytes([at.family]))
+        case "ip option" if not at.any_packet:
+            return _one_of(operand, b"\0")
+        case "ether type" if not (at.any_packet or at.forwarded):
+            untagged = (None if x.vlan else _ETHER_TYPES[at.family] for x in around.listed)
+            return _listed(operand, Field.IN, enumerate(untagged), "the tag of a VLAN")
         case "protocol":
             return _one_of(operand, _ETHER_TYPES[at.family])
         case "l4proto":
@@ -117,6 +122,9 @@ def _of_link(key: str, link: Link, at: Context, around: Environment) -> bytes | 
         # A name that is not UTF-8 was not kept as it is.
         name = named.name if named else ""
         return None if "\ufffd" in name else name.encode().ljust(_NAME_SIZE, b"\0")
+    if key.endswith("type"):
+        is_ours = named and not around.ports.isdisjoint((link.index, link.parent))
+        return _ETHERNET.to_bytes(2, sys.byteorder) if is_ours else None
     if key.endswith("group"):
         return _u32(named.group) if named else None
     return _u32(named.index if named else 0)

@@ -5,7 +5,16 @@ from collections.abc import Collection, Sequence
 from fibmirror.firewall.steps import StepResolver
 from fibmirror.firewall.walk import Ending
 from fibmirror.kernel.firewall import Fate, FirewallReport, RuleStatus, Ruling, Standing
-from fibmirror.kernel.nftables import Chain, Code, Mirrored, NftHook, NftRule, RuleId, Verdict
+from fibmirror.kernel.nftables import (
+    Chain,
+    Code,
+    Lookup,
+    Mirrored,
+    NftHook,
+    NftRule,
+    RuleId,
+    Verdict,
+)
 from fibmirror.kernel.values import Family
 
 _SEE_LIST = "see `fibmirror firewall list --punted`"
@@ -64,7 +73,7 @@ class Notes:
                 name = chain.rule_id(rule.handle)
                 if chain.name in filters:
                     unasked = () if resolver.around.asks_conntrack else asking
-                    found.append(self._of_filter(chain, rule, resolver.causes.get(name), unasked))
+                    found.append(self._of_filter(chain, rule, resolver, unasked))
                 elif chain.name in translating:
                     cause = "Linux runs a nat chain, and keeps the flows that it translates"
                     found.append(RuleStatus(name, Standing.PUNTED, cause, counted=False))
@@ -92,10 +101,12 @@ class Notes:
             )
 
     def _of_filter(
-        self, chain: Chain, rule: NftRule, cause: str | None, unasked: Collection[Family]
+        self, chain: Chain, rule: NftRule, resolver: StepResolver, unasked: Collection[Family]
     ) -> RuleStatus:
         name, families = chain.rule_id(rule.handle), chain.name.family.sees
-        has_counter = Mirrored.COUNTER in rule.items
+        cause, has_counter = resolver.causes.get(name), Mirrored.COUNTER in rule.items
+        looked_in = (chain.name.sibling(x.name) for x in rule.items if isinstance(x, Lookup))
+        misses = has_counter or any(resolver.ruleset.sets[each].counts for each in looked_in)
         codes = {item.code for item in rule.items if isinstance(item, Verdict)}
         decides = not codes.isdisjoint((Code.ACCEPT, Code.DROP)) or any(
             getattr(item, "gives_verdict", False) for item in rule.items
@@ -107,4 +118,4 @@ class Notes:
             standing, cause = Standing.LEFT_OUT, "it did not fit"
         elif not cause and rule.tracks and any(each in unasked for each in families):
             standing, cause = Standing.STATEFUL, "this target cannot ask conntrack"
-        return RuleStatus(name, standing, cause or "", counted, has_counter)
+        return RuleStatus(name, standing, cause or "", counted, misses)

@@ -11,8 +11,10 @@ from fibmirror.firewall.cubes import (
     MINOR_DOUBTS,
     OPAQUE,
     UNASKED,
+    YES,
     AddressGroup,
     Cube,
+    Field,
     Match,
     TestedCube,
 )
@@ -36,6 +38,7 @@ from fibmirror.kernel.nftables import (
 
 # A rule that would have more cubes than this keeps those of its earlier tests, in doubt.
 _MOST_CUBES = 8192
+_CONTINUE = Verdict(Code.CONTINUE)  # with the same rule
 
 
 class Effect(Enum):
@@ -105,7 +108,6 @@ class StepResolver:
                 for step in emit([each for each in match if each.doubt], Effect.PUNT):
                     step.stateful = step.doubt not in (OPAQUE, UNASKED)
                     yield step
-                yield from emit(match if counts else [], Effect.COUNT)
             elif given.chain and chain.sibling(given.chain) not in self.ruleset.chains:
                 yield from emit(match, Effect.PUNT)
             else:
@@ -116,13 +118,14 @@ class StepResolver:
                 yield from emit(match, Effect.COUNT)
                 counts = False
             if isinstance(item, Lookup) and item.gives_verdict:
-                for given, found in self._lookup(chain, item, at).items():
+                results = self._lookup(chain, item, at)
+                for given, found in results.items():
                     yield from verdict(_narrow(match, found), given) if given else ()
-                return
-            if isinstance(item, Verdict):
+                match = _narrow(match, results.get(_CONTINUE, []))
+            elif isinstance(item, Verdict) and item != _CONTINUE:
                 yield from verdict(match, item)
                 return
-            if isinstance(item, Statement):
+            elif isinstance(item, Statement):
                 self.causes.setdefault(name, f"only Linux can carry out {item.name}")
                 for step in emit(match, Effect.PUNT):
                     step.statement, step.stateful = item, rule.tracks
@@ -132,6 +135,9 @@ class StepResolver:
                 match = [TestedCube(each.cube, each.doubt or item.name) for each in match]
             elif item is Mirrored.NOTRACK:
                 yield from emit(match, Effect.NOTRACK)
+            elif item is Mirrored.HOTDROP and not at.any_packet:
+                unread = (cubes.both(each.cube, {Field.OPAQUE: YES}) for each in match)
+                yield from emit([TestedCube(x, OPAQUE) for x in unread if x], Effect.PUNT)
             elif item is Mirrored.COUNTER:
                 counts = True
             elif isinstance(item, Test | AnyOf | Lookup):
@@ -144,6 +150,8 @@ class StepResolver:
     def _match(self, chain: Name, item: Test | AnyOf | Lookup, at: Context) -> Match:
         if isinstance(item, Lookup):
             found = self._lookup(chain, item, at)
+            if item.inverted and self.ruleset.sets[chain.sibling(item.name)].catch_all:
+                return [TestedCube({}, "!= with a catch-all, on which kernels differ")]
             return [x for got, some in found.items() if bool(got) != item.inverted for x in some]
         choices = item.choices if isinstance(item, AnyOf) else ((item,),)
         whole: Match = []
@@ -164,7 +172,7 @@ class StepResolver:
         found = self.ruleset.sets[name]
         if found.elements is None:
             doubtful = [TestedCube({}, f"@{name.name}, which packets change")]
-            return {Verdict(Code.CONTINUE): doubtful, None: doubtful}
+            return {_CONTINUE: doubtful, None: doubtful}
         domains = [self._domain(each, at) for each in lookup.operands]
         if lookups.is_plain(lookup, found, domains):
             addresses = self._addresses.setdefault(name, AddressGroup(named=found))

@@ -5,7 +5,7 @@ established only if it has tracked the request, so all the packets of a flow are
 verdict of any can depend on state. That includes the ICMP errors about the flow.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fibmirror.firewall import cubes, headers, shadows
@@ -38,11 +38,12 @@ class Tracked:
 
 def find(survey: Walk, guard: Cube, family: Family) -> Tracked:
     """From a survey of all packets, on all links."""
-    whole = [x.cube for x in survey.entries if x.statement and x.statement.needs_whole_flow]
+    counted = (x.cube for x in survey.entries if x.statement and x.statement.needs_whole_flow)
+    whole = list(of_own_flows(counted))
     if survey.exhausted:
         return Tracked([{}], [{}] if whole else [], ())
     reached = shadows.reached(survey.entries, guard, family, survey=True)
-    dependent = list(_dependent([entry._replace(cube=cube) for entry, cube in reached]))
+    dependent = list(of_own_flows(_dependent([x._replace(cube=cube) for x, cube in reached])))
     everywhere = guard[Field.OUT]
     ways_out = (x[Field.OUT] for x in (*dependent, *whole) if x[Field.OUT] != everywhere)
     asked, punted = (_flows(some, everywhere, family) for some in (dependent, whole))
@@ -52,6 +53,18 @@ def find(survey: Walk, guard: Cube, family: Family) -> Tracked:
 def bounded(found: list[Cube]) -> list[Cube]:
     found = cubes.distinct(found)
     return [{}] if {} in found or len(found) > _MOST_CUBES else found
+
+
+def of_own_flows(found: Iterable[Cube]) -> Iterator[Cube]:
+    """Leaves out the TCP and UDP whose ports cannot be read, which stand for no flow of their own.
+
+    The cube that tests those ports has their flows, and `readable` adds these packets to it.
+    """
+    for cube in found:
+        if cube.get(Field.OPAQUE) != YES:
+            yield cube
+        elif others := intervals.difference(cube.get(Field.PROTOCOL, (0, 256)), _PORTED):
+            yield {**cube, Field.PROTOCOL: others}
 
 
 def of_flow(cube: Cube) -> Cube:

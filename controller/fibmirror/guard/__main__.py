@@ -113,6 +113,8 @@ class Guard:
                 self._gate.lease(until + self._stale_after)
                 while self._replaced:
                     self._replaced.pop().release()
+        if message.get("expiry") is not None:
+            self._pending.expiry = message["expiry"]
         if "applied" in message:
             if self._churn:
                 self._churn.deadline = message["deadline"]

@@ -37,6 +37,7 @@ class GuardClient:
         self._coverage = self._covered = Coverage({}, ())
         self._applied: dict[ChangeKind, float] = {}
         self._deadline = 0.0
+        self._expiry: float | None = None  # until the first write, the last controller's holds
         self._state: Message = {}
         self._asked_at = self._next_log = 0.0
         self._serial = 0
@@ -79,12 +80,12 @@ class GuardClient:
             self._covered = both
             self._send({"coverage": both})
 
-    def report(self, applied: dict[ChangeKind, float], deadline: float) -> None:
+    def report(self, applied: dict[ChangeKind, float], deadline: float, expiry: float) -> None:
         """For each stage, a time before which every change has reached the device."""
         wanted = any(self.wants(s) and at > self._applied.get(s, 0) for s, at in applied.items())
-        news = wanted or deadline != self._deadline
+        news = wanted or (deadline, expiry) != (self._deadline, self._expiry)
         self._applied |= applied
-        self._deadline = deadline
+        self._deadline, self._expiry = deadline, expiry
         if news:
             self._report()
 
@@ -169,7 +170,8 @@ class GuardClient:
         return self._serial
 
     def _report(self, more: Message | None = None) -> None:
-        self._send({"applied": self._applied, "deadline": self._deadline, **(more or {})})
+        times = {"deadline": self._deadline, "expiry": self._expiry}
+        self._send({"applied": self._applied, **times, **(more or {})})
 
     def _send(self, message: Message, fd: int = -1) -> None:
         """A guard that has gone or does not read is replaced, and its successor is told all."""

@@ -49,6 +49,7 @@ class _Span:
 class Pending:
     def __init__(self, stale_after: float) -> None:
         self.coverage: Coverage | None = None  # while it is unknown, any change closes everything
+        self.expiry = 0.0  # when an element of an nftables set times out, which sends no event
         self._stale_after = stale_after
         self._spans: dict[KernelChange, _Span] = {}
 
@@ -74,7 +75,8 @@ class Pending:
 
     def closed(self, now: float) -> dict[int, str]:
         """The interfaces that must punt, each with a cause."""
-        return {
+        expired = {EVERYTHING: "a timeout in a set"} if 0 < self.expiry <= now else {}
+        return expired | {
             interface: change.cause
             for change in self._spans
             if self._due(change) <= now
@@ -82,7 +84,8 @@ class Pending:
         }
 
     def next_due(self, now: float) -> float:
-        return min((due for due in map(self._due, self._spans) if due > now), default=float("inf"))
+        dues = self.expiry, *map(self._due, self._spans)
+        return min((due for due in dues if due > now), default=float("inf"))
 
     def _due(self, change: KernelChange) -> float:
         delay = min(GRACE, self._stale_after) if change.restrictive else self._stale_after

@@ -60,6 +60,7 @@ class Origin(Enum):
     CT = auto()
     FIB = auto()
     EXTENSION = auto()  # 1 if the IPv6 header numbered `key` is present
+    OPTION = auto()  # 1 if some option or chunk of the protocol numbered `key` is present
     CONSTANT = auto()  # `key` is the bytes
     MAP = auto()  # `key` is the name of the map that gave it
     UNKNOWN = auto()  # `key` says what it is
@@ -150,6 +151,7 @@ class Mirrored(Enum):
 
     COUNTER = auto()
     NOTRACK = auto()
+    HOTDROP = auto()  # an iptables match may drop a packet whose header it cannot read
 
 
 class Statement(NamedTuple):
@@ -160,6 +162,7 @@ class Statement(NamedTuple):
     addresses: tuple[Operand, Operand] | None = None
     changes_only_ports: bool = False
     needs_whole_flow: bool = False  # conntrack must see each packet, in both directions
+    binds_flow: bool = False  # it may give the flow a helper or a flowtable, for good
 
 
 Item = Test | AnyOf | Lookup | Verdict | Mirrored | Statement
@@ -213,6 +216,7 @@ class NftSet:
     anonymous: bool = False
     has_intervals: bool = False
     dynamic: bool = False  # packets change it, or use a statement of its own
+    counts: bool = False  # each element has a counter
     # None until they are read. They are changed in place, and each change is noted in `journal`.
     elements: dict[bytes, Element] | None = None
     catch_all: Element | None = None

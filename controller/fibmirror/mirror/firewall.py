@@ -73,6 +73,10 @@ class FirewallFollower:
         """A change is urgent, and the interfaces do not punt yet."""
         return bool(self._working or self._queued) and not self._state.firewall.behind
 
+    @property
+    def expiry(self) -> float:
+        return self._result.expiry if self._result else 0
+
     def warnings(self) -> list[str]:
         failure = f"nftables cannot be read ({self._failure}), so all is punted" * bool(
             self._failure

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 from fibmirror.firewall.compiler import Compiled, Compiler
 from fibmirror.firewall.context import Environment
@@ -12,6 +13,7 @@ from fibmirror.kernel.nftables import Name, NftHook
 from fibmirror.kernel.values import Family
 from fibmirror.netlink import connections
 from fibmirror.netlink.filters.source import RateLimitedRead
+from fibmirror.netlink.nftables.elements import UNSURE_SECONDS
 from fibmirror.netlink.nftables.events import Commit
 from fibmirror.netlink.nftables.reader import RulesetReader
 
@@ -34,6 +36,7 @@ class CompileResult:
     sets: frozenset[Name]
     dumped: tuple[int | None, int | None] | None  # as in RulesetReader
     next_poll: float | None
+    expiry: float  # when the first element may time out that the entries take for sure, or 0
 
 
 class FirewallWorker:
@@ -42,7 +45,9 @@ class FirewallWorker:
         self._compiler = Compiler(self._translated)
         self._compiled = Compiled()
         self._around: Environment | None = None
-        self._flows = {x: RateLimitedRead(partial(_read_flows, x)) for x in Family}
+        self._flows = {
+            x: RateLimitedRead(partial(_read_flows, *x)) for x in product(Family, (False, True))
+        }
 
     def run(self, order: CompileOrder) -> CompileResult:
         try:
@@ -61,6 +66,7 @@ class FirewallWorker:
             sets=reader.sets,
             dumped=reader.dumped,
             next_poll=0 if polls else reader.next_deadline,
+            expiry=reader.next_deadline + UNSURE_SECONDS if reader.next_deadline else 0,
         )
 
     def _update(self, order: CompileOrder) -> None:
@@ -77,11 +83,11 @@ class FirewallWorker:
         self._around = order.around
         reader.clear_journals()
 
-    def _translated(self, family: Family, afresh: bool) -> Iterable[Flow]:
+    def _translated(self, family: Family, nat: bool, afresh: bool) -> Iterable[Flow]:
         if afresh:
-            self._flows[family].forget()
-        return self._flows[family].get(None)
+            self._flows[family, nat].forget()
+        return self._flows[family, nat].get(None)
 
 
-def _read_flows(family: Family) -> list[Flow]:
-    return list(connections.translated(family))
+def _read_flows(family: Family, nat: bool) -> list[Flow]:
+    return [*connections.bound(family), *(connections.translated(family) if nat else ())]

@@ -75,7 +75,8 @@ class GuardReporter:
         if self.client and self._writer.connection.in_use and self._progress.must_cover(changes):
             self.client.cover(coverage.of(self._writer.fib))
 
-    def after_write(self) -> None:
+    def after_write(self, expiry: float) -> None:
+        """`expiry` is when the first element of an nftables set may time out, or 0."""
         if self.client and self._writer.filled.is_set():
             applied = self._progress.applied(routes_too=not self._writer.fib.behind)
-            self.client.report(applied, self._watcher.next_deadline or 0)
+            self.client.report(applied, self._watcher.next_deadline or 0, expiry)

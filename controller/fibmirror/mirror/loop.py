@@ -140,7 +140,7 @@ class Mirror:
         guard.before_write(changes)
         if not await writer.write_translation(changes):
             return
-        guard.after_write()
+        guard.after_write(self.firewall.expiry)
         self.hits.note_write(changes)
         unsettled = writer.fib.behind or watcher.must_fetch or self.firewall.pending
         if watcher.drained and not unsettled:

@@ -43,7 +43,7 @@ class MirrorService:
                 planner=sync.planner,
                 routes_left_out=device.routes_left_out(),
                 is_route_left_out=device.is_route_left_out,
-                groups_left_out=device.groups_left_out(),
+                entries_left_out=device.entries_left_out(),
             ),
             ports=self._ports.describe(state),
             memory=device.health().memory,

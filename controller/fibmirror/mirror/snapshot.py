@@ -122,7 +122,7 @@ class TablesView:
     planner: CapacityView
     routes_left_out: int
     is_route_left_out: Callable[[Section, Prefix], bool]
-    groups_left_out: Set[Place]
+    entries_left_out: Set[Place]
 
 
 @dataclass(frozen=True)

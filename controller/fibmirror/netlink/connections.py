@@ -1,4 +1,4 @@
-"""Reads the connections that conntrack translates, and the sysctls by which it judges flows."""
+"""Reads the connections that only Linux may forward, and the sysctls by which conntrack judges."""
 
 from collections.abc import Iterator
 
@@ -19,6 +19,7 @@ _ORIGINAL, _REPLY, _STATUS, _STATUS_MASK = 1, 2, 3, 26
 _TUPLE_ADDRESSES, _TUPLE_PROTOCOL = 1, 2
 _PROTOCOL_AND_PORTS = 1, 2, 3
 _SOURCE_NAT, _DESTINATION_NAT = 1 << 4, 1 << 5
+_HELPER, _FLOWTABLE = 1 << 13, 1 << 14
 _HEADER_SIZE = 4
 _TCP, _UDP = 6, 17
 # Conntrack does not see the offloaded segments, so its window falls behind. Without these it would
@@ -27,9 +28,17 @@ _FOR_TCP = "nf_conntrack_tcp_be_liberal", "nf_conntrack_tcp_ignore_invalid_rst"
 
 
 def translated(family: Family) -> Iterator[Flow]:
+    return _with_status(family, _SOURCE_NAT, _DESTINATION_NAT)
+
+
+def bound(family: Family) -> Iterator[Flow]:
+    return _with_status(family, _HELPER, _FLOWTABLE)
+
+
+def _with_status(family: Family, *bits: int) -> Iterator[Flow]:
     """Both directions of each connection."""
     with Netlink(framing.NETLINK_NETFILTER) as channel:
-        for bit in (_SOURCE_NAT, _DESTINATION_NAT):
+        for bit in bits:
             status = bit.to_bytes(4, "big")
             request = bytes([family, 0, 0, 0]) + pack(_STATUS, status) + pack(_STATUS_MASK, status)
             for body in channel.dump(_GET_CONNECTION, request):

@@ -8,11 +8,13 @@ from typing import Any
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel import prefix
+from fibmirror.kernel.firewall import FirewallKey
 from fibmirror.kernel.values import Family, Link
 from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.netlink import framing, routes
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Forward, Routed, Stop
+from fibmirror.pipeline.actions import Action, Forward, Routed, Stop
+from fibmirror.pipeline.declaration import EntriesView, Key, Section
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.search import TracedPacket
 from fibmirror.pipeline.trace import Branch, Trace
@@ -110,8 +112,19 @@ async def _linux(snapshot: Snapshot, packet: TracedPacket, link: Link | None) ->
     }
 
 
+def _as_forwarded(snapshot: Snapshot) -> EntriesView:
+    """The installed entries, with a punt for each firewall row that the device has no room for."""
+    installed = snapshot.tables.installed
+    cut: dict[Section, dict[Key, Action]] = {}
+    for section, key in snapshot.tables.entries_left_out:
+        if isinstance(key, FirewallKey):
+            cut[section] = cut.get(section) or dict(installed.get(section, {}))
+            cut[section][key] = Stop(Reason.TABLE_FULL)
+    return {**installed, **cut} if cut else installed
+
+
 def _follow(snapshot: Snapshot, packet: TracedPacket, link: Link | None) -> Trace:
-    trace = Trace(snapshot.tables.installed, **vars(packet))
+    trace = Trace(_as_forwarded(snapshot), **vars(packet))
     offload = OffloadState(snapshot)
     index = link.index if link else 0
     trace.follow(offload.admission(index, packet.family))

@@ -69,7 +69,7 @@ class OffloadState:
         for (section, key), action in node.built.entries.items():
             if installed.get(section, {}).get(key) != action:
                 return self._missing
-            if (section, key) in self._snapshot.tables.groups_left_out:
+            if (section, key) in self._snapshot.tables.entries_left_out:
                 return Reason.TABLE_FULL
         onward = (
             n for n in node.built.references if isinstance(n.recipe, Path | Policies | Policy)

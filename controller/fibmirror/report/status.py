@@ -20,12 +20,12 @@ def counters(counts: Mapping[Reason, int]) -> shapes.Counters:
 
 def tables(snapshot: Snapshot) -> dict[str, shapes.TableUse]:
     device = snapshot.tables
-    groups = Counter(table for (table, _), _ in device.groups_left_out)
+    written = Counter(table for (table, _), _ in device.entries_left_out)
     return {
         table.name: {
             "used": device.used[table],
             "capacity": device.planner.capacity(table),
-            "left_out": device.planner.left_out(table) + groups[table],
+            "left_out": device.planner.left_out(table) + written[table],
         }
         for table in TABLES
     }

@@ -123,8 +123,8 @@ class Device(Protocol):
     def is_route_left_out(self, section: Section, route: Prefix) -> bool:
         """Whether it is one of those that `routes_left_out` counts."""
 
-    def groups_left_out(self) -> set[Place]:
-        """The nexthops and policies that were written, and punt for lack of capacity."""
+    def entries_left_out(self) -> set[Place]:
+        """The nexthops, policies and firewall rows that were written, and punt for lack of room."""
 
     def health(self) -> Health: ...
 

@@ -167,6 +167,9 @@ class _TableWriter:
             words.insert(rng.randint(1, len(words)), "counter")
         if words[-1] != "reject":
             words.append(matches.verdict_map(verdict) if scene.chance(0.15) else verdict())
+            # After `continue`, the same rule goes on.
+            if "continue" in words[-1] or "@fates" in words[-1]:
+                words += rng.choice(([], ["drop"], ["accept"]))
         if matches.uses_state:
             self._note_state(place)
         self._add(f'add rule {chain} {" ".join(words)} comment "r{len(self._made.lines)}"')

@@ -100,7 +100,7 @@ def _decode(
             tracking.add(table)
     for table, found in _each(rules):
         expressions = found.get(_RULE_EXPRESSIONS, b"")
-        decoder = RuleDecoder(table[0] is NftFamily.IP6, key_sizes[table], updated[table])
+        decoder = RuleDecoder(table[0], key_sizes[table], updated[table])
         tracks = bool(messages.TRACKING.search(expressions))
         rule = NftRule(number(found, _RULE_HANDLE), decoder.decode(expressions), tracks)
         made.chains[Name(*table, messages.name(found[messages.RULE_CHAIN]))].rules.append(rule)
@@ -145,4 +145,5 @@ def _set(table: TableName, found: Attributes, facts: TableFacts) -> NftSet:
         anonymous=bool(flags & _ANONYMOUS),
         has_intervals=bool(flags & _INTERVAL),
         dynamic=has_statement,
+        counts=_SET_EXPRESSION in found or _SET_EXPRESSIONS in found,
     )

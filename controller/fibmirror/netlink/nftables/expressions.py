@@ -12,6 +12,7 @@ from fibmirror.kernel.nftables import (
     Lookup,
     Mask,
     Mirrored,
+    NftFamily,
     Operand,
     Origin,
     ShiftRight,
@@ -29,11 +30,14 @@ _FIRST_SHORT_REGISTER, _VERDICT_REGISTER = 8, 0
 _EQUAL, _UNEQUAL, _BELOW, _AT_MOST, _ABOVE, _AT_LEAST = range(6)
 _MASK_AND_XOR, _SHIFT_RIGHT = 0, 2
 _HEADERS = {1: Origin.NETWORK, 2: Origin.TRANSPORT}
-_IPV6_HEADER, _TCP_OPTION, _PRESENCE = 0, 1, 1
+_IPV6_HEADER, _TCP_OPTION, _IPV4_OPTION, _PRESENCE = 0, 1, 2, 1
+# By the operation of an exthdr: the protocol whose options or chunks it reads.
+_PROTOCOLS = {_TCP_OPTION: 6, 3: 132, 4: 33}
+_ETHER_TYPE = 0, 12, 2
+_RANDOM = 1
 _COUNTER_OBJECT, _TIMEOUT_OBJECT = 1, 7
 _FIB_SOURCE, _FIB_IIF, _FIB_OIF, _FIB_PRESENCE = 1, 8, 16, 32
 _FIB_LINK, _FIB_TYPE = 1, 3
-_TCP = 6
 
 # By their numbers: the name and the size.
 _META = {
@@ -44,6 +48,7 @@ _META = {
     5: ("oif", 4),
     6: ("iifname", 16),
     7: ("oifname", 16),
+    8: ("iiftype", 2),
     15: ("nfproto", 1),
     16: ("l4proto", 1),
     19: ("pkttype", 1),
@@ -67,8 +72,9 @@ _STATEMENTS = {
 class RuleDecoder:
     """For one rule. `key_sizes` has those of its table's sets, and `updated` gains names."""
 
-    def __init__(self, ipv6: bool, key_sizes: Mapping[str, int], updated: set[str]) -> None:
-        self._ipv6 = ipv6
+    def __init__(self, family: NftFamily, key_sizes: Mapping[str, int], updated: set[str]) -> None:
+        self._family = family
+        self._ipv6 = family is NftFamily.IP6
         self._key_sizes = key_sizes
         self._updated = updated
         self._registers: dict[int, Operand] = {}  # by the word at which each begins
@@ -90,7 +96,10 @@ class RuleDecoder:
         if kind in _OTHER_LOADS:
             self._store(found, _OTHER_LOADS[kind], _unknown(kind))
             return []
-        return [Statement(_STATEMENTS.get(kind, kind))]
+        if kind == "numgen" and messages.number(found, 3) == _RANDOM:
+            self._store(found, 1, _unknown("a random number"))
+            return []
+        return [Statement(_STATEMENTS.get(kind, kind), binds_flow=kind == "flow_offload")]
 
     def _store(self, found: Attributes, kind: int, operand: Operand) -> None:
         first = _word(found, kind)
@@ -114,6 +123,8 @@ class RuleDecoder:
         base, offset, size = (messages.number(found, kind) for kind in (2, 3, 4))
         header = _HEADERS.get(base)
         other = _unknown("an inner header" if base else "the link layer", size)
+        if (base, offset, size) == _ETHER_TYPE:
+            other = Operand.of(Origin.META, "ether type", size)
         self._store(found, 1, Operand.of(header, offset, size) if header else other)
         return None
 
@@ -122,7 +133,10 @@ class RuleDecoder:
         name, size = _META.get(key, (f"key {key}", _WORD))
         if 1 not in found:
             return [Statement(f"meta {name} set")]
-        self._store(found, 1, Operand.of(Origin.META, name, size))
+        if name == "nfproto" and self._family is NftFamily.NETDEV:
+            self._store(found, 1, Operand.of(Origin.CONSTANT, bytes([self._family]), size))
+        else:
+            self._store(found, 1, Operand.of(Origin.META, name, size))
         return None
 
     def _ct(self, found: Attributes) -> list[Item] | None:
@@ -144,23 +158,25 @@ class RuleDecoder:
             name = "saddr" + " . iif" * bool(flags & _FIB_IIF) + " oif"
             name += " exists" * bool(flags & _FIB_PRESENCE)
         else:
-            name = f"{address} oif"
+            self._store(found, 1, _unknown("this fib lookup", _WORD if result == _FIB_LINK else 16))
+            return
         self._store(found, 1, Operand.of(Origin.FIB, name, _WORD))
 
     def _exthdr(self, found: Attributes) -> list[Item] | None:
         kind, size, flags, operation = (messages.number(found, each) for each in (2, 4, 5, 6))
-        # Linux neither reads nor writes a TCP option in any other packet.
-        tcp: list[Item] = [Test(Operand.of(Origin.META, "l4proto", 1), intervals.of([_TCP]))]
         if 1 not in found:
-            return [*tcp, Statement("tcp option set")]
-        if operation != _IPV6_HEADER:
-            self._store(found, 1, _unknown("an option", size))
-            return tcp if operation == _TCP_OPTION and not flags & _PRESENCE else None
-        present = Operand.of(Origin.EXTENSION, kind, 1)
+            tcp = intervals.of([_PROTOCOLS[_TCP_OPTION]])
+            return [Test(Operand.of(Origin.META, "l4proto", 1), tcp), Statement("tcp option set")]
+        if operation == _IPV6_HEADER:
+            present = Operand.of(Origin.EXTENSION, kind, 1)
+        elif operation == _IPV4_OPTION:
+            present = Operand.of(Origin.META, "ip option", 1)
+        else:
+            present = Operand.of(Origin.OPTION, _PROTOCOLS[operation], 1)
         if flags & _PRESENCE:
             self._store(found, 1, present)
             return None
-        self._store(found, 1, _unknown("an extension header", size))
+        self._store(found, 1, _unknown("an option" if operation else "an extension header", size))
         return [Test(present, intervals.of([1]))]
 
     def _immediate(self, found: Attributes) -> list[Item] | None:
@@ -229,8 +245,13 @@ class RuleDecoder:
         kind = messages.number(found, 1)
         if kind == _COUNTER_OBJECT:
             return [Mirrored.COUNTER]
+        if kind:
+            whole, binds = kind == _TIMEOUT_OBJECT, kind in messages.TRACKING_OBJECTS
+            return [Statement("a named object", needs_whole_flow=whole, binds_flow=binds)]
         # One that a map chooses may be of any kind.
-        return [Statement("a named object", needs_whole_flow=kind in (0, _TIMEOUT_OBJECT))]
+        name = messages.name(found[4])
+        chosen = Lookup(tuple(self._key(_word(found, 3), self._key_sizes[name])), name)
+        return [chosen, Statement("a named object", needs_whole_flow=True, binds_flow=True)]
 
     def _nat(self, found: Attributes) -> list[Item]:
         name = "dnat" if messages.number(found, 1) else "snat"

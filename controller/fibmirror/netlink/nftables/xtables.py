@@ -32,21 +32,23 @@ _NOTRACK = 3
 
 # These change nothing, so the matches after one of them still narrow its rule.
 _WITHOUT_EFFECT = {
-    *("ah", "bpf", "cgroup", "connmark", "cpu", "dccp", "ecn", "esp", "eui64", "helper", "ipcomp"),
-    *("ipv6header", "l2tp", "mac", "mh", "owner", "physdev", "policy", "realm", "sctp", "set"),
-    *("string", "tcpmss", "time", "u32"),
+    *("bpf", "cgroup", "connmark", "cpu", "helper", "ipv6header", "mac", "owner", "physdev"),
+    *("policy", "realm", "set", "string", "time", "u32"),
 }
+# These drop a packet whose transport header is cut short or is in an overlapping fragment.
+_HOTDROPS = "tcp", "udp", "multiport", "icmp", "icmp6"
 # These match only a packet that has that IPv6 header.
 _EXTENSIONS = {"hbh": 0, "rt": 43, "srh": 43, "frag": 44, "dst": 60}
 
-_Tests = Iterator[Test | AnyOf]
+_Tests = Iterator[Test | AnyOf | Statement]
 
 
 def match(name: str, revision: int, info: bytes, ipv6: bool) -> list[Item]:
     if decode := _MATCHES.get((name, revision)):
-        return list(decode(info, ipv6))
+        return [*[Mirrored.HOTDROP] * (name in _HOTDROPS), *decode(info, ipv6)]
     if name in _EXTENSIONS:
-        return [Test(Operand.of(Origin.EXTENSION, _EXTENSIONS[name], 1), (1, 2)), _maybe(name)]
+        present = Test(Operand.of(Origin.EXTENSION, _EXTENSIONS[name], 1), (1, 2))
+        return [present, Statement(f"-m {name}")]
     if name in _WITHOUT_EFFECT:
         return [_maybe(name, Origin.CT if name in ("connmark", "helper") else Origin.UNKNOWN)]
     return [Statement(f"-m {name}", needs_whole_flow=name == "connbytes")]
@@ -57,7 +59,9 @@ def target(name: str, revision: int, info: bytes, ipv6: bool) -> Item:
     if name == "NOTRACK" or (name == "CT" and struct.unpack_from("=H", info)[0] & _NOTRACK):
         return Mirrored.NOTRACK
     if name == "CT":
-        return Statement(label, needs_whole_flow=revision > 0 and any(info[28:60]))
+        return Statement(
+            label, needs_whole_flow=revision > 0 and any(info[28:60]), binds_flow=any(info[12:28])
+        )
     if name not in ("DNAT", "SNAT", "NETMAP"):
         return Statement(label)
     # IPv4's first revisions have a count, flags and two addresses. The others have room for IPv6.
@@ -99,7 +103,7 @@ def _tcp(info: bytes, ipv6: bool) -> _Tests:
     yield from _port_ranges(ends, inverted)
     yield _masked(Operand.of(Origin.TRANSPORT, 13, 1), mask, flags, inverted & 4)
     if option:
-        yield _maybe("tcp --tcp-option")
+        yield Statement("--tcp-option")  # it drops a segment with a bad data offset
 
 
 def _udp(info: bytes, ipv6: bool) -> _Tests:

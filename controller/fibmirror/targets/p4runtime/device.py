@@ -231,7 +231,8 @@ class P4Device:
                 raise TableFull(str(refusal)) from None
             raise
         for (table, scope), entries in changes.items():
-            self._refusals.pop(table, None)
+            if any(entries.values()):  # a deletion succeeds in a full table too
+                self._refusals.pop(table, None)
             if table is tables.ADJACENCIES and entries:
                 self._adjacency_use.note(scope, entries[()] is not None)
 
@@ -296,7 +297,7 @@ class P4Device:
     def is_route_left_out(self, section: Section, route: Prefix) -> bool:
         return False
 
-    def groups_left_out(self) -> set[Place]:
+    def entries_left_out(self) -> set[Place]:
         return {place for each in self._selections.values() for place in each.waiting}
 
     def health(self) -> Health:

@@ -171,6 +171,8 @@ class XdpDevice:
         self._checkpointer.write(batch_of(changes))
         for written in self._written_while_reading.values():
             written.append({section: dict(entries) for section, entries in changes.items()})
+        if any(table in encoding.WITH_SLICES for table, _ in changes):
+            self._store.retry_left_out()  # the old ruleset may just have made room for the new
         if (CONNTRACK, 0) in changes:
             await self._add_conntrack()
 
@@ -243,8 +245,8 @@ class XdpDevice:
         routes = (r for r in tries.starved if encoding.section_at(r)[0].layer is Layer.ROUTE)
         return sum(map(tries.left_out, routes))
 
-    def groups_left_out(self) -> set[Place]:
-        return set()
+    def entries_left_out(self) -> set[Place]:
+        return set().union(*self._store.rows_left_out.values())
 
     def is_route_left_out(self, section: Section, route: Prefix) -> bool:
         root = encoding.root(section)

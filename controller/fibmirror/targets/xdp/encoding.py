@@ -96,6 +96,11 @@ def action_of(table: Table, number: int) -> Action:
     raise ValueError(f"no action of {table.name} has the value {number:#x}")
 
 
+def firewall_rows(entries: Mapping[Key, Action]) -> list[tuple[FirewallKey, int]]:
+    keys = sorted((k for k in entries if isinstance(k, FirewallKey)), key=lambda k: -k.priority)
+    return [(key, value(entries[key])) for key in keys]
+
+
 def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Content]:
     """What a trie holds for a table that is not plain. A rule set must be given whole."""
     table, scope = section
@@ -103,9 +108,8 @@ def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Co
         rules = sorted((k for k in entries if isinstance(k, RuleKey)), key=lambda k: -k.priority)
         return {_WHOLE: tuple(structs.rule(key, entries[key]) for key in rules)} if rules else {}
     if table in WITH_SLICES:
-        keys = sorted((k for k in entries if isinstance(k, FirewallKey)), key=lambda k: -k.priority)
         assert table.family
-        blocks = slices.blocks([(key, value(entries[key])) for key in keys], table.family)
+        blocks = slices.blocks(firewall_rows(entries), table.family)
         return {tables.id_key(n) if n else _WHOLE: each for n, each in enumerate(blocks)}
     found: dict[Prefix, Content] = {}
     for key, action in entries.items():

@@ -41,6 +41,17 @@ def blocks(rows: Sequence[_Row], family: Family) -> Iterator[Chain]:
         yield _block(flat[start : start + lib.BLOCK_ROWS], family)
 
 
+def from_block(rows: Sequence[_Row], family: Family, block: int) -> Iterator[FirewallKey]:
+    """The rows that a search finds only in that block or a later one."""
+    position, early = 0, set()
+    for key, _ in _readable_first(rows):
+        position += sum(1 for _ in _by_bytes(key, family))
+        if position > block * lib.BLOCK_ROWS:
+            break
+        early.add(key.priority)
+    return (key for key, _ in rows if key.priority not in early)
+
+
 def _readable_first(rows: Sequence[_Row]) -> Sequence[_Row]:
     """Moves the rows for opaque packets, which are rare, out of the blocks that others search."""
     either = sum(key.opaque == _ANYTHING.opaque for key, _ in rows)

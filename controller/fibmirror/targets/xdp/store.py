@@ -7,10 +7,12 @@ from typing import cast
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Routed
-from fibmirror.pipeline.declaration import Changes, Entries, Key, Pool, Section
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Pool, Section
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.ledger_format import Batch, Line
+from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.records import Records
+from fibmirror.targets.xdp.slices import from_block
 from fibmirror.targets.xdp.structs import Chain
 from fibmirror.targets.xdp.trie import Packed, Tries
 
@@ -42,6 +44,7 @@ class XdpTables:
         # Of the tables that are not plain. The builder knows the entries of those that are.
         self.entries: Entries = {}
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
+        self.rows_left_out: dict[Section, set[Place]] = {}
         self.short_of_records: set[Section] = set()  # with entries for which there was no record
         self._grace = grace
         # Ids that went out of use since the last grace period, so that a packet may still hold one.
@@ -103,6 +106,13 @@ class XdpTables:
             else:
                 values[each] = encoding.FULL
                 self.short_of_records.add(section)
+        self.rows_left_out.pop(section, None)
+        if section[0] in encoding.WITH_SLICES and (family := section[0].family):
+            full = [n for n, each in enumerate(new) if values[each] == encoding.FULL]
+            if full or len(new) == lib.MAX_BLOCKS:
+                rows = encoding.firewall_rows(after)
+                left_out = from_block(rows, family, min(full, default=len(new)))
+                self.rows_left_out[section] = {(section, key) for key in left_out}
         if not chains:
             del self.chains[root]
         set_prefixes(root, Packed.of(values, values.values()))

@@ -1,6 +1,7 @@
 """Changes the ruleset under a running data plane, and reads what the operator is shown."""
 
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -8,11 +9,14 @@ import threading
 
 import pytest
 
+from fibmirror.targets.p4runtime import program
+from rig import bmv2
 from rig.triangle import triangle
 from rig.waiting import until
 from system.firewall import walls
 from system.firewall.walls import fate, forward_chain, nft
 
+V6 = "fc00:2::2"
 PASSED, DROPPED = (True, "forwarded"), (False, "filtered")
 BANNED = "set banned { type ipv4_addr; flags interval, timeout; elements = { %s } }"
 
@@ -55,6 +59,15 @@ def test_an_element_that_times_out_is_never_obeyed_for_too_long(net):
         assert not (expired and seen[-1][0])
     assert seen[0] == PASSED
     assert {each[1] for each in seen} <= {"forwarded", "firewall", "filtered", "syncing"}
+
+
+def test_the_guard_closes_when_an_element_times_out_with_no_controller(net):
+    allowed = BANNED % "10.0.2.2, 10.0.1.2 timeout 6s"
+    nft(net, forward_chain("ip saddr @banned accept", policy="drop", before=allowed))
+    net.router.stop_controller()
+    until(lambda: not net.ping("10.0.2.2", 1), "the timeout, well before --stale-after", 20)
+    net.router.start()
+    assert fate(net) == DROPPED
 
 
 def test_a_set_that_packets_change_punts_only_what_could_match(net):
@@ -179,6 +192,38 @@ def test_what_does_not_fit_is_punted_with_a_warning_and_never_let_pass(each_targ
                 *(DROPPED, (False, "table_full"), (True, "table_full")),
             ]
         assert net.router.api.verify()["clean"]
+
+
+@pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
+def test_a_switch_that_refuses_a_row_before_its_stated_size_has_the_rest_punted(tmp_path):
+    (config,) = shutil.copytree(program.BMV2, tmp_path / "small").glob("*.json")
+    compiled = json.loads(config.read_text())
+    (rows,) = (x for x in compiled["pipelines"][0]["tables"] if x["name"].endswith("ipv4_firewall"))
+    rows["max_size"] = 20
+    config.write_text(json.dumps(compiled))
+    with triangle("bmv2", [f"--pipeline={config.parent}"]) as net:
+        nft(net, forward_chain(*(f"udp dport {port} drop" for port in range(100, 160, 2))))
+        assert not fate(net, 100)[0]
+        net.router.wait()  # for the compilation that knows the limit
+        assert [fate(net, port) for port in (100, 158)] == [DROPPED, (False, "table_full")]
+        assert any("was full at 20" in each for each in net.router.status()["warnings"])
+
+
+def test_rows_without_a_slice_are_punted_and_lookup_knows_until_there_is_room():
+    def said(port):
+        asked = {"protocol": "udp", "destination_port": port}
+        (hop,) = net.router.api.lookup(V6, "fc00:1::2", "e1", **asked)["data_plane"]["hops"]
+        return hop["reason"]
+
+    with triangle("xdp", ["--trie-mib=6"]) as net:
+        rules = (f"ip6 daddr 1:2:3:4:5:6:7:{n} tcp dport {n} drop" for n in range(5000))
+        nft(net, forward_chain("udp dport 8 drop", *rules, "udp dport 9 drop"))
+        assert [fate(net, port, V6) for port in (8, 9)] == [DROPPED, (False, "table_full")]
+        assert [said(8), said(9)] == ["filtered", "table_full"]
+        assert any("raise --trie-mib" in each for each in net.router.status()["warnings"])
+        nft(net, forward_chain("udp dport 9 drop"))
+        assert (fate(net, 9, V6), said(9)) == (DROPPED, "filtered")
+        assert not net.router.status()["warnings"]
 
 
 def test_the_list_gives_each_rule_with_its_standing_and_hits(net):
