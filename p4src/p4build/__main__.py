@@ -16,6 +16,8 @@ def _for_tofino(arguments: argparse.Namespace, own: bool) -> None:
         for each in tofino.BUILDS
         if arguments.chip in (None, each.chip) and arguments.profile in (None, each.profile)
     ]
+    if not builds:
+        raise FibmirrorError(f"{arguments.chip} has no room for the profile {arguments.profile}")
     for each in builds:
         out = (arguments.out or definitions.ROOT / "build") / each.name
         fit = tofino.build(arguments.p4c, each, out, arguments.source)
@@ -36,7 +38,7 @@ def main() -> None:
         help="the folder for `run --pipeline`; for Tofino it gets one folder for each build",
     )
     parser.add_argument("--chip", choices=tofino.CHIPS, help="default: both")
-    parser.add_argument("--profile", choices=tofino.PROFILES, help="default: both")
+    parser.add_argument("--profile", choices=tofino.PROFILES, help="default: all that fit")
     arguments = parser.parse_args()
 
     is_p4src = arguments.source.resolve() == sources.P4SRC

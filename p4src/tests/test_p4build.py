@@ -38,9 +38,13 @@ PROMISED = {
         | Feature.ENDPOINTS
         | Feature.INSPECTION,
     ),
-    "tofino2-fabric": (FABRIC, EVERY_FEATURE),
+    "tofino2-fabric": (FABRIC, EVERY_FEATURE & ~(Feature.FIREWALL | Feature.SOURCE_LOOKUP)),
     "tofino1-edge": ({"main.ipv4_routes": 400_000}, Feature.INSPECTION),
     "tofino2-edge": ({"main.ipv4_routes": 1_000_000}, Feature.INSPECTION),
+    "tofino2-border": (
+        {"main.ipv4_routes": 500_000, "ipv4_firewall": 1500, "ipv4_source_sets": 16_000},
+        Feature.INSPECTION | Feature.FIREWALL,
+    ),
 }
 
 ACL = """

@@ -1,5 +1,5 @@
-// Sets the features and sizes of each profile. The compiler is given -DFABRIC or -DEDGE. A table
-// that has no size here takes the one in its declaration.
+// Sets the features and sizes of each profile. The compiler is given -DFABRIC, -DEDGE or -DBORDER.
+// A table that has no size here takes the one in its declaration.
 
 #define INTERFACES_SIZE 4096
 #define MAX_GROUP_SIZE 120
@@ -26,14 +26,6 @@
 #define IPV4_RULES_SIZE 256
 #define IPV6_RULES_SIZE 256
 #define BUCKETS_SIZE 4096
-#define WITH_FIREWALL 1
-#define IPV4_FIREWALL_SIZE 640
-#define IPV6_FIREWALL_SIZE 640
-#define FIREWALL_ZONES_SIZE 4096
-#define IPV4_SOURCE_SETS_SIZE 4096
-#define IPV4_DESTINATION_SETS_SIZE 2048
-#define IPV6_SOURCE_SETS_SIZE 1024
-#define IPV6_DESTINATION_SETS_SIZE 512
 #endif
 
 #define LOCAL_SIDS_SIZE 2048
@@ -57,9 +49,21 @@
 #define MEMBERS_SIZE 32768
 #define ADJACENCIES_SIZE 8192
 
-#elif defined(EDGE)
+#elif defined(EDGE) || defined(BORDER)
 
-#if __TARGET_TOFINO__ == 2
+#if defined(BORDER)
+#define WITH_FIREWALL 1
+#define IPV4_FIREWALL_SIZE 1536
+#define IPV6_FIREWALL_SIZE 640
+#define FIREWALL_ZONES_SIZE 8192
+#define IPV4_SOURCE_SETS_SIZE 16384
+#define IPV4_DESTINATION_SETS_SIZE 4096
+#define IPV6_SOURCE_SETS_SIZE 2048
+#define IPV6_DESTINATION_SETS_SIZE 1024
+#define MAIN_IPV4_ROUTES_SIZE 524288
+#define MAIN_IPV4_PARTITIONS 4096
+#define MAIN_IPV6_ROUTES_SIZE 32768
+#elif __TARGET_TOFINO__ == 2
 #define MAIN_IPV4_ROUTES_SIZE 1048576
 #define MAIN_IPV4_PARTITIONS 4096
 #define MAIN_IPV6_ROUTES_SIZE 32768
@@ -77,5 +81,5 @@
 #define ADJACENCIES_SIZE 8192
 
 #else
-#error "name a profile: -DFABRIC or -DEDGE"
+#error "name a profile: -DFABRIC, -DEDGE or -DBORDER"
 #endif

@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from fibmirror.compiler import sources
@@ -12,7 +13,7 @@ from fibmirror.errors import FibmirrorError
 from fibmirror.targets.p4runtime import program
 
 CHIPS = "tofino1", "tofino2"
-PROFILES = "fabric", "edge"
+PROFILES = "fabric", "edge", "border"
 FITTED = program.BMV2.parent / "fitted"
 _NAME_ANOTHER = "name another with --p4c, or with P4C= for make"
 
@@ -49,7 +50,8 @@ class TofinoBuild:
         return sources.digest("tofino", tree, self.defines)
 
 
-BUILDS = [TofinoBuild(chip, profile) for chip in CHIPS for profile in PROFILES]
+# Tofino 1 has no stage left for the firewall.
+BUILDS = [TofinoBuild(*x) for x in product(CHIPS, PROFILES) if x != ("tofino1", "border")]
 
 
 @dataclass(frozen=True)
