@@ -15,12 +15,17 @@ _WHOLE: dict[int, Network] = {4: ip_network("198.18.0.0/21"), 6: ip_network("200
 
 
 class Scene:
-    def __init__(self, rng: random.Random, vlans: tuple[str, ...], vrf: tuple[str, ...]) -> None:
-        """`vrf` has the links that are in one. Its routes are those of main."""
+    def __init__(
+        self, rng: random.Random, slow: random.Random, vlans: tuple[str, ...], vrf: tuple[str, ...]
+    ) -> None:
+        """`vrf` has the links that are in one. Its routes are those of main.
+
+        `slow` is for the groups, since a change to them has the last ruleset compiled again.
+        """
         self.rng, self.vrf = rng, vrf
         self.ports = (*PORTS, *vlans)
         self.links = (*LINKS, *vlans)
-        self.groups = {link: rng.choice(GROUPS) for link in PORTS}
+        self.groups = {link: slow.choice(GROUPS) for link in PORTS}
         self.routes: dict[Network, str | None] = {}  # None for a blackhole
         self.hosts: dict[int, list[str]] = {}
         for family in FAMILIES:

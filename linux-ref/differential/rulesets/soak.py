@@ -70,7 +70,10 @@ def run(subject: Subject, seed: int, numbers: range) -> Totals:
                 rng = random.Random(f"{seed} {number}")
                 in_vrf = _VRF if has_stacks and number // 10 % 2 else ()
                 episode = _RulesetEpisode(
-                    pair, Scene(rng, _VLANS * has_stacks, in_vrf), witness, totals
+                    pair,
+                    Scene(rng, random.Random(f"{seed} {number // 8}"), _VLANS * has_stacks, in_vrf),
+                    witness,
+                    totals,
                 )
                 try:
                     episode.play(verifies=number % 20 == 0)

@@ -45,7 +45,8 @@ class XdpTables:
         self.entries: Entries = {}
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
         self.rows_left_out: dict[Section, set[Place]] = {}
-        self.short_of_records: set[Section] = set()  # with entries for which there was no record
+        # Those with entries for which there was no record, each with how many were free by then.
+        self.short_of_records: dict[Section, int] = {}
         self._grace = grace
         # Ids that went out of use since the last grace period, so that a packet may still hold one.
         self._vacated: set[Id] = set()
@@ -87,7 +88,7 @@ class XdpTables:
         present.update(after)
         if not present:
             del self.entries[section]
-            self.short_of_records.discard(section)
+            self.short_of_records.pop(section, None)
         if section[0] is tables.INTERFACES:
             self._count_views(before.values(), after.values())
 
@@ -105,7 +106,8 @@ class XdpTables:
                 values[each], chains[each] = index, content
             else:
                 values[each] = encoding.FULL
-                self.short_of_records.add(section)
+                free = self.keeper(root).free_count
+                self.short_of_records[section] = min(free, self.short_of_records.get(section, free))
         self.rows_left_out.pop(section, None)
         if section[0] in encoding.WITH_SLICES and (family := section[0].family):
             full = [n for n, each in enumerate(new) if values[each] == encoding.FULL]
@@ -167,9 +169,9 @@ class XdpTables:
         if self.short_of_records:
             self.records.reclaim()
             self.slices.reclaim()
-        for section in list(self.short_of_records):
-            if self.keeper(encoding.root(section)).free_count:
-                self.short_of_records.discard(section)
+        for section, free in list(self.short_of_records.items()):
+            if self.keeper(encoding.root(section)).free_count > free:
+                del self.short_of_records[section]
                 self._expand(section, dict(self.entries[section]), self.tries.write)
         tries = self.tries
         if tries.starved and tries.used_bytes < self._used_at_last_retry:
