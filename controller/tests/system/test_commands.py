@@ -288,7 +288,7 @@ def test_doctor_gives_remedies_that_work_and_changes_nothing():
             namespace.run(each["remedy"].removeprefix("there, "))
         assert doctor("--port eth0") == (0, [])
 
-        namespace.run("iptables -P FORWARD DROP")
+        namespace.run("iptables-legacy -P FORWARD DROP")
         namespace.sysctl("ipv4/conf/all/rp_filter", 1)
         code, findings = doctor("--target bmv2 --port swp1=1@eth0")
         words = "rp_filter", "--bypass-netfilter", "no P4Runtime switch answers"
