@@ -32,7 +32,8 @@ def generate(scene: Scene, family: int, *, stateful: bool) -> Generated:
                     "-m limit --limit 10000/s --limit-burst 10000 -j DROP",
                     "-j MARK --set-mark 5",
                 ]
-                others += ["-m u32 --u32 4&0x10000=0 -j DROP", *["-j REJECT"] * (table == "filter")]
+                # An even length. The id would not do, since the router's own ICMP has a random one.
+                others += ["-m u32 --u32 0&1=0 -j DROP", *["-j REJECT"] * (table == "filter")]
                 target = rng.choice(others)
             made.tracks |= "TRACK" in target.upper()
             made.lines.append(RulesetLine(f"-A {chain} {tests} {target}"))

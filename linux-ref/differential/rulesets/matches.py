@@ -155,7 +155,9 @@ class Matches:
 
     def unsupported(self) -> str:
         choices = [f"{self._side()} @seen{self.family}", f"jhash {self.ip} saddr mod 2 seed 1 0"]
-        choices += ["ip id & 1 == 0" if self.family == 4 else "ip6 flowlabel 0"]
+        # The router's own ICMP has a random id, and passes the last two hooks.
+        by_id = "ip id 0" if self.place.hook in ("postrouting", "egress") else "ip id & 1 == 0"
+        choices += [by_id if self.family == 4 else "ip6 flowlabel 0"]
         choices += ["udp length > 100"] * (self.protocol == "udp")
         choices += ["tcp sequence > 1000"] * (self.protocol == "tcp")
         return self._rng.choice(choices)
