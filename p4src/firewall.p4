@@ -163,13 +163,13 @@ control Firewall(in Headers hdr, inout Metadata meta) {
     bit<REVERSE_BITS> reverse = REVERSE_UNKNOWN;
     HitsId counted = 0;
 
-    @name("source.in_sets")
+    @name("source_set.in_sets")
     action source_in_sets(bit<SET_BITS> sets) { source.sets = sets; }
-    @name("source.stop")
+    @name("source_set.stop")
     action source_stop(Reason reason) { source.fault = reason; }
-    @name("destination.in_sets")
+    @name("destination_set.in_sets")
     action destination_in_sets(bit<SET_BITS> sets) { destination.sets = sets; }
-    @name("destination.stop")
+    @name("destination_set.stop")
     action destination_stop(Reason reason) { destination.fault = reason; }
 
     SET_TABLE(ipv4_source_sets, hdr.ipv4.source, source, IPV4_SOURCE_SETS_SIZE)

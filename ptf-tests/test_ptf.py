@@ -88,5 +88,6 @@ def test_case(ptf_run, case):
 
 def test_suite_meets_every_reason(ptf_run):
     counted = set(re.findall(r"counted (\w+)$", ptf_run.log.read_text(), re.M))
-    # Only the absence of a controller makes a packet stale.
-    assert counted == {reason.label for reason in Reason} - {"stale"}
+    # Only the absence of a controller makes a packet stale. The harness has no nftables, so the
+    # firewall's two reasons are left to the system tests and the generated rulesets.
+    assert counted == {reason.label for reason in Reason} - {"stale", "filtered", "conntrack"}

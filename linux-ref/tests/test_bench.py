@@ -59,10 +59,17 @@ def bench(*words):
 
 
 def test_every_row_is_measured_saved_plotted_and_set_beside_its_goal(tmp_path):
-    chosen = ["loading", "lookup", "forwarding", "cores", "sizes", "rules", "gateway"]
+    chosen = ["loading", "lookup", "forwarding", "cores", "sizes", "firewall", "rules", "gateway"]
     chosen = [part for part in chosen if not parts.obstacle(part)]
     sizes = ["--routes=3000", "--destinations=5000", "--packets=5000", "--frame-sizes=64,1518"]
-    flags = [*sizes, "--runs=1", "--tenants=10", f"--json={tmp_path}/new/bench.json"]
+    flags = [
+        *sizes,
+        "--runs=1",
+        "--tenants=10",
+        "--blocked=200",
+        "--flows=50",
+        f"--json={tmp_path}/new/bench.json",
+    ]
     done = bench("--quick", *flags, "--only", *chosen)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("generated: 2,427 IPv4 and 573 IPv6")

@@ -11,6 +11,7 @@ from differential.divergence import Divergence
 from differential.pair import Subject
 from differential.plan import PORTS
 from differential.player import Player
+from differential.rulesets import soak as rulesets
 from fibmirror.api.client import Client
 
 PROJECT = Path(__file__).parents[2]
@@ -131,3 +132,11 @@ def test_a_data_plane_that_counts_another_reason_than_lookup_gives_is_caught(tmp
 def test_a_case_that_is_wrong_about_linux_fails():
     played = script.parse("send e3 to=10.0.1.2 => either e2")
     assert fault_in(Subject(None), played).kind == "output"
+
+
+def test_a_firewall_that_takes_one_port_for_the_other_is_caught(tmp_path):
+    right = "key->destination_ports = words[1];"
+    subject = faulty_xdp(tmp_path, "firewall.h", right, right.replace("1", "0"))
+    with pytest.raises(Divergence) as caught:
+        rulesets.run(subject, 1, range(50))
+    assert caught.value.kind == "frames"

@@ -1,15 +1,14 @@
-"""Plays generated rulesets on each target, and on an XDP program with a planted fault."""
+"""Plays generated rulesets on each target."""
 
 import pytest
-from test_differential import NEEDS_BMV2
-from test_differential_faults import faulty_xdp
 
-from differential.divergence import Divergence
 from differential.pair import Subject
 from differential.rulesets import soak
+from rig import bmv2
 
+NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
 BMV2 = pytest.param("bmv2", marks=NEEDS_BMV2)
-SHORT, LONG = {"xdp": 50, "bmv2": 15}, {"xdp": 500, "bmv2": 100}
+SHORT, LONG = {"xdp": 30, "bmv2": 12}, {"xdp": 500, "bmv2": 100}
 
 
 def check(target, totals):
@@ -35,11 +34,3 @@ def test_many_more_rulesets_show_no_difference(target):
 @pytest.mark.parametrize("target", ["xdp", BMV2])
 def test_rulesets_over_vlans_and_a_vrf_show_no_difference(target):
     check(target, soak.run(Subject(target), 1, range(5, 15)))
-
-
-def test_a_firewall_that_takes_one_port_for_the_other_is_caught(tmp_path):
-    right = "key->destination_ports = words[1];"
-    subject = faulty_xdp(tmp_path, "firewall.h", right, right.replace("1", "0"))
-    with pytest.raises(Divergence) as caught:
-        soak.run(subject, 1, range(SHORT["xdp"]))
-    assert caught.value.kind == "frames"

@@ -159,6 +159,8 @@ def test_tofino_has_the_actions_that_the_controller_writes(build):
     for action in report.p4info_of(build).actions:
         if kind := known.get(action.preamble.name.rpartition(".")[2]):
             wanted = {each.name for each in fields(kind)}
+            if kind is actions.Routed and Feature.FIREWALL not in PROMISED[build.name][1]:
+                wanted -= {"firewall", "zone", "checks_source"}
             assert {param.name for param in action.params} == wanted
             checked.add(kind)
     assert {actions.Routed, actions.UseNexthop, actions.Via, actions.Forward} <= checked

@@ -18,10 +18,12 @@ from double.server import Double
 from fibmirror.compiler import tofino
 from fibmirror.config.options import Options
 from fibmirror.kernel import prefix
+from fibmirror.kernel.firewall import FirewallKey
 from fibmirror.mininet.namespace import Namespace
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Group
 from fibmirror.pipeline.declaration import InterfaceKey, Match, RuleKey, action_fields
+from fibmirror.pipeline.firewall_tables import FIREWALL
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.wire import Schema, last_word
@@ -54,6 +56,9 @@ def keys_of(table, number):
     if table in tables.RULES.values():
         host = prefix.make(number.to_bytes(table.family.size, "big"), 8 * table.family.size)
         return [RuleKey(host, host, (4, 0xFC), (6, 0xFF), (0, 80), (1, 2), number)]
+    if table in FIREWALL.values():
+        tests = {"source": (number, 0xFF), "opaque": (0, 1), "destination_ports": (1, 2)}
+        return [FirewallKey(**tests, priority=number)]
     if size := table.address_bytes:
         host = prefix.make(number.to_bytes(size, "big"), 8 * size)
         is_lpm = table.key_fields[0].match is Match.LPM

@@ -150,7 +150,7 @@ def test_bmv2_has_exactly_the_declared_tables_sizes_and_actions():
 
 
 def test_every_p4info_has_the_declared_keys(schema):
-    assert len(P4INFOS) == 5
+    assert len(P4INFOS) == 6
     for table, described in schema.tables.items():
         assert [(f.name, f.match_type, f.bitwidth) for f in described.match_fields] == [
             (f.name, p4i.MatchField.MatchType.Value(f.match.name), f.bits)
