@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from fibmirror.kernel.filters import Filter, Reach
+from fibmirror.kernel.nftables import number
 from fibmirror.kernel.values import Family, Link
 from fibmirror.netlink import framing
 from fibmirror.netlink.filters import conntrack
@@ -110,7 +111,7 @@ class Nftables(EventSource):
 
     def _read_tables(self) -> _Tables:
         return {
-            (family, table[messages.OWNING_TABLE]): _number(table[messages.TABLE_FLAGS])
+            (family, table[messages.OWNING_TABLE]): number(table[messages.TABLE_FLAGS])
             for family, table in self._dump(messages.GET_TABLE)
         }
 
@@ -128,11 +129,11 @@ class Nftables(EventSource):
             word, families = _FAMILIES[family]
             if text(chain.get(messages.CHAIN_TYPE, b"")) == "nat":
                 self.nat_hooks |= set(families)
-            side = _side(family, _number(hook[messages.HOOK_NUMBER]))
-            local = not side and _number(hook[messages.HOOK_NUMBER]) in (_INPUT, _OUTPUT)
+            side = _side(family, number(hook[messages.HOOK_NUMBER]))
+            local = not side and number(hook[messages.HOOK_NUMBER]) in (_INPUT, _OUTPUT)
             if local or covered.issuperset(families):
                 continue
-            if _number(chain[messages.CHAIN_POLICY]) != _ACCEPT or self._has_rules(family, chain):
+            if number(chain[messages.CHAIN_POLICY]) != _ACCEPT or self._has_rules(family, chain):
                 label = f"nftables chain {word} {text(table)} {text(chain[messages.CHAIN_NAME])}"
                 yield _ChainSummary(label, families, side, *messages.devices(hook))
                 covered.update(() if side else families)
@@ -167,7 +168,7 @@ class Nftables(EventSource):
                     return table
         for body in self.channel.dump(messages.GET_OBJECT, messages.header(family)):
             found = attributes(body, messages.HEADER_SIZE)
-            if _number(found[messages.OBJECT_TYPE]) in messages.TRACKING_OBJECTS:
+            if number(found[messages.OBJECT_TYPE]) in messages.TRACKING_OBJECTS:
                 return found[messages.OWNING_TABLE]
         return None
 
@@ -180,7 +181,3 @@ def _side(family: int, hook: int) -> Reach | None:
 
 def _names(links: Mapping[int, Link]) -> dict[int, str]:
     return {index: link.name for index, link in links.items()}
-
-
-def _number(value: bytes) -> int:
-    return int.from_bytes(value, "big")

@@ -69,12 +69,8 @@ class XdpProgram:
         if libbpf.program_identity(self.fd)[1] == _WITH_CONNTRACK:
             return False
         try:
-            with closing(libbpf.Object(conntrack_object(path))) as loaded:
-                for name, fd in self.maps.items():
-                    loaded.reuse(name, fd)
-                for name in (*LOSS_TRACEPOINTS, TAG_TRACEPOINT):
-                    loaded.leave_out(name)
-                loaded.load()
+            tracers = *LOSS_TRACEPOINTS, TAG_TRACEPOINT
+            with closing(self._load_on_maps(conntrack_object(path), tracers)) as loaded:
                 for name in _UNREAD_MAPS:
                     libbpf.bind(loaded.program_fd(_WITH_CONNTRACK), self.maps[name])
                 os.dup2(loaded.program_fd(_WITH_CONNTRACK), self.fd, inheritable=False)
@@ -84,11 +80,14 @@ class XdpProgram:
 
     def tracers(self, path: Path) -> libbpf.Object:
         """The tracepoints' programs from the same object file, loaded on these maps."""
+        return self._load_on_maps(path, _PROGRAMS)
+
+    def _load_on_maps(self, path: Path, left_out: Sequence[str]) -> libbpf.Object:
         with ExitStack() as undo:
             loaded = undo.enter_context(closing(libbpf.Object(path)))
             for name, fd in self.maps.items():
                 loaded.reuse(name, fd)
-            for name in _PROGRAMS:
+            for name in left_out:
                 loaded.leave_out(name)
             loaded.load()
             undo.pop_all()
