@@ -34,7 +34,7 @@ PARALLEL = -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 TIER = $(if $(filter only,$(LONG)),-m long,$(if $(filter-out 0,$(LONG)),--long))
 
 .PHONY: setup packages native demo lab shell stop check test lint format p4 tofino bench soak \
-	chaos failover urgency ptf xdp wheel clean
+	dpdk chaos failover urgency ptf xdp wheel clean
 
 setup: .venv/ready native
 
@@ -128,12 +128,31 @@ tofino: .venv/ready
 	$(BIN)/python -m p4build tofino $(P4_FLAGS) $(if $(CHIP),--chip $(CHIP)) \
 		$(if $(PROFILE),--profile $(PROFILE)) $(TOFINO_FLAGS)
 
+# The benchmarks' peer. DPDK's package is only unpacked, since installing it brings udev and RDMA.
+DPDK := build/dpdk
+DPDK_LIBRARIES = $(DPDK)/usr/lib/$(shell $(CC) -print-multiarch)
+dpdk: $(DPDK)/peer
+
+$(DPDK)/unpacked: | packages
+	scripts/packages $(if $(PACKAGES),libbsd-dev libnuma-dev)
+	mkdir -p $(DPDK)
+	cd $(DPDK) && apt-get -o APT::Sandbox::User="$$(id -un)" download -qq libdpdk-dev && \
+		dpkg-deb --extract libdpdk-dev_*.deb . && rm libdpdk-dev_*.deb
+	touch $@
+
+$(DPDK)/peer: linux-ref/bench/dpdk.c $(DPDK)/unpacked
+	$(CC) -O3 -march=native $(WARNINGS) -isystem $(DPDK)/usr/include/dpdk \
+		-isystem $(DPDK)/usr/include/$(shell $(CC) -print-multiarch)/dpdk -include rte_config.h $< \
+		-Wl,--whole-archive $(DPDK_LIBRARIES)/librte_mempool_ring.a -Wl,--no-whole-archive \
+		-Wl,--start-group $(DPDK_LIBRARIES)/librte_*.a -Wl,--end-group -lbsd -lnuma -o $@
+
 # Reading saved results needs no root.
 ifneq ($(COMPARE)$(REPORT),)
 bench: .venv/ready
 	@$(BIN)/python -m bench.report $(if $(COMPARE),--compare "$(COMPARE)","$(REPORT)") $(BENCH_FLAGS)
 else
 bench: setup
+	@$(MAKE) -s dpdk || echo "DPDK could not be built, so its rows will be left out."
 	$(AS_ROOT) python -m bench $(if $(TABLE),--table $(TABLE)) \
 		$(if $(filter-out 0,$(QUICK)),--quick) $(BENCH_FLAGS)
 endif

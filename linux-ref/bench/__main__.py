@@ -54,6 +54,8 @@ def choose(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
     wanted = list(names.PARTS)
     if arguments.only:
         wanted = arguments.only
+    elif arguments.speed:
+        wanted = list(names.SPEED)
     elif arguments.own_nexthops:
         wanted = ["lookup", "forwarding"]
     elif arguments.quick:
@@ -124,15 +126,17 @@ def job(arguments: argparse.Namespace) -> None:
 def parser() -> argparse.ArgumentParser:
     made = options.parser("bench", __doc__)
     made.set_defaults(routes=None)
-    made.add_argument(
+    which = made.add_mutually_exclusive_group()
+    which.add_argument(
         "--only", nargs="+", choices=names.PARTS, metavar="PART", help=", ".join(names.PARTS)
     )
+    which.add_argument("--speed", action="store_true", help=f"only {', '.join(names.SPEED)}")
     made.add_argument("--quick", action="store_true", help="small sizes, no sweeps and no guest")
     made.add_argument("--own-nexthops", action="store_true", help="keep those of the table's file")
     for name, kind, meaning in (
         ("runs", options.positive, "rounds of each measure"),
         ("destinations", options.positive, "random destinations in each family"),
-        ("packets", options.positive, "packets timed in each round"),
+        ("packets", options.positive, "the most packets timed in a round"),
         ("tenants", options.positive, "tenants of the gateway, rules and VRFs"),
         ("blocked", options.positive, "prefixes in the firewall's blocklist"),
         ("flows", options.positive, "established flows, for `firewall`"),

@@ -50,6 +50,7 @@ class Globals:
         self._start = start
         self._header = start + _WORD * len(fields)
         self._list = self._header + _COUNT_AND_NEXT.size
+        self._loaded: Destinations | None = None
 
     def __getitem__(self, field: str) -> int:
         return self._words()[self._fields.index(field)]
@@ -61,14 +62,33 @@ class Globals:
         # A typed view moves whole words, so a running program never sees half of a value.
         return memoryview(self._memory)[self._start : self._header].cast("Q")
 
-    def reset(self, destinations: Destinations) -> None:
-        self._memory[self._start : self._header] = bytes(self._header - self._start)
-        _COUNT_AND_NEXT.pack_into(self._memory, self._header, len(destinations), 0)
-        self._memory[self._list : self._list + destinations.nbytes] = destinations.tobytes()
+    @property
+    def position(self) -> int:
+        """The index of the next destination."""
+        return int(_COUNT_AND_NEXT.unpack_from(self._memory, self._header)[1])
 
-    def hops(self) -> NDArray[np.uint32]:
-        count, _ = _COUNT_AND_NEXT.unpack_from(self._memory, self._header)
-        return np.frombuffer(self._memory, DESTINATION, count, self._list)["hop"].copy()
+    def reset(self, destinations: Destinations, position: int | None = None) -> None:
+        """By default it goes on from where it was, so that short runs meet new destinations.
+
+        The list that it already has is not copied again, since that would empty the caches.
+        """
+        position = self.position if position is None else position
+        self._memory[self._start : self._header] = bytes(self._header - self._start)
+        count = len(destinations)
+        _COUNT_AND_NEXT.pack_into(self._memory, self._header, count, position % count)
+        if destinations is not self._loaded:
+            self._memory[self._list : self._list + destinations.nbytes] = destinations.tobytes()
+            self._loaded = destinations
+
+    def hops(self, first: int, count: int) -> NDArray[np.uint32]:
+        return self._listed(first, count)["hop"].copy()
+
+    def set_hops(self, first: int, count: int, hop: int) -> None:
+        self._listed(first, count)["hop"] = hop
+
+    def _listed(self, first: int, count: int) -> Destinations:
+        offset = self._list + first * DESTINATION.itemsize
+        return np.frombuffer(self._memory, DESTINATION, count, offset)
 
 
 def opened(name: str) -> libbpf.Object:

@@ -3,8 +3,9 @@
 import json
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
-from bench import bpf, frames, names, rulesets
+from bench import bpf, frames, names, rulesets, slices
 from bench.plan import BenchPlan
 from bench.results import OURS, Row
 from bench.ring import Ring
@@ -55,12 +56,13 @@ def _border(
     row = _row(family, names.BORDER, border.describe())
     _nft(router, border.text())
     circle.reflect("sink0", "reflect_roving")
+    turns = {name: partial(circle.time, name, family, passing) for name in _CONTENDERS}
+    # Waking the ruleset takes seconds, so the slices without it cannot go between the others.
     for _ in range(plan.runs):
         _nft(router, f"add table {rulesets.TABLE} {{ flags dormant; }}")
-        circle.record(row, names.NO_RULESET, circle.time(OURS, family, passing, plan.packets))
+        circle.compare(row, {names.NO_RULESET: turns[OURS]}, 1, plan.packets)
         _nft(router, f"add table {rulesets.TABLE}")
-        for contender in _CONTENDERS:
-            circle.record(row, contender, circle.time(contender, family, passing, plan.packets))
+        circle.compare(row, turns, 1, plan.packets)
     circle.reflect("sink0", "reflect")
     yield row
 
@@ -71,14 +73,17 @@ def _border(
         OURS: lambda: router.api.counters()["dropped"].get("filtered", 0),
         names.KERNEL: lambda: _dropped_by_nft(router),
     }
-    for _ in range(plan.runs):
-        for contender, count in dropped.items():
-            before = count()
-            rate, sent = circle.flood(contender, frame, sources, plan.packets)
-            if (found := count() - before) != sent:
-                raise WrongAnswer(f"{contender} dropped {found:,} of {sent:,} packets by the rule")
-            row.add(contender, rate)
-        row.add(names.BLIND, circle.flood(names.BLIND, frame, sources, plan.packets)[0])
+
+    def flood(contender: str, packets: int) -> float:
+        count = dropped.get(contender)
+        before = count() if count else 0
+        rate, sent = circle.flood(contender, frame, sources, packets)
+        if count and (found := count() - before) != sent:
+            raise WrongAnswer(f"{contender} dropped {found:,} of {sent:,} packets by the rule")
+        return rate
+
+    floods = {name: partial(flood, name) for name in (*dropped, names.BLIND)}
+    slices.add_rates(row, floods, plan.runs, plan.packets)
     _nft(router, "flush ruleset")
     yield row
     yield _less_the_rig(family, row)
@@ -114,9 +119,8 @@ def _established(
         for address in addresses:
             channel.request(_NEW_CONNECTION, _flow(family, address), _CREATE)
     targets = bpf.packed(family, flows)
-    for _ in range(plan.runs):
-        for contender in _CONTENDERS:
-            circle.record(row, contender, circle.time(contender, family, targets, plan.packets))
+    turns = {name: partial(circle.time, name, family, targets) for name in _CONTENDERS}
+    circle.compare(row, turns, plan.runs, plan.packets)
     _nft(router, "flush ruleset")
     return row
 

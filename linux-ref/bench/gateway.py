@@ -18,7 +18,7 @@ from bench.table import Prefix, PrefixTable, TableFamily
 from bench.testbed import Testbed, batch_of
 from bench.workload import Workload
 
-BASELINES = {"the kernel's plain IPv6 forwarding": names.KERNEL, names.BLIND: names.BLIND}
+BASELINES = {names.PLAIN_IPV6: names.KERNEL, names.BLIND: names.BLIND}
 SEED = frames.tagged(ring.seed_of(TableFamily.IPV4), 1)
 _FIRST_LOCATOR = TableFamily.IPV6.parse("2001:db8::")
 
@@ -52,15 +52,13 @@ def rows(plan: BenchPlan) -> Iterator[Row]:
     locators = Workload(PrefixTable("locators", {TableFamily.IPV6: prefixes}), plan.seed)
     plain = bpf.packed(TableFamily.IPV6, locators.destinations(TableFamily.IPV6, plan.destinations))
     title = f"SRv6 gateway on one core, {plan.tenants:,} tenants, into tunnels and out in turn"
-    row = Row(title, "Mpps", higher_is_better=True)
+    row = Row(title, "Mpps", higher_is_better=True, key=names.GATEWAY)
     with prepared(plan.tenants) as gateway:
         gateway.bed.add_nexthops()
         gateway.bed.load(batch_of(locators.routes))
         circle, ours = gateway.circle, gateway.destinations(plan.destinations, plan.seed)
-        for _ in range(plan.runs):
-            row.add(OURS, gateway.time(ours, plan.packets))
-            for name, contender in BASELINES.items():
-                circle.record(
-                    row, name, circle.time(contender, TableFamily.IPV6, plain, plan.packets)
-                )
+        turns = {OURS: partial(gateway.time, ours)}
+        for name, contender in BASELINES.items():
+            turns[name] = partial(circle.time, contender, TableFamily.IPV6, plain)
+        circle.compare(row, turns, plan.runs, plan.packets)
     yield row

@@ -1,5 +1,6 @@
 """States the project's speed goals, and compares a run with each."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
@@ -24,13 +25,19 @@ class Goal(NamedTuple):
 
 _FAMILIES = "IPv4", "IPv6"
 GOALS = (
-    *(Goal(f"{family} lookup", names.FIB_LOOKUP, Kind.TIMES, 12) for family in _FAMILIES),
+    *(Goal(f"{family} lookup", names.FIB_LOOKUP, Kind.TIMES, 25) for family in _FAMILIES),
+    Goal(names.WORST_SHAPE, names.FIB_LOOKUP, Kind.TIMES, 6),
     Goal(names.STRUCTURES, names.FIB, Kind.SHARE, 1 / 3),
-    Goal(names.STRUCTURES, "", Kind.AT_MOST, 64),
+    Goal(names.STRUCTURES, "", Kind.AT_MOST, 20),
     *(
         Goal(f"{family} forwarding", against, Kind.TIMES, bound)
+        for family, times, share in (("IPv4", 6.5, 0.6), ("IPv6", 8, 0.52))
+        for against, bound in ((names.KERNEL, times), (names.BY_FIB, 2.5), (names.BLIND, share))
+    ),
+    *(
+        Goal(f"{family} {flows}", names.BY_FIB, Kind.TIMES, 1.5)
         for family in _FAMILIES
-        for against, bound in ((names.KERNEL, 5), (names.BY_FIB, 2.5), (names.BLIND, 0.5))
+        for flows in (names.ONE_FLOW, names.MANY_FLOWS)
     ),
     *(
         Goal(f"{family} {row}", against, Kind.TIMES, bound)
@@ -51,6 +58,7 @@ GOALS = (
             (names.SAMPLING, 0.95),
         )
     ),
+    Goal(names.GATEWAY, names.PLAIN_IPV6, Kind.TIMES, 3.5),
     Goal(names.SRV6, names.KERNEL_SRV6, Kind.TIMES, 5),
     *(Goal(f"{family} on two cores", names.ONE_CORE, Kind.TIMES, 1.8) for family in _FAMILIES),
     *(Goal(f"Many {kind}", names.WITH_ONE, Kind.TIMES, 0.9) for kind in (names.RULES, names.VRFS)),
@@ -70,19 +78,30 @@ class GoalResult(NamedTuple):
     def verdict(self) -> str:
         if not self.values:
             return "lost in noise" if self.row else "not measured"
-        median, bound = statistics.median(self.values), self.goal.bound
-        met = median >= bound if self.goal.kind is Kind.TIMES else median <= bound
-        return "met" if met else "missed"
+        return "met" if self.margin >= 0 else "missed"
+
+    @property
+    def margin(self) -> float:
+        """How far the median is on the good side of the bound. Noise counts as the worst."""
+        if not self.values:
+            return -math.inf
+        above = statistics.median(self.values) - self.goal.bound
+        return above if self.goal.kind is Kind.TIMES else -above
 
 
 def standings(rows: Sequence[Row]) -> Iterator[GoalResult]:
-    keyed = {row.key: row for row in rows if OURS in row.samples}
+    """A goal that has several rows is judged by the worst of them."""
     for goal in GOALS:
-        if not (row := keyed.get(goal.key)):
-            values = []
-        elif goal.kind is Kind.AT_MOST:
-            values = row.samples[OURS]
-        else:
-            ratios = row.advantage(goal.against)
-            values = ratios if goal.kind is Kind.TIMES else [1 / ratio for ratio in ratios]
-        yield GoalResult(goal, row, values)
+        found = (
+            GoalResult(goal, row, _values(goal, row))
+            for row in rows
+            if row.key == goal.key and {OURS, goal.against or OURS} <= row.samples.keys()
+        )
+        yield min(found, key=lambda each: each.margin, default=GoalResult(goal, None, []))
+
+
+def _values(goal: Goal, row: Row) -> list[float]:
+    if goal.kind is Kind.AT_MOST:
+        return row.samples[OURS]
+    ratios = row.advantage(goal.against)
+    return ratios if goal.kind is Kind.TIMES else [1 / ratio for ratio in ratios]

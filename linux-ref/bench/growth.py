@@ -30,8 +30,8 @@ def by_shape(plan: BenchPlan) -> Iterator[Row]:
     for table in shapes.tables(plan.shape_routes, plan.seed):
         for row in measure(table, plan):
             # A shape has one family, so both can share a table.
-            title = "Lookup" if row.unit == "ns" else row.title
-            yield replace(row, title=title, axis="shape", point=table.name)
+            named = replace(row, title="Lookup", key=names.WORST_SHAPE) if row.unit == "ns" else row
+            yield replace(named, axis="shape", point=table.name)
 
 
 def measure(table: PrefixTable, plan: BenchPlan) -> list[Row]:

@@ -75,9 +75,8 @@ def of_goals(rows: Sequence[Row]) -> Grid:
         else:
             measured = spread(values, f" {row.unit}" if row else "")
             wanted = f"at most {goal.bound:g}"
-        lines.append(
-            (row.title if row else goal.key, goal.against, measured, wanted, result.verdict)
-        )
+        what = goal.key if not row else f"{goal.key}: {point_of(row)}" if row.axis else row.title
+        lines.append((what, goal.against, measured, wanted, result.verdict))
     return Grid("", ("What", "Against", "Measured", "Goal", ""), lines)
 
 

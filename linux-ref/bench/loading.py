@@ -112,7 +112,7 @@ def structure_bytes(router: RigRouter) -> int:
 
 
 def resident_bytes(pid: int, kind: str = "VmRSS") -> int:
-    return _proc_bytes(Path(f"/proc/{pid}/status"), kind)
+    return proc_bytes(Path(f"/proc/{pid}/status"), kind)
 
 
 def _stable_kernel_memory() -> int:
@@ -121,7 +121,7 @@ def _stable_kernel_memory() -> int:
 
     def is_stable() -> bool:
         now = time.monotonic()
-        readings.append((now, _proc_bytes(Path("/proc/meminfo"), "SUnreclaim|VmallocUsed|Percpu")))
+        readings.append((now, proc_bytes(Path("/proc/meminfo"), "SUnreclaim|VmallocUsed|Percpu")))
         recent = [size for when, size in readings if when > now - 0.5]
         waited = now - readings[0][0]
         # A busy machine never stabilises. Its noise then shows in the row's spread.
@@ -131,6 +131,6 @@ def _stable_kernel_memory() -> int:
     return readings[-1][1]
 
 
-def _proc_bytes(path: Path, lines: str) -> int:
+def proc_bytes(path: Path, lines: str) -> int:
     """The sum of the named lines, in bytes."""
     return 1024 * sum(map(int, re.findall(rf"^(?:{lines}):\s*(\d+) kB", path.read_text(), re.M)))

@@ -13,6 +13,8 @@
 struct {
     __u64 root; // of the main table in the trie
     __u64 ifindex;
+    __u64 first; // the destinations between which time is taken
+    __u64 last;
     __u64 started;
     __u64 ended;
     struct destinations destinations;
@@ -70,11 +72,11 @@ static __always_inline __u32 by_lpm(struct xdp_md *ctx, const __be32 *address, b
 // The programs keep their own time, since the kernel rounds its average down to a nanosecond.
 #define PROGRAM(method, family, ipv6)                                                              \
     SEC("xdp") int method##_##family(struct xdp_md *ctx) {                                         \
-        if (!state.destinations.next)                                                              \
+        if (state.destinations.next == state.first)                                                \
             state.started = bpf_ktime_get_ns();                                                    \
         struct destination *destination = next_destination(&state.destinations);                   \
         destination->hop = method(ctx, destination->address, ipv6);                                \
-        if (!state.destinations.next)                                                              \
+        if (state.destinations.next == state.last)                                                 \
             state.ended = bpf_ktime_get_ns();                                                      \
         return XDP_DROP;                                                                           \
     }

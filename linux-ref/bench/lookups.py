@@ -2,13 +2,18 @@
 
 import mmap
 import socket
+import statistics
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import cycle, pairwise
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bench import bpf, cores, names
+from bench import bpf, cores, names, slices
 from bench.results import OURS, Row
 from bench.table import TableFamily
 from bench.testbed import WrongAnswer
@@ -25,8 +30,25 @@ PROGRAMS = {
     EMPTY: "by_nothing",
 }
 # As in lookup.bpf.c.
-FIELDS = ("root", "ifindex", "started", "ended")
+FIELDS = ("root", "ifindex", "first", "last", "started", "ended")
 NO_ANSWER = 0xFFFFFFFF
+_LOOKUPS_IN_A_SLICE = 50_000
+
+
+class Span(NamedTuple):
+    """Destinations that are timed. The `warm_up` before them, round the list's end, are not."""
+
+    first: int
+    size: int
+    warm_up: int
+
+
+class Answered(NamedTuple):
+    nanoseconds: float  # for each lookup
+    hops: NDArray[np.uint32]
+
+
+LookUp = Callable[[Span], Answered]
 
 
 class Lookups:
@@ -54,8 +76,7 @@ class Lookups:
     ) -> list[Row]:
         gross = Row(f"{family.label} lookup", "ns")
         net = Row(f"{gross.title}, net of the empty program", "ns", key=gross.title)
-        for _ in range(runs):
-            costs = {name: self.time(name, family, destinations) for name in contenders}
+        for costs in rounds(self.contenders(family, destinations, contenders), destinations, runs):
             for name, cost in costs.items():
                 gross.add(name, cost)
                 if name != EMPTY:
@@ -64,30 +85,28 @@ class Lookups:
 
     def time(self, contender: str, family: TableFamily, destinations: bpf.Destinations) -> float:
         """Nanoseconds a lookup, once every answer has been found right."""
-        questions = destinations.copy()
-        questions["hop"] = NO_ANSWER
+        (costs,) = rounds(self.contenders(family, destinations, [contender]), destinations, 1)
+        return costs[contender]
+
+    def contenders(
+        self, family: TableFamily, destinations: bpf.Destinations, chosen: Sequence[str]
+    ) -> dict[str, LookUp]:
+        return {name: partial(self._look_up, name, family, destinations) for name in chosen}
+
+    def _look_up(
+        self, contender: str, family: TableFamily, destinations: bpf.Destinations, span: Span
+    ) -> Answered:
         state = self._state
-        state.reset(questions)
+        state.reset(destinations, span.first - span.warm_up)
+        state.set_hops(span.first, span.size, NO_ANSWER)
+        state["first"], state["last"] = span.first, (span.first + span.size) % len(destinations)
         state["root"] = self._main_root(family)
         program = self._programs.program_fd(f"{PROGRAMS[contender]}_{family.name.lower()}")
         with self._namespace.entered(), cores.pinned(cores.MEASURED):
             state["ifindex"] = socket.if_nametoindex("in0")
-            bpf.repeat(program, len(questions))
-        if contender != EMPTY:
-            self._check(contender, destinations)
-        return (state["ended"] - state["started"]) / len(questions)
-
-    def _check(self, contender: str, destinations: bpf.Destinations) -> None:
-        answers, right = self._state.hops(), destinations["hop"]
-        if contender == OURS:
-            # The trie answers with the controller's own ids, which must stand for one hop each.
-            pairs = np.unique(answers.astype(np.uint64) << np.uint64(32) | right)
-            one_to_one = len(pairs) == len(np.unique(answers)) == len(np.unique(right))
-            correct = one_to_one and NO_ANSWER not in answers
-        else:
-            correct = np.array_equal(answers, right)
-        if not correct:
-            raise WrongAnswer(f"some answers of {contender} are not the longest match's hop")
+            bpf.repeat(program, span.warm_up + span.size)
+        spent = state["ended"] - state["started"]
+        return Answered(spent / span.size, state.hops(span.first, span.size))
 
     def _main_root(self, family: TableFamily) -> int:
         """The controller picks the main table's id. It is the only one with routes here."""
@@ -96,6 +115,50 @@ class Lookups:
             roots = np.frombuffer(directory[:], np.uint64, lib.TABLE_IDS, 8 * first)
         (table_id,) = np.flatnonzero(roots)
         return first + int(table_id)
+
+
+def rounds(
+    contenders: Mapping[str, LookUp], destinations: bpf.Destinations, runs: int
+) -> Iterator[dict[str, float]]:
+    """Nanoseconds a lookup. In a round each contender answers for every destination, rightly."""
+    total = len(destinations)
+    count = max(total // _LOOKUPS_IN_A_SLICE, 1)
+    edges = [total * number // count for number in range(count + 1)]
+    turns = {name: _turn(look_up, edges) for name, look_up in contenders.items()}
+    for taken in slices.rounds(turns, runs, count):
+        for name, found in taken.items():
+            if name != EMPTY:
+                _check(name, np.concatenate([each.hops for each in found]), destinations["hop"])
+        yield {
+            name: statistics.median(each.nanoseconds for each in found)
+            for name, found in taken.items()
+        }
+
+
+def _turn(look_up: LookUp, edges: Sequence[int]) -> Callable[[], Answered]:
+    """Looks up the next slice, after a warm-up that never meets the slice's own destinations."""
+    spans, warm_up = cycle(pairwise(edges)), _LOOKUPS_IN_A_SLICE
+
+    def turn() -> Answered:
+        nonlocal warm_up
+        first, end = next(spans)
+        found = look_up(Span(first, end - first, min(warm_up, edges[-1] - (end - first))))
+        warm_up = int(1e9 * slices.SECONDS / found.nanoseconds)
+        return found
+
+    return turn
+
+
+def _check(contender: str, answers: NDArray[np.uint32], right: NDArray[np.uint32]) -> None:
+    if contender == OURS:
+        # The trie answers with the controller's own ids, which must stand for one hop each.
+        pairs = np.unique(answers.astype(np.uint64) << np.uint64(32) | right)
+        one_to_one = len(pairs) == len(np.unique(answers)) == len(np.unique(right))
+        correct = one_to_one and NO_ANSWER not in answers
+    else:
+        correct = np.array_equal(answers, right)
+    if not correct:
+        raise WrongAnswer(f"some answers of {contender} are not the longest match's hop")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ KERNEL_SRV6 = "the kernel's SRv6"
 ONE_CORE = "fibmirror on one core"
 WITH_ONE = "fibmirror with one"
 NO_RULESET = "fibmirror with no ruleset"
+PLAIN_IPV6 = "the kernel's plain IPv6 forwarding"
 WITHOUT = "fibmirror without it"
 
 STRUCTURES = "Memory of the lookup structures"
@@ -17,6 +18,9 @@ FOLLOWING = "From `ip -batch` until `wait` returns"
 COLD_START = "Cold start on a kernel that holds the table"
 RESIDENT = "The controller's resident memory"
 SRV6 = "SRv6 gateway"
+GATEWAY = "The gateway with 1,000 tenants"
+WORST_SHAPE = "Lookup in the worst shape"
+ONE_FLOW, MANY_FLOWS = "one flow by 1,000 routes", "many flows by 1,000 routes"
 BORDER, DROP, ESTABLISHED = "under a border ruleset", "cost of a drop", "established flows"
 COUNTERS, IDLE_COPIES = "with all counters", "with idle capture and sampling"
 SAMPLING = "while sampling 1 in 1,000"
@@ -28,10 +32,13 @@ PARTS = {
     "loading": "Loading the table",
     "loading-bmv2": "Loading the table into BMv2",
     "lookup": "Lookup",
+    "dpdk": "Lookup beside DPDK",
     "forwarding": "Forwarding",
+    "latency": "Latency",
     "cores": "Two cores",
     "sizes": "Packet sizes",
     "firewall": "Firewall",
+    "small": "A small table",
     "watching": "Counters, sampling and capture",
     "rules": "Rules and VRFs",
     "gateway": "The gateway beside plain IPv6 forwarding",
@@ -41,6 +48,8 @@ PARTS = {
     "shapes": "Table shapes",
     "insertion": "Ways of inserting routes",
 }
+# Those that judge the speed of the XDP program, and load the table only once.
+SPEED = "lookup", "dpdk", "forwarding", "latency", "firewall", "small", "rules", "gateway", "shapes"
 OWN_NEXTHOPS, LOSSLESS = "own-nexthops", "lossless"
 HEADINGS = PARTS | {
     OWN_NEXTHOPS: "A table with its own nexthops",

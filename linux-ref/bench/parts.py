@@ -6,11 +6,13 @@ from dataclasses import replace
 from bench import (
     bpf,
     cores,
+    dpdk,
     firewall,
     forwarding,
     gateway,
     growth,
     insertion,
+    latency,
     lookups,
     model,
     names,
@@ -19,9 +21,9 @@ from bench import (
     srv6,
     watching,
 )
-from bench.loading import Loading
+from bench.loading import MIB, Loading, structure_bytes
 from bench.plan import BenchPlan
-from bench.results import Row
+from bench.results import OURS, Row
 from bench.testbed import Testbed, batch_of, require_offloaded
 from bench.workload import Workload
 from guest import image
@@ -30,11 +32,14 @@ from rig import bmv2
 _LOADING = {"loading": "xdp", "loading-bmv2": "bmv2"}
 _IN_THE_RING = {
     "forwarding": forwarding.one_core,
+    "latency": latency.rows,
     "cores": forwarding.two_cores,
     "sizes": forwarding.sizes,
 }
-ON_THE_TABLE = {*_LOADING, "lookup", *_IN_THE_RING, "firewall"}
+_ON_ONE_LOAD = {"lookup", "dpdk", *_IN_THE_RING, "firewall"}
+ON_THE_TABLE = {*_LOADING, *_ON_ONE_LOAD}
 _APART: dict[str, Callable[[BenchPlan], Iterator[Row]]] = {
+    "small": forwarding.small_table,
     "watching": watching.rows,
     "rules": rules.rows,
     "gateway": gateway.rows,
@@ -50,6 +55,8 @@ def obstacle(part: str) -> str | None:
     """Why this machine cannot take a part."""
     if part in ("loading-bmv2", "bmv2") and not bmv2.installed():
         return f"{bmv2.PROGRAM} is not on PATH"
+    if part == "dpdk" and not dpdk.PROGRAM.exists():
+        return "DPDK's peer has not been built; `make dpdk` does that"
     if part == "cores" and len(cores.PAIR) < 2:
         return "it needs an even and an odd core"
     if part == "srv6" and not srv6.is_native():
@@ -88,7 +95,7 @@ def _speed(
     chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
 ) -> Iterator[Row]:
     in_the_ring = {part: rows for part, rows in _IN_THE_RING.items() if part in chosen}
-    if not (in_the_ring or {"lookup", "firewall"} & set(chosen)):
+    if _ON_ONE_LOAD.isdisjoint(chosen):
         return
     routed = {each: workload.destinations(each, plan.destinations) for each in workload.routes}
     destinations = {family: bpf.packed(family, listed) for family, listed in routed.items()}
@@ -97,10 +104,18 @@ def _speed(
         bed.load(batch_of(workload.routes))
         router = bed.start_controller(flags)
         require_offloaded(router, workload.size)
+        structures = structure_bytes(router)
         if "lookup" in chosen:
             with lookups.prepared(router, workload) as bench:
                 for family, targets in destinations.items():
                     yield from _of("lookup", bench.compare(family, targets, plan.runs))
+            size = {OURS: [structures / MIB]}
+            title = f"{names.STRUCTURES} after a cold start"
+            yield Row(title, "MiB", samples=size, key=names.STRUCTURES, part="lookup")
+        if "dpdk" in chosen:
+            with lookups.prepared(router) as bench:
+                beside = dpdk.rows(bench, structures, workload, destinations, plan.runs)
+                yield from _of("dpdk", beside)
         if in_the_ring or "firewall" in chosen:
             with ring.prepared(bed, router) as circle:
                 for part, rows in in_the_ring.items():

@@ -18,6 +18,7 @@ from fibmirror.errors import FibmirrorError
 
 OURS = "fibmirror"
 PROJECT = Path(__file__).parents[2]
+_CPU_MODEL = "cpu family", "model", "stepping", "CPU implementer", "CPU part"
 Samples = Annotated[list[FiniteFloat], Field(min_length=1)]
 
 
@@ -59,9 +60,12 @@ class Machine:
     cpu: str
     cores: int
     python: str
+    # A virtual machine's CPU often has a name that hides its generation.
+    cpu_model: str = field(default="", compare=False)
 
     def describe(self) -> str:
-        return f"Linux {self.kernel}, {self.cores} cores of {self.cpu}"
+        model = f" ({self.cpu_model})" if self.cpu_model else ""
+        return f"Linux {self.kernel}, {self.cores} cores of {self.cpu}{model}"
 
 
 @dataclass
@@ -84,9 +88,10 @@ def begin(settings: dict[str, Any]) -> Run:
 
 
 def machine() -> Machine:
-    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    cpu = model[1] if model else platform.machine()
-    return Machine(platform.release(), cpu, len(os.sched_getaffinity(0)), platform.python_version())
+    told = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    cpu, cores = told.get("model name", platform.machine()), len(os.sched_getaffinity(0))
+    model = ", ".join(f"{name} {told[name]}" for name in _CPU_MODEL if name in told)
+    return Machine(platform.release(), cpu, cores, platform.python_version(), model)
 
 
 def _release() -> str:

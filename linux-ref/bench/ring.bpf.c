@@ -230,6 +230,28 @@ int reflect_by_core(struct xdp_md *ctx) {
     return reflect_in(rings, ctx, 0);
 }
 
+#define DELAYS (1 << 16)
+
+// The nanoseconds of each timed lap. ring.py has the same layout.
+struct {
+    __u64 sent;
+    __u32 laps[DELAYS];
+} delays SEC(".data.delays");
+
+// For a ring of one packet. Its own work falls outside the time that it takes.
+SEC("xdp")
+int reflect_timed(struct xdp_md *ctx) {
+    __u64 arrived = bpf_ktime_get_ns(), number = rings->laps;
+    int verdict = reflect_in(rings, ctx, 0);
+
+    if (verdict != XDP_REDIRECT)
+        return verdict;
+    if (number >= rings->first && number < rings->last)
+        delays.laps[(number - rings->first) & (DELAYS - 1)] = arrived - delays.sent;
+    delays.sent = bpf_ktime_get_ns();
+    return verdict;
+}
+
 // The gateway's two reflectors, with the addresses of tenants.py. A note's `hop` is a site here.
 #define HOST bpf_htonl(0x0a000002)
 #define FABRIC_HOP 0

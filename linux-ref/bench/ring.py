@@ -6,13 +6,15 @@ they can take turns with nothing changed in between.
 
 import socket
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bench import bpf, cores, frames
+from bench import bpf, cores, frames, slices
 from bench.names import BLIND, BY_FIB, KERNEL
 from bench.results import OURS, Row
 from bench.table import TableFamily
@@ -26,7 +28,7 @@ from rig.waiting import until
 
 # Two NAPI budgets, and half of what a veth can queue.
 IN_FLIGHT = 128
-WARM_UP_LAPS = 50_000
+WARM_UP_LAPS = 250_000
 # Ends the circling even if we are stopped before we have set the real end.
 MOST_LAPS = 100_000_000
 # As in ring.bpf.c.
@@ -35,6 +37,7 @@ FIELDS = (
     *("started", "ended", "retired", "wrong", "copied"),
 )
 NOTE_BYTES = 8
+_DELAYS = np.dtype([("sent", "u8"), ("laps", "u4", 1 << 16)])
 _STANDSTILL_SECONDS = 5
 _MOST_TRIES = 10
 # Together they fit in one NAPI budget, so that the router takes a flood as fast as it is made.
@@ -83,9 +86,26 @@ class Ring:
     def reflect(self, link: str, program: str) -> None:
         put_program(self._bed.wire, link, self._programs.program_fd(program))
 
-    def record(self, row: Row, name: str, rate: float) -> None:
-        """Adds the rate of the latest run to a row, which says so if that run was unfair."""
-        row.add(name, rate)
+    def compare(
+        self, row: Row, contenders: Mapping[str, Callable[[int], float]], runs: int, packets: int
+    ) -> None:
+        """Adds rounds to a row. Each contender is given a number of packets, and gives its Mpps."""
+
+        def noted(name: str, count: int) -> float:
+            self._copied = False
+            rate = contenders[name](count)
+            self._note_copies(row, name)
+            return rate
+
+        slices.add_rates(row, {name: partial(noted, name) for name in contenders}, runs, packets)
+
+    def delays(self, packets: int) -> NDArray[np.uint32]:
+        """The nanoseconds of each lap of the latest run behind `reflect_timed`."""
+        with self._programs.map_memory(".data.delays", _DELAYS.itemsize) as memory:
+            laps: NDArray[np.uint32] = np.frombuffer(memory[:], _DELAYS)["laps"][0]
+        return laps[:packets]
+
+    def _note_copies(self, row: Row, name: str) -> None:
         unfair = f"Unfair to {name}: this kernel copied its packets."
         if self._copied and unfair not in row.notes:
             row.notes.append(unfair)
@@ -169,9 +189,10 @@ class Ring:
     ) -> None:
         states = list(rings.values())
         generator = circuit.generator or ENTRIES[circuit.contender].generator
+        position = states[0].position
         for number, state in enumerate(states):
             # Out of step, so that one core does not fetch the routes for another.
-            state.reset(np.roll(destinations, number * len(destinations) // len(states)))
+            state.reset(destinations, position + number * len(destinations) // len(states))
             state["entry"] = index_of(self._bed.wire, generator)
             state["stop"] = MOST_LAPS + packets
         self._states[0]["exit"] = index_of(self._bed.router, "out0")
@@ -227,7 +248,7 @@ def _time(states: list[bpf.Globals], packets: int) -> None:
     for state in states:
         # If we are held up and the ring passes the marks before they are set, set them further on.
         for doubling in range(20):
-            first = state["laps"] + (min(WARM_UP_LAPS, packets // 4 + 1) << doubling)
+            first = state["laps"] + (min(WARM_UP_LAPS, packets) << doubling)
             state["first"], state["last"] = first, first + packets
             if state["laps"] < first:
                 break

@@ -69,18 +69,15 @@ def rows(plan: BenchPlan) -> Iterator[Row]:
         for kind in (names.RULES, names.VRFS):
             many, one = (Tenants(ours, circle, n, kind == names.VRFS) for n in (plan.tenants, 1))
             turns = {
-                OURS: (many, many.destinations(count, plan.seed)),
-                names.WITH_ONE: (one, one.destinations(count, plan.seed)),
-                ONE_BUSY: (many, many.destinations(count, plan.seed, busy=1)),
+                OURS: partial(many.time, many.destinations(count, plan.seed)),
+                names.WITH_ONE: partial(one.time, one.destinations(count, plan.seed)),
+                ONE_BUSY: partial(many.time, many.destinations(count, plan.seed, busy=1)),
             }
+            for name, kernel in kernels.items() if kind == names.RULES else ():
+                turns[name] = partial(kernel.time, names.KERNEL, TableFamily.IPV4, plain)
             title = f"IPv4 forwarding on one core with {plan.tenants:,} {kind}"
             row = Row(title, "Mpps", higher_is_better=True, key=f"Many {kind}")
-            for _ in range(plan.runs):
-                for name, (plane, targets) in turns.items():
-                    row.add(name, plane.time(targets, plan.packets))
-                for name, kernel in kernels.items() if kind == names.RULES else ():
-                    rate = kernel.time(names.KERNEL, TableFamily.IPV4, plain, plan.sweep_packets)
-                    kernel.record(row, name, rate)
+            circle.compare(row, turns, plan.runs, plan.packets)
             yield row
 
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from bench import gateway, names, results, ring, tenants
@@ -37,10 +38,12 @@ def measure(plan: BenchPlan, routes: int) -> Row:
         _add_kernels_gateway(ours)
         circle, targets = ours.circle, ours.destinations(plan.destinations, plan.seed)
         kernel = ring.Circuit(names.KERNEL, gateway.SEED, _ACCESS)
-        for _ in range(plan.runs):
-            circle.record(row, OURS, 1000 * ours.time(targets, plan.packets))
-            rate = circle.circulate(kernel, targets, plan.packets)
-            circle.record(row, names.KERNEL_SRV6, 1000 * rate)
+        turns = {
+            OURS: partial(ours.time, targets),
+            names.KERNEL_SRV6: partial(circle.circulate, kernel, targets),
+        }
+        circle.compare(row, turns, plan.runs, plan.packets)
+    row.samples = {name: [1000 * rate for rate in rates] for name, rates in row.samples.items()}
     return row
 
 

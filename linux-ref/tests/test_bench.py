@@ -5,6 +5,8 @@ import platform
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,12 @@ from bench import __main__ as command
 from bench import (
     bpf,
     cores,
+    dpdk,
     gateway,
     generated,
     goals,
     insertion,
+    latency,
     lookups,
     names,
     parts,
@@ -25,6 +29,7 @@ from bench import (
     ring,
     rules,
     shapes,
+    slices,
     srv6,
     table,
 )
@@ -59,8 +64,8 @@ def bench(*words):
 
 
 def test_every_row_is_measured_saved_plotted_and_set_beside_its_goal(tmp_path):
-    chosen = ["loading", "lookup", "forwarding", "cores", "sizes", "firewall"]
-    chosen += "watching", "rules", "gateway"
+    chosen = ["loading", "lookup", "dpdk", "forwarding", "latency", "cores", "sizes", "firewall"]
+    chosen += "small", "watching", "rules", "gateway"
     chosen = [part for part in chosen if not parts.obstacle(part)]
     sizes = ["--routes=3000", "--destinations=5000", "--packets=5000", "--frame-sizes=64,1518"]
     flags = [
@@ -79,7 +84,8 @@ def test_every_row_is_measured_saved_plotted_and_set_beside_its_goal(tmp_path):
     assert run.machine.kernel == platform.release()
     assert list(dict.fromkeys(row.part for row in run.rows)) == chosen
     assert {path.stem for path in (tmp_path / "new/bench-plots").glob("*.svg")} == set(chosen)
-    assert all(row.title in done.stdout and not row.notes for row in run.rows)
+    assert all(row.title in done.stdout for row in run.rows)
+    assert not any(row.notes for row in run.rows if row.part != "dpdk")
     rows = results.by_title(run.rows)
     assert list(rows["IPv6 lookup"][0].samples) == list(lookups.PROGRAMS)
     assert list(rows["IPv4 forwarding on one core, 60-byte frames"][0].samples) == list(
@@ -87,10 +93,14 @@ def test_every_row_is_measured_saved_plotted_and_set_beside_its_goal(tmp_path):
     )
     assert [row.point for row in rows["IPv4 forwarding of one flow on one core"]] == [64, 1518]
     assert [row.point for row in rows["IPv6 forwarding of many flows on one core"]] == [74, 1518]
+    (median,), (tail,) = (
+        rows[f"IPv6 latency through the router, {n}"] for n in latency.PERCENTILES
+    )
+    assert all(0 < median.samples[name][0] < tail.samples[name][0] for name in ring.ENTRIES)
     assert names.KERNEL in rows["IPv4 forwarding on one core with 10 `iif` rules"][0].samples
 
     for goal, row, _ in goals.standings(run.rows):
-        left_out = "BMv2" in goal.key or "SRv6" in goal.key
+        left_out = "BMv2" in goal.key or goal.key in (names.SRV6, names.WORST_SHAPE)
         left_out |= "two cores" in goal.key and "cores" not in chosen
         assert left_out if row is None else goal.against in ("", *row.samples), goal
     assert "at least 2.5x" in done.stdout
@@ -109,8 +119,9 @@ def test_bmv2_is_loaded_and_its_rate_taken():
 def test_sweeps_have_a_row_at_each_point(monkeypatch):
     *_, last = shapes.tables(TINY.shape_routes)
     monkeypatch.setattr(shapes, "tables", lambda *_: [last])
-    points = {}
-    for row in parts.apart(("tables", "shapes", "insertion"), TINY):
+    points, rows = {}, list(parts.apart(("tables", "shapes", "insertion"), TINY))
+    assert [each.goal.key for each in goals.standings(rows) if each.values] == [names.WORST_SHAPE]
+    for row in rows:
         points.setdefault((row.part, row.title), []).append(row.point)
     assert points["tables", "IPv6 lookup"] == points["tables", names.STRUCTURES] == [300]
     assert points["shapes", "Lookup"] == ["200 random /128s in a /108"]
@@ -147,7 +158,7 @@ def test_table_keeps_its_own_nexthops_however_many(tmp_path):
     (tmp_path / "table").write_text("".join(lines))
     workload = Workload(table.read(tmp_path / "table"), own_hops=True)
     rows = list(parts.on_the_table(("lookup", "forwarding"), workload, TINY, ()))
-    assert [(row.part, row.key) for row in rows] == 3 * [(names.OWN_NEXTHOPS, "")]
+    assert [(row.part, row.key) for row in rows] == 4 * [(names.OWN_NEXTHOPS, "")]
     assert "their own 300 nexthops" in rows[0].workload
 
 
@@ -178,7 +189,9 @@ def test_table_of_one_family_with_a_default_route_is_measured(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "table: 2 IPv4 routes" in done.stdout
     assert "leaving out 1" in done.stdout
-    for row in json.loads((tmp_path / "out").read_text())["rows"]:
+    *times, memory = json.loads((tmp_path / "out").read_text())["rows"]
+    assert memory["key"] == names.STRUCTURES and len(times) == 2
+    for row in times:
         assert row["title"].startswith("IPv4")
         assert len(row["samples"][OURS]) == 5
 
@@ -246,6 +259,62 @@ def test_one_wrong_lookup_fails_the_run(loaded, family):
         for contender in set(lookups.PROGRAMS) - {lookups.EMPTY}:
             with pytest.raises(WrongAnswer, match="not the longest match"):
                 prepared.time(contender, family, destinations(family, spoiled=True))
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_slices_cover_every_destination(loaded, monkeypatch, spoiled):
+    monkeypatch.setattr(lookups, "_LOOKUPS_IN_A_SLICE", 300)
+    targets = destinations(TableFamily.IPV6, spoiled)
+    with lookups.prepared(loaded[1]) as prepared:
+        for contender in (OURS, names.FIB_LOOKUP):
+            with pytest.raises(WrongAnswer) if spoiled else nullcontext():
+                assert prepared.time(contender, TableFamily.IPV6, targets) > 0
+
+
+@pytest.mark.skipif(not dpdk.PROGRAM.exists(), reason="DPDK's peer is not built; run `make dpdk`")
+@pytest.mark.parametrize("family", TableFamily)
+def test_dpdk_answers_as_the_table_does_and_is_checked(family, monkeypatch):
+    monkeypatch.setattr(lookups, "_LOOKUPS_IN_A_SLICE", 300)
+    targets = destinations(family)
+    with dpdk.loaded(family, WORKLOAD.routes[family], targets) as peer:
+        for batch, vector in ((1, False), (dpdk.BATCH, False), (dpdk.BATCH, True)):
+            contenders = {"DPDK": partial(peer.look_up, batch=batch, vector=vector)}
+            assert next(lookups.rounds(contenders, targets, 1))["DPDK"] > 0
+        targets["hop"][-1] += 1
+        with pytest.raises(WrongAnswer, match="of DPDK are not the longest match"):
+            next(lookups.rounds(contenders, targets, 1))
+
+
+def test_dpdk_gets_the_narrowest_entries_that_hold_the_table():
+    hosts = {table.Prefix(n << 8, 32): 1 for n in range(200)}
+    assert dpdk.sizes_for(TableFamily.IPV4, {table.Prefix(0, 24): 15})[0].bytes == 16 << 20
+    assert dpdk.sizes_for(TableFamily.IPV4, hosts)[0][:2] == (2, 200)
+    assert dpdk.sizes_for(TableFamily.IPV6, {table.Prefix(1 << 125, 48): 1})[0][:2] == (2, 3)
+
+
+def test_contenders_take_turns_for_equal_times_and_an_interrupted_slice_is_left_out():
+    calls = []
+
+    def run(name, rate, packets):
+        calls.append((name, packets))
+        return rate / 2 if len(calls) == 7 else rate
+
+    row = Row("", "Mpps")
+    turns = {"fast": partial(run, "fast", 2.0), "slow": partial(run, "slow", 0.1)}
+    slices.add_rates(row, turns, 2, 2_000_000)
+    assert row.samples == {"fast": [2.0, 2.0], "slow": [0.1, 0.1]}
+    assert calls[-2 * slices.MOST :] == slices.MOST * [("fast", 100_000), ("slow", 5000)]
+
+
+def test_latency_has_a_time_for_each_lap_and_they_add_up_to_less_than_the_run(circle):
+    circuit = ring.Circuit(OURS, ring.seed_of(TableFamily.IPV4), in_flight=1)
+    circle.reflect("sink0", "reflect_timed")
+    try:
+        rate = circle.circulate(circuit, destinations(TableFamily.IPV4), 3000)
+    finally:
+        circle.reflect("sink0", "reflect")
+    laps = circle.delays(3000)
+    assert laps.all() and laps.sum() < 1000 * 3000 / rate
 
 
 @pytest.mark.parametrize("family", TableFamily)

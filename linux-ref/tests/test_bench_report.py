@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from bench import goals, names, report, results
+from bench import goals, layout, names, report, results
 from bench.results import OURS, Machine, Row, Run
 
 MACHINE = Machine("6.1.0", "a CPU", 2, "3.11")
@@ -14,7 +14,7 @@ FORWARDING = Row(
     "IPv4 forwarding",
     "Mpps",
     higher_is_better=True,
-    samples={OURS: [4.0, 5.0, 6.0], names.KERNEL: [1.0, 1.0, 1.0], names.BY_FIB: [2.0, 2.5, 2.0]},
+    samples={OURS: [4.0, 5.0, 6.0], names.KERNEL: [0.5, 0.5, 0.5], names.BY_FIB: [2.0, 2.5, 2.0]},
     key="IPv4 forwarding",
     part="forwarding",
 )
@@ -52,15 +52,25 @@ def test_each_kind_of_goal_is_judged_in_its_own_direction():
     assert [verdicts[row.key, names.BATCH] for row in starts] == ["missed", "met"]
 
 
+def test_goal_with_several_rows_is_judged_by_the_worst():
+    rows = [
+        Row("Lookup", "ns", samples={OURS: [cost], names.FIB_LOOKUP: [60.0]}, axis="shape")
+        for cost in (5.0, 12.0, 6.0)
+    ]
+    rows = [replace(row, key=names.WORST_SHAPE, point=f"shape {n}") for n, row in enumerate(rows)]
+    line = "| Lookup in the worst shape: shape 1 | bpf_fib_lookup | 5.00x | at least 6x | missed |"
+    assert line in layout.of_goals(rows).markdown()
+
+
 def test_parts_merge_into_the_docs_tables_and_the_later_row_wins(tmp_path, capsys):
     first = saved(tmp_path / "a", sized(10**6, 99.0), FORWARDING)
     second = saved(tmp_path / "b", sized(10**6, 50.0), sized(1000, 20.0))
     assert report.main([f"{first},{second}", f"--json={tmp_path}/all", f"--plots={tmp_path}"]) == 0
     text = capsys.readouterr().out
     assert (
-        "| IPv4 forwarding | the kernel's stack | 5.00x (4.00-6.00) | at least 5x | met |" in text
+        "| IPv4 forwarding | the kernel's stack | 10.0x (8.0-12.0) | at least 6.5x | met |" in text
     )
-    assert "| IPv4 forwarding, in Mpps | 5.00 (4.00-6.00) | the kernel's stack | 1.00 (" in text
+    assert "| IPv4 forwarding, in Mpps | 5.00 (4.00-6.00) | the kernel's stack | 0.50 (" in text
     assert "|\n| 1,000 | 20.0 | 100 | 5.00x |\n| 1,000,000 | 50.0 | 100 | 2.00x |\n" in text
     assert len(results.load(tmp_path / "all").rows) == 3
     assert "routes" in words_of(tmp_path / "tables.svg")
