@@ -14,7 +14,7 @@ from typing import cast
 from fibmirror.errors import TableFull
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Search, Stop, Throw
-from fibmirror.pipeline.declaration import Changes, Entries, Key, Layer, Table
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Layer, Section, Table
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.capacity.planner import CapacityPlanner
 from fibmirror.sync.ordering import plan
@@ -112,6 +112,22 @@ class Synchronizer:
             raise
         finally:
             state.prune()
+
+    async def follow_traffic(self, section: Section, most: int) -> int:
+        """Moves up to `most` busy pieces into a crowded section, and returns how many moved.
+
+        Room is made by a write of its own, so that there is always a safe order.
+        """
+        covers = self.planner.crowded.get(section)
+        if covers is None or self._state.pending or any(self._state.deferred.values()):
+            return 0
+        if moved := covers.make_room(most):
+            self.planner.refit(section)
+            await self.apply({})
+            covers.move_in()
+            self.planner.refit(section)
+            await self.apply({})
+        return moved
 
     def _defer(self) -> None:
         """Keeps back, and punts meanwhile, what would lead packets into half-filled tables."""

@@ -51,6 +51,20 @@ class Covers:
         place = bisect_right(self._covers, key)
         return self._covers[place - 1] if place and key <= end(self._covers[place - 1]) else None
 
+    def piece_at(self, address: bytes) -> Prefix:
+        """The largest prefix around the address that has no wanted prefix strictly inside it."""
+        bits, number = 8 * len(address), int.from_bytes(address, "big")
+        host, length = address + bytes((bits,)), 0
+        for key in self._order.irange(maximum=host, reverse=True):
+            shared = bits - (number ^ int.from_bytes(key[:-1], "big")).bit_length()
+            length = min(shared + 1, key[-1])
+            break
+        for key in self._order.irange(host, inclusive=(False, True)):
+            shared = bits - (number ^ int.from_bytes(key[:-1], "big")).bit_length()
+            length = max(length, shared + 1)
+            break
+        return prefixes.make(address, length)
+
     def shown(self) -> dict[Key, Action]:
         found = {key: self.wanted[key] for key in self._uncovered(range(len(self._order)))}
         return cast(dict[Key, Action], found | dict.fromkeys(self._covers, self._cover))
@@ -86,8 +100,16 @@ class Covers:
         """Takes over the covers among entries that were chosen before."""
         for key in sorted(cast(Prefix, k) for k, old in earlier.items() if old == self._cover):
             run = self._run(key)
-            if len(run) > 1 and self._order[run[-1]] not in earlier and not self.cover_of(key):
+            if len(run) > 1 and not self.cover_of(key) and self._was_cover(key, earlier):
                 self._hide(run)
+
+    def _was_cover(self, key: Prefix, earlier: Mapping[Key, Action]) -> bool:
+        """A wanted entry may look like one. But a cover hides something, and has none inside."""
+        if self.wanted.get(key) != self._cover:
+            return True
+        inside = list(self._order.irange(key, end(key), inclusive=(False, True)))
+        held = [earlier.get(each) for each in inside]
+        return None in held and self._cover not in held
 
     def fit(self, size: int) -> None:
         """Shows as many entries as it can, up to `size`, which is at least 1."""

@@ -22,6 +22,7 @@ from fibmirror.pipeline.declaration import (
 )
 from fibmirror.sync.capacity import bounded, needs
 from fibmirror.sync.capacity.blocked import Blocked
+from fibmirror.sync.capacity.busy import BusyCovers
 from fibmirror.sync.capacity.shares import Shares
 from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.plan import DEFINED_BY
@@ -43,6 +44,17 @@ class CapacityPlanner:
         self._blocked = Blocked()
         self._full: dict[Table, bounded.BoundedTable | Shares] = {}
         self._left_out: dict[Table, int] = {}
+        self._unfitted: Changes = {}
+
+    @property
+    def crowded(self) -> dict[Section, BusyCovers]:
+        """The sections in which traffic decides what is left out."""
+        shared = (full for full in self._full.values() if isinstance(full, Shares))
+        return {section: each for full in shared for section, each in full.crowded.items()}
+
+    def refit(self, section: Section) -> None:
+        """Has the next `fit` look at a crowded section, whose pieces have been changed."""
+        self._unfitted[section] = {}
 
     def left_out(self, table: Table) -> int:
         """How many wanted entries have no room, or refer to something that has none."""
@@ -90,6 +102,9 @@ class CapacityPlanner:
         for section, entries in changes.items():
             if entries:
                 by_table[section[0]][section] = entries
+        while self._unfitted:
+            section, nothing = self._unfitted.popitem()
+            by_table[section[0]].setdefault(section, nothing)
         fitted: Changes = {}
         evicted: set[Table] = set()
         for table in tables.BOTTOM_UP:

@@ -7,7 +7,7 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline.actions import Action, Shadow, Stop
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table, WhenFull
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.sync.capacity.covers import Covers
+from fibmirror.sync.capacity.busy import BusyCovers
 
 # With fewer entries a section is mostly covers, so a new one then waits for room.
 _USEFUL = 16
@@ -18,7 +18,7 @@ class Shares:
         """`given` is what the table has been given so far, which fits."""
         self._capacity = capacity
         cover = Shadow() if table.when_full is WhenFull.SHADOW else Stop(Reason.TABLE_FULL)
-        self._covers = partial(Covers, cover, table.address_bytes)
+        self._covers = partial(BusyCovers, table, cover)
         self._sections = {at: self._covers(entries) for at, entries in given.items()}
         self._admitted = set(given)
         self.need = sum(map(len, given.values()))
@@ -28,6 +28,11 @@ class Shares:
     def wanted(self) -> Entries:
         return {section: covers.wanted for section, covers in self._sections.items()}
 
+    @property
+    def crowded(self) -> dict[Section, BusyCovers]:
+        """The sections in which traffic decides what is left out."""
+        return {at: each for at, each in self._sections.items() if each.follows_traffic}
+
     def lacks(self, section: Section) -> bool:
         return section in self._sections and section not in self._admitted
 
@@ -35,7 +40,7 @@ class Shares:
         covers = self._sections.get(section)
         if covers is None or key not in covers.wanted:
             return False
-        return self.lacks(section) or covers.cover_of(cast(Prefix, key)) is not None
+        return self.lacks(section) or covers.hides(cast(Prefix, key))
 
     def entries(self, section: Section) -> dict[Key, Action]:
         return self._sections[section].wanted if section in self._sections else {}
