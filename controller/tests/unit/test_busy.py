@@ -178,7 +178,7 @@ def test_a_kept_gap_follows_the_routes_around_it_and_in_it(model):
     model.state.routes.remove(*around)
     model.step()
     assert model.fate("20.1.33.1") == {1: 1}
-    model.add("20.1.33.0/24", 2)
+    model.add("20.1.33.0/25", 2)
     model.step()
     assert model.fate("20.1.33.1") == FULL
     table.carry(lambda: {"20.1.33.1": 5}, 2)
