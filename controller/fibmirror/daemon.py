@@ -1,7 +1,6 @@
 """Puts the controller's parts together for one namespace, for `run` and `detach`."""
 
 import asyncio
-import gc
 import logging
 import signal
 import sys
@@ -25,7 +24,7 @@ from fibmirror.mirror.settings import LiveSettings
 from fibmirror.netlink import links, lock
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
-from fibmirror.process import resident, systemd
+from fibmirror.process import heap, resident, systemd
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import config_for
 from fibmirror.targets import factory
@@ -80,8 +79,7 @@ async def _serve(
     wanted: PortList, reread: Callable[[], Options] | None, listeners: list[listening.Listener]
 ) -> None:
     options = wanted.options
-    # The tables are millions of long-lived objects without cycles, which a collection only rescans.
-    gc.set_threshold(50_000, 20, 1000)
+    heap.manage()
     # A failover gives up the interpreter's lock at each system call, and must get it back from
     # whichever thread is decoding a dump.
     sys.setswitchinterval(0.0003)

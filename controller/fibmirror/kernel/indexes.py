@@ -14,6 +14,7 @@ from sortedcontainers import SortedList
 
 from fibmirror.kernel import prefix as prefixes
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.process import heap
 
 _SWEPT_AT_ONCE = 8
 _FREED_AT_ONCE = 10_000
@@ -90,6 +91,11 @@ class PrefixOrder(PrefixBag):
         super().__init__()
         self._sorted: SortedList[Prefix] = SortedList()
 
+    def free(self) -> None:
+        super().free()
+        while self._sorted:
+            del self._sorted[-_FREED_AT_ONCE:]
+
     def __len__(self) -> int:
         return len(self._sorted) + len(self._listed) - len(self._tombstones)
 
@@ -116,6 +122,7 @@ class PrefixOrder(PrefixBag):
         listed, tombstones = self._listed, self._tombstones
         batch = listed[-most:]
         del listed[-most:]
+        heap.note_growth(len(batch))
         for prefix in sorted(batch):
             if prefix in tombstones:
                 del tombstones[prefix]

@@ -4,7 +4,7 @@ A table maps each prefix to an interned `RouteSet`, and a full one has few disti
 indexes lead from a link or a nexthop object to sets, and from a set to its prefixes.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import (
     Callable,
     Collection,
@@ -24,12 +24,14 @@ from typing import NamedTuple
 from fibmirror.kernel import routeset
 from fibmirror.kernel.indexes import PrefixBag, PrefixOrder
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import PrefixMap
+from fibmirror.kernel.prefix_queue import PrefixQueue
 from fibmirror.kernel.routeset import Routes, RouteSet
 from fibmirror.kernel.values import Family, Route
 
 TableKey = tuple[Family, int]
 Change = Callable[[Route], Route | None]
-ChangedPrefixes = Mapping[TableKey, Sequence[Prefix]]
+ChangedPrefixes = Mapping[TableKey, Collection[Prefix]]
 
 # About 4 ms of work.
 _SORTED_AT_ONCE = 2000
@@ -38,6 +40,8 @@ _SORTED_AT_ONCE = 2000
 _MOST_ROUTES_INDEXED = 16
 # A prefix's first route is alone only until its second is read, so unused sets are kept a while.
 _UNUSED_SETS_KEPT = 256
+# With more changes than these, it is quicker to go by the sets in use.
+MANY_CHANGES = 4096
 
 
 class RouteSelector(NamedTuple):
@@ -54,17 +58,29 @@ class RoutingTable(Mapping[Prefix, RouteSet]):
     """One table, for reading. Ask the store for it again after any pause: it may be replaced."""
 
     def __init__(self) -> None:
-        self._routes: dict[Prefix, RouteSet] = {}
+        self._routes = PrefixMap[RouteSet]()
         self._order = PrefixOrder()
         self._prefixes: dict[RouteSet, PrefixBag] = {}
         self._by_link: defaultdict[int, set[RouteSet]] = defaultdict(set)
         self._by_nexthop: defaultdict[int, set[RouteSet]] = defaultdict(set)
         self._unindexed: set[RouteSet] = set()
-        # The translation calls it for each route, so it must not be a method in Python.
-        self.get = self._routes.get  # type: ignore[method-assign]
 
     def __getitem__(self, prefix: Prefix) -> RouteSet:
         return self._routes[prefix]
+
+    def get(self, prefix: Prefix, default: None = None) -> RouteSet | None:  # type: ignore[override]
+        found: RouteSet | None = self._routes.get(prefix)
+        return found
+
+    def get_all(self, prefixes: Sequence[Prefix]) -> list[RouteSet | None]:
+        return self._routes.get_all(prefixes)
+
+    def pieces(self) -> Iterator[dict[Prefix, RouteSet]]:
+        """Copies of its parts. A thread may take them while the table changes."""
+        return self._routes.pieces()
+
+    def __bool__(self) -> bool:
+        return bool(self._routes)
 
     def __contains__(self, prefix: object) -> bool:
         return prefix in self._routes
@@ -119,6 +135,30 @@ class RoutingTable(Mapping[Prefix, RouteSet]):
         """Those that have exactly these routes, in no order."""
         return iter(self._prefixes.get(routes, ()))
 
+    def sets_among(self, prefixes: Collection[Prefix]) -> Collection[RouteSet]:
+        """At least the distinct sets that these prefixes have."""
+        if self._are_many(prefixes):
+            return self.route_sets()
+        return set(filter(None, self.get_all(list(prefixes))))
+
+    def narrowed(
+        self,
+        changed: Collection[Prefix],
+        known: Iterable[Prefix],
+        test: Callable[[RouteSet], object],
+    ) -> list[Prefix]:
+        """What to decide on again, to keep a record of the few prefixes whose routes pass a test.
+
+        That is those that changed, or if they are many, those that are `known` or that pass now.
+        """
+        if not self._are_many(changed):
+            return list(changed)
+        passing = map(self.prefixes_with, filter(test, self.route_sets()))
+        return list(dict.fromkeys(chain(known, *passing)))
+
+    def _are_many(self, prefixes: Collection[Prefix]) -> bool:
+        return len(prefixes) > max(MANY_CHANGES, len(self._prefixes))
+
     def prefixes_via(self, via: RouteSelector) -> Iterator[Prefix]:
         """Those that have a route that `via` selects, in no order."""
         return chain.from_iterable(map(self.prefixes_with, self.route_sets(via)))
@@ -136,11 +176,7 @@ class _WritableTable(RoutingTable):
         (self._index(routes) if users is None else users).add(prefix)
 
     def insert_all(self, prefixes: Sequence[Prefix], sets: Sequence[RouteSet]) -> bool:
-        table, before = self._routes, len(self._routes)
-        deque(map(table.setdefault, prefixes, sets), maxlen=0)
-        if len(table) - before < len(prefixes):
-            while len(table) > before:
-                table.popitem()
+        if not self._routes.add_all(prefixes, sets):
             return False
         self._order.add_all(prefixes)
         users = self._prefixes
@@ -173,7 +209,7 @@ class _WritableTable(RoutingTable):
         for prefixes, new in moves:
             changed += prefixes
             if new:
-                self._routes.update(zip(prefixes, repeat(new)))
+                self._routes.set_all(prefixes, repeat(new))
                 users = self._prefixes.get(new)
                 (self._index(new) if users is None else users).add_all(prefixes)
             else:
@@ -181,22 +217,24 @@ class _WritableTable(RoutingTable):
         if 4 * len(removed) > 3 * len(self._routes):
             # When a link takes most of the table with it, it is quicker to enter the rest again.
             # A thread may be comparing the table with a dump, and must never miss one of those.
-            rest: dict[Prefix, RouteSet] = {}
+            rest = PrefixMap[RouteSet]()
             for routes, users in self._prefixes.items():
-                rest.update(zip(users, repeat(routes)))
-            self._routes, self.get = rest, rest.get  # type: ignore[method-assign]
+                rest.set_all(list(users), repeat(routes))
+            self._routes = rest
         else:
-            deque(map(self._routes.pop, removed), maxlen=0)
+            self._routes.pop_all(removed)
         if removed:
             self._order.remove_all(removed, self._routes)
         return changed
+
+    def enqueue_all(self, queue: PrefixQueue) -> None:
+        queue.extend_by_each(self._routes.shards)
 
     def free(self) -> None:
         self._order.free()
         while self._prefixes:
             self._prefixes.popitem()[1].free()
-        while self._routes:
-            self._routes.popitem()
+        self._routes = PrefixMap()
 
     def _retire(self, routes: RouteSet) -> None:
         if routes in self._unindexed:
@@ -244,7 +282,7 @@ class RoutingTables:
 
     def __init__(self) -> None:
         self._tables: dict[TableKey, _WritableTable] = {}
-        self._changed: defaultdict[TableKey, list[Prefix]] = defaultdict(list)
+        self._changed: defaultdict[TableKey, PrefixQueue] = defaultdict(PrefixQueue)
         self._consumed: list[ChangedPrefixes] | None = None
         self._postponed: list[tuple[Family, Change, RouteSelector | None]] = []
         # A rewrite may change a million prefixes, which a failover should not have to wait for.
@@ -322,7 +360,7 @@ class RoutingTables:
         if not (prefixes and table.insert_all(prefixes, sets)):
             return False
         self._tables[key] = table
-        self._changed[key] += prefixes
+        self._changed[key].extend(prefixes)
         return True
 
     def add(
@@ -362,7 +400,7 @@ class RoutingTables:
                 if (new := tuple(filter(None, map(outcome, old.routes)))) != old.routes
             }
             if outcomes:
-                self._changed[key] += table.update_sets(outcomes)
+                self._changed[key].extend(table.update_sets(outcomes))
             if not table:
                 del self._tables[key]
 
@@ -381,16 +419,19 @@ class RoutingTables:
             self._consumed = None
 
     def mark_all_changed(self) -> None:
-        self._changed.update((key, list(table)) for key, table in self._tables.items())
+        for key, table in self._tables.items():
+            table.enqueue_all(self._changed[key])
 
-    def exchange(self, key: TableKey, other: "RoutingTables", differing: Iterable[Prefix]) -> None:
+    def exchange(
+        self, key: TableKey, other: "RoutingTables", *differing: Collection[Prefix]
+    ) -> None:
         """Swaps a table with the other store's. `differing` must cover all in which they differ."""
         self.catch_up()
         mine, theirs = self._tables.pop(key, None), other._tables.pop(key, None)
         for store, table in ((self, theirs), (other, mine)):
             if table:
                 store._tables[key] = table
-        self._changed[key] += differing
+        self._changed[key].extend_by_each(differing)
         if not self._changed[key]:
             del self._changed[key]
 
@@ -398,9 +439,15 @@ class RoutingTables:
         """Takes the other's tables, and leaves it the old ones."""
         self.catch_up()
         for key in self._tables.keys() | other._tables.keys():
-            old, new = self.table(key), other.table(key)
-            differing = (prefix for prefix, routes in new.items() if old.get(prefix) is not routes)
-            self.exchange(key, other, chain(differing, old.keys() - new.keys()) if old else new)
+            old, new, differing = self.table(key), other._tables.get(key), PrefixQueue()
+            if old:
+                differing.extend(
+                    [p for p, routes in old.items() if not new or new.get(p) is not routes]
+                )
+                differing.extend([p for p in new or () if p not in old])
+            elif new:
+                new.enqueue_all(differing)
+            self.exchange(key, other, differing)
 
     def free(self) -> None:
         """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""

@@ -13,6 +13,7 @@ from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section
+from fibmirror.sync import comparison
 from fibmirror.sync.synchronizer import Synchronizer
 
 log = logging.getLogger(__name__)
@@ -103,10 +104,6 @@ class Audit:
     async def _baseline(self) -> AsyncIterator[tuple[Entries, Callable[[Section, Key], bool]]]:
         """A copy of what is installed, and a test of whether an entry was left alone since."""
         writer, sync = self._writer, self._writer.sync
-        async with writer.connection.write_lock:
-            if not writer.connection.in_use:
-                raise TargetError("the device is not in use")
-            fib, expected = writer.fib, {at: each.copy() for at, each in sync.installed.items()}
 
         def unchanged(section: Section, key: Key) -> bool:
             then, now = (each.get(section, {}).get(key) for each in (expected, sync.installed))
@@ -114,13 +111,18 @@ class Audit:
             return same_device and key not in touched.get(section, ()) and then == now
 
         with changed_keys(sync) as touched:
+            # A write that began earlier is over once the lock is free, and any later one is noted.
+            async with writer.connection.write_lock:
+                if not writer.connection.in_use:
+                    raise TargetError("the device is not in use")
+                fib = writer.fib
+            expected = await asyncio.to_thread(comparison.copied, sync.installed)
             yield expected, unchanged
+            await asyncio.to_thread(comparison.discard, expected)
 
 
 def _differing(actual: Entries, expected: Entries) -> Changes:
     found: Changes = {}
-    for section in actual.keys() | expected.keys():
-        theirs, ours = actual.get(section, {}), expected.get(section, {})
-        found[section] = {key: action for key, action in theirs.items() if ours.get(key) != action}
-        found[section].update((key, None) for key in ours if key not in theirs)
+    for section, (key, _, action) in comparison.differences(expected, actual):
+        found.setdefault(section, {})[key] = action
     return found

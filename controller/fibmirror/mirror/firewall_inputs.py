@@ -46,8 +46,8 @@ class FirewallInputs:
         self._routes_changed |= (Family.IPV6, LOCAL_TABLE) in state.routes.changed
         for key, prefixes in () if self._routes_changed else state.routes.changed.items():
             if selector := self._selectors.get(key[0]):
-                sets = set(map(state.routes.table(key).get, prefixes))
-                routes = (route for each in sets if each for route in each.routes)
+                sets = state.routes.table(key).sets_among(prefixes)
+                routes = (route for each in sets for route in each.routes)
                 self._routes_changed |= any(map(selector.selects, routes))
 
     def track(self, links: Mapping[Family, frozenset[int]]) -> None:

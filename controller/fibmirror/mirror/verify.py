@@ -12,6 +12,7 @@ from fibmirror.pipeline.declaration import Entries, Key, Section
 from fibmirror.translate.translator import Translator
 
 _ATTEMPTS = 3
+_ROUTES_AT_ONCE = 2500
 _TIMEOUT_SECONDS = 300
 
 
@@ -46,7 +47,9 @@ async def _compare(
         def translate() -> Entries:
             fresh.mark_all_changed()
             fib = Translator(fresh, writer.fib.graph.config, ids)
-            fib.update()
+            fib.update(_ROUTES_AT_ONCE)
+            while fib.behind:
+                fib.update(_ROUTES_AT_ONCE)
             return fib.entries()
 
         expected = await asyncio.to_thread(translate)

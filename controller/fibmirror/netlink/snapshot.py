@@ -1,24 +1,23 @@
 """Corrects the live state by a fresh dump.
 
 It is done in one step, so that no event is applied to half of it. Only the places where the two may
-differ are visited on the event loop, and a table with very many new routes is taken whole.
+differ are visited on the event loop, and a table with very many changes is taken whole.
 """
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain
+from itertools import compress
+from operator import is_not, not_
 
-from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_queue import PrefixQueue
 from fibmirror.kernel.routeset import RouteSet, rank
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import ChangedPrefixes, RoutingTables, TableKey
 from fibmirror.netlink.gaps import Gaps, Places
 from fibmirror.netlink.reader import Reader
 from fibmirror.process import heap
-
-_FREED_AT_ONCE = 10_000
 
 
 @dataclass
@@ -28,7 +27,7 @@ class DumpedState:
     # Where the two states may differ by more than additions.
     differing: Places = field(default_factory=dict)
     # Where it has all the live state's routes, and more.
-    additions: dict[TableKey, list[Prefix]] = field(default_factory=dict)
+    additions: dict[TableKey, PrefixQueue] = field(default_factory=dict)
     # The live state's changes that have been translated since the two were compared.
     translated: list[ChangedPrefixes] = field(default_factory=list)
 
@@ -48,20 +47,33 @@ class DumpedState:
         fresh, adds = self.state.routes, cache(_only_adds)
         for key in {*live.tables, *fresh.tables}:
             old, new = live.table(key), fresh.table(key)
-            unequal = [p for p, routes in new.items() if old.get(p) is not routes]
-            self.differing[key] = others = {p for p in unequal if not adds(new[p], old.get(p))}
-            self.additions[key] = [p for p in unequal if p not in others]
-            # Unlike the table, its keys are copied in one call, during which no event is applied.
-            others.update([p for p in list(old.keys()) if new.get(p) is None])
+            others = self.differing[key] = set()
+            additions = self.additions[key] = PrefixQueue()
+            for piece in new.pieces():
+                olds = old.get_all(prefixes := list(piece))
+                rows = zip(prefixes, piece.values(), olds, strict=True)
+                added = []
+                for prefix, now, before in compress(rows, map(is_not, piece.values(), olds)):
+                    if adds(now, before):
+                        added.append(prefix)
+                    else:
+                        others.add(prefix)
+                additions.extend(added)
+            for piece in old.pieces():
+                others.update(compress(piece, map(not_, new.get_all(list(piece)))))
 
     def correct(self, live: KernelState, gaps: Gaps, many: float = math.inf) -> tuple[int, bool]:
         """Returns how many things were wrong, and whether routes that it lacks were kept.
 
-        A table with over `many` additions is exchanged for the dump's, and those are not counted.
+        A table with over `many` differences is exchanged for the dump's, and those are not counted.
         """
         live.routes.catch_up()
         fresh = self.state.routes
-        exchanged = {key for key, additions in self.additions.items() if len(additions) > many}
+        exchanged = {
+            key
+            for key, added in self.additions.items()
+            if len(added) + len(self.differing[key]) > many
+        }
         for key in self.additions.keys() - exchanged:
             self.differing[key].update(self.additions[key])
         for key, prefixes in fresh.changed.items():
@@ -76,7 +88,7 @@ class DumpedState:
                 for prefix in kept.get(key, ()):
                     fresh.assign(key, prefix, live.routes.table(key)[prefix])
                 since = (each.get(key, ()) for each in self.translated)
-                live.routes.exchange(key, fresh, chain(differing, self.additions[key], *since))
+                live.routes.exchange(key, fresh, differing, self.additions[key], *since)
                 continue
             for prefix in differing - kept.get(key, set()):
                 if (new := fresh.table(key).get(prefix)) is not live.routes.table(key).get(prefix):
@@ -98,9 +110,7 @@ class DumpedState:
     def discard(self) -> None:
         """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""
         self.state.routes.free()
-        for additions in self.additions.values():
-            while additions:
-                del additions[-_FREED_AT_ONCE:]
+        self.additions.clear()
         heap.trim()
 
 

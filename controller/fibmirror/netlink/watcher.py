@@ -29,8 +29,8 @@ _GROUPS = 1, 3, 5, 7, 8, 9, 11, 18, 19, 24, 25, 32, bridges.VLAN_GROUP
 _EVENTS_AT_ONCE = 2000
 _MAX_JOURNAL = 256 << 20
 _REPLAY_SECONDS = 0.002
-# Correcting this many prefixes one by one takes about 10 ms.
-_MANY_ADDITIONS = 10_000
+# Correcting this many prefixes one by one takes about 5 ms.
+_MANY_DIFFERENCES = 2000
 _MAY_HAVE_GAPS = "routes were deleted during the last one"
 _RACED = "changes raced with the last one"
 _TOO_MUCH = "too much changed during the last one"
@@ -258,7 +258,7 @@ class Watcher:
                 self.state.become(snapshot.state)
             # With part of the journal missing, the dump is older than the live state.
             elif snapshot.inconsistency != _TOO_MUCH:
-                snapshot.correct(self.state, self._gaps, _MANY_ADDITIONS)
+                snapshot.correct(self.state, self._gaps, _MANY_DIFFERENCES)
                 self.resyncs += 1
                 log.debug("read the kernel again, because %s", self._dumping_for)
             if converged:

@@ -1,6 +1,76 @@
-"""Returns freed memory to the system."""
+"""Keeps the work on a large heap, collecting it and freeing it, from holding up the event loop.
+
+The tables are millions of long-lived objects without cycles. A collection would only scan them, and
+no thread runs meanwhile. So once `manage` has been called, what has lasted is *frozen*, which hides
+it from later collections. A frozen object is still freed when nothing refers to it, but a frozen
+cycle never is. So nothing is frozen unless the heap has grown.
+"""
 
 import ctypes
+import gc
+import threading
+import time
+from collections import deque
+from queue import SimpleQueue
+from typing import Any
+
+Pieces = list[Any] | deque[Any]
+
+_THRESHOLDS = 2000, 2, 1
+_OLDEST = 2
+_SLOW_COLLECTION_SECONDS = 0.002
+# A collection is due after so many new containers, however much each holds. So those that grow
+# large count their items here.
+_ITEMS_BETWEEN_COLLECTIONS = 60_000
+
+
+class _ManagedHeap:
+    def __init__(self) -> None:
+        self.unwanted: SimpleQueue[Pieces] = SimpleQueue()
+        self.new_items = 0
+        self._began = 0.0
+
+    def on_collection(self, phase: str, facts: dict[str, int]) -> None:
+        if facts["generation"] != _OLDEST:
+            return
+        if phase == "start":
+            self._began = time.thread_time()
+        elif time.thread_time() - self._began > _SLOW_COLLECTION_SECONDS:
+            gc.freeze()
+
+    def free_unwanted(self) -> None:
+        while True:
+            pieces = self.unwanted.get()
+            while pieces:
+                pieces.pop()
+
+
+_managed: _ManagedHeap | None = None
+
+
+def manage() -> None:
+    """For the controller's process, once."""
+    global _managed
+    _managed = _ManagedHeap()
+    gc.freeze()
+    gc.set_threshold(*_THRESHOLDS)
+    gc.callbacks.append(_managed.on_collection)
+    threading.Thread(target=_managed.free_unwanted, name="heap", daemon=True).start()
+
+
+def note_growth(items: int) -> None:
+    """Says that long-lived containers have gained so many items."""
+    if _managed:
+        _managed.new_items += items
+        if _managed.new_items > _ITEMS_BETWEEN_COLLECTIONS:
+            _managed.new_items = 0
+            gc.collect()
+
+
+def free_later(pieces: Pieces) -> None:
+    """Has a thread drop the pieces one at a time. It may be called from `__del__`."""
+    if _managed:
+        _managed.unwanted.put(pieces)
 
 
 def trim() -> None:

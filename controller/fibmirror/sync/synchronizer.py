@@ -9,13 +9,13 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from typing import cast
 
 from fibmirror.errors import TableFull
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Search, Stop, Throw
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Layer, Section, Table
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.sync import comparison
 from fibmirror.sync.capacity.planner import CapacityPlanner
 from fibmirror.sync.ordering import plan
 from fibmirror.sync.ordering.device_state import DeviceState
@@ -51,9 +51,8 @@ class Synchronizer:
         """For a device that holds `installed`, which is kept. `apply` writes the difference."""
         state, planner = DeviceState(installed), CapacityPlanner(self.capacity)
         fitted = planner.fit_all(wanted, state.installed)
-        state.want(cast(Changes, fitted))
-        for section, entries in state.installed.items():
-            state.want({section: dict.fromkeys(entries.keys() - fitted.get(section, {}).keys())})
+        for section, (key, action, _) in comparison.differences(fitted, state.installed):
+            state.pending.setdefault(section, {})[key] = action
         self._state, self.planner = state, planner
 
     def correct(self, found: Changes) -> None:

@@ -1,14 +1,14 @@
 """Keeps summaries of the kernel's state that many recipes read, so that each is computed once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable
 from itertools import compress
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import TrackedDict
-from fibmirror.kernel.tables import TableKey
+from fibmirror.kernel.tables import RoutingTable, TableKey
 from fibmirror.kernel.values import Family, Rule, RuleAction
 from fibmirror.translate.nearby import Nearby
 from fibmirror.translate.policy import CompiledRule
@@ -45,14 +45,14 @@ class PrefixesByTable(TrackedDict[int, frozenset[Prefix]]):
     def refilter(
         self,
         number: int,
-        table: Mapping[Prefix, RouteSet],
-        among: list[Prefix],
+        table: RoutingTable,
+        changed: Collection[Prefix],
         belongs: Callable[[RouteSet], bool],
     ) -> None:
         """Decides again on some of a table's prefixes, asking once for each set of routes."""
-        sets = list(map(table.get, among))
-        chosen = {each for each in set(sets) if each and belongs(each)}
         before = self.get(number, frozenset())
+        sets = table.get_all(among := table.narrowed(changed, before, belongs))
+        chosen = {each for each in set(sets) if each and belongs(each)}
         if before or chosen:
             now = before.difference(among).union(compress(among, map(chosen.__contains__, sets)))
             self.put(number, now or None)

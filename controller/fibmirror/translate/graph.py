@@ -8,6 +8,7 @@ A *node* is the thing's identity, and owns its id. All who ask for equal recipes
 `Graph.retarget` gives a node another recipe under the same id, so no user's entry changes.
 """
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -54,7 +55,8 @@ class Build:
     """One run of a recipe: its view of the state, and the record of what it read and made."""
 
     def __init__(self, graph: "Graph", number: int) -> None:
-        self._graph = graph
+        # A cycle would keep an old graph for ever, since a large heap is not collected.
+        self._graph: Graph = weakref.proxy(graph)
         self.state = graph.state
         self.derived = graph.derived
         self.config = graph.config

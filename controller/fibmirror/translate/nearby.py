@@ -5,13 +5,13 @@ Two prefixes are *near* if one covers the other.
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import takewhile
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.store import Topic
-from fibmirror.kernel.tables import RoutingTables, TableKey
+from fibmirror.kernel.tables import MANY_CHANGES, RoutingTables, TableKey
 
 _TOPIC = "near"
 
@@ -53,8 +53,11 @@ class Nearby:
         self._watches += 1
         return _TOPIC, (key, destination)
 
-    def note(self, key: TableKey, changed: list[Prefix]) -> Iterator[Topic]:
-        if watched := self._watched.get(key):
+    def note(self, key: TableKey, changed: Collection[Prefix]) -> Iterator[Topic]:
+        watched = self._watched.get(key)
+        if watched and len(changed) > MANY_CHANGES:
+            yield from ((_TOPIC, (key, each)) for each in watched.ordered)
+        elif watched:
             for each in changed:
                 yield from ((_TOPIC, (key, near)) for near in watched.near(each))
 

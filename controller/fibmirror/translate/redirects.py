@@ -6,7 +6,7 @@ never fewer sources than Linux's own lookup would find.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from ipaddress import IPv6Address
 from itertools import chain, compress
@@ -44,12 +44,13 @@ class DirectRoutes:
         self._objects: dict[int, set[int]] = {}
         self._seen: set[End] = set()  # so that a new address seldom needs a search
 
-    def note_routes(self, key: TableKey, changed: list[Prefix]) -> None:
+    def note_routes(self, key: TableKey, prefixes: Collection[Prefix]) -> None:
         """Runs no Python for a route that has a gateway, since there may be a million."""
-        known = self._links[key]
+        known, table = self._links[key], self._state.routes.table(key)
+        changed = table.narrowed(prefixes, known, self._of_set)
         for each in known.keys() & changed if known else ():
             self._count(key[0], each, known.pop(each), -1)
-        sets = list(map(self._state.routes.table(key).get, changed))
+        sets = table.get_all(changed)
         direct = {each: links for each in set(sets) if each and (links := self._of_set(each))}
         for each, routes in compress(
             zip(changed, sets, strict=True), map(direct.__contains__, sets) if direct else ()

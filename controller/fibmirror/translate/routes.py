@@ -1,11 +1,13 @@
 """Translates one routing table's prefixes into route entries. A million routes pass this loop."""
 
-from collections import deque
 from collections.abc import Iterable
-from itertools import compress, repeat, starmap
+from itertools import compress, repeat
+from operator import is_
 from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import PrefixMap
+from fibmirror.kernel.prefix_queue import PrefixQueue
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, PROTOCOL_KERNEL, Family
@@ -16,6 +18,9 @@ from fibmirror.translate.choice import Choice, OwnRoute, Subtree
 from fibmirror.translate.graph import Graph, Node
 from fibmirror.translate.placement import TableId
 
+# There are so few prefixes of this length or less that trying each is quicker than a scan.
+_FEW_BITS = 10
+
 
 class RouteTable:
     def __init__(self, graph: Graph, key: TableKey) -> None:
@@ -24,8 +29,8 @@ class RouteTable:
         self._id = graph.hold(TableId(self._number))
         by_family = tables.MAIN_ROUTES if self._number == MAIN_TABLE else tables.OTHER_ROUTES
         self.section = by_family[self._family], self._id.id
-        self.nodes: dict[Prefix, Node] = {}
-        self.backlog: deque[Prefix] = deque()
+        self.nodes = PrefixMap[Node]()
+        self.backlog = PrefixQueue()
         self._threshold = -1
         # The sets whose node does not depend on the prefix, unless that is short.
         self._shared: dict[RouteSet | None, Node] = {}
@@ -37,7 +42,8 @@ class RouteTable:
         """Sets the longest prefix length that counts as short."""
         if threshold != self._threshold:
             longest = max(threshold, self._threshold)
-            self.backlog += [prefix for prefix in self.nodes if prefix[-1] <= longest]
+            among = _all_up_to(longest, self._family) if longest <= _FEW_BITS else self.nodes
+            self.backlog.extend([p for p in among if p[-1] <= longest and p in self.nodes])
             self._threshold = threshold
 
     def revalue(self, changed: Iterable[Node]) -> None:
@@ -46,29 +52,34 @@ class RouteTable:
         out, nodes = self._graph.changes[self.section], self.nodes
         incomplete = set()
         for node in changed:
-            among: Iterable[Prefix] = kernel.prefixes_with(cast(Choice, node.recipe).routes)
             if isinstance(node.recipe, OwnRoute):
                 among = [node.recipe.destination]
-            users = [prefix for prefix in among if nodes.get(prefix) is node]
+            else:
+                among = list(kernel.prefixes_with(cast(Choice, node.recipe).routes))
+            users = list(compress(among, map(is_, nodes.get_all(among), repeat(node))))
             out.update(zip(users, repeat(node.value)))
             if len(users) < node.users:
                 incomplete.add(node)
         # The other users have new routes in the kernel, which are yet to be translated.
         if incomplete:
-            waiting = map(incomplete.__contains__, map(nodes.get, self.backlog))
-            out.update((prefix, nodes[prefix].value) for prefix in compress(self.backlog, waiting))
+            waiting = list(self.backlog)
+            held = zip(waiting, nodes.get_all(waiting), strict=True)
+            out.update((prefix, node.value) for prefix, node in held if node and node in incomplete)
+
+    def entries(self) -> PrefixMap[Action]:
+        return self.nodes.derive(lambda some: {p: n.value for p, n in some.items() if n.value})
 
     def forget(self, choice: Choice) -> None:
         self._shared.pop(choice.routes, None)
 
     def advance(self, limit: int) -> int:
         """Translates up to `limit` prefixes of the backlog, and returns how many it took."""
-        batch = list(starmap(self.backlog.popleft, repeat((), min(limit, len(self.backlog)))))
+        batch = self.backlog.take(limit)
         kernel = self._graph.state.routes.table(self.key)
-        nodes, shared, threshold = self.nodes, self._shared, self._threshold
+        shards, shared, threshold = self.nodes.shards_of(batch), self._shared, self._threshold
         out = cast(dict[Prefix, Action | None], self._graph.changes[self.section])
         release = self._graph.release
-        for prefix, routes in zip(batch, list(map(kernel.get, batch)), strict=True):
+        for prefix, routes, nodes in zip(batch, kernel.get_all(batch), shards, strict=True):
             node = shared.get(routes)
             if routes and (node is None or prefix[-1] <= threshold):
                 node = self._find(prefix, routes)
@@ -84,6 +95,7 @@ class RouteTable:
                 out[prefix] = None
             if old:
                 release(old)
+        self.nodes.balance()
         return len(batch)
 
     def _find(self, prefix: Prefix, route_set: RouteSet) -> Node:
@@ -100,3 +112,11 @@ class RouteTable:
         if not (is_short or automatic):
             self._shared[route_set] = node
         return node
+
+
+def _all_up_to(longest: int, family: Family) -> Iterable[Prefix]:
+    return (
+        (bits << 8 * family.size - length).to_bytes(family.size, "big") + bytes((length,))
+        for length in range(longest + 1)
+        for bits in range(1 << length)
+    )

@@ -6,14 +6,15 @@ the two numbers, so a prefix with many sources passes on a few prefixes that cov
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from itertools import pairwise
 from typing import NamedTuple
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
-from fibmirror.kernel.routeset import Routes, RouteSet
+from fibmirror.kernel.routeset import Routes
 from fibmirror.kernel.store import Topic, TrackedDict
+from fibmirror.kernel.tables import RoutingTable
 
 # The routes of a prefix changed; and, what the prefixes inside it inherit did.
 OWN_TOPIC, INHERITED_TOPIC = "own routes", "inherited routes"
@@ -34,13 +35,13 @@ class Sources:
         self._changed = changed
         self._sourced: defaultdict[int, set[Prefix]] = defaultdict(set)
 
-    def note(self, number: int, table: Mapping[Prefix, RouteSet], changed: list[Prefix]) -> None:
+    def note(self, number: int, table: RoutingTable, changed: Collection[Prefix]) -> None:
         sourced = self._sourced[number]
         had_any, old_limit = bool(sourced), _limit(len(sourced))
-        if had_any:
-            sourced.difference_update(changed)
         # Routes are ranked by source first, so the last one has a source if any has.
-        sourced.update(p for p in changed if (found := table.get(p)) and found.routes[-1].source)
+        if had_any or any(each.routes[-1].source for each in table.sets_among(changed)):
+            sourced.difference_update(changed)
+            sourced.update(p for p in changed if (x := table.get(p)) and x.routes[-1].source)
         self.in_table.put(number, bool(sourced) or None)
         if not (had_any or sourced):
             return

@@ -1,7 +1,7 @@
 """Drives the translation: it takes the kernel's changes, and returns changes to the tables."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from itertools import chain
 from typing import cast
 
@@ -11,7 +11,8 @@ from fibmirror.kernel.stacks import Stacks
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
-from fibmirror.pipeline.declaration import Changes, Entries
+from fibmirror.pipeline.actions import Action
+from fibmirror.pipeline.declaration import Changes, Entries, Key
 from fibmirror.pipeline.features import Feature
 from fibmirror.translate import firewall
 from fibmirror.translate.adjacencies import NeighbourEntry
@@ -32,7 +33,7 @@ from fibmirror.translate.steering import NexthopObject
 
 _ALL = 1 << 62
 # `verify` translates in a thread, and no other can run during one call into C.
-_AT_ONCE = 10_000
+_AT_ONCE = 2500
 
 
 class Translator:
@@ -96,7 +97,7 @@ class Translator:
         graph.ids.recycle()
         self._direct.note_objects()
         for key, prefixes in self.state.routes.changed.items():
-            self._note_routes(key, cast(list[Prefix], prefixes))
+            self._note_routes(key, prefixes)
         self.state.routes.consume_changes()
         self._note_rules()
         self._note_bridges()
@@ -139,7 +140,7 @@ class Translator:
         """All that the tables should hold, as far as it has been translated."""
         found = self.graph.entries()
         for table in self.tables.values():
-            found[table.section] = {p: n.value for p, n in table.nodes.items() if n.value}
+            found[table.section] = cast(dict[Key, Action], table.entries())
         return found | self._source_routes.entries() | firewall.set_entries(self.state)
 
     def _renumber(self) -> None:
@@ -152,11 +153,11 @@ class Translator:
             changes.update(dict.fromkeys(entries.keys() - changes.keys()))
         self.state.mark_all_changed()
 
-    def _note_routes(self, key: TableKey, prefixes: list[Prefix]) -> None:
+    def _note_routes(self, key: TableKey, prefixes: Collection[Prefix]) -> None:
         if key not in self.tables:
             self.tables[key] = RouteTable(self.graph, key)
             self._set_threshold(self.tables[key])
-        self.tables[key].backlog += prefixes
+        self.tables[key].backlog.extend(prefixes)
         self._busy.add(self.tables[key])
         derived = self.graph.derived
         kernel = self.state.routes.table(key)

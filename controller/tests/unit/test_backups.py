@@ -84,7 +84,11 @@ def test_a_backup_is_the_very_next_route(model):
 def contents(state):
     stores = (*state.dumped_stores(), *state.learned_stores())
     routes = {key: dict(table) for key, table in state.routes.tables.items()}
-    pending = set(state.changed), dict(state.routes.changed), state.routes.has_postponed
+    pending = (
+        set(state.changed),
+        {key: list(each) for key, each in state.routes.changed.items()},
+        state.routes.has_postponed,
+    )
     return list(map(dict, stores)), routes, pending, state.silent_changes, state.resync_reason
 
 

@@ -53,7 +53,7 @@ def outcome(data):
     reader.contested = set()
     assert reader.apply(data) == b""
     tables = reader.state.routes
-    changed = {key: each for key, each in tables.changed.items() if each}
+    changed = {key: list(each) for key, each in tables.changed.items() if each}
     return tables.tables, changed, reader.contested, reader.state.resync_reason
 
 

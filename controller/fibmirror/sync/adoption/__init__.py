@@ -13,7 +13,7 @@ from fibmirror.translate.config import Config
 from fibmirror.translate.ids import Ids
 from fibmirror.translate.translator import Translator
 
-_ROUTES_AT_ONCE = 5000
+_ROUTES_AT_ONCE = 2500
 
 
 async def retranslate(draft: Translator, installed: Entries) -> Translator:

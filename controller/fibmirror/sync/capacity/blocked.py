@@ -67,7 +67,7 @@ class Blocked:
         if found and table.when_full is WhenFull.ALL_OR_NONE:
             cause = next(iter(found.values()))[1]
             found = {key: (action, cause) for key, action in entries.items() if action}
-        for key in known.keys() & entries.keys():
+        for key in known.keys() & entries.keys() if known else ():
             self._forget(section, key)
         if not found:
             return entries

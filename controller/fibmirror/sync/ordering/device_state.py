@@ -2,12 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import compress
+from operator import eq
 from typing import cast
 
+from fibmirror.kernel.prefix_map import get_all
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.sync.comparison import with_room
 from fibmirror.sync.ordering.punts import punt, punts
 
 
@@ -41,10 +45,11 @@ class DeviceState:
 
     def _prune(self, section: Section) -> None:
         pending, installed = self.pending[section], self.installed.get(section, {})
-        present = installed.keys() & pending.keys()
-        idle = [key for key in present if pending[key] == installed[key]]
-        if not all(pending.values()):
-            idle += [key for key, new in pending.items() if not (new or key in present)]
+        olds = get_all(installed, list(pending))
+        idle = []
+        # Comparing two actions is slow, and while a table is filled there is none to compare.
+        if any(olds) or not all(pending.values()):
+            idle = list(compress(pending, map(eq, pending.values(), olds)))
         for key in idle:
             del pending[key]
         if not pending:
@@ -67,7 +72,7 @@ class DeviceState:
     def record(self, changes: Changes) -> None:
         """For changes that the device has confirmed."""
         for section, entries in changes.items():
-            installed = self.installed.setdefault(section, {})
+            installed = with_room(self.installed, section)
             before = len(installed)
             installed.update(cast(dict[Key, Action], entries))
             if not all(entries.values()):
@@ -89,8 +94,13 @@ class DeviceState:
         installed = self.installed.get(section, {})
         if not (section in self.pending or self.deferred.get(section)):
             return installed
-        merged = installed | self.pending.get(section, {}) | self.deferred.get(section, {})
-        return {key: action for key, action in merged.items() if action}
+        merged = installed.copy()
+        for key, action in (self.pending.get(section, {}) | self.deferred.get(section, {})).items():
+            if action:
+                merged[key] = action
+            else:
+                merged.pop(key, None)
+        return merged
 
     def goals(self, table: Table) -> Entries:
         sections = {s for each in (self.installed, self.pending, self.deferred) for s in each}

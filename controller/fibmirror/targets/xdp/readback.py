@@ -16,6 +16,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Stop
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.sync import comparison
 from fibmirror.sync.target import EntryDifference
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.store import XdpTables, section_of
@@ -57,7 +58,7 @@ async def damaged_roots(store: XdpTables) -> list[int]:
 async def entries(store: XdpTables) -> Entries:
     found: Entries = {}
     async for section, piece in _paced(_pieces(store)):
-        found.setdefault(section, {}).update(piece)
+        comparison.with_room(found, section).update(piece)
     return found
 
 
@@ -83,19 +84,8 @@ def overlay(found: Entries, changes: Changes) -> None:
 
 async def differences(store: XdpTables, expected: Entries) -> list[EntryDifference]:
     """A range that is punted for lack of room is as it should be."""
-    found: list[EntryDifference] = []
-    unseen: Entries = {}
-    async for section, piece in _paced(_pieces(store)):
-        if section not in unseen:
-            unseen[section] = dict(expected.get(section, {}))
-        take = unseen[section].pop
-        found += (
-            EntryDifference(section, key, str(wanted or "nothing"), str(action))
-            for key, action in piece
-            if (wanted := take(key, None)) is not action and wanted != action
-        )
-    async for section, rest in _paced((expected | unseen).items()):
-        found += (EntryDifference(section, key, str(each), "nothing") for key, each in rest.items())
+    held = await entries(store)
+    found = await asyncio.to_thread(comparison.described, expected, held, str)
     for root in await damaged_roots(store):
         found += _damage(store, root)
     return found

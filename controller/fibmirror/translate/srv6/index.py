@@ -1,7 +1,7 @@
 """Tracks where the SIDs are, and which views each table's SIDs and policies are translated for."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import cast
 
 from fibmirror.kernel import prefix
@@ -27,7 +27,7 @@ class Index:
         self._sealed: set[TableKey] = set()
         self._stale = False
 
-    def note_routes(self, key: TableKey, changed: list[Prefix]) -> None:
+    def note_routes(self, key: TableKey, changed: Collection[Prefix]) -> None:
         family, number = key
         table = self._state.routes.table(key)
         default = table.get(prefix.everything(family.size))
@@ -61,9 +61,9 @@ class Index:
         self._sid_objects = self._sid_objects.difference(numbers) | sids
         for (family, number), table in self._state.routes.tables.items() if turned else ():
             if family is Family.IPV6:
-                self._find_sids(number, list(table))
+                self._find_sids(number, table)
 
-    def _find_sids(self, number: int, among: list[Prefix]) -> None:
+    def _find_sids(self, number: int, among: Collection[Prefix]) -> None:
         table = self._state.routes.table((Family.IPV6, number))
         self._derived.sids.refilter(number, table, among, self._has_sid)
 

@@ -1,0 +1,141 @@
+"""Runs `fibmirror`, and notes each time that its event loop is held up.
+
+    python -m bench.hold_meter FILE run --target xdp ...
+
+A *hold* is one callback of the mirror's loop, or one stretch in which another thread keeps the
+interpreter's lock. Both are measured in that thread's CPU time, so a busy machine adds little.
+Time that a callback spends asleep in the kernel is noted apart, since it is by the clock.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+CALLBACK, LOCK, ASLEEP = "callback", "lock", "asleep"
+_WORTH_NOTING = 0.003
+_SAMPLE_SECONDS = 0.002
+_FRAMES = 5
+
+
+class Hold(NamedTuple):
+    ended: float  # on the monotonic clock
+    kind: str
+    seconds: float
+    where: str
+
+
+def read(path: Path) -> list[Hold]:
+    return [Hold(*json.loads(line)) for line in path.read_text().split("\n")[:-1]]
+
+
+class HoldMeter:
+    """Make it on the thread that runs the loop."""
+
+    def __init__(self, note: Callable[[Hold], None]) -> None:
+        self._note = note
+        self._loop_thread = threading.get_ident()
+        self._stat = Path(f"/proc/self/task/{threading.get_native_id()}/stat")
+        self._began: float | None = None  # the loop's CPU time when the present callback did
+        self._asleep = self._slowest = 0.0
+        self._where = ""
+        self.stopped = False
+
+    def timed(self, run: Callable[[asyncio.Handle], None]) -> Callable[[asyncio.Handle], None]:
+        """Wraps the function that runs a callback."""
+
+        def run_timed(handle: asyncio.Handle) -> None:
+            if threading.get_ident() != self._loop_thread:
+                return run(handle)
+            self._asleep, self._slowest, self._where = 0, 0, ""
+            self._began = began = time.thread_time()
+            run(handle)
+            self._began = None
+            self._report(CALLBACK, time.thread_time() - began, self._where)
+            self._report(ASLEEP, self._asleep, self._where)
+
+        return run_timed
+
+    def _report(self, kind: str, seconds: float, where: str) -> None:
+        if seconds > _WORTH_NOTING:
+            self._note(Hold(time.monotonic(), kind, seconds, where))
+
+    def watch(self) -> None:
+        """For a thread. What another thread used between two of its turns, it used with the lock.
+
+        That holds only if this one never waits for a core, so it asks for real-time priority.
+        """
+        with suppress(PermissionError):
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+        before: dict[threading.Thread, float] = {}
+        last = time.monotonic()
+        while not self.stopped:
+            time.sleep(_SAMPLE_SECONDS)
+            now = _cpu_times()
+            waited, last = time.monotonic() - last, time.monotonic()
+            for thread, total in now.items():
+                used = total - before.get(thread, total)
+                if thread.ident == self._loop_thread:
+                    self._sample_callback(total, used, waited)
+                elif used > _WORTH_NOTING + _SAMPLE_SECONDS:
+                    self._report(LOCK, used, _place(thread.ident or 0))
+            before = now
+
+    def _sample_callback(self, total: float, used: float, waited: float) -> None:
+        """Finds where a long callback spends its time, and whether it sleeps."""
+        if (began := self._began) is None:
+            return
+        if used < waited / 10 and self._stat.read_text().rpartition(") ")[2][0] == "D":
+            self._asleep += min(waited, 2 * _SAMPLE_SECONDS)
+            self._where = _place(self._loop_thread)
+        elif total - began > _WORTH_NOTING and used > self._slowest:
+            self._slowest, self._where = used, _place(self._loop_thread)
+
+
+def _cpu_times() -> dict[threading.Thread, float]:
+    found = {}
+    for thread in threading.enumerate():
+        # The clock's id is made from the thread's, since pthread_getcpuclockid may crash on one
+        # that has just ended.
+        with suppress(OSError):
+            if thread.native_id and thread is not threading.current_thread():
+                found[thread] = time.clock_gettime(~thread.native_id << 3 | 6)
+    return found
+
+
+def _place(thread: int) -> str:
+    frame = sys._current_frames().get(thread)
+    frames = list(traceback.walk_stack(frame))[:_FRAMES] if frame else []
+    return " < ".join(f"{Path(each.f_code.co_filename).name}:{line}" for each, line in frames)
+
+
+def main() -> None:
+    from fibmirror import cli
+    from fibmirror.mirror.loop import Mirror
+
+    with Path(sys.argv.pop(1)).open("a", buffering=1) as log:
+        meter = HoldMeter(lambda hold: print(json.dumps(hold), file=log))
+        make = Mirror.__init__
+
+        def start(*args: object, **kwargs: object) -> None:
+            """Until there is a mirror, nothing can be waiting for the loop."""
+            make(*args, **kwargs)  # type: ignore[arg-type]
+            asyncio.Handle._run = meter.timed(asyncio.Handle._run)  # type: ignore[method-assign,assignment]
+            threading.Thread(target=meter.watch, daemon=True).start()
+
+        Mirror.__init__ = start  # type: ignore[method-assign]
+        try:
+            cli.main()
+        finally:
+            meter.stopped = True
+
+
+if __name__ == "__main__":
+    main()
