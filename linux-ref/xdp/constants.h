@@ -27,7 +27,7 @@ enum {
     PORT_SCOPES = 65536,
     TAG_SHIFT = 30,
     ID_BITS = 16,
-    FINGERPRINT = 966809251,
+    FINGERPRINT = 2106772740,
 };
 
 enum shape {
@@ -116,11 +116,14 @@ enum directory {
     RP_FILTERS = 651328,
     REVERSE_PATHS = 659520,
     REVERSE_HOPS = 667712,
-    IPV4_FIREWALL = 675904,
-    IPV6_FIREWALL = 676928,
-    FIREWALL_ZONES = 677952,
-    SOURCE_HOPS = 678976,
-    DIRECTORY_WORDS = 744512,
+    ADJACENCY_WATCHES = 675904,
+    TUNNEL_WATCHES = 741440,
+    BACKUPS = 806976,
+    IPV4_FIREWALL = 872512,
+    IPV6_FIREWALL = 873536,
+    FIREWALL_ZONES = 874560,
+    SOURCE_HOPS = 875584,
+    DIRECTORY_WORDS = 941120,
 };
 
 // The tags of the actions that are packed into a value, and then their fields.
@@ -138,6 +141,8 @@ enum tag {
     TAG_SHADOW = 1,
     TAG_RP_FILTER = 1,
     TAG_ACCEPT = 0,
+    TAG_WATCH = 1,
+    TAG_BACKUP = 1,
     TAG_PERMIT = 1,
     TAG_INTERCEPT = 2,
     TAG_IN_ZONE = 1,
@@ -157,6 +162,9 @@ enum tag {
 #define modulo_buckets(value) ((value) >> 0 & 0xffff)
 #define use_adjacency_adjacency(value) ((value) >> 0 & 0xffff)
 #define rp_filter_strict(value) ((value) >> 0 & 0x1)
+#define watch_port(value) ((value) >> 0 & 0xfffffff)
+#define backup_nexthop(value) ((value) >> 0 & 0xffff)
+#define backup_sweep_bits(value) ((value) >> 16 & 0xf)
 #define permit_hits(value) ((value) >> 0 & 0xffff)
 #define intercept_reason(value) ((value) >> 0 & 0x7f)
 #define intercept_hits(value) ((value) >> 7 & 0xffff)

@@ -84,7 +84,7 @@ static __always_inline __u32 update_destination(struct packet *packet, struct fl
     }
     const struct adjacency *out;
     int growth = flow->length - length;
-    __u32 hop = select_hop(packet, id_of(found), flow, -growth, packet->in->hash_ports, true);
+    __u32 hop = select_hop(packet, id_of(found), flow, -growth, packet->in->hash_ports, 0, true);
     reason = lookup_adjacency(packet, hop, flow, !sid->nexthop, flow->destination, flow->length,
                               growth, true, &out);
     if (unlikely(reason || (reason = filter(packet, out->interface, true, true))))
@@ -108,7 +108,7 @@ static __always_inline __u32 decapsulate(struct packet *packet, struct flow *flo
     if (unlikely(tag_of(found) == TAG_STOP))
         return reason_in(found);
     const struct adjacency *out;
-    __u32 hop = select_hop(packet, id_of(found), flow, outer, sid->hash_ports, ipv6);
+    __u32 hop = select_hop(packet, id_of(found), flow, outer, sid->hash_ports, 0, ipv6);
     reason = lookup_adjacency(packet, hop, flow, !sid->nexthop, flow->destination, length,
                               -(int)outer, ipv6, &out);
     reason = reason ?: filter(packet, out->interface, true, true);

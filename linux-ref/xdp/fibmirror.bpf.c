@@ -22,9 +22,12 @@ static __always_inline __u32 route(struct packet *packet, const struct flow *flo
         packet->unlisted = sift(flow, ipv6);
     if (unlikely(tag_of(found) == TAG_STOP))
         return reason_in(found);
-    __u32 hop = select_hop(packet, id_of(found), flow, 0, in->hash_ports, ipv6);
-    if (hop == stop(REASON_ENCAPSULATION))
-        return apply_policy(packet, flow, id_of(found), ipv6);
+    __u64 way = select_hop(packet, id_of(found), flow, 0, in->hash_ports, in->view, ipv6);
+    if (way == stop(REASON_ENCAPSULATION))
+        way = select_policy(packet, flow, id_of(found), ipv6);
+    if (way >> 32)
+        return apply_policy(packet, flow, way >> 32, ipv6);
+    __u32 hop = way;
 
     const struct adjacency *out;
     __u32 reason =

@@ -247,6 +247,12 @@ struct offsets {
     __u32 skb_vlan_protocol;
 };
 
+// The same for a port's carrier. Both are 0 if the kernel does not tell.
+struct carrier_offsets {
+    __u16 entry_value; // from the device in a DEVMAP's entry
+    __u16 device_state;
+};
+
 // Each reason for a punt has a policer, and on each link a count.
 enum {
     POLICERS = 64,
@@ -286,6 +292,9 @@ struct control {
     __u8 identity[32]; // of the program, the layout and the namespace
     __u32 namespace_inode;
     __u32 load_error; // why this is the flat program, if it is
+    struct carrier_offsets carrier_offsets;
+    // By ifindex, where the program last found the port's state in the kernel's memory.
+    __u64 carriers[PORT_SCOPES];
 };
 
 // Packet counts, in blocks that are small enough to be per-CPU values. A forwarded packet has
@@ -302,7 +311,7 @@ enum {
 enum {
     TALLIES_IN_BLOCK = 2048,
     LOW_LIMIT = 500, // not 512, which would have the CPU mistake equal ids of two kinds for one
-    LOW_RECEIVED = 2,
+    LOW_RECEIVED = 3,
     LOW_SENT = LOW_RECEIVED + LOW_LIMIT,
     LOW_ADJACENCIES = LOW_SENT + LOW_LIMIT,
     LOW_SIDS = LOW_ADJACENCIES + LOW_LIMIT,
@@ -332,6 +341,7 @@ struct notes {
     __u16 out_interface;
     __u16 adjacency;
     __u32 wanted; // the purposes that it may be copied for
+    __u64 link_state;
 };
 
 // Only the first block has the sampler and the notes.

@@ -4,6 +4,7 @@
 
 #include "hash.h"
 #include "ports.h"
+#include "watches.h"
 
 // The trie word of a nexthop, which is a leaf unless there is a choice.
 static __always_inline __u64 group_of(__u32 nexthop) {
@@ -20,8 +21,8 @@ static __always_inline __u32 member_of(__u64 group, __u64 hash) {
                                                   : trie_payload(word);
 }
 
-// Under Linux's seed. A bucket of a resilient group has a range too, and this finds its middle.
-__noinline __u32 member_as_linux(__u32 nexthop, __u64 group, __u32 hash) {
+// A bucket of a resilient group has a range too, and this finds its middle.
+static __always_inline __u32 linux_member(__u32 nexthop, __u64 group, __u32 hash) {
     __u32 modulo = lookup_scope(BUCKET_COUNTS + nexthop), buckets = modulo_buckets(modulo);
     if (tag_of(modulo) == TAG_STOP)
         return modulo;
@@ -30,15 +31,100 @@ __noinline __u32 member_as_linux(__u32 nexthop, __u64 group, __u32 hash) {
     return follow_to_the_end(group, (__u64)hash << 32, 0);
 }
 
-static __always_inline __u32 select_hop(const struct packet *packet, __u32 nexthop,
-                                        const struct flow *flow, __u32 skipped, bool ports,
-                                        bool ipv6) {
+// Under Linux's seed.
+__noinline __u32 member_as_linux(__u32 nexthop, __u64 group, __u32 hash) {
+    return linux_member(nexthop, group, hash);
+}
+
+// A *way* is a hop, or else an SRv6 policy's member above the stop for an encapsulation.
+#define FAILED_WAY (~0ULL)
+#define RANDOM_TRIES 24
+#define MAX_SWEEP_BITS 8
+
+static __always_inline __u64 policy_key(__u32 view, __u64 hash) {
+    return (__u64)view << (64 - VIEW_BITS) | hash >> VIEW_BITS;
+}
+
+static __always_inline __u64 policy_way(__u32 member) {
+    if (unlikely(!member))
+        return stop(REASON_ENCAPSULATION);
+    return (member ^ stop(0)) >> ID_BITS ? (__u64)member << 32 | stop(REASON_ENCAPSULATION)
+                                         : member;
+}
+
+// The way that a nexthop has for this hash, or FAILED_WAY.
+__noinline __u64 try_way(__u32 nexthop, __u64 hash, __u32 view, __u32 linux_seed) {
     __u64 group = group_of(nexthop);
-    if (trie_kind(group) == TRIE_LEAF)
-        return trie_payload(group);
+    __u32 hop = linux_seed ? linux_member(nexthop, group, hash >> 32)
+                           : (__u32)follow_to_the_end(group, hash, 0);
+    __u64 way = hop;
+    __u32 watch = 0;
+    if (is_watched(hop)) {
+        watch = lookup_scope(ADJACENCY_WATCHES + id_of(hop));
+        way = as_via(hop);
+    } else if (hop == stop(REASON_ENCAPSULATION) && view) {
+        way = policy_way(
+            follow_to_the_end(load_word(&trie, POLICIES + nexthop), policy_key(view, hash), 0));
+        watch = lookup_scope(TUNNEL_WATCHES + id_of(way >> 32));
+    }
+    int health = watch ? health_of(watch) : HOP_WORKS;
+    return health == HOP_WORKS ? way : health == HOP_FAILED ? FAILED_WAY : stop(REASON_SYNCING);
+}
+
+// Drawing again shares a failed member's flows out by the others' weights. The sweep after that
+// meets every member that has more than 2^-bits of the hashes.
+static __always_inline __u64 working_way(__u32 nexthop, __u64 hash, __u32 view, __u32 linux_seed,
+                                         __u32 bits) {
+    __u64 way = try_way(nexthop, hash, view, linux_seed);
+    if (way != FAILED_WAY || !bits)
+        return way;
+#pragma nounroll
+    for (__u32 step = 0; step < RANDOM_TRIES + (1 << MAX_SWEEP_BITS); step++) {
+        if (step < RANDOM_TRIES)
+            hash = (hash ^ hash >> 29) * 0x9e3779b97f4a7c15 + 1;
+        else if ((step - RANDOM_TRIES) >> bits)
+            break;
+        else
+            hash = (__u64)(step - RANDOM_TRIES) << (64 - bits);
+        if ((way = try_way(nexthop, hash, view, 0)) != FAILED_WAY)
+            break;
+    }
+    return way;
+}
+
+// For a flow whose own way may have failed: that one, another member, or else the backup's.
+__noinline __u64 detour(__u32 nexthop, __u64 hash, __u32 view, __u32 linux_seed) {
+    __u32 backup = lookup_scope(BACKUPS + nexthop);
+    __u64 way = working_way(nexthop, hash, view, linux_seed,
+                            backup ? backup_sweep_bits(backup) : MAX_SWEEP_BITS);
+    if (way == FAILED_WAY && backup)
+        way = working_way(backup_nexthop(backup), hash, view, linux_seed, MAX_SWEEP_BITS);
+    return way == FAILED_WAY ? stop(REASON_LINK_DOWN) : way;
+}
+
+static __always_inline bool hop_works(const struct packet *packet, __u32 hop) {
+    return surely_works(packet, lookup_scope(ADJACENCY_WATCHES + id_of(hop)));
+}
+
+// Gives a way, which is a policy's only after a detour, and only in a view.
+static __always_inline __u64 select_hop(const struct packet *packet, __u32 nexthop,
+                                        const struct flow *flow, __u32 skipped, bool ports,
+                                        __u32 view, bool ipv6) {
+    __u64 group = group_of(nexthop);
+    __u32 hop = trie_payload(group);
+    if (trie_kind(group) == TRIE_LEAF) {
+        if (!unlikely(tag_of(hop) != TAG_VIA) || !is_watched(hop))
+            return hop;
+        if (hop_works(packet, hop))
+            return as_via(hop);
+    }
     __u64 hash = flow_hash(packet, flow, skipped, ports, ipv6);
-    return unlikely(packet->in->linux_seed) ? member_as_linux(nexthop, group, hash >> 32)
-                                            : member_of(group, hash);
+    hop = unlikely(packet->in->linux_seed) ? member_as_linux(nexthop, group, hash >> 32)
+                                           : member_of(group, hash);
+    if (!is_watched(hop))
+        return hop;
+    return unlikely(!hop_works(packet, hop)) ? detour(nexthop, hash, view, packet->in->linux_seed)
+                                             : as_via(hop);
 }
 
 // The index of the hop's adjacency record, or a stop.

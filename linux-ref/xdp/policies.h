@@ -105,6 +105,8 @@ static __always_inline __u32 push(struct packet *packet, const struct flow *flow
 
     __u64 hash = second_hash(flow, packet->in->hash_seed, ipv6), group = group_of(nexthop);
     __u32 hop = trie_kind(group) == TRIE_LEAF ? trie_payload(group) : member_of(group, hash);
+    if (unlikely(is_watched(hop)))
+        hop = hop_works(packet, hop) ? as_via(hop) : detour(nexthop, hash, 0, 0);
     __u64 first[] = {bpf_be64_to_cpu(tunnel->destination[0]),
                      bpf_be64_to_cpu(tunnel->destination[1])};
     const struct adjacency *out;
@@ -131,15 +133,22 @@ static __always_inline __u32 push(struct packet *packet, const struct flow *flow
     return REASON_FORWARDED;
 }
 
-// For a flow whose nexthop stops it as an encapsulation, which is also what a miss here does.
-static __always_inline __u32 apply_policy(struct packet *packet, const struct flow *flow,
-                                          __u32 nexthop, bool ipv6) {
+// The way of a flow whose nexthop stops it as an encapsulation, which is also what a miss here
+// does.
+static __always_inline __u64 select_policy(const struct packet *packet, const struct flow *flow,
+                                           __u32 nexthop, bool ipv6) {
     const struct interface *in = packet->in;
     __u64 hash = flow_hash(packet, flow, 0, in->hash_ports, ipv6);
-    __u64 key = (__u64)in->view << (64 - VIEW_BITS) | hash >> VIEW_BITS;
-    __u32 found = in->view ? lookup(POLICIES + nexthop, key, 0, VIEW_BITS + HASH_BITS) : 0;
-    if (unlikely(!found))
-        return REASON_ENCAPSULATION;
-    __u32 underlay = (found ^ stop(0)) >> ID_BITS;
-    return underlay ? push(packet, flow, id_of(found), underlay, ipv6, NULL) : reason_in(found);
+    __u32 member =
+        in->view ? lookup(POLICIES + nexthop, policy_key(in->view, hash), 0, VIEW_BITS + HASH_BITS)
+                 : 0;
+    __u32 watch = lookup_scope(TUNNEL_WATCHES + id_of(member));
+    if (unlikely(watch && !surely_works(packet, watch)))
+        return detour(nexthop, hash, in->view, in->linux_seed);
+    return policy_way(member);
+}
+
+static __always_inline __u32 apply_policy(struct packet *packet, const struct flow *flow,
+                                          __u32 member, bool ipv6) {
+    return push(packet, flow, id_of(member), (member ^ stop(0)) >> ID_BITS, ipv6, NULL);
 }

@@ -16,7 +16,7 @@ from fibmirror.netlink.framing import Events, Netlink
 _GROUPS = 1, 3, 7, 8, 11, 19, 24, 25, 32, bridges.VLAN_GROUP
 _BUFFER = 32 << 20
 _EVENTS_AT_ONCE = 500
-_NEW_NETCONF, _NETCONF_LINK = 80, 1
+_NEW_NETCONF, _NETCONF_LINK, _NETCONF_FORWARDING, _NETCONF_IGNORE_LINKDOWN = 80, 1, 2, 6
 _ALL_LINKS, _LINKS_TO_COME = 0xFFFFFFFF, 0xFFFFFFFE
 _LOST = [
     KernelChange(stage, "events that were lost")
@@ -119,11 +119,15 @@ class Restrictions:
         elif kind == nexthops.NEW_NEXTHOP and nexthops.decode(body).blackhole:
             yield KernelChange(ChangeKind.OBJECTS, "a nexthop that drops")
         elif kind == _NEW_NETCONF and body[0] in (Family.IPV4, Family.IPV6):
-            index = framing.number(framing.attributes(body, 4), _NETCONF_LINK)
+            found = framing.attributes(body, 4)
+            index = framing.number(found, _NETCONF_LINK)
+            # A detour round a link passes no gate of that link's. A new link lists every setting.
+            ends_detours = _NETCONF_FORWARDING not in found and not framing.number(
+                found, _NETCONF_IGNORE_LINKDOWN, 1
+            )
             if index != _LINKS_TO_COME:
-                yield KernelChange(
-                    ChangeKind.OBJECTS, "a sysctl", link=0 if index == _ALL_LINKS else index
-                )
+                everywhere = index == _ALL_LINKS or ends_detours
+                yield KernelChange(ChangeKind.OBJECTS, "a sysctl", link=0 if everywhere else index)
 
     def _note_link(self, kind: int, body: bytes) -> set[int]:
         """The links whose traffic it may affect."""

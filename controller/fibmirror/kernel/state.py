@@ -46,6 +46,7 @@ class KernelState:
 
         self.links: TrackedDict[int, Link] = self._store("links")
         self.bond_members: TrackedDict[int, frozenset[int]] = self._store("bond_members")
+        self.bridge_ports: TrackedDict[int, frozenset[int]] = self._store("bridge_ports")
         self.diverters: TrackedDict[int, frozenset[int]] = self._store("diverters")
         self.macvlans: TrackedDict[int, frozenset[int]] = self._store("macvlans")
         self.tag_takers: TrackedDict[tuple[int, int], frozenset[int]] = self._store("tag_takers")
@@ -219,6 +220,7 @@ class KernelState:
         """Keeps the stores that list, for a link, others that refer to it."""
         relations: dict[str, TrackedDict[Any, frozenset[int]]] = {
             "bond": self.bond_members,
+            "bridge": self.bridge_ports,
             "diverts": self.diverters,
             "macvlan_parent": self.macvlans,
             "takes_tag": self.tag_takers,

@@ -64,6 +64,7 @@ class Link:
     macvlan_mode: MacvlanMode = MacvlanMode.NONE
     # The lower link and the id of any 802.1Q VLAN. It takes those frames even while it is down.
     takes_tag: tuple[int, int] | None = None
+    unbound: bool = False  # a VLAN that may keep its carrier while its parent has none
 
     @property
     def lower(self) -> int:

@@ -27,7 +27,7 @@ class Failover:
         topics = chain(self._state.changed, overlay.changed)
         failures = {topic for topic in topics if self._is_failure(overlay, topic)}
         self._handled, known = failures, self._handled
-        return fib.fail_over() if failures - known else {}
+        return fib.fail_over() if failures - known or fib.is_failing_over else {}
 
     def translated(self) -> None:
         """Must follow each update, which consumes the record of what changed."""

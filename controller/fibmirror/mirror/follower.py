@@ -84,6 +84,12 @@ class KernelFollower:
 
     async def read_events(self) -> None:
         """Reads some events, and writes at once what a failure among them calls for."""
+        await self._read_once()
+        while self._writer.fib.is_failing_over and self._writer.connection.in_use:
+            await asyncio.sleep(0)
+            await self._read_once()
+
+    async def _read_once(self) -> None:
         watcher, writer, state = self._watcher, self._writer, self._watcher.state
         since, self._wakeup.unread_since = self._wakeup.unread_since, time.monotonic()
         if not self._convergence.waiting_for:
@@ -98,10 +104,11 @@ class KernelFollower:
 
     async def _fail_over(self, since: float) -> None:
         writer, stats = self._writer, self._stats
+        goes_on = writer.fib.is_failing_over
         if changes := self._failover.changes(writer.fib, self._poller.failing_ports()):
             self._rtnl_was_free, writes = False, writer.sync.writes
             await writer.write(changes, behind=True)
-            if writer.sync.writes > writes:
+            if writer.sync.writes > writes and not goes_on:
                 stats.failovers += 1
                 stats.last_failover_writes = writer.sync.writes - writes
                 stats.last_failover_seconds = time.monotonic() - since

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import sys
 
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.values import Address, Family, Link, LinkSettings, MacvlanMode
@@ -23,7 +24,8 @@ INFO_KIND, INFO_DATA, INFO_SLAVE_KIND, INFO_SLAVE_DATA = 1, 2, 4, 5
 
 _ARPHRD_ETHER = 1
 _IFLA_GROUP = 27
-_VLAN_ID, _VLAN_EGRESS_QOS, _VLAN_PROTOCOL = 1, 3, 5
+_VLAN_ID, _VLAN_FLAGS, _VLAN_EGRESS_QOS, _VLAN_PROTOCOL = 1, 2, 3, 5
+_LOOSE_OR_BRIDGE_BINDING = 0x14
 _VRF_TABLE = 1
 _MACVLAN_MODE, _MACVLAN_FLAGS = 1, 2
 DIVERTING_MODES = MacvlanMode.PASSTHRU, MacvlanMode.SOURCE
@@ -119,7 +121,13 @@ def decode_link(body: bytes) -> Link:
         macvlan_parent=lower if mode else 0,
         macvlan_mode=mode,
         takes_tag=(lower, number(data, _VLAN_ID)) if dot1q else None,
+        unbound=dot1q and bool(_vlan_flags(data) & _LOOSE_OR_BRIDGE_BINDING),
     )
+
+
+def _vlan_flags(data: framing.Attributes) -> int:
+    """A mask follows them."""
+    return int.from_bytes(data.get(_VLAN_FLAGS, b"")[:4], sys.byteorder)
 
 
 def macvlan_mode(data: framing.Attributes) -> MacvlanMode:

@@ -120,6 +120,26 @@ class Via(Action):
 
 
 @dataclass(frozen=True, slots=True)
+class WatchedVia(Via):
+    """A Via that is passed over while its adjacency's watch has failed. P4 has no such action."""
+
+
+@dataclass(frozen=True, slots=True)
+class Watch(Action):
+    """The hop has failed while this port has no carrier."""
+
+    port: Annotated[int, 28]
+
+
+@dataclass(frozen=True, slots=True)
+class Backup(Action):
+    """Takes over once every member has failed. Each has more than 2^-sweep_bits of the hashes."""
+
+    nexthop: int
+    sweep_bits: Annotated[int, 4]  # 0 for a single member
+
+
+@dataclass(frozen=True, slots=True)
 class Connected(Action):
     interface: int
     mtu: Mtu

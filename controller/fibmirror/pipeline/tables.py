@@ -9,6 +9,7 @@ from fibmirror.pipeline import firewall_tables
 from fibmirror.pipeline.actions import (
     Accept,
     Action,
+    Backup,
     Bind,
     Connected,
     Decapsulate,
@@ -33,6 +34,7 @@ from fibmirror.pipeline.actions import (
     UseNexthop,
     UseSubtree,
     Via,
+    Watch,
 )
 from fibmirror.pipeline.declaration import (
     ID_KEY_BYTES,
@@ -266,7 +268,7 @@ def _sources(side: str, stage: WriteStage, routes: WriteStage) -> Table:
 MAIN_SOURCES = _sources("main", WriteStage.MAIN_SOURCES, WriteStage.MAIN_ROUTES)
 OTHER_SOURCES = _sources("other", WriteStage.OTHER_SOURCES, WriteStage.OTHER_ROUTES)
 
-_NEXTHOP_USERS = Dependent((UseNexthop, Push, Endpoint), "nexthop", None)
+_NEXTHOP_USERS = Dependent((UseNexthop, Push, Endpoint, Backup), "nexthop", None)
 
 NEXTHOPS = Table(
     name="nexthops",
@@ -530,6 +532,54 @@ REVERSE_HOPS = Table(
     punt_by=PuntBy.REMOVAL,
     miss_punts=True,
     when_full=WhenFull.OMIT_ENTRIES,
+    dependents=(),
+    required=False,
+    p4_size=None,
+    xdp_size=None,
+)
+
+
+def _watches(pool: Pool) -> Table:
+    """Stop(LINK_DOWN) says that the hop has failed, whatever its port's carrier."""
+    return Table(
+        name=f"{pool.name.lower()}_watches",
+        family=None,
+        scope_fields=(_id(pool),),
+        key_fields=(),
+        actions=(Watch, Stop),
+        selector=False,
+        layer=Layer.ADJACENCY,
+        stage=None,
+        reached=Reached.BY_ID,
+        live_update=LiveUpdate.ANY,
+        punt_by=PuntBy.STOP,
+        miss_punts=True,  # or rather leaves the hop to the controller, which is as safe
+        when_full=WhenFull.OMIT_SECTIONS,
+        dependents=(),
+        required=False,
+        p4_size=None,
+        xdp_size=None,
+    )
+
+
+# The next three are only for a target that passes over a failed hop by itself.
+ADJACENCY_WATCHES = _watches(Pool.ADJACENCY)
+TUNNEL_WATCHES = _watches(Pool.TUNNEL)
+
+BACKUPS = Table(
+    name="backups",
+    family=None,
+    scope_fields=(_id(Pool.NEXTHOP),),
+    key_fields=(),
+    actions=(Backup,),
+    selector=False,
+    layer=Layer.POLICY,
+    stage=None,
+    reached=Reached.BY_NEXTHOP,
+    live_update=LiveUpdate.ANY,
+    punt_by=PuntBy.REMOVAL,
+    miss_punts=True,
+    when_full=WhenFull.OMIT_SECTIONS,
     dependents=(),
     required=False,
     p4_size=None,

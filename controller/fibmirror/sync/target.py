@@ -18,7 +18,7 @@ from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Section
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.firewall_tables import CONNTRACK, SOURCE_ROUTES
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import BUCKET_COUNTS, NEXTHOP_OBJECTS
+from fibmirror.pipeline.tables import BACKUPS, BUCKET_COUNTS, NEXTHOP_OBJECTS
 from fibmirror.traffic.copies import Tap
 from fibmirror.traffic.tally import Tally
 from fibmirror.translate.config import Config
@@ -175,6 +175,7 @@ def config_for(device: Device) -> Config:
         max_group_weight=device.max_group_weight,
         checks_reverse_path=device.checks_reverse_path,
         hashes_as_linux=device.capacity(BUCKET_COUNTS) != 0,
+        takes_detours=device.capacity(BACKUPS) != 0,
         has_steering=any(device.capacity(table) for table in NEXTHOP_OBJECTS.values()),
         asks_conntrack=device.capacity(CONNTRACK) != 0,
         copies_routes=any(device.capacity(table) for table in SOURCE_ROUTES.values()),

@@ -10,7 +10,7 @@ from fibmirror.pipeline.actions import Action, Forward, ReversePath, Stop, UseAd
 from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import bridging, macvlans, redirects
-from fibmirror.translate.graph import Build, Recipe
+from fibmirror.translate.graph import Build, Recipe, Urgency
 from fibmirror.translate.placement import InterfaceId, TableId, place
 from fibmirror.translate.routing import Routing
 
@@ -39,12 +39,14 @@ class Adjacency(Recipe):
     """Exists, resolved or not, while a nexthop or a neighbour entry refers to it."""
 
     pool = Pool.ADJACENCY
+    urgency = Urgency.ADJACENCY
     link: int
     address: bytes
     turns_back: bool = False  # it also forwards the packets that came in on its link
     group: int = 0  # with `lane`, the buckets of a resilient group that alone use it
     lane: int = 0
     any_target: bool = False  # it punts all that any gateway on its link might redirect
+    nexthop: int = 0  # the object that it is watched for
 
     def build(self, build: Build) -> Action:
         action: Action

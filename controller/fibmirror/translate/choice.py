@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
@@ -25,10 +26,13 @@ def _choose(
     found = picking.pick(build, family, routes, is_short)
     if not isinstance(found, Path):
         return found
-    encapsulations.offload(build, table, found, hops.listed(build, found.active(build)))
-    if family is Family.IPV4:
-        for via in filter(None, (found.primary, found.backup)):
-            screens.screen_leaks(build, table, hops.listed(build, via))
+    listed = [hops.listed(build, via) for via in (found.primary, found.backup) if via]
+    if any(hop.encapsulation for each in listed for hop in each):
+        encapsulations.offload(build, table, found, chain(*listed))
+        if standby := found.standby(build):
+            encapsulations.offload(build, table, standby, listed[1])
+    for each in listed if family is Family.IPV4 else ():
+        screens.screen_leaks(build, table, each)
     return UseNexthop(build.refer(found), is_short)
 
 

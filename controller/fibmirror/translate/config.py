@@ -10,6 +10,7 @@ class Config:
     max_group_weight: int = 256  # the largest sum of weights that the target takes
     checks_reverse_path: bool = False
     hashes_as_linux: bool = False  # whether it can, where Linux has a seed
+    takes_detours: bool = False  # whether it passes over a failed hop by itself
     has_steering: bool = False  # whether a user's P4 may choose any nexthop object
     asks_conntrack: bool = False
     copies_routes: bool = False  # whether it needs a copy of the main table to look a source up

@@ -64,7 +64,7 @@ def _punt_reason(graph: Graph, node: Node) -> Reason | None:
         if isinstance(child.recipe, Path)
     }
     for child in node.built.references:
-        if isinstance(child.recipe, Policies):
+        if isinstance(child.recipe, Policies) and child.recipe.path in paths:
             for policy in child.built.references:
                 if policy.value is None:
                     underlays = (

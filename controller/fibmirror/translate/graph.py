@@ -12,6 +12,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from typing import ClassVar, TypeVar, cast
 
 from fibmirror.kernel.state import KernelState
@@ -28,10 +29,23 @@ V = TypeVar("V")
 R = TypeVar("R", bound="Recipe")
 
 
+class Urgency(IntEnum):
+    """A recipe's place in a failover (`urgent.py`). The first two stand for single hops."""
+
+    NONE = 0
+    WATCH = auto()
+    ADJACENCY = auto()
+    NEXTHOP = auto()  # it reads no route
+    POLICY = auto()
+
+
+_OF_HOPS = Urgency.WATCH, Urgency.ADJACENCY
+
+
 @dataclass(frozen=True)
 class Recipe:
     pool: ClassVar[Pool | None] = None
-    urgent: ClassVar[bool] = False  # on the path of a failover, and so reads no route
+    urgency: ClassVar[Urgency] = Urgency.NONE
 
     def build(self, build: "Build") -> Action | None:
         """Puts this thing's entries. The result is the node's value."""
@@ -91,6 +105,7 @@ class Graph:
         self.nodes: dict[Recipe, Node] = {}
         self._by_kind: defaultdict[type[Recipe], dict[Node, None]] = defaultdict(dict)
         self.readers: dict[Topic, set[Node]] = {}
+        self._hop_readers: dict[Topic, set[Node]] = {}  # the few that a failover starts with
         self.warnings: Counter[str] = Counter()
         self.changes: Changes = defaultdict(dict)
         self.unused: set[Node] = set()
@@ -135,7 +150,14 @@ class Graph:
             self.turnover.add(type(node.recipe))
 
     def readers_of(self, topics: Iterable[Topic]) -> set[Node]:
-        return {node for topic in topics for node in self.readers.get(topic, ())}
+        return set().union(*filter(None, map(self.readers.get, topics)))
+
+    def hop_readers_of(self, topics: Iterable[Topic]) -> set[Node]:
+        return set().union(*filter(None, map(self._hop_readers.get, topics)))
+
+    def count_readers(self, topics: Iterable[Topic]) -> int:
+        """A node counts once for each of them that it reads."""
+        return sum(map(len, filter(None, map(self.readers.get, topics))))
 
     def rebuild(self, nodes: Iterable[Node]) -> set[Node]:
         """Returns those whose value changed."""
@@ -167,12 +189,10 @@ class Graph:
 
     def _record(self, node: Node, new: Build) -> None:
         old, node.built = node.built, new
-        for topic in old.topics - new.topics:
-            self.readers[topic].remove(node)
-            if not self.readers[topic]:
-                del self.readers[topic]
-        for topic in new.topics - old.topics:
-            self.readers.setdefault(topic, set()).add(node)
+        if old.topics != new.topics:
+            _move_reader(self.readers, node, old.topics, new.topics)
+            if node.recipe.urgency in _OF_HOPS:
+                _move_reader(self._hop_readers, node, old.topics, new.topics)
         for place in old.entries.keys() | new.entries.keys():
             if (before := old.entries.get(place)) != (action := new.entries.get(place)):
                 self._claim(place, before, action)
@@ -192,6 +212,17 @@ class Graph:
         if not claims:
             del self._claims[place]
         self.changes[place[0]][place[1]] = _winner(claims) if claims else None
+
+
+def _move_reader(
+    readers: dict[Topic, set[Node]], node: Node, old: set[Topic], new: set[Topic]
+) -> None:
+    for topic in old - new:
+        readers[topic].remove(node)
+        if not readers[topic]:
+            del readers[topic]
+    for topic in new - old:
+        readers.setdefault(topic, set()).add(node)
 
 
 def _count_down(counts: dict[K, int], key: K) -> None:

@@ -29,7 +29,8 @@ class ResolvedHop:
 class HopSelection:
     listed: list[Hop]  # dead ones too
     used: list[Hop]
-    resilient: tuple[int, ...] = ()  # the objects of `used`, if buckets choose among them
+    objects: tuple[int, ...] = ()  # those of `used`, unless the hops are inline
+    resilient: bool = False  # whether buckets choose among them
     # In the order of the hash, each range's position in `used` and its weight, if they have moved.
     moved: tuple[tuple[int, int], ...] = ()
 
@@ -39,17 +40,17 @@ def is_dead(build: Build, family: Family, hop: Hop) -> bool | None:
     link = build.read(build.state.links, hop.link)
     if link is None or not link.up:
         return True
-    if not link.carrier and _ignores_linkdown(build, family, hop.link):
+    if not link.carrier and ignores_linkdown(build, family, hop.link):
         # An IPv4 route's IPv6 gateway is marked only if the carrier went after the route came.
         return None if len(hop.gateway) > family.size else True
     # IPv4 goes by carrier alone. addrconf_notify marks the hops that a link has when it ceases to
     # be operationally up, but fib6_nh_init asks only for carrier.
-    if link.dormant and family is Family.IPV6 and _ignores_linkdown(build, family, hop.link):
+    if link.dormant and family is Family.IPV6 and ignores_linkdown(build, family, hop.link):
         return None if build.read(build.state.unmarked_hops, hop.link) else True
     return None if build.read(build.state.dead_hops, (hop.link, family)) else False
 
 
-def _ignores_linkdown(build: Build, family: Family, link: int) -> bool:
+def ignores_linkdown(build: Build, family: Family, link: int) -> bool:
     own = build.read(build.state.link_settings, (link, family))
     shared = build.read(build.state.settings, family)
     # IPv6 copies a write of `all` to every link and then reads only the link's own.
@@ -78,7 +79,11 @@ def listed(build: Build, via: ResolvedHop) -> list[Hop]:
     if not via.nexthop:
         return list(via.hops)
     members = objects(build, via.nexthop).values()
-    return [replace(each.hop, weight=weight) for each, weight in members if each.hop]
+    return [_weighted(each.hop, weight) for each, weight in members if each.hop]
+
+
+def _weighted(hop: Hop, weight: int) -> Hop:
+    return hop if hop.weight == weight else replace(hop, weight=weight)
 
 
 def select(build: Build, family: Family, via: ResolvedHop) -> HopSelection | Stop:
@@ -151,11 +156,13 @@ def _of_object(build: Build, via: ResolvedHop) -> HopSelection | Stop:
     if unsupported or len(hops) != len(members):
         return Stop(Reason.UNSUPPORTED_ROUTE)
     if found.resilient and len(hops) > 1:
-        return HopSelection(hops, hops, tuple(members))
-    return _around_failures(build, hops, hops)
+        return HopSelection(hops, hops, tuple(members), resilient=True)
+    return _around_failures(build, hops, hops, tuple(members))
 
 
-def _around_failures(build: Build, every: list[Hop], hops: list[Hop]) -> HopSelection:
+def _around_failures(
+    build: Build, every: list[Hop], hops: list[Hop], numbers: tuple[int, ...] = ()
+) -> HopSelection:
     """Moves the weight of a hop with no valid neighbour to the next good hop, else to the first.
 
     The failed hop stays, with no weight, so that its adjacency is still watched and retried.
@@ -166,7 +173,7 @@ def _around_failures(build: Build, every: list[Hop], hops: list[Hop]) -> HopSele
         return neighbour is None or bool(neighbour.mac)
 
     if len(hops) == 1:
-        return HopSelection(every, hops)
+        return HopSelection(every, hops, numbers)
     usable = [position for position, hop in enumerate(hops) if good(hop)] or [0]
     moved = tuple(
         (next((later for later in usable if later >= position), usable[0]), hop.weight)
@@ -175,5 +182,5 @@ def _around_failures(build: Build, every: list[Hop], hops: list[Hop]) -> HopSele
     shares = [0] * len(hops)
     for position, weight in moved:
         shares[position] += weight
-    used = [replace(hop, weight=share) for hop, share in zip(hops, shares, strict=True)]
-    return HopSelection(every, used, moved=moved)
+    used = list(map(_weighted, hops, shares))
+    return HopSelection(every, used, numbers, moved=moved)

@@ -10,24 +10,36 @@ may one hop punt for a redirect.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from typing import cast
 
 from fibmirror.kernel import buckets, prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family, Hop, Reachability
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Accept, Action, Connected, Group, Modulo, Stop, Via
+from fibmirror.pipeline.actions import (
+    Accept,
+    Action,
+    Backup,
+    Connected,
+    Group,
+    Modulo,
+    Stop,
+    Via,
+    WatchedVia,
+)
 from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.translate import hops, redirects, source_lookup
+from fibmirror.translate import hops, redirects, source_lookup, watches
 from fibmirror.translate.adjacencies import LANES, Adjacency, obstacle
 from fibmirror.translate.exceptions import ExceptionPunts
-from fibmirror.translate.graph import Build, Recipe
+from fibmirror.translate.graph import Build, Recipe, Urgency
 from fibmirror.translate.hops import HopSelection, ResolvedHop
 from fibmirror.translate.placement import InterfaceId, barrier, link_mtu, place, rp_filter
+from fibmirror.translate.watches import HopWatch, Watched
 
 MAX_BUCKETS = 4096
 _HASHES = 1 << 8 * tables.HASH_BYTES
@@ -40,7 +52,7 @@ class Path(Recipe):
     """What a nexthop id forwards to. It builds to the Stop that all its packets meet, if any."""
 
     pool = Pool.NEXTHOP
-    urgent = True
+    urgency = Urgency.NEXTHOP
     family: Family  # of the packets, which need not be that of the gateways
     primary: ResolvedHop
     # The prefix's next route, so that one write moves all the prefixes that share the pair.
@@ -56,19 +68,39 @@ class Path(Recipe):
             return self.backup
         return self.primary
 
+    def standby(self, build: Build) -> "Path | None":
+        """The backup alone, if the data plane is to take it when the primary's hops fail."""
+        if not (self.backup and watches.may_fail(build, self.family, self.primary)):
+            return None
+        return replace(self, primary=self.backup, backup=None)
+
+    def watch_hops(self, build: Build, found: HopSelection) -> list[Watched | None]:
+        """For each of the active hops, what to watch if its packets have somewhere else to go."""
+        if len(found.used) > 1 or (self.active(build) is self.primary and self.standby(build)):
+            return watches.of_hops(build, self.family, found)
+        return [None]
+
     def build(self, build: Build) -> Stop | None:
         via = self.active(build)
         build.refer(ExceptionPunts(self.family))
-        stop = self._fill(build, via)
+        found = hops.select(build, self.family, via)
+        stop = found if isinstance(found, Stop) else self._fill(build, via, found)
         if stop:
             build.put(tables.NEXTHOPS, build.id, (), Group.of({stop: 1}))
-        if self.backup and via is self.primary:
+        if standby := self.standby(build):
+            # The entry outlasts a failure, so that packets find it until the hops are rewritten.
+            is_open = via is self.primary and isinstance(found, HopSelection)
+            bits = watches.sweep_bits(cast(HopSelection, found)) if is_open else 0
+            number = build.refer(standby)
+            if bits is not None:
+                build.put(tables.BACKUPS, build.id, (), Backup(number, bits))
+        elif self.backup and via is self.primary:
             # Referring to its adjacencies has them written and resolved before they are needed.
             listed = hops.listed(build, self.backup)
             member_of = self._members(build, listed, 0)
             for hop in listed:
                 if not isinstance(self._mtu(build, hop, 0), Stop):
-                    member_of(hop)
+                    member_of(hop, None)
         return stop
 
     def common_mtu(self, build: Build) -> int | Stop:
@@ -80,10 +112,7 @@ class Path(Recipe):
         mtu = self._least_mtu(build, found, via.mtu)
         return mtu if isinstance(mtu, Stop) else self._obstacle(build, found) or mtu
 
-    def _fill(self, build: Build, via: ResolvedHop) -> Stop | None:
-        found = hops.select(build, self.family, via)
-        if isinstance(found, Stop):
-            return found
+    def _fill(self, build: Build, via: ResolvedHop, found: HopSelection) -> Stop | None:
         self._allow_reverse(build, found.listed)
         source_lookup.describe_hops(build, self.family, found.listed)
         mtu = self._least_mtu(build, found, via.mtu)
@@ -91,7 +120,7 @@ class Path(Recipe):
             return mtu
         # Even while the group is punted, its adjacencies are kept so that they get resolved.
         member_of = self._members(build, found.used, mtu)
-        actions = list(map(member_of, found.used))
+        actions = list(map(member_of, found.used, self.watch_hops(build, found)))
         shares = {action for action, hop in zip(actions, found.used, strict=True) if hop.weight}
         if len(shares) > 1 and (stop := self._obstacle(build, found)):
             return stop
@@ -117,6 +146,7 @@ class Path(Recipe):
         self,
         build: Build,
         hop: Hop,
+        watched: Watched | None,
         *,
         mtu: int,
         turns_back: bool,
@@ -124,10 +154,14 @@ class Path(Recipe):
         group: int = 0,
         lane: int = 0,
     ) -> Action:
-        if gateway := hop.gateway or self.neighbour:
-            adjacency = Adjacency(hop.link, gateway, turns_back, group, lane, any_target)
+        if not (gateway := hop.gateway or self.neighbour):
+            return Connected(build.refer(InterfaceId(hop.link)), mtu)
+        number = watched.nexthop if watched else 0
+        adjacency = Adjacency(hop.link, gateway, turns_back, group, lane, any_target, number)
+        if not watched:
             return Via(build.refer(adjacency), mtu)
-        return Connected(build.refer(InterfaceId(hop.link)), mtu)
+        build.refer(HopWatch(tables.ADJACENCY_WATCHES, adjacency, watched))
+        return WatchedVia(build.refer(adjacency), mtu)
 
     def _obstacle(self, build: Build, found: HopSelection) -> Stop | None:
         """Why one of the hops in use may punt a packet that another would forward."""
@@ -180,7 +214,8 @@ class Path(Recipe):
         if len(kernel) > MAX_BUCKETS or Feature.RESILIENT_GROUPS not in build.config.features:
             return Stop(Reason.UNSUPPORTED_ROUTE)
         own = build.read(build.state.own_buckets, number)
-        members = dict(zip(found.resilient, found.used, strict=True))
+        members = dict(zip(found.objects, found.used, strict=True))
+        watched = dict(zip(found.objects, self.watch_hops(build, found), strict=True))
         table = buckets.without_lost(own, kernel, members)
         if hops.linux_seed(build, self.family):
             build.put(tables.BUCKET_COUNTS, build.id, (), Modulo(len(table)))
@@ -188,9 +223,8 @@ class Path(Recipe):
         for bucket, spans in enumerate(bucket_spans(len(table))):
             action: Action = Stop(Reason.SYNCING)
             if hop := members.get(table[bucket]):
-                action = (
-                    member_of(hop, group=number, lane=bucket % LANES) if own else member_of(hop)
-                )
+                lane = {"group": number, "lane": bucket % LANES} if own else {}
+                action = member_of(hop, watched[table[bucket]], **lane)
             for span in spans:
                 build.put(tables.BUCKETS, build.id, span, action)
         return None

@@ -30,6 +30,7 @@ from fibmirror.translate.screens import Martians, OwnAddress, is_own
 from fibmirror.translate.source_routes import SourceRoutes
 from fibmirror.translate.srv6.index import Index
 from fibmirror.translate.steering import NexthopObject
+from fibmirror.translate.urgent import UrgentWork
 
 _ALL = 1 << 62
 # `verify` translates in a thread, and no other can run during one call into C.
@@ -50,6 +51,7 @@ class Translator:
         self.graph = Graph(self.state, config, ids, self.overlay)
         self.tables: dict[TableKey, RouteTable] = {}
         self._roots: dict[Recipe, Node] = {}
+        self._urgent = UrgentWork(self.graph)
         self._srv6 = Index(self.graph)
         self._direct = DirectRoutes(self.graph)
         self._busy: set[RouteTable] = set()
@@ -71,17 +73,22 @@ class Translator:
         renumbered, self._renumbered = self._renumbered, False
         return renumbered
 
+    @property
+    def is_failing_over(self) -> bool:
+        """Whether `fail_over` has more to give."""
+        return self._urgent.unfinished
+
     def fail_over(self) -> Changes:
-        """The changes to nexthops alone, in a time that no route adds to.
+        """The most urgent changes to hops, in a time that no route or nexthop adds to.
 
         It consumes nothing, so `update` must follow.
         """
         self.overlay.refresh()
-        self.graph.rebuild(node for node in self._stale_nodes() if node.recipe.urgent)
+        self._urgent.step()
         return self._take_changes()
 
     def _stale_nodes(self) -> set[Node]:
-        return self.graph.readers_of(chain(self.state.changed, self.overlay.changed))
+        return self._urgent.finish(chain(self.state.changed, self.overlay.changed))
 
     def _take_changes(self) -> Changes:
         changes, self.graph.changes = self.graph.changes, defaultdict(dict)

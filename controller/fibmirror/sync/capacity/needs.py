@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Action, Decapsulate, Group
+from fibmirror.pipeline.actions import Action, Decapsulate, Group, Via
 from fibmirror.pipeline.declaration import (
     Dependent,
     InterfaceKey,
@@ -56,7 +56,8 @@ def needed(section: Section, key: Key, action: Action) -> Iterator[Section]:
         for member, _ in action.members:
             yield from needed(section, key, member)
         return
-    for table, (_, field, only) in DEPENDENCIES.get((section[0], type(action)), ()):
+    kind = Via if isinstance(action, Via) else type(action)
+    for table, (_, field, only) in DEPENDENCIES.get((section[0], kind), ()):
         if not isinstance(only, Family) or _family(section, key, action) in (only, None):
             yield table, getattr(action, field) if field else 0
 

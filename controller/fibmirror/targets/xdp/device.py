@@ -140,6 +140,8 @@ class XdpDevice:
         keep = self._resources.enter_context
         self._program = keep(closing(opened))
         self.limits = Limits(opened)
+        if not self.limits.reads_carriers:
+            self.limits.find_carriers()
         self.tracer = keep(closing(Tracer(opened, self._path)))
         self.program_fd = opened.fd
         self.tap.open(opened, self._resources)

@@ -17,6 +17,8 @@ from fibmirror.pipeline.actions import (
     OrderedGroup,
     Push,
     Stop,
+    Via,
+    WatchedVia,
 )
 from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey, Section, Table
 from fibmirror.pipeline.firewall_tables import FIREWALL
@@ -70,6 +72,8 @@ def value(action: Action | None) -> int:
         return 0
     if packed := PACKINGS.get(type(action)):
         return packed.pack(action)
+    if isinstance(action, WatchedVia):
+        return PACKINGS[Via]._replace(tag=packing.TAG_PLAIN).pack(action)
     if not isinstance(action, Push):
         raise TypeError(f"{action} does not fit in a trie's value; give it a record in structs.py")
     if not action.nexthop:
@@ -96,6 +100,8 @@ def action_of(table: Table, number: int) -> Action:
     for kind in kinds:
         if PACKINGS[kind].tag == number >> packing.TAG_SHIFT:
             return kind(*PACKINGS[kind].unpack(number))
+    if Via in kinds and number >> packing.TAG_SHIFT == packing.TAG_PLAIN:
+        return WatchedVia(*PACKINGS[Via].unpack(number))
     raise ValueError(f"no action of {table.name} has the value {number:#x}")
 
 

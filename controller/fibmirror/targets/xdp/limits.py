@@ -13,6 +13,7 @@ from fibmirror.targets.xdp.program import XdpProgram
 from fibmirror.targets.xdp.uppers import UpperKey
 
 _UPPER_KEY = struct.Struct("=IH6s")
+_CARRIER_FIELDS = "bpf_dtab_netdev.dev", "bpf_dtab_netdev.val", "net_device.state"
 
 
 class Limits:
@@ -21,6 +22,16 @@ class Limits:
         self._present, self._uppers = program.maps["present"], program.maps["upper_links"]
         present = libbpf.keys(self._uppers, _UPPER_KEY.size)
         self._written_uppers = dict.fromkeys(map(_UPPER_KEY.unpack, present), 0)
+
+    def find_carriers(self) -> None:
+        """Lets the program read a port's carrier, if the kernel says where it keeps that."""
+        with suppress(OSError):
+            device, value, state = libbpf.kernel_offsets(*_CARRIER_FIELDS)
+            self._control.carrier_offsets = {"entry_value": value - device, "device_state": state}
+
+    @property
+    def reads_carriers(self) -> bool:
+        return bool(self._control.carrier_offsets.entry_value)
 
     def _port(self, index: int) -> Any:
         return self._control.ports[index % lib.PORT_SCOPES]
@@ -34,6 +45,8 @@ class Limits:
         for key in listed - present:
             with suppress(OSError):  # it has gone meanwhile
                 libbpf.update(self._present, key, key)
+            # Another link may have had this index.
+            self._control.carriers[U32.unpack(key)[0] % lib.PORT_SCOPES] = 0
         shared: dict[int, int] = defaultdict(int)
         for index, bits in traits.items():
             shared[index % lib.PORT_SCOPES] |= bits

@@ -176,6 +176,7 @@ class XdpPorts:
         traits = {}
         for port in self._ports:
             present = self._modes.get(port.link.index)
+            traits[port.link.index] = 0  # a bond is listed too, for its carrier
             for wire in port.wires:
                 bits = plan.traits(port, wire, self._mode(port))
                 bits |= plan.traits(port, wire, present) if present else 0

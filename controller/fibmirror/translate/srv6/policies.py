@@ -19,11 +19,12 @@ from fibmirror.pipeline.actions import (
 from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.translate import hops, resolve
-from fibmirror.translate.graph import Build, Recipe
+from fibmirror.translate import hops, resolve, watches
+from fibmirror.translate.graph import Build, Recipe, Urgency
 from fibmirror.translate.nexthops import Path
 from fibmirror.translate.srv6 import source as sources
 from fibmirror.translate.srv6.view import View, view_id
+from fibmirror.translate.watches import HopWatch, Watched
 
 _IPV6_HEADER, _SRH, _SEGMENT = 40, 8, 16
 
@@ -35,6 +36,7 @@ class Tunnel(Recipe):
     pool = Pool.TUNNEL
     header: Encapsulate | Insert
     segments: tuple[int, ...]  # as the SRH lists them
+    watched: Watched | None = None
 
     @property
     def overhead(self) -> int:
@@ -72,6 +74,7 @@ class Policies(Recipe):
 class Policy(Recipe):
     """Its value is None once it is offloaded."""
 
+    urgency = Urgency.POLICY
     view: View
     path: Path
 
@@ -100,7 +103,13 @@ class Policy(Recipe):
             if isinstance(equalized, Stop):
                 return equalized
             legs = equalized
-        members: list[Action] = [leg.push(build) for leg in legs]
+        watched = self.path.watch_hops(build, found)
+        # No packet may take the underlay's detour if the same failure ends the policy.
+        if not any(watched) and any(leg.may_detour(build) for leg in legs):
+            watched = watches.of_hops(build, family, found)
+        members: list[Action] = [
+            leg.push(build, each) for leg, each in zip(legs, watched, strict=True)
+        ]
         group = hops.group(build, found.used, members)
         if group is None:
             return Stop(Reason.UNSUPPORTED_ROUTE)
@@ -114,8 +123,17 @@ class _Leg(NamedTuple):
     tunnel: Tunnel
     underlay: Path
 
-    def push(self, build: Build) -> Push:
-        return Push(build.refer(self.tunnel), build.refer(self.underlay), self.tunnel.overhead)
+    def push(self, build: Build, watched: Watched | None = None) -> Push:
+        tunnel = replace(self.tunnel, watched=watched) if watched else self.tunnel
+        if watched:
+            build.refer(HopWatch(tables.TUNNEL_WATCHES, tunnel, watched))
+        return Push(build.refer(tunnel), build.refer(self.underlay), tunnel.overhead)
+
+    def may_detour(self, build: Build) -> bool:
+        path = self.underlay
+        return build.config.takes_detours and bool(
+            path.backup or len(hops.listed(build, path.primary)) > 1
+        )
 
 
 def _equalize_mtus(build: Build, legs: list[_Leg]) -> list[_Leg] | Stop:

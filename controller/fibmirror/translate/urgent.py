@@ -1,0 +1,80 @@
+"""Rebuilds what a failure calls for ahead of the rest, and spares the next update that work.
+
+A few nexthops are rebuilt at once. Where there are many, the failed hops themselves are stopped
+first, which takes a write for each hop, and the nexthops follow in portions.
+"""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+from fibmirror.kernel.store import Topic, TrackedDict
+from fibmirror.kernel.values import Family
+from fibmirror.translate.graph import Graph, Node, Urgency
+
+_AT_ONCE = 40
+
+
+class UrgentWork:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        state = graph.state
+        stores: list[TrackedDict[Any, Any]] = [state.links, state.nexthops, state.neighbours]
+        self._stores = {store.name: store for store in stores}
+        self._seen: dict[Topic, object] = {}  # the values that the urgent nodes were queued for
+        self._unqueued: list[Topic] = []
+        self._queued: set[Node] = set()
+        self._done: set[Node] = set()
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._unqueued or self._queued)
+
+    def step(self) -> None:
+        graph, news = self._graph, self._take_news()
+        self._unqueued += news
+        first = graph.hop_readers_of(news)
+        watches = [node for node in first if node.recipe.urgency is Urgency.WATCH]
+        graph.rebuild(watches)
+        if first and graph.count_readers(news) > 4 * _AT_ONCE:
+            if not watches:
+                graph.rebuild(first)
+            return
+        self._queue()
+        portion = [self._queued.pop() for _ in range(min(len(self._queued), _AT_ONCE))]
+        # A policy looks its first segment up, in routes that the translation must have noted.
+        if any(family is Family.IPV6 for family, _ in graph.state.routes.changed):
+            portion = [node for node in portion if node.recipe.urgency is not Urgency.POLICY]
+        graph.rebuild(portion)
+        self._done.update(node for node in portion if node.recipe.urgency is Urgency.NEXTHOP)
+
+    def finish(self, topics: Iterable[Topic]) -> set[Node]:
+        """The nodes that these changes have left stale. It ends the work for them."""
+        graph, seen = self._graph, self._seen
+        if not seen:
+            return graph.readers_of(topics)
+        served: list[Topic] = []
+        unserved = list(self._unqueued)
+        for topic in topics:
+            is_served = topic in seen and seen[topic] is self._value(topic)
+            (served if is_served else unserved).append(topic)
+        stale = graph.readers_of(served) - self._done | graph.readers_of(unserved)
+        self._seen, self._unqueued, self._queued, self._done = {}, [], set(), set()
+        return stale
+
+    def _queue(self) -> None:
+        stale = self._graph.readers_of(self._unqueued)
+        self._unqueued = []
+        self._done -= stale
+        self._queued.update(node for node in stale if node.recipe.urgency >= Urgency.NEXTHOP)
+
+    def _take_news(self) -> list[Topic]:
+        graph, seen, news = self._graph, self._seen, []
+        for topic in chain(graph.state.changed, graph.overlay.changed):
+            if topic[0] in self._stores and (value := self._value(topic)) is not seen.get(topic, 0):
+                seen[topic] = value
+                news.append(topic)
+        return news
+
+    def _value(self, topic: Topic) -> object:
+        return self._graph.overlay.get(self._stores[topic[0]], topic[1])
