@@ -40,6 +40,7 @@ async def _compare(
     with changed_keys(writer.sync) as touched:
         snapshot = await watcher.snapshot()
         fresh, ids = snapshot.state, writer.fib.graph.ids.clone()
+        inheritance = writer.fib.inheritance()
         fresh.ports.become(watcher.state.ports)
         fresh.filters.become(watcher.state.filters)
         fresh.firewall.become(watcher.state.firewall)
@@ -47,6 +48,7 @@ async def _compare(
         def translate() -> Entries:
             fresh.mark_all_changed()
             fib = Translator(fresh, writer.fib.graph.config, ids)
+            fib.inherit(inheritance)
             fib.update(_ROUTES_AT_ONCE)
             while fib.behind:
                 fib.update(_ROUTES_AT_ONCE)

@@ -1,8 +1,7 @@
 """Translates a prefix's routes into a route entry. A recipe's value here is the entry's action."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from fibmirror.kernel import prefix
@@ -15,17 +14,24 @@ from fibmirror.pipeline.declaration import Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import encapsulations, hops, picking, screens
-from fibmirror.translate.graph import Build, Graph, Node, Recipe
+from fibmirror.translate.graph import Build, Recipe
 from fibmirror.translate.nexthops import Path
 from fibmirror.translate.sources import INHERITED_TOPIC, OWN_TOPIC
 
 
 def _choose(
-    build: Build, family: Family, table: int, routes: Sequence[Route], is_short: bool
+    build: Build,
+    family: Family,
+    table: int,
+    routes: Sequence[Route],
+    is_short: bool,
+    alias: int = 0,
 ) -> Action | None:
     found = picking.pick(build, family, routes, is_short)
     if not isinstance(found, Path):
         return found
+    if alias:
+        found = replace(found, alias=alias)
     listed = [hops.listed(build, via) for via in (found.primary, found.backup) if via]
     if any(hop.encapsulation for each in listed for hop in each):
         encapsulations.offload(build, table, found, chain(*listed))
@@ -48,37 +54,26 @@ class Choice(Recipe):
     table: int
     routes: RouteSet
     is_short: bool
+    # Only `succession` sets these: the alias of its path, and what tells it from an equal Choice.
+    alias: int = field(default=0, kw_only=True)
+    twin: int = field(default=0, kw_only=True)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether a translation from nothing would give its prefixes another."""
+        return bool(self.alias or self.twin)
 
     def build(self, build: Build) -> Action | None:
         if _is_absent(build, self.table):
             return None
-        action = _choose(build, self.family, self.table, self.routes.routes, self.is_short)
+        action = _choose(
+            build, self.family, self.table, self.routes.routes, self.is_short, self.alias
+        )
         # After a dead pick fib6_backtrack sees plain routes that source routes otherwise hide.
         if not action and self.family is Family.IPV6:
             sourced = build.read(build.derived.has_sources, self.table)
             return Stop(Reason.LINK_DOWN) if sourced else None
         return action
-
-
-def retarget_nexthops(graph: Graph, stale: Iterable[Node]) -> None:
-    """Gives a nexthop id the path that all its users are about to pick, so that no route changes.
-
-    It must come before anything else is rebuilt for a batch. An id could otherwise have lost a user
-    whose entries, on the device, still hold it.
-    """
-    moves: Counter[tuple[Node, Path]] = Counter()
-    for node in stale:
-        choice = node.recipe
-        old = next((each for each in node.built.references if isinstance(each.recipe, Path)), None)
-        if old and type(choice) is Choice:
-            new = picking.pick(
-                Build(graph, 0), choice.family, choice.routes.routes, choice.is_short
-            )
-            if isinstance(new, Path):
-                moves[old, new] += 1
-    for (nexthop, path), users in moves.items():
-        if users == nexthop.users and path not in graph.nodes:
-            graph.retarget(nexthop, path)
 
 
 @dataclass(frozen=True)

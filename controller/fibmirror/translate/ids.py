@@ -89,8 +89,9 @@ class Ids:
                 return pool
         return None
 
-    def would_fit_renumbered(self) -> bool:
-        return all(len(given) < pool.size for pool, given in self._given.items())
+    def would_fit_renumbered(self, spare: Mapping[Pool, int]) -> bool:
+        """`spare` counts the ids that a translation from nothing would not need."""
+        return all(len(ids) - spare.get(pool, 0) < pool.size for pool, ids in self._given.items())
 
     def clone(self) -> "Ids":
         """A copy, so that a second translation of the same state gives the same entries."""

@@ -2,7 +2,7 @@
 
 Routes hold only the id. What it forwards to is a `Path`: a primary, and perhaps a backup. The state
 of their links and objects says which is active, and the id can be given another path altogether
-(`choice.retarget_nexthops`). Neither rewrites a route.
+(`succession.py`). Neither rewrites a route.
 
 A group is punted whole or not at all. Linux would spread one hop's punted share again, by its own
 hash, over every hop, and that hop would get too little. Only where the data plane has Linux's hash
@@ -39,7 +39,7 @@ from fibmirror.translate.exceptions import ExceptionPunts
 from fibmirror.translate.graph import Build, Recipe, Urgency
 from fibmirror.translate.hops import HopSelection, ResolvedHop
 from fibmirror.translate.placement import InterfaceId, barrier, link_mtu, place, rp_filter
-from fibmirror.translate.watches import HopWatch, Watched
+from fibmirror.translate.watches import HopWatch, WatchedHop
 
 MAX_BUCKETS = 4096
 _HASHES = 1 << 8 * tables.HASH_BYTES
@@ -61,6 +61,7 @@ class Path(Recipe):
     share_mtu: int = 0  # set if it carries one share of a group of policies: what they all can
     own_source: bool = False  # it carries tunnels from this host, which redirects only itself
     own_hash: bool = False  # it carries tunnels, which are never spread by Linux's hash
+    alias: int = 0  # tells it from an equal path that has another id
 
     def active(self, build: Build) -> ResolvedHop:
         """The primary, or the backup once the primary has failed."""
@@ -72,9 +73,9 @@ class Path(Recipe):
         """The backup alone, if the data plane is to take it when the primary's hops fail."""
         if not (self.backup and watches.may_fail(build, self.family, self.primary)):
             return None
-        return replace(self, primary=self.backup, backup=None)
+        return replace(self, primary=self.backup, backup=None, alias=0)
 
-    def watch_hops(self, build: Build, found: HopSelection) -> list[Watched | None]:
+    def watch_hops(self, build: Build, found: HopSelection) -> list[WatchedHop | None]:
         """For each of the active hops, what to watch if its packets have somewhere else to go."""
         if len(found.used) > 1 or (self.active(build) is self.primary and self.standby(build)):
             return watches.of_hops(build, self.family, found)
@@ -146,7 +147,7 @@ class Path(Recipe):
         self,
         build: Build,
         hop: Hop,
-        watched: Watched | None,
+        watched: WatchedHop | None,
         *,
         mtu: int,
         turns_back: bool,

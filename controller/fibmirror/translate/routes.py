@@ -1,6 +1,6 @@
 """Translates one routing table's prefixes into route entries. A million routes pass this loop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import compress, repeat
 from operator import is_
 from typing import cast
@@ -31,6 +31,8 @@ class RouteTable:
         self.section = by_family[self._family], self._id.id
         self.nodes = PrefixMap[Node]()
         self.backlog = PrefixQueue()
+        # The nodes that keep their prefixes for as long as those have these routes, and are short.
+        self.inherited: dict[Node | None, tuple[RouteSet, bool]] = {}
         self._threshold = -1
         # The sets whose node does not depend on the prefix, unless that is short.
         self._shared: dict[RouteSet | None, Node] = {}
@@ -69,8 +71,27 @@ class RouteTable:
     def entries(self) -> PrefixMap[Action]:
         return self.nodes.derive(lambda some: {p: n.value for p, n in some.items() if n.value})
 
-    def forget(self, choice: Choice) -> None:
-        self._shared.pop(choice.routes, None)
+    def forget(self, node: Node, choice: Choice) -> None:
+        """For a node that has gone, or that stands for this Choice no longer."""
+        self.inherited.pop(node, None)
+        if self._shared.get(choice.routes) is node:
+            del self._shared[choice.routes]
+
+    def note_successor(self, node: Node) -> None:
+        choice = cast(Choice, node.recipe)
+        if choice.is_inherited:
+            self.inherited[node] = choice.routes, choice.is_short
+
+    def inherit(self, choices: Mapping[Node, Choice], nodes: Mapping[Prefix, Node]) -> None:
+        """Gives the prefixes of the backlog the Choices that they have in another translation."""
+        kernel, own = self._graph.state.routes.table(self.key), {}
+        for prefix, theirs in nodes.items():
+            if (choice := choices.get(theirs)) and kernel.get(prefix) is choice.routes:
+                if theirs not in own:
+                    own[theirs] = self._graph.find(choice)
+                    self.note_successor(own[theirs])
+                own[theirs].users += 1
+                self.nodes[prefix] = own[theirs]
 
     def advance(self, limit: int) -> int:
         """Translates up to `limit` prefixes of the backlog, and returns how many it took."""
@@ -78,12 +99,13 @@ class RouteTable:
         kernel = self._graph.state.routes.table(self.key)
         shards, shared, threshold = self.nodes.shards_of(batch), self._shared, self._threshold
         out = cast(dict[Prefix, Action | None], self._graph.changes[self.section])
-        release = self._graph.release
+        release, inherited = self._graph.release, self.inherited
         for prefix, routes, nodes in zip(batch, kernel.get_all(batch), shards, strict=True):
-            node = shared.get(routes)
+            node, old = shared.get(routes), nodes.get(prefix)
+            if old in inherited and inherited[old] == (routes, prefix[-1] <= threshold):
+                continue
             if routes and (node is None or prefix[-1] <= threshold):
                 node = self._find(prefix, routes)
-            old = nodes.get(prefix)
             if node is old:
                 continue
             if node:

@@ -1,7 +1,7 @@
 """Drives the translation: it takes the kernel's changes, and returns changes to the tables."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from itertools import chain
 from typing import cast
 
@@ -12,17 +12,18 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
 from fibmirror.pipeline.actions import Action
-from fibmirror.pipeline.declaration import Changes, Entries, Key
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Pool
 from fibmirror.pipeline.features import Feature
-from fibmirror.translate import firewall
+from fibmirror.translate import firewall, succession
 from fibmirror.translate.adjacencies import NeighbourEntry
 from fibmirror.translate.bridging import Station
-from fibmirror.translate.choice import Choice, retarget_nexthops
+from fibmirror.translate.choice import Choice
 from fibmirror.translate.config import Config
 from fibmirror.translate.derived import RuleIndex
 from fibmirror.translate.graph import Graph, Node, Recipe
 from fibmirror.translate.ids import Ids
 from fibmirror.translate.interfaces import Interface
+from fibmirror.translate.nexthops import Path
 from fibmirror.translate.overlay import FailureOverlay
 from fibmirror.translate.redirects import DirectRoutes, OnLinkSources
 from fibmirror.translate.routes import RouteTable
@@ -35,6 +36,8 @@ from fibmirror.translate.urgent import UrgentWork
 _ALL = 1 << 62
 # `verify` translates in a thread, and no other can run during one call into C.
 _AT_ONCE = 2500
+
+Inheritance = dict[TableKey, tuple[Mapping[Node, Choice], Mapping[Prefix, Node]]]
 
 
 class Translator:
@@ -66,7 +69,10 @@ class Translator:
 
     @property
     def must_renumber(self) -> bool:
-        return self.graph.ids.exhausted() is not None and self.graph.ids.would_fit_renumbered()
+        if self.graph.ids.exhausted() is None:
+            return False
+        aliases = sum(bool(path.alias) for path, _ in self.graph.instances(Path))
+        return self.graph.ids.would_fit_renumbered({Pool.NEXTHOP: aliases})
 
     def take_renumbered(self) -> bool:
         """Whether ids have changed their meanings since this was last asked."""
@@ -112,8 +118,11 @@ class Translator:
         stale = self._stale_nodes()
         # While routes wait, nexthops are written first. A new path would then carry packets before
         # the screens and the longer prefixes that come with it are there.
-        if sum(len(table.backlog) for table in self._busy) <= limit:
-            retarget_nexthops(graph, stale)
+        all_at_once = sum(len(table.backlog) for table in self._busy) <= limit
+        for node, before in succession.keep_ids(graph, stale, may_redirect=all_at_once):
+            if holder := self._table_of(node):
+                holder.forget(node, before)
+                holder.note_successor(node)
         self._refresh(stale)
         self._srv6.serve()
         self._refresh(self._stale_nodes())
@@ -129,7 +138,7 @@ class Translator:
                     self.tables.pop(table.key).close()
         for node in graph.collect():
             if holder := self._table_of(node):
-                holder.forget(cast(Choice, node.recipe))
+                holder.forget(node, cast(Choice, node.recipe))
         firewall.take_set_changes(graph)
         self._source_routes.follow()
         graph.derived.nearby.prune(graph.readers.__contains__)
@@ -149,6 +158,20 @@ class Translator:
         for table in self.tables.values():
             found[table.section] = cast(dict[Key, Action], table.entries())
         return found | self._source_routes.entries() | firewall.set_entries(self.state)
+
+    def inheritance(self) -> Inheritance:
+        """What a second translation needs, beside the ids, to give the same entries."""
+        return {
+            key: ({n: cast(Choice, n.recipe) for n in table.inherited if n}, table.nodes)
+            for key, table in self.tables.items()
+            if table.inherited
+        }
+
+    def inherit(self, inheritance: Inheritance) -> None:
+        """Must come before the first update. Its result is then right only in `entries`."""
+        self.update(0)
+        for key in inheritance.keys() & self.tables.keys():
+            self.tables[key].inherit(*inheritance[key])
 
     def _renumber(self) -> None:
         """Starts again from nothing. Every interface must punt until all is written again."""

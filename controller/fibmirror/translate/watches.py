@@ -20,7 +20,7 @@ from fibmirror.translate.placement import place, place_member
 MAX_SWEEP_BITS = 8
 
 
-class Watched(NamedTuple):
+class WatchedHop(NamedTuple):
     link: int
     nexthop: int  # the hop's object, or 0 for an inline hop
 
@@ -30,7 +30,7 @@ class HopWatch(Recipe):
     urgency = Urgency.WATCH
     table: Table
     subject: Recipe  # the adjacency or the tunnel, under whose id the watch is
-    watched: Watched
+    watched: WatchedHop
 
     def build(self, build: Build) -> None:
         number, (index, nexthop) = build.refer(self.subject), self.watched
@@ -42,11 +42,11 @@ class HopWatch(Recipe):
             build.put(self.table, number, (), Watch(port))
 
 
-def of_hops(build: Build, family: Family, found: HopSelection) -> list[Watched | None]:
+def of_hops(build: Build, family: Family, found: HopSelection) -> list[WatchedHop | None]:
     """For each hop in use, what to watch if Linux gives the hop up with its port's carrier."""
     numbers = found.objects or (0,) * len(found.used)
     return [
-        Watched(hop.link, number)
+        WatchedHop(hop.link, number)
         if build.config.takes_detours
         and (number or _heeds_carrier(build, family, hop))
         and _sole_port(build, hop.link)

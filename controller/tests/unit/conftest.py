@@ -106,6 +106,7 @@ class Model:
         for key, table in self.state.routes.tables.items():
             assert state.routes.insert_all(key, list(table), list(table.values()))
         fresh = Translator(state, self.config, self.fib.graph.ids.clone())
+        fresh.inherit(self.fib.inheritance())
         fresh.update()
         assert self.sync.installed == {s: e for s, e in fresh.entries().items() if e}
         assert self.fib.graph.nodes.keys() == fresh.graph.nodes.keys()

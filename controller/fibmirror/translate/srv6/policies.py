@@ -24,7 +24,7 @@ from fibmirror.translate.graph import Build, Recipe, Urgency
 from fibmirror.translate.nexthops import Path
 from fibmirror.translate.srv6 import source as sources
 from fibmirror.translate.srv6.view import View, view_id
-from fibmirror.translate.watches import HopWatch, Watched
+from fibmirror.translate.watches import HopWatch, WatchedHop
 
 _IPV6_HEADER, _SRH, _SEGMENT = 40, 8, 16
 
@@ -36,7 +36,7 @@ class Tunnel(Recipe):
     pool = Pool.TUNNEL
     header: Encapsulate | Insert
     segments: tuple[int, ...]  # as the SRH lists them
-    watched: Watched | None = None
+    watched: WatchedHop | None = None
 
     @property
     def overhead(self) -> int:
@@ -123,7 +123,7 @@ class _Leg(NamedTuple):
     tunnel: Tunnel
     underlay: Path
 
-    def push(self, build: Build, watched: Watched | None = None) -> Push:
+    def push(self, build: Build, watched: WatchedHop | None = None) -> Push:
         tunnel = replace(self.tunnel, watched=watched) if watched else self.tunnel
         if watched:
             build.refer(HopWatch(tables.TUNNEL_WATCHES, tunnel, watched))
