@@ -29,14 +29,17 @@ LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET)) \
 	$(if $(GUEST),--guest) $(if $(P4),--p4 $(P4)) $(if $(ENTRIES),--entries $(ENTRIES))
 P4_FLAGS = --p4c $(P4C) $(if $(P4SRC),--source $(P4SRC)) $(if $(OUT),--out $(OUT))
 # WORKERS=0 runs the tests in one process. LONG=1 adds the long tests, and LONG=only runs just those.
-WORKERS ?= 2
+# The system tests wait for half of their time, so they get two workers for each of two cores.
+check: WORKERS ?= 2
+test: WORKERS ?= 4
 PARALLEL = -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 TIER = $(if $(filter only,$(LONG)),-m long,$(if $(filter-out 0,$(LONG)),--long))
 
 .PHONY: setup packages native demo lab shell stop check test lint format p4 tofino bench soak \
 	dpdk chaos failover urgency ptf xdp wheel clean
 
-setup: .venv/ready native
+setup: packages
+	@$(MAKE) --no-print-directory -j2 .venv/ready native
 
 packages:
 	@scripts/packages $(PACKAGES)

@@ -26,6 +26,12 @@ CASES = [
     for node in ast.parse(path.read_text()).body
     if isinstance(node, ast.ClassDef) and node.bases
 ]
+# BMv2 takes as long over these as over all the others.
+LONG_ON_BMV2 = {
+    "policy_rules.EveryOrderOfTwoTablesWithSuppressionAndThrow",
+    "tenants.ThousandTenantsWithHundredThousandRoutes",
+    "vlans_and_vrfs.ThousandVrfsWithFourThousandVlans",
+}
 
 
 @dataclass
@@ -36,13 +42,15 @@ class PtfRun:
 
 
 def selected_cases(session, target):
-    """A test that names no case is about the whole suite."""
+    """A test that names no case is about the whole suite, less its long cases."""
     wanted = {
         item.callspec.params.get("case")
         for item in session.items
         if item.path == Path(__file__) and item.callspec.params["ptf_run"] == target
     }
-    return [case for case in CASES if case in wanted or None in wanted]
+    if None in wanted:
+        wanted |= set(CASES) - (LONG_ON_BMV2 if target == "bmv2" else set())
+    return [case for case in CASES if case in wanted]
 
 
 @pytest.fixture(
@@ -75,7 +83,13 @@ def problems(result):
     return [each.text for each in result if each.tag in ("failure", "error")]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(each, marks=[pytest.mark.long("bmv2")] if each in LONG_ON_BMV2 else [])
+        for each in CASES
+    ],
+)
 def test_case(ptf_run, case):
     assert case in ptf_run.results, f"ptf did not run it:\n{ptf_run.output}"
     result = ptf_run.results[case]

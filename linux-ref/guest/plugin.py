@@ -3,6 +3,7 @@
     @pytest.mark.guest("srv6", "vrf")     in the guest if one of these features is missing here
     @pytest.mark.guest                    always in the guest
     @pytest.mark.long                     only with --long, unless it is a `guest` test run natively
+    @pytest.mark.long("bmv2")             the same, only where a parameter has one of these values
     @pytest.mark.long(boots=True)         the same, for a test that boots guests of its own
 
 A session's `guest` tests share one boot and one pytest, which start before the first native test.
@@ -36,7 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "guest(*features): runs in the guest if one is missing")
-    config.addinivalue_line("markers", "long: runs only with --long or -m long")
+    config.addinivalue_line("markers", "long(*values): runs only with --long or -m long")
     if outer_folder := config.getoption("--guest-folder"):
         config.pluginmanager.register(Recorder(config, outer_folder))
     if worker := getattr(config, "workerinput", None):
@@ -57,6 +58,9 @@ def pytest_configure_node(node: Any) -> None:
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
+    # Before `-m` looks at the marks.
+    for item in items:
+        item.own_markers = [x for x in item.own_markers if not _is_for_other_values(x, item)]
     yield
     for item in items:
         if marks := list(item.iter_markers("guest")):
@@ -80,6 +84,11 @@ def pytest_collection_modifyitems(
 def _is_long(item: pytest.Item) -> bool:
     native = item.get_closest_marker("guest") and _RELAYED not in item.stash
     return bool(item.get_closest_marker("long")) and not native
+
+
+def _is_for_other_values(mark: pytest.Mark, item: pytest.Item) -> bool:
+    values = list(item.callspec.params.values()) if hasattr(item, "callspec") else []
+    return mark.name == "long" and bool(mark.args) and not any(x in values for x in mark.args)
 
 
 def _boots(item: pytest.Item) -> bool:

@@ -116,6 +116,7 @@ def test_bmv2_is_loaded_and_its_rate_taken():
     assert judged == [goal.key for goal in goals.GOALS if "BMv2" in goal.key]
 
 
+@pytest.mark.long
 def test_sweeps_have_a_row_at_each_point(monkeypatch):
     *_, last = shapes.tables(TINY.shape_routes)
     monkeypatch.setattr(shapes, "tables", lambda *_: [last])
@@ -153,6 +154,7 @@ def test_row_from_the_guest_is_labelled_and_its_failure_is_passed_on(monkeypatch
         list(srv6.rows(TINY))
 
 
+@pytest.mark.long
 def test_table_keeps_its_own_nexthops_however_many(tmp_path):
     lines = (f"11.{n // 256}.{n % 256}.0/24 {64500 + n % 300}\n" for n in range(600))
     (tmp_path / "table").write_text("".join(lines))
@@ -182,6 +184,7 @@ def test_part_that_cannot_run_is_left_out_aloud_unless_it_is_named(monkeypatch):
         command.choose(command.parser().parse_args(["--only=bmv2"]))
 
 
+@pytest.mark.long
 def test_table_of_one_family_with_a_default_route_is_measured(tmp_path):
     (tmp_path / "table").write_text("0.0.0.0/0 64500\n192.0.2.0/24 64501\n127.0.0.0/8 64502\n")
     flags = [f"--table={tmp_path}/table", f"--json={tmp_path}/out", "--destinations=5000"]

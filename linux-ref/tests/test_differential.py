@@ -1,5 +1,6 @@
 """Plays the written cases and a short seeded soak, on each target."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -8,42 +9,32 @@ from differential import capped, casebook, needs, soak
 from differential.compare import TABLE_FULL
 from differential.pair import Subject
 from differential.player import Player
+from differential.script import Setup
 from guest import machine
 from rig import bmv2
 
 NATIVE_CHANGES = {"xdp": 500, "bmv2": 250}
+FEW_CHANGES = 150
 GUEST_CHANGES = 140
 CAPPED_CHANGES = {"xdp": 250, "bmv2": 80}
 SEED = 1
-# The guest is slow, and so is BMv2 with the many flows of a multipath case. Of those cases, only
-# these run by default.
-ALWAYS = {
-    "bmv2": {
-        "multipath/object_weights_one_and_three_then_nearly_equal",
-        "multipath/a_group_steers_round_a_neighbour_that_failed",
-    },
-    "xdp": {
-        "srv6_headend/each_mode_with_one_to_six_segments",
-        "srv6_endpoints/compressed_sids_shift_or_act_as_plain_ones",
-        "srv6_endpoints/decapsulation_to_a_neighbour_or_a_table",
-        "vlans/tags_are_added_removed_and_swapped",
-        "vrfs/two_vrfs_hold_the_same_addresses",
-    },
+# The guest is slow, so of the cases that need it only these run by default.
+IN_THE_GUEST = {
+    "srv6_headend/jumbo_frames_are_pushed_and_popped",
+    "srv6_endpoints/a_sid_that_outlives_its_vrf_does_not_lead_into_the_next_one",
+    "vrfs/tenants_share_ports_by_vlan_and_rules_see_the_vrf",
 }
+# BMv2 has the same translation as XDP and its own PTF run, so it plays this many of each file.
+BMV2_CASES_OF_A_FILE = 4
+# It is slow with the many flows of a multipath case.
+BMV2_MULTIPATH = "multipath/object_weights_one_and_three_then_nearly_equal"
 
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
 
 
-def on(target, *values, lacking=()):
-    marks = [pytest.mark.xdist_group(f"differential-{target}-{'cases' if values else 'soaks'}")]
-    if target == "bmv2":
-        marks.append(NEEDS_BMV2)
-    if lacking:
-        marks.append(pytest.mark.guest)
-    spreads = target == "bmv2" and any(each.startswith("multipath/") for each in values)
-    if (lacking or spreads) and ALWAYS[target].isdisjoint(values):
-        marks.append(pytest.mark.long)
-    return pytest.param(target, *values, marks=marks)
+def on(target, *values, marks=()):
+    group = pytest.mark.xdist_group(f"differential-{target}-{'cases' if values else 'soaks'}")
+    return pytest.param(target, *values, marks=[group, *marks, *[NEEDS_BMV2] * (target == "bmv2")])
 
 
 @pytest.fixture(scope="module")
@@ -60,13 +51,34 @@ def player():
         yield for_target
 
 
+def sample_for_bmv2():
+    """Of the cases that need no routers of their own."""
+    files, usual = defaultdict(list), Setup()
+    for name in casebook.names("bmv2"):
+        case = casebook.load()[name]
+        if case.setup == usual and not case.fresh and not casebook.lacking(name):
+            files[name.partition("/")[0]].append(name)
+    files["multipath"] = [BMV2_MULTIPATH]
+    return {name for names in files.values() for name in names[:BMV2_CASES_OF_A_FILE]}
+
+
 def cases(target):
-    return [on(target, name, lacking=casebook.lacking(name)) for name in casebook.names(target)]
+    sample = sample_for_bmv2()
+
+    def marks(name):
+        if casebook.lacking(name):
+            yield pytest.mark.guest
+            if target == "bmv2" or name not in IN_THE_GUEST:
+                yield pytest.mark.long
+        elif target == "bmv2" and name not in sample:
+            yield pytest.mark.long
+
+    return [on(target, name, marks=marks(name)) for name in casebook.names(target)]
 
 
-@pytest.mark.parametrize("target", ALWAYS)
-def test_the_cases_that_always_run_exist(target):
-    assert ALWAYS[target].issubset(casebook.names(target))
+def test_the_cases_that_always_run_exist():
+    assert IN_THE_GUEST.issubset(casebook.names("xdp"))
+    assert BMV2_MULTIPATH in casebook.names("bmv2")
 
 
 @pytest.mark.parametrize(("target", "name"), cases("xdp") + cases("bmv2"))
@@ -104,9 +116,12 @@ def test_generated_vlan_aware_bridges_show_no_difference(target, player, tmp_pat
     assert all(crossed[f"{way} by a VLAN-aware bridge"] for way in ("in", "out")), crossed
 
 
+@pytest.mark.long("bmv2", "many")
+@pytest.mark.parametrize("size", ["few", "many"])
 @pytest.mark.parametrize("target", [on("xdp"), on("bmv2")])
-def test_generated_changes_show_no_difference(target, tmp_path):
-    changes, features = NATIVE_CHANGES[target], needs.GENERATED & needs.met()
+def test_generated_changes_show_no_difference(target, size, tmp_path):
+    changes = FEW_CHANGES if size == "few" else NATIVE_CHANGES[target]
+    features = needs.GENERATED & needs.met()
     options = soak.SoakOptions(Subject(target), SEED, changes, features, tmp_path, 120)
     # Episode 0 has no bridge or macvlan, and BMv2 may get no other.
     tally = soak.soak(replace(options, first_episode=1))

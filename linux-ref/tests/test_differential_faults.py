@@ -44,6 +44,7 @@ def fault_in(subject, played):
     return caught.value
 
 
+@pytest.mark.long
 def test_a_missing_hop_limit_decrement_is_caught_and_shrunk_to_a_replayable_script(tmp_path):
     subject = faulty_xdp(tmp_path, "rewrite.h", "->hop_limit--;", "->hop_limit -= 0;")
     short = shrunk_failure(subject, tmp_path)
@@ -54,6 +55,7 @@ def test_a_missing_hop_limit_decrement_is_caught_and_shrunk_to_a_replayable_scri
         sound.play(short)
 
 
+@pytest.mark.long
 def test_a_fault_that_does_not_recur_keeps_what_the_first_routers_said(tmp_path, monkeypatch):
     monkeypatch.setattr(soak, "shrink", lambda player, played, *_: (played, None))
     shrunk_failure(faulty_xdp(tmp_path, "rewrite.h", "ip->ttl--;", ""), tmp_path)
@@ -123,6 +125,7 @@ def test_a_wrong_answer_from_lookup_is_caught(sound_player, monkeypatch, destina
     assert caught.value.kind == "lookup"
 
 
+@pytest.mark.long
 def test_a_data_plane_that_counts_another_reason_than_lookup_gives_is_caught(tmp_path):
     right = "count(REASON_COUNTS + reason);"
     subject = faulty_xdp(tmp_path, "fibmirror.bpf.c", right, "count(REASON_COUNTS + REASON_LOCAL);")
@@ -134,6 +137,7 @@ def test_a_case_that_is_wrong_about_linux_fails():
     assert fault_in(Subject(None), played).kind == "output"
 
 
+@pytest.mark.long
 def test_a_firewall_that_takes_one_port_for_the_other_is_caught(tmp_path):
     right = "key->destination_ports = words[1];"
     subject = faulty_xdp(tmp_path, "firewall.h", right, right.replace("1", "0"))

@@ -18,6 +18,7 @@ def check(target, totals):
     assert totals.counts["offloaded under a stateful ruleset"] > 0 or target == "bmv2"
 
 
+@pytest.mark.long("bmv2")
 @pytest.mark.parametrize("target", ["xdp", BMV2])
 def test_generated_rulesets_show_no_difference(target):
     check(target, soak.run(Subject(target), 1, range(SHORT[target])))

@@ -35,7 +35,7 @@ def test_kvm_is_tried_only_on_a_cpu_that_virtualises(flag, tried):
     assert machine.can_virtualise(f"processor\t: 0\nflags\t\t: fpu {flag} hypervisor\n") is tried
 
 
-@pytest.mark.skipif(bool(image.obstacle()), reason=str(image.obstacle()))
+@pytest.mark.long(boots=True)
 def test_a_command_runs_with_no_network_and_changes_only_the_shared_folder(tmp_path, monkeypatch):
     shared = tmp_path / "with space, and comma"
     shared.mkdir()

@@ -98,6 +98,20 @@ def test_a_long_test_is_left_out_by_name_unless_it_is_spared_the_guest(project):
     project.runpytest_subprocess("-m", "long").assert_outcomes(passed=3, deselected=1)
 
 
+def test_a_test_can_be_long_for_some_of_its_parameters(project):
+    project.makepyfile("""
+        import pytest
+        @pytest.fixture(params=["xdp", "bmv2"])
+        def target(request): pass
+        @pytest.mark.long("bmv2")
+        def test_it(target): pass
+    """)
+    for flags, target in (((), "xdp"), (("-m", "long"), "bmv2")):
+        result = project.runpytest_subprocess("-v", *flags)
+        result.assert_outcomes(passed=1, deselected=1)
+        assert f"test_it[{target}] PASSED" in result.stdout.str()
+
+
 def test_an_unknown_feature_is_named(project):
     project.makepyfile("import pytest\n@pytest.mark.guest('vfr')\ndef test_it(): pass")
     assert "no feature vfr" in project.runpytest_subprocess().stderr.str()

@@ -44,6 +44,7 @@ def test_the_acl_drops_only_while_it_has_the_entry(example):
     assert int(re.search(r"(\d+) forwarded", printed)[1]) >= 12
 
 
+@pytest.mark.long
 def test_only_the_heavy_hitters_are_reported(example):
     assert example("heavy_hitters").splitlines() == [
         "h2 sends 20 packets to h3.",

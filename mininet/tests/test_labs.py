@@ -40,6 +40,7 @@ def test_demo_runs_on_bmv2_where_it_is_installed(labs):
     assert "All 8 steps held on bmv2" in labs.demo()
 
 
+@pytest.mark.long
 def test_demo_fails_when_a_kernel_does_the_forwarding(labs):
     # No data plane knows a packet's mark, so with this rule r2 punts all IPv4. The pings arrive.
     patch = "__main__.triangle.PLAN.routers['r2'] += 'rule add fwmark 1 blackhole'"
@@ -77,6 +78,7 @@ def test_mistake_gets_one_line(labs, without_bmv2, words, complaint):
     assert complaint in line
 
 
+@pytest.mark.long("bmv2")
 @pytest.mark.parametrize("target", TARGETS)
 def test_prompt_reaches_each_routers_kernel_and_controller(labs, target):
     with labs.opened(f"--target={target}") as prompt:
@@ -129,6 +131,7 @@ def test_stop_spares_a_process_that_only_has_a_recorded_id(labs):
     assert "No lab is running" in labs("stop").stdout
 
 
+@pytest.mark.long
 @NEEDS_BMV2
 def test_shell_reads_what_the_controller_wrote_while_punts_keep_flowing(labs):
     with labs.opened("--target=bmv2") as prompt:

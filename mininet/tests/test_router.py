@@ -56,6 +56,7 @@ def kernel_forwarded(prompt, router):
     return int(prompt(f"py str({router}.namespace.kernel_forwarded())"))
 
 
+@pytest.mark.long("bmv2")
 @pytest.mark.parametrize("target", ["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)])
 def test_router_in_a_topo_forwards_through_a_link_failure_and_a_restart(target):
     run_sealed(sys.executable, SCRIPTS / "one_router.py", target)

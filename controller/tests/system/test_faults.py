@@ -165,6 +165,7 @@ def test_traffic_leaves_a_failed_hop_in_a_few_writes(arena, fault):
         assert MEMBER not in episode.gateways_in_use(TableFamily.IPV4)
 
 
+@pytest.mark.long("bmv2")
 def test_a_dump_that_races_with_routes_and_a_flapping_link_deletes_nothing_live(arena, tmp_path):
     plain = arena.router.program
     arena.router.program = [
@@ -239,6 +240,7 @@ def test_the_audit_repairs_and_counts_drift_on_both_sides_and_invents_none(arena
         arena.verify()
 
 
+@pytest.mark.long("bmv2")
 def test_the_judge_notices_a_wrong_gateway_and_a_lost_packet(arena):
     family, route = BACKED_UP[0]
     for way, complaint in ((f"nhid {nexthop_id(family, STEADY[3])}", "left for"), ("", "was lost")):
@@ -250,6 +252,7 @@ def test_the_judge_notices_a_wrong_gateway_and_a_lost_packet(arena):
         arena.namespace.ip(f"route del {rogue}")
 
 
+@pytest.mark.long("bmv2")
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_short_chaos_run(target):
     flags = f"--target={target}", "--routes=2000", "--faults=18", "--seed=1"

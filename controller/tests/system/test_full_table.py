@@ -14,6 +14,7 @@ from rig import bmv2
 NEEDS_BMV2 = pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not installed")
 
 
+@pytest.mark.long("bmv2")
 @pytest.mark.parametrize("target", ["xdp", pytest.param("bmv2", marks=NEEDS_BMV2)])
 def test_table_is_forwarded_as_the_kernel_says_and_replacing_a_hop_stays_cheap(target):
     command = [sys.executable, "-m", "bench.fulltable", f"--target={target}", "--routes=20000"]

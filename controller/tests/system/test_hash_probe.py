@@ -41,6 +41,7 @@ def test_without_the_right_to_make_a_namespace_nothing_is_claimed():
     )
 
 
+@pytest.mark.long("bmv2")
 def test_status_claims_linuxs_hop_only_on_xdp_with_a_seed_and_under_policy_0(net):
     def claims():
         assert net.router.cli("wait").returncode == 0

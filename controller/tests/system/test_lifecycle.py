@@ -7,6 +7,8 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from fibmirror.mininet.namespace import stop
 from rig.triangle import triangle
 from rig.waiting import until
@@ -48,6 +50,7 @@ def test_the_data_plane_outlives_its_controller_until_it_is_detached(net):
         assert not net.ping("10.0.2.2", count=1)
 
 
+@pytest.mark.long("bmv2")
 def test_lost_events_end_in_exact_agreement(each_target):
     with triangle(each_target, ["--event-buffer-kib=16"]) as net:
         routes = [f"198.18.{n}.0/24 via 10.0.2.2" for n in range(200)]
@@ -98,6 +101,7 @@ def test_a_gateway_is_resolved_before_any_packet_and_a_permanent_one_is_left_alo
     assert neighbour(net, "10.0.2.8")["state"] == ["PERMANENT"]
 
 
+@pytest.mark.long("bmv2")
 def test_wait_covers_settings_that_send_no_event(net):
     net.hosts[2].ip("addr add 198.18.0.1/32 dev lo")
     net.hosts[3].ip("addr add 198.18.0.1/32 dev lo")
@@ -160,6 +164,7 @@ def test_a_port_that_needs_generic_mode_leaves_the_others_in_native_mode(xdp_net
         assert net.forwarders("10.0.3.2") == BY_DATA_PLANE
 
 
+@pytest.mark.long
 def test_a_full_trie_punts_what_does_not_fit_and_takes_it_in_later():
     with triangle("xdp", ["--trie-mib=4"]) as net:
         hosts = [f"2001:db8:{n:x}:{n * 40503 & 0xFFFF:x}:{n:x}::{n:x}" for n in range(1, 30000)]
@@ -187,6 +192,7 @@ def test_a_restart_with_fewer_ports_leaves_no_old_program_behind(xdp_net):
     assert net.namespace.ip("link show").count("prog/xdp") == 1
 
 
+@pytest.mark.long("bmv2")
 def test_a_port_is_punted_while_a_passthru_macvlan_takes_its_frames(net):
     net.namespace.ip("link add child link e1 type macvlan mode passthru\nlink set child up")
     net.namespace.sysctl("ipv4/conf/child/forwarding", 0)
@@ -200,6 +206,7 @@ def test_a_port_is_punted_while_a_passthru_macvlan_takes_its_frames(net):
     assert net.forwarders("10.0.2.2") == BY_DATA_PLANE
 
 
+@pytest.mark.long
 def test_a_lost_ipv6_deletion_is_found_although_ipv6_never_stops_changing():
     with triangle("xdp", ["--event-buffer-kib=2048"]) as net, ThreadPoolExecutor() as pool:
         table = [f"2001:db8:{n:x}::/48 via fc00:2::2" for n in range(1, 20000)]

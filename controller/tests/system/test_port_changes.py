@@ -216,6 +216,7 @@ def test_a_port_comes_and_goes_and_costs_the_others_no_packet(edge):
         assert edge.names() == ["e1", "e2"]
 
 
+@pytest.mark.long("bmv2")
 def test_a_new_port_is_behind_the_firewall_at_once_and_the_others_stay_open(edge):
     edge.router.program = [sys.executable, Path(__file__).with_name("slowed_controller.py")]
     edge.namespace.run("nft -f -", stdin=FIREWALL)
@@ -261,6 +262,7 @@ def test_edits_outlast_a_crash_and_detach_puts_every_link_back(edge):
     assert edge.names() == ["e1", "e2"]
 
 
+@pytest.mark.long("bmv2")
 def test_a_link_that_a_pattern_matches_joins_when_it_appears(edge):
     edge.start(1, 2)
     api, wire = edge.router.api, edge.wires[3]
@@ -285,6 +287,7 @@ def test_a_link_that_a_pattern_matches_joins_when_it_appears(edge):
         assert (edge.names(), edge.link_settings(3)) == (["e1", "e2"], edge.untouched[3])
 
 
+@pytest.mark.long("bmv2")
 def test_a_reload_applies_a_good_file_and_nothing_of_a_bad_one(edge):
     edge.start("e*" if edge.is_xdp else "e*=*@wire*")
     api = edge.router.api

@@ -217,6 +217,7 @@ def test_other_links_keep_their_rp_filter(host):
     assert host.run(["sysctl", "-n", *names]).stdout.split() == ["0", "0", "0", "1", "1"]
 
 
+@pytest.mark.long
 def test_apply_needs_no_controller_and_says_whether_anything_changed(host, tmp_path):
     (path := tmp_path / "tenants.toml").write_text(FILE)
     limits = "setpriv --bounding-set=-all,+net_admin"

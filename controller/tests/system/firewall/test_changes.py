@@ -49,6 +49,7 @@ def test_an_element_costs_a_few_writes_and_a_rule_does_not_write_its_set_again(n
     assert net.router.api.verify()["clean"]
 
 
+@pytest.mark.long("bmv2")
 def test_an_element_that_times_out_is_never_obeyed_for_too_long(net):
     allowed = BANNED % "10.0.1.2 timeout 5s"
     nft(net, forward_chain("ip saddr @banned accept", policy="drop", before=allowed))
@@ -61,6 +62,7 @@ def test_an_element_that_times_out_is_never_obeyed_for_too_long(net):
     assert {each[1] for each in seen} <= {"forwarded", "firewall", "filtered", "syncing"}
 
 
+@pytest.mark.long("bmv2")
 def test_the_guard_closes_when_an_element_times_out_with_no_controller(net):
     allowed = BANNED % "10.0.2.2, 10.0.1.2 timeout 6s"
     nft(net, forward_chain("ip saddr @banned accept", policy="drop", before=allowed))
@@ -70,6 +72,7 @@ def test_the_guard_closes_when_an_element_times_out_with_no_controller(net):
     assert fate(net) == DROPPED
 
 
+@pytest.mark.long("bmv2")
 def test_a_set_that_packets_change_punts_only_what_could_match(net):
     seen = "set seen { type ipv4_addr; flags dynamic; }"
     rules = "udp dport 7 add @seen { ip saddr }", "udp dport 8 ip saddr @seen drop"
@@ -115,6 +118,7 @@ def test_no_packet_meets_a_mixture_of_two_rulesets(net):
         assert net.router.api.counters()["dropped"]["filtered"] > 100
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [(), ("--stale-after=0",)], ids=["guard", "no_guard"])
 def test_a_drop_does_not_wait_for_a_long_compilation(flags):
     rules = [f"ip daddr 12.{n >> 8}.{n & 255}.1 tcp dport {n + 1} accept" for n in range(8000)]
@@ -127,6 +131,7 @@ def test_a_drop_does_not_wait_for_a_long_compilation(flags):
         assert (fate(net), fate(net, 10)) == (DROPPED, PASSED)
 
 
+@pytest.mark.long("bmv2")
 def test_the_guard_closes_for_an_element_only_if_transit_meets_its_set(net):
     own = "set own { type ipv4_addr; }\n"
     own += "chain i { type filter hook input priority 0; ip saddr @own drop; }"
@@ -179,6 +184,7 @@ def test_a_table_that_goes_with_its_owner_is_forgotten(xdp_net):
     assert fate(net) == PASSED
 
 
+@pytest.mark.long("bmv2")
 @pytest.mark.parametrize("table", ["ipv4_firewall", "ipv4_source_sets"])
 def test_what_does_not_fit_is_punted_with_a_warning_and_never_let_pass(each_target, table):
     rules = [f"udp dport {port} drop" for port in range(100, 160, 2)]

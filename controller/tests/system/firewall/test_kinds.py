@@ -73,6 +73,7 @@ def test_plain_transit_needs_no_state(net):
         assert "conntrack" not in net.router.api.counters()["punted"], name
 
 
+@pytest.mark.long("zones")
 @pytest.mark.parametrize(("name", "address"), STATEFUL)
 def test_an_established_flow_is_offloaded_and_outlives_its_timeout(xdp_net, name, address):
     prepare(xdp_net, name)
@@ -85,6 +86,7 @@ def test_an_established_flow_is_offloaded_and_outlives_its_timeout(xdp_net, name
         assert "TIME_WAIT" in table.read()
 
 
+@pytest.mark.long("bmv2")
 def test_a_flow_under_nat_is_left_to_linux(net):
     prepare(net, "home")
     with walls.counted(net) as counts, walls.connection(net, V4) as (client, accepted):
@@ -93,6 +95,7 @@ def test_a_flow_under_nat_is_left_to_linux(net):
     assert counts[0] == 0
 
 
+@pytest.mark.long("bmv2")
 def test_state_is_kept_for_the_clients_alone(net):
     """Their requests pass no rule on state, but Linux must see them to accept the replies."""
     prepare(net, "clients")

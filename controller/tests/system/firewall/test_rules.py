@@ -54,6 +54,7 @@ def test_each_rule_has_the_fate_that_linux_gives(net):
         assert fate(net) == (wanted[0], "firewall"), rules
 
 
+@pytest.mark.long("bmv2")
 def test_nat_of_one_port_leaves_the_others_offloaded(net):
     chain = "type nat hook prerouting priority -100; udp dport 53 redirect to :5353"
     nft(net, f"table ip t {{ chain c {{ {chain}; }}; }}")
@@ -74,6 +75,7 @@ def test_status_says_that_the_counters_of_elements_miss_packets(xdp_net):
     assert any("own counters miss" in each for each in xdp_net.router.status()["warnings"])
 
 
+@pytest.mark.long("iptables")
 @pytest.mark.parametrize("tool", FTP)
 @pytest.mark.parametrize("flushed", [False, True])
 def test_a_flow_with_a_helper_stays_with_linux_even_after_its_rule(xdp_net, tool, flushed):
