@@ -1,6 +1,6 @@
-"""Times a failover with few routes and with many, and counts the packets lost beside plain Linux.
+"""Measures failovers beside plain Linux, and fails unless they meet their goals.
 
-Every route has a group of two hops and a backup. It also times the router's answers during a load.
+It also times the router's answers during a load.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,114 +22,51 @@ from rich.table import Table
 
 from bench import options
 from bench.table import TableFamily
-from bench.testbed import PATIENCE, SOURCES, Testbed, WrongAnswer, nexthop_id
-from chaos.probes import ProbeSender
+from bench.testbed import PATIENCE, SOURCES, Testbed, WrongAnswer
+from chaos import failures
+from chaos.failures import FailoverSample, Rig
 from fibmirror.errors import FibmirrorError
+from guest import features
 from rig import bmv2
-from rig.router import RigRouter
-from rig.waiting import until
 
 FEW, MANY = 1000, 1_000_000
-RATE = 2000
 LINUX = "Linux"
-# Gateway N is on exit N.
-MEMBER, SURVIVOR, BACKUP, GROUP = 0, 1, 2, 99
-_FIRST_NETWORK = 16 << 24
-_MOST_ROUTES = (127 - 16) << 16
-_V4 = TableFamily.IPV4
+PARTS = "table", "gateways", "policies", "groups"
+GATEWAYS, GROUPS = 128, 10_000
+_MOST_ROUTES_OF_PAIRS = 100_000
+
+# The goals. Writes in all may be so many for each pair or group, and a few for the link itself.
+LOST_MS, URGENT_MS, URGENT_MS_OF_GROUPS = 1, 10, 100
+WRITES_PER_NEXTHOP, WRITES_PER_LINK = 3, 300
 
 
 @dataclass
-class FailoverSample:
-    lost: int
-    milliseconds: float = 0
-    writes: int = 0
+class FailoverRow:
+    target: str
+    routes: int
+    samples: list[FailoverSample]
 
+    def values(self, field: str) -> list[float]:
+        found = (getattr(each, field) for each in self.samples)
+        return [each for each in found if each is not None]
 
-class Rig:
-    """With no router it is plain Linux."""
-
-    def __init__(self, bed: Testbed, router: RigRouter | None, size: int) -> None:
-        self.bed = bed
-        self.router = router
-        self._networks = range(_FIRST_NETWORK, _FIRST_NETWORK + (size << 8), 256)
-        self._destinations = [(_V4, each + 1) for each in self._networks[:: size // 64 + 1]]
-        bed.router.sysctl("ipv4/nexthop_compat_mode", 0)
-        bed.add_nexthops()
-        self.set_group(MEMBER, SURVIVOR)
-
-    def set_group(self, *members: int) -> None:
-        lines = []
-        for number in members:
-            gateway, via = self.bed.gateway(_V4, number), self.bed.via(_V4, number)
-            self.bed.wire.ip(f"link set {gateway.sink} up")
-            self.bed.router.ip(f"link set {gateway.port} up")
-            self._await_carrier(gateway.port)
-            lines += [
-                f"neigh replace {gateway.address} lladdr {gateway.mac} dev {gateway.port}",
-                f"nexthop replace id {nexthop_id(_V4, number)} {via}",
-            ]
-        group = "/".join(str(nexthop_id(_V4, number)) for number in members)
-        self.bed.router.ip("\n".join([*lines, f"nexthop replace id {GROUP} group {group}"]))
-
-    def _await_carrier(self, port: str) -> None:
-        until(lambda: "state UP" in self.bed.router.ip(f"link show {port}"), "carrier", PATIENCE)
-
-    def routes(self, *, backup: bool) -> str:
-        way = f"nhid {nexthop_id(_V4, BACKUP)} metric 20" if backup else f"nhid {GROUP} metric 10"
-        return "".join(f"route add {_V4.show(each)}/24 {way}\n" for each in self._networks)
-
-    def wait_for_sync(self) -> None:
-        if self.router:
-            self.router.wait(PATIENCE)
-
-    def measure(self, fail: Callable[[], object], leads_to: int) -> FailoverSample:
-        self.wait_for_sync()
-        before = self.router.status()["faults"]["failovers"] if self.router else 0
-        with ProbeSender(self.bed, self._destinations, RATE, patient=False) as traffic:
-            time.sleep(0.3)
-            fail()
-            # Nothing is asked of the controller until it has had time to act.
-            time.sleep(1)
-            count = len(self._destinations)
-            until(
-                lambda: all(p.gateways == [leads_to] for p in traffic.probes[-2 * count : -count]),
-                "the traffic to move",
-                120,
-            )
-        sample = FailoverSample(sum(not probe.gateways for probe in traffic.probes))
-        if self.router:
-            stats = self.router.status()["faults"]
-            if stats["failovers"] == before:
-                raise WrongAnswer("the controller did not see a failure")
-            sample.milliseconds = 1000 * stats["last_failover_seconds"]
-            sample.writes = stats["last_failover_writes"]
-        return sample
-
-    def pull_cable(self) -> None:
-        self.bed.wire.ip(f"link set sink{MEMBER} down")
-
-    def fail_neighbour(self) -> None:
-        gateway = self.bed.gateway(_V4, MEMBER)
-        self.bed.router.ip(f"neigh change {gateway.address} dev {gateway.port} nud failed")
-
-
-def scenarios(rig: Rig, runs: int) -> Iterator[tuple[str, FailoverSample]]:
-    for name, fail in (("a member's link", rig.pull_cable), ("its neighbour", rig.fail_neighbour)):
-        for _ in range(runs):
-            yield name, rig.measure(fail, SURVIVOR)
-            rig.set_group(MEMBER, SURVIVOR)
-    # The kernel deletes every primary route with its nexthop, so each run needs a new load.
-    for run in range(min(runs, 3)):
-        rig.set_group(MEMBER)
-        if run:
-            rig.bed.load(rig.routes(backup=False))
-        yield "the primary's link", rig.measure(rig.pull_cable, BACKUP)
+    def misses(self, *, timed: bool) -> Iterator[str]:
+        """Counts are judged by their greatest, and times by their median."""
+        first = self.samples[0]
+        most = WRITES_PER_NEXTHOP * first.nexthops + WRITES_PER_LINK
+        if (writes := max(self.values("writes"), default=0)) > most:
+            yield f"{writes:,.0f} writes in all, against {most:,}"
+        lost = statistics.median(self.values("lost_ms"))
+        if timed and first.pulled and self.target == "xdp" and lost >= LOST_MS:
+            yield f"{lost:,.1f} ms of traffic lost, against {LOST_MS}"
+        goal = URGENT_MS if first.pulled or first.nexthops == 1 else URGENT_MS_OF_GROUPS
+        if timed and (urgent := statistics.median(self.values("urgent_ms") or [0])) > goal:
+            yield f"urgent writes in {urgent:,.1f} ms, against {goal}"
 
 
 @contextmanager
 def _pinging(bed: Testbed, milliseconds: list[float]) -> Iterator[None]:
-    bed.wire.ip(f"address add {SOURCES[_V4]}/24 dev gen0")
+    bed.wire.ip(f"address add {SOURCES[TableFamily.IPV4]}/24 dev gen0")
     bed.wire.run("ping -n -c 1 -w 20 198.18.0.1")
     command = f"ping -n -i 0.02 -w {PATIENCE} 198.18.0.1".split()
     with bed.wire.entered():
@@ -148,7 +85,7 @@ def _pinging(bed: Testbed, milliseconds: list[float]) -> Iterator[None]:
 
 def load(rig: Rig) -> dict[str, list[float]]:
     """Returns how many milliseconds each answer took meanwhile."""
-    batch = rig.routes(backup=False) + rig.routes(backup=True)
+    batch = failures.group_with_backup(rig)
     taken: dict[str, list[float]] = {"ping": [], "status": []}
 
     def work() -> None:
@@ -170,51 +107,94 @@ def load(rig: Rig) -> dict[str, list[float]]:
 
 
 def _range(values: list[float], digits: int) -> str:
+    if not values:
+        return ""
     low, middle, high = (f"{f(values):,.{digits}f}" for f in (min, statistics.median, max))
     return middle if low == high else f"{middle} ({low}-{high})"
+
+
+def _sizes(part: str, routes: int) -> list[int]:
+    if part == "table":
+        return sorted({min(FEW, routes), routes})
+    return [min(routes, GROUPS if part == "groups" else _MOST_ROUTES_OF_PAIRS)]
+
+
+def _measure(
+    name: str, part: str, size: int, arguments: argparse.Namespace, answers: Table
+) -> list[FailoverRow]:
+    print(f"measuring {name}: {part}, with {size:,} routes", file=sys.stderr, flush=True)
+    found, hops = defaultdict(list), 0 if part == "table" else GATEWAYS
+    with Testbed("xdp" if name == LINUX else name, failures.EXITS, hops) as bed:
+        rig = Rig(bed, None if name == LINUX else bed.start_controller(["--audit-every=0"]), size)
+        samples: Iterable[FailoverSample]
+        if part == "table":
+            for request, taken in load(rig).items():
+                if taken and size == arguments.routes:
+                    answers.add_row(name, f"{size:,}", request, str(len(taken)), _range(taken, 1))
+            samples = failures.one_group(rig, arguments.runs)
+        elif part == "groups":
+            samples = failures.many_groups(rig, min(arguments.runs, 3))
+        else:
+            policies = part == "policies"
+            samples = failures.many_gateways(rig, min(arguments.runs, 3), policies=policies)
+        for sample in samples:
+            found[sample.what].append(sample)
+        # Or the kernel would free the routes during the next measurement.
+        if rig.router:
+            rig.router.stop_controller()
+        bed.empty()
+        bed.router.run("ip link set out0 down", check=False, timeout=PATIENCE)
+    return [FailoverRow(name, size, each) for each in found.values()]
+
+
+def _table(rows: list[FailoverRow]) -> Table:
+    table = Table(
+        *("", "Routes", "What fails", "Urgent writes", "Urgent ms", "Writes in all"),
+        *("Lost, ms", "Punted, ms"),
+        title="Failover: median (least-greatest)",
+        box=box.SIMPLE_HEAD,
+    )
+    digits = {"urgent_writes": 0, "urgent_ms": 1, "writes": 0, "lost_ms": 1, "punted_ms": 1}
+    for row in rows:
+        cells = [_range(row.values(field), places) for field, places in digits.items()]
+        shown = cells[:-1] if row.target == LINUX else cells
+        table.add_row(row.target, f"{row.routes:,}", row.samples[0].what, *shown)
+    return table
 
 
 def _job(arguments: argparse.Namespace) -> None:
     targets = [arguments.target] if arguments.target else ["xdp", "bmv2"][: 1 + bmv2.installed()]
     if "bmv2" in targets and not bmv2.installed():
         raise FibmirrorError(f"{bmv2.PROGRAM} is not on PATH; install BMv2, or use --target xdp")
-    if arguments.routes > _MOST_ROUTES:
-        raise FibmirrorError(f"--routes must be at most {_MOST_ROUTES:,}")
-    failovers = Table(
-        *("", "Routes", "What fails", "Writes", "Milliseconds", f"Lost at {RATE:,}/s"),
-        title="Failover: median (least-greatest)",
-        box=box.SIMPLE_HEAD,
-    )
+    if arguments.routes > failures.MOST_ROUTES:
+        raise FibmirrorError(f"--routes must be at most {failures.MOST_ROUTES:,}")
+    parts = list(dict.fromkeys(arguments.part or PARTS))
+    if "policies" in parts and "srv6" not in features.present():
+        if arguments.part:
+            raise FibmirrorError("this kernel has no SRv6; run that part with `python -m guest`")
+        print("skipping the policies, as this kernel has no SRv6", file=sys.stderr)
+        parts.remove("policies")
     answers = Table(
         *("", "Routes", "Request", "Answers", "Milliseconds"),
         title="Answers during the load: median (least-greatest)",
         box=box.SIMPLE_HEAD,
     )
-    for name in (*targets, LINUX):
-        for size in sorted({min(FEW, arguments.routes), arguments.routes}):
-            print(f"measuring {name} with {size:,} routes", file=sys.stderr, flush=True)
-            found = defaultdict(list)
-            with Testbed("xdp" if name == LINUX else name, exits=3) as bed:
-                flags = ["--audit-every=0"]
-                rig = Rig(bed, None if name == LINUX else bed.start_controller(flags), size)
-                for request, taken in load(rig).items():
-                    if taken and size == arguments.routes:
-                        answers.add_row(
-                            name, f"{size:,}", request, str(len(taken)), _range(taken, 1)
-                        )
-                for what, sample in scenarios(rig, arguments.runs):
-                    found[what].append(sample)
-                # Or the kernel would free the routes during the next measurement.
-                if rig.router:
-                    rig.router.stop_controller()
-                bed.router.run("ip nexthop flush", timeout=PATIENCE)
-            for what, samples in found.items():
-                writes = _range([each.writes for each in samples], 0)
-                taken_ms = _range([each.milliseconds for each in samples], 2)
-                timing = ("", "") if name == LINUX else (writes, taken_ms)
-                lost = _range([each.lost for each in samples], 0)
-                failovers.add_row(name, f"{size:,}", what, *timing, lost)
-    Console(width=110).print(failovers, answers)
+    rows = [
+        row
+        for name in (*targets, LINUX)
+        for part in parts
+        for size in _sizes(part, arguments.routes)
+        for row in _measure(name, part, size, arguments, answers)
+    ]
+    Console(width=170).print(_table(rows), *[answers] * bool(answers.rows))
+    misses = [
+        f"{row.target}, {row.routes:,} routes, {row.samples[0].what}: {miss}"
+        for row in rows
+        for miss in row.misses(timed=not arguments.counts_only)
+    ]
+    if misses:
+        raise FibmirrorError("\n  ".join(("some goals were missed:", *misses)))
+    print("Every goal for counts is met." if arguments.counts_only else "Every goal is met.")
 
 
 if __name__ == "__main__":
@@ -222,4 +202,8 @@ if __name__ == "__main__":
     parser.add_argument("--target", choices=("xdp", "bmv2"), help="both unless given")
     parser.add_argument("--routes", type=options.positive, default=MANY, metavar="N")
     parser.add_argument("--runs", type=options.positive, default=7, metavar="N")
+    parser.add_argument("--part", choices=PARTS, action="append", help="all unless given")
+    parser.add_argument(
+        "--counts-only", action="store_true", help="judge no time, as on a busy machine"
+    )
     sys.exit(options.run(_job, parser.parse_args(), "failover"))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from bench import frames
 from bench.table import TableFamily
-from bench.testbed import GATEWAYS, ROUTER_MAC, Testbed
+from bench.testbed import ROUTER_MAC, Testbed
 
 Destination = tuple[TableFamily, int]
 
@@ -93,7 +93,7 @@ class ProbeSender:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._gateways = {
             (gateway.sink, bytes.fromhex(gateway.mac.replace(":", ""))): number
-            for number in range(GATEWAYS)
+            for number in range(bed.gateways)
             for gateway in (bed.gateway(TableFamily.IPV4, number),)
         }
 

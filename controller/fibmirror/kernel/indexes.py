@@ -36,6 +36,11 @@ class PrefixBag:
     def __iter__(self) -> Iterator[Prefix]:
         return filterfalse(self._tombstones.__contains__, self._listed)
 
+    def pieces(self) -> list[list[Prefix]]:
+        """A copy of it all, in short lists."""
+        listed = list(self) if self._tombstones else self._listed
+        return [listed[at : at + _FREED_AT_ONCE] for at in range(0, len(listed), _FREED_AT_ONCE)]
+
     def add(self, prefix: Prefix) -> None:
         if self._tombstones and prefix in self._tombstones:
             del self._tombstones[prefix]

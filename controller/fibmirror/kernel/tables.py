@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from fibmirror.kernel import routeset
 from fibmirror.kernel.indexes import PrefixBag, PrefixOrder
+from fibmirror.kernel.moving_routes import MovingRoutes
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.kernel.prefix_queue import PrefixQueue
@@ -58,7 +59,7 @@ class RoutingTable(Mapping[Prefix, RouteSet]):
     """One table, for reading. Ask the store for it again after any pause: it may be replaced."""
 
     def __init__(self) -> None:
-        self._routes = PrefixMap[RouteSet]()
+        self._routes: PrefixMap[RouteSet] | MovingRoutes = PrefixMap()
         self._order = PrefixOrder()
         self._prefixes: dict[RouteSet, PrefixBag] = {}
         self._by_link: defaultdict[int, set[RouteSet]] = defaultdict(set)
@@ -201,19 +202,30 @@ class _WritableTable(RoutingTable):
         if old not in self._maybe_unused and not users:
             self._retire(old)
 
-    def update_sets(self, outcomes: Mapping[RouteSet, RouteSet | None]) -> list[Prefix]:
+    def update_sets(self, outcomes: Mapping[RouteSet, RouteSet | None]) -> list[list[Prefix]]:
         """Gives all the prefixes of each set another, or removes them. Returns those prefixes."""
-        moves = [(list(self._unindex(old)), new) for old, new in outcomes.items()]
-        changed: list[Prefix] = []
+        successors = {old: new for old, new in outcomes.items() if new}
+        lazily = sum(map(self.count, successors)) > MANY_CHANGES
+        lazily = lazily and outcomes.keys().isdisjoint(successors.values())
+        moved: list[list[Prefix]] = []
         removed: list[Prefix] = []
-        for prefixes, new in moves:
-            changed += prefixes
-            if new:
-                self._routes.set_all(prefixes, repeat(new))
-                users = self._prefixes.get(new)
-                (self._index(new) if users is None else users).add_all(prefixes)
-            else:
-                removed += prefixes
+        for bag, new in [(self._unindex(old), new) for old, new in outcomes.items()]:
+            if not new:
+                removed += bag
+                continue
+            moved += (pieces := bag.pieces())
+            if (users := self._prefixes.get(new)) is None:
+                self._index(new)
+                self._prefixes[new] = bag
+            for piece in pieces:
+                if users is not None:
+                    users.add_all(piece)
+                if not lazily:
+                    self._routes.set_all(piece, repeat(new))
+        if lazily:
+            if not isinstance(self._routes, MovingRoutes):
+                self._routes = MovingRoutes(self._routes)
+            self._routes.move(successors, moved)
         if 4 * len(removed) > 3 * len(self._routes):
             # When a link takes most of the table with it, it is quicker to enter the rest again.
             # A thread may be comparing the table with a dump, and must never miss one of those.
@@ -225,7 +237,11 @@ class _WritableTable(RoutingTable):
             self._routes.pop_all(removed)
         if removed:
             self._order.remove_all(removed, self._routes)
-        return changed
+        return [*moved, removed]
+
+    def sweep(self, most: int) -> None:
+        if isinstance(self._routes, MovingRoutes) and self._routes.sweep(most):
+            self._routes = self._routes.stored
 
     def enqueue_all(self, queue: PrefixQueue) -> None:
         queue.extend_by_each(self._routes.shards)
@@ -309,6 +325,11 @@ class RoutingTables:
         """Does the postponed rewrites. The methods that return or change routes do so first."""
         while self._postponed:
             self._rewrite(*self._postponed.pop(0))
+
+    def sweep(self, key: TableKey, most: int) -> None:
+        """Does some of what a large rewrite has put off. It changes nothing that can be read."""
+        if key in self._tables:
+            self._tables[key].sweep(most)
 
     def get(self, key: TableKey, prefix: Prefix) -> Routes:
         self.catch_up()
@@ -400,7 +421,7 @@ class RoutingTables:
                 if (new := tuple(filter(None, map(outcome, old.routes)))) != old.routes
             }
             if outcomes:
-                self._changed[key].extend(table.update_sets(outcomes))
+                self._changed[key].extend_by_each(table.update_sets(outcomes))
             if not table:
                 del self._tables[key]
 

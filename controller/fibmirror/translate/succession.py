@@ -29,14 +29,18 @@ class _Move(NamedTuple):
     routes: RouteSet  # that its prefixes have now
 
 
+# By the node of the old path, and then by the new path.
+_Moves = defaultdict[Node, defaultdict[Path | None, list[_Move]]]
+
+
 def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> list[tuple[Node, Choice]]:
     """Takes what it settles out of `stale`, and returns each Choice's node with its old one.
 
     Without `may_redirect`, an id takes only a path that forwards as it does already.
     """
     build = Build(graph, 0)
-    flushed: defaultdict[Node, defaultdict[Path | None, list[_Move]]]
-    flushed, repicked = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
+    flushed: _Moves = defaultdict(lambda: defaultdict(list))
+    repicked: _Moves = defaultdict(lambda: defaultdict(list))
     for node in stale:
         choice = node.recipe
         if type(choice) is not Choice or not (nexthop := _nexthop_of(node)):
@@ -56,13 +60,11 @@ def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> list[tupl
     for nexthop, by_path in flushed.items():
         path = max(by_path, key=lambda each: _prefixes(by_path[each]) if each else -1)
         # Only if a hop of the old path has gone are all its other users about to leave it.
-        if path and (
-            _has_lost_a_route(graph.state, nexthop) or nexthop.users == len(by_path[path])
-        ):
-            if moved := _hand_over(graph, nexthop, path, by_path[path], stale):
-                # The prefixes of the others wait in the backlog, and can use the id until then.
-                stale.difference_update(x.node for moves in by_path.values() for x in moves)
-                retired += moved
+        is_free = _has_lost_a_route(graph.state, nexthop) or nexthop.users == len(by_path[path])
+        if path and is_free and (moved := _hand_over(graph, nexthop, path, by_path[path], stale)):
+            # The prefixes of the others wait in the backlog, and can use the id until then.
+            stale.difference_update(x.node for moves in by_path.values() for x in moves)
+            retired += moved
     for nexthop, by_path in repicked.items():
         for path, moves in by_path.items():
             if path and len(moves) == nexthop.users:

@@ -36,6 +36,8 @@ from fibmirror.translate.urgent import UrgentWork
 _ALL = 1 << 62
 # `verify` translates in a thread, and no other can run during one call into C.
 _AT_ONCE = 2500
+# So many prefixes that need no write count as one.
+_IDLE_BARGAIN = 5
 
 Inheritance = dict[TableKey, tuple[Mapping[Node, Choice], Mapping[Prefix, Node]]]
 
@@ -130,7 +132,10 @@ class Translator:
         # A VRF must be closed before main gains a route that it could fall through to.
         for table in sorted(self._busy, key=lambda each: each.key[1] == MAIN_TABLE):
             while limit and table.backlog:
-                limit -= (taken := table.advance(min(limit, _AT_ONCE)))
+                self.state.routes.sweep(table.key, min(limit, _AT_ONCE))
+                taken = table.advance(min(limit, _AT_ONCE))
+                # After a failover a whole table may pass without one change.
+                limit -= taken if graph.changes[table.section] else -(-taken // _IDLE_BARGAIN)
                 self.routes_translated += taken
             if not table.backlog:
                 self._busy.remove(table)

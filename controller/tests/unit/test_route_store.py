@@ -127,6 +127,7 @@ def test_the_store_agrees_with_a_dictionary_after_every_change(seed, monkeypatch
     monkeypatch.setattr(tables, "_SORTED_AT_ONCE", 25)
     monkeypatch.setattr(tables, "_MOST_ROUTES_INDEXED", 3)
     monkeypatch.setattr(tables, "_UNUSED_SETS_KEPT", 4)
+    monkeypatch.setattr(tables, "MANY_CHANGES", 4096 * (seed % 2))
     play = Play(seed)
     steps = play.put, play.delete, play.insert_all, play.rewrite, play.become
     # In some runs the order is seldom asked for, so that many changes wait for it.
@@ -134,6 +135,7 @@ def test_the_store_agrees_with_a_dictionary_after_every_change(seed, monkeypatch
     for step in play.random.choices(steps, weights, k=150):
         before = {key: dict(table) for key, table in play.plain.items()}
         step(play.random.choice(KEYS))
+        play.store.sweep(KEYS[seed % len(KEYS)], 2)
         for key in KEYS:
             play.check(key, before[key])
         play.store.consume_changes()
