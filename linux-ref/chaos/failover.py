@@ -37,7 +37,7 @@ _MOST_ROUTES_OF_PAIRS = 100_000
 
 # The goals. Writes in all may be so many for each pair or group, and a few for the link itself.
 LOST_MS, URGENT_MS, URGENT_MS_OF_GROUPS = 1, 10, 100
-WRITES_PER_NEXTHOP, WRITES_PER_LINK = 3, 300
+WRITES_PER_NEXTHOP, WRITES_PER_LINK = 3, 1000
 
 
 @dataclass

@@ -15,6 +15,7 @@ class TrackedDict(dict[K, V]):
     def __init__(self, name: str, changed: set[Topic]) -> None:
         super().__init__()
         self.name = name
+        self.version = 0  # counts the changes
         self._changed = changed
 
     def put(self, key: K, value: V | None) -> None:
@@ -25,10 +26,11 @@ class TrackedDict(dict[K, V]):
             del self[key]
         else:
             self[key] = value
-        self._changed.add((self.name, key))
+        self.touch(key)
 
     def touch(self, key: K) -> None:
         """Reports a value that was changed in place."""
+        self.version += 1
         self._changed.add((self.name, key))
 
     def become(self, other: Mapping[K, V]) -> None:

@@ -15,6 +15,7 @@ class Failover:
     def __init__(self, state: KernelState) -> None:
         self._state = state
         self._handled: set[Topic] = set()
+        self._version: tuple[FailureOverlay, int] | None = None
 
     def changes(self, fib: Translator, failing_ports: Set[str]) -> Changes:
         """What to write at once for the failures that are new. It asks the kernel nothing.
@@ -24,10 +25,12 @@ class Failover:
         """
         overlay = fib.overlay
         overlay.set_failed_ports(failing_ports)
-        topics = chain(self._state.changed, overlay.changed)
-        failures = {topic for topic in topics if self._is_failure(overlay, topic)}
-        self._handled, known = failures, self._handled
-        return fib.fail_over() if failures - known or fib.is_failing_over else {}
+        known = self._handled
+        if self._version != (overlay, overlay.version):
+            self._version = overlay, overlay.version
+            topics = chain(self._state.changed, overlay.changed)
+            self._handled = {topic for topic in topics if self._is_failure(overlay, topic)}
+        return fib.fail_over() if fib.is_failing_over or not self._handled <= known else {}
 
     def translated(self) -> None:
         """Must follow each update, which consumes the record of what changed."""

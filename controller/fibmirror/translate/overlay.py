@@ -20,8 +20,17 @@ class FailureOverlay:
     def __init__(self, state: KernelState) -> None:
         self.changed: set[Topic] = set()  # what reads differently since the last translation
         self._state = state
+        self._version = 0
         self._failed_ports: Set[str] = frozenset()
         self._values: dict[Topic, object] = {}  # None hides the kernel's value
+
+    @property
+    def version(self) -> int:
+        """Grows whenever a link, a nexthop or a neighbour reads differently."""
+        state = self._state
+        return self._version + sum(
+            x.version for x in (state.links, state.nexthops, state.neighbours)
+        )
 
     def get(self, store: TrackedDict[K, V], key: K) -> V | None:
         if self._values and (store.name, key) in self._values:
@@ -39,7 +48,9 @@ class FailureOverlay:
             old, new = self._values, self._consequences()
             self.changed.update(old.keys() ^ new.keys())
             self.changed.update(topic for topic in old.keys() & new if old[topic] != new[topic])
-            self._values = new
+            # A value that is equal must stay the same object, for those who compare identities.
+            self._values = {t: old[t] if old.get(t, 0) == x else x for t, x in new.items()}
+            self._version += old != new
 
     def _consequences(self) -> dict[Topic, object]:
         links, nexthops = self._state.links, self._state.nexthops

@@ -43,7 +43,7 @@ def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> list[tupl
     repicked: _Moves = defaultdict(lambda: defaultdict(list))
     for node in stale:
         choice = node.recipe
-        if type(choice) is not Choice or not (nexthop := _nexthop_of(node)):
+        if type(choice) is not Choice or not (nexthop := nexthop_of(node)):
             continue
         routes = _survivors(graph.state, choice)
         if routes is choice.routes and not may_redirect:
@@ -96,7 +96,11 @@ def _hand_over(
     return retired
 
 
-def _nexthop_of(node: Node) -> Node | None:
+def has_backup(node: Node) -> bool:
+    return type(node.recipe) is Choice and len(node.recipe.routes.routes) > 1
+
+
+def nexthop_of(node: Node) -> Node | None:
     return next((each for each in node.built.references if isinstance(each.recipe, Path)), None)
 
 

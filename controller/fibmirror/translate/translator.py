@@ -56,7 +56,7 @@ class Translator:
         self.graph = Graph(self.state, config, ids, self.overlay)
         self.tables: dict[TableKey, RouteTable] = {}
         self._roots: dict[Recipe, Node] = {}
-        self._urgent = UrgentWork(self.graph)
+        self._urgent = UrgentWork(self.graph, self._keep_ids)
         self._srv6 = Index(self.graph)
         self._direct = DirectRoutes(self.graph)
         self._busy: set[RouteTable] = set()
@@ -120,11 +120,7 @@ class Translator:
         stale = self._stale_nodes()
         # While routes wait, nexthops are written first. A new path would then carry packets before
         # the screens and the longer prefixes that come with it are there.
-        all_at_once = sum(len(table.backlog) for table in self._busy) <= limit
-        for node, before in succession.keep_ids(graph, stale, may_redirect=all_at_once):
-            if holder := self._table_of(node):
-                holder.forget(node, before)
-                holder.note_successor(node)
+        self._keep_ids(stale, sum(len(table.backlog) for table in self._busy) <= limit)
         self._refresh(stale)
         self._srv6.serve()
         self._refresh(self._stale_nodes())
@@ -148,6 +144,12 @@ class Translator:
         self._source_routes.follow()
         graph.derived.nearby.prune(graph.readers.__contains__)
         return self._take_changes()
+
+    def _keep_ids(self, stale: set[Node], may_redirect: bool = False) -> None:
+        for node, before in succession.keep_ids(self.graph, stale, may_redirect=may_redirect):
+            if holder := self._table_of(node):
+                holder.forget(node, before)
+                holder.note_successor(node)
 
     def _refresh(self, stale: set[Node]) -> None:
         topics = list(self.state.changed)

@@ -1,23 +1,29 @@
 """Rebuilds what a failure calls for ahead of the rest, and spares the next update that work.
 
 A few nexthops are rebuilt at once. Where there are many, the failed hops themselves are stopped
-first, which takes a write for each hop, and the nexthops follow in portions.
+first, which takes a write for each hop, and the nexthops follow in portions. So do the ids that
+stay with their routes, if there are many of those.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
 from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.kernel.values import Family
+from fibmirror.translate import succession
 from fibmirror.translate.graph import Graph, Node, Urgency
 
 _AT_ONCE = 40
 
 
 class UrgentWork:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, keep_ids: Callable[[set[Node]], None]) -> None:
+        """`keep_ids` takes the nodes that it has settled out of the set."""
         self._graph = graph
+        self._keep_ids = keep_ids
+        self._version = -1
         state = graph.state
         stores: list[TrackedDict[Any, Any]] = [state.links, state.nexthops, state.neighbours]
         self._stores = {store.name: store for store in stores}
@@ -25,10 +31,11 @@ class UrgentWork:
         self._unqueued: list[Topic] = []
         self._queued: set[Node] = set()
         self._done: set[Node] = set()
+        self._choices: defaultdict[Node, set[Node]] = defaultdict(set)  # by their nexthop
 
     @property
     def unfinished(self) -> bool:
-        return bool(self._unqueued or self._queued)
+        return bool(self._unqueued or self._queued or self._choices)
 
     def step(self) -> None:
         graph, news = self._graph, self._take_news()
@@ -39,6 +46,9 @@ class UrgentWork:
         if first and graph.count_readers(news) > 4 * _AT_ONCE:
             if not watches:
                 graph.rebuild(first)
+            return
+        if self._choices and not (self._unqueued or self._queued):
+            self._settle_choices()
             return
         self._queue()
         portion = [self._queued.pop() for _ in range(min(len(self._queued), _AT_ONCE))]
@@ -60,6 +70,7 @@ class UrgentWork:
             (served if is_served else unserved).append(topic)
         stale = graph.readers_of(served) - self._done | graph.readers_of(unserved)
         self._seen, self._unqueued, self._queued, self._done = {}, [], set(), set()
+        self._choices.clear()
         return stale
 
     def _queue(self) -> None:
@@ -67,9 +78,25 @@ class UrgentWork:
         self._unqueued = []
         self._done -= stale
         self._queued.update(node for node in stale if node.recipe.urgency >= Urgency.NEXTHOP)
+        for node in stale if len(stale) > 4 * _AT_ONCE else ():
+            if succession.has_backup(node) and (nexthop := succession.nexthop_of(node)):
+                self._choices[nexthop].add(node)
+
+    def _settle_choices(self) -> None:
+        self._graph.state.routes.catch_up()
+        portion: set[Node] = set()
+        while self._choices and len(portion) < _AT_ONCE:
+            nexthop, choices = self._choices.popitem()
+            portion |= {nexthop, *choices}
+        left = set(portion)
+        self._keep_ids(left)
+        self._done |= portion - left
 
     def _take_news(self) -> list[Topic]:
         graph, seen, news = self._graph, self._seen, []
+        if self._version == graph.overlay.version:
+            return []
+        self._version = graph.overlay.version
         for topic in chain(graph.state.changed, graph.overlay.changed):
             if topic[0] in self._stores and (value := self._value(topic)) is not seen.get(topic, 0):
                 seen[topic] = value

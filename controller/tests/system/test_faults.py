@@ -261,11 +261,15 @@ def test_a_short_chaos_run(target):
     assert "18 faults (2 controller killed, 1 controller stopped, 1 switch restarted" in done.stdout
 
 
+@pytest.mark.long
 def test_the_failover_measurement_counts_writes_and_sets_linux_beside_them():
-    command = sys.executable, "-m", "chaos.failover", "--target=xdp", "--routes=200", "--runs=1"
+    flags = "--target=xdp", "--routes=2000", "--runs=1", "--counts-only"
+    command = sys.executable, "-m", "chaos.failover", *flags, "--part=table", "--part=gateways"
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [re.split(r"\s{2,}", line.strip()) for line in done.stdout.splitlines()]
-    failures = "a member's link", "its neighbour", "the primary's link"
-    assert [row[2:4] for row in rows if row[0] == "xdp"][:3] == [[each, "1"] for each in failures]
-    assert [row[2] for row in rows if row[0] == "Linux"] == [*failures, "ping"]
+    ours = {row[2]: row[3:] for row in rows if row[:2] == ["xdp", "2,000"]}
+    assert ours["the primary's link"][0] == "2" and int(ours["the primary's link"][2]) < 50
+    assert ours["a link, under 128 gateways"][0] == "43"
+    alive = [what for what in ours if "dead" not in what and what != "status"]
+    assert [row[2] for row in rows if row[:2] == ["Linux", "2,000"]] == alive

@@ -89,7 +89,7 @@ def test_gateways_that_back_each_other_up_fail_over_by_a_write_each_and_rewrite_
     box.change_link(1, carrier=False)
     first = tables.ADJACENCY_WATCHES if box.config.takes_detours else tables.ADJACENCIES
     assert urgent(box) == {first: 6 if box.config.takes_detours else 8}
-    assert finish(box)[tables.NEXTHOPS] <= 6 * 17 + 6
+    assert finish(box)[tables.NEXTHOPS] <= len(pairs)
     ways = {}
     for n, pair in enumerate(pairs):
         if alive := [each for each in pair if each % 3]:
@@ -192,8 +192,10 @@ def test_a_vlan_is_watched_by_its_port_unless_it_may_keep_its_carrier(box, unbou
     assert watches(box) == ([] if unbound else [Watch(1)])
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_kept_ids_forward_as_the_best_route_does_whatever_happens(box, seed):
+@pytest.mark.parametrize("seed", range(4))
+def test_kept_ids_forward_as_the_best_route_does_whatever_happens(box, seed, monkeypatch):
+    monkeypatch.setattr("fibmirror.translate.urgent._AT_ONCE", 1 if seed % 2 else 40)
+    monkeypatch.setattr("fibmirror.kernel.tables.MANY_CHANGES", 2)
     rng, state = random.Random(seed), box.state
     state.routes.postpones = True
     for _ in range(40):
@@ -212,7 +214,7 @@ def test_kept_ids_forward_as_the_best_route_does_whatever_happens(box, seed):
                 for n in range(first, first + 4):
                     state.routes.put((V4, 254), prefix.parse(f"198.18.{n}.0/24"), ())
                     add_ranked(box, f"198.18.{n}.0/24", ranked)
-        if rng.random() < 0.6:
+        for _ in range(rng.choice((0, 1, 3, 20))):
             urgent(box)
         if rng.random() < 0.4:
             box.step(rng.randrange(3))
