@@ -91,6 +91,7 @@ async def _serve(
         await device.check_reachable()
         ports.open()
         wanted.keep()
+        watcher.dump_early()
         guard = None
         if options.stale_after:
             guard = stack.enter_context(closing(GuardClient(options, has_lease=device.has_lease)))

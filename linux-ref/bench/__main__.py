@@ -14,6 +14,7 @@ from bench import (
     generated,
     layout,
     names,
+    neighbours,
     options,
     parts,
     plots,
@@ -29,11 +30,12 @@ from bench.table import PrefixTable
 from bench.workload import Workload
 from fibmirror.errors import FibmirrorError
 
-_SWEEPS = {"sizes", "tables", "shapes", "insertion"}
+_SWEEPS = {"sizes", "tables", "shapes", "insertion", "holds", "neighbours"}
 _LIMITS = {
     "destinations": bpf.DESTINATIONS_MAX,
     "tenants": tenants.MOST,
     "shape_routes": shapes.MOST,
+    "neighbours": neighbours.MOST,
 }
 # Wide enough for the goals, when the output is a file.
 _COLUMNS = 160
@@ -144,6 +146,7 @@ def parser() -> argparse.ArgumentParser:
         ("table_sizes", options.numbers, "routes, for `tables`"),
         ("shape_routes", options.positive, "host routes, for `shapes`"),
         ("insertions", options.positive, "routes, for `insertion`"),
+        ("neighbours", options.positive, "how many, for `neighbours`"),
     ):
         default = getattr(BenchPlan(), name)
         several = isinstance(default, tuple)

@@ -63,8 +63,13 @@ GOALS = (
     *(Goal(f"{family} on two cores", names.ONE_CORE, Kind.TIMES, 1.8) for family in _FAMILIES),
     *(Goal(f"Many {kind}", names.WITH_ONE, Kind.TIMES, 0.9) for kind in (names.RULES, names.VRFS)),
     *(Goal(f"{names.FOLLOWING}, {to}", names.BATCH, Kind.SHARE, 1.2) for to in ("XDP", "BMv2")),
-    Goal(f"{names.COLD_START}, XDP", names.BATCH, Kind.SHARE, 1 / 3),
+    Goal(f"{names.COLD_START}, XDP", names.BATCH, Kind.SHARE, 0.25),
     Goal(f"{names.COLD_START}, BMv2", names.BATCH, Kind.SHARE, 2 / 3),
+    Goal(f"{names.COLD_START}, BMv2", names.BARE_WRITER, Kind.SHARE, 1.15),
+    *(Goal(x, "", Kind.AT_MOST, names.LONGEST_HOLD_MS) for x in (names.HOLD, names.NEIGHBOUR_HOLD)),
+    Goal(names.NEIGHBOUR_MEMORY, "", Kind.AT_MOST, 2048),
+    Goal(names.NEIGHBOUR_IDLE, "", Kind.AT_MOST, 2),
+    Goal(names.NEIGHBOUR_RESTART, names.FIRST_LOAD, Kind.SHARE, 1),
     *(Goal(f"{names.RESIDENT}, {to}", "", Kind.AT_MOST, 400) for to in ("XDP", "BMv2")),
 )
 

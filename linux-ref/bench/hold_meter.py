@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CALLBACK, LOCK, ASLEEP = "callback", "lock", "asleep"
-_WORTH_NOTING = 0.003
+LEAST_NOTED = 0.003
 _SAMPLE_SECONDS = 0.002
 _FRAMES = 5
 
@@ -64,7 +64,7 @@ class HoldMeter:
         return run_timed
 
     def _report(self, kind: str, seconds: float, where: str) -> None:
-        if seconds > _WORTH_NOTING:
+        if seconds > LEAST_NOTED:
             self._note(Hold(time.monotonic(), kind, seconds, where))
 
     def watch(self) -> None:
@@ -84,7 +84,7 @@ class HoldMeter:
                 used = total - before.get(thread, total)
                 if thread.ident == self._loop_thread:
                     self._sample_callback(total, used, waited)
-                elif used > _WORTH_NOTING + _SAMPLE_SECONDS:
+                elif used > LEAST_NOTED + _SAMPLE_SECONDS:
                     self._report(LOCK, used, _place(thread.ident or 0))
             before = now
 
@@ -95,7 +95,7 @@ class HoldMeter:
         if used < waited / 10 and self._stat.read_text().rpartition(") ")[2][0] == "D":
             self._asleep += min(waited, 2 * _SAMPLE_SECONDS)
             self._where = _place(self._loop_thread)
-        elif total - began > _WORTH_NOTING and used > self._slowest:
+        elif total - began > LEAST_NOTED and used > self._slowest:
             self._slowest, self._where = used, _place(self._loop_thread)
 
 
@@ -119,18 +119,20 @@ def _place(thread: int) -> str:
 def main() -> None:
     from fibmirror import cli
     from fibmirror.mirror.loop import Mirror
+    from fibmirror.mirror.supervisor import Job
 
     with Path(sys.argv.pop(1)).open("a", buffering=1) as log:
         meter = HoldMeter(lambda hold: print(json.dumps(hold), file=log))
-        make = Mirror.__init__
+        run = Mirror.run
 
-        def start(*args: object, **kwargs: object) -> None:
-            """Until there is a mirror, nothing can be waiting for the loop."""
-            make(*args, **kwargs)  # type: ignore[arg-type]
+        async def run_metered(mirror: Mirror, *background: Job) -> None:
+            """Until the mirror runs, nothing can be waiting for the loop."""
             asyncio.Handle._run = meter.timed(asyncio.Handle._run)  # type: ignore[method-assign,assignment]
             threading.Thread(target=meter.watch, daemon=True).start()
+            await asyncio.sleep(0)
+            await run(mirror, *background)
 
-        Mirror.__init__ = start  # type: ignore[method-assign]
+        Mirror.run = run_metered  # type: ignore[method-assign,assignment]
         try:
             cli.main()
         finally:

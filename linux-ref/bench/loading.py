@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import fulltable, names
+from bench import bare_writer, fulltable, names
 from bench.results import OURS, Row
 from bench.testbed import PATIENCE, Testbed, batch_of, require_offloaded
 from bench.workload import Workload
@@ -74,6 +74,10 @@ class Loading:
                     resident[target].append(self._inspect(bed, router))
                 router.stop_controller()
                 bed.empty()
+            if target == "bmv2":
+                seconds, setting = bare_writer.measure(self._workload)
+                self._cold_start[target].add(names.BARE_WRITER, seconds)
+                self._cold_start[target].notes = [f"The bare writer was quickest with {setting}."]
             self._following[target].add(names.BATCH, alone)
             self._cold_start[target].add(names.BATCH, alone)
             self._resident[target].add(OURS, max(resident[target]) / self._workload.size)

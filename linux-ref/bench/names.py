@@ -17,6 +17,12 @@ STRUCTURES = "Memory of the lookup structures"
 FOLLOWING = "From `ip -batch` until `wait` returns"
 COLD_START = "Cold start on a kernel that holds the table"
 RESIDENT = "The controller's resident memory"
+BARE_WRITER, FIRST_LOAD = "a bare P4Runtime writer", "a first load"
+HOLD, NEIGHBOUR_HOLD = "The longest hold of the loop", "The longest hold among many neighbours"
+LONGEST_HOLD_MS = 20
+NEIGHBOUR_MEMORY = "The controller's memory for neighbours"
+NEIGHBOUR_IDLE = "The idle controller's CPU time among many neighbours"
+NEIGHBOUR_RESTART = "A restart among many neighbours"
 SRV6 = "SRv6 gateway"
 GATEWAY = "The gateway with 1,000 tenants"
 WORST_SHAPE = "Lookup in the worst shape"
@@ -31,6 +37,7 @@ RULES, VRFS = "`iif` rules", "VRFs"
 PARTS = {
     "loading": "Loading the table",
     "loading-bmv2": "Loading the table into BMv2",
+    "holds": "Holds of the event loop",
     "lookup": "Lookup",
     "dpdk": "Lookup beside DPDK",
     "forwarding": "Forwarding",
@@ -47,6 +54,7 @@ PARTS = {
     "tables": "Table sizes",
     "shapes": "Table shapes",
     "insertion": "Ways of inserting routes",
+    "neighbours": "Many neighbours",
 }
 # Those that judge the speed of the XDP program, and load the table only once.
 SPEED = "lookup", "dpdk", "forwarding", "latency", "firewall", "small", "rules", "gateway", "shapes"

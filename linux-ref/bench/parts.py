@@ -11,11 +11,13 @@ from bench import (
     forwarding,
     gateway,
     growth,
+    holds,
     insertion,
     latency,
     lookups,
     model,
     names,
+    neighbours,
     ring,
     rules,
     srv6,
@@ -37,7 +39,7 @@ _IN_THE_RING = {
     "sizes": forwarding.sizes,
 }
 _ON_ONE_LOAD = {"lookup", "dpdk", *_IN_THE_RING, "firewall"}
-ON_THE_TABLE = {*_LOADING, *_ON_ONE_LOAD}
+ON_THE_TABLE = {*_LOADING, "holds", *_ON_ONE_LOAD}
 _APART: dict[str, Callable[[BenchPlan], Iterator[Row]]] = {
     "small": forwarding.small_table,
     "watching": watching.rows,
@@ -48,6 +50,7 @@ _APART: dict[str, Callable[[BenchPlan], Iterator[Row]]] = {
     "tables": growth.by_size,
     "shapes": growth.by_shape,
     "insertion": insertion.rows,
+    "neighbours": neighbours.rows,
 }
 
 
@@ -67,7 +70,7 @@ def obstacle(part: str) -> str | None:
 def on_the_table(
     chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
 ) -> Iterator[Row]:
-    for rows in (_loading, _speed):
+    for rows in (_loading, _holds, _speed):
         for row in rows(chosen, workload, plan, flags):
             row.workload = workload.describe()
             # The goals are set for 16 nexthops.
@@ -89,6 +92,13 @@ def _loading(
             loading.measure()
         for part, target in targets.items():
             yield from _of(part, loading.rows(target))
+
+
+def _holds(
+    chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
+) -> Iterator[Row]:
+    if "holds" in chosen:
+        yield from _of("holds", holds.rows(workload, plan, flags))
 
 
 def _speed(

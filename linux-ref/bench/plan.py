@@ -18,6 +18,7 @@ class BenchPlan:
     table_sizes: tuple[int, ...] = (1000, 10_000, 100_000, 500_000, 2_000_000)
     shape_routes: int = 500_000
     insertions: int = 30_000
+    neighbours: int = 50_000
     seed: int = 0
 
     @property
@@ -31,6 +32,10 @@ class BenchPlan:
     @property
     def emulated_packets(self) -> int:
         return max(self.packets // 50, 1000)
+
+    @property
+    def idle_seconds(self) -> float:
+        return max(self.neighbours / 5000, 1)
 
     @property
     def bmv2_packets(self) -> int:
@@ -48,4 +53,5 @@ QUICK = BenchPlan(
     table_sizes=(1000, 10_000, 100_000),
     shape_routes=20_000,
     insertions=5000,
+    neighbours=5000,
 )

@@ -7,8 +7,8 @@ Neither namespace has a link to the machine's own, so real prefixes lead nowhere
 """
 
 import tempfile
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from bench.table import Prefix, TableFamily
@@ -93,6 +93,12 @@ class Testbed:
         return self._undo.enter_context(
             RigRouter(self.router, self.target, self._ports, list(flags))
         )
+
+    @contextmanager
+    def controller(self, flags: Iterable[str] = ()) -> Iterator[RigRouter]:
+        """One that the caller starts."""
+        with closing(RigRouter(self.router, self.target, self._ports, list(flags))) as router:
+            yield router
 
     def gateway(self, family: TableFamily, number: int) -> NexthopSink:
         way_out = number % self.exits

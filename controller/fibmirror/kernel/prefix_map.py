@@ -33,7 +33,7 @@ V = TypeVar("V")
 W = TypeVar("W")
 
 # The last shard is ended at this size, and any other is split at twice that.
-SHARD = 8000
+SHARD = 5000
 # So many keys in a row are first tried as being all of one shard.
 _STRIDE = 256
 _WRITTEN_AT_ONCE = 2560

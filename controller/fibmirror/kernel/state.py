@@ -36,6 +36,9 @@ from fibmirror.kernel.values import (
     TunnelSettings,
 )
 
+# Stands for a topic for each neighbour that there is, since those may be 65,000.
+ALL_NEIGHBOURS: Topic = "all neighbours", None
+
 
 class KernelState:
     def __init__(self) -> None:
@@ -107,13 +110,19 @@ class KernelState:
         return [self.own_buckets, self.exceptions, self.orphaned_routes, self.orphaned_objects]
 
     def mark_all_changed(self) -> None:
-        self.changed.update((store.name, key) for store in self.dumped_stores() for key in store)
+        stores = (store for store in self.dumped_stores() if store is not self.neighbours)
+        self.changed.update((store.name, key) for store in stores for key in store)
+        self.changed.add(ALL_NEIGHBOURS)
         self.routes.mark_all_changed()
         self.firewall.sets.mark_all_changed()
 
     def become(self, other: "KernelState") -> None:
         for mine, theirs in zip(self.dumped_stores(), other.dumped_stores(), strict=True):
-            mine.become(theirs)
+            if mine is self.neighbours and not mine:
+                mine.update(theirs)
+                self.changed.add(ALL_NEIGHBOURS)
+            else:
+                mine.become(theirs)
         self.routes.become(other.routes)
         self.own_buckets.become(other.own_buckets)
 

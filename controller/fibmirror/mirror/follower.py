@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _EVENTS_IN_A_ROUND = 1000
 # Beyond this, fewer events are read than routes are written, and the rest wait in the kernel.
 _MAX_BACKLOG = 2_000_000
+_MANY_TOPICS = 100
 _RETRY_SECONDS = 0.2
 
 
@@ -88,6 +89,8 @@ class KernelFollower:
         while self._writer.fib.is_failing_over and self._writer.connection.in_use:
             await asyncio.sleep(0)
             await self._read_once()
+        if not self._watcher.drained:
+            await asyncio.sleep(0)  # the read may have taken a turn's worth of time
 
     async def _read_once(self) -> None:
         watcher, writer, state = self._watcher, self._writer, self._watcher.state
@@ -99,6 +102,8 @@ class KernelFollower:
         self._stats.overruns = watcher.overruns
         if not drained or state.changed or state.routes.changed or watcher.must_fetch:
             writer.caught_up = False
+        if len(state.changed) > _MANY_TOPICS:
+            writer.fib.queue_hosts()
         if writer.connection.in_use:
             await self._fail_over(since)
 

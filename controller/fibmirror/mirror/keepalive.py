@@ -1,7 +1,9 @@
 """Refreshes neighbours, buckets and stations as their traffic would in the kernel."""
 
 import time
+from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from fibmirror.kernel.state import KernelState
@@ -37,6 +39,7 @@ class Keepalive:
         self._stations = StationRefresher(state, device, channel)
         self._not_before: dict[_NeighbourProbe, float] = {}
         self._ids: set[int] = set()
+        self._next_host = 0
 
     async def due(self, fib: Translator, installed: Entries) -> list[PollStep]:
         """Resolves gateways, probes the stale neighbours that packets use, and moves buckets."""
@@ -51,7 +54,7 @@ class Keepalive:
                 lanes[node.id] = recipe
             neighbour = state.neighbours.get((recipe.link, recipe.address))
             probe = _NeighbourProbe(recipe.link, recipe.address, neighbour is None)
-            if probe in self._not_before or not self._can_probe(recipe):
+            if probe in self._not_before or not self._can_probe(probe):
                 continue
             if not (neighbour and neighbour.mac):
                 unresolved.append(probe)
@@ -60,15 +63,28 @@ class Keepalive:
         buckets = dict(state.buckets)
         # Asking clears a mark, which the next holder of a freed id would otherwise inherit.
         before, self._ids = self._ids, {node.id for _, node in adjacencies}
-        used = await self._device.used_adjacencies({*stale, *lanes, *(before - self._ids)})
+        freed, fib.hosts.released = before - self._ids | fib.hosts.released, set()
+        used = await self._device.used_adjacencies({*stale, *lanes, *freed})
         self._resilience.note((lanes[number] for number in used & lanes.keys()), now)
-        wanted = dict.fromkeys([*(stale[number] for number in used & stale.keys()), *unresolved])
-        chosen = list(wanted)[:_PROBES_AT_ONCE]
+        gateways = [*(stale[number] for number in used & stale.keys()), *unresolved]
+        hosts = islice(await self._used_hosts(fib, installed), _PROBES_AT_ONCE)
+        chosen = list(dict.fromkeys([*gateways, *hosts]))[:_PROBES_AT_ONCE]
         self._not_before |= dict.fromkeys(chosen, now + _RETRY_SECONDS)
         steps: list[PollStep] = [partial(self._probe, each) for each in chosen]
         if state.own_buckets or state.unweighed or lanes:
             steps.insert(0, partial(self._resilience.rebalance, buckets, now))
         return steps + await self._stations.due(fib, now)
+
+    async def _used_hosts(self, fib: Translator, installed: Entries) -> Iterator[_NeighbourProbe]:
+        """Runs no Python for a stale host that is idle. A slow device is asked in turns."""
+        stale, most = fib.hosts.stale, self._device.adjacencies_in_a_poll
+        asked: Collection[int] = stale
+        if len(stale) > most:
+            start = self._next_host if self._next_host < len(stale) else 0
+            asked, self._next_host = set(islice(stale, start, start + most)), start + most
+        used = await self._device.used_adjacencies(asked) if asked else ()
+        probes = (_NeighbourProbe(*stale[n], False) for n in used if (ADJACENCIES, n) in installed)
+        return (each for each in probes if each not in self._not_before and self._can_probe(each))
 
     def _probe(self, probe: _NeighbourProbe) -> None:
         key = probe.link, probe.address
@@ -76,8 +92,8 @@ class Keepalive:
         if neighbours.probe(self._channel, *key) and key not in self._state.neighbours:
             self._state.neighbours.put(key, Neighbour(b"", Reachability.RESOLVING))
 
-    def _can_probe(self, adjacency: Adjacency) -> bool:
+    def _can_probe(self, probe: _NeighbourProbe) -> bool:
         state = self._state
-        link = state.links.get(adjacency.link)
+        link = state.links.get(probe.link)
         live = link is not None and link.up and link.carrier
-        return live and (adjacency.link, adjacency.address) not in state.own_addresses
+        return live and (probe.link, probe.address) not in state.own_addresses

@@ -23,6 +23,7 @@ from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.mirror.warnings import Warnings
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
+from fibmirror.process import heap
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import Ports
 from fibmirror.translate.config import Config
@@ -164,6 +165,7 @@ class Mirror:
         if not writer.filled.is_set():
             self._follower.activate_ports()
             writer.filled.set()
+            asyncio.get_running_loop().run_in_executor(None, heap.trim)
             log.info(
                 "mirroring %d entries into %s, which had %d and took %d writes",
                 *(writer.sync.used.total(), writer.sync.device.name),

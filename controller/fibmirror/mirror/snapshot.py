@@ -8,6 +8,7 @@ must allow for an entry that has changed or gone since.
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import compress
 from types import MappingProxyType
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -31,10 +32,11 @@ from fibmirror.kernel.values import (
 from fibmirror.mirror import forwarding
 from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.transit import PuntStatus
-from fibmirror.pipeline.declaration import EntriesView, Key, Place, Section, Table
+from fibmirror.pipeline.declaration import EntriesView, Key, Place, Pool, Section, Table
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.target import PortState
 from fibmirror.translate import bypass, counts
+from fibmirror.translate.adjacencies import Adjacency
 from fibmirror.translate.config import Config
 from fibmirror.translate.graph import Node, Recipe
 from fibmirror.translate.translator import Translator
@@ -95,6 +97,7 @@ class FibView:
 
     def __init__(self, fib: Translator) -> None:
         self._tables = fib.tables
+        self.entries_of_host = fib.hosts.entries_of
         self._graph = graph = fib.graph
         self.config: Config = graph.config
         self.nodes: Mapping[Recipe, Node] = MappingProxyType(graph.nodes)
@@ -102,6 +105,11 @@ class FibView:
 
     def instances(self, kind: type[R]) -> list[tuple[R, Node]]:
         return self._graph.instances(kind)
+
+    def adjacency(self, number: int) -> Adjacency | None:
+        given = self._graph.ids.given(Pool.ADJACENCY)
+        found = next(compress(given, map(number.__eq__, given.values())), None)
+        return found if isinstance(found, Adjacency) else None
 
     def route(self, key: TableKey, destination: Prefix) -> tuple[Section, Node] | None:
         """Where a prefix's entry belongs, and its node. None until it has been translated."""

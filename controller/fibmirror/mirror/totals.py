@@ -1,6 +1,7 @@
 """Sums the device's counters of packets and bytes for each link, neighbour and SID."""
 
 import asyncio
+from collections.abc import Hashable, Mapping
 
 from fibmirror.errors import TargetError
 from fibmirror.kernel.prefix import Prefix
@@ -8,7 +9,7 @@ from fibmirror.mirror.writer import FibWriter
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import Changes, Pool
 from fibmirror.sync.target import TrafficIds
-from fibmirror.traffic.tally import Totals, Traffic
+from fibmirror.traffic.tally import Tally, Totals, Traffic
 from fibmirror.translate.adjacencies import Adjacency
 from fibmirror.translate.placement import InterfaceId
 from fibmirror.translate.srv6.sids import SidId
@@ -64,6 +65,7 @@ class TrafficTotals:
             instances = fib.graph.instances
             links = {node.id: each.link for each, node in instances(InterfaceId)}
             hops = {node.id: (each.link, each.address) for each, node in instances(Adjacency)}
+            adjacencies = dict(fib.graph.ids.given(Pool.ADJACENCY))
             sids = {node.id: (each.table, each.route) for each, node in instances(SidId)}
             pools = Pool.INTERFACE, Pool.ADJACENCY, Pool.SID
             among = None if self._inherits else TrafficIds(*map(fib.graph.ids.so_far, pools))
@@ -74,9 +76,24 @@ class TrafficTotals:
             self._inherits &= among is not None
             self._received.add(links, counts.by_interface)
             self._sent.add(links, counts.by_way_out)
-            self._neighbours.add(hops, counts.by_adjacency)
+            await asyncio.to_thread(self._add_neighbours, hops, adjacencies, counts.by_adjacency)
             self._sids.add(sids, counts.by_sid)
             received, sent = self._received.by_owner, self._sent.by_owner
             return Traffic(
                 received, sent, self._neighbours.by_owner, self._sids.by_owner, counts.has_bytes
             )
+
+    def _add_neighbours(
+        self,
+        hops: dict[int, tuple[int, bytes]],
+        adjacencies: Mapping[Hashable, int],
+        counts: Mapping[int, Tally],
+    ) -> None:
+        """For a thread. A host that has had no traffic gets no total, which saves memory."""
+        known = self._neighbours.by_owner
+        for each, number in adjacencies.items():
+            if isinstance(each, Adjacency):
+                owner = each.link, each.address
+                if number in counts or owner in known:
+                    hops[number] = owner
+        self._neighbours.add(hops, counts)

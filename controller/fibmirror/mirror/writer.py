@@ -31,8 +31,9 @@ class FibWriter:
 
     @property
     def backlog(self) -> int:
-        """The changed routes that have yet to be translated."""
-        return sum(len(table.backlog) for table in self.fib.tables.values())
+        """The changed routes and neighbours that have yet to be translated."""
+        routes = sum(len(table.backlog) for table in self.fib.tables.values())
+        return routes + len(self.fib.hosts.backlog)
 
     @property
     def has_work(self) -> bool:
@@ -76,7 +77,9 @@ class FibWriter:
         else:
             self.fib = await adoption.retranslate(self.fib, found)
         self._stats.adopted_entries = size
-        await asyncio.to_thread(lambda: self.sync.adopt(found, self.fib.entries() if size else {}))
+        await asyncio.to_thread(
+            lambda: self.sync.adopt(found, self.fib.entries(like=found) if size else {})
+        )
         if connection.unadopted is found:
             connection.unadopted, connection.in_use = None, True
         return True
@@ -97,13 +100,15 @@ class FibWriter:
     def translate(self, *, state_is_whole: bool) -> Changes:
         """Translates one round's worth of changes."""
         quick = self.connection.in_use and not self._filling
-        changes = self.fib.update(_ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND)
+        limit = _ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND
+        changes = self.fib.update(limit, draft=not self.connection.in_use)
         self._translated_all = state_is_whole and not self.fib.behind
         return changes
 
     async def write_translation(self, changes: Changes) -> bool:
         """Writes what `translate` returned. False if the device is not in use."""
-        if await self.write(changes, behind=self.fib.behind):
+        behind = self.fib.behind if self._filling else self.fib.routes_behind
+        if await self.write(changes, behind=behind):
             self.restoring = False
             return True
         if self.connection.unadopted is not None and self._translated_all:

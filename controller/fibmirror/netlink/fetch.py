@@ -1,5 +1,6 @@
 """Reads from the kernel the whole state, or the parts that events only point at."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from fibmirror.kernel.state import KernelState
@@ -54,21 +55,22 @@ def everything(channel: Netlink, datagram_size: int) -> Dump:
         reader.other(nexthops.NEW_NEXTHOP, body)
     resolving = []
     for body in channel.dump(neighbours.GET_NEIGHBOUR, neighbours.NDMSG.pack(0, 0, 0, 0, 0)):
-        reader.other(neighbours.NEW_NEIGHBOUR, body)
-        entry = neighbours.decode(body)
-        if entry and entry[1].reachability is Reachability.RESOLVING:
+        if not (entry := neighbours.decode(body)):
+            reader.other(neighbours.NEW_NEIGHBOUR, body)
+        elif entry[1].reachability is Reachability.RESOLVING:
             resolving.append(entry[0])
+        else:
+            state.neighbours[entry[0]] = entry[1]  # no one reads this state's record of changes
     for body in bridges.dump_fdb(channel) if state.bridge_settings else ():
         reader.other(neighbours.NEW_NEIGHBOUR, body)
-    for family in Family:
-        with Netlink() as unused:
-            unused.widen(datagram_size)
-            datagrams = unused.dump_raw(
-                routes.GET_ROUTE, routes.dump_request(family), datagram_size
-            )
-        datagrams.reverse()
-        while datagrams:
-            reader.apply(datagrams.pop(), dumped=True)
+    # The kernel makes the next dump on another core while this one is decoded.
+    with ThreadPoolExecutor(1, "dump") as ahead:
+        dumps = [ahead.submit(_dump_routes, family, datagram_size) for family in Family]
+        hints = ahead.submit(exceptions.dump)
+        for datagrams in map(Future.result, dumps):
+            datagrams.reverse()
+            while datagrams:
+                reader.apply(datagrams.pop(), dumped=True)
     # The kernel announces that a link is down before it has flushed the link's routes.
     state.flush_dead_routes(Family.IPV4, {x.index for x in state.links.values() if not x.up})
     reader.stale_rules = reader.stale_vlans = True
@@ -78,7 +80,13 @@ def everything(channel: Netlink, datagram_size: int) -> Dump:
         siblings.learn(channel, reader, key, prefix)
     state.routes.consume_changes()
     state.resync_reason = ""
-    return Dump(reader, resolving, exceptions.dump())
+    return Dump(reader, resolving, hints.result())
+
+
+def _dump_routes(family: Family, datagram_size: int) -> list[bytes]:
+    with Netlink() as unused:
+        unused.widen(datagram_size)
+        return unused.dump_raw(routes.GET_ROUTE, routes.dump_request(family), datagram_size)
 
 
 def settings(state: KernelState) -> None:

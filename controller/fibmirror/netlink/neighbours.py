@@ -15,6 +15,7 @@ _DESTINATION, _MAC, _EXTENDED_FLAGS = 1, 2, 15
 _INCOMPLETE, _STALE, _FAILED = 0x01, 0x04, 0x20
 _VALID = 0x02 | _STALE | 0x08 | 0x10 | 0x40 | 0x80
 _USE, _PROXY, _EXTERNALLY_LEARNED = 0x01, 0x08, 0x10
+_ADDRESS_SIZES: dict[int, int] = {family: family.size for family in Family}
 
 
 @framing.decoder
@@ -22,7 +23,7 @@ def decode(body: bytes) -> tuple[tuple[int, bytes], Neighbour] | None:
     family, index, state, flags, _ = NDMSG.unpack_from(body)
     found = framing.whole_attributes(body, NDMSG.size)
     address, mac = found.get(_DESTINATION), found.get(_MAC, b"")
-    if family not in (Family.IPV4, Family.IPV6) or flags & _PROXY or not address:
+    if family not in _ADDRESS_SIZES or flags & _PROXY or not address:
         return None
     external = bool(flags & _EXTERNALLY_LEARNED or framing.number(found, _EXTENDED_FLAGS))
     if state & _FAILED:
@@ -33,7 +34,7 @@ def decode(body: bytes) -> tuple[tuple[int, bytes], Neighbour] | None:
         neighbour = Neighbour(mac, reachability, external)
     else:
         neighbour = Neighbour(b"", Reachability.RESOLVING, external)
-    return (index, framing.sized(address, Family(family).size)), neighbour
+    return (index, framing.sized(address, _ADDRESS_SIZES[family])), neighbour
 
 
 def probe(channel: Netlink, index: int, address: bytes) -> bool:

@@ -67,8 +67,11 @@ class Reader:
         self._by_table.clear()
         self._additions.clear()
 
-    def apply(self, data: bytes, *, dumped: bool = False) -> bytes:
-        """Returns the rest, from the first route message that follows a postponed rewrite."""
+    def apply(self, data: bytes, *, dumped: bool = False, most_decoded: int = -1) -> bytes:
+        """Returns the rest, from the first route message that follows a postponed rewrite.
+
+        It also stops after `most_decoded` messages of the slow kind, which is not a known shape.
+        """
         store = self.state.routes
         store.catch_up()
         postponed = False
@@ -82,7 +85,7 @@ class Reader:
             if length < framing.HEADER.size or end > size:
                 self._refuse(framing.MalformedError("a netlink message is cut short"), dumped)
                 break
-            if postponed and kind in (routes.NEW_ROUTE, routes.DEL_ROUTE):
+            if not most_decoded or (postponed and kind in (routes.NEW_ROUTE, routes.DEL_ROUTE)):
                 return data[offset:size]
             shape: runs.Shape = ()
             if kind == routes.NEW_ROUTE and (layout := runs.layout(length, marker)):
@@ -110,6 +113,7 @@ class Reader:
                     self.other(kind, body)
             except framing.MalformedError as error:
                 self._refuse(error, dumped)
+            most_decoded -= 1
             offset, postponed = end + 3 & ~3, store.has_postponed
         if dumped:
             self._datagram_ends.add(last[:-1])

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import compress
 from operator import is_not, not_
+from typing import Any
 
 from fibmirror.kernel.prefix_queue import PrefixQueue
 from fibmirror.kernel.routeset import RouteSet, rank
@@ -28,6 +29,8 @@ class DumpedState:
     differing: Places = field(default_factory=dict)
     # Where it has all the live state's routes, and more.
     additions: dict[TableKey, PrefixQueue] = field(default_factory=dict)
+    # The neighbours that differed when the two were compared.
+    neighbours: list[tuple[int, bytes]] | None = None
     # The live state's changes that have been translated since the two were compared.
     translated: list[ChangedPrefixes] = field(default_factory=list)
 
@@ -62,6 +65,18 @@ class DumpedState:
             for piece in old.pieces():
                 others.update(compress(piece, map(not_, new.get_all(list(piece)))))
 
+    def compare_neighbours(self, live: KernelState) -> None:
+        """As `compare`."""
+        fresh, old = self.state.neighbours, dict(live.neighbours)
+        self.neighbours = [key for key, each in fresh.items() if old.pop(key, None) != each]
+        self.neighbours += old
+
+    def _differing_neighbours(self, live: KernelState) -> set[Any]:
+        fresh = self.state.neighbours
+        if self.neighbours is None:
+            return fresh.keys() | live.neighbours.keys()
+        return {*self.neighbours, *(key for name, key in self.state.changed if name == fresh.name)}
+
     def correct(self, live: KernelState, gaps: Gaps, many: float = math.inf) -> tuple[int, bool]:
         """Returns how many things were wrong, and whether routes that it lacks were kept.
 
@@ -80,9 +95,15 @@ class DumpedState:
             self.differing.setdefault(key, set()).update(prefixes)
         kept = gaps.unconfirmed(self._possibly_skipped(live.routes))
         wrong = _wrong_objects(live, self.state)
+        for at in self._differing_neighbours(live):
+            # A neighbour's freshness changes without an event.
+            before, now = live.neighbours.get(at), self.state.neighbours.get(at)
+            wrong += (before.mac if before else b"") != (now.mac if now else b"")
+            live.neighbours.put(at, now)
         lost_links = [link for link in live.links.values() if link.index not in self.state.links]
         for mine, theirs in zip(live.dumped_stores(), self.state.dumped_stores(), strict=True):
-            mine.become(theirs)
+            if mine is not live.neighbours:
+                mine.become(theirs)
         for key, differing in self.differing.items():
             if key in exchanged:
                 for prefix in kept.get(key, ()):
@@ -111,6 +132,8 @@ class DumpedState:
         """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""
         self.state.routes.free()
         self.additions.clear()
+        while self.state.neighbours:
+            self.state.neighbours.popitem()
         heap.trim()
 
 
@@ -126,13 +149,11 @@ def _lacks(new: RouteSet | None, old: RouteSet | None) -> bool:
 
 
 def _wrong_objects(live: KernelState, fresh: KernelState) -> int:
-    """Leaves out what changes without an event, such as settings and a neighbour's freshness."""
+    """Leaves out what changes without an event, such as settings."""
 
     def announced(state: KernelState) -> dict[object, object]:
         stores = state.links, state.nexthops, state.rules
-        found: dict[object, object] = {(x.name, k): v for x in stores for k, v in x.items()}
-        found.update((key, each.mac) for key, each in state.neighbours.items() if each.mac)
-        return found
+        return {(x.name, k): v for x in stores for k, v in x.items()}
 
     mine, theirs = announced(live), announced(fresh)
     return sum(mine.get(key) != theirs.get(key) for key in mine.keys() | theirs.keys())

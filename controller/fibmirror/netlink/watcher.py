@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # Links, neighbours, IPv4 and IPv6 addresses, routes, rules and netconf, prefixes, and nexthops.
 _GROUPS = 1, 3, 5, 7, 8, 9, 11, 18, 19, 24, 25, 32, bridges.VLAN_GROUP
 _EVENTS_AT_ONCE = 2000
+_DECODED_AT_ONCE = 300
 _MAX_JOURNAL = 256 << 20
 _REPLAY_SECONDS = 0.002
 # Correcting this many prefixes one by one takes about 5 ms.
@@ -63,6 +64,7 @@ class Watcher:
         self._journal_size = 0
         self._journal_error = ""
         self._one_dump = asyncio.Lock()
+        self._early_dump: asyncio.Future[fetch.Dump] | None = None
         self._dumping_for = ""
         self._gaps = Gaps()
         self._consistent_dumps = 0
@@ -89,7 +91,7 @@ class Watcher:
         """Applies up to `limit` events, and asks the kernel nothing. True if none is left."""
         data, empty = (self._unread, False) if self._unread else self._receive(limit)
         if self.ready and data:
-            self._unread = self._reader.apply(data)
+            self._unread = self._reader.apply(data, most_decoded=_DECODED_AT_ONCE)
         if any(source != self._events.fileno() for source, _ in self._sources.poll(0, 4)):
             self._unannounced.read_hints()
         self._schedule_wake()
@@ -176,8 +178,9 @@ class Watcher:
     async def snapshot(self, *, compared: bool = False) -> DumpedState:
         """A state from a fresh dump, as of the same event as the live state when it returns."""
         async with self._one_dump:
-            await self._drain()
-            self._journal, self._journal_size, self._journal_error = deque(), 0, ""
+            if self._early_dump is None:
+                await self._drain()
+                self._begin_journal()
             recording = ExitStack()
             try:
                 dump = await self._dump()
@@ -187,6 +190,7 @@ class Watcher:
                 if compared:
                     recording.enter_context(self.state.routes.recording(snapshot.translated))
                     await asyncio.to_thread(snapshot.compare, self.state.routes)
+                    await asyncio.to_thread(snapshot.compare_neighbours, self.state)
                 await self._drain()
                 snapshot.inconsistency = await self._replay(dump, self._journal)
                 stores = snapshot.state.learned_stores(), self.state.learned_stores()
@@ -197,14 +201,28 @@ class Watcher:
                 self._journal = None
                 recording.close()
 
-    async def _dump(self) -> fetch.Dump:
+    def dump_early(self) -> None:
+        """Begins the first dump in a thread, while the caller does the rest of its start."""
+        while not self.read():
+            pass
+        self._begin_journal()
+        self._early_dump = self._start_dump()
+
+    def _begin_journal(self) -> None:
+        self._journal, self._journal_size, self._journal_error = deque(), 0, ""
+
+    def _start_dump(self) -> asyncio.Future[fetch.Dump]:
         def run() -> fetch.Dump:
             with Netlink() as channel:
                 return fetch.everything(channel, next(self._datagram_sizes))
 
+        return asyncio.get_running_loop().run_in_executor(None, run)
+
+    async def _dump(self) -> fetch.Dump:
         while True:
+            dumping, self._early_dump = self._early_dump or self._start_dump(), None
             try:
-                return await asyncio.to_thread(run)
+                return await dumping
             except InterruptedError:
                 await asyncio.sleep(0.1)
             except OSError as error:
@@ -227,7 +245,8 @@ class Watcher:
             for count in itertools.count():
                 if not journal or (count > 1 and time.monotonic() > pause):
                     break
-                reader.apply(journal.popleft())
+                if rest := reader.apply(journal.popleft(), most_decoded=_DECODED_AT_ONCE):
+                    journal.appendleft(rest)
         problem = self._journal_error or fresh.resync_reason
         # Where the order of a replay could matter, the live state must have come to the same end.
         contested = reader.contested or ()

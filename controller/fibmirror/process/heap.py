@@ -16,9 +16,9 @@ from typing import Any
 
 Pieces = list[Any] | deque[Any]
 
-_THRESHOLDS = 2000, 2, 1
+_THRESHOLDS = 1000, 1, 0
 _OLDEST = 2
-_SLOW_COLLECTION_SECONDS = 0.002
+_SLOW_COLLECTION_SECONDS = 0.001
 # A collection is due after so many new containers, however much each holds. So those that grow
 # large count their items here.
 _ITEMS_BETWEEN_COLLECTIONS = 60_000

@@ -176,7 +176,7 @@ def _data_plane(
     def describe(branch: Branch) -> dict[str, Any]:
         outcome = branch.outcome
         shown = {"share": branch.share, "steps": list(map(narrator.tell, branch.steps))}
-        if hop := narrator.adjacencies.get(branch.adjacency):
+        if hop := narrator.adjacency(branch.adjacency):
             via = prefix.show_address(hop.address)
             shown |= {"dev": link_name(snapshot.kernel, hop.link), "via": via}
         if isinstance(outcome, Forward):

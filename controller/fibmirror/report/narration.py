@@ -1,5 +1,7 @@
 """Describes the steps of a trace with the kernel's names in place of ids."""
 
+from functools import cache
+
 from fibmirror.kernel import prefix
 from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline import actions as act
@@ -11,7 +13,6 @@ from fibmirror.pipeline.search import Stage, Step
 from fibmirror.pipeline.trace import Trace
 from fibmirror.report.hops import link_name
 from fibmirror.report.rules import selectors, table_name
-from fibmirror.translate.adjacencies import Adjacency
 from fibmirror.translate.firewall import Hits
 from fibmirror.translate.placement import InterfaceId, TableId
 
@@ -24,7 +25,7 @@ class Narrator:
         self._way_in = way_in or "no port"
         instances = snapshot.fib.instances
         self.tables = {node.id: each.table for each, node in instances(TableId)}
-        self.adjacencies = {node.id: each for each, node in instances(Adjacency)}
+        self.adjacency = cache(snapshot.fib.adjacency)
         self._links = {node.id: each.link for each, node in instances(InterfaceId)}
 
     def tell(self, step: Step) -> dict[str, str]:
@@ -52,8 +53,7 @@ class Narrator:
                 return f"{self._tunnel(tunnel)}, {overhead} bytes more"
             case Stage.GROUP, act.Group(members=members):
                 return f"{len(members)} hops, by the flow's hash"
-            case Stage.HOP, act.Via(adjacency=number, mtu=mtu) if number in self.adjacencies:
-                hop = self.adjacencies[number]
+            case Stage.HOP, act.Via(adjacency=number, mtu=mtu) if hop := self.adjacency(number):
                 dev = link_name(self._state, hop.link)
                 return f"via {prefix.show_address(hop.address)} dev {dev}, MTU {mtu}"
             case Stage.HOP, act.Connected(interface=number, mtu=mtu):

@@ -17,7 +17,6 @@ from fibmirror.report.meanings import UNUSED
 from fibmirror.report.offload import OffloadState, offload_fields
 from fibmirror.report.traffic import of_hop, of_link, of_neighbour
 from fibmirror.traffic.tally import Traffic
-from fibmirror.translate.adjacencies import NeighbourEntry
 from fibmirror.translate.choice import Choice
 from fibmirror.translate.srv6.sids import SidId
 
@@ -116,16 +115,18 @@ def interfaces(snapshot: Snapshot, traffic: Traffic | None) -> Keyed[answers.Int
 
 def neighbours(snapshot: Snapshot, traffic: Traffic | None) -> Keyed[answers.Neighbour]:
     offload = OffloadState(snapshot)
+    is_behind = snapshot.sync.backlog or not snapshot.sync.connected
+    left_to_linux = Reason.SYNCING if is_behind else Reason.FOREIGN_LINK
     for (index, address), neighbour in dict(snapshot.kernel.neighbours).items():
-        node = snapshot.fib.nodes.get(NeighbourEntry(index, address))
-        reason = Reason.FOREIGN_LINK if neighbour.mac else Reason.UNRESOLVED
+        entries = snapshot.fib.entries_of_host(index, address)
+        reason = left_to_linux if neighbour.mac else Reason.UNRESOLVED
         shown: answers.Neighbour = {
             "address": prefix.show_address(address),
             "dev": link_name(snapshot.kernel, index),
             "mac": neighbour.mac.hex(":") or None,
             "state": neighbour.reachability.name.lower(),
             **of_neighbour(traffic, index, address),
-            **offload_fields(offload.entries(node) if node and node.built.entries else reason),
+            **offload_fields(offload.installed(entries) if entries else reason),
         }
         yield f"{index:010},{address.hex():0>32}", shown
 

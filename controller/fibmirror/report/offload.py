@@ -1,5 +1,6 @@
 """Decides whether an object is offloaded: it is translated, and the device has its entries."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from fibmirror.kernel.prefix import Prefix
@@ -67,16 +68,21 @@ class OffloadState:
 
     def entries(self, node: Node) -> Reason | None:
         """Checks those of a node, and of the nexthops and policies that it leads to."""
-        installed = self._snapshot.tables.installed
-        for (section, key), action in node.built.entries.items():
-            if installed.get(section, {}).get(key) != action:
-                return self._missing
-            if (section, key) in self._snapshot.tables.entries_left_out:
-                return Reason.TABLE_FULL
+        if reason := self.installed(node.built.entries):
+            return reason
         onward = (
             n for n in node.built.references if isinstance(n.recipe, Path | Policies | Policy)
         )
         return next(filter(None, map(self.entries, onward)), None)
+
+    def installed(self, entries: Mapping[Place, Action]) -> Reason | None:
+        installed = self._snapshot.tables.installed
+        for (section, key), action in entries.items():
+            if installed.get(section, {}).get(key) != action:
+                return self._missing
+            if (section, key) in self._snapshot.tables.entries_left_out:
+                return Reason.TABLE_FULL
+        return None
 
     def admission(self, link: int, family: Family) -> Action:
         """The installed entry for a link's packets, or a Stop that says why there is none."""

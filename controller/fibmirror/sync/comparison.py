@@ -11,6 +11,8 @@ from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Entries, Key, Section
 from fibmirror.sync.target import EntryDifference
 
+_AT_ONCE = 2500
+
 Difference = tuple[Key, Action | None, Action | None]  # what is expected, and what is found
 
 
@@ -33,8 +35,7 @@ def compare(
 ) -> Iterator[list[Difference]]:
     """The differences in one section, with one list for each short step."""
     shared = 0
-    for piece in prefix_map.pieces(expected):
-        keys, wanted = list(piece), list(piece.values())
+    for keys, wanted in _short_pieces(expected):
         present: list[Action | None] = prefix_map.get_all(found, keys)
         shared += sum(map(is_not, present, repeat(None)))
         # A million routes share a few actions, and each pair of those is compared once.
@@ -48,12 +49,23 @@ def compare(
         yield [(key, None, action) for key, action in compress(piece.items(), unexpected)]
 
 
+def _short_pieces(entries: Mapping[Key, Action]) -> Iterator[tuple[list[Key], list[Action]]]:
+    for piece in prefix_map.pieces(entries):
+        keys, actions = list(piece), list(piece.values())
+        for at in range(0, len(keys), _AT_ONCE):
+            yield keys[at : at + _AT_ONCE], actions[at : at + _AT_ONCE]
+
+
 def differences(expected: Entries, found: Entries) -> Iterator[tuple[Section, Difference]]:
     """For a thread."""
-    for section in [*expected, *(each for each in found if each not in expected)]:
-        ours, theirs = expected.get(section, {}), found.get(section, {})
-        if not (type(ours) is type(theirs) is dict and ours == theirs):
-            yield from ((section, each) for some in compare(ours, theirs) for each in some)
+    shared = 0
+    for section, ours in expected.items():
+        shared += (theirs := found.get(section)) is not None
+        if ours is not theirs and not (type(ours) is type(theirs) is dict and ours == theirs):
+            yield from ((section, each) for some in compare(ours, theirs or {}) for each in some)
+    for section, theirs in found.items() if shared < len(found) else ():
+        if section not in expected:
+            yield from ((section, (key, None, action)) for key, action in theirs.items())
 
 
 def discard(entries: Entries) -> None:

@@ -23,6 +23,7 @@ from fibmirror.sync.target import Device
 
 # Between writes of this many entries, other tasks get their turn.
 _SLICE = 5000
+_WORTH_QUEUEING = 2000
 
 
 class Synchronizer:
@@ -33,6 +34,7 @@ class Synchronizer:
         self._state = DeviceState({})
         self.planner = CapacityPlanner(self.capacity)
         self.writes = 0
+        self._queued = False  # the device has yet to confirm some routes
         self.observers: list[Callable[[Changes], None]] = []
 
     @property
@@ -88,6 +90,9 @@ class Synchronizer:
         else:
             state.resume()
         if not state.pending:
+            if self._queued and not behind:
+                self._queued = False
+                await self.device.write({}, state.installed)
             return
 
         batches = None
@@ -102,7 +107,7 @@ class Synchronizer:
             batches = plan.behind_closed_interfaces(state.pending)
         try:
             for batch in batches:
-                await self._write(batch)
+                await self._write(batch, may_queue=behind and not state.open)
             state.pending = {}
         except TableFull:
             # Until the tables have been read and covered, a refused route's packets would follow a
@@ -160,12 +165,14 @@ class Synchronizer:
         state.want(afterwards)
         state.prune()
 
-    async def _write(self, changes: Changes) -> None:
+    async def _write(self, changes: Changes, *, may_queue: bool = False) -> None:
         state = self._state
         for position, batch in enumerate(_slices(changes)):
             if position:
                 await asyncio.sleep(0)
-            await self.device.write(batch, state.installed)
+            # A switch that is being filled would otherwise stand idle while more is translated.
+            self._queued = may_queue and sum(map(len, batch.values())) >= _WORTH_QUEUEING
+            await (self.device.queue if self._queued else self.device.write)(batch, state.installed)
             state.record(batch)
             self.writes += sum(map(len, batch.values()))
 

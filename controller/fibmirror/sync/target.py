@@ -97,6 +97,7 @@ class Device(Protocol):
     features: Feature
     # Whether it closes when its lease runs out, which it may if Linux can carry all its traffic.
     has_lease: bool
+    adjacencies_in_a_poll: int  # how many `used_adjacencies` can be asked about each second
 
     @property
     def tap(self) -> Tap: ...
@@ -130,6 +131,12 @@ class Device(Protocol):
 
     async def write(self, changes: Changes, installed: Entries) -> None:
         """Applies changes that do not depend on each other, over what is installed."""
+
+    async def queue(self, changes: Changes, installed: Entries) -> None:
+        """As `write`, while no interface lets a packet in. It may return before it is done.
+
+        The next `write` waits for that, and raises what it would have.
+        """
 
     async def differences(self, expected: Entries) -> list[EntryDifference]:
         """Reads the device back."""

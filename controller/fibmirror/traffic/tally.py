@@ -45,21 +45,24 @@ class Totals(Generic[K]):
         self._released.update(numbers)
 
     def note_clearing(self) -> None:
-        self._last.clear()
+        self._last = {}
 
     def add(self, owners: Mapping[int, K], counts: Mapping[int, Tally]) -> None:
-        """What an id has counted with no owner, now or at the last reading, is nobody's."""
+        """What an id has counted with no owner, now or at the last reading, is nobody's.
+
+        It may run in a thread while releases and clearings are noted.
+        """
+        released, self._released, lasts = self._released, set(), self._last
         totals = {owner: self.by_owner.get(owner, _NOTHING) for owner in owners.values()}
         for number, count in counts.items():
-            if count != (last := self._last.get(number, _NOTHING)):
+            if count != (last := lasts.get(number, _NOTHING)):
                 if count.packets < last.packets:
                     last = _NOTHING  # the counter was cleared
                 # Bytes that are read from several counters may be ahead for a moment.
                 gained = Tally(count.packets - last.packets, max(count.bytes - last.bytes, 0))
-                self._last[number] = last.plus(gained)
+                lasts[number] = last.plus(gained)
                 before = self._owners.get(number)
-                owner = before if number in self._released else owners.get(number, before)
+                owner = before if number in released else owners.get(number, before)
                 if owner is not None and owner in totals:
                     totals[owner] = totals[owner].plus(gained)
         self.by_owner, self._owners = totals, dict(owners)
-        self._released.clear()

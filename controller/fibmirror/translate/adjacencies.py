@@ -34,7 +34,7 @@ class EgressLink(InterfaceId):
             build.put(tables.REVERSE_PATHS, build.id, (), path)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Adjacency(Recipe):
     """Exists, resolved or not, while a nexthop or a neighbour entry refers to it."""
 
@@ -97,7 +97,7 @@ def _way_to(build: Build, link: int, address: bytes) -> _Way | Stop:
 
 @dataclass(frozen=True)
 class NeighbourEntry(Recipe):
-    """Lets routes without a gateway reach a neighbour. It is never a route of its own."""
+    """Lets routes without a gateway reach a neighbour. `hosts.py` says when one is needed."""
 
     link: int
     address: bytes

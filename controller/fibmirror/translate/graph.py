@@ -10,7 +10,7 @@ A *node* is the thing's identity, and owns its id. All who ask for equal recipes
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import ClassVar, TypeVar, cast
@@ -42,7 +42,7 @@ class Urgency(IntEnum):
 _OF_HOPS = Urgency.WATCH, Urgency.ADJACENCY
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Recipe:
     pool: ClassVar[Pool | None] = None
     urgency: ClassVar[Urgency] = Urgency.NONE
@@ -163,14 +163,14 @@ class Graph:
         """Returns those whose value changed."""
         return {node for node in nodes if node.value != self._rebuild(node)}
 
-    def collect(self) -> list[Node]:
+    def collect(self, keeping_ids: Container[Recipe] = ()) -> list[Node]:
         removed = []
         while self.unused:
             node = self.unused.pop()
             if not node.users:
                 self._record(node, Build(self, node.id))
                 del self.nodes[node.recipe], self._by_kind[type(node.recipe)][node]
-                if node.recipe.pool:
+                if node.recipe.pool and node.recipe not in keeping_ids:
                     self.ids.release(node.recipe.pool, node.recipe)
                 removed.append(node)
         return removed

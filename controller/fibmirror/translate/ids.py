@@ -52,15 +52,17 @@ class Ids:
         return range(min(self._highest[pool] + 1, pool.size))
 
     def take(self, pool: Pool, key: Hashable) -> int:
-        given, free = self._given[pool], self._free[pool]
-        if key not in given:
-            if key in self._promised[pool]:
-                given[key] = self._promised[pool].pop(key)
-            elif len(free) > _QUARANTINE or (free and self._highest[pool] + 1 >= pool.size):
-                given[key] = free.popleft()
-            else:
-                given[key] = self._highest[pool] = self._highest[pool] + 1
-        return given[key]
+        given, promised = self._given[pool], self._promised[pool]
+        if (number := given.get(key)) is None:
+            number = given[key] = (promised.pop(key, 0) if promised else 0) or self._unused(pool)
+        return number
+
+    def _unused(self, pool: Pool) -> int:
+        free = self._free[pool]
+        if len(free) > _QUARANTINE or (free and self._highest[pool] + 1 >= pool.size):
+            return free.popleft()
+        self._highest[pool] += 1
+        return self._highest[pool]
 
     def transfer(self, pool: Pool, old: Hashable, new: Hashable) -> None:
         """Has an id stand for something else, which has none."""
@@ -96,6 +98,6 @@ class Ids:
     def clone(self) -> "Ids":
         """A copy, so that a second translation of the same state gives the same entries."""
         other = Ids()
-        other._given = {pool: dict(given) for pool, given in self._given.items()}
+        other._given = {pool: given.copy() for pool, given in self._given.items()}
         other._highest = dict(self._highest)
         return other

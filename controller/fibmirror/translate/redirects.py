@@ -8,7 +8,6 @@ never fewer sources than Linux's own lookup would find.
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from ipaddress import IPv6Address
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from typing import cast
@@ -22,6 +21,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward, Stop
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.translate.config import Config
 from fibmirror.translate.graph import Build, Graph, Recipe
 from fibmirror.translate.placement import InterfaceId, place
 from fibmirror.translate.screens import is_screened
@@ -31,6 +31,7 @@ MAX_PREFIXES = 256
 # More routes of one prefix are judged together, so that a change runs no Python for each.
 _FEW_ROUTES = 8
 _NO_SOURCE = prefix.host(bytes(Family.IPV4.size))  # a martian, which is never routed
+_LINK_LOCAL = 0xFE80 >> 6
 
 End = tuple[int, bytes]  # a hop's link and gateway
 
@@ -166,14 +167,28 @@ def differ(build: Build, hops: list[Hop]) -> bool:
     return len({_limit(build, hop.link, hop.gateway) for hop in gateways}) > 1
 
 
+def only_destination(config: Config, address: bytes) -> int:
+    """An adjacency's `gateway`: its IPv6 address, if no redirect for another could name that."""
+    if len(address) == Family.IPV4.size or Feature.ONE_ARMED not in config.features:
+        return 0
+    # RFC 4861 §8.2: the target is a link-local address, or the destination itself.
+    number = int.from_bytes(address, "big")
+    return 0 if number >> 118 == _LINK_LOCAL else number
+
+
+def goes_by_subnet(build: Build, link: int, family: Family) -> bool:
+    """Whether a gateway on the link is named only to the sources in its own subnet."""
+    tested = family is Family.IPV4 and Feature.ONE_ARMED in build.config.features
+    return tested and not _is_on(build, link, "shared_media")
+
+
 def _limit(build: Build, link: int, address: bytes) -> Prefix | None:
     """The IPv4 sources, or for IPv6 an empty value, if a gateway is not named to just anyone."""
     if Feature.ONE_ARMED not in build.config.features:
         return None
     if Family.of(address) is Family.IPV6:
-        # RFC 4861 §8.2: the target is a link-local address, or the destination itself.
-        return None if IPv6Address(address).is_link_local else b""
-    if _is_on(build, link, "shared_media"):
+        return b"" if only_destination(build.config, address) else None
+    if not goes_by_subnet(build, link, Family.IPV4):
         return None
     # inet_addr_onlink: one of the link's subnets must hold both the source and the gateway.
     around = (each for each in _subnets(build, link) if prefix.covers(each, prefix.host(address)))

@@ -8,19 +8,19 @@ from typing import cast
 from fibmirror.kernel.bridges import FdbKey
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.stacks import Stacks
-from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.state import ALL_NEIGHBOURS, KernelState
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Pool
 from fibmirror.pipeline.features import Feature
 from fibmirror.translate import firewall, succession
-from fibmirror.translate.adjacencies import NeighbourEntry
 from fibmirror.translate.bridging import Station
 from fibmirror.translate.choice import Choice
 from fibmirror.translate.config import Config
 from fibmirror.translate.derived import RuleIndex
 from fibmirror.translate.graph import Graph, Node, Recipe
+from fibmirror.translate.hosts import Hosts, NeighbourKey
 from fibmirror.translate.ids import Ids
 from fibmirror.translate.interfaces import Interface
 from fibmirror.translate.nexthops import Path
@@ -38,6 +38,9 @@ _ALL = 1 << 62
 _AT_ONCE = 2500
 # So many prefixes that need no write count as one.
 _IDLE_BARGAIN = 5
+# A host costs as much to write as many routes.
+_ROUTES_FOR_A_HOST, _LEAST_HOSTS = 25, 50
+_HOSTS_IN_A_DRAFT = 256
 
 Inheritance = dict[TableKey, tuple[Mapping[Node, Choice], Mapping[Prefix, Node]]]
 
@@ -57,6 +60,7 @@ class Translator:
         self.tables: dict[TableKey, RouteTable] = {}
         self._roots: dict[Recipe, Node] = {}
         self._urgent = UrgentWork(self.graph, self._keep_ids)
+        self.hosts = Hosts(self.graph)
         self._srv6 = Index(self.graph)
         self._direct = DirectRoutes(self.graph)
         self._busy: set[RouteTable] = set()
@@ -66,8 +70,23 @@ class Translator:
 
     @property
     def behind(self) -> bool:
-        """Whether some changed routes have not been translated yet."""
+        """Whether some changed routes or hosts have not been translated yet."""
+        return bool(self._busy or self.hosts.backlog)
+
+    @property
+    def routes_behind(self) -> bool:
+        """A host that is missing only punts, so the order of writes need not allow for those."""
         return bool(self._busy)
+
+    def queue_hosts(self) -> None:
+        """Moves into the backlog the changed neighbours that no recipe reads.
+
+        Events may gather for long before an update, and much else scans their record.
+        """
+        name, changed, readers = self.state.neighbours.name, self.state.changed, self.graph.readers
+        unread = [topic for topic in changed if topic[0] == name and topic not in readers]
+        changed.difference_update(unread)
+        self.hosts.note(cast(NeighbourKey, key) for _, key in unread)
 
     @property
     def must_renumber(self) -> bool:
@@ -102,8 +121,11 @@ class Translator:
         changes, self.graph.changes = self.graph.changes, defaultdict(dict)
         return changes
 
-    def update(self, limit: int = _ALL) -> Changes:
-        """Translates every change but those of routes, and up to `limit` of those."""
+    def update(self, limit: int = _ALL, *, draft: bool = False) -> Changes:
+        """Translates up to `limit` routes, some hosts, and every other change.
+
+        A `draft`, which only serves an adoption, leaves out most hosts for good.
+        """
         self.state.routes.catch_up()
         self.overlay.refresh()
         if self.must_renumber:
@@ -114,6 +136,7 @@ class Translator:
         for key, prefixes in self.state.routes.changed.items():
             self._note_routes(key, prefixes)
         self.state.routes.consume_changes()
+        self._note_all_neighbours()
         self._note_rules()
         self._note_bridges()
         self._srv6.note(list(self.state.changed))
@@ -124,6 +147,9 @@ class Translator:
         self._refresh(stale)
         self._srv6.serve()
         self._refresh(self._stale_nodes())
+        if draft and len(self.hosts) > _HOSTS_IN_A_DRAFT:
+            self.hosts.backlog.clear()
+        self.hosts.advance(max(limit // _ROUTES_FOR_A_HOST, _LEAST_HOSTS))
 
         # A VRF must be closed before main gains a route that it could fall through to.
         for table in sorted(self._busy, key=lambda each: each.key[1] == MAIN_TABLE):
@@ -137,7 +163,8 @@ class Translator:
                 self._busy.remove(table)
                 if not table.nodes:
                     self.tables.pop(table.key).close()
-        for node in graph.collect():
+        for node in graph.collect(keeping_ids=self.hosts):
+            self.hosts.take_over(node.recipe)
             if holder := self._table_of(node):
                 holder.forget(node, cast(Choice, node.recipe))
         firewall.take_set_changes(graph)
@@ -159,9 +186,13 @@ class Translator:
         for name, subject in topics:
             self._note_root(name, subject)
 
-    def entries(self) -> Entries:
-        """All that the tables should hold, as far as it has been translated."""
+    def entries(self, like: Entries | None = None) -> Entries:
+        """All that the tables should hold, as far as it has been translated.
+
+        To save memory, it may share the sections of `like` that are equal.
+        """
         found = self.graph.entries()
+        self.hosts.add_entries(found, like or {})
         for table in self.tables.values():
             found[table.section] = cast(dict[Key, Action], table.entries())
         return found | self._source_routes.entries() | firewall.set_entries(self.state)
@@ -209,6 +240,12 @@ class Translator:
             return
         derived.sources.note(number, kernel, prefixes)
 
+    def _note_all_neighbours(self) -> None:
+        changed, neighbours = self.state.changed, self.state.neighbours
+        if ALL_NEIGHBOURS in changed:
+            changed.update(topic for topic in self.graph.readers if topic[0] == neighbours.name)
+            self.hosts.note(neighbours)
+
     def _note_rules(self) -> None:
         derived, changed = self.graph.derived, self.state.changed
         for family in Family:
@@ -250,8 +287,7 @@ class Translator:
             if Family.of(key[1]) is Family.IPV4:
                 self._set_root(OwnAddress(*key), key in self.state.own_addresses)
         elif name == self.state.neighbours.name:
-            key = cast(tuple[int, bytes], subject)
-            self._set_root(NeighbourEntry(*key), key in self.state.neighbours)
+            self.hosts.note((cast(NeighbourKey, subject),))
         elif name == self.state.fdb.name and Feature.BRIDGES in self.graph.config.features:
             station = cast(FdbKey, subject)
             self._set_root(Station(station), station in self.state.fdb)
@@ -271,6 +307,7 @@ class Translator:
         return None
 
     def _revalue(self, changed: set[Node]) -> None:
+        self.hosts.revalue(changed)
         by_table: defaultdict[RouteTable, list[Node]] = defaultdict(list)
         for node in changed:
             if table := self._table_of(node):

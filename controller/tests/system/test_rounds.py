@@ -41,6 +41,9 @@ class Diary:
     async def write(self, changes, installed):
         self.notes += [table for (table, _), entries in changes.items() for _ in entries]
 
+    queue = write
+    adjacencies_in_a_poll = 1000
+
     async def used_adjacencies(self, among):
         return set()
 

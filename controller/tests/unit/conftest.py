@@ -47,6 +47,8 @@ class Recorder:
         self.after_write()
         self.batches.append(changes)
 
+    queue = write
+
 
 class Model:
     """Kernel state, translated and synced. Link N is port N, with neighbours at .2 and ::2."""

@@ -8,6 +8,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Routed
 from fibmirror.pipeline.declaration import Entries, Pool
 from fibmirror.sync.adoption import buckets
+from fibmirror.sync.adoption.hosts import UndraftedHosts
 from fibmirror.sync.adoption.matching import Matching
 from fibmirror.translate.config import Config
 from fibmirror.translate.ids import Ids
@@ -25,7 +26,7 @@ async def retranslate(draft: Translator, installed: Entries) -> Translator:
     if kept:
         for group, table in kept.items():
             draft.state.own_buckets.put(group, table)
-        draft.update()
+        draft.update(draft=True)
         ids, _ = await asyncio.to_thread(_recover, draft, installed)
     draft.state.mark_all_changed()
     fib = Translator(draft.state, _with_seed(draft.graph.config, installed), ids)
@@ -37,7 +38,8 @@ async def retranslate(draft: Translator, installed: Entries) -> Translator:
 
 
 def _recover(draft: Translator, installed: Entries) -> tuple[Ids, dict[int, Buckets]]:
-    matching = Matching(draft.entries(), installed)
+    hosts = UndraftedHosts(draft.graph.ids, installed)
+    matching = Matching(draft.entries(), hosts.rest)
     found = matching.solve()
     promised = {
         pool: {
@@ -47,8 +49,12 @@ def _recover(draft: Translator, installed: Entries) -> tuple[Ids, dict[int, Buck
         }
         for pool in Pool
     }
+    promised[Pool.ADJACENCY] = hosts.promises(found) | promised[Pool.ADJACENCY]
+    in_use = matching.installed.ids
+    in_use[Pool.ADJACENCY] |= hosts.numbers
+    in_use[Pool.INTERFACE] |= hosts.interfaces
     kept = buckets.recover(draft, installed, found[Pool.NEXTHOP])
-    return Ids.inherit(promised, matching.installed.ids), kept
+    return Ids.inherit(promised, in_use), kept
 
 
 def _with_seed(config: Config, installed: Entries) -> Config:

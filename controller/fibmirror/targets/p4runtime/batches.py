@@ -20,16 +20,16 @@ _LONGEST_IN_A_BYTE = 127
 
 
 def batches(schema: Schema, changes: Changes, installed: Entries) -> Iterator[bytes]:
-    updates = (
+    serialised = (
         update
         for section, entries in changes.items()
-        for update in _updates(schema, section, entries, installed.get(section, {}))
+        for update in updates(schema, section, entries, installed.get(section, {}))
     )
-    while batch := b"".join(islice(updates, BATCH)):
+    while batch := b"".join(islice(serialised, BATCH)):
         yield batch
 
 
-def _updates(
+def updates(
     schema: Schema,
     section: Section,
     entries: Mapping[Key, Action | None],

@@ -1,6 +1,7 @@
 """Makes the P4Runtime calls that are not on the stream, and hides gRPC's types and errors."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from fibmirror.targets.p4runtime.program import P4Program
 _WRITE_SECONDS = 60
 _READ_SECONDS = 600
 _ENTITIES_IN_A_TURN = 200
+_QUEUED = 2
 _NO_PIPELINE = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND
 
 
@@ -37,6 +39,7 @@ class Channel:
         self.endpoint = endpoint
         self.cut = False  # whether an answer suggests that the stream is no longer the primary's
         self._closed = False
+        self._queued: deque[asyncio.Future[None]] = deque()
         self._election_id = U128.encode(election_id)
         self._channel = endpoint.dial_async()
         self._stub: p4r_grpc.P4RuntimeAsyncStub = p4r_grpc.P4RuntimeStub(self._channel)
@@ -47,6 +50,8 @@ class Channel:
         self._header = header.SerializeToString()
 
     async def close(self) -> None:
+        # Whoever reads the tables next must not be overtaken by a write.
+        await asyncio.gather(*self._queued, return_exceptions=True)
         self._closed = True
         await self._channel.close(None)
 
@@ -122,6 +127,16 @@ class Channel:
         finally:
             # Whoever reads the tables next must not be overtaken by a write.
             await asyncio.gather(*flying, return_exceptions=True)
+
+    async def queue(self, batches: Iterable[bytes]) -> None:
+        """As `write_batches`, but leaves the switch a few to work on. `flush` must follow."""
+        for batch in batches:
+            self._queued.append(asyncio.ensure_future(self._send(batch)))
+            await self.flush(leaving=_QUEUED)
+
+    async def flush(self, leaving: int = 0) -> None:
+        while len(self._queued) > leaving:
+            await self._queued.popleft()
 
     async def _send(self, batch: bytes) -> None:
         with self._translated("a write", batch):

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from finsy.proto import p4r
 
 from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError, TableFull, TargetError
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import get_all
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.declaration import Changes, Entries, Place, Section, Table
@@ -56,6 +57,7 @@ _USUAL_GROUP_WEIGHT = 256
 class P4Device:
     checks_reverse_path = False
     has_lease = False
+    adjacencies_in_a_poll = 1000
 
     def __init__(
         self, options: Options, ports: SwitchPorts | None = None, *, lasting: bool = False
@@ -83,6 +85,7 @@ class P4Device:
         self._proxy = ProxySupervisor(options, self._endpoint, self._program)
         self.tap = P4Tap(schema, self._punt_setup.cpu_port, lambda: self._channel)
         self._tallies = P4Tallies(schema)
+        self._queueable = (schema.tables.keys() & tables.MAIN_ROUTES.values()) - schema.lossy
         self.features = schema.features
         self.max_group_weight = min(
             each.max_group_size or _USUAL_GROUP_WEIGHT for each in schema.selectors.values()
@@ -225,8 +228,28 @@ class P4Device:
                 present[section][key] = action
         return present
 
+    async def queue(self, changes: Changes, installed: Entries) -> None:
+        """Only new routes are left in flight, since their order cannot matter."""
+        for section, entries in changes.items():
+            olds = get_all(installed.get(section, {}), list(entries))
+            if section[0] not in self._queueable or any(olds):
+                return await self.write(changes, installed)
+        with self._noting_refusals():
+            await self._channel.queue(batches(self._schema, changes, {}))
+
+    @contextmanager
+    def _noting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except UpdateRefused as refusal:
+            if self._note_refusal(refusal):
+                raise TableFull(str(refusal)) from None
+            raise
+
     async def write(self, changes: Changes, installed: Entries) -> None:
         channel, plain = self._channel, Changes()
+        with self._noting_refusals():
+            await channel.flush()
         selected: dict[Table, dict[Place, Group | None]] = {}
         for section, entries in changes.items():
             table = section[0]
@@ -247,14 +270,10 @@ class P4Device:
                         [gate.update(self._schema, p4r.Update.INSERT, (section, key))]
                     )
                 installed = {**installed, section: {**installed.get(section, {}), key: gate.CLOSED}}
-        try:
+        with self._noting_refusals():
             for table, groups in selected.items():
                 await self._selections[table].write(groups)
             await channel.write_batches(batches(self._schema, plain, installed))
-        except UpdateRefused as refusal:
-            if self._note_refusal(refusal):
-                raise TableFull(str(refusal)) from None
-            raise
         for (table, scope), entries in changes.items():
             if any(entries.values()):  # a deletion succeeds in a full table too
                 self._refusals.pop(table, None)

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, MutableSequence, Sequence
 from contextlib import ExitStack, closing
+from itertools import compress
 from pathlib import Path
 
 from fibmirror.config.options import Options
@@ -19,7 +20,7 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.netlink.framing import U32
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.declaration import Changes, Entries, Layer, Place, Section, Table
+from fibmirror.pipeline.declaration import Changes, Entries, Layer, Place, Pool, Section, Table
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.firewall_tables import CONNTRACK
 from fibmirror.pipeline.reasons import PuntClass, Reason
@@ -44,7 +45,7 @@ from fibmirror.targets.xdp import (
 from fibmirror.targets.xdp.checkpoint import Checkpointer
 from fibmirror.targets.xdp.ledger import Ledger, Unreadable
 from fibmirror.targets.xdp.limits import Limits
-from fibmirror.targets.xdp.native import lib
+from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.targets.xdp.program import XdpProgram
 from fibmirror.targets.xdp.records import Records
 from fibmirror.targets.xdp.store import XdpTables, batch_of
@@ -64,6 +65,7 @@ _SCREEN_ROOT_BITS = {
     **dict.fromkeys(tables.SOURCE_SCREEN.values(), 9),
 }
 _SMALLEST_TRIE: int = WORD * lib.DIRECTORY_WORDS + (1 << 20)
+_FEW_MARKS = 2000
 _SECOND = 10**9
 _BURSTS_IN_A_SECOND = 10
 # Linux forwards some of these: a packet with half a UDP header or a bad SRH in transit, and a bad
@@ -76,6 +78,7 @@ class XdpDevice:
     max_group_weight = 1 << 8 * tables.HASH_BYTES
     checks_reverse_path = True
     has_lease = True
+    adjacencies_in_a_poll = Pool.ADJACENCY.size
     features = EVERY_FEATURE
 
     def __init__(
@@ -97,7 +100,7 @@ class XdpDevice:
         self._resources = ExitStack()
         self._written_while_reading: dict[int, list[Changes]] = {}
         self.tap = XdpTap()
-        self.adopted = False
+        self.adopted = self._just_checked = False  # an adoption checks and repairs every trie
         self.program_fd = -1
         self.on_new_program: Callable[[], None] = lambda: None
 
@@ -117,7 +120,7 @@ class XdpDevice:
     async def connect(self, on_loss: Callable[[str], None]) -> None:
         await self.close()
         await self.check_reachable()
-        self.adopted = self._adopt()
+        self.adopted = self._just_checked = self._adopt()
         if not self.adopted:
             await self.close()
             self._open(program.load(self._path, self._trie_bytes))
@@ -203,6 +206,8 @@ class XdpDevice:
         if (CONNTRACK, 0) in changes:
             await self._add_conntrack()
 
+    queue = write
+
     async def _add_conntrack(self) -> None:
         if self._store.tries.is_empty(encoding.root((CONNTRACK, 0))):
             self._program.conntrack_failure = ""
@@ -211,7 +216,8 @@ class XdpDevice:
 
     async def read(self) -> Entries:
         """Also repairs what someone else has changed, and gives the entries there as stops."""
-        damaged = await readback.damaged_roots(self._store)
+        checked, self._just_checked = self._just_checked, False
+        damaged = [] if checked else await readback.damaged_roots(self._store)
         self._store.repair(damaged)
         written: list[Changes] = []
         self._written_while_reading[id(written)] = written
@@ -247,7 +253,7 @@ class XdpDevice:
         return {reason: counts[reason] for reason in Reason}
 
     async def traffic(self, among: TrafficIds | None = None) -> TrafficCounts:
-        return Tallies(self._program.maps["tallies"]).all(among)
+        return await Tallies(self._program.maps["tallies"]).all(among)
 
     async def punts(
         self, ports: Collection[int], reasons: Collection[Reason], interfaces: Collection[int]
@@ -299,6 +305,7 @@ class XdpDevice:
                 "punted; raise --trie-mib"
             )
         short = {table for table, _ in store.short_of_records}
+        short |= {tables.ADJACENCIES} if store.adjacencies.left_out else set()
         if short & encoding.WITH_SLICES:
             warnings.append(
                 "XDP has no room for part of the firewall, and punts it; raise --trie-mib"
@@ -312,7 +319,11 @@ class XdpDevice:
 
 
 def _take_marks(marks: MutableSequence[int], among: Collection[int]) -> set[int]:
-    found = {number for number in among if number < len(marks) and marks[number]}
+    if len(among) > _FEW_MARKS:
+        marked = compress(range(len(marks)), bytes(ffi.buffer(marks)))
+        found = set(filter(among.__contains__, marked))
+    else:
+        found = {number for number in among if number < len(marks) and marks[number]}
     for number in found:
         marks[number] = 0
     return found

@@ -149,6 +149,7 @@ def trace(tracepoint: str, program_fd: int) -> int:
     return _checked(_library().bpf_raw_tracepoint_open(tracepoint.encode(), program_fd))
 
 
+@cache
 def kernel_offsets(*paths: str) -> list[int]:
     """Where the running kernel keeps each field, named as in `net.ns.inum`, in bytes."""
     library = _library()

@@ -7,8 +7,8 @@ that together they say what a packet would find.
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
-from functools import cache
-from typing import TypeVar
+from functools import lru_cache
+from typing import TypeVar, cast
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
@@ -19,6 +19,7 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync import comparison
 from fibmirror.sync.target import EntryDifference
 from fibmirror.targets.xdp import encoding
+from fibmirror.targets.xdp.adjacencies import WHOLE
 from fibmirror.targets.xdp.store import XdpTables, section_of
 from fibmirror.targets.xdp.trie import Packed, Ranges
 
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 _END = 1 << 128
 _TURN_SECONDS = 0.003
+_DECODED_AT_ONCE = 500
 _REPAIRED = Stop(Reason.SYNCING)
 
 
@@ -39,15 +41,19 @@ async def _paced(steps: Iterable[T]) -> AsyncIterator[T]:
 
 
 def _pieces(store: XdpTables) -> Iterator[tuple[Section, Iterable[tuple[Key, Action]]]]:
-    decode = cache(encoding.action_of)
+    decode = lru_cache(_DECODED_AT_ONCE)(encoding.action_of)
     for line in store.lines():
         section = table, _ = section_of(line)
         if isinstance(line.changes, Packed):
-            values = line.changes.numbers()
-            known = {value: decode(table, value) for value in set(values)}
-            yield section, zip(line.changes.prefixes(), map(known.__getitem__, values), strict=True)
+            keys, values = line.changes.prefixes(), line.changes.numbers()
+            # Routes share a few actions, but each neighbour has its own to be decoded.
+            step = len(keys) if len(set(values)) < _DECODED_AT_ONCE else _DECODED_AT_ONCE
+            for at in range(0, len(keys), step):
+                some = values[at : at + step]
+                known = {value: decode(table, value) for value in set(some)}
+                yield section, zip(keys[at : at + step], map(known.__getitem__, some), strict=True)
         else:
-            yield section, store.entries[section].items()
+            yield section, cast(dict[Key, Action], line.changes).items()
 
 
 async def damaged_roots(store: XdpTables) -> list[int]:
@@ -111,6 +117,8 @@ def _damage(store: XdpTables, root: int) -> list[EntryDifference]:
         for key, chain in store.chains.get(root, {}).items()
         if not store.keeper(root).is_intact(chain)
     )
+    if not store.adjacencies.is_intact(root):
+        shown.append(EntryDifference(section, WHOLE, "the adjacency's record", "another"))
     whole = prefix.everything(table.address_bytes or tables.HASH_BYTES)
     return shown or [EntryDifference(section, whole, "a sound trie", "a broken node")]
 

@@ -47,16 +47,30 @@ class Records:
         """The index of the chain's first record, or None if there is no room."""
         stored = self._stored.get(chain)
         if stored is None:
-            if self.free_count < len(chain) and len(self._retired) >= min(
-                _WORTH_A_WAIT, self._size // 8
-            ):
-                self.reclaim()
-            if self.free_count < len(chain):
+            if not self._has_room(len(chain)):
                 return None
             stored = self._stored[chain] = _Stored([self._take() for _ in chain])
             self.write(chain)
         stored.users += 1
         return stored.indexes[0]
+
+    def _has_room(self, count: int) -> bool:
+        if self.free_count < count and len(self._retired) >= min(_WORTH_A_WAIT, self._size // 8):
+            self.reclaim()
+        return self.free_count >= count
+
+    def take_one(self, record: bytes) -> int:
+        """Stores a record that the caller keeps track of, and shares with no one. 0 if full."""
+        if index := self._take() if self._has_room(1) else 0:
+            self.write_one(index, record)
+        return index
+
+    def holds_one(self, index: int, record: bytes) -> bool:
+        return self._read(index) == ((record,), [index])
+
+    def retire(self, index: int) -> None:
+        """For one from `take_one` that its user no longer leads to."""
+        self._retired.append(index)
 
     def _take(self) -> int:
         if self._free:
@@ -67,7 +81,10 @@ class Records:
     def write(self, chain: Chain) -> None:
         indexes = self._stored[chain].indexes
         for index, following, record in zip(indexes, [*indexes[1:], 0], chain, strict=True):
-            libbpf.update(self._fd, U32.pack(index), self._linked.pack(record, following))
+            self.write_one(index, record, following)
+
+    def write_one(self, index: int, record: bytes, following: int = 0) -> None:
+        libbpf.update(self._fd, U32.pack(index), self._linked.pack(record, following))
 
     def release(self, chain: Chain) -> None:
         """For a chain that its user no longer leads to."""
@@ -97,9 +114,12 @@ class Records:
             found[index], index = self._linked.pack(record, 0), following
         return tuple(found.values()), list(found)
 
-    def adopt(self, reachable: Iterable[int]) -> None:
-        """Takes over the chains that start at these values. No packet may be in any other."""
-        taken: set[int] = set()
+    def adopt(self, reachable: Iterable[int], singles: Iterable[int] = ()) -> None:
+        """Takes over the chains that start at these values.
+
+        The caller keeps track of the `singles`. No packet may be in any other record.
+        """
+        taken = set(singles)
         for first in reachable:
             chain, indexes = self._read(first)
             if chain and chain not in self._stored and taken.isdisjoint(indexes):

@@ -10,6 +10,7 @@ from fibmirror.pipeline.actions import Action, Routed, Stop
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Pool, Section, Table
 from fibmirror.pipeline.firewall_tables import SETS
 from fibmirror.targets.xdp import encoding
+from fibmirror.targets.xdp.adjacencies import AdjacencyTable
 from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.records import Records
@@ -43,7 +44,8 @@ class XdpTables:
         self.tries = tries
         self.records = records
         self.slices = slices
-        # Of the tables that are not plain. The builder knows the entries of those that are.
+        self.adjacencies = AdjacencyTable(tries, records)
+        # Of the other tables that are not plain. The builder knows the entries of those that are.
         self.entries: Entries = {}
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
         self.rows_left_out: dict[Section, set[Place]] = {}
@@ -74,6 +76,9 @@ class XdpTables:
                 self._vacated.clear()
             if isinstance(changes, Packed):
                 self.tries.write(root, changes)
+            elif table is tables.ADJACENCIES:
+                for action in changes.values():
+                    self.adjacencies.write(scope, action)
             else:
                 self._expand(section, changes, self.tries.write)
             if table.scope and not was_empty and self.tries.is_empty(root):
@@ -151,20 +156,34 @@ class XdpTables:
     def adopt(self, batches: Iterable[Batch]) -> None:
         """Takes over live maps, and brings them level with the batches that were meant for them."""
         expanded: defaultdict[Section, dict[Key, Action | None]] = defaultdict(dict)
+        adjacencies: dict[int, Action | None] = {}
         for batch in batches:
             for name, scope, changes in batch:
                 if isinstance(changes, Packed):
                     self.tries.recall(encoding.root((_TABLES[name], scope)), changes)
+                elif name == tables.ADJACENCIES.name:
+                    adjacencies.update((scope, action) for action in changes.values())
                 else:
                     expanded[_TABLES[name], scope].update(changes)
         self.tries.claim()
-        kept = (self.records, encoding.WITH_RECORDS), (self.slices, encoding.WITH_SLICES)
-        for keeper, among in kept:
-            roots = (x for x in self.tries.roots() if encoding.section_at(x)[0] in among)
-            keeper.adopt({value for root in roots for _, value in self.tries.ranges(root)})
+        singles = self.adjacencies.keep_found(adjacencies)
+        unknown = [root for root in self.tries.roots() if not self.adjacencies.has_record(root)]
+        kept = (
+            (self.records, encoding.WITH_RECORDS, singles),
+            (self.slices, encoding.WITH_SLICES, ()),
+        )
+        for keeper, among, apart in kept:
+            roots = (x for x in unknown if encoding.section_at(x)[0] in among)
+            keeper.adopt({value for root in roots for _, value in self.tries.ranges(root)}, apart)
+        self.adjacencies.recall_rest(adjacencies)
         for section, entries in expanded.items():
             self._expand(section, entries, self.tries.recall)
-        self.repair([root for root in self.tries.roots() if not all(self.check(root))])
+        # An adjacency's record has just been read or written.
+        sound = self.adjacencies.has_record
+        checks = (
+            (x, self.tries.check(x) if sound(x) else self.check(x)) for x in self.tries.roots()
+        )
+        self.repair([root for root, steps in checks if not all(steps)])
         self.records.release_unused()
         self.slices.release_unused()
         self.tries.retry_starved()
@@ -172,6 +191,7 @@ class XdpTables:
     def check(self, root: int) -> Iterator[bool]:
         """Whether a trie and its records are as they were written, a short step at a time."""
         yield from self.tries.check(root)
+        yield self.adjacencies.is_intact(root)
         for each, chain in list(self.chains.get(root, {}).items()):
             yield self.chains.get(root, {}).get(each) != chain or self.keeper(root).is_intact(chain)
 
@@ -179,6 +199,7 @@ class XdpTables:
         for root in roots:
             for chain in self.chains.get(root, {}).values():
                 self.keeper(root).write(chain)
+            self.adjacencies.repair(root)
             self.tries.replace(root)
         if roots:
             self.tries.claim()
@@ -186,9 +207,10 @@ class XdpTables:
 
     def retry_left_out(self) -> None:
         """Takes in what was left out, once there is more room than at the last try."""
-        if self.short_of_records:
+        if self.short_of_records or self.adjacencies.left_out:
             self.records.reclaim()
             self.slices.reclaim()
+            self.adjacencies.retry_left_out()
         for section, free in list(self.short_of_records.items()):
             if self.keeper(encoding.root(section)).free_count > free:
                 del self.short_of_records[section]
@@ -207,6 +229,8 @@ class XdpTables:
         """Everything, in short pieces. Each piece is true at the moment when it is given."""
         for root in self.tries.roots():
             table, scope = encoding.section_at(root)
+            if table is tables.ADJACENCIES and (action := self.adjacencies.action(scope)):
+                yield Line(table.name, scope, {(): action})
             if table in encoding.PLAIN:
                 for piece in self.tries.prefixes(root, table.address_bytes):
                     yield Line(table.name, scope, piece)

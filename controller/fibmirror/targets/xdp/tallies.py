@@ -1,5 +1,6 @@
 """Reads the XDP program's counts of packets and bytes, and sums them over the CPUs."""
 
+import asyncio
 from collections.abc import Collection
 
 from fibmirror.netlink.framing import U32
@@ -9,6 +10,7 @@ from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.traffic.tally import Tally
 
 _BLOCK_BYTES = ffi.sizeof("union tallies")
+_READ_AT_ONCE = 2048
 _EMPTY = bytes(_BLOCK_BYTES)
 
 
@@ -19,13 +21,19 @@ class Tallies:
         self._fd = map_fd
         self._blocks: dict[int, list[memoryview]] = {}
 
-    def all(self, among: TrafficIds | None) -> TrafficCounts:
+    async def all(self, among: TrafficIds | None) -> TrafficCounts:
         sizes = lib.INTERFACE_IDS, lib.ADJACENCY_IDS, lib.SID_IDS
         interfaces, adjacencies, sids = among or TrafficIds(*map(range, sizes))
+        sent: dict[int, Tally] = {}
+        for start in range(0, len(adjacencies), _READ_AT_ONCE):
+            some = adjacencies[start : start + _READ_AT_ONCE]
+            sent |= self._of(lib.LOW_ADJACENCIES, lib.HIGH_ADJACENCIES, some, lib.ADJACENCY_IDS)
+            if len(some) == _READ_AT_ONCE:
+                await asyncio.sleep(0)
         return TrafficCounts(
             self.received(interfaces),
             self._of(lib.LOW_SENT, lib.HIGH_SENT, interfaces, lib.INTERFACE_IDS),
-            self._of(lib.LOW_ADJACENCIES, lib.HIGH_ADJACENCIES, adjacencies, lib.ADJACENCY_IDS),
+            sent,
             self._of(lib.LOW_SIDS, lib.HIGH_SIDS, sids, lib.SID_IDS),
         )
 

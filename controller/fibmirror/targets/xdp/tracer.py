@@ -34,6 +34,9 @@ class Tracer:
         self._losses = program.maps["losses"]
         self._loaded: libbpf.Object | None = None
         self._running: dict[str, int] = {}
+        # Reading the kernel's BTF takes 25 ms, for which the mirror should not have to wait.
+        with suppress(OSError):
+            libbpf.kernel_offsets(*_FIELDS.values())
 
     def watch(self, ports: Collection[int], *, tags: bool) -> None:
         """Counts these ports' losses. `tags` costs time for every skb on the machine."""

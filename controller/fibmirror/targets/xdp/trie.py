@@ -142,6 +142,9 @@ class Tries:
     def ranges(self, root: int) -> Ranges:
         return _ranges(self._words, root)
 
+    def value_at_zero(self, root: int) -> int:
+        return int(lib.trie_lookup(self._words, len(self._words), root, 0, 0))
+
     def replace(self, root: int) -> None:
         """Builds a table afresh. Its old words stay taken until `claim`."""
         lib.builder_replace(self._builder, root)
