@@ -181,7 +181,8 @@ class Watcher:
             if self._early_dump is None:
                 await self._drain()
                 self._begin_journal()
-            recording = ExitStack()
+            journal, recording = self._journal, ExitStack()
+            assert journal is not None
             try:
                 dump = await self._dump()
                 snapshot = DumpedState(dump.reader)
@@ -192,7 +193,7 @@ class Watcher:
                     await asyncio.to_thread(snapshot.compare, self.state.routes)
                     await asyncio.to_thread(snapshot.compare_neighbours, self.state)
                 await self._drain()
-                snapshot.inconsistency = await self._replay(dump, self._journal)
+                snapshot.inconsistency = await self._replay(dump, journal)
                 stores = snapshot.state.learned_stores(), self.state.learned_stores()
                 for its, ours in zip(*stores, strict=True) if self.ready else ():
                     its.become(ours)
