@@ -156,7 +156,9 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
     urgent = diary.notes[: stats.last_failover_writes]
     assert stats.failovers == 1
     # A link that is set down also takes the nexthop of its connected route.
-    assert list(map(str, urgent)) == ["nexthops"] * (1 + (failure == "link"))
+    expected = ["nexthops"] * (1 + (failure == "link"))
+    # The group keeps a failed neighbour's adjacency so that it is resolved, and that now punts.
+    assert list(map(str, urgent)) == ["adjacencies"] * (failure == "neighbour") + expected
     assert seen and all(ports == {moves_to} for ports in seen)
 
 
