@@ -100,6 +100,7 @@ async def _serve(
         config = replace(
             config_for(device),
             hash_seed=_hash_seed(wanted),
+            watches_ports=options.watch_ports,
             bypass_netfilter=options.bypass_netfilter,
             no_offload=frozenset(options.no_offload),
         )

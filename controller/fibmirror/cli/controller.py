@@ -140,6 +140,9 @@ def run(
     keep_mtu: Annotated[
         bool, Option("--keep-mtu", help="Tofino: allow jumbo frames, and lose those that punt.")
     ] = False,
+    watch_ports: Annotated[
+        bool, Option("--watch-ports", help="P4: let the switch skip a group's hop on a dead port.")
+    ] = False,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,

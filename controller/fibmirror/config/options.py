@@ -46,7 +46,7 @@ _FILES = (
 _P4 = "bmv2", "tofino"
 _ONLY_FOR = {
     **dict.fromkeys(("xdp_mode", "xdp_object", "trie_mib"), ("xdp",)),
-    **dict.fromkeys(("grpc", "pipeline", "entries", "device_id", "cpu_port"), _P4),
+    **dict.fromkeys(("grpc", "pipeline", "entries", "device_id", "cpu_port", "watch_ports"), _P4),
     **dict.fromkeys(("tls_ca", "tls_cert", "tls_key", "p4runtime_listen", *_PROXY_TLS), _P4),
     **dict.fromkeys(("server", "keep_mtu"), ("tofino",)),
 }
@@ -83,6 +83,7 @@ class Options:
     cpu_port: int | None = None
     server: str = "stratum"  # Tofino's P4Runtime server: stratum or sde
     keep_mtu: bool = False  # even one whose frames that server cannot carry
+    watch_ports: bool = False
     tls_ca: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None

@@ -125,6 +125,17 @@ class WatchedVia(Via):
 
 
 @dataclass(frozen=True, slots=True)
+class PortVia(Via):
+    """A group's Via with a P4Runtime `watch_port`, which the switch skips while it is down."""
+
+    port: Annotated[int, 32]
+
+    @property
+    def member(self) -> Via:
+        return Via(self.adjacency, self.mtu)
+
+
+@dataclass(frozen=True, slots=True)
 class Watch(Action):
     """The hop has failed while this port has no carrier."""
 

@@ -11,6 +11,7 @@ class Config:
     checks_reverse_path: bool = False
     hashes_as_linux: bool = False  # whether it can, where Linux has a seed
     takes_detours: bool = False  # whether it passes over a failed hop by itself
+    watches_ports: bool = False  # whether the members of its groups get a `watch_port`
     has_steering: bool = False  # whether a user's P4 may choose any nexthop object
     asks_conntrack: bool = False
     copies_routes: bool = False  # whether it needs a copy of the main table to look a source up

@@ -127,6 +127,8 @@ class Path(Recipe):
             return stop
         if found.resilient:
             return self._fill_buckets(build, via.nexthop, found, mtu)
+        if len(shares) > 1 and build.config.watches_ports:
+            actions = watches.with_ports(build, self.family, found, actions)
         exact = len(shares) > 1 and hops.linux_seed(build, self.family)
         group = hops.ranges(found, actions) if exact else hops.group(build, found.used, actions)
         if group is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fibmirror.kernel.values import Family, Hop
-from fibmirror.pipeline.actions import Stop, Watch
+from fibmirror.pipeline.actions import Action, PortVia, Stop, Via, Watch
 from fibmirror.pipeline.declaration import Table
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate import hops
@@ -44,14 +44,27 @@ class HopWatch(Recipe):
 
 def of_hops(build: Build, family: Family, found: HopSelection) -> list[WatchedHop | None]:
     """For each hop in use, what to watch if Linux gives the hop up with its port's carrier."""
+    if not build.config.takes_detours:
+        return [None] * len(found.used)
     numbers = found.objects or (0,) * len(found.used)
     return [
-        WatchedHop(hop.link, number)
-        if build.config.takes_detours
-        and (number or _heeds_carrier(build, family, hop))
-        and _sole_port(build, hop.link)
-        else None
-        for hop, number in zip(found.used, numbers, strict=True)
+        WatchedHop(hop.link, number) if port else None
+        for hop, number, port in zip(found.used, numbers, _ports(build, family, found), strict=True)
+    ]
+
+
+def with_ports(
+    build: Build, family: Family, found: HopSelection, actions: list[Action]
+) -> list[Action]:
+    """Gives the members of a P4 group their watch ports.
+
+    Those of one port go without, since BMv2 divides by zero once all of a group's are down.
+    """
+    ports = _ports(build, family, found)
+    spared = min(port for port, hop in zip(ports, found.used, strict=True) if hop.weight)
+    return [
+        PortVia(each.adjacency, each.mtu, port) if port > spared and isinstance(each, Via) else each
+        for each, port in zip(actions, ports, strict=True)
     ]
 
 
@@ -70,6 +83,14 @@ def sweep_bits(found: HopSelection) -> int | None:
         return None
     bits = (sum(weights) // min(weights)).bit_length()
     return bits if bits <= MAX_SWEEP_BITS else None
+
+
+def _ports(build: Build, family: Family, found: HopSelection) -> list[int]:
+    """For each hop in use, the port with whose carrier Linux gives it up, or 0."""
+    return [
+        _sole_port(build, hop.link) if found.objects or _heeds_carrier(build, family, hop) else 0
+        for hop in found.used
+    ]
 
 
 def _heeds_carrier(build: Build, family: Family, hop: Hop) -> bool:

@@ -12,6 +12,8 @@ import pytest
 from bench import frames
 from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, Testbed, gateway_mac
+from chaos.probes import ProbeSender
+from rig import bmv2
 from rig.waiting import until
 
 V4, V6 = TableFamily.IPV4, TableFamily.IPV6
@@ -209,3 +211,33 @@ def test_xdp_takes_the_backup_of_a_policy_and_of_its_first_segment():
                 )
                 tunnels = {frame[12:14] == b"\x86\xdd" for frame in out}
                 assert tunnels <= {prefix != "10.2.0.0/16"}
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not bmv2.installed(), reason=f"{bmv2.PROGRAM} is not on PATH")
+def test_bmv2_skips_a_member_on_a_watched_port_and_outlives_them_all():
+    with Testbed("bmv2", exits=3) as bed:
+        router = bed.start_controller(["--watch-ports", "--stale-after=0"])
+        bed.add_nexthops()
+        bed.router.ip("nexthop add id 1 group 400/401/402\nroute add 10.1.0.0/16 nhid 1")
+        router.wait()
+        router.kill_controller()
+        router.start()
+        # BMv2 does not tell a group's watch ports, so the group is replaced.
+        assert (router.status()["writes"], router.cli("verify").returncode) == (1, 0)
+        router.kill_controller()
+
+        def reached():
+            flows = [(V4, V4.parse("10.1.0.0") + n) for n in range(40)]
+            with ProbeSender(bed, flows, 200, patient=False) as traffic:
+                until(traffic.covered, "the probes")
+            assert not any(each.punted for each in traffic.probes)
+            return {next(iter(each.gateways), None) for each in traffic.probes}
+
+        assert reached() == {0, 1, 2}
+        bed.wire.ip("link set sink2 down")
+        until(lambda: reached() == {0, 1}, "BMv2 to skip the port")
+        bed.wire.ip("link set sink1 down")
+        until(lambda: reached() == {0}, "BMv2 to skip the port")
+        bed.wire.ip("link set sink0 down")
+        assert reached() == {None} and router.switch.poll() is None

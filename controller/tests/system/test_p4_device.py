@@ -19,7 +19,7 @@ from fibmirror.errors import TargetError
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Forward, Group, Push, Stop, UseNexthop, Via
+from fibmirror.pipeline.actions import Forward, Group, PortVia, Push, Stop, UseNexthop, Via
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
@@ -143,6 +143,16 @@ def test_a_weight_is_that_many_members_and_a_failover_is_two_requests(controller
     assert controller.adjacencies(1) == [1, 1, 1, 3, 3]
     controller.assert_clean()
     assert double.refusals == []
+
+
+def test_a_server_that_refuses_a_watch_port_gets_the_groups_without(controller, double):
+    for number in (1, 2):
+        group = Group.of({Via(1, 1500): 1, PortVia(1 + number, 1500, 132): 2})
+        controller.want(nexthop(number, group))
+        assert controller.adjacencies(number) == [1, 1 + number, 1 + number]
+    controller.assert_clean()
+    assert len(double.refusals) == 1
+    assert "refuses `watch_port`" in "".join(controller.device.health().warnings)
 
 
 def test_a_restart_adopts_everything_and_collects_what_a_killed_controller_left(controller, double):

@@ -113,6 +113,7 @@ def test_every_action_belongs_to_a_table():
         actions.Endpoint,
         actions.Group,
         actions.OrderedGroup,
+        actions.PortVia,
         actions.WatchedVia,
     }
 

@@ -10,14 +10,15 @@ from contextlib import asynccontextmanager
 
 from finsy.proto import p4r
 
-from fibmirror.pipeline.actions import Group
+from fibmirror.pipeline.actions import Group, PortVia
 from fibmirror.pipeline.declaration import Entries, Place, Table
 from fibmirror.targets.p4runtime import readback
 from fibmirror.targets.p4runtime.channel import Channel, UpdateRefused
-from fibmirror.targets.p4runtime.selector import Selector
+from fibmirror.targets.p4runtime.selector import Selector, without_watch_ports
 from fibmirror.targets.p4runtime.wire import Schema
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
+_UNSUPPORTED = "INVALID_ARGUMENT", "UNIMPLEMENTED"
 
 
 class SelectorTable:
@@ -28,6 +29,8 @@ class SelectorTable:
         self._lock = asyncio.Lock()
         self.waiting: dict[Place, Group] = {}
         self._refusal = ""
+        self._takes_watch_ports = True  # until it refuses a group that has one
+        self._watched: dict[Place, Group] = {}  # as wanted, since they may read back otherwise
         self._retry_at, self._backoff = 0.0, _FIRST_RETRY_SECONDS
 
     def _empty(self) -> Selector:
@@ -64,6 +67,10 @@ class SelectorTable:
             present = dict(self._selector.present())
             stand_in = self._selector.stand_in
             self.waiting = {p: g for p, g in self.waiting.items() if present.get(p) == stand_in}
+            for place, group in self._watched.items():
+                found = present.get(place)
+                if found and without_watch_ports(found) == without_watch_ports(group):
+                    present[place] = group
             entries: Entries = {}
             for (section, key), group in (present | self.waiting).items():
                 entries.setdefault(section, {})[key] = group
@@ -87,13 +94,18 @@ class SelectorTable:
             await self._admit()
 
     def warnings(self) -> list[str]:
-        if not self.waiting:
-            return []
-        limit = f"the switch said {self._refusal}" if self._refusal else self._selector.use
-        return [
-            f"{len(self.waiting)} entries of {self._table.name} punt, because its action selector "
-            f"is full ({limit}); use fewer hops or smaller weights"
-        ]
+        found = []
+        if not self._takes_watch_ports:
+            found.append(
+                "the switch refuses `watch_port`, so --watch-ports does nothing; remove it"
+            )
+        if self.waiting:
+            limit = f"the switch said {self._refusal}" if self._refusal else self._selector.use
+            found.append(
+                f"{len(self.waiting)} entries of {self._table.name} punt, because its action "
+                f"selector is full ({limit}); use fewer hops or smaller weights"
+            )
+        return found
 
     async def _admit(self) -> None:
         await self._collect()
@@ -112,20 +124,33 @@ class SelectorTable:
     async def _apply(self, changes: Mapping[Place, Group | None]) -> None:
         if not changes:
             return
+        wanted = changes
+        if not self._takes_watch_ports:
+            changes = {place: each and without_watch_ports(each) for place, each in wanted.items()}
         plan = self._selector.plan(changes, may_grow=True)
         try:
             await self._carry_out(plan.members, plan.groups, plan.entries)
         except UpdateRefused as refusal:
-            if refusal.update.entity.HasField("table_entry"):
+            entity = refusal.update.entity
+            if entity.HasField("table_entry"):
                 raise
+            if refusal.code in _UNSUPPORTED and any(
+                each.watch_port for each in entity.action_profile_group.members
+            ):
+                self._takes_watch_ports, self._selector = False, await self._fetch()
+                return await self._apply(wanted)
             # A chip can be full before its P4Info says so. Make do with what it has taken.
             self._refusal = refusal.cause
             self._selector = await self._fetch()
             plan = self._selector.plan(changes, may_grow=False)
             await self._carry_out(plan.members, plan.entries)
-        for place in changes:
+        for place, group in wanted.items():
             self.waiting.pop(place, None)
-        self.waiting.update(plan.left_out)
+            self._watched.pop(place, None)
+            if group and place in plan.left_out:
+                self.waiting[place] = group
+            elif group and any(isinstance(each, PortVia) for each, _ in group.members):
+                self._watched[place] = group
 
     async def _carry_out(self, *steps: list[p4r.Update]) -> None:
         if self._channel.endpoint.keeps_order:

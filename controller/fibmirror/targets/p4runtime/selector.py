@@ -12,15 +12,19 @@ from typing import NamedTuple
 
 from finsy.proto import p4r
 
-from fibmirror.pipeline.actions import Action, Group, Stop
+from fibmirror.pipeline.actions import Action, Group, PortVia, Stop, Via
 from fibmirror.pipeline.declaration import Place, Table
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.p4runtime.batches import update_type
+from fibmirror.targets.p4runtime.matches import number, padded
 from fibmirror.targets.p4runtime.wire import Foreign, Schema
 
 _FULL = Stop(Reason.TABLE_FULL)
 _MISSING = Foreign("no member")
 _LAST_ID = (1 << 24) - 1
+_PORT_BITS = 16
+# In the id of a group with watch ports, since PI does not read them back.
+_WATCHING = 1 << 24
 
 
 class Ref(NamedTuple):
@@ -44,6 +48,13 @@ def group_limit(schema: Schema, table: Table) -> int:
     return int(stated[1]) if stated else schema.tables[table].size
 
 
+def without_watch_ports(group: Group) -> Group:
+    weights: Counter[Action] = Counter()
+    for each, weight in group.members:
+        weights[each.member if isinstance(each, PortVia) else each] += weight
+    return Group.of(weights)
+
+
 class Selector:
     """Takes its own plans as carried out. If one is not, it must be told what the switch holds."""
 
@@ -64,16 +75,20 @@ class Selector:
     def learn(self, entity: p4r.Entity) -> None:
         """Takes over what a switch holds: first its members, then its groups, then its entries."""
         if entity.HasField("action_profile_member"):
-            member = entity.action_profile_member
+            listed = entity.action_profile_member
             # PI makes copies of a member that has a weight, and lists each under the member's id.
-            if (ref := Ref(False, member.member_id)) not in self._contents:
-                self._add(ref, self._schema.action_of(member.action), [])
+            if (ref := Ref(False, listed.member_id)) not in self._contents:
+                self._add(ref, self._schema.action_of(listed.action), [])
         elif entity.HasField("action_profile_group"):
             group = entity.action_profile_group
             refs = [Ref(False, each.member_id) for each in group.members]
             weights: Counter[Action] = Counter()
+            untold = group.group_id & _WATCHING and not any(x.watch_port for x in group.members)
             for ref, each in zip(refs, group.members, strict=True):
-                weights[self._contents.get(ref, _MISSING)] += each.weight or 1
+                member = self._contents.get(ref, _MISSING)
+                if (each.watch_port or untold) and isinstance(member, Via):
+                    member = PortVia(member.adjacency, member.mtu, number(each.watch_port))
+                weights[member] += each.weight or 1
             self._add(Ref(True, group.group_id), Group.of(weights), refs)
         else:
             entry = entity.table_entry
@@ -122,7 +137,10 @@ class Selector:
 
     def _needs(self, group: Group) -> list[tuple[Action, int]]:
         """How many members each action must have."""
-        return [(action, 1 if self._takes_weights else n) for action, n in group.members]
+        return [
+            (each.member if isinstance(each, PortVia) else each, 1 if self._takes_weights else n)
+            for each, n in group.members
+        ]
 
     def _lacking(self, group: Group) -> list[Action]:
         """A single hop needs no group: its entry points at the member."""
@@ -137,7 +155,7 @@ class Selector:
 
     def _obtain(self, group: Group, plan: SelectorUpdates) -> Ref:
         for part in self._lacking(group):
-            ref = self._fresh(isinstance(part, Group))
+            ref = self._fresh(part)
             update = self._update(p4r.Update.INSERT, ref)
             if isinstance(part, Group):
                 self._add(ref, part, self._fill(update.entity.action_profile_group, part))
@@ -151,9 +169,11 @@ class Selector:
 
     def _fill(self, message: p4r.ActionProfileGroup, group: Group) -> list[Ref]:
         refs = []
-        for (action, count), (_, weight) in zip(self._needs(group), group.members, strict=True):
+        for (action, count), (each, weight) in zip(self._needs(group), group.members, strict=True):
             for ref in self._copies[action][:count]:
-                message.members.add(member_id=ref.id, weight=weight // count)
+                member = message.members.add(member_id=ref.id, weight=weight // count)
+                if isinstance(each, PortVia):
+                    member.watch_port = padded(each.port, _PORT_BITS)
                 refs.append(ref)
         message.max_size = sum(weight for _, weight in group.members)
         return refs
@@ -178,10 +198,12 @@ class Selector:
             self._use(old, -1)
         plan.entries.append(update)
 
-    def _fresh(self, is_group: bool) -> Ref:
+    def _fresh(self, part: Action) -> Ref:
+        members = part.members if isinstance(part, Group) else ()
+        mark = _WATCHING * any(isinstance(each, PortVia) for each, _ in members)
         while True:
             self._last_id = self._last_id % _LAST_ID + 1
-            if (ref := Ref(is_group, self._last_id)) not in self._contents:
+            if (ref := Ref(isinstance(part, Group), self._last_id | mark)) not in self._contents:
                 return ref
 
     def _add(self, ref: Ref, content: Action, members: list[Ref]) -> None:

@@ -11,7 +11,7 @@ from finsy.proto import p4i, p4r
 
 from fibmirror.errors import FibmirrorError, TargetError
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Action, Group, Routed
+from fibmirror.pipeline.actions import Action, Group, PortVia, Routed
 from fibmirror.pipeline.declaration import Key, Section, Table, action_fields
 from fibmirror.pipeline.features import Feature
 from fibmirror.targets.p4runtime.matches import Keys, number, padded
@@ -139,6 +139,8 @@ class Schema:
 
     def _as_read_back(self, table: Table, action: Action) -> Action:
         """How an entry that was written with this action reads back."""
+        if isinstance(action, PortVia):
+            return action
         if not isinstance(action, Group):
             return self.action_of(self.action(table, action))
         weights: Counter[Action] = Counter()
