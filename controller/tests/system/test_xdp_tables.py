@@ -29,7 +29,7 @@ from rig.waiting import until
 
 V4, V6 = Family
 MAC = 0x020000000001
-TRIE_BYTES = 8 << 20
+TRIE_BYTES = 10 << 20
 SEARCH = 1, 0, do.Order.OTHER_FIRST, Reason.NO_ROUTE
 ROUTED = do.Routed(*SEARCH, 1, 0, 0, False, 7, view=1)
 ROUTES = {family: (tables.MAIN_ROUTES[family], 1) for family in Family}
