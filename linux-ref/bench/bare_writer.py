@@ -107,7 +107,6 @@ async def _write(routes: Routes) -> None:
         try:
             trials = {each: await load(updates[:_TRIED_ON], each) for each in _SETTINGS}
             best = min(trials, key=trials.__getitem__)
-            print(trials, file=sys.stderr)
             print(await load(updates, best), *best)
         finally:
             done.set()

@@ -3,7 +3,7 @@
     python -m bench.hold_meter FILE run --target xdp ...
 
 A *hold* is one callback of the mirror's loop, or one stretch in which another thread keeps the
-interpreter's lock. Both are measured in that thread's CPU time, so a busy machine adds little.
+interpreter's lock. Both are in that thread's CPU time, which other processes do not add to.
 Time that a callback spends asleep in the kernel is noted apart, since it is by the clock.
 """
 

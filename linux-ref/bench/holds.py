@@ -13,7 +13,7 @@ from bench import hold_meter, names
 from bench.plan import BenchPlan
 from bench.results import OURS, Row
 from bench.table import Prefix, TableFamily
-from bench.testbed import PATIENCE, Testbed, WrongAnswer, batch_of, require_offloaded
+from bench.testbed import PATIENCE, Testbed, WrongAnswer, batch_of, nexthop_id, require_offloaded
 from bench.workload import Workload
 from rig.router import RigRouter
 from rig.waiting import until
@@ -118,8 +118,12 @@ def _one_round(workload: Workload, flags: Sequence[str]) -> list[Row]:
         with metered.doing("an audit"):
             metered.await_audit()
         require_offloaded(router, workload.size)
+        bed.router.sysctl("ipv4/nexthop_compat_mode", 0)
+        with metered.doing("a nexthop going with its routes"):
+            bed.router.ip(f"nexthop del id {nexthop_id(next(iter(workload.routes)), 0)}")
+        with metered.doing("a link going with all routes"):
+            bed.router.run("ip link set out0 down", timeout=PATIENCE)
         router.stop_controller()
-        bed.empty()
         return metered.rows
 
 

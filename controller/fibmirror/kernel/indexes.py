@@ -18,6 +18,7 @@ from fibmirror.process import heap
 
 _SWEPT_AT_ONCE = 8
 _FREED_AT_ONCE = 10_000
+_IN_A_PIECE = 4096
 
 
 class PrefixBag:
@@ -36,10 +37,16 @@ class PrefixBag:
     def __iter__(self) -> Iterator[Prefix]:
         return filterfalse(self._tombstones.__contains__, self._listed)
 
-    def pieces(self) -> list[list[Prefix]]:
-        """A copy of it all, in short lists."""
-        listed = list(self) if self._tombstones else self._listed
-        return [listed[at : at + _FREED_AT_ONCE] for at in range(0, len(listed), _FREED_AT_ONCE)]
+    def pieces(self) -> Iterator[list[Prefix]]:
+        """Copies of short parts of it. It must not change meanwhile."""
+        for at in range(0, len(self._listed), _IN_A_PIECE):
+            piece = self._listed[at : at + _IN_A_PIECE]
+            heap.note_growth(len(piece))
+            yield (
+                list(filterfalse(self._tombstones.__contains__, piece))
+                if self._tombstones
+                else piece
+            )
 
     def add(self, prefix: Prefix) -> None:
         if self._tombstones and prefix in self._tombstones:
@@ -108,13 +115,8 @@ class PrefixOrder(PrefixBag):
         self.sort()
         return iter(self._sorted)
 
-    def remove_all(self, removed: Collection[Prefix], left: Collection[Prefix]) -> None:
-        """Starts again from those that are `left`, if that is less work."""
-        if len(self._tombstones) + len(removed) > len(left):
-            self._listed, self._tombstones = list(left), {}
-            self._sorted.clear()
-        else:
-            self._tombstones.update(dict.fromkeys(removed))
+    def remove_all(self, removed: Collection[Prefix]) -> None:
+        self._tombstones.update(dict.fromkeys(removed))
 
     def _sweep(self) -> None:
         if self._sorted:

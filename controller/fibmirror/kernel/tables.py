@@ -29,6 +29,7 @@ from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.kernel.prefix_queue import PrefixQueue
 from fibmirror.kernel.routeset import Routes, RouteSet
 from fibmirror.kernel.values import Family, Route
+from fibmirror.process import heap
 
 TableKey = tuple[Family, int]
 Change = Callable[[Route], Route | None]
@@ -43,6 +44,7 @@ _MOST_ROUTES_INDEXED = 16
 _UNUSED_SETS_KEPT = 256
 # With more changes than these, it is quicker to go by the sets in use.
 MANY_CHANGES = 4096
+_MOST_TOMBSTONES = 80_000
 
 
 class RouteSelector(NamedTuple):
@@ -202,42 +204,65 @@ class _WritableTable(RoutingTable):
         if old not in self._maybe_unused and not users:
             self._retire(old)
 
-    def update_sets(self, outcomes: Mapping[RouteSet, RouteSet | None]) -> list[list[Prefix]]:
-        """Gives all the prefixes of each set another, or removes them. Returns those prefixes."""
+    def update_sets(self, outcomes: Mapping[RouteSet, RouteSet | None]) -> Iterator[list[Prefix]]:
+        """Gives all the prefixes of each set another, or removes them.
+
+        Each short step yields some of those prefixes. Nothing else may change it until the last.
+        """
         successors = {old: new for old, new in outcomes.items() if new}
         lazily = sum(map(self.count, successors)) > MANY_CHANGES
         lazily = lazily and outcomes.keys().isdisjoint(successors.values())
         moved: list[list[Prefix]] = []
-        removed: list[Prefix] = []
+        removed: list[PrefixBag] = []
         for bag, new in [(self._unindex(old), new) for old, new in outcomes.items()]:
             if not new:
-                removed += bag
+                removed.append(bag)
                 continue
-            moved += (pieces := bag.pieces())
             if (users := self._prefixes.get(new)) is None:
                 self._index(new)
                 self._prefixes[new] = bag
-            for piece in pieces:
+            for piece in bag.pieces():
+                moved.append(piece)
                 if users is not None:
                     users.add_all(piece)
                 if not lazily:
                     self._routes.set_all(piece, repeat(new))
+                yield piece
         if lazily:
             if not isinstance(self._routes, MovingRoutes):
                 self._routes = MovingRoutes(self._routes)
             self._routes.move(successors, moved)
-        if 4 * len(removed) > 3 * len(self._routes):
-            # When a link takes most of the table with it, it is quicker to enter the rest again.
-            # A thread may be comparing the table with a dump, and must never miss one of those.
+        yield from self._remove(removed)
+
+    def _remove(self, bags: list[PrefixBag]) -> Iterator[list[Prefix]]:
+        count = sum(map(len, bags))
+        # When a link takes most of the table with it, it is quicker to enter the rest again.
+        most = 4 * count > 3 * len(self._routes)
+        reorders = count > 0 and (most or count > _MOST_TOMBSTONES)
+        for bag in bags:
+            for piece in bag.pieces():
+                if not most:
+                    self._routes.pop_all(piece)
+                if not reorders:
+                    self._order.remove_all(piece)
+                yield piece
+            if len(bag) > MANY_CHANGES:
+                heap.call_later(bag.free)
+        if most:
+            # A thread may be comparing the table with a dump, and must never miss one of the rest.
             rest = PrefixMap[RouteSet]()
             for routes, users in self._prefixes.items():
-                rest.set_all(list(users), repeat(routes))
+                for piece in users.pieces():
+                    rest.set_all(piece, repeat(routes))
+                    yield []
             self._routes = rest
-        else:
-            self._routes.pop_all(removed)
-        if removed:
-            self._order.remove_all(removed, self._routes)
-        return [*moved, removed]
+        if reorders:
+            order = PrefixOrder()
+            for shard in self._routes.shards:
+                order.add_all(shard)
+                yield []
+            self._order, order = order, self._order
+            heap.call_later(order.free)
 
     def sweep(self, most: int) -> None:
         if isinstance(self._routes, MovingRoutes) and self._routes.sweep(most):
@@ -301,6 +326,7 @@ class RoutingTables:
         self._changed: defaultdict[TableKey, PrefixQueue] = defaultdict(PrefixQueue)
         self._consumed: list[ChangedPrefixes] | None = None
         self._postponed: list[tuple[Family, Change, RouteSelector | None]] = []
+        self._rewriting: Iterator[bool] | None = None  # the first of those
         # A rewrite may change a million prefixes, which a failover should not have to wait for.
         self.postpones = False
 
@@ -324,7 +350,14 @@ class RoutingTables:
     def catch_up(self) -> None:
         """Does the postponed rewrites. The methods that return or change routes do so first."""
         while self._postponed:
-            self._rewrite(*self._postponed.pop(0))
+            self.catch_up_some()
+
+    def catch_up_some(self) -> None:
+        """Does a short step of that. Between two steps a table may be read, and is partly old."""
+        self._rewriting = self._rewriting or self._rewrite(*self._postponed[0])
+        if not next(self._rewriting, False):
+            self._rewriting = None
+            del self._postponed[0]
 
     def sweep(self, key: TableKey, most: int) -> None:
         """Does some of what a large rewrite has put off. It changes nothing that can be read."""
@@ -410,7 +443,7 @@ class RoutingTables:
         if not self.postpones:
             self.catch_up()
 
-    def _rewrite(self, family: Family, change: Change, via: RouteSelector | None) -> None:
+    def _rewrite(self, family: Family, change: Change, via: RouteSelector | None) -> Iterator[bool]:
         def outcome(route: Route) -> Route | None:
             return change(route) if via is None or via.selects(route) else route
 
@@ -420,8 +453,13 @@ class RoutingTables:
                 for old in table.route_sets(via)
                 if (new := tuple(filter(None, map(outcome, old.routes)))) != old.routes
             }
-            if outcomes:
-                self._changed[key].extend_by_each(table.update_sets(outcomes))
+            done = 0
+            for piece in table.update_sets(outcomes) if outcomes else ():
+                if piece:
+                    self._changed[key].extend(piece)
+                if (done := done + (len(piece) or MANY_CHANGES)) >= MANY_CHANGES:
+                    done = 0
+                    yield True
             if not table:
                 del self._tables[key]
 

@@ -89,11 +89,22 @@ class KernelFollower:
         while self._writer.fib.is_failing_over and self._writer.connection.in_use:
             await asyncio.sleep(0)
             await self._read_once()
+        await self._catch_up()
         if not self._watcher.drained:
             await asyncio.sleep(0)  # the read may have taken a turn's worth of time
 
+    async def _catch_up(self) -> None:
+        """Rewrites the routes that Linux flushed, before the next step does so in one go."""
+        routes = self._watcher.state.routes
+        while routes.has_postponed:
+            await asyncio.sleep(0)
+            if routes.has_postponed:
+                routes.catch_up_some()
+
     async def _read_once(self) -> None:
         watcher, writer, state = self._watcher, self._writer, self._watcher.state
+        if state.routes.has_postponed and watcher.has_events:
+            await self._catch_up()
         since, self._wakeup.unread_since = self._wakeup.unread_since, time.monotonic()
         if not self._convergence.waiting_for:
             self._convergence.in_sync_at = self._wakeup.unread_since

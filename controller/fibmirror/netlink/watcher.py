@@ -87,6 +87,10 @@ class Watcher:
             return f"a dump of the kernel ({cause})"
         return "a check of which buckets are busy" if self.state.unweighed else ""
 
+    @property
+    def has_events(self) -> bool:
+        return bool(self._unread or self._sources.poll(0, 1))
+
     def read(self, limit: int = _EVENTS_AT_ONCE) -> bool:
         """Applies up to `limit` events, and asks the kernel nothing. True if none is left."""
         data, empty = (self._unread, False) if self._unread else self._receive(limit)

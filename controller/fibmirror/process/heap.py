@@ -11,6 +11,7 @@ import gc
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
@@ -26,7 +27,7 @@ _ITEMS_BETWEEN_COLLECTIONS = 60_000
 
 class _ManagedHeap:
     def __init__(self) -> None:
-        self.unwanted: SimpleQueue[Pieces] = SimpleQueue()
+        self.unwanted: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.new_items = 0
         self._began = 0.0
 
@@ -40,9 +41,7 @@ class _ManagedHeap:
 
     def free_unwanted(self) -> None:
         while True:
-            pieces = self.unwanted.get()
-            while pieces:
-                pieces.pop()
+            self.unwanted.get()()
 
 
 _managed: _ManagedHeap | None = None
@@ -53,6 +52,8 @@ def manage() -> None:
     global _managed
     _managed = _ManagedHeap()
     gc.freeze()
+    # Python puts off a full collection until the heap has grown by a quarter since the last.
+    gc.collect()
     gc.set_threshold(*_THRESHOLDS)
     gc.callbacks.append(_managed.on_collection)
     threading.Thread(target=_managed.free_unwanted, name="heap", daemon=True).start()
@@ -67,10 +68,18 @@ def note_growth(items: int) -> None:
             gc.collect()
 
 
-def free_later(pieces: Pieces) -> None:
-    """Has a thread drop the pieces one at a time. It may be called from `__del__`."""
+def call_later(free: Callable[[], None]) -> None:
+    """Has a thread free something in pieces. It may be called from `__del__`."""
     if _managed:
-        _managed.unwanted.put(pieces)
+        _managed.unwanted.put(free)
+
+
+def free_later(pieces: Pieces) -> None:
+    def free() -> None:
+        while pieces:
+            pieces.pop()
+
+    call_later(free)
 
 
 def trim() -> None:

@@ -406,3 +406,20 @@ def test_a_users_tables_are_filled_from_the_file_and_otherwise_left_alone(double
     assert start_with(port("acl", 23), port("acl", 25)) == [[23, 25], [1]]
     assert 1 not in double.store.defaults
     assert double.refusals == []
+
+
+def test_queued_routes_are_in_before_the_next_write_changes_them(controller):
+    first, second = routes(range(2500)), routes([2499], through=2)
+    controller.call(controller.device.queue(first, {}))
+    controller.call(controller.device.queue(second, first))
+    assert controller.call(controller.device.differences(merged(first, second))) == []
+
+
+def test_the_next_write_raises_what_a_queued_one_would_have(controller, double):
+    def refuse(_):
+        raise StatusError(StatusCode.INTERNAL, "injected")
+
+    double.before_update = refuse
+    controller.call(controller.device.queue(routes([1]), {}))
+    with pytest.raises(TargetError, match="injected"):
+        controller.call(controller.device.write({}, {}))

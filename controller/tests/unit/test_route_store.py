@@ -3,6 +3,7 @@
 import gc
 import weakref
 from dataclasses import replace
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -193,3 +194,22 @@ def test_endless_churn_leaves_neither_prefixes_nor_sets_behind(walked):
     assert len(store.table(MAIN)) == 100
     assert Counted.alive < 200
     assert len(sets) < 400
+
+
+@pytest.mark.parametrize("lost", [{1}, {1, 2}, {1, 2, 3, 4}])
+def test_a_large_removal_goes_in_short_steps(monkeypatch, lost):
+    monkeypatch.setattr(tables, "_MOST_TOMBSTONES", 10_000)
+    store, keys = RoutingTables(), [prefix.host(n.to_bytes(4, "big")) for n in range(30_000)]
+    sets = [RouteSet.of((Route(nexthop=n),)) for n in range(1, 6)] * 6000
+    assert store.insert_all(MAIN, keys, sets)
+    store.consume_changes()
+    store.postpones = True
+    store.rewrite(Family.IPV4, lambda _: None, RouteSelector(nexthops=lost))
+    sizes = [0]
+    while store.has_postponed:
+        store.catch_up_some()
+        sizes.append(len(store.changed[MAIN]))
+    assert max(after - before for before, after in pairwise(sizes)) <= 2 * tables.MANY_CHANGES
+    left = [key for key, each in zip(keys, sets, strict=True) if each.routes[0].nexthop not in lost]
+    assert store.table(MAIN).walk() == sorted(store.table(MAIN)) == left
+    assert set(store.changed[MAIN]) == set(keys) - set(left)

@@ -24,7 +24,7 @@ LENGTHS = {4: (24, 28, 32), 16: (48, 56, 64)}
 class Sifted:
     def __init__(self, stack, size):
         self._stack, self.size, self.root = stack, size, ROOTS[size]
-        self.words, self.memory = bytearray(8 << 20), bytearray(WORD * lib.sieves_size())
+        self.words, self.memory = bytearray(24 << 20), bytearray(WORD * lib.sieves_size())
         self.sieves = np.frombuffer(self.memory, np.uint64)
         self.chance = Random(size)
         self.open()
@@ -116,7 +116,28 @@ def test_many_removed_prefixes_are_swept_out(sifted):
     entries = sifted.blocklist(5000)
     sifted.write(entries)
     sifted.write(dict.fromkeys(entries, 0))
+    while sifted.tries.sweep_some():
+        pass
     assert sifted.answers(first_addresses(entries)) == {"unlisted": len(entries)}
+
+
+def test_a_sweep_goes_in_steps_between_which_the_sets_change(sifted):
+    staying, going = sifted.blocklist(20_000), sifted.blocklist(20_000)
+    sifted.write(staying | going)
+    sifted.write(dict.fromkeys(going, 0))
+    steps, changed, old = 0, {}, list(staying.keys() - going.keys())
+    while sifted.tries.sweep_some():
+        steps += 1
+        some = sifted.chance.sample(old, 30)
+        inside = [prefix.host(each[:-1]) for each in some[20:]]
+        new = {each: sifted.chance.choice([0, *FEW_SETS]) for each in some[:20] + inside}
+        sifted.write(new := new | sifted.blocklist(20))
+        changed |= new
+        sifted.answers(sifted.edges(changed))
+    assert steps > 6
+    assert sifted.passes_audit
+    assert sifted.answers(first_addresses(old))["listed"] > 0.9 * len(old)
+    assert sifted.answers(first_addresses(going))["unlisted"] > 0.9 * len(going)
 
 
 @pytest.mark.parametrize("change", ["cleared", "other sets"])

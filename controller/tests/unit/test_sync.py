@@ -1,3 +1,5 @@
+from functools import partial
+
 from fibmirror.kernel.values import Family, Nexthop, RouteType, Rule
 from fibmirror.pipeline import tables
 
@@ -117,3 +119,21 @@ def test_a_table_is_closed_before_main_gains_the_routes_that_came_with_its_defau
     model.add("0.0.0.0/0", table=7, type=RouteType.UNREACHABLE)
     fates = fates_during(model, lambda: [model.step(limit=1) for _ in range(4)], "198.18.0.1")
     assert {name for fate in fates for name in fate} - {"syncing"} == {"no_route", "unreachable"}
+
+
+def test_a_fill_ends_with_a_write_that_waits_for_what_was_queued(model, monkeypatch):
+    calls = []
+
+    async def note(name, changes, _):
+        calls.append((name, bool(model.sync._state.open)))
+
+    for name in ("write", "queue"):
+        monkeypatch.setattr(model.device, name, partial(note, name))
+    for n in range(6000):
+        model.add(f"11.{n >> 8}.{n & 255}.0/24", 2)
+    model.step(2500)
+    while model.fib.behind:
+        model.step(2500)
+    assert ("queue", False) in calls
+    assert ("queue", True) not in calls
+    assert calls[-1][0] == "write"

@@ -33,6 +33,9 @@ __u32 sieves_size(void);
 int builder_update(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
                    const __u32 *values, __u32 count);
 
+// Does a few milliseconds of clearing the sieves of removed prefixes. Returns whether any was due.
+int builder_sweep(struct builder *builder);
+
 // Whether the table ran out of room, and then how many of its prefixes start at a `full` address.
 int builder_starved(const struct builder *builder, __u32 root);
 __u32 builder_left_out(const struct builder *builder, __u32 root);

@@ -175,9 +175,16 @@ int builder_update(struct builder *builder, __u32 root, __u32 key_bytes, const c
         done += size;
     } while (done < count);
     offer_shortcuts(builder, root, prefixes, count);
-    if (sieve_is_clogged(sieve_of(builder, root)))
-        sweep(builder, root);
     return 0;
+}
+
+int builder_sweep(struct builder *builder) {
+    for (__u32 root = IPV4_SOURCE_SETS;
+         root < IPV4_SOURCE_SETS + SIEVES && root < builder->nodes.roots; root++)
+        if (sieve_sweep_some(sieve_of(builder, root), &builder->prefixes,
+                             builder->tables[root].tree, builder->nodes.arena.grace))
+            return true;
+    return false;
 }
 
 void builder_retry(struct builder *builder, __u32 root) {
@@ -258,6 +265,8 @@ struct builder *builder_new(__u64 *words, __u32 size, __u32 roots, __u32 full,
 
 void builder_free(struct builder *builder) {
     arena_close(&builder->nodes.arena);
+    for (int sieve = 0; sieve < SIEVES; sieve++)
+        free(builder->sieves[sieve].sweep.words);
     free(builder->prefixes.pool);
     free(builder->tables);
     free(builder);

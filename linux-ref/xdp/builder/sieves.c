@@ -11,6 +11,8 @@
 // A shorter IPv6 prefix would take too many lines, and sets the bit of its whole allocation.
 #define SHORTEST_IPV6_IN_LINES 44
 #define SIEVE_WORDS (SIEVE_LINES * LINE_WORDS)
+#define BITS_SWEPT_AT_ONCE 8192
+#define WORDS_COPIED_AT_ONCE (16384 * LINE_WORDS)
 
 static void store(__u64 *word, __u64 value) {
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
@@ -75,6 +77,17 @@ static __u64 shortcut_of(const struct sieve *sieve, const struct prefix *prefix)
     return shortcut_key(aligned(prefix->key >> 64, sieve->ipv6)) | end | sets;
 }
 
+static struct sieve swept(const struct sieve *sieve) {
+    return (struct sieve){.words = sieve->sweep.words, .ipv6 = sieve->ipv6};
+}
+
+static void withdraw_shortcuts(const struct sieve *sieve, key128 key) {
+    __u64 site = aligned(key >> 64, sieve->ipv6), *line = line_for(sieve, site);
+    for (int word = FIRST_SHORTCUT; word < LINE_WORDS; word++)
+        if (shortcut_covers(line[word], shortcut_key(site)))
+            store(&line[word], 0);
+}
+
 void sieve_prepare(struct sieve *sieve, key128 key, int length, __u32 old, __u32 value) {
     if (!sieve->words || old == value)
         return;
@@ -85,13 +98,16 @@ void sieve_prepare(struct sieve *sieve, key128 key, int length, __u32 old, __u32
         sieve->wanted -= bits_of(sieve, length);
         sieve->stale += bits_of(sieve, length);
     }
-    __u64 site = aligned(key >> 64, sieve->ipv6), *line = line_for(sieve, site);
-    for (int word = FIRST_SHORTCUT; word < LINE_WORDS; word++)
-        if (shortcut_covers(line[word], shortcut_key(site)))
-            store(&line[word], 0);
+    withdraw_shortcuts(sieve, key);
+    if (sieve->sweep.words) {
+        // A removed prefix keeps its bits too, since the sweep's grace period may be over.
+        struct sieve fresh = swept(sieve);
+        visit(&fresh, key, length, true);
+        withdraw_shortcuts(&fresh, key);
+    }
 }
 
-void sieve_offer(struct sieve *sieve, const struct prefix *prefix) {
+static void offer(const struct sieve *sieve, const struct prefix *prefix) {
     __u64 shortcut = sieve->words ? shortcut_of(sieve, prefix) : 0, *vacant = NULL;
     if (!shortcut)
         return;
@@ -105,38 +121,85 @@ void sieve_offer(struct sieve *sieve, const struct prefix *prefix) {
         store(vacant, shortcut);
 }
 
-bool sieve_is_clogged(const struct sieve *sieve) {
-    return sieve->stale > sieve->wanted / 2 + FEW_BITS;
+void sieve_offer(struct sieve *sieve, const struct prefix *prefix) {
+    struct sieve fresh = swept(sieve);
+    offer(sieve, prefix);
+    offer(&fresh, prefix);
 }
 
-static void fill(struct sieve *sieve, const struct prefixes *prefixes, __u32 index) {
+// Takes prefixes into the sweep, in order. False if the budget ran out first.
+static bool fill(struct sieve *sieve, const struct prefixes *prefixes, __u32 index, long *budget) {
     if (!index)
-        return;
+        return true;
+    struct sweep *sweep = &sieve->sweep;
     const struct prefix *prefix = &prefixes->pool[index];
-    if (prefix->value) {
-        visit(sieve, prefix->key, prefix->length, true);
-        sieve_offer(sieve, prefix);
+    key128 last = prefix->length < 128 ? prefix->key | ~(key128)0 >> prefix->length : prefix->key;
+    if (last < sweep->key)
+        return true;
+    bool is_due =
+        prefix->key > sweep->key || (prefix->key == sweep->key && prefix->length >= sweep->length);
+    if (prefix->value && is_due) {
+        if (*budget <= 0) {
+            sweep->key = prefix->key;
+            sweep->length = prefix->length;
+            return false;
+        }
+        struct sieve fresh = swept(sieve);
+        visit(&fresh, prefix->key, prefix->length, true);
+        offer(&fresh, prefix);
+        *budget -= bits_of(sieve, prefix->length);
     }
-    fill(sieve, prefixes, prefix->child[0]);
-    fill(sieve, prefixes, prefix->child[1]);
+    return fill(sieve, prefixes, prefix->child[0], budget) &&
+           fill(sieve, prefixes, prefix->child[1], budget);
+}
+
+static bool begin_sweep(struct sieve *sieve) {
+    free(sieve->sweep.words);
+    sieve->sweep = (struct sweep){.words = calloc(SIEVE_WORDS, sizeof(__u64))};
+    if (sieve->sweep.words)
+        sieve->stale = 0;
+    return sieve->sweep.words;
+}
+
+bool sieve_sweep_some(struct sieve *sieve, const struct prefixes *prefixes, __u32 tree,
+                      void (*grace)(void)) {
+    struct sweep *sweep = &sieve->sweep;
+    bool is_clogged = sieve->stale > sieve->wanted / 2 + FEW_BITS;
+    if (!sweep->words && !(is_clogged && begin_sweep(sieve)))
+        return false;
+    if (!sweep->filled) {
+        long budget = BITS_SWEPT_AT_ONCE;
+        sweep->filled = fill(sieve, prefixes, tree, &budget);
+        return true;
+    }
+    // A packet may have tested a new prefix's bit too early, and not yet that of one it replaced.
+    if (!sweep->copied)
+        grace();
+    for (__u32 left = WORDS_COPIED_AT_ONCE; left && sweep->copied < SIEVE_WORDS; left--) {
+        store(&sieve->words[sweep->copied], sweep->words[sweep->copied]);
+        sweep->copied++;
+    }
+    if (sweep->copied == SIEVE_WORDS) {
+        free(sweep->words);
+        sweep->words = NULL;
+    }
+    return true;
 }
 
 void sieve_sweep(struct sieve *sieve, const struct prefixes *prefixes, __u32 tree,
                  void (*grace)(void)) {
     if (!sieve->words)
         return;
-    struct sieve fresh = {.words = calloc(SIEVE_WORDS, sizeof(__u64)), .ipv6 = sieve->ipv6};
-    if (fresh.words)
-        fill(&fresh, prefixes, tree);
-    // A packet may have tested a new prefix's bit too early, and not yet that of one it replaced.
-    grace();
+    if (begin_sweep(sieve)) {
+        while (sieve->sweep.words)
+            sieve_sweep_some(sieve, prefixes, tree, grace);
+        return;
+    }
     // With no memory for a copy, it passes every address on to the trie.
     for (__u32 word = 0; word < SIEVE_WORDS; word++) {
         bool is_shortcut = word < SITE_LINES * LINE_WORDS && word % LINE_WORDS >= FIRST_SHORTCUT;
-        store(&sieve->words[word], fresh.words ? fresh.words[word] : is_shortcut ? 0 : ~0ULL);
+        store(&sieve->words[word], is_shortcut ? 0 : ~0ULL);
     }
-    free(fresh.words);
-    sieve->stale = 0;
 }
 
 bool sieve_has_bits(const struct sieve *sieve, const struct prefixes *prefixes,

@@ -12,8 +12,9 @@ from fibmirror.targets.xdp.trie import Packed
 
 _SLACK = 20_000
 _LEAST_STEP = 20_000
+_MOST_OWED = 5000
 # What an entry costs to write when it is an object, against one that is packed.
-_OBJECT_COST = 10
+_OBJECT_COST = 40
 
 
 def _size(line: Line) -> int:
@@ -40,6 +41,8 @@ class Checkpointer:
         self._log(batch)
         self._owed += sum(map(_cost, batch))
         self._store.apply(batch)
+        if self._owed > _MOST_OWED:
+            self.step(least=0)
 
     def _counted(self, batch: Batch) -> Batch:
         self._logged += sum(map(_size, batch))
@@ -49,9 +52,9 @@ class Checkpointer:
         if not self._ledger.append(self._counted(batch)):
             self._pieces = None
 
-    def step(self) -> None:
+    def step(self, least: int = _LEAST_STEP) -> None:
         """Goes twice as fast as the writes, so that a checkpoint ends however many there are."""
-        budget, self._owed = _LEAST_STEP + 2 * self._owed, 0
+        budget, self._owed = least + 2 * self._owed, 0
         if self._pieces is None:
             if self._ledger.whole and self._logged < 2 * self._store.tries.count + _SLACK:
                 return

@@ -66,6 +66,7 @@ _SCREEN_ROOT_BITS = {
 }
 _SMALLEST_TRIE: int = WORD * lib.DIRECTORY_WORDS + (1 << 20)
 _FEW_MARKS = 2000
+_SWEEP_REST_SECONDS = 0.01
 _SECOND = 10**9
 _BURSTS_IN_A_SECOND = 10
 # Linux forwards some of these: a packet with half a UDP header or a bad SRH in transit, and a bad
@@ -99,6 +100,7 @@ class XdpDevice:
         self._records = records
         self._resources = ExitStack()
         self._written_while_reading: dict[int, list[Changes]] = {}
+        self._sweeping: asyncio.TimerHandle | None = None
         self.tap = XdpTap()
         self.adopted = self._just_checked = False  # an adoption checks and repairs every trie
         self.program_fd = -1
@@ -163,6 +165,9 @@ class XdpDevice:
         self._checkpointer = Checkpointer(self._ledger, self._store)
 
     async def close(self) -> None:
+        if self._sweeping:
+            self._sweeping.cancel()
+            self._sweeping = None
         self._resources.close()
 
     def gate(self) -> GatePlan:
@@ -276,6 +281,13 @@ class XdpDevice:
     def housekeep(self) -> None:
         self._store.retry_left_out()
         self._checkpointer.step()
+        if self._sweeping is None:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        self._sweeping = None
+        if self._store.tries.sweep_some():
+            self._sweeping = asyncio.get_running_loop().call_later(_SWEEP_REST_SECONDS, self._sweep)
 
     def routes_left_out(self) -> int:
         tries = self._store.tries

@@ -108,6 +108,10 @@ class Tries:
         if function(self._builder, root, step - 1, changes.keys, numbers, size):
             raise MemoryError("no memory for the trie builder")
 
+    def sweep_some(self) -> bool:
+        """Goes on clearing the sieves of removed prefixes. False if there was nothing to do."""
+        return bool(lib.builder_sweep(self._builder))
+
     def claim(self) -> None:
         """After a grace period, takes the words that no root leads to as free."""
         lib.builder_claim(self._builder)
