@@ -293,7 +293,7 @@ struct control {
     __u32 namespace_inode;
     __u32 load_error; // why this is the flat program, if it is
     struct carrier_offsets carrier_offsets;
-    // By ifindex, where the program last found the port's state in the kernel's memory.
+    // By ifindex, where the program last found the port's device in the kernel's memory.
     __u64 carriers[PORT_SCOPES];
 };
 
