@@ -142,11 +142,13 @@ int fibmirror(struct xdp_md *context) {
     return run(context, MULTI_BUFFER | ALL_TALLIES | COPIES);
 }
 
+#ifdef PORTABLE
 // For kernels before 5.18, which have no multi-buffer XDP.
 SEC("xdp")
 int fibmirror_flat(struct xdp_md *context) {
     return run(context, ALL_TALLIES);
 }
+#endif
 #endif
 
 char licence[] SEC("license") = "Dual BSD/GPL";

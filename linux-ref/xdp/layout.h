@@ -34,14 +34,11 @@ enum {
     ID_MASK = (1 << ID_BITS) - 1,
 };
 
-// The flat table answers for one large table of IPv4 routes in a single load. It has a nexthop id
-// for each /24 whose addresses all have that plain value, and 0 where the trie must be asked.
-enum {
-    FLAT_BITS = 24,
-    FLAT_ID_BITS = 16,
-    FLAT_IDS_IN_WORD = 64 / FLAT_ID_BITS,
-    FLAT_OWNER = (1 << FLAT_BITS) / FLAT_IDS_IN_WORD, // the word that has that table's root, or 0
-    FLAT_WORDS = FLAT_OWNER + 1,
+// What stands in the program for the masks of the arrays whose size the controller chooses.
+enum masks {
+    TRIE_MASK = 0x7a5c3e01,
+    SLICES_MASK,
+    SIEVES_MASK,
 };
 
 struct search {

@@ -2,12 +2,9 @@
 // Declares the maps, and looks values up in them.
 #pragma once
 
-#include <linux/bpf.h>
 #include <stdbool.h>
 
-#include <bpf/bpf_helpers.h>
-
-#include "layout.h"
+#include "arrays.h"
 #include "reasons.h"
 #include "trie.h"
 
@@ -22,29 +19,9 @@
         field;                                                                                     \
     })
 
-struct {
-    __uint(type, BPF_MAP_TYPE_ARRAY);
-    __uint(map_flags, BPF_F_MMAPABLE);
-    __uint(max_entries, DIRECTORY_WORDS); // the controller sets the real size
-    __type(key, __u32);
-    __type(value, __u64);
-} trie SEC(".maps");
-
-struct {
-    __uint(type, BPF_MAP_TYPE_ARRAY);
-    __uint(map_flags, BPF_F_MMAPABLE);
-    __uint(max_entries, FLAT_WORDS); // or 1 beside a small trie, and then it has no owner
-    __type(key, __u32);
-    __type(value, __u64);
-} flat SEC(".maps");
-
-struct {
-    __uint(type, BPF_MAP_TYPE_ARRAY);
-    __uint(map_flags, BPF_F_MMAPABLE);
-    __uint(max_entries, RECORDS);
-    __type(key, __u32);
-    __type(value, union record);
-} records SEC(".maps");
+ARRAY(trie, volatile const __u64);
+ARRAY(records, const union record);
+ARRAY(slices, const struct slice);
 
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
@@ -53,14 +30,6 @@ struct {
     __type(key, __u32);
     __type(value, struct control);
 } control SEC(".maps");
-
-struct {
-    __uint(type, BPF_MAP_TYPE_ARRAY);
-    __uint(map_flags, BPF_F_MMAPABLE); // which starts the values at the edge of a page
-    __uint(max_entries, 1);            // the controller sets the real size
-    __type(key, __u32);
-    __type(value, struct slice);
-} slices SEC(".maps");
 
 struct counts {
     __u64 packets[COUNTS_IN_BLOCK];
@@ -143,8 +112,9 @@ static __always_inline __u32 stop(__u32 reason) {
     return (__u32)TAG_STOP << TAG_SHIFT | reason;
 }
 
-static __always_inline __u64 load_word(const void *map, __u32 index) {
-    volatile const __u64 *word = bpf_map_lookup_elem((void *)map, &index);
+// A `trie_loader`, which reads the trie whatever it is given.
+static __always_inline __u64 load_word(const void *words __attribute__((unused)), __u32 index) {
+    volatile const __u64 *word = element_of(trie, index, TRIE_MASK);
     return unlikely(!word) ? 0 : *word;
 }
 
@@ -155,37 +125,32 @@ static __always_inline __u64 load_word(const void *map, __u32 index) {
 
 __noinline int follow_to_the_end(__u64 word, __u64 high, __u64 low) {
     struct trie_key key = {high, low};
-    return trie_payload(trie_follow(load_word, &trie, word, &key, TRIE_MAX_LEVELS));
+    return trie_payload(trie_follow(load_word, &trie, word, &key, TRIE_MAX_LEVELS, true));
 }
 
-static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_bits) {
+static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_bits, bool fans) {
+    if (trie_kind(word) == TRIE_LEAF)
+        return trie_payload(word);
     struct trie_key key = {high, low};
     int levels = (key_bits + TRIE_STRIDE - 1) / TRIE_STRIDE;
-    word =
-        trie_follow(load_word, &trie, word, &key, levels < INLINE_LEVELS ? levels : INLINE_LEVELS);
+    int inline_levels = levels < INLINE_LEVELS ? levels : INLINE_LEVELS;
+    word = trie_follow(load_word, &trie, word, &key, inline_levels, fans);
     if (levels > INLINE_LEVELS && unlikely(trie_kind(word) != TRIE_LEAF))
         return follow_to_the_end(word, key.high, key.low);
     return trie_payload(word);
 }
 
 static __always_inline __u32 lookup(__u32 root, __u64 high, __u64 low, int key_bits) {
-    __u64 word = load_word(&trie, root);
-    return trie_kind(word) == TRIE_LEAF ? trie_payload(word) : follow(word, high, low, key_bits);
+    return follow(load_word(&trie, root), high, low, key_bits, false);
 }
 
 static __always_inline __u32 lookup_address(__u32 root, const __u64 *address, bool ipv6) {
     return lookup(root, address[0], ipv6 ? address[1] : 0, ipv6 ? 128 : 32);
 }
 
+// For a table of routes or of sets.
 static __always_inline __u32 lookup_route(__u32 root, const __u64 *address, bool ipv6) {
-    if (!ipv6 && load_word(&flat, FLAT_OWNER) == root) {
-        __u32 network = address[0] >> (64 - FLAT_BITS);
-        __u64 ids = load_word(&flat, network / FLAT_IDS_IN_WORD);
-        __u32 id = id_of(ids >> network % FLAT_IDS_IN_WORD * FLAT_ID_BITS);
-        if (!unlikely(!id))
-            return (__u32)TAG_USE_NEXTHOP << TAG_SHIFT | id;
-    }
-    return lookup_address(root, address, ipv6);
+    return follow(load_word(&trie, root), address[0], ipv6 ? address[1] : 0, ipv6 ? 128 : 32, true);
 }
 
 // For the lookups that few packets need.
@@ -200,7 +165,7 @@ static __always_inline __u32 lookup_scope(__u32 root) {
 
 // NULL for a miss or a stop.
 static __always_inline const union record *record_at(__u32 index) {
-    return unlikely(!index) ? NULL : bpf_map_lookup_elem(&records, &index);
+    return unlikely(index - 1 >= RECORDS - 1) ? NULL : element_of(records, index, RECORDS - 1);
 }
 
 // The reason that a value gives in place of what a packet needs.

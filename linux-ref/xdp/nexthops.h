@@ -16,7 +16,7 @@ static __always_inline __u64 group_of(__u32 nexthop) {
 static __always_inline __u32 member_of(__u64 group, __u64 hash) {
     struct trie_key key = {hash, 0};
     int levels = (HASH_BITS + TRIE_STRIDE - 1) / TRIE_STRIDE;
-    __u64 word = trie_follow(load_word, &trie, group, &key, levels);
+    __u64 word = trie_follow(load_word, &trie, group, &key, levels, false);
     return unlikely(trie_kind(word) != TRIE_LEAF) ? follow_to_the_end(word, key.high, 0)
                                                   : trie_payload(word);
 }

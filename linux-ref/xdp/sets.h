@@ -5,13 +5,11 @@
 #include "parse.h"
 #include "sieve.h"
 
-struct {
-    __uint(type, BPF_MAP_TYPE_ARRAY);
-    __uint(map_flags, BPF_F_MMAPABLE);
-    __uint(max_entries, ALL_SIEVES_LINES); // or 1 beside a small trie
-    __type(key, __u32);
-    __type(value, __u64[LINE_WORDS]);
-} sieves SEC(".maps");
+struct line {
+    __u64 words[LINE_WORDS];
+};
+
+ARRAY(sieves, volatile const struct line);
 
 // The addresses that are known to be in no set.
 enum unlisted {
@@ -19,8 +17,10 @@ enum unlisted {
     UNLISTED_DESTINATION = 2,
 };
 
-static __always_inline volatile const __u64 *find_line(const void *map, __u32 index) {
-    return bpf_map_lookup_elem((void *)map, &index);
+// A `line_finder`. Beside a small trie there is one line, which lets every address through.
+static __always_inline volatile const __u64 *find_line(const void *lines __attribute__((unused)),
+                                                       __u32 index) {
+    return (volatile const __u64 *)element_of(sieves, index, SIEVES_MASK);
 }
 
 // A small table stays in the cache, which its sieve would not.
@@ -60,5 +60,5 @@ static __always_inline __u32 lookup_sets(__u32 root, const __u64 *address, bool 
     __u32 sets = 0;
     if (trie_kind(word) == TRIE_WIDE)
         sets = shortcut_sets(find_line, &sieves, root, address[0], ipv6);
-    return sets ? (__u32)TAG_IN_SETS << TAG_SHIFT | sets : lookup_address(root, address, ipv6);
+    return sets ? (__u32)TAG_IN_SETS << TAG_SHIFT | sets : lookup_route(root, address, ipv6);
 }

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <linux/types.h>
+#include <stdbool.h>
 
 enum trie_kind {
     // The payload is the value. The word 0 is a miss.
@@ -22,11 +23,18 @@ enum trie_kind {
     TRIE_SKIP,
     // The root of a large table. The payload is a number of key bits, and base has a word a slot.
     TRIE_WIDE,
+    // The last 8 bits of a route, in one load. Each of 32 slots has eight ids of a byte each, and
+    // the payload marks their runs. Base has the leaf for the id 0, and then a word a run.
+    TRIE_FAN = 6,
+    // The same with ids of two bytes, and two words a run.
+    TRIE_BROAD_FAN,
 };
 
 enum {
     TRIE_STRIDE = 5,
     TRIE_SLOTS = 1 << TRIE_STRIDE,
+    TRIE_FAN_BITS = 8,
+    TRIE_FAN_TAG = 1 << 30, // what makes a value of a fan's id
     TRIE_MAX_SKIP = 25,
     TRIE_MAX_LEVELS = 26,
 };
@@ -63,10 +71,22 @@ TRIE_INLINE void trie_consume(struct trie_key *key, __u32 bits) {
     key->low <<= bits;
 }
 
+// Reads one of `words`.
+typedef __u64 (*trie_loader)(const void *words, __u32 index);
+
+// The leaf that a fan has for the first bits of `key`.
+TRIE_INLINE __u64 trie_in_fan(trie_loader load, const void *words, __u64 word, __u64 key) {
+    __u32 broad = word & 1, run = trie_run(trie_payload(word), key >> (64 - TRIE_STRIDE));
+    __u32 byte = (run * 8 + (key >> (64 - TRIE_FAN_BITS) & 7)) << broad;
+    __u64 ids = load(words, trie_base(word) + 1 + byte / 8);
+    __u64 id = ids >> byte % 8 * 8 & (0xff | broad * 0xff00);
+    return __builtin_expect(!id, 0) ? load(words, trie_base(word)) : (TRIE_FAN_TAG | id) << 32;
+}
+
 // Follows a key down from a word, and gives the leaf, or the word reached after so many levels
-// below a wide root. `load` reads `words`.
-TRIE_INLINE __u64 trie_follow(__u64 (*load)(const void *, __u32), const void *words, __u64 word,
-                              struct trie_key *key, int levels) {
+// below a wide root. Only tables of routes and sets have `fans`.
+TRIE_INLINE __u64 trie_follow(trie_loader load, const void *words, __u64 word,
+                              struct trie_key *key, int levels, bool fans) {
     if (trie_kind(word) == TRIE_WIDE) {
         __u32 bits = trie_payload(word) & 31;
         word = load(words, trie_base(word) + (key->high >> (64 - bits)));
@@ -93,6 +113,8 @@ TRIE_INLINE __u64 trie_follow(__u64 (*load)(const void *, __u32), const void *wo
             break;
         }
     }
+    if (fans && trie_kind(word) >= TRIE_FAN)
+        return trie_in_fan(load, words, word, key->high);
     if (trie_kind(word) == TRIE_TWIG) {
         __u32 run = trie_run(trie_payload(word), key->high >> (64 - TRIE_STRIDE));
         return load(words, trie_base(word) + run / 2) >> run % 2 * 32 << 32;

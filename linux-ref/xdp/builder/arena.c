@@ -25,7 +25,7 @@ bool arena_open(struct arena *arena, __u32 size, __u32 reserved, void (*grace)(v
 }
 
 static void search_from_the_start(struct arena *arena) {
-    for (int size = 0; size <= TRIE_SLOTS; size++)
+    for (int size = 0; size <= SMALL_BLOCK; size++)
         arena->first_fit[size] = arena->first_open;
 }
 
@@ -51,21 +51,26 @@ void arena_close(struct arena *arena) {
     free(arena->retired);
 }
 
+// A block of a group or more starts at the edge of one.
 static void flip(struct arena *arena, struct block block) {
-    if (block.size < GROUP)
-        arena->taken[block.base / GROUP] ^= ((1ULL << block.size) - 1) << block.base % GROUP;
+    __u64 *taken = &arena->taken[block.base / GROUP];
     for (__u32 group = 0; group < block.size / GROUP; group++)
-        arena->taken[block.base / GROUP + group] ^= ~0ULL;
+        *taken++ ^= ~0ULL;
+    *taken ^= ((1ULL << block.size % GROUP) - 1) << block.base % GROUP;
 }
 
 static __u32 find_small(struct arena *arena, __u32 size) {
+    _Static_assert(SMALL_BLOCK == GROUP + 1, "it takes at most one word of the next group");
+    __u32 within = size < GROUP ? size : GROUP;
     for (__u32 *group = &arena->first_fit[size]; *group < arena->groups; ++*group) {
         __u64 starts = ~arena->taken[*group];
-        for (__u32 length = 1; starts && length < size;) {
-            __u32 step = length < size - length ? length : size - length;
+        for (__u32 length = 1; starts && length < within;) {
+            __u32 step = length < within - length ? length : within - length;
             starts &= starts >> step;
             length += step;
         }
+        if (size > GROUP && (*group + 1 == arena->groups || arena->taken[*group + 1] & 1))
+            continue;
         if (starts)
             return *group * GROUP + __builtin_ctzll(starts);
     }
@@ -96,7 +101,7 @@ static void reclaim(struct arena *arena) {
 }
 
 static __u32 find(struct arena *arena, __u32 size) {
-    return size < GROUP ? find_small(arena, size) : find_large(arena, size);
+    return size <= SMALL_BLOCK ? find_small(arena, size) : find_large(arena, size);
 }
 
 // Each block has half a group to itself, so that the headroom cannot become fragmented.

@@ -7,6 +7,9 @@
 
 #include "trie.h"
 
+// The largest that is not a root.
+#define SMALL_BLOCK 65
+
 struct block {
     __u32 base;
     __u32 size;
@@ -17,7 +20,7 @@ struct arena {
     __u32 groups; // of 64 words
     __u32 reserved, used;
     __u32 first_open;                // the groups before it are the roots and the headroom
-    __u32 first_fit[TRIE_SLOTS + 1]; // by size: no earlier group has room
+    __u32 first_fit[SMALL_BLOCK + 1]; // by size: no earlier group has room
     struct block *retired;
     size_t retired_count, retired_capacity;
     size_t unlinked; // how many of the retired no root leads to any more
@@ -33,7 +36,7 @@ void arena_clear(struct arena *arena);
 // False if all of it was taken already.
 bool arena_claim(struct arena *arena, struct block block);
 
-// A block of up to 32 words, or of a multiple of 64. Returns 0 if there is no room.
+// A small block, or one of a multiple of 64 words. Returns 0 if there is no room.
 __u32 arena_take(struct arena *arena, __u32 size);
 // A block of up to 32 words from the headroom, which `arena_take` never gives out.
 __u32 arena_take_headroom(struct arena *arena, __u32 size);

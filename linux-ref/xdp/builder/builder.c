@@ -9,8 +9,8 @@
 
 #include "builder.h"
 
-// An IPv6 host route alone in its /16 takes five skips, and a slot in the node above them.
-#define MOST_WORDS_PER_PREFIX 12
+// An IPv6 host route alone in its /16 takes five skips, a fan, and a slot in the node above them.
+#define MOST_WORDS_PER_PREFIX 16
 #define LARGE_BATCH 256
 #define PIECE 16
 
@@ -30,10 +30,8 @@ static void refresh(struct builder *builder, __u64 *slots, int bits, struct regi
         return;
     }
     __atomic_store_n(slots, rebuild(builder, *slots, region), __ATOMIC_RELEASE);
-    if (live) {
-        flat_follow(&builder->flat, &builder->nodes, slots);
+    if (live)
         arena_published(&builder->nodes.arena);
-    }
 }
 
 static __u64 rebuild(struct builder *builder, __u64 old, struct region region) {
@@ -42,6 +40,18 @@ static __u64 rebuild(struct builder *builder, __u64 old, struct region region) {
         return make_leaf(region.value);
     }
     struct nodes *nodes = &builder->nodes;
+    struct fan fan;
+    if (builder->fanning && as_fan(builder, region, &fan)) {
+        if (fan_is(&fan, nodes, old))
+            return old;
+        nodes_drop(nodes, old);
+        return fan_place(&fan, nodes);
+    }
+    if (trie_kind(old) >= TRIE_FAN) {
+        nodes_retire(nodes, old);
+        old = make_leaf(nodes->full);
+        region.staleness = NOTHING_STANDS;
+    }
     __u64 before[TRIE_SLOTS], slots[TRIE_SLOTS];
     nodes_expand(nodes, old, before);
     memcpy(slots, before, sizeof(slots));
@@ -54,10 +64,16 @@ static __u64 rebuild(struct builder *builder, __u64 old, struct region region) {
     return nodes_pack(nodes, slots);
 }
 
-// The root's width for a number of prefixes. Each makes a level end at /24, or for IPv6 at /48.
-static int root_bits(const struct table *table, __u64 count) {
+// The root's width for a number of prefixes. Each makes a fan or a level end at /24, or for IPv6 at
+// /48. A table of sets has a wide root only once it is worth its sieve.
+static int root_bits(const struct table *table, __u32 root, __u64 count) {
+    bool ipv6 = table->key_bytes == 16;
     int bits = count >= 1 << 17 ? 19 : count >= 1 << 12 ? 14 : count >= 1 << 7 ? 9 : 0;
-    bits -= bits && table->key_bytes == 16;
+    if (has_fans(root))
+        bits = count >= 1 << 13 ? 16 : count >= 1 << 7 ? 11 : 0;
+    if (!bits && !ipv6 && count >= 1 << 4 && is_of_routes(root))
+        bits = 6;
+    bits -= bits && ipv6;
     return count && bits < table->least_bits ? table->least_bits : bits;
 }
 
@@ -83,7 +99,6 @@ static bool regrow(struct builder *builder, __u64 *root, __u64 old, int bits, st
         nodes->starved = was_starved;
         return false;
     }
-    flat_withdraw(&builder->flat, root - nodes->words);
     __atomic_store_n(root, new, __ATOMIC_RELEASE);
     nodes_drop(nodes, old);
     arena_published(&nodes->arena);
@@ -103,11 +118,12 @@ static void publish(struct builder *builder, __u32 index, enum staleness stalene
     __u64 *root = &builder->nodes.words[index];
     struct region all = whole(builder, index, staleness);
     int bits = nodes_root_bits(&builder->nodes, *root);
-    int wanted = root_bits(table, table->count);
+    int wanted = root_bits(table, index, table->count);
     // A root narrows only once the table is well below its size, so that one route cannot flap it.
-    bool resize = wanted > bits || root_bits(table, 4ULL * table->count) < bits;
+    bool resize = wanted > bits || root_bits(table, index, 4ULL * table->count) < bits;
     resize = resize && (!table->cramped || has_room_for_a_copy(builder, table, wanted));
 
+    builder->fanning = has_fans(index);
     builder->nodes.starved = table->starved && table->count && staleness != NOTHING_STANDS;
     bool regrown = (resize || !table->count) && regrow(builder, root, *root, wanted, all);
     table->cramped = !regrown && (table->cramped || resize);
@@ -117,7 +133,6 @@ static void publish(struct builder *builder, __u32 index, enum staleness stalene
     builder->retrying = false;
     table->starved = builder->nodes.starved;
     prefixes_commit(&builder->prefixes, &table->tree);
-    flat_offer(&builder->flat, &builder->nodes, index);
 }
 
 static int note(struct builder *builder, __u32 root, __u32 key_bytes, const char *prefixes,
@@ -196,21 +211,20 @@ void builder_replace(struct builder *builder, __u32 index) {
     __u64 *root = &builder->nodes.words[index];
     struct region all = whole(builder, index, NOTHING_STANDS);
     sweep(builder, index);
+    builder->fanning = has_fans(index);
     builder->nodes.starved = false;
-    if (!regrow(builder, root, make_leaf(0), root_bits(table, table->count), all))
+    if (!regrow(builder, root, make_leaf(0), root_bits(table, index, table->count), all))
         regrow(builder, root, make_leaf(0), 0, all);
     table->starved = builder->nodes.starved;
-    flat_offer(&builder->flat, &builder->nodes, index);
 }
 
 void builder_widen(struct builder *builder, __u32 root, __u32 bits) {
     builder->tables[root].least_bits = bits;
 }
 
-void builder_flatten(struct builder *builder, __u64 *words) {
-    flat_open(&builder->flat, &builder->nodes, words);
-}
-
+_Static_assert(OTHER_IPV6_ROUTES == MAIN_IPV4_ROUTES + 3 * TABLE_IDS &&
+                   TRIE_FAN_TAG == TAG_USE_NEXTHOP << TAG_SHIFT,
+               "the tables of routes have consecutive roots, and their ids fit in fans");
 _Static_assert(SIEVES == 4 && IPV6_SOURCE_SETS == IPV4_SOURCE_SETS + 2,
                "the four tables of sets have consecutive roots, those of IPv4 first");
 

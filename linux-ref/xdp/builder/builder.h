@@ -3,7 +3,7 @@
 #pragma once
 
 #include "api.h"
-#include "flat.h"
+#include "fans.h"
 #include "prefixes.h"
 #include "sieves.h"
 
@@ -18,8 +18,8 @@ struct table {
 
 struct builder {
     struct nodes nodes;
-    struct flat flat;
     struct sieve sieves[SIEVES + 1]; // the last is empty, and stands for any other table's
+    bool fanning;                    // the table that is being built may have fans
     bool retrying;                   // only what was left out can change
     struct prefixes prefixes;
     struct table *tables;
@@ -46,6 +46,15 @@ static inline const struct prefix *prefix_at(const struct builder *builder, __u3
 
 static inline struct sieve *sieve_of(struct builder *builder, __u32 root) {
     return &builder->sieves[root - IPV4_SOURCE_SETS < SIEVES ? root - IPV4_SOURCE_SETS : SIEVES];
+}
+
+static inline bool is_of_routes(__u32 root) {
+    return root - MAIN_IPV4_ROUTES < 4 * TABLE_IDS;
+}
+
+// The program looks for fans only in these.
+static inline bool has_fans(__u32 root) {
+    return is_of_routes(root) || root - IPV4_SOURCE_SETS < SIEVES;
 }
 
 static inline void sweep(struct builder *builder, __u32 root) {
@@ -84,4 +93,9 @@ static inline struct region whole(const struct builder *builder, __u32 root,
 static inline bool is_uniform(struct region region) {
     const struct prefix *top = region.top;
     return !top || (top->length == region.depth && !top->child[0] && !top->child[1]);
+}
+
+// For a region that is not uniform. False if it does not fit in a fan.
+static inline bool as_fan(const struct builder *builder, struct region region, struct fan *fan) {
+    return fan_make(fan, &builder->prefixes, region.top, region.depth, region.value);
 }

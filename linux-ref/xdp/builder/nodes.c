@@ -18,6 +18,9 @@ static __u32 block_size(__u64 word) {
         return runs;
     case TRIE_TWIG:
         return (runs + 1) / 2;
+    case TRIE_FAN:
+    case TRIE_BROAD_FAN:
+        return runs ? 1 + (runs << (word & 1)) : 0;
     case TRIE_SKIP:
         return length && length <= TRIE_MAX_SKIP && length % TRIE_STRIDE == 0 ? 2 : 0;
     case TRIE_WIDE:
@@ -49,7 +52,7 @@ static bool skips_on(__u64 word) {
 
 void nodes_expand(const struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]) {
     __u32 kind = trie_kind(word), base = trie_base(word), payload = trie_payload(word);
-    if (kind == TRIE_LEAF || kind == TRIE_WIDE || !nodes_block(nodes, word).size) {
+    if (kind == TRIE_LEAF || kind >= TRIE_WIDE || !nodes_block(nodes, word).size) {
         fill(slots, kind == TRIE_LEAF ? word : make_leaf(nodes->full));
         return;
     }

@@ -24,7 +24,7 @@ static inline __u64 make_leaf(__u32 value) {
 struct block nodes_block(const struct nodes *nodes, __u64 word);
 // How wide a root is, or 0 if it is an ordinary word.
 int nodes_root_bits(const struct nodes *nodes, __u64 word);
-// The slots of a word. For a wide one, or one that we cannot have made, they are `full`.
+// The slots of a word. For a wide one, a fan, or one that we cannot have made, they are `full`.
 void nodes_expand(const struct nodes *nodes, __u64 word, __u64 slots[TRIE_SLOTS]);
 // Retires only the word's own block. Its slots then own what was below it.
 void nodes_retire(struct nodes *nodes, __u64 word);

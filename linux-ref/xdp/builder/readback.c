@@ -26,7 +26,7 @@ static __u64 load(const void *opaque, __u32 index) {
 __u32 trie_lookup(const __u64 *words, __u32 size, __u32 root, __u64 high, __u64 low) {
     struct view view = {words, size};
     struct trie_key key = {high, low};
-    return trie_payload(trie_follow(load, &view, load(&view, root), &key, TRIE_MAX_LEVELS));
+    return trie_payload(trie_follow(load, &view, load(&view, root), &key, TRIE_MAX_LEVELS, true));
 }
 
 static void emit(struct listing *listing, key128 start, __u32 value) {
@@ -60,6 +60,15 @@ static void list(struct listing *listing, __u64 word, key128 start, int depth) {
              depth + bits);
         if (match + 1 < 1u << bits)
             emit(listing, extend(start, depth, match + 1, bits), rest);
+        return;
+    }
+    if (kind >= TRIE_FAN) {
+        for (__u64 slot = 0; slot < 1 << TRIE_FAN_BITS; slot++) {
+            __u64 leaf = trie_in_fan(load, &listing->view, word, slot << (64 - TRIE_FAN_BITS));
+            // Near the end of a key, several slots are one address.
+            if (!(slot & ((1 << TRIE_FAN_BITS) - 1) >> (128 - depth < 8 ? 128 - depth : 8)))
+                emit(listing, extend(start, depth, slot, TRIE_FAN_BITS), trie_payload(leaf));
+        }
         return;
     }
     for (__u32 slot = 0; slot < 1u << bits && slot < listing->view.size; slot++) {

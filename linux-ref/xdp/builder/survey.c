@@ -14,7 +14,7 @@
 struct check {
     const struct builder *builder;
     __u32 nodes;
-    bool starved;
+    bool starved, fans;
 };
 
 static bool word_agrees(struct check *check, __u64 word, struct region region);
@@ -34,7 +34,12 @@ static bool word_agrees(struct check *check, __u64 word, struct region region) {
         check->starved = true;
         return word == make_leaf(nodes->full);
     }
-    if (trie_kind(word) == TRIE_WIDE ||
+    struct fan fan;
+    if (check->fans && trie_kind(word) >= TRIE_FAN) {
+        check->nodes += 2;
+        return as_fan(check->builder, region, &fan) && fan_is(&fan, nodes, word);
+    }
+    if (trie_kind(word) >= TRIE_WIDE ||
         (trie_kind(word) != TRIE_LEAF && !nodes_block(nodes, word).size))
         return false;
     __u64 slots[TRIE_SLOTS];
@@ -60,9 +65,7 @@ long builder_check(struct builder *builder, __u32 root, long place) {
         return check_shortcuts(builder, root, place);
     const __u64 *words = builder->nodes.words;
     const struct sieve *sieve = sieve_of(builder, root);
-    struct check check = {.builder = builder};
-    if (flat_is_disputed(&builder->flat, root))
-        return CHECK_DIFFERS;
+    struct check check = {.builder = builder, .fans = has_fans(root)};
     int bits = nodes_root_bits(&builder->nodes, words[root]);
     const __u64 *slots = &words[bits ? trie_base(words[root]) : root];
     if (!place &&
@@ -74,7 +77,6 @@ long builder_check(struct builder *builder, __u32 root, long place) {
         for (int bit = bits; bit-- && region.top;)
             region = half(builder, region, slot >> bit & 1);
         if (!word_agrees(&check, slots[slot], region) ||
-            !flat_agrees(&builder->flat, &builder->nodes, &slots[slot]) ||
             !sieve_has_bits(sieve, &builder->prefixes, region.top, ANY_LENGTH))
             return CHECK_DIFFERS;
     }
@@ -87,7 +89,8 @@ static void claim(struct nodes *nodes, __u64 word, int depth) {
     // Only a corrupt trie is that deep, or meets a block twice.
     if (!block.size || depth > 128 || !arena_claim(&nodes->arena, block))
         return;
-    for (__u32 i = 0; i < block.size && trie_kind(word) != TRIE_TWIG; i++)
+    bool has_words = trie_kind(word) != TRIE_TWIG && trie_kind(word) < TRIE_FAN;
+    for (__u32 i = 0; has_words && i < block.size; i++)
         claim(nodes, nodes->words[block.base + i], depth + TRIE_STRIDE);
 }
 
@@ -97,9 +100,6 @@ void builder_claim(struct builder *builder) {
     arena_clear(&nodes->arena);
     for (__u32 root = 0; root < nodes->roots; root++)
         claim(nodes, nodes->words[root], 0);
-    // The last builder may have been killed while it filled the flat table.
-    for (__u32 root = 0; root < nodes->roots; root++)
-        flat_offer(&builder->flat, nodes, root);
     // Recalling the prefixes withdrew their shortcuts.
     for (__u32 root = IPV4_SOURCE_SETS; root < IPV4_SOURCE_SETS + SIEVES && root < nodes->roots;
          root++)
@@ -109,8 +109,7 @@ void builder_claim(struct builder *builder) {
 
 __u32 builder_next_table(const struct builder *builder, __u32 root) {
     const struct nodes *nodes = &builder->nodes;
-    while (root < nodes->roots && !nodes->words[root] && !builder->tables[root].tree &&
-           !flat_is_disputed(&builder->flat, root))
+    while (root < nodes->roots && !nodes->words[root] && !builder->tables[root].tree)
         root++;
     return root;
 }

@@ -33,6 +33,7 @@ from fibmirror.sync.target import (
     TrafficIds,
 )
 from fibmirror.targets.xdp import (
+    arrays,
     encoding,
     libbpf,
     native,
@@ -151,15 +152,13 @@ class XdpDevice:
         self.program_fd = opened.fd
         self.tap.open(opened, self._resources)
         tries = keep(closing(Tries(opened.words, lib.DIRECTORY_WORDS, encoding.FULL, opened.grace)))
-        # A small trie has no memory to spend on speed.
-        if opened.flat and opened.sieves:
-            tries.flatten(opened.flat)
-            tries.sift(opened.sieves)
+        if self._trie_bytes >= arrays.SMALLEST_WITH_SIEVES:
+            tries.sift(opened.arrays["sieves"])
             for screen, bits in _SCREEN_ROOT_BITS.items():
                 tries.widen(encoding.root((screen, 0)), bits)
-        records = Records(opened.maps["records"], self._records, opened.grace)
+        records = Records(opened.arrays["records"], self._records, opened.grace)
         room = slices.room(self._trie_bytes)
-        blocks = Records(opened.maps["slices"], room, opened.grace, "struct slice")
+        blocks = Records(opened.arrays["slices"], room, opened.grace, "struct slice")
         self._store = XdpTables(tries, records, blocks, opened.grace)
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
         self._checkpointer = Checkpointer(self._ledger, self._store)
@@ -307,7 +306,6 @@ class XdpDevice:
         memory = {
             "trie_bytes": store.tries.used_bytes,
             "trie_capacity": self._trie_bytes,
-            "flat_bytes": store.tries.flat_bytes,
             "ledger_bytes": self._ledger.size,
         }
         warnings = list(self._program.warnings())

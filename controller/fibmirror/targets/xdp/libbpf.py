@@ -16,7 +16,8 @@ from fibmirror.errors import FibmirrorError
 _ffi = cffi.FFI()
 _ffi.cdef("""
     struct bpf_object; struct bpf_program; struct bpf_map;
-    struct bpf_object *bpf_object__open_file(const char *path, const void *options);
+    struct open_options { size_t size; const char *name; };
+    struct bpf_object *bpf_object__open_mem(const void *, size_t, const struct open_options *);
     int bpf_object__load(struct bpf_object *);
     void bpf_object__close(struct bpf_object *);
     struct bpf_program *bpf_object__find_program_by_name(const struct bpf_object *, const char *);
@@ -24,7 +25,6 @@ _ffi.cdef("""
     int bpf_program__set_autoload(struct bpf_program *, bool);
     int bpf_program__fd(const struct bpf_program *);
     int bpf_map__fd(const struct bpf_map *);
-    int bpf_map__set_max_entries(struct bpf_map *, uint32_t);
     int bpf_map__reuse_fd(struct bpf_map *, int fd);
     int bpf_map_update_elem(int fd, const void *key, const void *value, uint64_t flags);
     int bpf_map_lookup_elem(int fd, const void *key, void *value);
@@ -79,9 +79,13 @@ def _checked(result: int) -> int:
 class Object:
     """A BPF object file. Its descriptors close with it, and what is attached stays."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, image: bytes | None = None) -> None:
+        """`image` stands for the file's contents."""
         self._lib = _library()
-        self._object = self._lib.bpf_object__open_file(bytes(path), _ffi.NULL)
+        self._image = image = path.read_bytes() if image is None else image  # libbpf reads it late
+        name = _ffi.new("char[]", os.fsencode(path.name))
+        options = _ffi.new("struct open_options *", [_ffi.sizeof("struct open_options"), name])
+        self._object = self._lib.bpf_object__open_mem(image, len(image), options)
         if self._lib.libbpf_get_error(self._object):
             raise OSError(errno.ENOEXEC, "not a BPF object")
 
@@ -100,8 +104,8 @@ class Object:
     def _program(self, name: str) -> Any:
         return self._named(self._lib.bpf_object__find_program_by_name, name)
 
-    def resize(self, map_name: str, entries: int) -> None:
-        _checked(self._lib.bpf_map__set_max_entries(self._map(map_name), entries))
+    def has_map(self, name: str) -> bool:
+        return bool(self._lib.bpf_object__find_map_by_name(self._object, name.encode()))
 
     def reuse(self, map_name: str, fd: int) -> None:
         _checked(self._lib.bpf_map__reuse_fd(self._map(map_name), fd))
@@ -212,6 +216,10 @@ def program_identity(fd: int) -> tuple[int, str]:
     """A loaded program's id and name."""
     info = _info(fd, "program")
     return info.id, _name(info)
+
+
+def value_size(map_fd: int) -> int:
+    return int(_info(map_fd, "map").value_size)
 
 
 class Map(NamedTuple):

@@ -13,14 +13,12 @@ from typing import Any
 from fibmirror.errors import FibmirrorError
 from fibmirror.netlink.framing import U32, Netlink
 from fibmirror.pipeline import tables
-from fibmirror.targets.xdp import attach, ledger_format, libbpf, slices
+from fibmirror.targets.xdp import arrays, attach, ledger_format, libbpf
 from fibmirror.targets.xdp.native import ffi, lib
-from fibmirror.targets.xdp.trie import WORD
 
 log = logging.getLogger(__name__)
 
-_PROGRAMS = "fibmirror", "fibmirror_flat"
-_WITH_CONNTRACK = "fibmirror_ct"
+_USUAL, _FLAT, _WITH_CONNTRACK = "fibmirror", "fibmirror_flat", "fibmirror_ct"
 # Each of these programs has the name of its tracepoint.
 LOSS_TRACEPOINTS = "xdp_redirect_err", "xdp_devmap_xmit", "xdp_exception"
 TAG_TRACEPOINT = "netif_receive_skb"
@@ -28,11 +26,7 @@ _UNREAD_MAPS = "ledger", "grace", "grace_token", "losses"
 _LINK_MAPS = "present", "upper_links", "untagged", "port_punts"
 _COPY_MAPS = "watch", "samples", "captured", "draft", "machine"
 _MAPS = (
-    "trie",
-    "flat",
-    "sieves",
-    "records",
-    "slices",
+    *arrays.ELEMENT_BYTES,
     "control",
     "counts",
     "tallies",
@@ -41,8 +35,9 @@ _MAPS = (
     *_UNREAD_MAPS,
 )
 _CONTROL_BYTES = ffi.sizeof("struct control")
-# A smaller trie has no room for a full IPv4 table, so it goes without the flat one and the sieves.
-_SMALLEST_WITH_FLAT = 16 << 20
+# The bits of the sieves' first line, which stands for them all beside a small trie.
+_OPEN_LINE = b"\xff" * 32
+_TRACERS = *LOSS_TRACEPOINTS, TAG_TRACEPOINT
 
 
 class XdpProgram:
@@ -54,13 +49,12 @@ class XdpProgram:
             for each in (self.fd, *copies):
                 undo.callback(os.close, each)
             self.maps = dict(zip(maps, copies, strict=True))
-            self.words = undo.enter_context(mmap.mmap(self.maps["trie"], trie_bytes))
-            self.flat: mmap.mmap | None = None
-            self.sieves: mmap.mmap | None = None
-            if trie_bytes >= _SMALLEST_WITH_FLAT:
-                self.flat = undo.enter_context(mmap.mmap(self.maps["flat"], WORD * lib.FLAT_WORDS))
-                size = WORD * lib.sieves_size()
-                self.sieves = undo.enter_context(mmap.mmap(self.maps["sieves"], size))
+            self.arrays = {
+                name: undo.enter_context(mmap.mmap(self.maps[name], length))
+                for name, length in arrays.lengths(trie_bytes).items()
+            }
+            self.words = self.arrays["trie"]
+            self.is_direct = arrays.are_direct(maps)
             memory = undo.enter_context(mmap.mmap(self.maps["control"], _CONTROL_BYTES))
             self.control: Any = undo.enter_context(ffi.from_buffer("struct control *", memory))
             self._resources = undo.pop_all()
@@ -68,16 +62,21 @@ class XdpProgram:
 
     def warnings(self) -> Iterator[str]:
         if self.control.load_error:
+            instead = (
+                "the one for Linux before 5.18 runs, which has no native mode for jumbo frames and "
+                "cannot sample or capture"
+                if libbpf.program_identity(self.fd)[1] == _FLAT
+                else "the slower one for Linux before 6.0 runs"
+            )
             yield (
                 f"the kernel refused the XDP program ({os.strerror(self.control.load_error)}), so "
-                "the one for Linux before 5.18 runs, which has no native mode for jumbo frames and "
-                "cannot sample or capture; "
-                "on a later kernel, `FIBMIRROR_LIBBPF_LOG=1 fibmirror doctor` shows why"
+                f"{instead}; on a later kernel, `FIBMIRROR_LIBBPF_LOG=1 fibmirror doctor` shows why"
             )
         if self.conntrack_failure:
             yield (
                 f"XDP cannot ask conntrack ({self.conntrack_failure}), so established flows are "
-                "punted; it takes Linux 6.0 with BTF for its modules, and CAP_SYS_ADMIN"
+                "punted; it takes Linux 6.0 with BTF for its modules, CAP_SYS_ADMIN, and a "
+                f"--trie-mib of at most {arrays.LARGEST_DIRECT >> 20}"
             )
 
     def add_conntrack(self, path: Path) -> bool:
@@ -85,30 +84,23 @@ class XdpProgram:
         self.conntrack_failure = ""
         if libbpf.program_identity(self.fd)[1] == _WITH_CONNTRACK:
             return False
+        if not self.is_direct:
+            self.conntrack_failure = "the portable program runs"
+            return False
         try:
-            tracers = *LOSS_TRACEPOINTS, TAG_TRACEPOINT
-            with closing(self._load_on_maps(conntrack_object(path), tracers)) as loaded:
+            with closing(_loaded(_build(path, "ct"), self.maps, _TRACERS)) as loaded:
                 for name in _UNREAD_MAPS:
                     libbpf.bind(loaded.program_fd(_WITH_CONNTRACK), self.maps[name])
                 os.dup2(loaded.program_fd(_WITH_CONNTRACK), self.fd, inheritable=False)
         except OSError as error:
-            self.conntrack_failure = f"{conntrack_object(path).name}: {error.strerror}"
+            self.conntrack_failure = f"{_build(path, 'ct').name}: {error.strerror}"
         return not self.conntrack_failure
 
     def tracers(self, path: Path) -> libbpf.Object:
         """The tracepoints' programs from the same object file, loaded on these maps."""
-        return self._load_on_maps(path, _PROGRAMS)
-
-    def _load_on_maps(self, path: Path, left_out: Sequence[str]) -> libbpf.Object:
-        with ExitStack() as undo:
-            loaded = undo.enter_context(closing(libbpf.Object(path)))
-            for name, fd in self.maps.items():
-                loaded.reuse(name, fd)
-            for name in left_out:
-                loaded.leave_out(name)
-            loaded.load()
-            undo.pop_all()
-        return loaded
+        if self.is_direct:
+            return _loaded(path, self.maps, [_USUAL])
+        return _loaded(_build(path, "portable"), self.maps, [_USUAL, _FLAT])
 
     def close(self) -> None:
         self._resources.close()
@@ -118,8 +110,18 @@ class XdpProgram:
         libbpf.update(self.maps["grace"], U32.pack(0), U32.pack(self.maps["grace_token"]))
 
 
-def conntrack_object(path: Path) -> Path:
-    return path.with_name(path.name.removesuffix(".bpf.o") + ".ct.bpf.o")
+def _build(path: Path, kind: str) -> Path:
+    return path.with_name(f"{path.name.removesuffix('.bpf.o')}.{kind}.bpf.o")
+
+
+def _loaded(path: Path, maps: dict[str, int], left_out: Sequence[str]) -> libbpf.Object:
+    with ExitStack() as undo:
+        loaded = undo.enter_context(closing(arrays.open_on(path, maps)))
+        for name in left_out:
+            loaded.leave_out(name)
+        loaded.load()
+        undo.pop_all()
+    return loaded
 
 
 def identity(path: Path, trie_bytes: int) -> bytes:
@@ -130,30 +132,31 @@ def identity(path: Path, trie_bytes: int) -> bytes:
     """
     namespace = Path("/proc/thread-self/ns/net").stat().st_ino
     meaning = ledger_format.schema(), tables.TABLES, trie_bytes, namespace
-    objects = (each.read_bytes() for each in (path, conntrack_object(path)) if each.exists())
+    builds = path, _build(path, "ct"), _build(path, "portable")
+    objects = (each.read_bytes() for each in builds if each.exists())
     return hashlib.sha256(b"".join(objects) + repr(meaning).encode()).digest()
 
 
 def load(path: Path, trie_bytes: int) -> XdpProgram:
+    """The best build that the kernel takes."""
+    portable = _build(path, "portable")
+    choices = [(path, _USUAL, [])] if trie_bytes <= arrays.LARGEST_DIRECT else []
+    if portable.exists() or not choices:
+        choices += [(portable, _USUAL, [_FLAT]), (portable, _FLAT, [_USUAL])]
     failures: list[OSError] = []
-    for name, other in (_PROGRAMS, reversed(_PROGRAMS)):
+    for build, name, others in choices:
         try:
-            with closing(libbpf.Object(path)) as loaded:
-                loaded.resize("trie", trie_bytes // WORD)
-                loaded.resize("slices", slices.room(trie_bytes))
-                if trie_bytes < _SMALLEST_WITH_FLAT:
-                    loaded.resize("flat", 1)
-                    loaded.resize("sieves", 1)
-                for each in (other, *LOSS_TRACEPOINTS, TAG_TRACEPOINT):
-                    loaded.leave_out(each)
-                loaded.load()
-                maps = {each: loaded.map_fd(each) for each in _MAPS}
+            with ExitStack() as closer:
+                maps = arrays.create(trie_bytes, build == path, closer)
+                loaded = closer.enter_context(closing(_loaded(build, maps, [*others, *_TRACERS])))
+                maps |= {each: loaded.map_fd(each) for each in _MAPS if each not in maps}
                 for each in (*_UNREAD_MAPS, *_COPY_MAPS):
                     libbpf.bind(loaded.program_fd(name), maps[each])
                 program = XdpProgram(loaded.program_fd(name), maps, trie_bytes)
         except OSError as error:
             failures.append(error)
             continue
+        program.arrays["sieves"][: len(_OPEN_LINE)] = _OPEN_LINE
         program.control.load_error = (failures[0].errno or 0) if failures else 0
         program.control.identity = list(identity(path, trie_bytes))
         program.control.ledger_whole = True

@@ -1,16 +1,15 @@
 """Allocates the records, none of which is changed while a packet may be reading it.
 
-Equal chains are stored once, which is also how a new controller finds those that are there. The
-array is reached by system calls, so that it adds nothing to the controller's resident memory.
+Equal chains are stored once, which is also how a new controller finds those that are there.
 """
 
+import mmap
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from fibmirror.netlink.framing import U32
 from fibmirror.pipeline import tables
-from fibmirror.targets.xdp import libbpf
 from fibmirror.targets.xdp.native import ffi
 from fibmirror.targets.xdp.structs import Chain
 
@@ -26,11 +25,11 @@ class _Stored:
 
 class Records:
     def __init__(
-        self, fd: int, size: int, grace: Callable[[], None], kind: str = "union record"
+        self, memory: mmap.mmap, size: int, grace: Callable[[], None], kind: str = "union record"
     ) -> None:
         """Each kind of record ends with the index of the next."""
         self._linked = struct.Struct(f"={ffi.sizeof(kind) - U32.size}sI")
-        self._fd = fd
+        self._memory = memory
         self._size = size
         self._grace = grace
         self._stored: dict[Chain, _Stored] = {}
@@ -84,7 +83,9 @@ class Records:
             self.write_one(index, record, following)
 
     def write_one(self, index: int, record: bytes, following: int = 0) -> None:
-        libbpf.update(self._fd, U32.pack(index), self._linked.pack(record, following))
+        # Not `pack_into`, which first clears a record that a repair may find in use.
+        start = index * self._linked.size
+        self._memory[start : start + self._linked.size] = self._linked.pack(record, following)
 
     def release(self, chain: Chain) -> None:
         """For a chain that its user no longer leads to."""
@@ -108,9 +109,7 @@ class Records:
         while 0 < index < self._size and len(found) <= tables.MAX_RULES_IN_SET:
             if index in found:
                 return (), list(found)
-            record, following = self._linked.unpack(
-                libbpf.lookup(self._fd, U32.pack(index), self._linked.size)
-            )
+            record, following = self._linked.unpack_from(self._memory, index * self._linked.size)
             found[index], index = self._linked.pack(record, 0), following
         return tuple(found.values()), list(found)
 

@@ -45,7 +45,6 @@ class Tries:
         if not self._builder:
             raise MemoryError("no memory for the trie builder")
         self._roots = roots
-        self._flat: Any = None
         self._buffers = [self._words]
         self.size_bytes = WORD * len(self._words)
         self.starved: set[int] = set()
@@ -59,22 +58,10 @@ class Tries:
         """Gives a table a root of at least this width."""
         lib.builder_widen(self._builder, root, bits)
 
-    def flatten(self, memory: Memory) -> None:
-        """Keeps the flat table in this memory, for the first large table of IPv4 routes."""
-        self._flat = ffi.from_buffer("__u64[]", memory)
-        self._buffers.append(self._flat)
-        lib.builder_flatten(self._builder, self._flat)
-
     def sift(self, memory: Memory) -> None:
         """Keeps the sieves of the firewall's sets in this memory."""
         self._buffers.append(ffi.from_buffer("__u64[]", memory))
         lib.builder_sift(self._builder, self._buffers[-1])
-
-    @property
-    def flat_bytes(self) -> int:
-        """0 unless the flat table is in use."""
-        in_use = self._flat is not None and self._flat[lib.FLAT_OWNER]
-        return WORD * int(lib.FLAT_WORDS) if in_use else 0
 
     @property
     def used_bytes(self) -> int:

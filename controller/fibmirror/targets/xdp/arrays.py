@@ -1,0 +1,77 @@
+"""Makes the program's large arrays, as arrays.h describes them, and opens objects on them."""
+
+import os
+import re
+import struct
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from fibmirror.netlink.filters import bpf
+from fibmirror.targets.xdp import libbpf, slices
+from fibmirror.targets.xdp.native import ffi, lib
+from fibmirror.targets.xdp.trie import WORD
+
+ELEMENT_BYTES = {
+    "trie": WORD,
+    "records": ffi.sizeof("union record"),
+    "slices": ffi.sizeof("struct slice"),
+    "sieves": 64,
+}
+# The verifier takes no greater offset into a value.
+LARGEST_DIRECT = 512 << 20
+# A smaller trie has no memory to spend on speed.
+SMALLEST_WITH_SIEVES = 16 << 20
+
+_CREATE_MAP, _ARRAY, _MAPPABLE = 0, 2, 1 << 10
+_NEW_MAP = struct.Struct("=7I16s")
+# An instruction that masks a register with a constant, up to that constant.
+_AND = b"(\x57[\0-\x0a]\0\0)"
+_NO_MASK = 0x7FFF_FFFF
+
+
+def lengths(trie_bytes: int) -> dict[str, int]:
+    """The bytes of each array that are in use."""
+    return {
+        "trie": trie_bytes,
+        "records": lib.RECORDS * ELEMENT_BYTES["records"],
+        "slices": slices.room(trie_bytes) * ELEMENT_BYTES["slices"],
+        "sieves": WORD * lib.sieves_size() if trie_bytes >= SMALLEST_WITH_SIEVES else 64,
+    }
+
+
+def create(trie_bytes: int, direct: bool, closer: ExitStack) -> dict[str, int]:
+    """Their descriptors, by name."""
+    made = {}
+    for name, length in lengths(trie_bytes).items():
+        size = ELEMENT_BYTES[name]
+        count = length // size
+        if direct:
+            masked = count if name == "sieves" else 1 << (count - 1).bit_length()
+            size, count = size * masked, 1
+        request = _NEW_MAP.pack(_ARRAY, 4, size, count, _MAPPABLE, 0, 0, name.encode())
+        made[name] = bpf.call(_CREATE_MAP, bpf.words(request))
+        closer.callback(os.close, made[name])
+    return made
+
+
+def are_direct(maps: Mapping[str, int]) -> bool:
+    return libbpf.value_size(maps["trie"]) > WORD
+
+
+def open_on(path: Path, maps: Mapping[str, int]) -> libbpf.Object:
+    """An object that is to use those of these maps that it has. It is not loaded yet."""
+    image = path.read_bytes()
+    for name in maps.keys() & {"trie", "slices", "sieves"}:
+        last = libbpf.value_size(maps[name]) // ELEMENT_BYTES[name] - 1
+        # A line's number is within the sieves by the way that it is made.
+        mask = struct.pack("=I", _NO_MASK if last and name == "sieves" else last)
+        marker = re.escape(struct.pack("=I", getattr(lib, f"{name.upper()}_MASK")))
+        image = re.sub(_AND + marker, rb"\g<1>" + mask.replace(b"\\", rb"\\"), image)
+    with ExitStack() as undo:
+        opened = undo.enter_context(closing(libbpf.Object(path, image)))
+        for name, fd in maps.items():
+            for each in filter(opened.has_map, (name, f".data.{name}")):
+                opened.reuse(each, fd)
+        undo.pop_all()
+    return opened
