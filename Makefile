@@ -61,7 +61,8 @@ packages:
 
 native: xdp $(BENCH_OBJECTS)
 
-xdp: $(XDP)/fibmirror.bpf.o $(XDP)/fibmirror.ct.bpf.o $(XDP)/libtrie.so $(XDP)/declarations.h
+xdp: $(XDP)/fibmirror.bpf.o $(XDP)/fibmirror.ct.bpf.o $(XDP)/fibmirror.portable.bpf.o \
+	$(XDP)/libtrie.so $(XDP)/declarations.h
 
 wheel: setup
 	$(BIN)/pip wheel -q --no-deps --no-build-isolation --wheel-dir dist .
@@ -76,6 +77,9 @@ $(XDP)/fibmirror.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages
 
 $(XDP)/fibmirror.ct.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages
 	$(CLANG) $(BPF_CFLAGS) -DWITH_CONNTRACK -c $< -o $@
+
+$(XDP)/fibmirror.portable.bpf.o: linux-ref/xdp/fibmirror.bpf.c $(XDP_HEADERS) | packages
+	$(CLANG) $(BPF_CFLAGS) -DPORTABLE -c $< -o $@
 
 linux-ref/bench/%.bpf.o: linux-ref/bench/%.bpf.c $(XDP_HEADERS) \
 		$(wildcard linux-ref/bench/*.h) | packages

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from bench.table import TableFamily
 from bench.workload import Destination
 from fibmirror.errors import FibmirrorError
-from fibmirror.targets.xdp import libbpf
+from fibmirror.targets.xdp import arrays, libbpf
 
 # As in bench.h.
 DESTINATIONS_MAX = 1 << 20
@@ -91,20 +91,18 @@ class Globals:
         return np.frombuffer(self._memory, DESTINATION, count, offset)
 
 
-def opened(name: str) -> libbpf.Object:
+def opened(name: str, shared_maps: Mapping[str, int] | None = None) -> libbpf.Object:
     path = Path(__file__).with_name(f"{name}.bpf.o")
     if not path.exists():
         raise FibmirrorError(f"{path.name} has not been built; run `make setup`")
-    return libbpf.Object(path)
+    return arrays.open_on(path, shared_maps or {})
 
 
 @contextmanager
 def loaded(
     name: str, fields: Sequence[str], shared_maps: Mapping[str, int] | None = None, structs: int = 1
 ) -> Iterator[tuple[libbpf.Object, list[Globals]]]:
-    with closing(opened(name)) as programs:
-        for map_name, fd in (shared_maps or {}).items():
-            programs.reuse(map_name, fd)
+    with closing(opened(name, shared_maps)) as programs:
         programs.load()
         header = _WORD * len(fields) + _COUNT_AND_NEXT.size
         size = header + DESTINATIONS_MAX * DESTINATION.itemsize

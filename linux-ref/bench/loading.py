@@ -110,9 +110,8 @@ def _start_on_new_switch(router: RigRouter) -> float:
 
 
 def structure_bytes(router: RigRouter) -> int:
-    """What lookups read: the part of the trie in use, and the flat table if that is."""
-    memory = router.status()["memory"]
-    return int(memory["trie_bytes"] + memory["flat_bytes"])
+    """What lookups read: the part of the trie in use."""
+    return int(router.status()["memory"]["trie_bytes"])
 
 
 def resident_bytes(pid: int, kind: str = "VmRSS") -> int:

@@ -3,8 +3,7 @@
 // answer, so BPF_PROG_TEST_RUN with as many repeats as destinations answers them all.
 
 #include "bench.h"
-// The product's own lookup_route(). Its `trie` and `flat` maps are swapped for the running
-// controller's.
+// The product's own lookup_route(). Its `trie` is swapped for the running controller's.
 #include "maps.h"
 
 #define NO_ANSWER 0xffffffff

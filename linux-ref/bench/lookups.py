@@ -167,8 +167,7 @@ def prepared(router: RigRouter, workload: Workload | None = None) -> Iterator[Lo
     assert router.controller
     with (
         bpf.map_of(router.controller.pid, "trie") as trie_fd,
-        bpf.map_of(router.controller.pid, "flat") as flat_fd,
-        bpf.loaded("lookup", FIELDS, {"trie": trie_fd, "flat": flat_fd}) as (programs, (state,)),
+        bpf.loaded("lookup", FIELDS, {"trie": trie_fd}) as (programs, (state,)),
     ):
         lookups = Lookups(router, trie_fd, programs, state)
         if workload:

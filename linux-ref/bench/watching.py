@@ -59,9 +59,7 @@ class _Bench:
         self._program = stack.enter_context(closing(found))
         self._tap = XdpTap()
         self._tap.open(found, stack)
-        self._baselines = stack.enter_context(closing(bpf.opened("baselines")))
-        for name, fd in found.maps.items():
-            self._baselines.reuse(name, fd)
+        self._baselines = stack.enter_context(closing(bpf.opened("baselines", found.maps)))
         for name in (*program.LOSS_TRACEPOINTS, program.TAG_TRACEPOINT):
             self._baselines.leave_out(name)
         self._baselines.load()

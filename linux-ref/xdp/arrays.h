@@ -16,33 +16,30 @@
 #define ARRAY(name, element)                                                                       \
     struct {                                                                                       \
         __uint(type, BPF_MAP_TYPE_ARRAY);                                                          \
-        __uint(map_flags, BPF_F_MMAPABLE);                                                         \
-        __uint(max_entries, 1); /* the controller sets the real size */                            \
+        __uint(max_entries, 1); /* the controller puts its own map in the place of this one */     \
         __uint(key_size, sizeof(__u32));                                                           \
         __uint(value_size, sizeof(element));                                                       \
     } name SEC(".maps");                                                                           \
     typedef element name##_element
 
 // NULL beyond the end.
-#define element_of(name, index, mask)                                                              \
+#define element_of(name, index)                                                                    \
     ({                                                                                             \
         __u32 key = (index);                                                                       \
         (name##_element *)bpf_map_lookup_elem(&name, &key);                                        \
     })
 #else
-// The controller makes the map, and puts it in the place of this section.
-#define ARRAY(name, element)                                                                       \
-    __u64 name SEC(".data." #name);                                                                \
-    typedef element name##_element
+#define ARRAY(name, element) typedef element name##_element
 
-// The mask shows the verifier that the element is in the array. The controller writes the real one
-// over each of `enum masks` before it loads the program.
-#define element_of(name, index, mask)                                                              \
+// Both instructions have the array's marker, which the controller replaces before it loads them:
+// by a mask that shows the verifier that the element is in the array, and by the array's address.
+// libbpf gives such addresses only for global data, which it cannot share between objects.
+#define element_of(name, index)                                                                    \
     ({                                                                                             \
         __u64 place = (index);                                                                     \
         name##_element *start;                                                                     \
-        asm("%0 &= %1" : "+r"(place) : "i"(mask));                                                 \
-        asm volatile("%0 = %1 ll" : "=r"(start) : "i"(&name));                                     \
+        asm("%0 &= %1" : "+r"(place) : "i"(MARKER_##name));                                        \
+        asm volatile("%0 = %1 ll" : "=r"(start) : "i"(MARKER_##name));                             \
         start += place;                                                                            \
         __builtin_assume(start != NULL);                                                           \
         start;                                                                                     \

@@ -23,12 +23,12 @@ _Static_assert(BLOCK_WORDS == 4, "match_block spells out each word");
 // `index` is that of the block's actions, or a stop.
 static __always_inline __u32 match_block(const struct firewall_key *key, __u32 index) {
     __u64 a = ~0ULL, b = ~0ULL, c = ~0ULL, d = ~0ULL;
-    const struct slice *head = element_of(slices, index, SLICES_MASK), *slice = head;
+    const struct slice *head = element_of(slices, index), *slice = head;
     if (unlikely(!index || tag_of(index) != TAG_PLAIN || !head))
         return stop(reason_in(index));
 #pragma nounroll
     for (__u32 step = 0; step < sizeof(*key); step++) {
-        if (unlikely(!(slice = element_of(slices, slice->next, SLICES_MASK))))
+        if (unlikely(!(slice = element_of(slices, slice->next))))
             return stop(REASON_SYNCING);
         __u64 offset = slice->offset;
         if (unlikely(offset >= sizeof(*key)))

@@ -34,11 +34,12 @@ enum {
     ID_MASK = (1 << ID_BITS) - 1,
 };
 
-// What stands in the program for the masks of the arrays whose size the controller chooses.
-enum masks {
-    TRIE_MASK = 0x7a5c3e01,
-    SLICES_MASK,
-    SIEVES_MASK,
+// What stands for each array in the program's instructions until they are loaded. See arrays.h.
+enum marker {
+    MARKER_trie = 0x7a5c3e01,
+    MARKER_records,
+    MARKER_slices,
+    MARKER_sieves,
 };
 
 struct search {

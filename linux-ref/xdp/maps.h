@@ -112,10 +112,14 @@ static __always_inline __u32 stop(__u32 reason) {
     return (__u32)TAG_STOP << TAG_SHIFT | reason;
 }
 
-// A `trie_loader`, which reads the trie whatever it is given.
-static __always_inline __u64 load_word(const void *words __attribute__((unused)), __u32 index) {
-    volatile const __u64 *word = element_of(trie, index, TRIE_MASK);
+static __always_inline __u64 trie_word(__u32 index) {
+    volatile const __u64 *word = element_of(trie, index);
     return unlikely(!word) ? 0 : *word;
+}
+
+// The same, as a `trie_loader`.
+static __always_inline __u64 load_word(const void *words __attribute__((unused)), __u32 index) {
+    return trie_word(index);
 }
 
 // With the kernel's return mitigations a call costs more than a short lookup, so lookups are
@@ -125,7 +129,7 @@ static __always_inline __u64 load_word(const void *words __attribute__((unused))
 
 __noinline int follow_to_the_end(__u64 word, __u64 high, __u64 low) {
     struct trie_key key = {high, low};
-    return trie_payload(trie_follow(load_word, &trie, word, &key, TRIE_MAX_LEVELS, true));
+    return trie_payload(trie_follow(load_word, NULL, word, &key, TRIE_MAX_LEVELS, true));
 }
 
 static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_bits, bool fans) {
@@ -134,14 +138,14 @@ static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_b
     struct trie_key key = {high, low};
     int levels = (key_bits + TRIE_STRIDE - 1) / TRIE_STRIDE;
     int inline_levels = levels < INLINE_LEVELS ? levels : INLINE_LEVELS;
-    word = trie_follow(load_word, &trie, word, &key, inline_levels, fans);
+    word = trie_follow(load_word, NULL, word, &key, inline_levels, fans);
     if (levels > INLINE_LEVELS && unlikely(trie_kind(word) != TRIE_LEAF))
         return follow_to_the_end(word, key.high, key.low);
     return trie_payload(word);
 }
 
 static __always_inline __u32 lookup(__u32 root, __u64 high, __u64 low, int key_bits) {
-    return follow(load_word(&trie, root), high, low, key_bits, false);
+    return follow(trie_word(root), high, low, key_bits, false);
 }
 
 static __always_inline __u32 lookup_address(__u32 root, const __u64 *address, bool ipv6) {
@@ -150,22 +154,22 @@ static __always_inline __u32 lookup_address(__u32 root, const __u64 *address, bo
 
 // For a table of routes or of sets.
 static __always_inline __u32 lookup_route(__u32 root, const __u64 *address, bool ipv6) {
-    return follow(load_word(&trie, root), address[0], ipv6 ? address[1] : 0, ipv6 ? 128 : 32, true);
+    return follow(trie_word(root), address[0], ipv6 ? address[1] : 0, ipv6 ? 128 : 32, true);
 }
 
 // For the lookups that few packets need.
 static __always_inline __u32 lookup_by_call(__u32 root, const __u64 *address) {
-    return follow_to_the_end(load_word(&trie, root), address[0], address[1]);
+    return follow_to_the_end(trie_word(root), address[0], address[1]);
 }
 
 // For a table whose whole key is the scope.
 static __always_inline __u32 lookup_scope(__u32 root) {
-    return trie_payload(load_word(&trie, root));
+    return trie_payload(trie_word(root));
 }
 
 // NULL for a miss or a stop.
 static __always_inline const union record *record_at(__u32 index) {
-    return unlikely(index - 1 >= RECORDS - 1) ? NULL : element_of(records, index, RECORDS - 1);
+    return unlikely(index - 1 >= RECORDS - 1) ? NULL : element_of(records, index);
 }
 
 // The reason that a value gives in place of what a packet needs.

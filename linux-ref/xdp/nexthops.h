@@ -8,15 +8,15 @@
 
 // The trie word of a nexthop, which is a leaf unless there is a choice.
 static __always_inline __u64 group_of(__u32 nexthop) {
-    __u64 group = load_word(&trie, NEXTHOPS + nexthop);
-    return unlikely(!group) ? load_word(&trie, BUCKETS + nexthop) : group;
+    __u64 group = trie_word(NEXTHOPS + nexthop);
+    return unlikely(!group) ? trie_word(BUCKETS + nexthop) : group;
 }
 
 // Only Linux's own ranges have edges past the first bits of the hash.
 static __always_inline __u32 member_of(__u64 group, __u64 hash) {
     struct trie_key key = {hash, 0};
     int levels = (HASH_BITS + TRIE_STRIDE - 1) / TRIE_STRIDE;
-    __u64 word = trie_follow(load_word, &trie, group, &key, levels, false);
+    __u64 word = trie_follow(load_word, NULL, group, &key, levels, false);
     return unlikely(trie_kind(word) != TRIE_LEAF) ? follow_to_the_end(word, key.high, 0)
                                                   : trie_payload(word);
 }

@@ -98,7 +98,7 @@ static __always_inline __u32 push(struct packet *packet, const struct flow *flow
             return reason_in(found);
         // A list that ends in zeros is stored without them, and record 0 is always empty.
         __u32 next = near->chain.next;
-        if (unlikely(count > SEGMENTS_IN_RECORD && !(far = element_of(records, next, RECORDS - 1))))
+        if (unlikely(count > SEGMENTS_IN_RECORD && !(far = element_of(records, next))))
             return REASON_SYNCING;
     }
     __u32 overhead = inserts ? srh_bytes(count + 1) : sizeof(struct ipv6hdr) + srh_bytes(count);

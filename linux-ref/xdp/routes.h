@@ -18,7 +18,7 @@ _Static_assert(TAG_THROW == 0, "a miss has the tag of a throw");
 // cache misses only if it comes just before them.
 static __always_inline __u32 lookup_main_ipv6_route(__u32 root, const struct flow *flow) {
     struct trie_key key = {flow->destination[0], flow->destination[1]};
-    __u64 word = trie_follow(load_word, &trie, load_word(&trie, root), &key, CACHED_LEVELS, false);
+    __u64 word = trie_follow(load_word, NULL, trie_word(root), &key, CACHED_LEVELS, false);
     if (unlikely(flow->filtered))
         prefetch_sieves(flow);
     return follow(word, key.high, key.low, 128, true);

@@ -20,15 +20,15 @@ enum unlisted {
 // A `line_finder`. Beside a small trie there is one line, which lets every address through.
 static __always_inline volatile const __u64 *find_line(const void *lines __attribute__((unused)),
                                                        __u32 index) {
-    return (volatile const __u64 *)element_of(sieves, index, SIEVES_MASK);
+    return (volatile const __u64 *)element_of(sieves, index);
 }
 
 // A small table stays in the cache, which its sieve would not.
 static __always_inline __u32 is_unlisted(__u32 root, __u64 address, bool ipv6) {
-    __u64 word = load_word(&trie, root);
+    __u64 word = trie_word(root);
     if (trie_kind(word) != TRIE_WIDE)
         return !word;
-    return may_be_listed(find_line, &sieves, root, address, ipv6) ^ 1;
+    return may_be_listed(find_line, NULL, root, address, ipv6) ^ 1;
 }
 
 // For just after the route lookup, so that the processor waits for the cache misses of both at
@@ -41,9 +41,9 @@ static __always_inline __u32 sift(const struct flow *flow, bool ipv6) {
 }
 
 static __always_inline void prefetch_line(__u32 root, __u64 site) {
-    if (trie_kind(load_word(&trie, root)) != TRIE_WIDE)
+    if (trie_kind(trie_word(root)) != TRIE_WIDE)
         return;
-    volatile const __u64 *line = find_line(&sieves, first_line(root) + site_line(site));
+    volatile const __u64 *line = find_line(NULL, first_line(root) + site_line(site));
     if (line)
         (void)*line;
 }
@@ -56,9 +56,9 @@ static __always_inline void prefetch_sieves(const struct flow *flow) {
 
 // The value of an action, or 0 for an address that is in no set.
 static __always_inline __u32 lookup_sets(__u32 root, const __u64 *address, bool ipv6) {
-    __u64 word = load_word(&trie, root);
+    __u64 word = trie_word(root);
     __u32 sets = 0;
     if (trie_kind(word) == TRIE_WIDE)
-        sets = shortcut_sets(find_line, &sieves, root, address[0], ipv6);
+        sets = shortcut_sets(find_line, NULL, root, address[0], ipv6);
     return sets ? (__u32)TAG_IN_SETS << TAG_SHIFT | sets : lookup_route(root, address, ipv6);
 }

@@ -1,7 +1,6 @@
 """Makes the program's large arrays, as arrays.h describes them, and opens objects on them."""
 
 import os
-import re
 import struct
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -25,8 +24,8 @@ SMALLEST_WITH_SIEVES = 16 << 20
 
 _CREATE_MAP, _ARRAY, _MAPPABLE = 0, 2, 1 << 10
 _NEW_MAP = struct.Struct("=7I16s")
-# An instruction that masks a register with a constant, up to that constant.
-_AND = b"(\x57[\0-\x0a]\0\0)"
+_INSTRUCTION = struct.Struct("=BBhI")
+_AND, _LOAD_WIDE, _FROM_MAP_VALUE = 0x57, 0x18, 2 << 4
 _NO_MASK = 0x7FFF_FFFF
 
 
@@ -59,19 +58,27 @@ def are_direct(maps: Mapping[str, int]) -> bool:
     return libbpf.value_size(maps["trie"]) > WORD
 
 
+def _linked(image: bytes, name: str, fd: int) -> bytes:
+    """Replaces an array's markers."""
+    last = libbpf.value_size(fd) // ELEMENT_BYTES[name] - 1
+    # A line's number is within the sieves by the way that it is made.
+    mask = _NO_MASK if last and name == "sieves" else last
+    marker, pack = getattr(lib, f"MARKER_{name}"), _INSTRUCTION.pack
+    for register in range(10):
+        image = image.replace(pack(_AND, register, 0, marker), pack(_AND, register, 0, mask))
+        address = pack(_LOAD_WIDE, register | _FROM_MAP_VALUE, 0, fd)
+        image = image.replace(pack(_LOAD_WIDE, register, 0, marker), address)
+    return image
+
+
 def open_on(path: Path, maps: Mapping[str, int]) -> libbpf.Object:
-    """An object that is to use those of these maps that it has. It is not loaded yet."""
+    """An object that is to use those of these maps that it has. They stay open until it is loaded."""
     image = path.read_bytes()
-    for name in maps.keys() & {"trie", "slices", "sieves"}:
-        last = libbpf.value_size(maps[name]) // ELEMENT_BYTES[name] - 1
-        # A line's number is within the sieves by the way that it is made.
-        mask = struct.pack("=I", _NO_MASK if last and name == "sieves" else last)
-        marker = re.escape(struct.pack("=I", getattr(lib, f"{name.upper()}_MASK")))
-        image = re.sub(_AND + marker, rb"\g<1>" + mask.replace(b"\\", rb"\\"), image)
+    for name in maps.keys() & ELEMENT_BYTES.keys():
+        image = _linked(image, name, maps[name])
     with ExitStack() as undo:
         opened = undo.enter_context(closing(libbpf.Object(path, image)))
-        for name, fd in maps.items():
-            for each in filter(opened.has_map, (name, f".data.{name}")):
-                opened.reuse(each, fd)
+        for name in filter(opened.has_map, maps):
+            opened.reuse(name, maps[name])
         undo.pop_all()
     return opened
