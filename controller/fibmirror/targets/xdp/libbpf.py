@@ -83,7 +83,7 @@ class Object:
         """`image` stands for the file's contents."""
         self._lib = _library()
         self._image = image = path.read_bytes() if image is None else image  # libbpf reads it late
-        name = _ffi.new("char[]", os.fsencode(path.name))
+        name = _ffi.new("char[]", os.fsencode(path.name.partition(".")[0]))
         options = _ffi.new("struct open_options *", [_ffi.sizeof("struct open_options"), name])
         self._object = self._lib.bpf_object__open_mem(image, len(image), options)
         if self._lib.libbpf_get_error(self._object):
