@@ -64,7 +64,7 @@ __noinline __u64 try_way(__u32 nexthop, __u64 hash, __u32 view, __u32 linux_seed
         way = as_via(hop);
     } else if (hop == stop(REASON_ENCAPSULATION) && view) {
         way = policy_way(
-            follow_to_the_end(load_word(&trie, POLICIES + nexthop), policy_key(view, hash), 0));
+            follow_to_the_end(trie_word(POLICIES + nexthop), policy_key(view, hash), 0));
         watch = lookup_scope(TUNNEL_WATCHES + id_of(way >> 32));
     }
     int health = watch ? health_of(watch) : HOP_WORKS;
