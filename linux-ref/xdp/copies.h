@@ -134,14 +134,16 @@ __noinline int send_copies(struct xdp_md *context, __u32 wanted, __u32 reason, _
     return 0;
 }
 
-// All that a frame pays while nobody watches is the first test, and between samples the second.
-static __always_inline void watch_arrival(const struct packet *packet) {
+// Whether the frame may be copied. All that it pays while nobody watches is the first test, and
+// between samples the second.
+static __always_inline bool watch_arrival(const struct packet *packet) {
     __u64 watching = packet->control->watching;
     if (!unlikely(watching))
-        return;
+        return false;
     struct sampler *sampler = &packet->tallies->sampler;
-    if (unlikely(--sampler->gap <= 0 || sampler->watching != watching || (__u32)watching))
-        packet->tallies->notes.wanted = note_arrival(packet->context, watching);
+    if (!unlikely(--sampler->gap <= 0 || sampler->watching != watching || (__u32)watching))
+        return false;
+    return (packet->tallies->notes.wanted = note_arrival(packet->context, watching));
 }
 
 static __always_inline void watch_verdict(const struct packet *packet, __u32 reason) {

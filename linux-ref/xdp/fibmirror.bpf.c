@@ -3,7 +3,7 @@
 
 #include "copies.h"
 #include "endpoints.h"
-#include "ingress.h"
+#include "express.h"
 #include "losses.h"
 #include "punts.h"
 #include "reverse.h"
@@ -98,6 +98,28 @@ static __always_inline __u32 receive(struct packet *packet, bool multi_buffer) {
     return REASON_NOT_IP;
 }
 
+static __always_inline int forward(const struct packet *packet, enum part parts) {
+    if (parts & ALL_TALLIES)
+        tally_forwarded(packet);
+    else
+        tally(packet->tallies, LOW_RECEIVED, HIGH_RECEIVED, packet->interface, 0);
+    pad(packet);
+    if (parts & COPIES)
+        watch_verdict(packet, REASON_FORWARDED);
+    return bpf_redirect(packet->port, 0);
+}
+
+static __always_inline int punt_or_drop(const struct packet *packet, __u32 reason,
+                                        enum part parts) {
+    if (reason < REASON_DROP_BIT)
+        reason = police_and_count(packet->context, reason);
+    reason = bounded(reason) % REASON_COUNT;
+    count(REASON_COUNTS + reason);
+    if (parts & COPIES)
+        watch_verdict(packet, reason);
+    return reason & REASON_DROP_BIT ? XDP_DROP : XDP_PASS;
+}
+
 static __always_inline int run(struct xdp_md *context, enum part parts) {
     __u32 zero = 0;
     struct control *settings = bpf_map_lookup_elem(&control, &zero);
@@ -108,27 +130,26 @@ static __always_inline int run(struct xdp_md *context, enum part parts) {
         return XDP_PASS;
     asm volatile("" : "+r"(first)); // or the compiler adds to it before it tests it
     struct packet packet = {.context = context, .control = settings, .tallies = first};
-    if (parts & COPIES)
-        watch_arrival(&packet);
-    __u32 reason = is_stale(settings) ? REASON_STALE : check_link(context, settings);
+    bool copied = parts & COPIES && watch_arrival(&packet);
+#ifndef PORTABLE
+    if (!unlikely(copied)) {
+        struct packet usual = packet;
+        __u32 reason = express(&usual);
+        if (!unlikely(reason))
+            return forward(&usual, parts & ~COPIES);
+        if (reason != DECLINED)
+            return punt_or_drop(&usual, reason, parts & ~COPIES);
+    }
+    // Or the compiler keeps what both ways read, at the cost of the first one's registers.
+    asm volatile("" : "+r"(packet.context), "+r"(packet.control), "+r"(packet.tallies)::"memory");
+#else
+    (void)copied;
+#endif
+    __u32 reason =
+        is_stale(packet.control) ? REASON_STALE : check_link(packet.context, packet.control);
     if (!unlikely(reason))
         reason = receive(&packet, parts & MULTI_BUFFER);
-    if (!unlikely(reason)) {
-        if (parts & ALL_TALLIES)
-            tally_forwarded(&packet);
-        else
-            tally(first, LOW_RECEIVED, HIGH_RECEIVED, packet.interface, 0);
-        pad(&packet);
-        if (parts & COPIES)
-            watch_verdict(&packet, REASON_FORWARDED);
-        return bpf_redirect(packet.port, 0);
-    }
-    reason = police_and_count(context, reason);
-    reason = bounded(reason) % REASON_COUNT;
-    count(REASON_COUNTS + reason);
-    if (parts & COPIES)
-        watch_verdict(&packet, reason);
-    return reason & REASON_DROP_BIT ? XDP_DROP : XDP_PASS;
+    return unlikely(reason) ? punt_or_drop(&packet, reason, parts) : forward(&packet, parts);
 }
 
 #ifdef WITH_CONNTRACK

@@ -40,13 +40,28 @@ static __always_inline bool is_untagged(__u64 now) {
     return age <= 1;
 }
 
+// Changes with each jiffy, and with the lease. The verifier makes a plain load of `now`'s helper.
+static __always_inline __u32 stamp(const struct control *settings, __u32 ifindex, __u64 now) {
+    return now ^ ifindex ^ settings->stale_at;
+}
+
+// Whether the data plane is open, and a frame from this link has passed `check_link` in this jiffy.
+static __always_inline bool was_checked(const struct xdp_md *context, struct control *settings) {
+    __u64 now = bpf_jiffies64();
+    __u32 ifindex = context->ingress_ifindex;
+    const struct port *port = port_of(settings, ifindex);
+    return port->seen == stamp(settings, ifindex, now) && !(port->traits & HIDDEN_TAG) &&
+           !is_closed(settings, 0);
+}
+
+// For a frame that has found the lease good.
 static __always_inline __u32 check_link(const struct xdp_md *context, struct control *settings) {
     __u32 ifindex = context->ingress_ifindex;
     struct port *port = port_of(settings, ifindex);
     // A link keeps its program when it moves to another namespace. The move takes it down, so one
-    // check in each jiffy is enough. The verifier makes a plain load of this helper.
+    // check in each jiffy is enough.
     __u64 now = bpf_jiffies64();
-    __u32 seen = now ^ ifindex;
+    __u32 seen = stamp(settings, ifindex, now);
     if (unlikely(port->seen != seen)) {
         __u32 key = ifindex;
         if (port->traits && !bpf_map_lookup_elem(&present, &key))

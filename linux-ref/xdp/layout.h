@@ -18,9 +18,10 @@ enum {
     MAX_IFINDEX = (1 << 28) - 1,
 };
 
-// The bits of the keys that are not addresses. An interface's is its VLAN, the top of its port and
-// whether it is for IPv6. A policy's is the view, which one skip matches, and then the flow's hash.
+// The bits of the keys that are not addresses. An interface's is its VLAN, whether it is for IPv6,
+// and the top of its port unless that is 0. A policy's is the view, which one skip matches, and then the flow's hash.
 enum {
+    VLAN_KEY_BITS = 13,
     INTERFACE_KEY_BITS = 25,
     VIEW_BITS = 15,
 };
@@ -70,6 +71,8 @@ struct interface {
     __u16 zone;
     __u16 checks_source;
     __u32 linux_seed;
+    __u32 port;
+    __u32 express_root; // of the table that is searched first, or 0 if express.h must decline
 };
 
 // Addresses are numbers, left-aligned in 128 bits, and ports are in host order.

@@ -133,7 +133,7 @@ __noinline int follow_to_the_end(__u64 word, __u64 high, __u64 low) {
 }
 
 static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_bits, bool fans) {
-    if (trie_kind(word) == TRIE_LEAF)
+    if (unlikely(!(__u32)word))
         return trie_payload(word);
     struct trie_key key = {high, low};
     int levels = (key_bits + TRIE_STRIDE - 1) / TRIE_STRIDE;

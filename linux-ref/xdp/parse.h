@@ -82,6 +82,14 @@ static __always_inline __u32 parse_ports(struct flow *flow, const __be16 *ports,
     return REASON_FORWARDED;
 }
 
+// Of a header with no options.
+static __always_inline bool has_right_checksum(const struct iphdr *ip) {
+    const __u32 *words = (const void *)ip;
+    __u64 sum = (__u64)words[0] + words[1] + words[2] + words[3] + words[4];
+    // A multiple of 0xffff is the only number that its inverse takes to so low a product.
+    return sum * 0xfffefffefffeffff <= ~0ULL / 0xffff;
+}
+
 static __always_inline __u32 parse_ipv4(struct flow *flow, const struct iphdr *ip,
                                         const void *end) {
     if (unlikely((void *)(ip + 1) > end))
@@ -102,11 +110,7 @@ static __always_inline __u32 parse_ipv4(struct flow *flow, const struct iphdr *i
     if (unlikely(has_ports(flow) && !(ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS)) &&
                  parse_ports(flow, (void *)(ip + 1), end, sizeof(*ip))))
         return REASON_MALFORMED;
-
-    const __u32 *words = (const void *)ip;
-    __u64 sum = (__u64)words[0] + words[1] + words[2] + words[3] + words[4];
-    sum = (sum & 0xffff) + (sum >> 16 & 0xffff) + (sum >> 32);
-    return (sum & 0xffff) + (sum >> 16) == 0xffff ? REASON_FORWARDED : REASON_BAD_CHECKSUM;
+    return has_right_checksum(ip) ? REASON_FORWARDED : REASON_BAD_CHECKSUM;
 }
 
 static __always_inline __u8 shape_of(__u8 protocol) {

@@ -61,16 +61,23 @@ __noinline int search_interfaces(struct xdp_md *context, __u32 index) {
     return stop(REASON_NOT_ROUTED);
 }
 
+// The chain of a VLAN. That of a lower ifindex in the same scope stands in for one that is missing.
+static __always_inline __u32 first_interface(__u32 port, __u32 vlan, bool ipv6) {
+    __u64 key = (vlan << 1 | ipv6) << (INTERFACE_KEY_BITS - VLAN_KEY_BITS) | port / PORT_SCOPES;
+    return lookup(INTERFACES + port % PORT_SCOPES, key << (64 - INTERFACE_KEY_BITS), 0,
+                  INTERFACE_KEY_BITS);
+}
+
 // Finds the routed interface that has this port, VLAN and destination MAC.
 static __always_inline __u32 lookup_interface(struct packet *packet, const struct ethhdr *ethernet,
                                               __u32 vlan, bool ipv6) {
     __u32 port = packet->context->ingress_ifindex;
-    __u64 key = (__u64)(vlan << 13 | port / PORT_SCOPES << 1 | ipv6);
-    __u32 found = lookup(INTERFACES + port % PORT_SCOPES, key << (64 - INTERFACE_KEY_BITS), 0,
-                         INTERFACE_KEY_BITS);
+    __u32 found = first_interface(port, vlan, ipv6);
     const union record *record = record_at(found);
     if (unlikely(!record))
         return found ? reason_in(found) : REASON_NOT_ROUTED;
+    if (unlikely(record->interface.port != port))
+        return REASON_NOT_ROUTED;
     if (unlikely(!is_plainly_for(&record->interface, ethernet))) {
         found = search_interfaces(packet->context, found);
         if (!(record = record_at(found)))
@@ -85,10 +92,14 @@ static __always_inline __u32 screen_source(const struct flow *flow, bool ipv6) {
     return lookup_address(ipv6 ? IPV6_SOURCE_SCREEN : IPV4_SOURCE_SCREEN, flow->source, ipv6);
 }
 
+static __always_inline __u32 screen_destination(const struct flow *flow, bool ipv6) {
+    __u32 root = ipv6 ? IPV6_DESTINATION_SCREEN : IPV4_DESTINATION_SCREEN;
+    return lookup_address(root, flow->destination, ipv6);
+}
+
 // A stop, or 0 for a flow that may be routed.
 static __always_inline __u32 screen(const struct flow *flow, __u32 vrf, bool ipv6) {
-    __u32 found = lookup_address(ipv6 ? IPV6_DESTINATION_SCREEN : IPV4_DESTINATION_SCREEN,
-                                 flow->destination, ipv6);
+    __u32 found = screen_destination(flow, ipv6);
     if (unlikely(found))
         return found;
     if (unlikely(flow->options))

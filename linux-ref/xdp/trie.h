@@ -36,6 +36,7 @@ enum {
     TRIE_FAN_BITS = 8,
     TRIE_FAN_TAG = 1 << 30, // what makes a value of a fan's id
     TRIE_MAX_SKIP = 25,
+    TRIE_IPV4_LEVELS = 7,
     TRIE_MAX_LEVELS = 26,
 };
 
@@ -83,14 +84,24 @@ TRIE_INLINE __u64 trie_in_fan(trie_loader load, const void *words, __u64 word, _
     return __builtin_expect(!id, 0) ? load(words, trie_base(word)) : (TRIE_FAN_TAG | id) << 32;
 }
 
+// The slot of a wide root for the first bits of `key`.
+TRIE_INLINE __u64 trie_in_wide(trie_loader load, const void *words, __u64 word, __u64 key) {
+    return load(words, trie_base(word) + (key >> (-trie_payload(word) & 63)));
+}
+
 // Follows a key down from a word, and gives the leaf, or the word reached after so many levels
 // below a wide root. Only tables of routes and sets have `fans`.
 TRIE_INLINE __u64 trie_follow(trie_loader load, const void *words, __u64 word,
                               struct trie_key *key, int levels, bool fans) {
-    if (trie_kind(word) == TRIE_WIDE) {
-        __u32 bits = trie_payload(word) & 31;
-        word = load(words, trie_base(word) + (key->high >> (64 - bits)));
+    if (__builtin_expect(trie_kind(word) == TRIE_WIDE, 1)) {
+        __u32 bits = trie_payload(word) & 63;
+        word = trie_in_wide(load, words, word, key->high);
+        // Most keys end here, and most IPv4 routes in the fan that comes next.
+        if (!fans && __builtin_expect(!(__u32)word, 1))
+            return word;
         trie_consume(key, bits);
+        if (fans && levels <= TRIE_IPV4_LEVELS && __builtin_expect(trie_kind(word) >= TRIE_FAN, 1))
+            return trie_in_fan(load, words, word, key->high);
     }
 #ifdef __clang__
 #pragma nounroll

@@ -20,9 +20,9 @@ struct range {
 struct builder *builder_new(__u64 *words, __u32 size, __u32 roots, __u32 full, void (*grace)(void));
 void builder_free(struct builder *builder);
 
-// Before any prefix is set: the least width of a table's root, from 6 to 18 bits, and the words of
-// the sieves, which may be in use.
+// The least width of a table's root from its next update on, from 6 to 18 bits, or 0.
 void builder_widen(struct builder *builder, __u32 root, __u32 bits);
+// Before any prefix is set: the words of the sieves, which may be in use.
 void builder_sift(struct builder *builder, __u64 *words);
 __u32 sieves_size(void);
 

@@ -17,7 +17,6 @@ from pathlib import Path
 from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel.prefix import Prefix
-from fibmirror.kernel.values import Family
 from fibmirror.netlink.framing import U32
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import Changes, Entries, Layer, Place, Pool, Section, Table
@@ -54,17 +53,12 @@ from fibmirror.targets.xdp.tallies import Tallies
 from fibmirror.targets.xdp.tap import XdpTap
 from fibmirror.targets.xdp.tracer import Tracer
 from fibmirror.targets.xdp.trie import WORD, Tries
+from fibmirror.targets.xdp.widths import RootWidths
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PUNT_RATE = 50_000
 
-# Every packet is screened. Under a root this wide, nearly every address takes the same short way.
-_SCREEN_ROOT_BITS = {
-    tables.DESTINATION_SCREEN[Family.IPV4]: 9,
-    tables.DESTINATION_SCREEN[Family.IPV6]: 18,
-    **dict.fromkeys(tables.SOURCE_SCREEN.values(), 9),
-}
 _SMALLEST_TRIE: int = WORD * lib.DIRECTORY_WORDS + (1 << 20)
 _FEW_MARKS = 2000
 _SWEEP_REST_SECONDS = 0.01
@@ -152,14 +146,14 @@ class XdpDevice:
         self.program_fd = opened.fd
         self.tap.open(opened, self._resources)
         tries = keep(closing(Tries(opened.words, lib.DIRECTORY_WORDS, encoding.FULL, opened.grace)))
+        widths = None
         if self._trie_bytes >= arrays.SMALLEST_WITH_SIEVES:
             tries.sift(opened.arrays["sieves"])
-            for screen, bits in _SCREEN_ROOT_BITS.items():
-                tries.widen(encoding.root((screen, 0)), bits)
+            widths = RootWidths(tries)
         records = Records(opened.arrays["records"], self._records, opened.grace)
         room = slices.room(self._trie_bytes)
         blocks = Records(opened.arrays["slices"], room, opened.grace, "struct slice")
-        self._store = XdpTables(tries, records, blocks, opened.grace)
+        self._store = XdpTables(tries, records, blocks, opened.grace, widths)
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
         self._checkpointer = Checkpointer(self._ledger, self._store)
 

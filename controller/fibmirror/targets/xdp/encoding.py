@@ -152,7 +152,7 @@ def _interfaces(port: int, entries: Mapping[Key, Action]) -> dict[Prefix, Conten
     """The MACs on one VLAN are a chain. Those of VRRP are low, and so come first."""
     chains: defaultdict[Prefix, list[bytes]] = defaultdict(list)
     for key in sorted(cast(Iterable[InterfaceKey], entries)):
-        chains[_interface_prefix(port, key)].append(structs.interface(key, entries[key]))
+        chains[_interface_prefix(port, key)].append(structs.interface(port, key, entries[key]))
     return {each: tuple(records) for each, records in chains.items()}
 
 
@@ -162,8 +162,9 @@ def _short_prefix(bits: int, width: int, length: int) -> Prefix:
 
 def _interface_prefix(port: int, key: InterfaceKey) -> Prefix:
     ipv6 = key.ether_type == tables.ETHER_TYPES[Family.IPV6]
-    bits = key.vlan << 13 | port // lib.PORT_SCOPES << 1 | ipv6
-    return _short_prefix(bits, lib.INTERFACE_KEY_BITS, lib.INTERFACE_KEY_BITS)
+    top, top_bits = port // lib.PORT_SCOPES, lib.INTERFACE_KEY_BITS - lib.VLAN_KEY_BITS
+    length = lib.INTERFACE_KEY_BITS if top else lib.VLAN_KEY_BITS
+    return _short_prefix((key.vlan << 1 | ipv6) << top_bits | top, lib.INTERFACE_KEY_BITS, length)
 
 
 def _in_view(key: Prefix) -> Callable[[Prefix], Prefix]:

@@ -14,7 +14,7 @@ from fibmirror.errors import FibmirrorError
 from fibmirror.netlink.framing import U32, Netlink
 from fibmirror.pipeline import tables
 from fibmirror.targets.xdp import arrays, attach, ledger_format, libbpf
-from fibmirror.targets.xdp.native import ffi, lib
+from fibmirror.targets.xdp.native import ffi
 
 log = logging.getLogger(__name__)
 

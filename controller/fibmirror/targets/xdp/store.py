@@ -17,6 +17,7 @@ from fibmirror.targets.xdp.records import Records
 from fibmirror.targets.xdp.slices import from_block
 from fibmirror.targets.xdp.structs import Chain
 from fibmirror.targets.xdp.trie import Packed, Tries
+from fibmirror.targets.xdp.widths import RootWidths
 
 _TABLES = {table.name: table for table in tables.TABLES}
 _SETS = frozenset(SETS.values())
@@ -39,7 +40,12 @@ def batch_of(changes: Changes) -> Batch:
 
 class XdpTables:
     def __init__(
-        self, tries: Tries, records: Records, slices: Records, grace: Callable[[], None]
+        self,
+        tries: Tries,
+        records: Records,
+        slices: Records,
+        grace: Callable[[], None],
+        widths: RootWidths | None = None,
     ) -> None:
         self.tries = tries
         self.records = records
@@ -52,6 +58,7 @@ class XdpTables:
         # Those with entries for which there was no record, each with how many were free by then.
         self.short_of_records: dict[Section, int] = {}
         self._grace = grace
+        self._widths = widths
         # Ids that went out of use since the last grace period, so that a packet may still hold one.
         self._vacated: set[Id] = set()
         # The tables of sets that a packet may yet read, having met an entry that is now replaced.
@@ -74,6 +81,8 @@ class XdpTables:
             ):
                 self._grace()
                 self._vacated.clear()
+            if self._widths:
+                self._widths.prepare(section)
             if isinstance(changes, Packed):
                 self.tries.write(root, changes)
             elif table is tables.ADJACENCIES:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from fibmirror.kernel.values import Family
 from fibmirror.pipeline.actions import (
     MAX_SEGMENTS,
     Action,
@@ -21,6 +22,7 @@ from fibmirror.pipeline.actions import (
     Stop,
 )
 from fibmirror.pipeline.declaration import InterfaceKey, RuleKey
+from fibmirror.pipeline.tables import ETHER_TYPES
 from fibmirror.targets.xdp.native import ffi, lib
 
 # Records, each of which is to lead to the next.
@@ -56,14 +58,24 @@ def chain(action: Action) -> Chain:
     return ()
 
 
-def interface(key: InterfaceKey, action: Action) -> bytes:
+def interface(port: int, key: InterfaceKey, action: Action) -> bytes:
     if isinstance(action, Stop):
-        return _record("interface", {"mac": _mac(key.mac), "stop": action.reason})
+        return _record("interface", {"port": port, "mac": _mac(key.mac), "stop": action.reason})
     assert isinstance(action, Routed)
     fields = _searching(action, "interface", "vrf", "rule_set", "hash_ports", "hash_seed", "view")
     fields |= _fields(action, "firewall", "zone", "checks_source", "bridge_port", "linux_seed")
     fields["inspected"] = int(action.inspected) | lib.INSPECTED_DISCOVERY * action.proxy_ndp
-    return _record("interface", fields | {"mac": _mac(key.mac)})
+    if not (action.rule_set or action.view or fields["inspected"]):
+        fields["express_root"] = _first_root(action, key.ether_type == ETHER_TYPES[Family.IPV6])
+    return _record("interface", fields | {"port": port, "mac": _mac(key.mac)})
+
+
+def _first_root(search: Search, ipv6: bool) -> int:
+    """Of the table that is searched first, or 0 if there is none."""
+    if search.other_table and not search.order & Order.MAIN_FIRST:
+        return int(lib.OTHER_IPV6_ROUTES if ipv6 else lib.OTHER_IPV4_ROUTES) + search.other_table
+    first = int(lib.MAIN_IPV6_ROUTES if ipv6 else lib.MAIN_IPV4_ROUTES)
+    return search.main_table and first + search.main_table
 
 
 def rule(key: RuleKey, action: Action) -> bytes:

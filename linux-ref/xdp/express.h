@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Forwards the usual packet in half the instructions: one that is sound, comes in on an interface
+// with no SRv6 and no rule to match, and has a route in the first table that is searched.
+//
+// It never gives a reason of its own. It declines a packet, unchanged, and the whole pipeline then
+// starts afresh. So each test here may be stricter than the pipeline's, but never more lenient.
+#pragma once
+
+#include "firewall.h"
+#include "ingress.h"
+#include "nexthops.h"
+#include "reverse.h"
+#include "rewrite.h"
+
+#define DECLINED (~0U)
+#define PLAIN_IPV4_START 0x45
+
+// The header is sound and has no options, and the packet is to go further than here. Gives the
+// flow its addresses and length alone.
+static __always_inline bool is_usual(struct flow *flow, const void *header, const void *end,
+                                     bool ipv6) {
+    __u32 least = (ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr)) + 2 * sizeof(__be16);
+    if (header + least > end)
+        return false;
+    if (ipv6) {
+        const struct ipv6hdr *ip = header;
+        const __be64 *addresses = (const void *)&ip->saddr;
+        for (int half = 0; half < 2; half++) {
+            flow->source[half] = bpf_be64_to_cpu(addresses[half]);
+            flow->destination[half] = bpf_be64_to_cpu(addresses[2 + half]);
+        }
+        flow->length = sizeof(*ip) + bpf_ntohs(ip->payload_len);
+        return ip->version == 6 && flow->length >= least && ip->hop_limit > 1 &&
+               ip->nexthdr != IPPROTO_HOPOPTS && ip->nexthdr != IPPROTO_ROUTING;
+    }
+    const struct iphdr *ip = header;
+    flow->source[0] = bpf_be64_to_cpu(ip->saddr);
+    flow->destination[0] = bpf_be64_to_cpu(ip->daddr);
+    flow->length = bpf_ntohs(ip->tot_len);
+    return *(const __u8 *)ip == PLAIN_IPV4_START && flow->length >= least && ip->ttl > 1 &&
+           has_right_checksum(ip);
+}
+
+static __always_inline const struct interface *
+express_interface(const struct packet *packet, const struct ethhdr *ethernet, __u32 vlan,
+                  bool ipv6) {
+    __u32 port = packet->context->ingress_ifindex;
+    const union record *record = record_at(first_interface(port, vlan, ipv6));
+    if (unlikely(!record))
+        return NULL;
+    const struct interface *in = &record->interface;
+    bool usual = in->express_root && in->port == port && is_plainly_for(in, ethernet) &&
+                 !is_closed(packet->control, in->interface);
+    return unlikely(!usual) ? NULL : in;
+}
+
+static __always_inline bool passes_screens(const struct flow *flow, __u32 vrf, bool ipv6) {
+    return !(screen_destination(flow, ipv6) || screen_source(flow, ipv6) ||
+             (!ipv6 && unlikely(vrf) && lookup_by_call(IPV4_VRF_SCREEN + vrf, flow->source)));
+}
+
+// For a nexthop with a choice, or under rp_filter: the hop, or 0. Only these need the whole flow.
+static __always_inline __u32 careful_hop(const struct packet *packet, const void *ip, __u32 nexthop,
+                                         __u32 mode, bool ipv6) {
+    const struct interface *in = packet->in;
+    struct flow flow;
+    if (parse(packet, &flow, ip, (void *)(long)packet->context->data_end, ipv6))
+        return 0;
+    __u32 hop = select_hop(packet, nexthop, &flow, 0, in->hash_ports, 0, ipv6);
+    if (ipv6 || !mode)
+        return hop;
+    const union record *out = record_at(resolve(packet, hop, flow.destination, false));
+    return out && source_is_routed(&flow, mode, in->interface, out->adjacency.interface) ? hop : 0;
+}
+
+static __always_inline __u32 express_ip(struct packet *packet, const struct ethhdr *ethernet,
+                                        __u32 vlan, bool ipv6) {
+    const struct interface *in = packet->in = express_interface(packet, ethernet, vlan, ipv6);
+    if (unlikely(!in))
+        return DECLINED;
+    packet->interface = in->interface;
+    const void *end = (void *)(long)packet->context->data_end;
+    const void *ip = (void *)(ethernet + 1) + bounded(packet->tag_bytes);
+    struct flow flow = {};
+    if (unlikely(!is_usual(&flow, ip, end, ipv6) || (__u32)(end - ip) < flow.length))
+        return DECLINED;
+    // Only the first buffer was measured. Linux cuts off the others too, if they are padding.
+    packet->padding = end - ip - flow.length;
+    __u32 length = packet->tallies->notes.length = end - (const void *)ethernet;
+    if (unlikely(packet->padding && whole_length(packet->context) != length))
+        return DECLINED;
+
+    __u32 found = lookup_route(in->express_root, flow.destination, ipv6);
+    if (in->firewall)
+        packet->unlisted = sift(&flow, ipv6);
+    if (unlikely(!passes_screens(&flow, in->vrf, ipv6)))
+        return DECLINED;
+    // A short prefix may be suppressed.
+    __u32 nexthop = found ^ (__u32)TAG_USE_NEXTHOP << TAG_SHIFT;
+    if (unlikely(nexthop > ID_MASK))
+        return DECLINED;
+
+    __u64 group = trie_word(NEXTHOPS + nexthop);
+    __u32 hop = trie_payload(group), mode = ipv6 ? 0 : lookup_scope(RP_FILTERS + in->interface);
+    if (unlikely((__u32)group | mode || tag_of(hop) == TAG_PLAIN))
+        hop = careful_hop(packet, ip, nexthop, mode, ipv6);
+    const struct adjacency *out;
+    if (unlikely(lookup_adjacency(packet, hop, NULL, true, flow.destination, flow.length, 0, ipv6,
+                                  &out)))
+        return DECLINED;
+    __u32 reason = filter(packet, out->interface, false, ipv6);
+    return unlikely(reason) ? reason : rewrite(packet, out, 0, ipv6);
+}
+
+// As `receive`, or DECLINED.
+static __always_inline __u32 express(struct packet *packet) {
+    const struct xdp_md *context = packet->context;
+    const struct ethhdr *ethernet = (void *)(long)context->data;
+    const struct vlan_tag *tag = (const void *)(ethernet + 1);
+    if (unlikely((void *)(tag + 1) > (void *)(long)context->data_end ||
+                 !was_checked(context, packet->control)))
+        return DECLINED;
+    __u32 vlan = 0, tag_bytes = 0;
+    __be16 ether_type = *(const __be16 *)((const void *)tag - sizeof(ether_type));
+    if (unlikely(ether_type == bpf_htons(ETH_P_8021Q))) {
+        if (!(vlan = bpf_ntohs(tag->control) & 0xfff))
+            return DECLINED;
+        ether_type = tag->ether_type;
+        tag_bytes = sizeof(*tag);
+    }
+    __u32 zero = hidden_zero(context->ingress_ifindex);
+    packet->tag_bytes = tag_bytes + zero;
+    if (ether_type == bpf_htons(ETH_P_IP))
+        return express_ip(packet, ethernet, vlan + zero, false);
+    if (ether_type == bpf_htons(ETH_P_IPV6))
+        return express_ip(packet, ethernet, vlan + zero, true);
+    return DECLINED;
+}
