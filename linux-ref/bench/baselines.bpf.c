@@ -6,10 +6,10 @@
 
 SEC("xdp.frags")
 int without_copies(struct xdp_md *context) {
-    return run(context, MULTI_BUFFER | ALL_TALLIES);
+    return run(context, MULTI_BUFFER | ALL_TALLIES | EXPRESS);
 }
 
 SEC("xdp.frags")
 int without_bytes(struct xdp_md *context) {
-    return run(context, MULTI_BUFFER);
+    return run(context, MULTI_BUFFER | EXPRESS);
 }

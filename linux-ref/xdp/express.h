@@ -1,22 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 // Forwards the usual packet in half the instructions: one that is sound, comes in on an interface
-// with no SRv6 and no rule to match, and has a route in the first table that is searched.
+// with no rule to match, is for no SID, and has a plain route in the first table that is searched.
 //
 // It never gives a reason of its own. It declines a packet, unchanged, and the whole pipeline then
 // starts afresh. So each test here may be stricter than the pipeline's, but never more lenient.
 #pragma once
 
-#include "firewall.h"
-#include "ingress.h"
-#include "nexthops.h"
+#include "endpoints.h"
 #include "reverse.h"
-#include "rewrite.h"
 
 #define DECLINED (~0U)
 #define PLAIN_IPV4_START 0x45
 
 // The header is sound and has no options, and the packet is to go further than here. Gives the
-// flow its addresses and length alone.
+// flow its addresses, length and shape alone.
 static __always_inline bool is_usual(struct flow *flow, const void *header, const void *end,
                                      bool ipv6) {
     __u32 least = (ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr)) + 2 * sizeof(__be16);
@@ -30,6 +27,7 @@ static __always_inline bool is_usual(struct flow *flow, const void *header, cons
             flow->destination[half] = bpf_be64_to_cpu(addresses[2 + half]);
         }
         flow->length = sizeof(*ip) + bpf_ntohs(ip->payload_len);
+        flow->shape = shape_of(ip->nexthdr);
         return ip->version == 6 && flow->length >= least && ip->hop_limit > 1 &&
                ip->nexthdr != IPPROTO_HOPOPTS && ip->nexthdr != IPPROTO_ROUTING;
     }
@@ -90,6 +88,8 @@ static __always_inline __u32 express_ip(struct packet *packet, const struct ethh
     if (unlikely(packet->padding && whole_length(packet->context) != length))
         return DECLINED;
 
+    if (ipv6 && unlikely(find_sid(&flow, in->view)))
+        return DECLINED;
     __u32 found = lookup_route(in->express_root, flow.destination, ipv6);
     if (in->firewall)
         packet->unlisted = sift(&flow, ipv6);
@@ -117,8 +117,7 @@ static __always_inline __u32 express(struct packet *packet) {
     const struct xdp_md *context = packet->context;
     const struct ethhdr *ethernet = (void *)(long)context->data;
     const struct vlan_tag *tag = (const void *)(ethernet + 1);
-    if (unlikely((void *)(tag + 1) > (void *)(long)context->data_end ||
-                 !was_checked(context, packet->control)))
+    if (unlikely((void *)(tag + 1) > (void *)(long)context->data_end))
         return DECLINED;
     __u32 vlan = 0, tag_bytes = 0;
     __be16 ether_type = *(const __be16 *)((const void *)tag - sizeof(ether_type));

@@ -4,6 +4,7 @@
 #include "copies.h"
 #include "endpoints.h"
 #include "express.h"
+#include "ingress.h"
 #include "losses.h"
 #include "punts.h"
 #include "reverse.h"
@@ -13,6 +14,11 @@ enum part {
     MULTI_BUFFER = 1,
     ALL_TALLIES = 2, // the benchmark's baseline counts only packets, by the way in
     COPIES = 4,
+#ifdef PORTABLE
+    EXPRESS = 0, // older verifiers have no steps to spare for it
+#else
+    EXPRESS = 8,
+#endif
 };
 
 static __always_inline __u32 route(struct packet *packet, const struct flow *flow, bool ipv6) {
@@ -131,22 +137,19 @@ static __always_inline int run(struct xdp_md *context, enum part parts) {
     asm volatile("" : "+r"(first)); // or the compiler adds to it before it tests it
     struct packet packet = {.context = context, .control = settings, .tallies = first};
     bool copied = parts & COPIES && watch_arrival(&packet);
-#ifndef PORTABLE
-    if (!unlikely(copied)) {
+    __u32 reason = REASON_FORWARDED;
+    if (unlikely(!was_checked(context, settings)))
+        reason = is_stale(settings) ? REASON_STALE : check_link(context, settings);
+    if (parts & EXPRESS && !unlikely(copied || reason)) {
         struct packet usual = packet;
-        __u32 reason = express(&usual);
-        if (!unlikely(reason))
+        __u32 result = express(&usual);
+        if (!unlikely(result))
             return forward(&usual, parts & ~COPIES);
-        if (reason != DECLINED)
-            return punt_or_drop(&usual, reason, parts & ~COPIES);
+        if (result != DECLINED)
+            return punt_or_drop(&usual, result, parts & ~COPIES);
     }
     // Or the compiler keeps what both ways read, at the cost of the first one's registers.
     asm volatile("" : "+r"(packet.context), "+r"(packet.control), "+r"(packet.tallies)::"memory");
-#else
-    (void)copied;
-#endif
-    __u32 reason =
-        is_stale(packet.control) ? REASON_STALE : check_link(packet.context, packet.control);
     if (!unlikely(reason))
         reason = receive(&packet, parts & MULTI_BUFFER);
     return unlikely(reason) ? punt_or_drop(&packet, reason, parts) : forward(&packet, parts);
@@ -155,12 +158,12 @@ static __always_inline int run(struct xdp_md *context, enum part parts) {
 #ifdef WITH_CONNTRACK
 SEC("xdp.frags")
 int fibmirror_ct(struct xdp_md *context) {
-    return run(context, MULTI_BUFFER | ALL_TALLIES | COPIES);
+    return run(context, MULTI_BUFFER | ALL_TALLIES | COPIES | EXPRESS);
 }
 #elif !defined(WITH_OTHER_PROGRAMS)
 SEC("xdp.frags")
 int fibmirror(struct xdp_md *context) {
-    return run(context, MULTI_BUFFER | ALL_TALLIES | COPIES);
+    return run(context, MULTI_BUFFER | ALL_TALLIES | COPIES | EXPRESS);
 }
 
 #ifdef PORTABLE

@@ -3,7 +3,7 @@
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import Section
-from fibmirror.pipeline.firewall_tables import FIREWALL_ZONES
+from fibmirror.pipeline.firewall_tables import ZONES
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.trie import Tries
@@ -14,7 +14,7 @@ _SCREEN_BITS = {
     tables.DESTINATION_SCREEN[Family.IPV6]: 18,
     **dict.fromkeys(tables.SOURCE_SCREEN.values(), 9),
 }
-_SCOPED_BITS = {tables.INTERFACES: lib.VLAN_KEY_BITS, FIREWALL_ZONES: 11}
+_SCOPED_BITS = {tables.INTERFACES: lib.VLAN_KEY_BITS, ZONES: 11}
 # A port's root takes 64 KiB, so only the first ones get it.
 _MOST_SCOPES = 48
 
