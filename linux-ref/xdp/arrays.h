@@ -28,6 +28,7 @@
         __u32 key = (index);                                                                       \
         (name##_element *)bpf_map_lookup_elem(&name, &key);                                        \
     })
+#define has_several(name) (element_of(name, 1) != NULL)
 #else
 #define ARRAY(name, element) typedef element name##_element
 
@@ -43,5 +44,11 @@
         start += place;                                                                            \
         __builtin_assume(start != NULL);                                                           \
         start;                                                                                     \
+    })
+#define has_several(name)                                                                          \
+    ({                                                                                             \
+        __u64 second = 1;                                                                          \
+        asm("%0 &= %1" : "+r"(second) : "i"(MARKER_##name));                                       \
+        second;                                                                                    \
     })
 #endif

@@ -53,8 +53,7 @@ struct flow {
     union {
         __u64 whole_word; // clears these in one store
         struct {
-            __u8 unused;
-            __u8 filtered; // nonzero if its interface has a firewall
+            __u16 unused;
             __u8 shape;
             __u8 srh_bytes; // 0 unless it has an SRH that gives it its shape
             __u8 inspected; // nonzero if it is of a kind that its interface punts
@@ -208,7 +207,6 @@ static __always_inline __u32 parse(const struct packet *packet, struct flow *flo
     if (ipv6) {
         flow->shape += zero;
         flow->srh_bytes += zero;
-        flow->filtered = packet->in->firewall | packet->in->firewall >> 8;
     } else {
         flow->source[1] = flow->destination[1] = flow->label = 0;
     }

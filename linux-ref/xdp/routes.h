@@ -4,25 +4,11 @@
 
 #include "rules.h"
 #include "screen.h"
-#include "sets.h"
 
 // Beside a reason: the packet may be for the router itself, and so is never policed.
 #define NEVER_POLICED REASON_COUNT
 
 _Static_assert(TAG_THROW == 0, "a miss has the tag of a throw");
-
-// The levels below the root that stay in the cache, in a full IPv6 table.
-#define CACHED_LEVELS 3
-
-// The processor looks only a few levels ahead. So a load from a sieve overlaps with the trie's
-// cache misses only if it comes just before them.
-static __always_inline __u32 lookup_main_ipv6_route(__u32 root, const struct flow *flow) {
-    struct trie_key key = {flow->destination[0], flow->destination[1]};
-    __u64 word = trie_follow(load_word, NULL, trie_word(root), &key, CACHED_LEVELS, false);
-    if (unlikely(flow->filtered))
-        prefetch_sieves(flow);
-    return follow(word, key.high, key.low, 128, true);
-}
 
 // 0 if the table has no route for the flow, or throws it.
 static __always_inline __u32 lookup_table(const struct flow *flow, const struct search *search,
@@ -32,8 +18,7 @@ static __always_inline __u32 lookup_table(const struct flow *flow, const struct 
         return 0;
     __u32 roots = in_main ? (ipv6 ? MAIN_IPV6_ROUTES : MAIN_IPV4_ROUTES)
                           : (ipv6 ? OTHER_IPV6_ROUTES : OTHER_IPV4_ROUTES);
-    __u32 found = ipv6 && in_main ? lookup_main_ipv6_route(roots + table, flow)
-                                  : lookup_route(roots + table, flow->destination, ipv6);
+    __u32 found = lookup_route(roots + table, flow->destination, ipv6);
     if (ipv6 && unlikely(tag_of(found) == TAG_USE_SUBTREE))
         found = lookup_by_call((in_main ? MAIN_IPV6_SOURCES : OTHER_IPV6_SOURCES) + id_of(found),
                                flow->source);

@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Defines the sieves, for BPF and for user space. Each stands before one table of address sets,
-// and answers for most addresses with one cache miss, where the trie takes one for each level.
+// Defines the sieves, for BPF and for user space. Each stands before one table of address sets. It
+// answers for most addresses from the cache, and for most others with one miss, where the trie
+// takes one for each level.
 //
 // Each prefix sets some bits, so an address whose bits are all clear is in no set. A short prefix
 // has them in a small bitmap. Any other has them in the cache line of its site, which is a /24 or
-// a /48. That line also holds shortcuts, which give the sets of prefixes with no other inside.
+// a /48, and again in a summary that is small enough to stay in the cache. The line also holds
+// shortcuts, which give the sets of prefixes with no other inside.
 #pragma once
 
 #include <stdbool.h>
@@ -19,7 +21,9 @@ enum {
     FIRST_SHORTCUT = 4, // the words before it have the line's bits
     SITE_LINES = 1 << 16,
     BITMAP_BITS = 1 << 22, // in the lines after those
-    SIEVE_LINES = SITE_LINES + BITMAP_BITS / LINE_BITS,
+    FIRST_SUMMARY = SITE_LINES + BITMAP_BITS / LINE_BITS,
+    SUMMARY_ORDER = 15, // it has two to this power of words
+    SIEVE_LINES = FIRST_SUMMARY + (1 << SUMMARY_ORDER) / LINE_WORDS,
     // No sieve has the first line, so that a map of one line has no part of any.
     ALL_SIEVES_LINES = 1 + SIEVES * SIEVE_LINES,
 };
@@ -67,7 +71,7 @@ TRIE_INLINE __u32 allocation_bit(__u64 address) {
            BITMAP_BITS;
 }
 
-// The next four take an aligned address.
+// The next six take an aligned address.
 TRIE_INLINE __u32 site_line(__u64 address) {
     return ((sieve_hash(address, 32) >> 48) + (address >> (64 - SITE_LENGTH))) % SITE_LINES;
 }
@@ -78,6 +82,16 @@ TRIE_INLINE __u32 site_bit(__u64 address) {
 
 TRIE_INLINE __u32 subnet_bit(__u64 address, bool ipv6) {
     return 128 + (sieve_hash(address, subnet_length(ipv6)) >> 57);
+}
+
+TRIE_INLINE __u32 summary_word(__u64 address) {
+    return sieve_hash(address, SITE_LENGTH) >> (64 - SUMMARY_ORDER);
+}
+
+// Two bits of that word, for the site or for the subnet.
+TRIE_INLINE __u64 summary_bits(__u64 address, int length) {
+    __u64 hash = sieve_hash(address, length);
+    return 1ULL << (hash >> 43 & 63) | 1ULL << (hash >> 37 & 63);
 }
 
 TRIE_INLINE __u64 shortcut_key(__u64 address) {
@@ -102,16 +116,33 @@ TRIE_INLINE __u64 bitmap_has(line_finder find, const void *lines, __u32 root, __
     return __builtin_expect(!line, 0) ? 1 : bit_of(line, bit);
 }
 
-// 1 if the address may be in a set, else 0. Nothing in it waits for a load.
-TRIE_INLINE __u32 may_be_listed(line_finder find, const void *lines, __u32 root, __u64 address,
-                                bool ipv6) {
+TRIE_INLINE __u64 bitmaps_have(line_finder find, const void *lines, __u32 root, __u64 address,
+                               bool ipv6) {
+    return bitmap_has(find, lines, root, top_bit(address)) |
+           (ipv6 ? bitmap_has(find, lines, root, allocation_bit(address)) : 0);
+}
+
+// The first test, which reads no line of a site.
+TRIE_INLINE bool may_be_listed(line_finder find, const void *lines, __u32 root, __u64 address,
+                               bool ipv6) {
+    __u64 site = aligned(address, ipv6);
+    __u32 word = summary_word(site);
+    volatile const __u64 *line = find(lines, first_line(root) + FIRST_SUMMARY + word / LINE_WORDS);
+    if (__builtin_expect(!line, 0))
+        return true;
+    __u64 clear = ~line[word % LINE_WORDS];
+    return !(clear & summary_bits(site, SITE_LENGTH)) ||
+           !(clear & summary_bits(site, subnet_length(ipv6))) ||
+           bitmaps_have(find, lines, root, address, ipv6);
+}
+
+// The second, which still sorts out most addresses when a set is large enough to fill the summary.
+TRIE_INLINE bool line_may_list(line_finder find, const void *lines, __u32 root, __u64 address,
+                               bool ipv6) {
     __u64 site = aligned(address, ipv6);
     volatile const __u64 *line = find(lines, first_line(root) + site_line(site));
-    if (__builtin_expect(!line, 0))
-        return 1;
-    return bit_of(line, site_bit(site)) | bit_of(line, subnet_bit(site, ipv6)) |
-           bitmap_has(find, lines, root, top_bit(address)) |
-           (ipv6 ? bitmap_has(find, lines, root, allocation_bit(address)) : 0);
+    return !line || bit_of(line, site_bit(site)) | bit_of(line, subnet_bit(site, ipv6)) |
+                        bitmaps_have(find, lines, root, address, ipv6);
 }
 
 // The address's sets, or 0 if only the trie knows them.

@@ -317,8 +317,9 @@ def test_reading_repairs_what_someone_else_changed(running):
     with running.words() as memory, memoryview(memory).cast("Q") as words:
         words[stray] = words[encoding.root(SIDS)]
         words[encoding.root(ROUTES[V6])] = 0xFFFF_FFFF_FFFF_FFF9
-        with running.map("records") as fd:
-            libbpf.update(fd, U32.pack(words[tunnel] >> 32), bytes(64))
+        with running.map("records") as fd, mmap.mmap(fd, 64 * lib.RECORDS) as records:
+            records.seek(64 * (words[tunnel] >> 32))
+            records.write(bytes(64))
     damaged = {(tables.NEXTHOPS, 9), (tables.TUNNELS, 1), ROUTES[V6]}
     assert {each.section for each in running.differences(BASE)} == damaged
     assert {
@@ -328,33 +329,51 @@ def test_reading_repairs_what_someone_else_changed(running):
     assert running.send(frame(TUNNELLED)) == right
 
 
-def test_a_large_ipv4_table_is_read_from_the_flat_one_and_the_rest_from_its_trie(start):
+def test_a_large_ipv4_table_is_read_through_its_fans_and_repaired(start):
     def verdict(to):
         return bench.send(
             frames.udp(table.TableFamily.IPV4, table.TableFamily.IPV4.parse(to), b"")
         )[0]
 
-    routes = {(n << 16 | 24).to_bytes(5, "big"): do.UseNexthop(1) for n in range(1 << 16, 3 << 16)}
-    routes[prefix.parse("1.0.5.128/25")] = do.Stop(Reason.LOCAL)
-    expected = BASE | {ROUTES[V4]: routes}
+    routes = {(n << 16 | 24).to_bytes(5, "big"): do.UseNexthop(1) for n in range(1 << 16, 5 << 14)}
+    routes[prefix.parse("1.0.5.0/24")] = do.Stop(Reason.BLACKHOLE)
+    routes[prefix.parse("1.1.5.128/25")] = do.Stop(Reason.LOCAL)
+    routes[prefix.parse("1.2.5.0/24")] = do.UseNexthop(300)
+    expected = BASE | {ROUTES[V4]: routes, (tables.NEXTHOPS, 300): {(): only(do.Via(1, 20))}}
     bench = start(24 << 20)
     bench.write(expected)
     bench.attach()
     verdicts = {
-        **dict.fromkeys(("1.0.4.1", "1.0.5.1"), Reason.FORWARDED),
-        "1.0.5.129": Reason.LOCAL,
+        **dict.fromkeys(("1.0.4.1", "1.1.5.1", "1.2.4.1"), Reason.FORWARDED),
+        "1.0.5.1": Reason.BLACKHOLE,
+        "1.1.5.129": Reason.LOCAL,
+        "1.2.5.1": Reason.TOO_BIG,
         "9.0.0.1": Reason.NO_ROUTE,
     }
     assert {to: verdict(to) for to in verdicts} == verdicts
     # A nexthop that does not exist, for 1.0.4.0/24 alone.
-    with bench.map("flat") as fd:
-        libbpf.update(fd, U32.pack(0x010004 // lib.FLAT_IDS_IN_WORD), bytes([9]) + bytes(7))
+    with bench.map("trie") as fd, mmap.mmap(fd, 24 << 20) as memory:
+        with memoryview(memory).cast("Q") as words:
+            fan = words[words[encoding.root(ROUTES[V4])] % 2**32 // 8 + 0x0100] % 2**32 // 8
+        memory[8 * (fan + 1) + 4] = 9
     assert verdict("1.0.4.1") is Reason.SYNCING
     assert [each.section for each in bench.differences(expected)] == [ROUTES[V4]]
     bench.close()
     bench = start(24 << 20)
     assert bench.device.adopted
     assert {to: verdict(to) for to in verdicts} == verdicts
+
+
+def test_a_port_never_takes_the_interface_of_another_with_the_same_low_bits(start):
+    bench, high = start(), (tables.INTERFACES, LOOPBACK + lib.PORT_SCOPES)
+    bench.write({high if at[0] is tables.INTERFACES else at: BASE[at] for at in BASE})
+    assert bench.verdict(PLAIN) is Reason.NOT_ROUTED
+    with Netlink() as channel:
+        for index in (high[1], high[1] + lib.PORT_SCOPES):
+            subprocess.run(f"ip link add v{index} index {index} type veth".split(), check=True)
+            attach.set_program(channel, index, bench.device.program_fd, attach.NATIVE)
+    bench.write(BASE)
+    assert bench.verdict(PLAIN) is Reason.FORWARDED
 
 
 def test_differences_name_each_entry(running):

@@ -58,7 +58,7 @@ def test_ids_are_as_wide_in_p4_and_in_xdp_as_the_translation_takes_them_to_be():
     sizes = {name[:-4]: getattr(lib, name) for name in dir(lib) if name.endswith("_IDS")}
     assert len(sizes) >= 6
     assert sizes == {name: Pool[name].size for name in sizes}
-    assert sizes["NEXTHOP"] <= 1 << lib.FLAT_ID_BITS
+    assert sizes["NEXTHOP"] <= 1 << lib.ID_BITS
     assert lib.MAX_RULES_IN_SET == tables.MAX_RULES_IN_SET
 
 

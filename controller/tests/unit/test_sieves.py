@@ -144,7 +144,7 @@ def test_a_sweep_goes_in_steps_between_which_the_sets_change(sifted):
 def test_a_change_by_someone_else_is_found_and_repaired(sifted, change):
     entries = sifted.blocklist(1)
     sifted.write(entries)
-    bits, shortcut = np.flatnonzero(sifted.sieves)
+    bits, shortcut, _ = np.flatnonzero(sifted.sieves)
     if change == "cleared":
         sifted.sieves[bits] = 0
     else:

@@ -14,6 +14,8 @@ ROOTS = 64
 FULL = 0xC000001E
 # Few values, so that neighbours often merge, and some that need all 32 bits.
 VALUES = 1, 2, 3, 0x4001_0007, 0xFFFF_FFFF
+# A table of sets has fans: of one byte, of two, with one other value, or not at all with two.
+FANNED, FAN_VALUES = 7, (*(0x4000_0000 + n for n in (1, 1, 2, 2, 255, 256, 0xFFFF)), 0x4001_0007)
 KEY_SIZES = pytest.mark.parametrize("size", [2, 4, 16])
 FAMILIES = pytest.mark.parametrize("size", [4, 16])
 SEEDS = pytest.mark.parametrize("seed", range(4))
@@ -45,8 +47,10 @@ def new_arena():
 class Table:
     """One trie, and the reference for it."""
 
-    def __init__(self, arena, size, seed, root=1):
+    def __init__(self, arena, size, seed, root=None):
+        root = root or (FANNED if seed % 2 else 1)
         self.arena, self.size, self.root = arena, size, root
+        self.values = FAN_VALUES if root == FANNED else VALUES
         self.bits = 8 * size
         self.random = random.Random(f"{seed} {root}")
         self.held = {}
@@ -67,7 +71,7 @@ class Table:
         """Adds, replaces and deletes. Some do nothing, and some undo another of the batch."""
         known, changes = list(self.held), []
         for _ in range(count):
-            value = 0 if self.random.random() < deletes else self.random.choice(VALUES)
+            value = 0 if self.random.random() < deletes else self.random.choice(self.values)
             reuse = known and self.random.random() < (0.2 if value else 0.9)
             known.append(self.random.choice(known) if reuse else self.new_prefix())
             changes.append((known[-1], value))
@@ -89,7 +93,7 @@ class Table:
         )
         while len(self.held) + len(changes) < count:
             if (each := (new_prefix or self.new_prefix)()) not in self.held:
-                changes[each] = self.random.choice(VALUES)
+                changes[each] = self.random.choice(self.values)
         self.apply(list(changes.items()))
         return list(changes)
 
@@ -168,6 +172,25 @@ def test_prefixes_of_every_length_on_one_path(new_arena, size):
             table.apply([(prefix.make(address, length), value_of(length))])
             table.check_around(table.held)
         table.check()
+
+
+@pytest.mark.parametrize(("size", "length"), [(4, 24), (16, 48)])
+@pytest.mark.parametrize(("ids", "words_in_run"), [(255, 1), (0xFFFF, 2)])
+def test_the_last_byte_of_a_route_takes_one_load_and_a_byte_or_two(
+    new_arena, size, length, ids, words_in_run
+):
+    table = Table(arena := new_arena(1 << 17), size, 1)
+    blocks, first = 40, 0x20 << 8 * size - 8
+    addresses = (first + (n << 8 * size - length) for n in range(256 * blocks))
+    routes = [prefix.make(each.to_bytes(size, "big"), length) for each in addresses]
+    table.apply([(each, 0x4000_0000 + table.random.randint(1, ids)) for each in routes])
+    table.check()
+    assert table.root_bits == (16 if size == 4 else 15)
+    nodes = (arena.tries.used_bytes - arena.empty_bytes) // WORD - (1 << table.root_bits)
+    assert 0 <= nodes - blocks * (1 + 32 * words_in_run) <= (0 if size == 4 else blocks + 10)
+    assert all(arena.tries.check(table.root))
+    arena.words[arena.words[table.root] % 2**32 // 8 + (first >> 8 * size - table.root_bits)] += 8
+    assert not all(arena.tries.check(table.root))
 
 
 @FAMILIES

@@ -38,11 +38,15 @@ static __u32 bits_of(const struct sieve *sieve, int length) {
 }
 
 // Whether these bits of one word were set. With `set`, they are afterwards.
-static bool visit_bits(__u64 *words, __u32 first, __u32 count, bool set) {
-    __u64 mask = ~0ULL >> (64 - count) << first % 64, *word = &words[first / 64], old = *word;
+static bool visit_word(__u64 *word, __u64 mask, bool set) {
+    __u64 old = *word;
     if (set)
         store(word, old | mask);
     return (old & mask) == mask;
+}
+
+static bool visit_bits(__u64 *words, __u32 first, __u32 count, bool set) {
+    return visit_word(&words[first / 64], ~0ULL >> (64 - count) << first % 64, set);
 }
 
 // The same for all the bits of a prefix.
@@ -53,8 +57,11 @@ static bool visit(const struct sieve *sieve, key128 key, int length, bool set) {
     if (is_in_lines(sieve, length)) {
         bool subnet = aligned_length(sieve, length) >= subnet_length(sieve->ipv6);
         __u32 bit = subnet ? subnet_bit(site, sieve->ipv6) : site_bit(site);
-        for (; left--; site += 1 << (64 - SITE_LENGTH))
+        for (; left--; site += 1 << (64 - SITE_LENGTH)) {
             were_set &= visit_bits(line_for(sieve, site), bit, 1, set);
+            were_set &= visit_word(&sieve->words[FIRST_SUMMARY * LINE_WORDS + summary_word(site)],
+                                   summary_bits(site, subnet ? subnet_length(sieve->ipv6) : SITE_LENGTH), set);
+        }
         return were_set;
     }
     __u32 bit = length > TOP_LENGTH ? allocation_bit(address) : top_bit(address);
@@ -244,5 +251,6 @@ int sieve_lookup(const __u64 *words, __u32 root, __u64 high) {
     bool ipv6 = root >= IPV6_SOURCE_SETS;
     if (!may_be_listed(find_line, words, root, high, ipv6))
         return 0;
-    return shortcut_sets(find_line, words, root, high, ipv6) ?: (__u32)SIEVE_UNSURE;
+    int sets = shortcut_sets(find_line, words, root, high, ipv6);
+    return sets || !line_may_list(find_line, words, root, high, ipv6) ? sets : SIEVE_UNSURE;
 }

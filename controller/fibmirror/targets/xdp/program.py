@@ -35,8 +35,6 @@ _MAPS = (
     *_UNREAD_MAPS,
 )
 _CONTROL_BYTES = ffi.sizeof("struct control")
-# The bits of the sieves' first line, which stands for them all beside a small trie.
-_OPEN_LINE = b"\xff" * 32
 _TRACERS = *LOSS_TRACEPOINTS, TAG_TRACEPOINT
 
 
@@ -156,7 +154,6 @@ def load(path: Path, trie_bytes: int) -> XdpProgram:
         except OSError as error:
             failures.append(error)
             continue
-        program.arrays["sieves"][: len(_OPEN_LINE)] = _OPEN_LINE
         program.control.load_error = (failures[0].errno or 0) if failures else 0
         program.control.identity = list(identity(path, trie_bytes))
         program.control.ledger_whole = True
