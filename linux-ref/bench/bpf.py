@@ -119,10 +119,10 @@ def repeat(program_fd: int, times: int, frame: bytes = bytes(64)) -> None:
     _run(program_fd, frame, repeat=times)
 
 
-def run_once(program_fd: int, frame: bytes, metadata: int = 0) -> bytes:
+def run_once(program_fd: int, frame: bytes, metadata: int = 0, port: int = 0) -> bytes:
     """The frame as the program leaves it. `metadata` takes up that much of its headroom."""
     given, out = bytes(metadata) + frame, _ffi.new("char[]", len(frame) + _MOST_GROWTH)
-    context = _ffi.new("uint32_t[6]", [metadata, len(given)])
+    context = _ffi.new("uint32_t[6]", [metadata, len(given), 0, port])
     run = _run(
         program_fd,
         given,

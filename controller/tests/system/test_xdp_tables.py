@@ -364,18 +364,6 @@ def test_a_large_ipv4_table_is_read_through_its_fans_and_repaired(start):
     assert {to: verdict(to) for to in verdicts} == verdicts
 
 
-def test_a_port_never_takes_the_interface_of_another_with_the_same_low_bits(start):
-    bench, high = start(), (tables.INTERFACES, LOOPBACK + lib.PORT_SCOPES)
-    bench.write({high if at[0] is tables.INTERFACES else at: BASE[at] for at in BASE})
-    assert bench.verdict(PLAIN) is Reason.NOT_ROUTED
-    with Netlink() as channel:
-        for index in (high[1], high[1] + lib.PORT_SCOPES):
-            subprocess.run(f"ip link add v{index} index {index} type veth".split(), check=True)
-            attach.set_program(channel, index, bench.device.program_fd, attach.NATIVE)
-    bench.write(BASE)
-    assert bench.verdict(PLAIN) is Reason.FORWARDED
-
-
 def test_differences_name_each_entry(running):
     wanted, extra = copied(BASE), prefix.parse("::1")
     wanted[ROUTES[V6]][extra] = do.Throw()

@@ -6,12 +6,22 @@
 
 #define IN_RUN (FAN_SLOTS / TRIE_SLOTS)
 
+// Whether it and all below it have just been removed.
+static bool is_gone(const struct prefixes *prefixes, const struct prefix *prefix) {
+    if (prefix->value || !prefix->dirty)
+        return false;
+    for (int side = 0; side < 2; side++)
+        if (prefix->child[side] && !is_gone(prefixes, &prefixes->pool[prefix->child[side]]))
+            return false;
+    return true;
+}
+
 // Longer prefixes come later, and so cover shorter ones. False if one is too long.
 static bool paint(__u32 *values, const struct prefixes *prefixes, const struct prefix *prefix,
                   int depth) {
     int spare = depth + TRIE_FAN_BITS - prefix->length;
     if (spare < 0)
-        return false;
+        return is_gone(prefixes, prefix);
     __u32 *first = &values[prefix->key << depth >> (128 - TRIE_FAN_BITS)];
     for (int slot = 0; prefix->value && slot < 1 << spare; slot++)
         first[slot] = prefix->value;
@@ -39,7 +49,7 @@ static bool encode(__u32 *values, struct fan *fan) {
     }
     fan->kind = all >> 8 ? TRIE_BROAD_FAN : TRIE_FAN;
     fan->block[0] = make_leaf(other);
-    return all;
+    return true;
 }
 
 bool fan_make(struct fan *fan, const struct prefixes *prefixes, const struct prefix *top, int depth,
@@ -49,7 +59,10 @@ bool fan_make(struct fan *fan, const struct prefixes *prefixes, const struct pre
         return false;
     for (int slot = 0; slot < FAN_SLOTS; slot++)
         codes[slot] = value;
-    if (!paint(codes, prefixes, top, depth) || !encode(codes, fan))
+    if (!paint(codes, prefixes, top, depth))
+        return false;
+    bool uniform = !memcmp(codes, codes + 1, sizeof(codes) - sizeof(*codes));
+    if (uniform || !encode(codes, fan))
         return false;
     int words = fan->kind == TRIE_BROAD_FAN ? 2 : 1, bits = 8 * words;
     fan->starts = 0;

@@ -16,7 +16,7 @@ struct fan {
 };
 
 // For the addresses that share their first `depth` bits. `top` is the shortest prefix among them,
-// and `value` is that of the prefix around them. False if they do not fit in a fan.
+// and `value` is that of the prefix around them. False if they do not fit in a fan, or need none.
 bool fan_make(struct fan *fan, const struct prefixes *prefixes, const struct prefix *top, int depth,
               __u32 value);
 // Whether this word leads to that very fan.

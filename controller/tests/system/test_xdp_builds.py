@@ -1,0 +1,143 @@
+"""Compares the usual XDP build, whose express path takes most packets, with the portable one."""
+
+import asyncio
+import random
+import struct
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from bench import bpf, frames
+from bench.table import TableFamily
+from fibmirror.kernel import prefix
+from fibmirror.kernel.values import LOOPBACK, Family
+from fibmirror.mininet.namespace import Namespace
+from fibmirror.netlink.framing import Netlink
+from fibmirror.pipeline import actions as do
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.declaration import InterfaceKey
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.targets.xdp import arrays, attach, structs
+from fibmirror.targets.xdp.device import XdpDevice
+from fibmirror.targets.xdp.native import lib
+
+V4, V6 = Family
+MAC = 0x020000000001
+ROUTED = do.Routed(1, 0, do.Order.OTHER_FIRST, Reason.NO_ROUTE, 1, 0, 0, False, 7, view=1)
+# By VLAN. Table 2 has only the first route, by another nexthop.
+INTERFACES = {
+    0: ROUTED,
+    5: replace(ROUTED, interface=3, other_table=2),
+    6: replace(ROUTED, interface=4, other_table=2, order=do.Order.MAIN_FIRST | do.Order.MAIN_SKIP),
+    7: replace(ROUTED, interface=2),
+    8: do.Stop(Reason.FOREIGN_LINK),
+}
+ROUTES = (
+    do.UseNexthop(1),
+    do.UseNexthop(1, is_short=True),
+    *map(do.UseNexthop, (2, 3, 4, 9)),
+    do.Stop(Reason.BLACKHOLE),
+    do.Throw(),
+)
+
+
+def address(family, route, host=1):
+    return f"10.0.{route}.{host}" if family is V4 else f"2001:db8:{route}::{host}"
+
+
+def state():
+    made = {
+        (tables.INTERFACES, LOOPBACK): {
+            InterfaceKey(vlan, each, MAC): action
+            for each in tables.ETHER_TYPES.values()
+            for vlan, action in INTERFACES.items()
+        },
+        (tables.NEXTHOPS, 1): {(): do.Group(((do.Via(1, 1500), 1),))},
+        (tables.NEXTHOPS, 2): {(): do.Group(((do.Via(1, 1500), 1), (do.Via(2, 1500), 1)))},
+        (tables.NEXTHOPS, 3): {(): do.Group(((do.Via(2, 1500), 1),))},
+        (tables.NEXTHOPS, 4): {(): do.Group(((do.Via(1, 30), 1),))},
+        (tables.ADJACENCIES, 1): {(): do.Forward(2, 2, 0, MAC, MAC + 1)},
+        (tables.ADJACENCIES, 2): {(): do.Forward(3, 5, 77, MAC, MAC + 2)},
+    }
+    for family, length in ((V4, 24), (V6, 48)):
+        keys = [prefix.parse(f"{address(family, n, 0)}/{length}") for n in range(len(ROUTES))]
+        made[tables.MAIN_ROUTES[family], 1] = dict(zip(keys, ROUTES, strict=True))
+        made[tables.OTHER_ROUTES[family], 2] = dict.fromkeys(keys[:2], do.UseNexthop(3))
+        local = {prefix.parse(address(family, 0, 2)): do.Stop(Reason.LOCAL)}
+        made[tables.DESTINATION_SCREEN[family], 0] = made[tables.SOURCE_SCREEN[family], 0] = local
+    return made
+
+
+def frame(chance):
+    """Mostly sound, and else wrong in a way that one of the program's tests must notice."""
+    family = chance.choice((V4, V6))
+    kind = TableFamily[family.name]
+    to, sender = (address(family, chance.randrange(n), chance.randint(1, 9)) for n in (9, 2))
+    whole = bytearray(frames.udp(kind, kind.parse(to), chance.randbytes(chance.randrange(9))))
+    start = 26 if family is V4 else 22
+    whole[start : start + family.size] = kind.pack(kind.parse(sender))
+    if chance.random() < 0.5:
+        telling = 0, 1, 2, 4, 6, 17, 20, 23, 24, 41, 43, 0x20, 0x44, 0x46, 0x55, 0x70
+        whole[chance.randrange(24)] = chance.choice(telling)
+    if family is V4 and chance.random() < 0.95:
+        whole[24:26] = bytes(2)
+        whole[24:26] = (-sum(struct.unpack("!10H", whole[14:34])) % 0xFFFF).to_bytes(2, "big")
+    if chance.random() < 0.5:
+        whole[12:12] = struct.pack("!HH", 0x8100, chance.choice([*INTERFACES, 9]))
+    change = chance.choice((0, 0, 0, 0, 3, -1, -chance.randrange(20)))
+    return bytes(whole[: len(whole) + change] + bytes(max(change, 0)))
+
+
+@pytest.fixture
+def own():
+    with Namespace() as namespace, namespace.entered():
+        yield namespace
+
+
+@pytest.fixture
+def start(own, monkeypatch):
+    def started(portable=False):
+        with monkeypatch.context() as patch:
+            if portable:
+                patch.setattr(arrays, "LARGEST_DIRECT", 0)
+            device = XdpDevice(16 << 20)
+            asyncio.run(device.connect(print))
+        stack.callback(lambda: asyncio.run(device.close()))
+        asyncio.run(device.write(state(), {}))
+        assert device.health().warnings == []
+        return device
+
+    with ExitStack() as stack:
+        yield started
+
+
+def outcome(device):
+    chance = random.Random(0)
+    left = [bpf.run_once(device.program_fd, frame(chance)) for _ in range(5000)]
+    return left, asyncio.run(device.counters()), asyncio.run(device.traffic())
+
+
+def test_both_builds_do_the_same_with_every_frame_and_a_wrong_express_path_would_not(
+    start, monkeypatch
+):
+    _, counts, _ = whole = outcome(start(portable=True))
+    assert counts[Reason.FORWARDED] > 500
+    assert len(+Counter(counts)) >= 12
+    assert outcome(start()) == whole
+    monkeypatch.setattr(structs, "_first_root", lambda *_: lib.MAIN_IPV4_ROUTES + 1)
+    assert outcome(start()) != whole
+
+
+def test_a_port_never_takes_the_interface_of_another_with_the_same_low_bits(own, start):
+    device, port = start(), LOOPBACK + lib.PORT_SCOPES
+    own.ip(f"link add high index {port} type veth peer name far\nlink set high up\nlink set far up")
+    with Netlink() as channel:
+        attach.set_program(channel, port, device.program_fd, attach.NATIVE)
+    sent = frames.udp(TableFamily.IPV4, TableFamily.IPV4.parse(address(V4, 0)), b"")
+    assert bpf.run_once(device.program_fd, sent, port=port) == sent
+    assert asyncio.run(device.counters())[Reason.NOT_ROUTED] >= 1
+    asyncio.run(device.write({(tables.INTERFACES, port): state()[tables.INTERFACES, LOOPBACK]}, {}))
+    assert bpf.run_once(device.program_fd, sent, port=port) == bpf.run_once(device.program_fd, sent)
+    assert asyncio.run(device.counters())[Reason.FORWARDED] == 2
