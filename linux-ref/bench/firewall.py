@@ -2,13 +2,14 @@
 
 import json
 import socket
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from bench import bpf, frames, names, rulesets, slices
 from bench.plan import BenchPlan
 from bench.results import OURS, Row
-from bench.ring import Ring
+from bench.ring import Flood, Ring
 from bench.table import TableFamily
 from bench.testbed import PATIENCE, SOURCES, WrongAnswer
 from bench.workload import Destination
@@ -66,7 +67,8 @@ def _border(
     circle.reflect("sink0", "reflect")
     yield row
 
-    row = _row(family, "flood dropped", f"from {len(border.flood):,} blocked prefixes")
+    row = _row(family, names.DROP, f"from {len(border.flood):,} blocked prefixes")
+    shared = _row(family, names.DROP_WITH_RIG, "both on one core")
     sources = bpf.packed(family, [Destination(each, 0) for each in border.flood])
     frame = frames.udp(family, border.passing[0].address, bytes(8))
     dropped: dict[str, Callable[[], int]] = {
@@ -74,29 +76,22 @@ def _border(
         names.KERNEL: lambda: _dropped_by_nft(router),
     }
 
-    def flood(contender: str, packets: int) -> float:
+    def flood(contender: str) -> Flood:
         count = dropped.get(contender)
         before = count() if count else 0
-        rate, sent = circle.flood(contender, frame, sources, packets)
-        if count and (found := count() - before) != sent:
-            raise WrongAnswer(f"{contender} dropped {found:,} of {sent:,} packets by the rule")
-        return rate
+        result = circle.flood(contender, frame, sources, plan.packets // slices.count(plan.packets))
+        if count and (found := count() - before) != result.sent:
+            raise WrongAnswer(f"{contender} dropped {found:,} of {result.sent:,} by the rule")
+        return result
 
     floods = {name: partial(flood, name) for name in (*dropped, names.BLIND)}
-    slices.add_rates(row, floods, plan.runs, plan.packets)
+    for taken in slices.rounds(floods, plan.runs, slices.count(plan.packets)):
+        for name, results in taken.items():
+            row.add(name, statistics.median(each.taken for each in results))
+            shared.add(name, statistics.median(each.made_and_taken for each in results))
     _nft(router, "flush ruleset")
     yield row
-    yield _less_the_rig(family, row)
-
-
-def _less_the_rig(family: TableFamily, flood: Row) -> Row:
-    """The rig allocates a page for each packet, which takes longer than XDP does to drop it."""
-    key = f"{family.label} {names.DROP}"
-    row = Row(f"{key}, beyond that of {names.BLIND}", "ns", key=key)
-    for name in _CONTENDERS:
-        for rate, limit in zip(flood.samples[name], flood.samples[names.BLIND], strict=True):
-            row.add(name, 1000 / rate - 1000 / limit)
-    return row
+    yield shared
 
 
 def _dropped_by_nft(router: RigRouter) -> int:

@@ -45,6 +45,9 @@ struct ring {
     __u64 retired;
     __u64 wrong;
     __u64 copied;
+    __u64 owed;      // copies that the generator of a flood has still to make
+    __u64 handed_at; // when it made the last of them
+    __u64 taken;     // the router's time between the marks
     struct destinations destinations;
 } rings[2]; // the second is for a second core
 
@@ -187,16 +190,26 @@ int reflect_roving(struct xdp_md *ctx) {
 // A flood never comes back. So a few frames circle on a link of their own, and each lap sends
 // copies of them to the router. ring.py fills this with that link, and with the router's once for
 // each copy.
+#define COPIES 7
+
 struct {
     __uint(type, BPF_MAP_TYPE_DEVMAP);
-    __uint(max_entries, 8);
+    __uint(max_entries, COPIES + 1);
     __type(key, __u32);
     __type(value, struct bpf_devmap_val);
 } copies SEC(".maps");
 
+// The generator and the router take turns on one core, so all the time from the last copy of a turn
+// until the next turn is counted as the router's.
 SEC("xdp")
 int flood(struct xdp_md *ctx __attribute__((unused))) {
-    return lap(rings) ? bpf_redirect_map(&copies, 0, BPF_F_BROADCAST) : XDP_DROP;
+    if (rings->handed_at && rings->started && !rings->ended)
+        rings->taken += bpf_ktime_get_ns() - rings->handed_at;
+    rings->handed_at = 0;
+    if (!lap(rings))
+        return XDP_DROP;
+    rings->owed += COPIES;
+    return bpf_redirect_map(&copies, 0, BPF_F_BROADCAST);
 }
 
 // The rig's limit for a flood.
@@ -219,6 +232,8 @@ int flood_source(struct xdp_md *ctx) {
     } else if (ipv6) {
         __builtin_memcpy(&ipv6->ip.saddr, next->address, sizeof(next->address));
     }
+    if (!--rings->owed)
+        rings->handed_at = bpf_ktime_get_ns();
     return XDP_PASS;
 }
 

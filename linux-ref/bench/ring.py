@@ -34,7 +34,7 @@ MOST_LAPS = 100_000_000
 # As in ring.bpf.c.
 FIELDS = (
     *("entry", "exit", *["apart"] * 6, "joined", "laps", "first", "last", "stop"),
-    *("started", "ended", "retired", "wrong", "copied"),
+    *("started", "ended", "retired", "wrong", "copied", "owed", "handed_at", "taken"),
 )
 NOTE_BYTES = 8
 _DELAYS = np.dtype([("sent", "u8"), ("laps", "u4", 1 << 16)])
@@ -67,6 +67,14 @@ class Circuit(NamedTuple):
     port: str = "out0"
     generator: str = ""  # by default the contender's own
     in_flight: int = IN_FLIGHT
+
+
+class Flood(NamedTuple):
+    """Mpps by the router's own time, and by that of the core that it shares with the generator."""
+
+    taken: float
+    made_and_taken: float
+    sent: int
 
 
 class Ring:
@@ -130,8 +138,7 @@ class Ring:
 
     def flood(
         self, contender: str, frame: bytes, sources: bpf.Destinations, packets: int
-    ) -> tuple[float, int]:
-        """Millions a second that one core makes and the router takes, and how many were sent."""
+    ) -> Flood:
         wire, state, laps = self._bed.wire, self._states[0], packets // _COPIES
         entry = index_of(wire, "void0" if contender == BLIND else ENTRIES[contender].generator)
         ways = [(entry, self._programs.program_fd("flood_source"))] * _COPIES
@@ -149,8 +156,11 @@ class Ring:
         finally:
             state["stop"] = 0
         _await(lambda: state["retired"] == _CARRIERS, [state])
-        rate = 1000 * _COPIES * laps / (state["ended"] - state["started"])
-        return rate, _COPIES * (state["laps"] - state["retired"])
+        return Flood(
+            taken=1000 * _COPIES * laps / state["taken"],
+            made_and_taken=1000 * _COPIES * laps / (state["ended"] - state["started"]),
+            sent=_COPIES * (state["laps"] - state["retired"]),
+        )
 
     def _measure(
         self,

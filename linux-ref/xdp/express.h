@@ -39,9 +39,9 @@ static __always_inline bool is_usual(struct flow *flow, const void *header, cons
            has_right_checksum(ip);
 }
 
-static __always_inline const struct interface *
-express_interface(const struct packet *packet, const struct ethhdr *ethernet, __u32 vlan,
-                  bool ipv6) {
+static __always_inline const struct interface *express_interface(const struct packet *packet,
+                                                                 const struct ethhdr *ethernet,
+                                                                 __u32 vlan, bool ipv6) {
     __u32 port = packet->context->ingress_ifindex;
     const union record *record = record_at(first_interface(port, vlan, ipv6));
     if (unlikely(!record))

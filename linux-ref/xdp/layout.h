@@ -19,7 +19,8 @@ enum {
 };
 
 // The bits of the keys that are not addresses. An interface's is its VLAN, whether it is for IPv6,
-// and the top of its port unless that is 0. A policy's is the view, which one skip matches, and then the flow's hash.
+// and the top of its port unless that is 0. A policy's is the view, which one skip matches, and
+// then the flow's hash.
 enum {
     VLAN_KEY_BITS = 13,
     INTERFACE_KEY_BITS = 25,

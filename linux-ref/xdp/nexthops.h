@@ -63,8 +63,8 @@ __noinline __u64 try_way(__u32 nexthop, __u64 hash, __u32 view, __u32 linux_seed
         watch = lookup_scope(ADJACENCY_WATCHES + id_of(hop));
         way = as_via(hop);
     } else if (hop == stop(REASON_ENCAPSULATION) && view) {
-        way = policy_way(
-            follow_to_the_end(trie_word(POLICIES + nexthop), policy_key(view, hash), 0));
+        way =
+            policy_way(follow_to_the_end(trie_word(POLICIES + nexthop), policy_key(view, hash), 0));
         watch = lookup_scope(TUNNEL_WATCHES + id_of(way >> 32));
     }
     int health = watch ? health_of(watch) : HOP_WORKS;

@@ -91,8 +91,8 @@ TRIE_INLINE __u64 trie_in_wide(trie_loader load, const void *words, __u64 word, 
 
 // Follows a key down from a word, and gives the leaf, or the word reached after so many levels
 // below a wide root. Only tables of routes and sets have `fans`.
-TRIE_INLINE __u64 trie_follow(trie_loader load, const void *words, __u64 word,
-                              struct trie_key *key, int levels, bool fans) {
+TRIE_INLINE __u64 trie_follow(trie_loader load, const void *words, __u64 word, struct trie_key *key,
+                              int levels, bool fans) {
     if (__builtin_expect(trie_kind(word) == TRIE_WIDE, 1)) {
         __u32 bits = trie_payload(word) & 63;
         word = trie_in_wide(load, words, word, key->high);

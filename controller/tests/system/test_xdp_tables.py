@@ -16,7 +16,7 @@ from bench import bpf, frames, table
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import ANY_PORT, LOOPBACK, Family
 from fibmirror.mininet.namespace import Namespace
-from fibmirror.netlink.framing import U32, Netlink
+from fibmirror.netlink.framing import Netlink
 from fibmirror.pipeline import actions as do
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import InterfaceKey, RuleKey

@@ -19,7 +19,7 @@ struct arena {
     __u64 *taken; // a bit for each word
     __u32 groups; // of 64 words
     __u32 reserved, used;
-    __u32 first_open;                // the groups before it are the roots and the headroom
+    __u32 first_open;                 // the groups before it are the roots and the headroom
     __u32 first_fit[SMALL_BLOCK + 1]; // by size: no earlier group has room
     struct block *retired;
     size_t retired_count, retired_capacity;

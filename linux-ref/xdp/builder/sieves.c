@@ -59,8 +59,9 @@ static bool visit(const struct sieve *sieve, key128 key, int length, bool set) {
         __u32 bit = subnet ? subnet_bit(site, sieve->ipv6) : site_bit(site);
         for (; left--; site += 1 << (64 - SITE_LENGTH)) {
             were_set &= visit_bits(line_for(sieve, site), bit, 1, set);
-            were_set &= visit_word(&sieve->words[FIRST_SUMMARY * LINE_WORDS + summary_word(site)],
-                                   summary_bits(site, subnet ? subnet_length(sieve->ipv6) : SITE_LENGTH), set);
+            were_set &= visit_word(
+                &sieve->words[FIRST_SUMMARY * LINE_WORDS + summary_word(site)],
+                summary_bits(site, subnet ? subnet_length(sieve->ipv6) : SITE_LENGTH), set);
         }
         return were_set;
     }

@@ -72,7 +72,7 @@ def _linked(image: bytes, name: str, fd: int) -> bytes:
 
 
 def open_on(path: Path, maps: Mapping[str, int]) -> libbpf.Object:
-    """An object that is to use those of these maps that it has. They stay open until it is loaded."""
+    """An object that is to use those of these maps that it has. Keep them open until it loads."""
     image = path.read_bytes()
     for name in maps.keys() & ELEMENT_BYTES.keys():
         image = _linked(image, name, maps[name])

@@ -138,7 +138,9 @@ def identity(path: Path, trie_bytes: int) -> bytes:
 def load(path: Path, trie_bytes: int) -> XdpProgram:
     """The best build that the kernel takes."""
     portable = _build(path, "portable")
-    choices = [(path, _USUAL, [])] if trie_bytes <= arrays.LARGEST_DIRECT else []
+    choices: list[tuple[Path, str, list[str]]] = []
+    if trie_bytes <= arrays.LARGEST_DIRECT:
+        choices.append((path, _USUAL, []))
     if portable.exists() or not choices:
         choices += [(portable, _USUAL, [_FLAT]), (portable, _FLAT, [_USUAL])]
     failures: list[OSError] = []
