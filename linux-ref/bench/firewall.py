@@ -9,7 +9,7 @@ from functools import partial
 from bench import bpf, frames, names, rulesets, slices
 from bench.plan import BenchPlan
 from bench.results import OURS, Row
-from bench.ring import Flood, Ring
+from bench.ring import FloodRates, Ring
 from bench.table import TableFamily
 from bench.testbed import PATIENCE, SOURCES, WrongAnswer
 from bench.workload import Destination
@@ -76,7 +76,7 @@ def _border(
         names.KERNEL: lambda: _dropped_by_nft(router),
     }
 
-    def flood(contender: str) -> Flood:
+    def flood(contender: str) -> FloodRates:
         count = dropped.get(contender)
         before = count() if count else 0
         result = circle.flood(contender, frame, sources, plan.packets // slices.count(plan.packets))

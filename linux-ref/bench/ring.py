@@ -69,7 +69,7 @@ class Circuit(NamedTuple):
     in_flight: int = IN_FLIGHT
 
 
-class Flood(NamedTuple):
+class FloodRates(NamedTuple):
     """Mpps by the router's own time, and by that of the core that it shares with the generator."""
 
     taken: float
@@ -138,7 +138,7 @@ class Ring:
 
     def flood(
         self, contender: str, frame: bytes, sources: bpf.Destinations, packets: int
-    ) -> Flood:
+    ) -> FloodRates:
         wire, state, laps = self._bed.wire, self._states[0], packets // _COPIES
         entry = index_of(wire, "void0" if contender == BLIND else ENTRIES[contender].generator)
         ways = [(entry, self._programs.program_fd("flood_source"))] * _COPIES
@@ -156,7 +156,7 @@ class Ring:
         finally:
             state["stop"] = 0
         _await(lambda: state["retired"] == _CARRIERS, [state])
-        return Flood(
+        return FloodRates(
             taken=1000 * _COPIES * laps / state["taken"],
             made_and_taken=1000 * _COPIES * laps / (state["ended"] - state["started"]),
             sent=_COPIES * (state["laps"] - state["retired"]),
