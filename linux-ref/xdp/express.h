@@ -80,13 +80,17 @@ static __always_inline __u32 express_ip(struct packet *packet, const struct ethh
     const void *end = (void *)(long)packet->context->data_end;
     const void *ip = (void *)(ethernet + 1) + bounded(packet->tag_bytes);
     struct flow flow = {};
-    if (unlikely(!is_usual(&flow, ip, end, ipv6) || (__u32)(end - ip) < flow.length))
+    if (unlikely(!is_usual(&flow, ip, end, ipv6)))
         return DECLINED;
-    // Only the first buffer was measured. Linux cuts off the others too, if they are padding.
-    packet->padding = end - ip - flow.length;
-    __u32 length = packet->tallies->notes.length = end - (const void *)ethernet;
-    if (unlikely(packet->padding && whole_length(packet->context) != length))
+    __u64 length = end - (const void *)ethernet;
+    asm volatile("" : "+r"(length)); // or the compiler does 32-bit sums with the pointers
+    __u32 expected = sizeof(*ethernet) + packet->tag_bytes + flow.length;
+    // A longer frame is padded, unless this is only the first of its buffers.
+    if (unlikely(length != expected) &&
+        (length < expected || whole_length(packet->context) != length))
         return DECLINED;
+    packet->tallies->notes.length = length;
+    packet->padding = length - expected;
 
     if (ipv6 && unlikely(find_sid(&flow, in->view)))
         return DECLINED;

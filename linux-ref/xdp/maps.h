@@ -125,7 +125,7 @@ static __always_inline __u64 load_word(const void *words __attribute__((unused))
 // With the kernel's return mitigations a call costs more than a short lookup, so lookups are
 // inline. But the verifier walks every level of every copy, so the levels that few keys reach are
 // not.
-#define INLINE_LEVELS 10
+#define INLINE_LEVELS 8
 
 __noinline int follow_to_the_end(__u64 word, __u64 high, __u64 low) {
     struct trie_key key = {high, low};
