@@ -21,8 +21,9 @@ BPF_CFLAGS = -O2 -g -target bpf -mcpu=v3 $(WARNINGS) -Ilinux-ref/xdp \
 	-I/usr/include/$(shell $(CC) -print-multiarch)
 XDP_HEADERS := $(wildcard linux-ref/xdp/*.h)
 BUILDER := $(wildcard linux-ref/xdp/builder/*.c)
+COMPRESSION := controller/fibmirror/sync/compression
 BENCH_OBJECTS := $(patsubst %.c,%.o,$(wildcard linux-ref/bench/*.bpf.c))
-C_FILES = $(shell find linux-ref -name '*.[ch]')
+C_FILES = $(shell find linux-ref $(COMPRESSION) -name '*.[ch]')
 
 LAB_FLAGS = $(if $(LAB),--lab $(LAB)) $(if $(TARGET),--target $(TARGET)) \
 	$(if $(TOPO),--topology $(TOPO)) $(if $(PCAP),--pcap) $(if $(LOG),--log) \
@@ -36,7 +37,7 @@ PARALLEL = -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 TIER = $(if $(filter only,$(LONG)),-m long,$(if $(filter-out 0,$(LONG)),--long))
 
 .PHONY: setup packages native demo lab shell stop check test lint format p4 tofino bench soak \
-	dpdk chaos failover urgency ptf xdp wheel clean
+	dpdk chaos failover urgency ptf xdp compressor wheel clean
 
 setup: packages
 	@$(MAKE) --no-print-directory -j2 .venv/ready native
@@ -59,10 +60,12 @@ packages:
 	.venv-shell/bin/pip install -q p4runtime-shell
 	touch $@
 
-native: xdp $(BENCH_OBJECTS)
+native: xdp compressor $(BENCH_OBJECTS)
 
 xdp: $(XDP)/fibmirror.bpf.o $(XDP)/fibmirror.ct.bpf.o $(XDP)/fibmirror.portable.bpf.o \
 	$(XDP)/libtrie.so $(XDP)/declarations.h
+
+compressor: $(COMPRESSION)/libcompress.so
 
 wheel: setup
 	$(BIN)/pip wheel -q --no-deps --no-build-isolation --wheel-dir dist .
@@ -90,6 +93,9 @@ linux-ref/bench/baselines.bpf.o: linux-ref/xdp/fibmirror.bpf.c
 $(XDP)/libtrie.so: $(BUILDER) $(wildcard linux-ref/xdp/builder/*.h) $(XDP_HEADERS) | packages
 	$(CC) -O2 -g -shared -fPIC -fno-semantic-interposition $(WARNINGS) -Ilinux-ref/xdp \
 		$(BUILDER) -o $@
+
+$(COMPRESSION)/libcompress.so: $(wildcard $(COMPRESSION)/c/*.[ch]) | packages
+	$(CC) -O2 -g -shared -fPIC -fno-semantic-interposition $(WARNINGS) $(filter %.c,$^) -o $@
 
 demo: setup
 	$(AS_ROOT) python -m labs demo $(LAB_FLAGS)
@@ -189,4 +195,5 @@ urgency: setup
 	$(AS_ROOT) python -m chaos.urgency $(if $(TARGET),--target $(TARGET))
 
 clean:
-	rm -rf .venv .venv-shell build dist $(XDP)/*.o $(XDP)/*.so $(XDP)/*.h $(BENCH_OBJECTS)
+	rm -rf .venv .venv-shell build dist $(XDP)/*.o $(XDP)/*.so $(XDP)/*.h $(BENCH_OBJECTS) \
+		$(COMPRESSION)/*.so

@@ -1,4 +1,4 @@
-"""Builds the XDP program and the trie builder into the package. The rest is in pyproject.toml."""
+"""Builds the XDP program and the C libraries into the package. The rest is in pyproject.toml."""
 
 import shutil
 import subprocess
@@ -14,8 +14,9 @@ class BuildNative(build_py):
     def run(self) -> None:
         # In a checkout, `make setup` builds them and keeps them fresh.
         if not self.editable_mode:
-            if not shutil.which("make") or subprocess.call(["make", "xdp", "PACKAGES="]):
-                raise SystemExit(f"cannot build the XDP target; {_ADVICE}")
+            command = ["make", "xdp", "compressor", "PACKAGES="]
+            if not shutil.which("make") or subprocess.call(command):
+                raise SystemExit(f"cannot build the XDP target and the compressor; {_ADVICE}")
             # What an earlier build left there would go into this wheel.
             shutil.rmtree(self.build_lib, ignore_errors=True)
         super().run()
@@ -27,7 +28,7 @@ class WithLibrary(Distribution):
 
 
 class WheelForAnyPython(bdist_wheel):
-    """The library is opened through cffi, so it depends on the machine and not on Python."""
+    """The libraries are opened through cffi, so they depend on the machine and not on Python."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]

@@ -85,6 +85,7 @@ async def _serve(
     sys.setswitchinterval(0.0003)
     device, ports = factory.create(wanted)
     check_sampling(device.tap, options)
+    sync = Synchronizer(device, dict(options.capacities), compress=options.compress)
     with ExitStack() as stack:
         watcher = stack.enter_context(closing(Watcher(options.event_buffer_kib << 10)))
         stack.enter_context(closing(ports)).check()
@@ -104,9 +105,7 @@ async def _serve(
             bypass_netfilter=options.bypass_netfilter,
             no_offload=frozenset(options.no_offload),
         )
-        mirror = Mirror(
-            watcher, Synchronizer(device, dict(options.capacities)), ports, config, guard
-        )
+        mirror = Mirror(watcher, sync, ports, config, guard)
         audit = Audit(watcher, mirror.writer, mirror.stats, options.audit_every)
         settings = LiveSettings(wanted, reread, mirror, ports, audit)
         monitor = TrafficMonitor(mirror.writer, mirror.totals, options)

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from bench import (
     bpf,
+    compression,
     generated,
     layout,
     names,
@@ -23,6 +24,7 @@ from bench import (
     srv6,
     table,
     tenants,
+    updates,
 )
 from bench.plan import QUICK, BenchPlan
 from bench.results import Row
@@ -30,7 +32,7 @@ from bench.table import PrefixTable
 from bench.workload import Workload
 from fibmirror.errors import FibmirrorError
 
-_SWEEPS = {"sizes", "tables", "shapes", "insertion", "holds", "neighbours"}
+_SWEEPS = {"sizes", "tables", "shapes", "insertion", "holds", "neighbours", "compression"}
 _LIMITS = {
     "destinations": bpf.DESTINATIONS_MAX,
     "tenants": tenants.MOST,
@@ -93,6 +95,9 @@ def job(arguments: argparse.Namespace) -> None:
     chosen, left_out = choose(arguments)
     needs_table = arguments.table or parts.ON_THE_TABLE.intersection(chosen)
     workload = workload_of(arguments, plan) if needs_table else None
+    lender = table.read(arguments.nexthops_from) if arguments.nexthops_from else None
+    inputs = compression.CompressionInputs(lender, updates.read(arguments.updates))
+    compression.check(inputs)
     results.check_writable(arguments.json)
     run = results.begin(asdict(plan) | {"parts": chosen, "table": workload and workload.name})
 
@@ -105,10 +110,12 @@ def job(arguments: argparse.Namespace) -> None:
     console.print(*left_out, f"{plan.runs} rounds of: {', '.join(chosen)}.\n", sep="\n")
 
     def rows() -> Iterator[Row]:
+        flags = options.controller_flags(arguments)
         if workload:
-            yield from parts.on_the_table(
-                chosen, workload, plan, options.controller_flags(arguments)
-            )
+            yield from parts.on_the_table(chosen, workload, plan, flags)
+        if workload and "compression" in chosen:
+            for row in compression.rows(workload, inputs, plan, flags):
+                yield replace(row, part="compression", workload=workload.describe())
         yield from parts.apart(chosen, plan)
 
     for row in rows():
@@ -135,6 +142,10 @@ def parser() -> argparse.ArgumentParser:
     which.add_argument("--speed", action="store_true", help=f"only {', '.join(names.SPEED)}")
     made.add_argument("--quick", action="store_true", help="small sizes, no sweeps and no guest")
     made.add_argument("--own-nexthops", action="store_true", help="keep those of the table's file")
+    made.add_argument(
+        "--nexthops-from", type=Path, metavar="FILE", help="a table with some, for `compression`"
+    )
+    options.add_updates(made)
     for name, kind, meaning in (
         ("runs", options.positive, "rounds of each measure"),
         ("destinations", options.positive, "random destinations in each family"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from bench import names
 from bench.results import OURS, Row
+from fibmirror.sync.compression.compressor import MOST_WRITES
 
 
 class Kind(Enum):
@@ -24,6 +25,13 @@ class Goal(NamedTuple):
 
 
 _FAMILIES = "IPv4", "IPv6"
+COMPRESSION = (
+    Goal(names.OWN_ENTRIES, "", Kind.AT_MOST, 38),
+    Goal(names.WRITES, "", Kind.AT_MOST, 2),
+    Goal(names.MOST_WRITES, "", Kind.AT_MOST, MOST_WRITES),
+    Goal(names.DRIFT, "", Kind.AT_MOST, 110),
+    Goal(names.COMPRESSED_LOADING, names.WITHOUT, Kind.SHARE, 1.5),
+)
 GOALS = (
     *(Goal(f"{family} lookup", names.FIB_LOOKUP, Kind.TIMES, 25) for family in _FAMILIES),
     Goal(names.WORST_SHAPE, names.FIB_LOOKUP, Kind.TIMES, 6),
@@ -71,6 +79,7 @@ GOALS = (
     Goal(names.NEIGHBOUR_IDLE, "", Kind.AT_MOST, 2),
     Goal(names.NEIGHBOUR_RESTART, names.FIRST_LOAD, Kind.SHARE, 1),
     *(Goal(f"{names.RESIDENT}, {to}", "", Kind.AT_MOST, 400) for to in ("XDP", "BMv2")),
+    *COMPRESSION,
 )
 
 

@@ -31,6 +31,10 @@ BORDER, DROP, ESTABLISHED = "under a border ruleset", "flood dropped", "establis
 DROP_WITH_RIG = "flood made and dropped"
 COUNTERS, IDLE_COPIES = "with all counters", "with idle capture and sampling"
 SAMPLING = "while sampling 1 in 1,000"
+COMPRESSED_LOADING = "Loading with --compress"
+OWN_ENTRIES = "Entries for a table with its own nexthops"
+WRITES, MOST_WRITES = "Writes for an update that changes forwarding", "Most writes for one update"
+DRIFT = "Entries after the updates"
 RULES, VRFS = "`iif` rules", "VRFs"
 
 # The parts of a run, in the order in which they are taken and shown. Loading is first, since it
@@ -52,6 +56,7 @@ PARTS = {
     "gateway": "The gateway beside plain IPv6 forwarding",
     "srv6": "The gateway beside the kernel's SRv6",
     "bmv2": "BMv2's packet rate",
+    "compression": "Compression",
     "tables": "Table sizes",
     "shapes": "Table shapes",
     "insertion": "Ways of inserting routes",

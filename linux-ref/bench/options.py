@@ -47,6 +47,12 @@ def parser(program: str, description: str | None) -> argparse.ArgumentParser:
     return made
 
 
+def add_updates(made: argparse.ArgumentParser) -> None:
+    made.add_argument(
+        "--updates", type=Path, nargs="+", default=[], metavar="FILE", help="A or W, and a prefix"
+    )
+
+
 def workload(arguments: argparse.Namespace) -> Workload:
     if arguments.table:
         return Workload(table.read(arguments.table), arguments.seed)

@@ -39,7 +39,7 @@ _IN_THE_RING = {
     "sizes": forwarding.sizes,
 }
 _ON_ONE_LOAD = {"lookup", "dpdk", *_IN_THE_RING, "firewall"}
-ON_THE_TABLE = {*_LOADING, "holds", *_ON_ONE_LOAD}
+ON_THE_TABLE = {*_LOADING, "holds", *_ON_ONE_LOAD, "compression"}
 _APART: dict[str, Callable[[BenchPlan], Iterator[Row]]] = {
     "small": forwarding.small_table,
     "watching": watching.rows,

@@ -83,20 +83,20 @@ class Ranges:
     """Longest-prefix match, by bisecting the address ranges that the prefixes leave."""
 
     def __init__(self, family: TableFamily, routes: Mapping[Prefix, int | None]) -> None:
-        self._starts = [0]
+        self.starts = [0]
         self._hops: list[int | None] = [None]
         top = 1 << family.bits
         enclosing: list[tuple[int, int | None]] = [(top + 1, None)]
         for (network, length), hop in [*sorted(routes.items()), (Prefix(top, family.bits), None)]:
             while enclosing[-1][0] <= network:
-                self._starts.append(enclosing.pop()[0])
+                self.starts.append(enclosing.pop()[0])
                 self._hops.append(enclosing[-1][1])
             enclosing.append((network + (top >> length), hop))
-            self._starts.append(network)
+            self.starts.append(network)
             self._hops.append(hop)
 
     def hop(self, address: int) -> int | None:
-        return self._hops[bisect_right(self._starts, address) - 1]
+        return self._hops[bisect_right(self.starts, address) - 1]
 
 
 def _numbered_nexthops(

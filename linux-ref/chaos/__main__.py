@@ -8,15 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
-from bench import generated, options
+from bench import generated, options, updates
 from bench.loading import resident_bytes
 from bench.testbed import WrongAnswer
+from bench.updates import Update
 from bench.workload import Workload
-from chaos import updates
 from chaos.arena import Arena
 from chaos.episode import Episode, EpisodeCounts
 from chaos.faults import Fault
-from chaos.updates import Update
 from fibmirror.errors import FibmirrorError
 from rig import bmv2
 
@@ -132,17 +131,20 @@ def _job(arguments: argparse.Namespace) -> None:
     ):
         print(f"{target}, seed {arguments.seed}:", flush=True)
         flags = options.controller_flags(arguments) if target == "xdp" else []
-        with Arena(target, workload, arguments.seed, flags) as arena:
+        flags += ["--compress"] * arguments.compress
+        with Arena(target, workload, arguments.seed, flags, arguments.capacity) as arena:
             try:
                 tally = run(arena, day, arguments.faults)
             except (WrongAnswer, FibmirrorError, TimeoutError):
                 print(*arena.router.log().splitlines()[-30:], sep="\n", file=sys.stderr)
                 raise
+        spared = "lost" if arguments.capacity else "punted or lost"
         kinds = ", ".join(f"{tally.faults[fault]} {fault.value}" for fault in Fault)
         print(
             f"  {tally.faults.total()} faults ({kinds}) during {tally.updates:,} updates\n"
             f"  {tally.packets:,} packets, none by a wrong route; {tally.punted:,} punted and "
-            f"{tally.lost:,} lost, none of the {tally.protected:,} on unchanged routes\n"
+            f"{tally.lost:,} lost; none of the {tally.protected:,} on unchanged routes "
+            f"was {spared}\n"
             f"Everything held on {target}: verify is clean and memory is level.",
             flush=True,
         )
@@ -153,9 +155,11 @@ if __name__ == "__main__":
     parser.set_defaults(routes=None)
     parser.add_argument("--target", choices=("xdp", "bmv2"), help="both unless given")
     parser.add_argument("--faults", type=options.positive, default=200, metavar="N")
+    parser.add_argument("--compress", action="store_true", help="passed to `fibmirror run`")
     parser.add_argument(
-        "--updates", type=Path, nargs="+", default=[], metavar="FILE", help="A or W, and a prefix"
+        "--capacity", type=options.positive, metavar="N", help="of each family's table of routes"
     )
+    options.add_updates(parser)
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="holds table-DATE and updates-DATE files"
     )

@@ -12,10 +12,11 @@ from contextlib import ExitStack
 
 from bench.table import Prefix, TableFamily, parse_prefix
 from bench.testbed import GATEWAYS, PATIENCE, Testbed, WrongAnswer, nexthop_id
+from bench.updates import Update
 from bench.workload import HOPS, RESERVED, Workload
 from chaos.history import ABSENT, RouteHistory
 from chaos.probes import Destination
-from chaos.updates import Update
+from fibmirror.pipeline.tables import MAIN_ROUTES
 from rig.waiting import until
 
 EXITS = 3
@@ -41,7 +42,19 @@ def show(family: TableFamily, prefix: Prefix) -> str:
 
 
 class Arena:
-    def __init__(self, target: str, workload: Workload, seed: int, flags: Sequence[str]) -> None:
+    def __init__(
+        self,
+        target: str,
+        workload: Workload,
+        seed: int,
+        flags: Sequence[str],
+        capacity: int | None = None,
+    ) -> None:
+        """`capacity` is for tables of routes that are to overflow."""
+        self.overflows = capacity is not None
+        if self.overflows:
+            limits = (f"--capacity={table.name}={capacity}" for table in MAIN_ROUTES.values())
+            flags = [*flags, *limits, "--punt-rate=0"]
         self.history = RouteHistory()
         self.chance = random.Random(seed)
         self._prefixes = [(f, prefix) for f, hops in workload.routes.items() for prefix in hops]
@@ -132,6 +145,10 @@ class Arena:
         self.router.start(PATIENCE)
         until(self.mend, f"{PORT} to have carrier", 60)
         self.router.wait(PATIENCE)
+
+    def punted_for_room(self) -> int:
+        """The packets so far that the data plane punted because a table was full."""
+        return int(self.router.status()["packets"]["punted"].get("table_full", 0))
 
     def verify(self) -> None:
         if not (verdict := self.router.api.verify())["clean"]:

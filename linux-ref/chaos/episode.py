@@ -9,11 +9,11 @@ from functools import cache
 
 from bench.table import TableFamily
 from bench.testbed import WrongAnswer
+from bench.updates import Update
 from chaos import faults
 from chaos.arena import EXITS, FLAPPING, Arena, Feed
 from chaos.faults import Fault
 from chaos.probes import IN_FLIGHT, ChaosProbe, ProbeSender
-from chaos.updates import Update
 from rig.waiting import until
 
 _RATES = {"xdp": 2000, "bmv2": 500}
@@ -68,9 +68,16 @@ class Episode:
         arena.history.synced()
         # Now there is one right state, and the data plane must forward everything by it.
         self._whole_until, self.flapped = float("inf"), False
+        before = arena.punted_for_room()
         with self._send(5000) as sweep:
             until(sweep.covered, "a packet to each destination", 120)
         self._check(sweep.probes)
+        punted, for_room = sum(x.punted for x in sweep.probes), arena.punted_for_room() - before
+        if arena.overflows and not 0 < punted == for_room < len(sweep.probes):
+            raise WrongAnswer(
+                f"a full table should punt some packets and only for that reason, but of "
+                f"{len(sweep.probes)} it punted {punted}, and counted {for_room} as table_full"
+            )
 
     def play(self, script: Sequence[Fault], seconds: float) -> None:
         """Spreads the updates evenly over the time, and the faults at random."""
@@ -150,7 +157,8 @@ class Episode:
                 )
             cut = self.flapped and any(each % EXITS == FLAPPING for each in gateways)
             protected = not (changed or cut or number >= self._whole_until)
-            if protected and (probe.punted or not probe.gateways):
+            # Covers move as other routes come and go.
+            if protected and ((probe.punted and not self._arena.overflows) or not probe.gateways):
                 outcome = "punted" if probe.punted else "lost"
                 ago = time.monotonic() - probe.sent
                 raise WrongAnswer(

@@ -87,6 +87,9 @@ def run(
         list[str] | None,
         Option("--capacity", metavar="TABLE=N", help="Use at most N entries of a table."),
     ] = None,
+    compress: Annotated[
+        bool, Option("--compress", help="Write fewer route entries, which forward the same.")
+    ] = False,
     punt_rate: Annotated[
         int | None,
         Option(metavar="PPS", help="The limit for each policed class of punts; 0 for none."),

@@ -58,7 +58,8 @@ def status(answer: Answer) -> Iterator[str]:
     for position, (name, use) in enumerate(tables):
         capacity = "" if use["capacity"] is None else f" of {use['capacity']:,}"
         left_out = f", {use['left_out']:,} left out" if use["left_out"] else ""
-        yield f"{'' if position else 'tables':9}{name} {use['used']:,}{capacity}{left_out}"
+        plain = f", compressed from {use['uncompressed']:,}" if "uncompressed" in use else ""
+        yield f"{'' if position else 'tables':9}{name} {use['used']:,}{capacity}{left_out}{plain}"
     for family, found in answer["multipath_hash"].items():
         if found["seeded"]:
             yield f"hash     {family}: {found['detail']}"

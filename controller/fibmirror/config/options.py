@@ -74,6 +74,7 @@ class Options:
     bypass_netfilter: bool = False
     no_offload: tuple[str, ...] = ()
     capacities: tuple[tuple[str, int], ...] = ()  # table names, and the entries that each may hold
+    compress: bool = False
     punt_rate: int | None = None  # packets a second for a policed class; 0 for no limit
     stale_after: float = DEFAULT_STALE_AFTER  # seconds behind before all is punted; 0 for never
     audit_every: float | None = None  # seconds; 0 for never

@@ -55,6 +55,7 @@ class MirrorService:
                 installed=MappingProxyType(sync.installed),
                 used=sync.used.copy(),
                 planner=sync.planner,
+                compression=sync.compression,
                 routes_left_out=device.routes_left_out(),
                 is_route_left_out=device.is_route_left_out,
                 entries_left_out=device.entries_left_out(),

@@ -32,6 +32,7 @@ from fibmirror.kernel.values import (
 from fibmirror.mirror import forwarding
 from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.transit import PuntStatus
+from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import EntriesView, Key, Place, Pool, Section, Table
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.target import PortState
@@ -92,6 +93,15 @@ class CapacityView(Protocol):
     def stopped_nexthops(self) -> set[int]: ...
 
 
+class CompressionView(Protocol):
+    """CompressedRoutes without its means of change."""
+
+    def holds(self, section: Section, prefix: Prefix, action: Action) -> bool: ...
+    def longest(self, section: Section, address: bytes) -> Prefix | None: ...
+    def left_out(self, table: Table) -> int: ...
+    def routes(self, table: Table) -> int: ...
+
+
 class FibView:
     """What the kernel's state has been translated into."""
 
@@ -143,6 +153,7 @@ class TablesView:
     routes_left_out: int
     is_route_left_out: Callable[[Section, Prefix], bool]
     entries_left_out: Set[Place]
+    compression: CompressionView | None = None  # with it, a route may have no entry of its own
 
 
 @dataclass(frozen=True)

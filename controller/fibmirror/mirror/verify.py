@@ -59,6 +59,8 @@ async def _compare(
         # The snapshot may show events that the mirror has yet to write.
         await waiters.wait(_TIMEOUT_SECONDS)
         async with writer.connection.write_lock:
+            if writer.sync.compression:
+                await writer.sync.compression.bring_up_to_date(expected, touched)
             expected = await asyncio.to_thread(writer.sync.fitted, expected)
         for section, keys in touched.items():
             installed = writer.sync.installed.get(section, {})

@@ -75,7 +75,8 @@ class FibWriter:
         if not size:
             self._restart_translation()
         else:
-            self.fib = await adoption.retranslate(self.fib, found)
+            compress = self.sync.compression is not None
+            self.fib = await adoption.retranslate(self.fib, found, compress=compress)
         self._stats.adopted_entries = size
         await asyncio.to_thread(
             lambda: self.sync.adopt(found, self.fib.entries(like=found) if size else {})

@@ -153,6 +153,7 @@ class Table(TypedDict):
     used: int
     capacity: int | None
     left_out: int
+    uncompressed: NotRequired[int]
 
 
 class Meaning(TypedDict):

@@ -18,7 +18,7 @@ from fibmirror.pipeline.actions import Action, Forward, Routed, Stop
 from fibmirror.pipeline.declaration import EntriesView, Key, Section
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.search import TracedPacket
+from fibmirror.pipeline.search import Stage, TracedPacket
 from fibmirror.pipeline.trace import Branch, Trace
 from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.meanings import MEANINGS
@@ -184,10 +184,11 @@ def _data_plane(
         verdict, label = "drop" if outcome.reason.drops else "punt", outcome.reason.label
         return shown | {"verdict": verdict, "reason": label, "meaning": MEANINGS[label]}
 
+    searches = [step for step in trace.steps if step.stage is Stage.TABLE]
     return {
         "iif": link.name if link else None,
         "table": narrator.tables.get(trace.table),
-        "route": prefix.show(trace.route) if trace.route else None,
+        "route": prefix.show(narrator.route_of(searches[-1])) if trace.route else None,
         "steps": list(map(narrator.tell, trace.steps)),
         "hops": list(map(describe, trace.branches)),
     }

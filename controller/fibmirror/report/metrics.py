@@ -84,6 +84,7 @@ class _Collector:
             ("table_entries", "used", "Entries in the device."),
             ("table_capacity", "capacity", "Absent for a table with no limit of its own."),
             ("table_left_out", "left_out", "Entries that did not fit."),
+            ("table_uncompressed", "uncompressed", "The entries needed without --compress."),
         ):
             yield _metric(name, meaning, "table", ((t, use.get(key)) for t, use in tables.items()))
         memory = self.status["memory"].items()

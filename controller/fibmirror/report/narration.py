@@ -1,8 +1,11 @@
 """Describes the steps of a trace with the kernel's names in place of ids."""
 
 from functools import cache
+from typing import cast
 
 from fibmirror.kernel import prefix
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.values import MAIN_TABLE
 from fibmirror.mirror.snapshot import Snapshot
 from fibmirror.pipeline import actions as act
 from fibmirror.pipeline import tables
@@ -16,11 +19,14 @@ from fibmirror.report.rules import selectors, table_name
 from fibmirror.translate.firewall import Hits
 from fibmirror.translate.placement import InterfaceId, TableId
 
+_STAND_INS = act.Stop(Reason.TABLE_FULL), act.Stop(Reason.SYNCING)
+
 
 class Narrator:
     def __init__(self, snapshot: Snapshot, trace: Trace, way_in: str | None) -> None:
         self._state = snapshot.kernel
         self._fib = snapshot.fib
+        self._compression = snapshot.tables.compression
         self._trace = trace
         self._way_in = way_in or "no port"
         instances = snapshot.fib.instances
@@ -30,6 +36,15 @@ class Narrator:
 
     def tell(self, step: Step) -> dict[str, str]:
         return {"stage": step.stage.name.lower(), "detail": self._detail(step)}
+
+    def route_of(self, step: Step) -> Prefix:
+        """The kernel's route for which a search of a table found an entry, or else that entry."""
+        entry, packet = cast(Prefix, step.key), self._trace.packet
+        if not (entry and self._compression) or step.action in _STAND_INS:
+            return entry
+        in_main = self.tables.get(step.scope) == MAIN_TABLE
+        table = (tables.MAIN_ROUTES if in_main else tables.OTHER_ROUTES)[packet.family]
+        return self._compression.longest((table, step.scope), packet.destination) or entry
 
     def _detail(self, step: Step) -> str:
         key = prefix.show(step.key) if step.key and isinstance(step.key, bytes) else ""
@@ -48,7 +63,9 @@ class Narrator:
                 tests = selectors(step.key) if isinstance(step.key, RuleKey) else ()
                 return (" ".join(tests) + ": " if tests else "") + self._search(search)
             case Stage.TABLE, found:
-                return f"{self._table(step.scope)}: {_found(key, found)}"
+                route = prefix.show(own) if (own := self.route_of(step)) else ""
+                entry = f", compressed into {key}" if route != key else ""
+                return f"{self._table(step.scope)}: {_found(route, found)}{entry}"
             case Stage.POLICY, act.Push(tunnel=tunnel, overhead=overhead):
                 return f"{self._tunnel(tunnel)}, {overhead} bytes more"
             case Stage.GROUP, act.Group(members=members):

@@ -46,12 +46,17 @@ class OffloadState:
             reason = self._snapshot.fib.punt_reason(key[1], destination, node)
         if reason:
             return reason
-        installed = self._snapshot.tables.installed.get(section, {}).get(destination)
-        if installed is not node.value and installed != node.value:
+        if not self._holds(section, destination, node.value):
             return self._missing
         if self._sids_left_out and SidId(key[1], destination) in self._sids_left_out:
             return Reason.TABLE_FULL
         return Reason.TABLE_FULL if self.is_left_out(section, destination) else None
+
+    def _holds(self, section: Section, destination: Prefix, action: Action | None) -> bool:
+        if action and (compression := self._snapshot.tables.compression):
+            return compression.holds(section, destination, action)
+        installed = self._snapshot.tables.installed.get(section, {}).get(destination)
+        return installed is action or installed == action
 
     @cached_property
     def _sids_left_out(self) -> set[SidId]:

@@ -36,6 +36,7 @@ class TableUse(TypedDict):
     used: int
     capacity: int | None
     left_out: int
+    uncompressed: NotRequired[int]  # with --compress, the entries that it would otherwise need
 
 
 class GuardState(TypedDict):

@@ -25,7 +25,8 @@ def count(snapshot: Snapshot) -> int:
     """With those that are installed, and punt because a hop, a policy or a SID is not."""
     fib, planner = snapshot.fib, snapshot.tables.planner
     groups = (at for at, _ in snapshot.tables.entries_left_out if at[0].selector)
-    total = sum(planner.left_out(table) for table in TABLES if table.layer is Layer.ROUTE)
+    counter = snapshot.tables.compression or planner
+    total = sum(counter.left_out(table) for table in TABLES if table.layer is Layer.ROUTE)
     stopped = planner.stopped_nexthops() | {nexthop for _, nexthop in groups}
     for _, policy in fib.instances(Policy) if planner.left_out(POLICIES) else ():
         stopped |= {at[1] for at, key in policy.built.entries if planner.is_left_out(at, key)}

@@ -21,7 +21,7 @@ def counters(counts: Mapping[Reason, int]) -> shapes.Counters:
 def tables(snapshot: Snapshot) -> dict[str, shapes.TableUse]:
     device = snapshot.tables
     written = Counter(table for (table, _), _ in device.entries_left_out)
-    return {
+    uses: dict[str, shapes.TableUse] = {
         table.name: {
             "used": device.used[table],
             "capacity": device.planner.capacity(table),
@@ -29,6 +29,10 @@ def tables(snapshot: Snapshot) -> dict[str, shapes.TableUse]:
         }
         for table in TABLES
     }
+    for table in TABLES:
+        if device.compression and (routes := device.compression.routes(table)):
+            uses[table.name]["uncompressed"] = routes
+    return uses
 
 
 def _routes(snapshot: Snapshot) -> shapes.RouteCounts:

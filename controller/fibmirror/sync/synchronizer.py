@@ -1,8 +1,8 @@
 """Writes the difference between the wanted and the installed entries, in a safe order.
 
-An entry counts as installed when the device has said so. `capacity/` decides what the tables are to
-hold, and `ordering/` in what order they get it. Where no order would be safe, every interface punts
-until the work is done.
+An entry counts as installed when the device has said so. `compression/` and then `capacity/` decide
+what the tables are to hold, and `ordering/` in what order they get it. Where no order would be
+safe, every interface punts until the work is done.
 """
 
 import asyncio
@@ -17,8 +17,11 @@ from fibmirror.pipeline.declaration import Changes, Entries, Key, Layer, Section
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync import comparison
 from fibmirror.sync.capacity.planner import CapacityPlanner
+from fibmirror.sync.compression.compressor import COMPRESSED, Compressor
+from fibmirror.sync.compression.routes import CompressedRoutes, in_turns
 from fibmirror.sync.ordering import plan
 from fibmirror.sync.ordering.device_state import DeviceState
+from fibmirror.sync.ordering.neutral import Neutral, find_neutral
 from fibmirror.sync.target import Device
 
 # Between writes of this many entries, other tasks get their turn.
@@ -27,12 +30,15 @@ _WORTH_QUEUEING = 2000
 
 
 class Synchronizer:
-    def __init__(self, device: Device, capacities: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, device: Device, capacities: Mapping[str, int] | None = None, *, compress: bool = False
+    ) -> None:
         """`capacities` makes tables, by name, smaller than the device has them."""
         self.device = device
         self._limits = dict(capacities or {})
         self._state = DeviceState({})
         self.planner = CapacityPlanner(self.capacity)
+        self.compression = CompressedRoutes(self.planner) if compress else None
         self.writes = 0
         self._queued = False  # the device has yet to confirm some routes
         self.observers: list[Callable[[Changes], None]] = []
@@ -52,10 +58,13 @@ class Synchronizer:
     def adopt(self, installed: Entries, wanted: Entries) -> None:
         """For a device that holds `installed`, which is kept. `apply` writes the difference."""
         state, planner = DeviceState(installed), CapacityPlanner(self.capacity)
-        fitted = planner.fit_all(wanted, state.installed)
+        compression = self.compression and CompressedRoutes(planner)
+        fitted = (compression or planner).fit_all(wanted, state.installed)
         for section, (key, action, _) in comparison.differences(fitted, state.installed):
             state.pending.setdefault(section, {})[key] = action
-        self._state, self.planner = state, planner
+        if compression:
+            compression.note_adoption(state)
+        self._state, self.planner, self.compression = state, planner, compression
 
     def correct(self, found: Changes) -> None:
         """For entries that someone else changed to `found`. The next `apply` puts them back."""
@@ -72,23 +81,36 @@ class Synchronizer:
 
     def fitted(self, wanted: Entries) -> Entries:
         """What the device should hold if just this is wanted, given what was left out so far."""
+        if self.compression:
+            wanted = Compressor().update_all(wanted)
         return CapacityPlanner(self.capacity).fit_all(wanted, self.installed)
 
     async def apply(self, changes: Changes, *, behind: bool = False, afresh: bool = False) -> None:
         """`behind` says that more routes are to come, and `afresh` that ids have new meanings."""
         state = self._state
-        fitted = self.planner.fit(changes, state)
+        compression = self.compression
+        compressed = await compression.compress(changes) if compression else changes
+        fitted = self.planner.fit(compressed, state)
         for observer in self.observers:
             observer(changes)
             observer(fitted)
         state.want(fitted)
+        if compression:
+            await compression.note_fitted(fitted)
+        await self._write_pending(behind, afresh)
+        if compression:
+            compression.note_written(state)
+
+    async def _write_pending(self, behind: bool, afresh: bool) -> None:
+        state = self._state
         if afresh:
             await self._close_interfaces()
             state.resume()
-        if behind:
-            self._defer()
-        else:
+        if not behind:
             state.resume()
+        neutral = await self._neutral(behind)
+        if behind:
+            self._defer(neutral)
         if not state.pending:
             if self._queued and not behind:
                 self._queued = False
@@ -97,13 +119,13 @@ class Synchronizer:
 
         batches = None
         if state.open:
-            batches = plan.under_traffic(state, self.capacity, hops_first=behind)
+            batches = plan.under_traffic(state, self.capacity, hops_first=behind, neutral=neutral)
         if batches is None:
             await self._close_interfaces()
             if any(table.layer is Layer.ROUTE for table, _ in state.deferred):
                 # The punts that stand for them take room, so the interfaces wait in their place.
                 state.resume()
-                self._defer()
+                self._defer({})
             batches = plan.behind_closed_interfaces(state.pending)
         try:
             for batch in batches:
@@ -133,7 +155,15 @@ class Synchronizer:
             await self.apply({})
         return moved
 
-    def _defer(self) -> None:
+    async def _neutral(self, behind: bool) -> Neutral:
+        """The compressed tables' neutral changes, wherever their entries may have to punt first."""
+        state, found = self._state, Neutral()
+        if self.compression and state.open:
+            among = COMPRESSED.intersection(plan.may_punt_first(state, deferring=behind))
+            await in_turns(find_neutral(state, among, found))
+        return found
+
+    def _defer(self, neutral: Neutral) -> None:
         """Keeps back, and punts meanwhile, what would lead packets into half-filled tables."""
         state = self._state
         for section, entries in list(state.pending.items()):
@@ -148,6 +178,8 @@ class Synchronizer:
                 deferred = {
                     k: new for k, new in entries.items() if not new or isinstance(new, Throw)
                 }
+                for key in neutral.get(section, ()):
+                    deferred.pop(key, None)
             if deferred:
                 state.defer(section, deferred)
 

@@ -15,12 +15,12 @@ from pathlib import Path
 import pytest
 from finsy.proto import p4r
 
-from bench import generated
+from bench import generated, updates
 from bench.bpf import map_of
 from bench.table import TableFamily, parse_prefix
 from bench.testbed import WrongAnswer, nexthop_id
 from bench.workload import Workload
-from chaos import faults, updates
+from chaos import faults
 from chaos.arena import BACKED_UP, MEMBER, PORT, STEADY, Arena, show
 from chaos.episode import Episode, EpisodeCounts
 from chaos.faults import Fault

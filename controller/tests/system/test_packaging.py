@@ -35,7 +35,7 @@ def serve(installed, target, tmp_path):
         settings = settings.replace('"xdp"', '"bmv2"').replace('"eth0", "eth1"', '"swp1=1@eth0"')
     (tmp_path / "fibmirror.toml").write_text(settings)
     command = service["ExecStart"].replace("/opt/fibmirror", str(installed))
-    command = command.replace("/etc/fibmirror", str(tmp_path))
+    command = command.replace("/etc/fibmirror", str(tmp_path)) + " --compress"
     with (
         Namespace() as namespace,
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd,

@@ -23,6 +23,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward
 from fibmirror.pipeline.declaration import InterfaceKey
 from fibmirror.pipeline.trace import Trace
+from fibmirror.sync.compression.compressor import Compressor
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.config import Config
 from fibmirror.translate.translator import Translator
@@ -53,12 +54,13 @@ class Recorder:
 class Model:
     """Kernel state, translated and synced. Link N is port N, with neighbours at .2 and ::2."""
 
-    def __init__(self):
+    def __init__(self, compresses=False):
+        self.compresses = compresses
         self.state = KernelState()
         self.config = Config(checks_reverse_path=True)
         self.fib = Translator(self.state, self.config)
         self.device = Recorder()
-        self.sync = Synchronizer(self.device)
+        self.sync = Synchronizer(self.device, compress=compresses)
         for family in Family:
             self.state.settings.put(family, FamilySettings())
             self.set_rules(family)
@@ -110,7 +112,8 @@ class Model:
         fresh = Translator(state, self.config, self.fib.graph.ids.clone())
         fresh.inherit(self.fib.inheritance())
         fresh.update()
-        assert self.sync.installed == {s: e for s, e in fresh.entries().items() if e}
+        wanted = Compressor().update_all(fresh.entries()) if self.compresses else fresh.entries()
+        assert self.sync.installed == {s: e for s, e in wanted.items() if e}
         assert self.fib.graph.nodes.keys() == fresh.graph.nodes.keys()
         assert self.fib.graph.warnings == fresh.graph.warnings
 
@@ -139,3 +142,9 @@ class Model:
 @pytest.fixture
 def model():
     return Model()
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "compressed"])
+def either_model(request):
+    """A module runs its tests with and without compression by making this its `model`."""
+    return Model(compresses=request.param)

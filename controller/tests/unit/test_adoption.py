@@ -51,8 +51,8 @@ def restart(model, held=None, config=None):
     model.state.mark_all_changed()
     draft = Translator(model.state, config or model.config)
     draft.update()
-    model.fib = asyncio.run(adoption.retranslate(draft, held))
-    model.sync = Synchronizer(model.device)
+    model.fib = asyncio.run(adoption.retranslate(draft, held, compress=model.compresses))
+    model.sync = Synchronizer(model.device, compress=model.compresses)
     model.sync.adopt(held, model.fib.entries())
     model.device.batches.clear()
     model.step()
@@ -149,3 +149,34 @@ def test_an_id_that_was_given_another_path_is_found_again(old):
     old.step()
     assert restart(old) == []
     assert old.sync.installed[section][place] == before
+
+
+@pytest.fixture
+def mergeable(old):
+    for n in range(600):
+        old.add(f"10.{64 + n // 256}.{n % 256}.0/24", nexthop=8 if n % 7 == 3 else 7)
+    old.step()
+    return old
+
+
+def test_compression_is_turned_on_and_off_by_writing_only_routes_and_no_packet_notices(mergeable):
+    model = mergeable
+    probes = [f"10.{64 + n // 256}.{n % 256}.1" for n in range(0, 620, 13)]
+    fates, plain = list(map(model.fate, probes)), model.sync.used.total()
+
+    def check():
+        assert list(map(model.fate, probes)) == fates
+
+    model.device.after_write = check
+    for model.compresses in (True, False):
+        assert {table for table, _ in restart(model)} == {tables.MAIN_ROUTES[Family.IPV4]}
+        check()
+        assert (model.sync.used.total() < plain - 400) == model.compresses
+        assert restart(model) == []
+
+
+def test_a_compressed_table_keeps_the_id_of_a_nexthop_that_was_replaced_meanwhile(mergeable):
+    mergeable.compresses = True
+    restart(mergeable)
+    mergeable.state.set_nexthop(7, Nexthop(mergeable.hop(3)))
+    assert restart(mergeable) == [(tables.NEXTHOPS, ())]

@@ -11,6 +11,11 @@ PREFIXES = {V4: "198.18.{}.0/24", V6: "2001:db8:{}::/48"}
 ADDRESSES = {V4: "198.18.7.1", V6: "2001:db8:7::1"}
 
 
+@pytest.fixture
+def model(either_model):
+    return either_model
+
+
 def fail_over(model):
     return write(model, model.fib.fail_over())
 

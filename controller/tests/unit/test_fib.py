@@ -20,6 +20,7 @@ from fibmirror.kernel.values import (
 )
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate import counts
 
 V4, V6 = Family
@@ -157,6 +158,8 @@ def random_change(model, rng, added):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_incremental_changes_end_where_a_fresh_translation_does(model, seed):
+    model.compresses = seed % 4 == 3
+    model.sync = Synchronizer(model.device, compress=model.compresses)
     rng, added = random.Random(seed), []
     for _ in range(150):
         for _ in range(rng.randint(1, 5)):

@@ -1,9 +1,16 @@
 from functools import partial
 
+import pytest
+
 from fibmirror.kernel.values import Family, Nexthop, RouteType, Rule
 from fibmirror.pipeline import tables
 
 V4 = Family.IPV4
+
+
+@pytest.fixture
+def model(either_model):
+    return either_model
 
 
 def fates_during(model, action, destination):
@@ -50,11 +57,11 @@ def test_a_change_that_undoes_itself_writes_nothing(model):
 
 def test_adopting_a_device_writes_only_the_difference(model):
     model.add("0.0.0.0/0", 1)
-    gone = model.add("198.18.0.0/16", 1)
+    gone = model.add("198.18.0.0/16", 2)
     model.step()
     held = {section: dict(entries) for section, entries in model.sync.installed.items()}
     model.state.routes.remove(*gone)
-    model.add("198.19.0.0/16", 1)
+    model.add("198.19.0.0/16", 2)
     model.fib.update()
     model.sync.adopt(held, model.fib.entries())
     assert model.step() == 2
@@ -130,7 +137,7 @@ def test_a_fill_ends_with_a_write_that_waits_for_what_was_queued(model, monkeypa
     for name in ("write", "queue"):
         monkeypatch.setattr(model.device, name, partial(note, name))
     for n in range(6000):
-        model.add(f"11.{n >> 8}.{n & 255}.0/24", 2)
+        model.add(f"11.{n >> 8}.{n & 255}.0/24", 1 + n % 4)
     model.step(2500)
     while model.fib.behind:
         model.step(2500)

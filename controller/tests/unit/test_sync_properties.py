@@ -6,6 +6,7 @@ The tables are made up at random, and change in place far more than a translatio
 import asyncio
 import random
 from collections import Counter
+from contextlib import suppress
 from itertools import product
 
 import pytest
@@ -22,6 +23,7 @@ V6 = Family.IPV6
 BITS = 4
 PORTS, VIEWS, OTHERS = (1, 2, 3), (1, 2), (2, 3)
 PUNT = "punt"
+LONG = pytest.mark.long
 ADDRESSES = [bytes([n << 8 - BITS]) + bytes(15) for n in range(1 << BITS)]
 AROUND = {x: [prefix.make(x, length) for length in range(BITS, -1, -1)] for x in ADDRESSES}
 PROBES = list(product(PORTS, ADDRESSES, (ADDRESSES[0], ADDRESSES[-1])))
@@ -245,6 +247,19 @@ class World:
         before = copy(self.entries)
         for _ in range(count):
             self._change_one(self.rng.choice(kinds))
+        return self._since(before)
+
+    def crowd(self):
+        """Gives most addresses a route of their own, by few actions, so that many can be merged."""
+        before = copy(self.entries)
+        for section in ((MAIN, 1), (OTHER, OTHERS[0])):
+            routes = self.entries.setdefault(section, {})
+            actions = [*list(routes.values())[:2], a.Stop(Reason.BLACKHOLE)]
+            for address in self.rng.sample(ADDRESSES, 13):
+                routes[AROUND[address][0]] = self.rng.choice(actions[:1] * 3 + actions)
+        return self._since(before)
+
+    def _since(self, before):
         self._collect()
         return {
             section: {k: new.get(k) for k in (*old, *new) if old.get(k) != new.get(k)}
@@ -317,13 +332,13 @@ def apply(sync, changes, **flags):
     sync.device.check(old, fates(sync.device.entries))
 
 
-def started(seed, limit=lambda rng, need: {}):
+def started(seed, limit=lambda rng, need: {}, compress=False):
     rng = random.Random(seed)
     world = World(rng)
     need = Counter()
     for (table, _), entries in world.entries.items():
         need[table] += len(entries)
-    sync = Synchronizer(Device(rng, limit(rng, need)))
+    sync = Synchronizer(Device(rng, limit(rng, need)), compress=compress)
     apply(sync, copy(world.entries))
     return rng, world, sync
 
@@ -415,3 +430,55 @@ def test_what_is_held_while_routes_are_to_come_is_written_in_the_end(seed, limit
             asyncio.run(sync.apply(world.change(4), behind=True))
         asyncio.run(sync.apply({}))
         check_fit(sync, world)
+
+
+def route_actions(entries, probe):
+    sections = (MAIN, 1), *((OTHER, scope) for scope in OTHERS)
+    return [Walk(entries, probe)._longest(*section, probe[1]) for section in sections]
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=LONG) for n in range(2, 8))])
+def test_compression_punts_on_the_way_only_packets_whose_routes_change(seed):
+    _, world, sync = started(seed, compress=True)
+    for step in range(10):
+        before = copy(world.entries)
+        # With an adjacency or both tables among the changes, some routes must punt first.
+        changes = world.change(5, (0, 4, 10, 17)) if step % 5 else world.crowd()
+        old, new = fates(before), fates(world.entries)
+        asyncio.run(sync.apply(changes))
+        for _, seen in sync.device.seen:
+            for probe, was, now, will in zip(PROBES, old, seen, new, strict=True):
+                if now not in (was, will):
+                    assert now == PUNT
+                    assert route_actions(before, probe) != route_actions(world.entries, probe)
+        sync.device.seen.clear()
+        assert fates(sync.installed) == new
+    assert sync.used[MAIN] < len(world.entries[MAIN, 1])
+
+
+@pytest.mark.parametrize("limit", [lambda rng, need: {}, some_tables_short, routes_short])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=LONG) for n in range(1, 12))])
+def test_compressed_tables_keep_the_promise_through_backlogs_kills_and_shortages(seed, limit):
+    rng, world, sync = started(seed, limit, compress=True)
+    device = sync.device
+    for step in range(12):
+        apply(sync, world.change(rng.randint(1, 8)) if step % 4 else world.crowd())
+        if step % 4 == 1:
+            asyncio.run(sync.apply(world.change(4), behind=True))
+            asyncio.run(sync.apply({}))
+        elif step % 4 == 2:
+            device.life = rng.randrange(6)
+            with suppress(KilledError):
+                asyncio.run(sync.apply(world.change(10)))
+            device.life, sync = None, Synchronizer(device, compress=True)
+            device.seen.clear()
+            sync.adopt(copy(device.entries), copy(world.entries))
+            apply(sync, {})
+        device.seen.clear()
+        assert sync.fitted(copy(world.entries)) == sync.installed
+        for probe in PROBES:
+            wanted, found = Walk(world.entries, probe), Walk(sync.installed, probe)
+            if sync.planner.warnings():
+                assert found.fate in (PUNT, wanted.fate) or (wanted.sid and not found.sid), probe
+            else:
+                assert found.fate == wanted.fate, probe

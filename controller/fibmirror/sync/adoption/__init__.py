@@ -10,6 +10,7 @@ from fibmirror.pipeline.declaration import Entries, Pool
 from fibmirror.sync.adoption import buckets
 from fibmirror.sync.adoption.hosts import UndraftedHosts
 from fibmirror.sync.adoption.matching import Matching
+from fibmirror.sync.compression.compressor import Compressor
 from fibmirror.translate.config import Config
 from fibmirror.translate.ids import Ids
 from fibmirror.translate.translator import Translator
@@ -17,17 +18,19 @@ from fibmirror.translate.translator import Translator
 _ROUTES_AT_ONCE = 2500
 
 
-async def retranslate(draft: Translator, installed: Entries) -> Translator:
+async def retranslate(
+    draft: Translator, installed: Entries, *, compress: bool = False
+) -> Translator:
     """Translates the state of `draft` again, in the ids under which the device holds the same.
 
     The draft must not be behind, and is of no use afterwards.
     """
-    ids, kept = await asyncio.to_thread(_recover, draft, installed)
+    ids, kept = await asyncio.to_thread(_recover, draft, installed, compress)
     if kept:
         for group, table in kept.items():
             draft.state.own_buckets.put(group, table)
         draft.update(draft=True)
-        ids, _ = await asyncio.to_thread(_recover, draft, installed)
+        ids, _ = await asyncio.to_thread(_recover, draft, installed, compress)
     draft.state.mark_all_changed()
     fib = Translator(draft.state, _with_seed(draft.graph.config, installed), ids)
     fib.update(_ROUTES_AT_ONCE)
@@ -37,9 +40,13 @@ async def retranslate(draft: Translator, installed: Entries) -> Translator:
     return fib
 
 
-def _recover(draft: Translator, installed: Entries) -> tuple[Ids, dict[int, Buckets]]:
+def _recover(
+    draft: Translator, installed: Entries, compress: bool
+) -> tuple[Ids, dict[int, Buckets]]:
     hosts = UndraftedHosts(draft.graph.ids, installed)
-    matching = Matching(draft.entries(), hosts.rest)
+    # Ids are paired by the keys that both sides have. Which keys compression picks needs no id.
+    wanted = Compressor().update_all(draft.entries()) if compress else draft.entries()
+    matching = Matching(wanted, hosts.rest)
     found = matching.solve()
     promised = {
         pool: {

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import cast
 
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import (
@@ -71,6 +72,24 @@ class CapacityPlanner:
         full = self._full.get(section[0])
         blocked = key in self._blocked.entries.get(section, ())
         return blocked or (full is not None and full.hides(section, key))
+
+    def is_full(self, table: Table) -> bool:
+        return table in self._full
+
+    def lacks(self, section: Section) -> bool:
+        """Whether the whole section is left out."""
+        return section in self._blocked.missing or needs.scope_too_wide(section)
+
+    def cover_of(self, section: Section, key: Prefix) -> Prefix | None:
+        full = self._full.get(section[0])
+        return full.cover_of(section, key) if isinstance(full, Shares) else None
+
+    def has_blocked(self, section: Section) -> bool:
+        return section in self._blocked.entries
+
+    def blocks(self, section: Section, action: Action) -> bool:
+        """Whether a route with this action punts, for lack of something that it refers to."""
+        return self.has_blocked(section) and bool(self._blocked.causes(section, {(): action}))
 
     def stopped_nexthops(self) -> set[int]:
         """Those that punt for lack of an adjacency, although their routes are installed."""

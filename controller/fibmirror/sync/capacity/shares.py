@@ -42,6 +42,9 @@ class Shares:
             return False
         return self.lacks(section) or covers.hides(cast(Prefix, key))
 
+    def cover_of(self, section: Section, key: Prefix) -> Prefix | None:
+        return self._sections[section].cover_of(key) if section in self._sections else None
+
     def entries(self, section: Section) -> dict[Key, Action]:
         return self._sections[section].wanted if section in self._sections else {}
 

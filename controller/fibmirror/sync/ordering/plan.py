@@ -26,6 +26,7 @@ from fibmirror.pipeline.declaration import (
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.ordering import nesting
 from fibmirror.sync.ordering.device_state import DeviceState
+from fibmirror.sync.ordering.neutral import Neutral, split_neutral
 from fibmirror.sync.ordering.punts import punt, punts
 
 Capacity = Callable[[Table], int | None]
@@ -64,13 +65,13 @@ def behind_closed_interfaces(pending: Changes) -> list[Changes]:
 
 
 def under_traffic(
-    state: DeviceState, capacity: Capacity, *, hops_first: bool
+    state: DeviceState, capacity: Capacity, *, hops_first: bool, neutral: Neutral
 ) -> list[Changes] | None:
     """None if there is no safe order, or none within the capacities.
 
     With `hops_first`, changes to nexthops and below count as an earlier change than the rest.
     """
-    plan = _WritePlan(state, capacity)
+    plan = _WritePlan(state, capacity, neutral)
     if any(plan.needs_closing(section) for section in plan.live):
         return None
     if plan.tight:
@@ -82,13 +83,29 @@ def under_traffic(
     return [*low, *high, plan.gone]
 
 
+def may_punt_first(state: DeviceState, *, deferring: bool) -> set[Table]:
+    """At least those tables of routes whose changes will not go straight from old to new."""
+    changed = {
+        section[0]
+        for section, entries in state.pending.items()
+        if section[0].layer is Layer.ROUTE or (section in state.installed and any(entries.values()))
+    }
+    stages = {table.stage for table in changed if table.stage}
+    return {
+        table
+        for table in changed
+        if stages != {table.stage} or (deferring and table.stage is WriteStage.OTHER_ROUTES)
+    }
+
+
 def _split(changes: Changes) -> tuple[Changes, Changes]:
     low = {section: each for section, each in changes.items() if section[0].layer <= Layer.POLICY}
     return low, {section: each for section, each in changes.items() if section not in low}
 
 
 class _WritePlan:
-    def __init__(self, state: DeviceState, capacity: Capacity) -> None:
+    def __init__(self, state: DeviceState, capacity: Capacity, neutral: Neutral) -> None:
+        self._neutral = neutral
         self._installed: Entries = state.installed
         self._pending, self._used, self._capacity = state.pending, state.used, capacity
         self.fresh: Changes = {}  # nothing refers to these yet
@@ -137,8 +154,11 @@ class _WritePlan:
         return section[0].live_update is LiveUpdate.NONE
 
     def around_one_stage(self, fresh: Changes, live: Changes) -> list[Changes]:
-        closing, direct, opening = self._phases(live, _in_stage(self._busiest(live)))
-        return [closing | fresh, *nesting.waves(direct), opening]
+        stage = _in_stage(self._busiest(live))
+        punted = {at: keys for at, keys in self._neutral.items() if at[0] not in stage}
+        first, live, last = split_neutral(live, punted)
+        closing, direct, opening = self._phases(live, stage)
+        return [first, closing | fresh, *nesting.waves(direct), opening, last]
 
     def in_portions(self) -> list[Changes] | None:
         """For a table of prefixes with no room for both its old entries and its new ones."""
