@@ -137,7 +137,7 @@ def test_a_fill_ends_with_a_write_that_waits_for_what_was_queued(model, monkeypa
     for name in ("write", "queue"):
         monkeypatch.setattr(model.device, name, partial(note, name))
     for n in range(6000):
-        model.add(f"11.{n >> 8}.{n & 255}.0/24", 1 + n % 4)
+        model.add(f"11.{n >> 8}.{n & 255}.0/25", 2)
     model.step(2500)
     while model.fib.behind:
         model.step(2500)
