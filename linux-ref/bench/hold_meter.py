@@ -23,6 +23,8 @@ CALLBACK, LOCK, ASLEEP = "callback", "lock", "asleep"
 LEAST_NOTED = 0.003
 _SAMPLE_SECONDS = 0.002
 _FRAMES = 5
+_LEAST_USER_SHARE = 0.1
+_ALL_TIME, _USER_TIME = 6, 5  # the low bits of the ids of a thread's clocks
 
 
 class Hold(NamedTuple):
@@ -74,17 +76,20 @@ class HoldMeter:
         """
         with suppress(PermissionError):
             os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-        before: dict[threading.Thread, float] = {}
+        before: dict[threading.Thread, tuple[float, float]] = {}
         last = time.monotonic()
         while not self.stopped:
             time.sleep(_SAMPLE_SECONDS)
             now = _cpu_times()
             waited, last = time.monotonic() - last, time.monotonic()
-            for thread, total in now.items():
-                used = total - before.get(thread, total)
+            for thread, (total, in_user) in now.items():
+                old_total, old_in_user = before.get(thread, (total, in_user))
+                used = total - old_total
+                # A long system call runs without the lock, which another thread may be sitting on.
+                is_own_work = in_user - old_in_user > used * _LEAST_USER_SHARE
                 if thread.ident == self._loop_thread:
                     self._sample_callback(total, used, waited)
-                elif used > LEAST_NOTED + _SAMPLE_SECONDS:
+                elif is_own_work and used > LEAST_NOTED + _SAMPLE_SECONDS:
                     self._report(LOCK, used, _place(thread.ident or 0))
             before = now
 
@@ -99,14 +104,18 @@ class HoldMeter:
             self._slowest, self._where = used, _place(self._loop_thread)
 
 
-def _cpu_times() -> dict[threading.Thread, float]:
+def _cpu_times() -> dict[threading.Thread, tuple[float, float]]:
     found = {}
     for thread in threading.enumerate():
         # The clock's id is made from the thread's, since pthread_getcpuclockid may crash on one
         # that has just ended.
         with suppress(OSError):
             if thread.native_id and thread is not threading.current_thread():
-                found[thread] = time.clock_gettime(~thread.native_id << 3 | 6)
+                clock = ~thread.native_id << 3
+                found[thread] = (
+                    time.clock_gettime(clock | _ALL_TIME),
+                    time.clock_gettime(clock | _USER_TIME),
+                )
     return found
 
 

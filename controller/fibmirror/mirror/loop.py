@@ -155,6 +155,7 @@ class Mirror:
         # Periodic work comes last, so that it delays no change.
         if tick:
             writer.sync.device.housekeep()
+            await asyncio.sleep(0)
         if tick or watcher.state.unweighed:
             await follower.run_steps(await self._keepalive.due(writer.fib, writer.sync.installed))
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 # Links, neighbours, IPv4 and IPv6 addresses, routes, rules and netconf, prefixes, and nexthops.
 _GROUPS = 1, 3, 5, 7, 8, 9, 11, 18, 19, 24, 25, 32, bridges.VLAN_GROUP
 _EVENTS_AT_ONCE = 2000
-_DECODED_AT_ONCE = 300
+_DECODED_AT_ONCE = 150
 _MAX_JOURNAL = 256 << 20
 _REPLAY_SECONDS = 0.002
 # Correcting this many prefixes one by one takes about 5 ms.

@@ -14,7 +14,7 @@ _SLACK = 20_000
 _LEAST_STEP = 20_000
 _MOST_OWED = 5000
 # What an entry costs to write when it is an object, against one that is packed.
-_OBJECT_COST = 40
+_OBJECT_COST = 100
 
 
 def _size(line: Line) -> int:
