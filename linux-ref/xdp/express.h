@@ -52,6 +52,13 @@ static __always_inline const struct interface *express_interface(const struct pa
     return unlikely(!usual) ? NULL : in;
 }
 
+// A packet in a tunnel is likely to be, so it is spared a lookup that the pipeline would repeat.
+static __always_inline bool may_be_for_sid(const struct flow *flow, __u32 view) {
+    if (unlikely(flow->shape != SHAPE_OTHER))
+        return trie_word(LOCAL_SIDS + flow->shape * VIEW_IDS + view);
+    return find_sid(flow, view);
+}
+
 static __always_inline bool passes_screens(const struct flow *flow, __u32 vrf, bool ipv6) {
     return !(screen_destination(flow, ipv6) || screen_source(flow, ipv6) ||
              (!ipv6 && unlikely(vrf) && lookup_by_call(IPV4_VRF_SCREEN + vrf, flow->source)));
@@ -92,7 +99,7 @@ static __always_inline __u32 express_ip(struct packet *packet, const struct ethh
     packet->tallies->notes.length = length;
     packet->padding = length - expected;
 
-    if (ipv6 && unlikely(find_sid(&flow, in->view)))
+    if (ipv6 && unlikely(may_be_for_sid(&flow, in->view)))
         return DECLINED;
     __u32 found = lookup_route(in->express_root, flow.destination, ipv6);
     if (in->firewall)

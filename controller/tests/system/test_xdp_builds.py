@@ -3,6 +3,7 @@
 import asyncio
 import random
 import struct
+import sys
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,6 +23,7 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.xdp import arrays, attach, structs
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.native import lib
+from guest import machine
 
 V4, V6 = Family
 MAC = 0x020000000001
@@ -141,3 +143,20 @@ def test_a_port_never_takes_the_interface_of_another_with_the_same_low_bits(own,
     asyncio.run(device.write({(tables.INTERFACES, port): state()[tables.INTERFACES, LOOPBACK]}, {}))
     assert bpf.run_once(device.program_fd, sent, port=port) == bpf.run_once(device.program_fd, sent)
     assert asyncio.run(device.counters())[Reason.FORWARDED] == 2
+
+
+@pytest.mark.long(boots=True)
+def test_every_build_is_within_the_limits_of_the_oldest_verifier(tmp_path):
+    script = """
+import os
+from fibmirror.targets.xdp import arrays, native, program
+os.system("modprobe nf_conntrack")
+usual = program.load(native.OBJECT, 16 << 20)
+print(usual.is_direct, usual.add_conntrack(native.OBJECT), *usual.warnings())
+arrays.LARGEST_DIRECT = 0
+portable = program.load(native.OBJECT, 16 << 20)
+print(portable.is_direct, *portable.warnings())
+"""
+    with (tmp_path / "log").open("wb") as log:
+        machine.run([sys.executable, "-c", script], output=log, kernel="6.1")
+    assert (tmp_path / "log").read_text() == "True True\nFalse\n"
