@@ -85,19 +85,30 @@ def _changes(first: Any, values: bytes | None = None) -> Packed | dict[Key, Acti
 def _key(plain: bytes | list[Any]) -> Key:
     if isinstance(plain, bytes):
         return plain
+    if not plain:
+        return ()
     parts: list[Any] = [tuple(each) if isinstance(each, list) else each for each in plain]
-    key: Key = _KEYS_BY_LENGTH[len(parts)](*parts) if parts else ()
+    key: Key = _KEYS_BY_LENGTH[len(parts)](*parts)
     return key
 
 
 def _action(name: str, *values: Any) -> Action:
-    if issubclass(group := _ACTIONS[name], Group):
-        return group(tuple((_action(*member), weight) for member, weight in values))
+    if issubclass(kind := _ACTIONS[name], Group):
+        return kind(tuple((_action(*member), weight) for member, weight in values))
+    if _only_numbers(name) == len(values):
+        return kind(*map(int, values))
     typed = zip(_field_types(name).values(), values, strict=True)
-    return _ACTIONS[name](*(kind(value) for kind, value in typed))
+    return kind(*(convert(value) for convert, value in typed))
 
 
 @cache
 def _field_types(name: str) -> dict[str, Callable[[int], int]]:
     hints = get_type_hints(_ACTIONS[name])
     return {each.name: hints[each.name] for each in fields(_ACTIONS[name])}
+
+
+@cache
+def _only_numbers(name: str) -> int | None:
+    """How many fields an action has, if none is a bool or an enum."""
+    types = _field_types(name).values()
+    return len(types) if set(types) == {int} else None

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import TypeVar, cast
 
 from fibmirror.kernel import prefix
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _END = 1 << 128
 _TURN_SECONDS = 0.003
 _DECODED_AT_ONCE = 500
+_AT_ONCE = 2000
 _REPAIRED = Stop(Reason.SYNCING)
 
 
@@ -42,7 +44,7 @@ async def _paced(steps: Iterable[T]) -> AsyncIterator[T]:
 
 def _pieces(store: XdpTables) -> Iterator[tuple[Section, Iterable[tuple[Key, Action]]]]:
     decode = lru_cache(_DECODED_AT_ONCE)(encoding.action_of)
-    for line in store.lines():
+    for line in store.lines(with_adjacencies=False):
         section = table, _ = section_of(line)
         if isinstance(line.changes, Packed):
             keys, values = line.changes.prefixes(), line.changes.numbers()
@@ -65,6 +67,10 @@ async def entries(store: XdpTables) -> Entries:
     found: Entries = {}
     async for section, piece in _paced(_pieces(store)):
         comparison.with_room(found, section).update(piece)
+    rest = store.adjacencies.items()
+    while some := {(tables.ADJACENCIES, n): {(): action} for n, action in islice(rest, _AT_ONCE)}:
+        found.update(cast(Entries, some))
+        await asyncio.sleep(0)
     return found
 
 

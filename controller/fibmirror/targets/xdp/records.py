@@ -65,7 +65,9 @@ class Records:
         return index
 
     def holds_one(self, index: int, record: bytes) -> bool:
-        return self._read(index) == ((record,), [index])
+        start, size = index * self._linked.size, self._linked.size
+        found = self._memory[start : start + size] if 0 < index < self._size else None
+        return found == self._linked.pack(record, 0)
 
     def retire(self, index: int) -> None:
         """For one from `take_one` that its user no longer leads to."""

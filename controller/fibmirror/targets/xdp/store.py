@@ -10,7 +10,7 @@ from fibmirror.pipeline.actions import Action, Routed, Stop
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Pool, Section, Table
 from fibmirror.pipeline.firewall_tables import SETS
 from fibmirror.targets.xdp import encoding
-from fibmirror.targets.xdp.adjacencies import AdjacencyTable
+from fibmirror.targets.xdp.adjacencies import ADJACENCY_ROOTS, AdjacencyTable
 from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.records import Records
@@ -175,10 +175,10 @@ class XdpTables:
                 else:
                     expanded[_TABLES[name], scope].update(changes)
         self.tries.claim()
-        singles = self.adjacencies.keep_found(adjacencies)
-        unknown = [root for root in self.tries.roots() if not self.adjacencies.has_record(root)]
+        sound = self.adjacencies.keep_found(adjacencies)
+        unknown = list(self.tries.roots(but=sound))
         kept = (
-            (self.records, encoding.WITH_RECORDS, singles),
+            (self.records, encoding.WITH_RECORDS, sound.values()),
             (self.slices, encoding.WITH_SLICES, ()),
         )
         for keeper, among, apart in kept:
@@ -187,12 +187,7 @@ class XdpTables:
         self.adjacencies.recall_rest(adjacencies)
         for section, entries in expanded.items():
             self._expand(section, entries, self.tries.recall)
-        # An adjacency's record has just been read or written.
-        sound = self.adjacencies.has_record
-        checks = (
-            (x, self.tries.check(x) if sound(x) else self.check(x)) for x in self.tries.roots()
-        )
-        self.repair([root for root, steps in checks if not all(steps)])
+        self.repair([root for root in self.tries.roots(but=sound) if not all(self.check(root))])
         self.records.release_unused()
         self.slices.release_unused()
         self.tries.retry_starved()
@@ -234,12 +229,12 @@ class XdpTables:
         self._used_at_last_retry = tries.used_bytes if tries.starved else tries.size_bytes
         self._count_at_last_retry = tries.count
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self, *, with_adjacencies: bool = True) -> Iterator[Line]:
         """Everything, in short pieces. Each piece is true at the moment when it is given."""
-        for root in self.tries.roots():
+        for number, action in self.adjacencies.items() if with_adjacencies else ():
+            yield Line(tables.ADJACENCIES.name, number, {(): action})
+        for root in self.tries.roots(but=ADJACENCY_ROOTS):
             table, scope = encoding.section_at(root)
-            if table is tables.ADJACENCIES and (action := self.adjacencies.action(scope)):
-                yield Line(table.name, scope, {(): action})
             if table in encoding.PLAIN:
                 for piece in self.tries.prefixes(root, table.address_bytes):
                     yield Line(table.name, scope, piece)

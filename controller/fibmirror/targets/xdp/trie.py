@@ -1,9 +1,10 @@
 """Wraps the C builder, which keeps the tries of all tables in one array of words."""
 
+import itertools
 import mmap
 import struct
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fibmirror.kernel.prefix import Prefix
@@ -103,11 +104,13 @@ class Tries:
         """After a grace period, takes the words that no root leads to as free."""
         lib.builder_claim(self._builder)
 
-    def roots(self) -> Iterator[int]:
+    def roots(self, but: Container[int] = ()) -> Iterator[int]:
         """Of the tables that have prefixes or words."""
-        root = -1
-        while (root := lib.builder_next_table(self._builder, root + 1)) < self._roots:
-            yield root
+        root = 0
+        while (root := lib.builder_next_table(self._builder, root)) < self._roots:
+            if root not in but:
+                yield root
+            root = next(itertools.filterfalse(but.__contains__, itertools.count(root + 1)))
 
     def prefixes(self, root: int, key_bytes: int) -> Iterator[Packed]:
         """A table in pieces, between which it may change."""
@@ -129,6 +132,10 @@ class Tries:
             yield True
         self._note_starvation(root)
         yield place == lib.CHECK_AGREES
+
+    def agrees(self, root: int) -> bool:
+        """A quicker `check`, for a table of one prefix. It may say False of a sound one."""
+        return bool(lib.builder_check(self._builder, root, 0) == lib.CHECK_AGREES)
 
     def ranges(self, root: int) -> Ranges:
         return _ranges(self._words, root)
