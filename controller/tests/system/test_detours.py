@@ -99,8 +99,9 @@ def pulled():
         bed.router.ip(SETUP)
         add_routes(bed, CASES)
         router = bed.start_controller(["--stale-after=600"])
-        router.wait()
-        assert router.cli("verify").returncode == 0
+        router.kill_controller()
+        router.start()
+        assert (router.status()["writes"], router.cli("verify").returncode) == (0, 0)
         router.kill_controller()
         pull_cable(bed)
         yield bed
