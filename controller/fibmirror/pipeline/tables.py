@@ -565,6 +565,7 @@ def _watches(pool: Pool) -> Table:
 # The next three are only for a target that passes over a failed hop by itself.
 ADJACENCY_WATCHES = _watches(Pool.ADJACENCY)
 TUNNEL_WATCHES = _watches(Pool.TUNNEL)
+WATCHES = ADJACENCY_WATCHES, TUNNEL_WATCHES
 
 BACKUPS = Table(
     name="backups",

@@ -303,6 +303,12 @@ class XdpDevice:
             "ledger_bytes": self._ledger.size,
         }
         warnings = list(self._program.warnings())
+        reads_carriers = self._program.is_direct and self.limits.reads_carriers
+        if not reads_carriers and any(t in tables.WATCHES for t, _ in store.entries):
+            warnings.append(
+                "XDP cannot read a port's carrier, so a failover waits for the controller; "
+                "that takes Linux 6.0 with BTF, and the direct build"
+            )
         if store.tries.starved:
             warnings.append(
                 f"the trie's {self._trie_bytes >> 20} MiB are full, and what does not fit is "
