@@ -32,7 +32,7 @@ from bench.table import PrefixTable
 from bench.workload import Workload
 from fibmirror.errors import FibmirrorError
 
-_SWEEPS = {"sizes", "tables", "shapes", "insertion", "holds", "neighbours", "compression"}
+_SWEEPS = {"sizes", "tables", "shapes", "insertion", "holds", "neighbours", "compression", "busy"}
 _LIMITS = {
     "destinations": bpf.DESTINATIONS_MAX,
     "tenants": tenants.MOST,

@@ -80,6 +80,12 @@ GOALS = (
     Goal(names.NEIGHBOUR_RESTART, names.FIRST_LOAD, Kind.SHARE, 1),
     *(Goal(f"{names.RESIDENT}, {to}", "", Kind.AT_MOST, 400) for to in ("XDP", "BMv2")),
     *COMPRESSION,
+    *(
+        Goal(key, "", Kind.AT_MOST, 3)
+        for key in (names.BUSY_STEADY, names.BUSY_MOVED, names.BUSY_SHUFFLED)
+    ),
+    Goal(names.BUSY_CPU, "", Kind.AT_MOST, 25),
+    Goal(names.BUSY_TURN, "", Kind.AT_MOST, 20),
 )
 
 

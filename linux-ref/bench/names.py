@@ -35,6 +35,10 @@ COMPRESSED_LOADING = "Loading with --compress"
 OWN_ENTRIES = "Entries for a table with its own nexthops"
 WRITES, MOST_WRITES = "Writes for an update that changes forwarding", "Most writes for one update"
 DRIFT = "Entries after the updates"
+BUSY_STEADY = "Offload below the best fixed choice"
+BUSY_MOVED = "Offload below it, a minute after the busy set changes"
+BUSY_SHUFFLED = "Offload below it, a minute after every rank changes"
+BUSY_CPU, BUSY_TURN = "CPU time for following the traffic", "Longest turn while following it"
 RULES, VRFS = "`iif` rules", "VRFs"
 
 # The parts of a run, in the order in which they are taken and shown. Loading is first, since it
@@ -57,6 +61,7 @@ PARTS = {
     "srv6": "The gateway beside the kernel's SRv6",
     "bmv2": "BMv2's packet rate",
     "compression": "Compression",
+    "busy": "Busy routes in a full table",
     "tables": "Table sizes",
     "shapes": "Table shapes",
     "insertion": "Ways of inserting routes",

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bench import (
     bpf,
+    busy,
     cores,
     dpdk,
     firewall,
@@ -39,7 +40,7 @@ _IN_THE_RING = {
     "sizes": forwarding.sizes,
 }
 _ON_ONE_LOAD = {"lookup", "dpdk", *_IN_THE_RING, "firewall"}
-ON_THE_TABLE = {*_LOADING, "holds", *_ON_ONE_LOAD, "compression"}
+ON_THE_TABLE = {*_LOADING, "holds", *_ON_ONE_LOAD, "compression", "busy"}
 _APART: dict[str, Callable[[BenchPlan], Iterator[Row]]] = {
     "small": forwarding.small_table,
     "watching": watching.rows,
@@ -70,7 +71,7 @@ def obstacle(part: str) -> str | None:
 def on_the_table(
     chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
 ) -> Iterator[Row]:
-    for rows in (_loading, _holds, _speed):
+    for rows in (_loading, _holds, _speed, _busy):
         for row in rows(chosen, workload, plan, flags):
             row.workload = workload.describe()
             # The goals are set for 16 nexthops.
@@ -135,6 +136,13 @@ def _speed(
                     yield from _of("firewall", firewall.rows(circle, router, routed, plan))
         router.stop_controller()
         bed.empty()
+
+
+def _busy(
+    chosen: Collection[str], workload: Workload, plan: BenchPlan, flags: Sequence[str]
+) -> Iterator[Row]:
+    if "busy" in chosen:
+        yield from _of("busy", busy.rows(workload, plan))
 
 
 def _of(part: str, rows: Iterable[Row]) -> Iterator[Row]:

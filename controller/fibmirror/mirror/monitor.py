@@ -72,6 +72,13 @@ class TrafficMonitor:
         self._wanted.set()
         return self._sampling.window()
 
+    def new_samples(self) -> list[Copy] | None:
+        """None if the data plane cannot sample. It samples for as long as this is asked."""
+        if self._tap.obstacle():
+            return None
+        self._wanted.set()
+        return self._sampling.new_samples()
+
     async def start_capture(self, request: CaptureRequest) -> Capture:
         self._check_able()
         link = self._link_to_capture(request.dev) if request.dev else 0

@@ -65,4 +65,7 @@ class Tap(Protocol):
     def take(self) -> list[Copy]:
         """The next few copies. Those of a capture are in order, and have passed its filter."""
 
+    def take_punts(self) -> list[Copy]:
+        """Some of the frames that a cover may have punted. They have no interface or weight."""
+
     async def missed(self) -> Missed: ...

@@ -15,6 +15,11 @@ class SampledFlow(NamedTuple):
     destination: bytes
     protocol: int
     ports: bytes  # both, or empty
+    tos: int
+
+    def reply(self) -> "SampledFlow":
+        ports = self.ports[2:] + self.ports[:2]
+        return SampledFlow(self.destination, self.source, self.protocol, ports, self.tos)
 
 
 def _payload(frame: bytes) -> tuple[bytes, bytes]:
@@ -30,25 +35,31 @@ def flow(frame: bytes) -> SampledFlow | None:
     ether_type, ip = _payload(frame)
     if ether_type == _IPV4 and len(ip) >= 20:
         is_first = not (ip[6] & 0x1F or ip[7])
-        found = ip[12:16], ip[16:20], ip[9]
+        found, tos = (ip[12:16], ip[16:20], ip[9]), ip[1]
         ports = ip[4 * (ip[0] & 0xF) :][:4] if is_first else b""
     elif ether_type == _IPV6 and len(ip) >= 40:
         found, ports = (ip[8:24], ip[24:40], ip[6]), ip[40:44]
+        tos = (ip[0] << 4 | ip[1] >> 4) & 0xFF
     else:
         return None
-    return SampledFlow(*found, ports if found[2] in _WITH_PORTS and len(ports) == 4 else b"")
+    return SampledFlow(*found, ports if found[2] in _WITH_PORTS and len(ports) == 4 else b"", tos)
+
+
+def vlan(frame: bytes) -> int:
+    """The id in the outer tag, or 0."""
+    return int.from_bytes(frame[14:16], "big") & 0xFFF if frame[12:14] in _TAGS else 0
 
 
 def summary(frame: bytes) -> str:
     tagged = frame[12:14] in _TAGS and len(frame) >= 16
-    vlan = f"vlan {int.from_bytes(frame[14:16], 'big') & 0xFFF} " if tagged else ""
+    tag = f"vlan {vlan(frame)} " if tagged else ""
     if (found := flow(frame)) is None:
         ether_type, _ = _payload(frame)
         kind = "arp" if ether_type == _ARP else f"ethertype 0x{ether_type.hex()}"
-        return f"{vlan}{frame[6:12].hex(':')} > {frame[:6].hex(':')} {kind}"
+        return f"{tag}{frame[6:12].hex(':')} > {frame[:6].hex(':')} {kind}"
     source, destination = (
         prefix.show_address(address) + (f".{int.from_bytes(port, 'big')}" if port else "")
         for address, port in ((found.source, found.ports[:2]), (found.destination, found.ports[2:]))
     )
     protocol = _PROTOCOLS.get(found.protocol, f"protocol {found.protocol}")
-    return f"{vlan}{source} > {destination} {protocol}"
+    return f"{tag}{source} > {destination} {protocol}"

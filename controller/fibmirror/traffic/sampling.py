@@ -1,13 +1,14 @@
-"""Chooses the sampling rate, and keeps the latest samples for `top`."""
+"""Chooses the sampling rate, and keeps the latest samples for `top` and for full tables."""
 
 import time
 from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
 from fibmirror.traffic.copies import Copy
 
 WINDOW_SECONDS = 5
-_MOST_KEPT = 20_000
+_MOST_KEPT, _MOST_NEW = 20_000, 2000
 # With no rate given, `top` starts at this one and then seeks about this many samples a second.
 _FIRST_RATE, _SAMPLES_FOR_TOP = 16, 2000
 _LINGER_SECONDS = 5
@@ -38,7 +39,7 @@ class Sampling:
         self._given = given_rate
         self._most = most_in_a_second if given_rate else min(most_in_a_second, _SAMPLES_FOR_TOP)
         self.rate = given_rate or 0
-        self._taken = self._missed = self._due_at_review = 0
+        self._taken = self._unread = self._missed = self._due_at_review = 0
         self._recent: deque[Sample] = deque(maxlen=_MOST_KEPT)
         self._began = self._reviewed = self._asked = time.monotonic()
 
@@ -49,13 +50,26 @@ class Sampling:
         self._taken += 1
         if self.rate:
             self._recent.append(sample)
+            self._unread += 1
 
-    def window(self) -> Window:
-        """Also has samples taken for a while, if they are not always."""
+    def new_samples(self) -> list[Copy]:
+        """Those since it was last asked. Also has samples taken for a while, as `window` does."""
+        self._ask()
+        unread = [
+            each.copy for each in islice(reversed(self._recent), min(self._unread, _MOST_NEW))
+        ]
+        self._unread = 0
+        return unread
+
+    def _ask(self) -> float:
         self._asked = now = time.monotonic()
         if not self.rate:
             self.rate, self._began, self._reviewed = _FIRST_RATE, now, now
-        self._forget(now)
+        return now
+
+    def window(self) -> Window:
+        """Also has samples taken for a while, if they are not always."""
+        self._forget(now := self._ask())
         is_full = len(self._recent) == _MOST_KEPT
         start = self._recent[0].seen if is_full else max(self._began, now - WINDOW_SECONDS)
         return Window(now - start, list(self._recent))

@@ -16,6 +16,7 @@ from sortedcontainers import SortedList
 
 from fibmirror.kernel import prefix as prefixes
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Key
 from fibmirror.sync.ordering.nesting import end
@@ -23,11 +24,12 @@ from fibmirror.sync.ordering.nesting import end
 # A *cell* is an IPv4 /16 or an IPv6 /32. Covering the fullest ones frees many entries and punts few
 # addresses, for as long as they have this many entries and covers are no more than this share.
 _FULL_CELL, _COVER_SHARE = 16, 0.25
+_MOST_UNCOUNTED = 64
 
 
 class Covers:
     def __init__(self, cover: Action, address_bytes: int, given: Mapping[Key, Action]) -> None:
-        self.wanted = dict(given)
+        self.wanted = cast(dict[Key, Action], PrefixMap(cast(Mapping[Prefix, Action], given)))
         self.hidden = 0
         self._cover = cover
         self._changes: dict[Prefix, Action | None] = {}
@@ -72,6 +74,9 @@ class Covers:
     def take_changes(self) -> dict[Key, Action | None]:
         """What has changed among the entries shown."""
         self._note_cells()
+        # Else the next small change might have to count the cells of many large ones.
+        if self._covers and len(self._uncounted) > _MOST_UNCOUNTED:
+            self._count_cells()
         changes, self._changes = self._changes, {}
         return cast(dict[Key, Action | None], changes)
 
@@ -122,8 +127,7 @@ class Covers:
 
     def _shrink(self, size: int) -> None:
         self._note_cells()
-        while self._uncounted:
-            self._count(self._uncounted.pop())
+        self._count_cells()
         while self.size > size and self._cells and len(self._covers) <= _COVER_SHARE * size:
             entries, cell = self._by_entries[-1]
             self._free(self._run(cell + self._cell_tail), min(entries - 1, self.size - size))
@@ -132,6 +136,10 @@ class Covers:
 
     def _note_cells(self) -> None:
         self._uncounted.update(key[: self._cell_bytes] for key in self._changes)
+
+    def _count_cells(self) -> None:
+        while self._uncounted:
+            self._count(self._uncounted.pop())
 
     def _count(self, cell: bytes) -> None:
         if cell in self._cells:

@@ -4,7 +4,7 @@ Tables are fitted from the bottom up, so an entry is fitted after all that it re
 with room to spare passes its changes straight on, and nothing about it is kept here.
 """
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
 from typing import cast
 
@@ -48,10 +48,9 @@ class CapacityPlanner:
         self._unfitted: Changes = {}
 
     @property
-    def crowded(self) -> dict[Section, BusyCovers]:
+    def crowded(self) -> Mapping[Section, BusyCovers]:
         """The sections in which traffic decides what is left out."""
-        shared = (full for full in self._full.values() if isinstance(full, Shares))
-        return {section: each for full in shared for section, each in full.crowded.items()}
+        return ChainMap(*(full.crowded for full in self._full.values() if isinstance(full, Shares)))
 
     def refit(self, section: Section) -> None:
         """Has the next `fit` look at a crowded section, whose pieces have been changed."""

@@ -18,6 +18,7 @@ from fibmirror.kernel.prefix import Prefix
 _WINDOW_FOR_AN_ENTRY, _LEAST_WINDOW = 26, 15_000
 # A dictionary that is larger than this takes too long to grow.
 _MOST_PREFIXES = 340_000
+_MOST_CANDIDATES = 2000
 # A prefix has fallen silent once it has missed this many samples, and this much of a window.
 _MISSED, _LEAST_SILENCE = 8, 0.1
 _COLD, _HINT, _INHERITED = 1 / 64, 1 / 8, 2
@@ -45,7 +46,7 @@ class Popularity:
     def __init__(self) -> None:
         self.kept: OrderedDict[Prefix, _Record] = OrderedDict()
         self._room = 0
-        self._clock = self._age = 0.0
+        self._clock = self._age = self._swapped_at = 0.0
         self._sees_hits = True
         # The others are in two generations, so that the oldest can be forgotten without a search.
         self._young: dict[Prefix, _Record] = {}
@@ -65,6 +66,8 @@ class Popularity:
         span = sum(samples.values()) / max(_WINDOW_FOR_AN_ENTRY * self._room, _LEAST_WINDOW)
         self._clock = now = self._clock + span
         self._age = age = self._age + span
+        if len(self._candidates) > _MOST_CANDIDATES:
+            self._candidates.clear()
         kept, young, old = self.kept, self._young, self._old
         for key, number in samples.items():
             if record := kept.get(key):
@@ -89,7 +92,7 @@ class Popularity:
 
     def hint(self, key: Prefix) -> None:
         """For a punt beside the samples. It can take a free place, and no prefix's."""
-        if key not in self.kept:
+        if key not in self.kept and len(self._candidates) < _MOST_CANDIDATES:
             self._candidates.add(key)
 
     def keep(self, key: Prefix, *, inherited: bool = False) -> None:
@@ -101,9 +104,13 @@ class Popularity:
 
     def swap(self, most: int) -> Swap:
         """Up to `most` each way, among the prefixes that were seen since it was last asked."""
+        if not self._candidates and self._clock == self._swapped_at:
+            return Swap([], [])
+        self._swapped_at = self._clock
         scored = ((self._score_of_candidate(key), key) for key in self._candidates)
         best, self._candidates = nlargest(most, scored), set()
-        free, victims = self._room - len(self.kept), self._visit(_VISITS * most)
+        free = self._room - len(self.kept)
+        victims = self._visit(_VISITS * most if len(best) > free else most)
         swap = Swap([], [key for _, key in best[:free]])
         for (score, key), (low, victim) in zip(best[free:], victims, strict=False):
             if score <= _to_displace(low):

@@ -23,15 +23,11 @@ class Shares:
         self._admitted = set(given)
         self.need = sum(map(len, given.values()))
         self.left_out = 0
+        self.crowded: dict[Section, BusyCovers] = {}
 
     @property
     def wanted(self) -> Entries:
         return {section: covers.wanted for section, covers in self._sections.items()}
-
-    @property
-    def crowded(self) -> dict[Section, BusyCovers]:
-        """The sections in which traffic decides what is left out."""
-        return {at: each for at, each in self._sections.items() if each.follows_traffic}
 
     def lacks(self, section: Section) -> bool:
         return section in self._sections and section not in self._admitted
@@ -64,10 +60,12 @@ class Shares:
         self._admitted = set(shares)
 
         out: Changes = {section: {} for section in changes}
-        self.left_out = 0
+        self.left_out, self.crowded = 0, {}
         for section, covers in list(self._sections.items()):
             covers.fit(shares.get(section, 1))
             own = covers.take_changes()
+            if covers.follows_traffic:
+                self.crowded[section] = covers
             if section in shares:
                 self.left_out += covers.hidden
                 if section not in before:

@@ -8,8 +8,8 @@ packet until it is told that the pipeline is loaded.
 It has no queue of its own. Packet-in waits in the stream's window, which is fixed, and then in the
 switch. Packet-out waits in each port's socket buffer, from which gRPC pulls at the switch's pace.
 
-What is for a user's own controller goes to one relay, and the copies of frames go to another.
-Neither ever makes this process wait.
+What is for a user's own controller goes to one relay, the copies of frames go to another, and the
+punts of full tables are shown to a third. None ever makes this process wait.
 """
 
 import errno
@@ -29,7 +29,7 @@ import grpc
 from finsy.proto import p4i, p4r, rpc_code
 
 from fibmirror.errors import FibmirrorError, TargetError
-from fibmirror.pipeline.reasons import USER_REASONS
+from fibmirror.pipeline.reasons import USER_REASONS, Reason
 from fibmirror.process import resident
 from fibmirror.process.resident import Resident
 from fibmirror.targets.p4runtime import arbitration, relay
@@ -37,6 +37,7 @@ from fibmirror.targets.p4runtime.endpoint import ServerEndpoint
 from fibmirror.targets.p4runtime.jumbo import JumboFilter
 from fibmirror.targets.p4runtime.matches import number, padded
 from fibmirror.targets.p4runtime.relay import RelayEnd
+from fibmirror.traffic.copies import SAMPLE_BYTES
 
 _LOOK_AROUND_SECONDS = 1
 _ETH_P_ALL = 3
@@ -47,6 +48,7 @@ _MACS = 12
 _QUEUE_BYTES = 256 << 10
 _FIXED_WINDOW = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", _QUEUE_BYTES)
 _SO_RCVBUFFORCE = 33
+_BY_COVERS = Reason.TABLE_FULL, Reason.RP_FILTER
 
 
 def _open(link: str) -> socket.socket:
@@ -110,6 +112,7 @@ class Bridge:
         self._wiring = wiring
         self._proxy = proxy
         self.copies: RelayEnd | None = None
+        self.punts: RelayEnd | None = None
         self._loaded = loaded
         self._jumbo = jumbo
         self._handles: dict[int, socket.socket] = {}
@@ -180,7 +183,10 @@ class Bridge:
             self._proxy.send(reply.SerializeToString())
             return
         with suppress(OSError, KeyError):
-            self._handles[number(fields[self._wiring.in_port])].send(packet.payload)
+            port = number(fields[self._wiring.in_port])
+            if reason in _BY_COVERS and (punts := self.punts):
+                punts.send(relay.PUNT_HEAD.pack(port, reason) + packet.payload[:SAMPLE_BYTES])
+            self._handles[port].send(packet.payload)
 
 
 def _serve(endpoint: ServerEndpoint, bridge: Bridge, announce: Callable[[int], None]) -> str:
@@ -225,6 +231,8 @@ def main() -> None:
                         bridge.carry(message["ports"])
                     elif "copies" in message:
                         bridge.copies = RelayEnd(socket.socket(fileno=message["fd"]))
+                    elif "punts" in message:
+                        bridge.punts = RelayEnd(socket.socket(fileno=message["fd"]))
                     elif "loaded" in message:
                         (loaded.set if message["loaded"] else loaded.clear)()
                     elif primary:

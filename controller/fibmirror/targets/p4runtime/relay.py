@@ -14,6 +14,8 @@ LARGEST_MESSAGE = 1 << 20
 # after the time at which it came, in nanoseconds.
 COPY_REASON = 255
 STAMP = struct.Struct("=Q")
+# A third relay has the start of each punt that a cover may have caused, after its port and reason.
+PUNT_HEAD = struct.Struct("=IB")
 _SO_SNDBUFFORCE = 32
 
 

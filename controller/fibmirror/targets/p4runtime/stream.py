@@ -100,8 +100,9 @@ class Stream:
         links = [(port, link, indexes[link]) for port, link in far_ends.items() if link in indexes]
         self._send({"ports": links})
 
-    def send_copies_to(self, fd: int) -> None:
-        self._send({"copies": True}, fd)
+    def send_copies_to(self, copies: int, punts: int) -> None:
+        self._send({"copies": True}, copies)
+        self._send({"punts": True}, punts)
 
     def let_packets_out(self, loaded: bool) -> None:
         """While the switch lacks our pipeline, they wait in the ports' sockets."""

@@ -31,7 +31,7 @@ _STAMP = relay.STAMP
 
 _COPIES_IN_A_SECOND, _BURST = 1000, 1000
 _QUEUE_SHARE = 64
-_AT_ONCE = 128
+_AT_ONCE, _PUNTS_AT_ONCE = 128, 250
 _CLOSING_SECONDS = 2
 
 _Entry = tuple[str, tuple[tuple[str, int, int], ...], int]  # a table, its matches, and a weight
@@ -49,6 +49,7 @@ class P4Tap:
         found = {name: first_named(schema.p4info.tables, name) for name in TABLES}
         self._tables = {name: table for name, table in found.items() if table}
         self._copies: relay.RelayEnd | None = None
+        self._punts: relay.RelayEnd | None = None
         self._written: set[_Entry] | None = None  # None while that is not known
         self._capture = CapturePlan()
         self._matches = filters.matcher(filters.EVERYTHING)
@@ -64,12 +65,13 @@ class P4Tap:
             "docs/traffic.md says"
         )
 
-    async def open(self, lend: Callable[[int], None]) -> None:
+    async def open(self, lend: Callable[[int, int], None]) -> None:
         """For a new connection. Stops whatever an earlier controller asked for."""
         self._hang_up()
         self._copies, inlet = relay.pair()
-        with closing(inlet):
-            lend(inlet.fileno())
+        self._punts, punt_inlet = relay.pair()
+        with closing(inlet), closing(punt_inlet):
+            lend(inlet.fileno(), punt_inlet.fileno())
         self._written, self._due = None, None
         await self.watch(0, None)
 
@@ -81,9 +83,9 @@ class P4Tap:
         self._hang_up()
 
     def _hang_up(self) -> None:
-        if self._copies:
-            self._copies.close()
-            self._copies = None
+        for end in filter(None, (self._copies, self._punts)):
+            end.close()
+        self._copies = self._punts = None
 
     async def watch(self, sample_rate: int, capture: CapturePlan | None) -> None:
         if capture and capture != self._capture:
@@ -154,13 +156,7 @@ class P4Tap:
 
     def take(self) -> list[Copy]:
         copies, (samples, frames) = [], self._received
-        for _ in range(_AT_ONCE):
-            try:
-                message = self._copies.receive() if self._copies else b""
-            except BlockingIOError:
-                break
-            if len(message) < _STAMP.size + _HEAD.size:
-                break
+        for message in _waiting(self._copies, _AT_ONCE, _STAMP.size + _HEAD.size):
             (when,), head = _STAMP.unpack_from(message), _HEAD.unpack_from(message, _STAMP.size)
             purposes, reason, length, in_port, out_port, into, out, weight = head
             frame = message[_STAMP.size + _HEAD.size :][: length or None]
@@ -175,6 +171,13 @@ class P4Tap:
                     copies.append(copy._replace(purpose=direction))
         self._received = Missed(samples, frames)
         return copies
+
+    def take_punts(self) -> list[Copy]:
+        punts, size = [], relay.PUNT_HEAD.size
+        for message in _waiting(self._punts, _PUNTS_AT_ONCE, size):
+            port, reason = relay.PUNT_HEAD.unpack_from(message)
+            punts.append(Copy(0, 0, 0, port, 0, 0, 0, Purpose.SAMPLE, reason, message[size:]))
+        return punts
 
     async def missed(self) -> Missed:
         """A copy is missed if it was due at the reading before this one, and has not come."""
@@ -192,6 +195,14 @@ class P4Tap:
         self._owed = Missed(*(owed + now - before for owed, now, before in by_kind))
         self._due = due
         return self._missed
+
+
+def _waiting(end: relay.RelayEnd | None, most: int, shortest: int) -> Iterator[bytes]:
+    with suppress(BlockingIOError):
+        for _ in range(most):
+            if end is None or len(message := end.receive()) < shortest:
+                return
+            yield message
 
 
 def _entries(sample_rate: int, capture: CapturePlan | None) -> Iterator[_Entry]:

@@ -116,6 +116,10 @@ class XdpTap:
                 copies.append(Copy._make((epoch + when, *fields, record[_HEAD.size :])))
         return copies
 
+    def take_punts(self) -> list[Copy]:
+        """They go straight to the kernel."""
+        return []
+
     async def missed(self) -> Missed:
         if self._program:
             self._missed = Missed(self._watch.missed_samples, self._watch.missed_frames)
