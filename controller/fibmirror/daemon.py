@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import socket
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from fibmirror.config.ports import PortEdits, PortList
 from fibmirror.errors import FibmirrorError, internal
 from fibmirror.guard.client import GuardClient
 from fibmirror.mirror.audit import Audit
+from fibmirror.mirror.busy import BusyRoutes
 from fibmirror.mirror.loop import Mirror
 from fibmirror.mirror.monitor import TrafficMonitor, check_sampling
 from fibmirror.mirror.service import MirrorService
@@ -38,9 +40,13 @@ def run(options: Options, reread: Callable[[], Options] | None = None) -> None:
     """`reread` gives the options as a restart would have them, if there is a settings file."""
     # Until there is a loop to log it. The processes that we start inherit this.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    with _sole_controller(), listening.listen(options) as listeners:
+    with (
+        _sole_controller(),
+        listening.listen(options) as listeners,
+        listening.listen_for_fpm(options) as fpm,
+    ):
         try:
-            asyncio.run(_serve(PortList.recall(options), reread, listeners))
+            asyncio.run(_serve(PortList.recall(options), reread, listeners, fpm))
         except FibmirrorError:
             raise
         except Exception as error:
@@ -76,7 +82,10 @@ def _hash_seed(wanted: PortList) -> int:
 
 
 async def _serve(
-    wanted: PortList, reread: Callable[[], Options] | None, listeners: list[listening.Listener]
+    wanted: PortList,
+    reread: Callable[[], Options] | None,
+    listeners: list[listening.Listener],
+    fpm: socket.socket | None,
 ) -> None:
     options = wanted.options
     heap.manage()
@@ -111,9 +120,8 @@ async def _serve(
         monitor = TrafficMonitor(mirror.writer, mirror.totals, options)
         try:
             await mirror.writer.connection.open()
-            await _until_stopped(
-                mirror, audit, MirrorService(mirror, watcher, ports, settings, monitor), listeners
-            )
+            controller = MirrorService(mirror, watcher, ports, settings, monitor)
+            await _until_stopped(mirror, audit, controller, listeners, fpm)
         finally:
             await device.close()
     until = "the guard closes it" if options.stale_after else "`fibmirror detach`"
@@ -121,19 +129,28 @@ async def _serve(
 
 
 async def _until_stopped(
-    mirror: Mirror, audit: Audit, controller: MirrorService, listeners: list[listening.Listener]
+    mirror: Mirror,
+    audit: Audit,
+    controller: MirrorService,
+    listeners: list[listening.Listener],
+    fpm: socket.socket | None,
 ) -> None:
     # Slow to load, so it comes after the connection, which a switch's BGP sessions wait for.
     from fibmirror.api import server
+    from fibmirror.api.fpm import FpmServer
 
     loop = asyncio.get_running_loop()
     servers = server.servers(controller, listeners)
+    answering = [FpmServer(fpm, controller)] if fpm else []
+    controller.warning_sources += [each.warnings for each in answering]
     mirroring = loop.create_task(
         mirror.run(
             audit.run,
             controller.settings.run,
             controller.punts.run,
             *controller.monitor.jobs(),
+            BusyRoutes(mirror.writer, controller.monitor).run,
+            *(each.run for each in answering),
             partial(_notify_ready, mirror.writer.filled),
         )
     )

@@ -49,6 +49,15 @@ def listen(options: Options) -> Iterator[list[Listener]]:
         yield listeners
 
 
+@contextmanager
+def listen_for_fpm(options: Options) -> Iterator[socket.socket | None]:
+    if options.fpm is None:
+        yield None
+        return
+    with _bound(address.for_fpm(options.fpm), "--fpm") as listener:
+        yield listener
+
+
 def again(path: Path) -> socket.socket | None:
     """A new socket, if the file of the one that listened at this path has been removed."""
     try:

@@ -127,6 +127,10 @@ def run(
             help=f"Sample one frame in N. Default with --sflow: {options.DEFAULT_SAMPLE_RATE}.",
         ),
     ] = None,
+    fpm: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Listen here, and tell FRR which routes the device has."),
+    ] = None,
     xdp_mode: Annotated[
         str, Option(metavar="auto|native|generic", help="XDP: only auto falls back.")
     ] = "auto",

@@ -62,6 +62,16 @@ def for_collector(text: str) -> tuple[str, int]:
     )
 
 
+def for_fpm(text: str) -> tuple[str, int]:
+    """Reads `--fpm`. A name could stand for several addresses, so only localhost is taken."""
+    if found := host_and_port(text):
+        with suppress(ValueError):
+            own = ipaddress.ip_address("127.0.0.1" if found[0] == "localhost" else found[0])
+            if own.version == 4 or text.startswith("["):
+                return str(own), found[1]
+    raise FibmirrorError(f"--fpm {text} is not IP:PORT; write 127.0.0.1:2620 or [::1]:2620")
+
+
 def parse(text: str | None) -> Address:
     """Reads `--api`, else FIBMIRROR_API, else gives this namespace's own socket."""
     text = text or os.environ.get("FIBMIRROR_API")

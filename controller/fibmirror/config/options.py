@@ -94,6 +94,7 @@ class Options:
     metrics: str | None = None  # where the metrics and health checks are served alone
     sflow: str | None = None  # the collector
     sample_rate: int | None = None  # one frame in so many
+    fpm: str | None = None  # where FRR's zebra connects
     p4runtime_listen: str | None = None  # where a user's own P4Runtime client connects
     p4runtime_ca: Path | None = None
     p4runtime_cert: Path | None = None
@@ -112,6 +113,8 @@ class Options:
             raise FibmirrorError(f"--metrics {self.metrics} is not HOST:PORT; write 127.0.0.1:9750")
         if self.sflow is not None:
             address.for_collector(self.sflow)
+        if self.fpm is not None:
+            address.for_fpm(self.fpm)
         if self.target == "xdp":
             self._check_xdp()
         else:

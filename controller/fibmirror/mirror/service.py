@@ -1,7 +1,7 @@
 """Answers the API's questions and commands from the parts of the loop."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -42,6 +42,7 @@ class MirrorService:
         self._connection = mirror.writer.connection
         self._last_counters: Mapping[Reason, int] | None = None
         self.punts = PuntWatch(mirror.writer)
+        self.warning_sources: list[Callable[[], list[str]]] = [settings.warnings, monitor.warnings]
 
     def snapshot(self) -> Snapshot:
         mirror, device, state = self._mirror, self._device, self._watcher.state
@@ -68,8 +69,7 @@ class MirrorService:
             guard=GuardStatus(guard.closed, guard.closures) if guard else None,
             warnings=[
                 *mirror.warnings.current(),
-                *self.settings.warnings(),
-                *self.monitor.warnings(),
+                *(warning for source in self.warning_sources for warning in source()),
             ],
             punts=self.punts.history.status(),
         )
