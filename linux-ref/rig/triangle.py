@@ -3,6 +3,10 @@
 Port eN has 10.0.N.1/24 and fc00:N::1/64, and host N is at .2 and ::2.
 """
 
+import os
+import socket
+import struct
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +16,9 @@ from rig.cables import cable
 from rig.router import RigRouter
 
 HOSTS = 1, 2, 3
+# Each family's protocol and type of request. Linux fills in the id and the checksum.
+_ECHO = {socket.AF_INET: (socket.IPPROTO_ICMP, 8), socket.AF_INET6: (socket.IPPROTO_ICMPV6, 128)}
+_INTERVAL, _PATIENCE = 0.02, 2
 
 
 @dataclass
@@ -24,9 +31,25 @@ class Triangle:
         return self.router.namespace
 
     def ping(self, destination: str, count: int = 3) -> bool:
-        """From host 1. True if every request was answered."""
-        command = f"ping -q -n -c {count} -i 0.02 -W 2 {destination}"
-        return f" {count} received" in self.hosts[1].run(command, check=False).stdout
+        """From host 1. True if every request was answered.
+
+        Once ping(8) has one reply, it gives the others only two round trips. That is too little on
+        a busy machine.
+        """
+        self.hosts[1].sysctl("ipv4/ping_group_range", f"{os.getgid()} {os.getgid()}")
+        with self.hosts[1].entered():
+            (family, *_, address), *_ = socket.getaddrinfo(destination, 0)
+            protocol, kind = _ECHO[family]
+            echo = socket.socket(family, socket.SOCK_DGRAM, protocol)
+        with echo:
+            echo.settimeout(_PATIENCE)
+            try:
+                for number in range(count):
+                    time.sleep(_INTERVAL if number else 0)
+                    echo.sendto(struct.pack("!B5xH56x", kind, number), address)
+                return len({echo.recv(100) for _ in range(count)}) == count
+            except OSError:
+                return False
 
     def forwarders(self, destination: str) -> tuple[int, int]:
         """Of the 6 packets of a ping that succeeds, how many the data plane and Linux forwarded."""
