@@ -39,8 +39,11 @@ TIER = $(if $(filter only,$(LONG)),-m long,$(if $(filter-out 0,$(LONG)),--long))
 .PHONY: setup packages native demo lab shell stop check test lint format p4 tofino bench soak \
 	dpdk chaos failover urgency ptf xdp compressor wheel clean
 
+# clang works on one core while pip, and then mypy, work on the other.
+TOGETHER := --no-print-directory -j2
+
 setup: packages
-	@$(MAKE) --no-print-directory -j2 .venv/ready native
+	@$(MAKE) $(TOGETHER) .venv/ready native
 
 packages:
 	@scripts/packages $(PACKAGES)
@@ -109,10 +112,12 @@ shell: setup .venv-shell/ready
 stop: .venv/ready
 	$(AS_ROOT) python -m labs stop
 
-check: lint
+check: packages
+	@$(MAKE) $(TOGETHER) lint native
 	$(BIN)/python -m pytest $(PARALLEL) controller/tests/unit $(PYTEST_FLAGS)
 
-test: lint $(if $(shell command -v simple_switch_grpc),.venv-shell/ready)
+test: packages
+	@$(MAKE) $(TOGETHER) lint native $(if $(shell command -v simple_switch_grpc),.venv-shell/ready)
 	$(AS_ROOT) python -m pytest $(PARALLEL) $(TIER) $(PYTEST_FLAGS)
 
 # The shell takes the values from its environment, so that a path may hold any character.
@@ -122,7 +127,7 @@ ptf: setup
 		$(if $(TESTS),--tests="$$TESTS") $(if $(CASES),--cases="$$CASES") \
 		$(if $(OUT),--out="$$OUT")
 
-lint: setup
+lint: .venv/ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

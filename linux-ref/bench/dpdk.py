@@ -20,7 +20,7 @@ import numpy as np
 
 from bench import bpf, cores, loading, lookups, results
 from bench.loading import MIB
-from bench.lookups import Answered, Lookups, Span
+from bench.lookups import Answered, Lookups, LookupSpan
 from bench.results import OURS, Row
 from bench.table import Prefix, TableFamily
 from bench.workload import Workload
@@ -105,7 +105,7 @@ class DpdkPeer:
         huge = loading.proc_bytes(summary, "AnonHugePages|Private_Hugetlb")
         self.huge_share = min(huge / (pages * _HUGE_PAGE), 1)
 
-    def look_up(self, span: Span, batch: int = 1, vector: bool = False) -> Answered:
+    def look_up(self, span: LookupSpan, batch: int = 1, vector: bool = False) -> Answered:
         self._send(_REQUEST.pack(span.first, span.size, span.warm_up, batch, vector))
         wanted = 8 * (1 + span.size)
         with cores.pinned(cores.OTHERS):
@@ -119,7 +119,7 @@ class DpdkPeer:
         costs: dict[bool, list[float]] = {False: [], True: []}
         for _ in range(_TRIALS):
             for vector, found in costs.items():
-                found.append(self.look_up(Span(0, count, 0), BATCH, vector).nanoseconds)
+                found.append(self.look_up(LookupSpan(0, count, 0), BATCH, vector).nanoseconds)
         return statistics.median(costs[True]) < statistics.median(costs[False])
 
     def _send(self, *parts: bytes) -> None:

@@ -35,7 +35,7 @@ NO_ANSWER = 0xFFFFFFFF
 _LOOKUPS_IN_A_SLICE = 50_000
 
 
-class Span(NamedTuple):
+class LookupSpan(NamedTuple):
     """Destinations that are timed. The `warm_up` before them, round the list's end, are not."""
 
     first: int
@@ -48,7 +48,7 @@ class Answered(NamedTuple):
     hops: NDArray[np.uint32]
 
 
-LookUp = Callable[[Span], Answered]
+LookUp = Callable[[LookupSpan], Answered]
 
 
 class Lookups:
@@ -94,7 +94,7 @@ class Lookups:
         return {name: partial(self._look_up, name, family, destinations) for name in chosen}
 
     def _look_up(
-        self, contender: str, family: TableFamily, destinations: bpf.Destinations, span: Span
+        self, contender: str, family: TableFamily, destinations: bpf.Destinations, span: LookupSpan
     ) -> Answered:
         state = self._state
         state.reset(destinations, span.first - span.warm_up)
@@ -142,7 +142,7 @@ def _turn(look_up: LookUp, edges: Sequence[int]) -> Callable[[], Answered]:
     def turn() -> Answered:
         nonlocal warm_up
         first, end = next(spans)
-        found = look_up(Span(first, end - first, min(warm_up, edges[-1] - (end - first))))
+        found = look_up(LookupSpan(first, end - first, min(warm_up, edges[-1] - (end - first))))
         warm_up = int(1e9 * slices.SECONDS / found.nanoseconds)
         return found
 

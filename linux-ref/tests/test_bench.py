@@ -63,6 +63,7 @@ def bench(*words):
     return subprocess.run([sys.executable, "-m", "bench", *words], capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_every_row_is_measured_saved_plotted_and_set_beside_its_goal(tmp_path):
     chosen = ["loading", "lookup", "dpdk", "forwarding", "latency", "cores", "sizes", "firewall"]
     chosen += "small", "watching", "rules", "gateway"
@@ -185,7 +186,6 @@ def test_part_that_cannot_run_is_left_out_aloud_unless_it_is_named(monkeypatch):
         command.choose(command.parser().parse_args(["--only=bmv2"]))
 
 
-@pytest.mark.long
 def test_table_of_one_family_with_a_default_route_is_measured(tmp_path):
     (tmp_path / "table").write_text("0.0.0.0/0 64500\n192.0.2.0/24 64501\n127.0.0.0/8 64502\n")
     flags = [f"--table={tmp_path}/table", f"--json={tmp_path}/out", "--destinations=5000"]

@@ -64,6 +64,7 @@ def test_a_fault_that_does_not_recur_keeps_what_the_first_routers_said(tmp_path,
     assert "# `verify` on the same routers: no difference." in saved.read_text()
 
 
+@pytest.mark.long
 def test_a_missing_ttl_decrement_is_caught_behind_multipath(tmp_path):
     subject = faulty_xdp(tmp_path, "rewrite.h", "ip->ttl--;", "")
     played = script.parse("""

@@ -34,6 +34,7 @@ def test_example_topology_is_routed_and_every_cable_is_captured(labs):
     assert len(packets(capture, "src 10.0.2.2 and ip[8] = 61")) == 1
 
 
+@pytest.mark.long
 @NEEDS_P4
 def test_acl_example_is_compiled_and_drops_what_its_entries_deny(labs, tmp_path):
     # The hosts of one subnet, and a port number that is skipped, are checked on the way.

@@ -77,6 +77,7 @@ def test_off_loopback_the_api_is_served_with_tls(router, tmp_path, monkeypatch):
     assert subprocess.run(plain, capture_output=True).stdout == b""
 
 
+@pytest.mark.long
 def test_schemathesis_finds_no_server_error(router, tmp_path):
     controller = router("--api 127.0.0.1:8080")
     Client("127.0.0.1:8080").wait(120)

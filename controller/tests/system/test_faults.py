@@ -252,7 +252,7 @@ def test_the_judge_notices_a_wrong_gateway_and_a_lost_packet(arena):
         arena.namespace.ip(f"route del {rogue}")
 
 
-@pytest.mark.long("bmv2")
+@pytest.mark.long
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_short_chaos_run(target):
     flags = f"--target={target}", "--routes=2000", "--faults=18", "--seed=1"

@@ -344,6 +344,7 @@ def test_ports_may_be_absent_at_the_start_and_come_and_go(lab):
         lab.cross(1, 3)
 
 
+@pytest.mark.long
 def test_a_port_that_is_deleted_between_two_reads_does_not_end_the_controller(lab):
     """Only a few rounds in a hundred fall between the controller's reads."""
     lab.veth(3)
@@ -358,6 +359,7 @@ def test_a_port_that_is_deleted_between_two_reads_does_not_end_the_controller(la
         lab.cross(1)
 
 
+@pytest.mark.long
 def test_a_bridge_can_replace_its_members_as_the_port_and_both_can_be_detached(lab):
     lab.veth(3, port=False)
     lab.here.ip("link add br0 type bridge mcast_snooping 0\nlink set e3 master br0")

@@ -254,6 +254,7 @@ def test_a_table_that_fills_early_has_that_capacity_from_then_on(controller, dou
     assert "full at 30 entries" in controller.device.health().warnings[0]
 
 
+@pytest.mark.long
 def test_failed_updates_and_lost_replies_end_in_agreement_on_one_stream(controller, double):
     chance = random.Random(6)
 

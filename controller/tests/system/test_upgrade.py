@@ -178,6 +178,7 @@ def test_bmv2_is_reloaded_only_if_the_pipeline_has_changed(start_release, releas
     assert changed or punted == 0
 
 
+@pytest.mark.long
 @needs_bmv2
 def test_bmv2_loses_nothing_of_a_paced_flow_as_it_loads_another_pipeline(start_release, tmp_path):
     pipeline = shutil.copytree(program.BMV2, tmp_path / "pipeline")
