@@ -156,7 +156,9 @@ print(usual.is_direct, usual.add_conntrack(native.OBJECT), *usual.warnings())
 arrays.LARGEST_DIRECT = 0
 portable = program.load(native.OBJECT, 16 << 20)
 print(portable.is_direct, *portable.warnings())
+flat = program._build(native.OBJECT, "portable"), portable.maps, ["fibmirror"]
+print(program._loaded(*flat).program_fd("fibmirror_flat") > 0)
 """
     with (tmp_path / "log").open("wb") as log:
         machine.run([sys.executable, "-c", script], output=log, kernel="6.1")
-    assert (tmp_path / "log").read_text() == "True True\nFalse\n"
+    assert (tmp_path / "log").read_text() == "True True\nFalse\nTrue\n"

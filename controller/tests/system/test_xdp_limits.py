@@ -149,19 +149,26 @@ def test_half_a_udp_header_which_linux_forwards_is_not_policed(bench):
     assert flood(bench, whole[:18] + b"\0\2" + whole[20:56]) == {Reason.MALFORMED: FLOOD}
 
 
-def test_falling_back_to_the_flat_program_is_said_and_remembered(monkeypatch):
-    load, refusals = libbpf.Object.load, [OSError(errno.E2BIG, "")]
+@pytest.mark.parametrize(
+    ("refused", "name", "kernel"), [(1, "fibmirror", "6.0"), (2, "fibmirror_flat", "5.18")]
+)
+def test_falling_back_to_an_older_program_is_said_and_remembered(
+    monkeypatch, refused, name, kernel
+):
+    load, refusals = libbpf.Object.load, [OSError(errno.E2BIG, "")] * refused
 
-    def refusing_once(loaded):
+    def refusing(loaded):
         if refusals:
             raise refusals.pop()
         load(loaded)
 
-    monkeypatch.setattr(libbpf.Object, "load", refusing_once)
+    monkeypatch.setattr(libbpf.Object, "load", refusing)
     with Namespace() as own, own.entered(), Netlink() as channel:
         for adopted in (False, True):
             started = Bench()
             attach.set_program(channel, LOOPBACK, started.device.program_fd, attach.GENERIC)
             (warning,) = started.device.health().warnings
             assert (started.device.adopted, os.strerror(errno.E2BIG) in warning) == (adopted, True)
+            assert f"before {kernel}" in warning
+            assert libbpf.program_identity(started.device.program_fd)[1] == name
             started.close()

@@ -73,8 +73,9 @@ class XdpProgram:
         if self.conntrack_failure:
             yield (
                 f"XDP cannot ask conntrack ({self.conntrack_failure}), so established flows are "
-                "punted; it takes Linux 6.0 with BTF for its modules, CAP_SYS_ADMIN, and a "
-                f"--trie-mib of at most {arrays.LARGEST_DIRECT >> 20}"
+                "punted; it takes Linux 6.0 with BTF for its modules and no lockdown for "
+                "confidentiality, CAP_SYS_ADMIN, and a --trie-mib of at most "
+                f"{arrays.LARGEST_DIRECT >> 20}"
             )
 
     def add_conntrack(self, path: Path) -> bool:
