@@ -102,6 +102,9 @@ class PrefixMap(MutableMapping[Prefix, V]):
         merged.update(other)
         return merged
 
+    def __ror__(self, other: Mapping[Prefix, V]) -> "PrefixMap[V]":
+        return PrefixMap(other) | self
+
     @property
     def shards(self) -> Sequence[Mapping[Prefix, V]]:
         """The shards themselves. Each follows the changes to its range until it is split."""

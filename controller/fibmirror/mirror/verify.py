@@ -9,6 +9,7 @@ from fibmirror.mirror.interface import Comparison
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline.declaration import Entries, Key, Section
+from fibmirror.sync.compression.compressor import Compressor
 from fibmirror.translate.translator import Translator
 
 _ATTEMPTS = 3
@@ -44,6 +45,8 @@ async def _compare(
         fresh.ports.become(watcher.state.ports)
         fresh.filters.become(watcher.state.filters)
         fresh.firewall.become(watcher.state.firewall)
+        # Most of its work is done before the lock is taken, since a failover needs that.
+        compressor = Compressor() if writer.sync.compression else None
 
         def translate() -> Entries:
             fresh.mark_all_changed()
@@ -52,16 +55,16 @@ async def _compare(
             fib.update(_ROUTES_AT_ONCE)
             while fib.behind:
                 fib.update(_ROUTES_AT_ONCE)
-            return fib.entries()
+            return compressor.update_all(fib.entries()) if compressor else fib.entries()
 
         expected = await asyncio.to_thread(translate)
         await asyncio.to_thread(snapshot.discard)
         # The snapshot may show events that the mirror has yet to write.
         await waiters.wait(_TIMEOUT_SECONDS)
         async with writer.connection.write_lock:
-            if writer.sync.compression:
-                await writer.sync.compression.bring_up_to_date(expected, touched)
-            expected = await asyncio.to_thread(writer.sync.fitted, expected)
+            if compressor and writer.sync.compression:
+                await writer.sync.compression.bring_up_to_date(compressor, expected, touched)
+            expected = await asyncio.to_thread(writer.sync.fitted, expected, is_compressed=True)
         for section, keys in touched.items():
             installed = writer.sync.installed.get(section, {})
             entries = expected.setdefault(section, {})

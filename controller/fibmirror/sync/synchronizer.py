@@ -79,9 +79,9 @@ class Synchronizer:
             if deferred:
                 state.deferred[section] = deferred
 
-    def fitted(self, wanted: Entries) -> Entries:
+    def fitted(self, wanted: Entries, *, is_compressed: bool = False) -> Entries:
         """What the device should hold if just this is wanted, given what was left out so far."""
-        if self.compression:
+        if self.compression and not is_compressed:
             wanted = Compressor().update_all(wanted)
         return CapacityPlanner(self.capacity).fit_all(wanted, self.installed)
 
@@ -96,10 +96,10 @@ class Synchronizer:
             observer(fitted)
         state.want(fitted)
         if compression:
-            await compression.note_fitted(fitted)
+            compression.note_fitted(fitted)
         await self._write_pending(behind, afresh)
         if compression:
-            compression.note_written(state)
+            await compression.note_written(fitted, state)
 
     async def _write_pending(self, behind: bool, afresh: bool) -> None:
         state = self._state

@@ -10,7 +10,7 @@ import pytest
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Stop, Throw, UseNexthop
+from fibmirror.pipeline.actions import Group, Stop, Throw, UseNexthop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.compression import tree
 from fibmirror.sync.compression.compressor import MOST_WRITES, Compressor
@@ -212,9 +212,12 @@ def test_a_large_change_is_compressed_in_short_steps():
 class Bounded:
     def __init__(self, capacity):
         self.capacity = lambda table: capacity
+        self.before_write = lambda: None
 
     async def write(self, changes, installed):
-        pass
+        self.before_write()
+
+    queue = write
 
 
 @pytest.mark.parametrize("capacity", [3, 40, 400])
@@ -236,3 +239,41 @@ def test_under_covers_each_route_is_counted_as_it_is_listed(capacity):
             assert found in (longest(routes, address), Stop(Reason.TABLE_FULL))
             if not any(prefix.covers(key, other) for other in routes if other != key):
                 assert found == routes[key]
+
+
+def test_a_route_is_not_held_until_its_cover_has_gone_from_the_device():
+    routes = {bytes((10, 0, 2 * n, 0, 24)): A for n in range(60)}
+    sync, early = Synchronizer(Bounded(40), compress=True), []
+    asyncio.run(sync.apply({V4: dict(routes)}))
+    covered = [key for key in routes if not sync.compression.holds(V4, key, A)]
+    shown = routes.keys() - covered
+    sync.device.before_write = lambda: early.extend(
+        key for key in covered if sync.compression.holds(V4, key, A)
+    )
+    asyncio.run(sync.apply({V4: dict.fromkeys(shown)}))
+    assert covered and not early
+    assert all(sync.compression.holds(V4, key, A) for key in covered)
+
+
+def test_a_large_change_may_come_with_the_room_that_a_nexthop_lacked():
+    hop = Group.of({Stop(Reason.BLACKHOLE): 1})
+    sync = Synchronizer(Bounded(None), {"nexthops": 1}, compress=True)
+    first, waiting = prefix.parse("192.0.2.0/24"), prefix.parse("198.18.0.0/24")
+    hops = {(tables.NEXTHOPS, n): {(): hop} for n in (1, 2)}
+    asyncio.run(sync.apply(hops | {V4: {first: A, waiting: B}}))
+    assert [sync.compression.holds(V4, *x) for x in ((first, A), (waiting, B))] == [True, False]
+    assert sync.compression.left_out(V4[0]) == 1
+    many = {bytes((10, n >> 8, n & 255, 0, 24)): B for n in range(9000)}
+    asyncio.run(sync.apply({(tables.NEXTHOPS, 1): {(): None}, V4: many | {first: None}}))
+    assert sync.installed[V4][waiting] == B
+    assert sync.compression.holds(V4, waiting, B)
+
+
+def test_an_earlier_compression_is_brought_up_to_date_by_the_changed_routes_alone():
+    routes = {bytes((10, 0, n, 0, 24)): A for n in range(16)}
+    sync, earlier = Synchronizer(Bounded(None), compress=True), Compressor()
+    entries = earlier.update_all({V4: routes})
+    changes = {prefix.parse("10.0.3.0/24"): None, prefix.parse("10.0.9.0/24"): B}
+    asyncio.run(sync.apply({V4: routes | changes}))
+    asyncio.run(sync.compression.bring_up_to_date(earlier, entries, {V4: set(changes)}))
+    assert entries == sync.installed

@@ -38,6 +38,7 @@ class CompressedRoutes:
         self._planner = planner
         self._compressor = Compressor()
         self._crowded: set[Section] = set()  # those that may have covers
+        self._short: set[Section] = set()  # those that lack room altogether, or a nexthop
         # The routes whose changes the device may lack, and the sections in which any may be such.
         self._unwritten: dict[Section, list[Mapping[Key, object]]] = {}
         self._unsettled: set[Section] = set()
@@ -45,24 +46,31 @@ class CompressedRoutes:
     def fit_all(self, wanted: Entries, earlier: Entries) -> Entries:
         """As the planner's, with compression before it."""
         fitted = self._planner.fit_all(self._compressor.update_all(wanted), earlier)
-        for _ in self._note_covers(cast(Changes, fitted)):
+        for _ in self._note_covers({at: {} for at in wanted} | cast(Changes, fitted)):
             pass
         return fitted
 
-    async def bring_up_to_date(self, wanted: Entries, changed: Mapping[Section, Set[Key]]) -> None:
-        """Makes the changed routes of an earlier translation as they are here.
+    async def bring_up_to_date(
+        self, other: Compressor, entries: Entries, changed: Mapping[Section, Set[Key]]
+    ) -> None:
+        """Gives another compressor, and its entries, the changed routes as they are here.
 
-        Compressed from nothing, a route that is out of date would move the entries of others.
+        A route that is out of date there would move the entries of others.
         """
 
         def steps() -> Iterator[None]:
             for section, keys in changed.items():
-                for key in keys if section[0] in COMPRESSED else ():
-                    if action := self.route(section, cast(Prefix, key)):
-                        wanted.setdefault(section, {})[key] = action
-                    elif section in wanted:
-                        wanted[section].pop(key, None)
-                    yield
+                for some, _ in slices(dict.fromkeys(keys)) if section[0] in COMPRESSED else ():
+                    out: Changes = {}
+                    yield from other.update(
+                        {section: {x: self.route(section, x) for x in some}}, out
+                    )
+                    own = entries.setdefault(section, {})
+                    for key, action in out[section].items():
+                        if action:
+                            own[key] = action
+                        else:
+                            own.pop(key, None)
 
         await in_turns(steps())
 
@@ -74,13 +82,15 @@ class CompressedRoutes:
         await in_turns(self._compressor.update(changes, out))
         return out
 
-    async def note_fitted(self, fitted: Changes) -> None:
-        """Must be given all that the planner makes of the compressed changes."""
-        await in_turns(self._note_covers(fitted))
+    def note_fitted(self, fitted: Changes) -> None:
+        """Comes before the write. The planner has already let in routes that lacked something."""
+        self._unsettled.update(at for at in self._short & fitted.keys() if fitted[at])
 
     def _note_covers(self, fitted: Changes) -> Iterator[None]:
         for section, entries in fitted.items():
             tree = self._compressor.tree(section)
+            is_short = tree and (self._planner.lacks(section) or self._planner.has_blocked(section))
+            (self._short.add if is_short else self._short.discard)(section)
             if tree and self._planner.is_full(section[0]):
                 self._crowded.add(section)
             if not (tree and section in self._crowded):
@@ -98,10 +108,14 @@ class CompressedRoutes:
     def note_adoption(self, state: DeviceState) -> None:
         self._unsettled = {section for section in state.pending if section[0] in COMPRESSED}
 
-    def note_written(self, state: DeviceState) -> None:
-        """Nothing is pending any more, but some changes may be deferred."""
+    async def note_written(self, fitted: Changes, state: DeviceState) -> None:
+        """Nothing is pending any more, but some changes may be deferred.
+
+        Covers are noted only now, so that no route counts as held before its cover has gone.
+        """
+        await in_turns(self._note_covers(fitted))
         waiting = {section for section, entries in state.deferred.items() if entries}
-        self._unsettled &= waiting
+        self._unsettled = waiting & (self._unsettled | self._crowded)
         self._unsettled |= {at for at in waiting if len(self._unwritten.get(at, ())) > _BATCHES}
         kept = waiting - self._unsettled
         self._unwritten = {at: each for at, each in self._unwritten.items() if at in kept}
