@@ -114,6 +114,18 @@ header Ports {
     bit<16> destination;
 }
 
+#if WITH_SHORT_LOOKAHEAD
+// An ICMPv6 error up to the addresses that it quotes, which a parser that sees 32 bytes can reach.
+header Icmpv6Error {
+    bit<64> icmp;
+    bit<12> version_and_class;
+    bit<20> flow_label;
+    bit<16> payload_length;
+    bit<8> next_header;
+    bit<8> hop_limit;
+}
+#endif
+
 // All that the rewrite needs to know. Tofino sends it to egress ahead of the frame.
 header Departure {
     TunnelId tunnel;
@@ -176,6 +188,9 @@ struct Headers {
     Ipv4 inner_ipv4;
     Ipv6 inner_ipv6;
     Ports ports;
+#if WITH_SHORT_LOOKAHEAD
+    Icmpv6Error icmpv6_error;
+#endif
 #if WITH_CUSTOM_LINK_PARSER
     CustomLinkHeaders link;
 #endif

@@ -14,7 +14,7 @@ control Interfaces(in Headers hdr, inout Metadata meta) {
 #if WITH_BRIDGES
                   , BridgePortId bridge_port
 #endif
-#if WITH_ICMP
+#if WITH_PROXY_NDP
                   , bit<1> proxy_ndp
 #endif
                   ) {
@@ -37,7 +37,7 @@ control Interfaces(in Headers hdr, inout Metadata meta) {
 #if WITH_BRIDGES
         through = bridge_port;
 #endif
-#if WITH_ICMP
+#if WITH_PROXY_NDP
         meta.proxy_ndp = proxy_ndp;
 #endif
     }

@@ -48,7 +48,6 @@ struct Transport {
 }
 #endif
 
-#if WITH_ICMP
 // The ICMP message that ends the parsed headers, and the header that it quotes if it is an error.
 struct IcmpMessage {
     bit<8> type;
@@ -56,7 +55,6 @@ struct IcmpMessage {
     Ipv4Flow ipv4;
     Ipv6Flow ipv6;
 }
-#endif
 
 // What one routing table says about a packet.
 struct Route {
@@ -103,6 +101,10 @@ struct Metadata {
     bit<16> ether_type;
     Flow flow;
     Noted outer;
+#if WITH_LONG_ROUTES
+    // A key cannot be a slice of the address. The SDE's server and its driver size one differently.
+    bit<64> destination_subnet;
+#endif
 
     // From the parser, for local SIDs.
     Shape shape;
@@ -155,6 +157,9 @@ struct Metadata {
     bit<POLICER_BITS> policer;
 #endif
 
+#if WITH_MAIN_ONLY
+    Route route;
+#endif
     NexthopId nexthop;
     bit<1> connected;
     InterfaceId connected_interface;
@@ -192,10 +197,10 @@ struct Metadata {
     bit<32> netmask;
 #endif
 
-#if WITH_ICMP
+#if WITH_PROXY_NDP
     bit<1> proxy_ndp;
-    IcmpMessage icmp;
 #endif
+    IcmpMessage icmp;
 
 #if WITH_CUSTOM_TYPES
     CustomMetadata custom;

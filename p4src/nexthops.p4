@@ -21,7 +21,11 @@ control Nexthops(inout Metadata meta) {
     // A table with a selector can have no default but NoAction.
     table nexthops {
         key = {
+#if WITH_MAIN_ONLY
+            meta.route.nexthop: exact @name("nexthop");
+#else
             meta.nexthop: exact @name("nexthop");
+#endif
             meta.flow_hash: selector;
         }
         actions = { via; connected; stop; @defaultonly NoAction; }
@@ -46,6 +50,19 @@ control Nexthops(inout Metadata meta) {
 
     apply {
         // A miss leaves adjacency 0, which has no entry.
+#if WITH_MAIN_ONLY
+        if (meta.route.found == 0) {
+            meta.reason = meta.fallback;
+        } else if (meta.route.is_short == 1 &&
+                   (meta.order & (ORDER_MAIN_SKIP | ORDER_MAIN_LAST)) == ORDER_MAIN_SKIP) {
+            meta.reason = meta.fallback;
+        } else if (meta.route.reason != Reason.FORWARDED) {
+            meta.reason = meta.route.reason;
+        } else {
+            meta.nexthop = meta.route.nexthop;
+            nexthops.apply();
+        }
+#else
         if (meta.reason == Reason.FORWARDED) {
 #if WITH_RESILIENT_GROUPS
             if (nexthops.apply().miss) { buckets.apply(); }
@@ -53,5 +70,6 @@ control Nexthops(inout Metadata meta) {
             nexthops.apply();
 #endif
         }
+#endif
     }
 }

@@ -9,8 +9,10 @@
 #endif
 #if WITH_FIREWALL
 #define TCP_STATE tcp
+#define ICMP_STATE(name) name
 #else
 #define TCP_STATE ports
+#define ICMP_STATE(name) name##_type
 #endif
 #if WITH_CUSTOM_PARSER
 #include "custom_parser.p4"
@@ -76,9 +78,7 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         transition select(hdr.ipv4.ihl, hdr.ipv4.fragment, hdr.ipv4.protocol) {
             (5, 0, PROTOCOL_TCP): TCP_STATE;
             (5, 0, PROTOCOL_UDP): ports;
-#if WITH_FIREWALL
-            (5, 0, FIREWALL_ICMP): icmp;
-#endif
+            (5, 0, FIREWALL_ICMP): ICMP_STATE(icmp);
             default: accept;
         }
     }
@@ -88,6 +88,9 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         packet.extract(hdr.ipv6);
         meta.flow.ipv6 = { hdr.ipv6.traffic_class, hdr.ipv6.flow_label, hdr.ipv6.next_header,
                            hdr.ipv6.source, hdr.ipv6.destination };
+#if WITH_LONG_ROUTES
+        meta.destination_subnet = hdr.ipv6.destination[127:64];
+#endif
 #if WITH_NEXT_CSID
         // Tofino's parser can copy from any byte, and its stages move only whole words with ease.
         meta.middle_64 = hdr.ipv6.destination[79:16];
@@ -96,9 +99,7 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         transition select(hdr.ipv6.next_header) {
             PROTOCOL_TCP: TCP_STATE;
             PROTOCOL_UDP: ports;
-#if WITH_FIREWALL
-            FIREWALL_ICMPV6: icmp;
-#endif
+            FIREWALL_ICMPV6: ICMP_STATE(icmpv6);
 #if WITH_ENDPOINTS
             PROTOCOL_ROUTING: routing;
             PROTOCOL_IPV4: inner_ipv4;
@@ -133,22 +134,16 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         transition accept;
     }
 
-    state icmp {
-        meta.transport.peeking = 1;
-        meta.transport.source_port = packet.lookahead<bit<16>>();
-        meta.transport.destination_port = packet.lookahead<bit<32>>()[15:0];
-#if WITH_ICMP
-        transition select(meta.flow.is_ipv4) {
-            1: icmp_type;
-            default: icmpv6_type;
-        }
-#else
-        transition accept;
-#endif
-    }
+#define PEEK_AT_ICMP \
+    meta.transport.peeking = 1; \
+    meta.transport.source_port = packet.lookahead<bit<16>>(); \
+    meta.transport.destination_port = packet.lookahead<bit<32>>()[15:0];
+
+    state icmp { PEEK_AT_ICMP transition icmp_type; }
+    state icmpv6 { PEEK_AT_ICMP transition icmpv6_type; }
+#undef PEEK_AT_ICMP
 #endif
 
-#if WITH_ICMP
     // The errors are those of icmp_is_err and icmpv6_is_err. A quote starts 8 bytes in.
     state icmp_type {
         transition select(packet.lookahead<bit<8>>()) {
@@ -163,13 +158,20 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
 
     state quoted_ipv4 {
         bit<64> addresses = packet.lookahead<bit<224>>()[63:0];
+#if WITH_ONE_QUOTE
+        meta.icmp.ipv6.source[31:0] = addresses[63:32];
+        meta.icmp.ipv6.destination[31:0] = addresses[31:0];
+#else
         meta.icmp.ipv4 = { 0, 0, addresses[63:32], addresses[31:0] };
+#endif
         meta.icmp.quotes = 1;
         transition accept;
     }
 
     state icmpv6_type {
+#if WITH_FIREWALL && WITH_ENDPOINTS
         meta.transport.peeking = 1;
+#endif
         meta.icmp.type = packet.lookahead<bit<8>>();
         transition select(meta.icmp.type) {
             1: quoted_ipv6;
@@ -181,12 +183,19 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
     }
 
     state quoted_ipv6 {
+#if WITH_SHORT_LOOKAHEAD
+        packet.extract(hdr.icmpv6_error);
+        meta.icmp.ipv6.flow_label = hdr.icmpv6_error.flow_label;
+        meta.icmp.ipv6.next_header = hdr.icmpv6_error.next_header;
+        meta.icmp.ipv6.source = packet.lookahead<bit<128>>();
+        meta.icmp.ipv6.destination = packet.lookahead<bit<256>>()[127:0];
+#else
         bit<320> quoted = packet.lookahead<bit<384>>()[319:0];
         meta.icmp.ipv6 = { 0, quoted[307:288], quoted[271:264], quoted[255:128], quoted[127:0] };
+#endif
         meta.icmp.quotes = 1;
         transition accept;
     }
-#endif
 #undef TAKE_PORTS
 
 #if WITH_ENDPOINTS
@@ -267,9 +276,7 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         transition select(hdr.srh.segments_left, hdr.srh.next_header) {
             (0, PROTOCOL_IPV4): inner_ipv4;
             (0, PROTOCOL_IPV6): inner_ipv6;
-#if WITH_ICMP
             (1, FIREWALL_ICMPV6): icmpv6_type;
-#endif
             (0, _): accept;
             (1, _): accept;
             default: more_segments;
@@ -290,9 +297,7 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         transition select(hdr.inner_ipv4.ihl, hdr.inner_ipv4.fragment, hdr.inner_ipv4.protocol) {
             (5, 0, PROTOCOL_TCP): inner_ports;
             (5, 0, PROTOCOL_UDP): inner_ports;
-#if WITH_ICMP
             (5, 0, FIREWALL_ICMP): icmp_type;
-#endif
             default: accept;
         }
     }
@@ -303,9 +308,7 @@ parser FrameParser(packet_in packet, out Headers hdr, inout Metadata meta) {
         transition select(hdr.inner_ipv6.next_header) {
             PROTOCOL_TCP: inner_ports;
             PROTOCOL_UDP: inner_ports;
-#if WITH_ICMP
             FIREWALL_ICMPV6: icmpv6_type;
-#endif
             default: accept;
         }
     }
@@ -332,6 +335,9 @@ control PacketDeparser(packet_out packet, in Headers hdr) {
         packet.emit(hdr.inner_ipv6);
 #endif
         packet.emit(hdr.ports);
+#if WITH_SHORT_LOOKAHEAD
+        packet.emit(hdr.icmpv6_error);
+#endif
 #if WITH_CUSTOM_PARSER
         packet.emit(hdr.custom);
 #endif

@@ -28,7 +28,7 @@
 #include "size.p4"
 #include "inspection.p4"
 #include "screen.p4"
-#if WITH_ICMP
+#if WITH_PROXY_NDP
 #include "proxies.p4"
 #endif
 #if WITH_FIREWALL
@@ -79,7 +79,7 @@ control Decide(in Headers hdr, inout Metadata meta) {
 #endif
         Size.apply(hdr, meta);
         Screen.apply(hdr, meta);
-#if WITH_ICMP
+#if WITH_PROXY_NDP
         Proxies.apply(hdr, meta);
 #endif
 #if WITH_FIREWALL

@@ -1,6 +1,13 @@
 // Looks up the route. Main and one other table are searched side by side, so a VRF or a rule can
 // fall through to a full main table without a copy of it.
 
+#if WITH_LONG_ROUTES && (WITH_OTHER_TABLES || WITH_SOURCE_ROUTES || WITH_ENDPOINTS)
+#error "a table for long routes serves only main, without source routes or local SIDs"
+#endif
+#if WITH_MAIN_ONLY && (WITH_OTHER_TABLES || WITH_HEADEND || WITH_RESILIENT_GROUPS)
+#error "WITH_MAIN_ONLY leads straight from main's routes to the table of nexthops"
+#endif
+
 #define ROUTE_ACTIONS \
     action use_nexthop(NexthopId nexthop, bit<1> is_short) { \
         route.found = 1; \
@@ -34,7 +41,11 @@ control Ipv4Lookup(in Ipv4Flow flow, in TableId table_id, inout Route route)
     }
 }
 
-control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
+control Ipv6Lookup(in Ipv6Flow flow,
+#if WITH_LONG_ROUTES
+                   in bit<64> subnet,
+#endif
+                   in TableId table_id, inout Route route)
                   (bit<32> routes, bit<32> subtrees, bit<32> sources) {
     SubtreeId subtree_id = 0;
 
@@ -46,10 +57,27 @@ control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
         subtree_id = subtree;
     }
 
-    table ipv6_routes {
+#if WITH_LONG_ROUTES
+    // Prefixes longer than /64, which are few. Without them, the other table needs half the key.
+    table ipv6_long_routes {
         key = {
             table_id: exact @name("table");
             flow.destination: lpm @name("destination");
+        }
+        actions = { use_nexthop; stop; throw; }
+        const default_action = throw();
+        size = MAIN_IPV6_LONG_ROUTES_SIZE;
+    }
+#endif
+
+    table ipv6_routes {
+        key = {
+            table_id: exact @name("table");
+#if WITH_LONG_ROUTES
+            subnet: lpm @name("destination");
+#else
+            flow.destination: lpm @name("destination");
+#endif
         }
         actions = {
             use_nexthop; stop; throw;
@@ -77,12 +105,22 @@ control Ipv6Lookup(in Ipv6Flow flow, in TableId table_id, inout Route route)
 #endif
 
     apply {
+#if WITH_LONG_ROUTES
+        if (ipv6_long_routes.apply().miss) { ipv6_routes.apply(); }
+#else
         ipv6_routes.apply();
+#endif
 #if WITH_SOURCE_ROUTES
         if (subtree_id != 0) { ipv6_sources.apply(); }
 #endif
     }
 }
+
+#if WITH_LONG_ROUTES
+#define IPV6_KEYS meta.flow.ipv6, meta.destination_subnet
+#else
+#define IPV6_KEYS meta.flow.ipv6
+#endif
 
 control Routes(inout Metadata meta) {
     @name("ipv4.main")
@@ -96,6 +134,16 @@ control Routes(inout Metadata meta) {
     Ipv6Lookup(OTHER_IPV6_ROUTES_SIZE, OTHER_IPV6_SUBTREES, OTHER_IPV6_SOURCES_SIZE) other_ipv6;
 #endif
 
+#if WITH_MAIN_ONLY
+    // Nexthops does the work of `precedence`, which leaves one more stage for routes.
+    apply {
+        if (meta.flow.is_ipv4 == 1) {
+            main_ipv4.apply(meta.flow.ipv4, meta.main_table, meta.route);
+        } else {
+            main_ipv6.apply(IPV6_KEYS, meta.main_table, meta.route);
+        }
+    }
+#else
     Route from_main = { 0, 0, Reason.FORWARDED, 0 };
     Route from_other = { 0, 0, Reason.FORWARDED, 0 };
 
@@ -147,11 +195,12 @@ control Routes(inout Metadata meta) {
             other_ipv4.apply(meta.flow.ipv4, meta.other_table, from_other);
 #endif
         } else {
-            main_ipv6.apply(meta.flow.ipv6, meta.main_table, from_main);
+            main_ipv6.apply(IPV6_KEYS, meta.main_table, from_main);
 #if WITH_OTHER_TABLES
             other_ipv6.apply(meta.flow.ipv6, meta.other_table, from_other);
 #endif
         }
         precedence.apply();
     }
+#endif
 }

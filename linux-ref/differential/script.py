@@ -218,8 +218,8 @@ def _step(verb: str, rest: list[str], line: str) -> Step:
 
 def _spread(packet: list[str], result: list[str], line: str) -> SpreadStep:
     vary = packet.pop().removeprefix("vary=")
-    if vary.removeprefix("inner-") not in ("from", "to", "sport", "label"):
-        raise ValueError("end the packet with vary=from, to, sport or label, or inner-to and so on")
+    if vary.removeprefix("inner-") not in ("from", "to", "ends", "sport", "label"):
+        raise ValueError("end the packet with vary=from, to, ends, sport, label, inner-to or so")
     flags = "linux-pins", "followed", "as-linux"
     moves = None
     if result[-1].startswith("moves="):

@@ -110,6 +110,8 @@ def _check_labels(pair: Pair, step: SpreadStep, outcomes: list[Outcome]) -> None
 def _flow(probe: Probe, vary: str, number: int) -> Probe:
     if vary.startswith("inner-") and probe.inner:
         return replace(probe, inner=_flow(probe.inner, vary.removeprefix("inner-"), number))
+    if vary == "ends":
+        return _flow(_flow(probe, "from", number), "to", number)
     if vary == "from":
         return replace(probe, source=str(ipaddress.ip_address(probe.sender) + number))
     if vary == "to":

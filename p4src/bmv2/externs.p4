@@ -42,12 +42,10 @@ control Hashes(inout Metadata meta) {
     apply {
         Ipv4Flow v4 = meta.flow.ipv4;
         Ipv6Flow v6 = meta.flow.ipv6;
-#if WITH_ICMP
         if (meta.icmp.quotes == 1 && meta.hash_ports == 0) {
             if (v4.protocol == FIREWALL_ICMP) { v4 = meta.icmp.ipv4; }
             if (v6.next_header == FIREWALL_ICMPV6) { v6 = meta.icmp.ipv6; }
         }
-#endif
         bit<16> from = meta.flow.source_port;
         bit<16> to = meta.flow.destination_port;
         bit<32> ports = from < to ? from ++ to : to ++ from;

@@ -17,7 +17,7 @@
 #define WITH_BRIDGES 1
 #define WITH_TRAFFIC 1
 #define WITH_ONE_ARMED 1
-#define WITH_ICMP 1  // for proxy_ndp, and to hash an error by its quote; it needs WITH_FIREWALL
+#define WITH_PROXY_NDP 1
 
 #define POLICY_MEMBERS_SIZE 262144
 #define MEMBERS_SIZE 262144

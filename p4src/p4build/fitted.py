@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fibmirror.compiler.tofino import Fit, TofinoBuild
+from fibmirror.compiler.tofino_tables import AlpmShape
 from fibmirror.targets.p4runtime import program
 
 _FIT = "fit.json"
@@ -20,4 +21,8 @@ def record(which: TofinoBuild, out: Path, fit: Fit) -> None:
 
 def recorded(which: TofinoBuild) -> Fit | None:
     path = which.folder / _FIT
-    return Fit(**json.loads(path.read_text())) if path.exists() else None
+    if not path.exists():
+        return None
+    fit = json.loads(path.read_text())
+    shapes = {name: AlpmShape(**shape) for name, shape in fit.pop("alpm", {}).items()}
+    return Fit(**fit, alpm=shapes)

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 import pytest
 
-from fibmirror.compiler import bmv2, sources, tofino
+from fibmirror.compiler import bmv2, sources, tofino, tofino_tables
 from fibmirror.compiler.tofino import TofinoBuild
 from fibmirror.errors import FibmirrorError
 from fibmirror.pipeline import actions
@@ -50,6 +50,14 @@ PROMISED = {
     ),
     "tofino1-edge": ({"main.ipv4_routes": 400_000}, Feature.INSPECTION),
     "tofino2-edge": ({"main.ipv4_routes": 1_000_000}, Feature.INSPECTION | Feature.TRAFFIC),
+    "tofino1-internet": (
+        {"main.ipv4_routes": 440_000, "main.ipv6_routes": 185_000, "main.ipv6_long_routes": 1000},
+        Feature.INSPECTION,
+    ),
+    "tofino2-internet": (
+        {"main.ipv4_routes": 1_400_000, "main.ipv6_routes": 340_000, "main.ipv6_long_routes": 4000},
+        Feature.INSPECTION,
+    ),
     "tofino2-border": (
         {"main.ipv4_routes": 500_000, "ipv4_firewall": 1500, "ipv4_source_sets": 16_000},
         Feature.INSPECTION | Feature.FIREWALL,
@@ -226,6 +234,46 @@ def test_a_parser_without_branches_is_refused_and_leaves_no_binary(tmp_path):
     with pytest.raises(tofino.FaultyCompiler, match="left out every branch of the parser"):
         tofino.build(str(p4c), tofino.BUILDS[0], tmp_path / "out")
     assert not list(tmp_path.glob("out/**/*.bin"))
+
+
+def context_with(slots=33 * 1024, subtrees=2048, entries=512):
+    def placed(*sizes, **more):
+        stages = [{"size": each} for each in sizes]
+        return {"match_attributes": {"stage_tables": stages, **more}}
+
+    key = [{"match_type": "exact", "bit_width": 12}, {"match_type": "lpm", "bit_width": 32}]
+    atcam = {"number_partitions": 1024, "units": [placed(1024), placed(slots - 1024)]}
+    alpm = placed(
+        match_type="algorithmic_lpm",
+        atcam_table={"match_attributes": atcam},
+        pre_classifier=placed(subtrees) | {"match_key_fields": key},
+        bins_per_partition=33,
+        max_subtrees_per_partition=2,
+        atcam_subset_width=16,
+        shift_granularity=1,
+    )
+    acl = placed(256, entries - 256, match_type="ternary") | {"size": 512, "match_key_fields": key}
+    tables = {"Ingress.main.ipv4_routes": alpm, "acl": acl}
+    return {"tables": [{"name": name, "table_type": "match", **x} for name, x in tables.items()]}
+
+
+def test_the_shape_of_an_algorithmic_table_is_read_from_a_build_that_has_all_its_memory():
+    tofino.check_memory(tofino.BUILDS[0], context_with())
+    shape = tofino_tables.AlpmShape(32, 1024, 32, 2, 16, 1)
+    assert tofino_tables.alpm_shapes(context_with()) == {"main.ipv4_routes": shape}
+
+
+@pytest.mark.parametrize(
+    ("lacking", "message"),
+    [
+        ({"slots": 32768}, "ipv4_routes has memory for 32,768 of its 33,792 slots"),
+        ({"subtrees": 1536}, "ipv4_routes has memory for 1,536 of its 2,048 subtrees"),
+        ({"entries": 511}, "acl has memory for 511 of its 512 entries"),
+    ],
+)
+def test_a_build_with_only_part_of_a_table_is_refused(lacking, message):
+    with pytest.raises(FibmirrorError, match=message):
+        tofino.check_memory(tofino.BUILDS[0], context_with(**lacking))
 
 
 def test_a_users_tree_never_overwrites_the_shipped_pipeline(tree):

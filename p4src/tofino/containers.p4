@@ -20,6 +20,24 @@ CUT("egress", "hdr.ethernet.ether_type", 16)
 CUT("egress", "hdr.ipv4.checksum", 16)
 CUT("egress", "hdr.ipv6.hop_limit", 8)
 
+// Two IPv4 routes share a word of SRAM only while their action data takes at most 22 bits.
+#define FLAG(field) CUT("ingress", field, 8) @pa_solitary("ingress", field)
+#if WITH_MAIN_ONLY
+FLAG("meta.route.found")
+FLAG("meta.route.is_short")
+CUT("ingress", "meta.route.reason", 8)
+CUT("ingress", "meta.route.nexthop", 16)
+#elif !WITH_OTHER_TABLES
+FLAG("Decide_Routes_from_main.found")
+FLAG("Decide_Routes_from_main.is_short")
+CUT("ingress", "Decide_Routes_from_main.reason", 8)
+CUT("ingress", "Decide_Routes_from_main.nexthop", 16)
+#endif
+
+#if WITH_LONG_ROUTES
+CUT("ingress", "meta.destination_subnet", 32, 32)
+#endif
+
 #if WITH_ENDPOINTS
 CUT("ingress", "hdr.ipv6.destination", 32, 32, 32, 32)
 CUT("ingress", "hdr.srh.length", 8)

@@ -18,6 +18,7 @@
 #include "../headers.p4"
 #include "../metadata.p4"
 #include "externs.p4"
+#include "hashes.p4"
 #include "../pipeline.p4"
 #include "containers.p4"
 #if WITH_TRAFFIC

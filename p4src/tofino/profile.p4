@@ -1,8 +1,15 @@
-// Sets the features and sizes of each profile. The compiler is given -DFABRIC, -DEDGE or -DBORDER.
+// Sets the features and sizes of each profile. The compiler is given its name, such as -DEDGE.
 // A table that has no size here takes the one in its declaration.
 
+#define WITH_SHORT_LOOKAHEAD 1  // the parser sees only 32 bytes ahead
+#define WITH_ONE_QUOTE 1  // quoted addresses of both families share their fields
+
 #define INTERFACES_SIZE 4096
+#define NEXTHOPS_SIZE 4096
+#define GROUPS_SIZE 4096
+#define MEMBERS_SIZE 32768
 #define MAX_GROUP_SIZE 120
+#define ADJACENCIES_SIZE 8192
 #define IPV4_NEIGHBOURS_SIZE 8192
 #define IPV6_NEIGHBOURS_SIZE 8192
 #define IPV4_DESTINATION_SCREEN_SIZE 1024
@@ -10,8 +17,11 @@
 #define IPV4_SOURCE_SCREEN_SIZE 1024
 #define IPV4_VRF_SCREEN_SIZE 1024
 
-// These counters take a stage, which Tofino 1 lacks. The last stages go to a user's hooks first.
-#if __TARGET_TOFINO__ == 2 && !(WITH_CUSTOM_STEER || WITH_CUSTOM_INGRESS || WITH_CUSTOM_EGRESS)
+// The last stages go to a user's hooks first.
+#define HOOKS_NEED_STAGES (WITH_CUSTOM_STEER || WITH_CUSTOM_INGRESS || WITH_CUSTOM_EGRESS)
+
+// These counters take a stage, which Tofino 1 lacks and `internet` gives to routes.
+#if __TARGET_TOFINO__ == 2 && !HOOKS_NEED_STAGES && !defined(INTERNET)
 #define WITH_PORT_PUNTS 1
 #endif
 
@@ -34,6 +44,7 @@
 #endif
 
 #define LOCAL_SIDS_SIZE 2048
+#define IPV4_SUBTREES 2
 #define MAIN_IPV4_ROUTES_SIZE 81920
 #define MAIN_IPV4_PARTITIONS 1024
 #define OTHER_IPV4_ROUTES_SIZE 16384
@@ -49,10 +60,6 @@
 #define POLICY_MEMBERS_SIZE 8192
 #define TUNNELS_SIZE 2048
 #define SEGMENT_LISTS_SIZE 2048
-#define NEXTHOPS_SIZE 4096
-#define GROUPS_SIZE 4096
-#define MEMBERS_SIZE 32768
-#define ADJACENCIES_SIZE 8192
 
 #elif defined(EDGE) || defined(BORDER)
 
@@ -66,30 +73,52 @@
 #define IPV6_SOURCE_SETS_SIZE 2048
 #define IPV6_DESTINATION_SETS_SIZE 1024
 #define MAIN_IPV4_ROUTES_SIZE 524288
-#define MAIN_IPV4_PARTITIONS 4096
+#define MAIN_IPV4_PARTITIONS 2048
 #define MAIN_IPV6_ROUTES_SIZE 32768
 #elif __TARGET_TOFINO__ == 2
-#if WITH_PORT_PUNTS
+#if !HOOKS_NEED_STAGES
 #define WITH_TRAFFIC 1
 #define WITH_MIRRORS 1
 #define COUNTED_ADJACENCIES 16384
 #endif
 #define MAIN_IPV4_ROUTES_SIZE 1048576
-#define MAIN_IPV4_PARTITIONS 4096
+#define MAIN_IPV4_PARTITIONS 2048
 #define MAIN_IPV6_ROUTES_SIZE 32768
 #else
 #define MAIN_IPV4_ROUTES_SIZE 409600
 #define MAIN_IPV4_PARTITIONS 2048
 #define MAIN_IPV6_ROUTES_SIZE 16384
 #endif
+#define IPV4_SUBTREES 3
 #define MAIN_IPV6_SUBTREES 2
-#define TUNNELS_SIZE 0
-#define SEGMENT_LISTS_SIZE 0
-#define NEXTHOPS_SIZE 4096
-#define GROUPS_SIZE 4096
-#define MEMBERS_SIZE 32768
-#define ADJACENCIES_SIZE 8192
+
+#elif defined(INTERNET)
+
+#define WITH_LONG_ROUTES 1
+#if !WITH_CUSTOM_STEER
+#define WITH_MAIN_ONLY 1
+#endif
+#define MAIN_IPV4_PARTITIONS 2048
+#define IPV4_SUBTREES 3
+#if __TARGET_TOFINO__ == 2
+#define MAIN_IPV4_ROUTES_SIZE 1413120
+#define MAIN_IPV6_ROUTES_SIZE 348160
+#define IPV6_PARTITIONS 2048
+#define MAIN_IPV6_SUBTREES 3
+#define MAIN_IPV6_LONG_ROUTES_SIZE 4096
+#else
+#define MAIN_IPV4_ROUTES_SIZE 442368
+#define MAIN_IPV6_ROUTES_SIZE 188416
+#define IPV6_PARTITIONS 1024
+#define MAIN_IPV6_SUBTREES 4
+#define MAIN_IPV6_LONG_ROUTES_SIZE 1024
+#endif
 
 #else
-#error "name a profile: -DFABRIC, -DEDGE or -DBORDER"
+#error "name a profile: -DFABRIC, -DEDGE, -DBORDER or -DINTERNET"
+#endif
+
+#if !WITH_HEADEND
+#define TUNNELS_SIZE 0
+#define SEGMENT_LISTS_SIZE 0
 #endif

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from fibmirror.compiler import sources
+from fibmirror.compiler import sources, tofino_tables
+from fibmirror.compiler.tofino_tables import AlpmShape
 from fibmirror.errors import FibmirrorError
 from fibmirror.targets.p4runtime import program
 
 CHIPS = "tofino1", "tofino2"
-PROFILES = "fabric", "edge", "border"
+PROFILES = "fabric", "edge", "border", "internet"
 FITTED = program.BMV2.parent / "fitted"
 _NAME_ANOTHER = "name another with --p4c, or with P4C= for make"
 
@@ -58,6 +59,7 @@ BUILDS = [TofinoBuild(*x) for x in product(CHIPS, PROFILES) if x != ("tofino1", 
 class Fit:
     compiler: str
     resources: dict[str, list[int]]  # how many are used, and how many the chip has
+    alpm: dict[str, AlpmShape]
 
     def summary(self) -> str:
         return "\n".join(f"{name}: {n} of {most}" for name, (n, most) in self.resources.items())
@@ -93,12 +95,14 @@ def build(p4c: str, which: TofinoBuild, out: Path, tree: Path = sources.P4SRC) -
         # The compiler alone accepts a program that needs more stages than the chip has.
         if not (work / f"pipe/{which.target}.bin").is_file():
             raise FibmirrorError(f"the assembler wrote no binary, so {which.name} does not fit")
+        context = json.loads((work / "pipe/context.json").read_text())
+        check_memory(which, context)
         (work / program.SOURCE_HASH).write_text(digest + "\n")
         program.remove_binaries(out)
         out.mkdir(parents=True, exist_ok=True)
         shutil.copymode(out, work)
         shutil.copytree(work, out, dirs_exist_ok=True)
-    return _measure(out / "pipe/logs")
+    return _measure(out / "pipe/logs", context)
 
 
 def check_parser(p4c: str, out: Path) -> None:
@@ -112,7 +116,20 @@ def check_parser(p4c: str, out: Path) -> None:
             )
 
 
-def _measure(logs: Path) -> Fit:
+def check_memory(which: TofinoBuild, context: tofino_tables.Context) -> None:
+    """Refuses a build with only part of a table.
+
+    Under --alt-phv-alloc, p4c places the tables twice. The second time it can give an algorithmic
+    table less memory, and says nothing (`alt_table_placement` in its table_placement.cpp).
+    """
+    if short := list(tofino_tables.shortfalls(context)):
+        raise FibmirrorError(
+            f"{which.name} does not fit, although the compiler accepts it: {'; '.join(short)}; "
+            "try another size in tofino/profile.p4"
+        )
+
+
+def _measure(logs: Path, context: tofino_tables.Context) -> Fit:
     log = json.loads((logs / "resources.json").read_text())
     pipeline = log["resources"]["mau"]
     stages, most = pipeline["mau_stages"], pipeline["nStages"]
@@ -124,4 +141,4 @@ def _measure(logs: Path) -> Fit:
     normal = log["resources"]["phv_containers"]["normal"]
     used = sum(each["container_type"] == "normal" for each in containers)
     resources["Normal PHV containers"] = [used, sum(each["units"] for each in normal)]
-    return Fit(log["compiler_version"], resources)
+    return Fit(log["compiler_version"], resources, tofino_tables.alpm_shapes(context))

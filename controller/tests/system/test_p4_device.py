@@ -245,12 +245,12 @@ def test_the_selector_of_the_p4info_is_never_overfilled(double, folder):
     assert double.refusals == []
 
 
-def test_a_table_that_fills_early_has_that_capacity_from_then_on(controller, double):
+def test_a_table_that_fills_early_has_a_twentieth_less_capacity_from_then_on(controller, double):
     double.limits[ROUTES.name] = 30
     with pytest.raises(TargetError, match="RESOURCE_EXHAUSTED"):
         controller.want(routes(range(50)))
     controller.connect()
-    assert controller.device.capacity(ROUTES) == 30
+    assert controller.device.capacity(ROUTES) == 29
     assert "full at 30 entries" in controller.device.health().warnings[0]
 
 

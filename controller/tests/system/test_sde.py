@@ -24,6 +24,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Group
 from fibmirror.pipeline.declaration import InterfaceKey, Match, RuleKey, action_fields
 from fibmirror.pipeline.firewall_tables import FIREWALL
+from fibmirror.pipeline.long_routes import LONG_ROUTES
 from fibmirror.targets.p4runtime import program
 from fibmirror.targets.p4runtime.device import P4Device
 from fibmirror.targets.p4runtime.wire import Schema, last_word
@@ -62,14 +63,16 @@ def keys_of(table, number):
     if size := table.address_bytes:
         host = prefix.make(number.to_bytes(size, "big"), 8 * size)
         is_lpm = table.key_fields[0].match is Match.LPM
-        return [host, prefix.everything(size)] if is_lpm else [host]
+        half = prefix.make(number.to_bytes(size // 2, "big").ljust(size, b"\0"), 4 * size)
+        return [host, half, prefix.everything(size)] if is_lpm else [host]
     return [()]
 
 
 def every_entry(schema, value):
     """Each action of each table, with this value in every parameter."""
     entries = {}
-    for table, described in schema.tables.items():
+    mirrored = {table: each for table, each in schema.tables.items() if table is not LONG_ROUTES}
+    for table, described in mirrored.items():
         offered = {last_word(schema.actions[ref.id]) for ref in described.action_refs}
         kinds = [kind for kind in table.actions if kind.name() in offered]
         for number, kind in enumerate(kinds, 1):
@@ -82,7 +85,7 @@ def every_entry(schema, value):
             section = table, number if table.scope_fields else 0
             action = schema.as_read_back(table, one)
             entries[section] = dict.fromkeys(keys_of(table, number), action)
-    assert {table for table, _ in entries} == schema.tables.keys()
+    assert {table for table, _ in entries} == mirrored.keys()
     return entries
 
 

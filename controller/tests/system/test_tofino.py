@@ -1,6 +1,7 @@
 """Tests `run --target tofino` from end to end, against the double with each build's P4Info."""
 
 import json
+import random
 import socket
 import threading
 import time
@@ -9,21 +10,25 @@ from itertools import islice
 
 import pytest
 from finsy.proto import p4r
+from grpc import StatusCode
 
 from double import files
+from double.checks import StatusError
 from double.server import Double
 from double.store import GROUPS
 from fibmirror.compiler import tofino
 from fibmirror.compiler.tofino import TofinoBuild
+from fibmirror.compiler.tofino_tables import AlpmShape
 from fibmirror.mininet.namespace import Namespace
 from fibmirror.pipeline.reasons import CONTROL_POLICER, Reason
 from fibmirror.targets.p4runtime import program
-from p4build import report
+from p4build import alpm, report
 from rig.router import RigRouter
 from rig.waiting import until
 
 PORTS = {"1/0": 132, "2/0": 140}
 PIPES = 4
+INTERNET = TofinoBuild("tofino2", "internet")
 ROUTES = "main.ipv4_routes"
 NETWORK = """
 link set swp1 up address 02:00:00:00:00:01
@@ -133,7 +138,7 @@ def test_each_build_is_loaded_filled_and_fails_over(switch, build, server, cpu_p
     assert double.refusals == []
 
 
-@pytest.mark.parametrize(("build", "server"), [(0, "stratum"), (-1, "sde")])
+@pytest.mark.parametrize(("build", "server"), [(0, "stratum"), (-2, "sde")])
 def test_the_guard_closes_a_port_or_the_chip_until_a_controller_is_level(switch, build, server):
     router = switch(tofino.BUILDS[build], server).configured()
 
@@ -354,6 +359,81 @@ def test_a_route_that_the_chip_refuses_never_falls_to_the_default(switch):
     assert "exposed" not in after_refusal[1:]
     assert after_refusal[-1] == "covered"
     assert router.cli("verify").returncode == 0
+
+
+@pytest.mark.long
+def test_a_table_that_fills_by_the_drivers_rules_is_seldom_refused_again_under_churn(switch):
+    router = switch(INTERNET).configured("--stale-after=0")
+    double, rng = router.double, random.Random(1)
+    table_id = double.store.table(ROUTES).preamble.id
+    chip = alpm.AlpmTable(AlpmShape(32, 20, 40, 3, 16, 1))
+
+    def place(update):
+        entry = update.entity.table_entry
+        lpm = entry.match[-1].lpm if entry.table_id == table_id else None
+        if lpm and lpm.prefix_len > 8 and (address := int.from_bytes(lpm.value, "big")) >> 24 == 20:
+            try:
+                if update.type == update.INSERT:
+                    chip.add(alpm.node(address, lpm.prefix_len))
+                elif update.type == update.DELETE:
+                    chip.remove(alpm.node(address, lpm.prefix_len))
+            except alpm.AlpmFull:
+                raise StatusError(StatusCode.RESOURCE_EXHAUSTED, "no space") from None
+
+    def change(**routes):
+        lines = (f"route {verb} {each} nhid 1" for verb, some in routes.items() for each in some)
+        router.namespace.ip("\n".join(lines))
+        router.wait()
+
+    double.before_update = place
+    prefixes = [f"20.{n >> 8}.{n & 255}.0/24" for n in rng.sample(range(4096), 1300)]
+    change(add=prefixes[:1000])
+    for start in range(0, 300, 20):
+        change(delete=prefixes[start : start + 20], add=prefixes[1000 + start : 1020 + start])
+    status = router.status()
+    assert 1 <= status["faults"]["reconnects"] <= 4
+    assert 0.7 * chip.shape.slots < chip.count < status["tables"][ROUTES]["capacity"] < 800
+    assert status["tables"][ROUTES]["left_out"] >= 1000 - chip.count
+    assert router.cli("verify").returncode == 0
+
+
+def test_ipv6_routes_are_divided_by_length_and_adopted_and_a_misplaced_one_is_removed(switch):
+    router = switch(INTERNET, "sde").configured("--stale-after=0")
+    store = router.double.store
+
+    def prefixes(table):
+        matches = (dict(match) for _, match in store.calls(f"main.ipv6_{table}"))
+        found = (each.get("destination", (0, 0)) for each in matches)
+        return {(f"{value:x}", n) for value, n in found if f"{value:x}".startswith("20010db8")}
+
+    lengths = 48, 64, 65, 128
+    router.namespace.ip("\n".join(f"route add blackhole 2001:db8::/{n}" for n in lengths))
+    router.wait()
+    short, long = "20010db8".ljust(16, "0"), "20010db8".ljust(32, "0")
+    divided = [{(short, 48), (short, 64)}, {(long, 65), (long, 128)}]
+    assert [prefixes("routes"), prefixes("long_routes")] == divided
+
+    # The long routes are searched first, so this one would hide the /64.
+    stray = p4r.Update(type=p4r.Update.INSERT)
+    present = store.entries[store.table("ipv6_long_routes").preamble.id].values()
+    stray.entity.table_entry.CopyFrom(next(iter(present)))
+    stray.entity.table_entry.match[1].lpm.prefix_len = 48
+    store.write(stray)
+    assert "main.ipv6_long_routes" in router.cli("verify").stdout
+    router.kill_controller()
+    router.double.writes.clear()
+    router.start()
+    assert [prefixes("routes"), prefixes("long_routes")] == divided
+    updates = (each for request in router.double.writes for each in request.updates)
+    written = {x.entity.table_entry.match[-1].lpm.prefix_len for x in updates if is_route(store, x)}
+    assert written == {48}
+    assert router.cli("verify").returncode == 0
+    assert router.double.refusals == []
+
+
+def is_route(store, update):
+    tables = (store.table(f"main.ipv6_{each}") for each in ("routes", "long_routes"))
+    return update.entity.table_entry.table_id in {each.preamble.id for each in tables}
 
 
 def test_no_group_mixes_actions_which_the_chip_would_refuse(switch):

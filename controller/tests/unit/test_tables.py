@@ -23,6 +23,7 @@ from fibmirror.pipeline.declaration import (
     WhenFull,
     action_fields,
 )
+from fibmirror.pipeline.long_routes import LONG_ROUTES, SHORT_ROUTES
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.pipeline.tables import TABLES
 from fibmirror.sync.capacity import needs
@@ -158,10 +159,15 @@ def test_bmv2_has_exactly_the_declared_tables_sizes_and_actions():
 
 
 def test_every_p4info_has_the_declared_keys(schema):
-    assert len(P4INFOS) == 6
+    assert len(P4INFOS) == 8
     for table, described in schema.tables.items():
+        halved = table is SHORT_ROUTES and LONG_ROUTES in schema.tables
         assert [(f.name, f.match_type, f.bitwidth) for f in described.match_fields] == [
-            (f.name, p4i.MatchField.MatchType.Value(f.match.name), f.bits)
+            (
+                f.name,
+                p4i.MatchField.MatchType.Value(f.match.name),
+                min(f.bits, 64 if halved else 128),
+            )
             for f in (*table.scope_fields, *table.key_fields)
         ], table
         assert (table in schema.selectors) == table.selector

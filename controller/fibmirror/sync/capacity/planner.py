@@ -21,9 +21,11 @@ from fibmirror.pipeline.declaration import (
     WhenFull,
     WriteStage,
 )
+from fibmirror.pipeline.long_routes import LONG_ROUTES, SHORT_ROUTES
 from fibmirror.sync.capacity import bounded, needs
 from fibmirror.sync.capacity.blocked import Blocked
 from fibmirror.sync.capacity.busy import BusyCovers
+from fibmirror.sync.capacity.long_routes import LongRoutes
 from fibmirror.sync.capacity.shares import Shares
 from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.plan import DEFINED_BY
@@ -43,6 +45,7 @@ class CapacityPlanner:
     def __init__(self, capacity: Callable[[Table], int | None]) -> None:
         self.capacity = capacity
         self._blocked = Blocked()
+        self._long: LongRoutes | None = None
         self._full: dict[Table, bounded.BoundedTable | Shares] = {}
         self._left_out: dict[Table, int] = {}
         self._unfitted: Changes = {}
@@ -65,21 +68,28 @@ class CapacityPlanner:
                 twice = sum(full.hides(at, key) for at, entries in blocked for key in entries)
                 count += full.left_out - twice
             self._left_out[table] = count
-        return self._left_out[table]
+        long = self._long.left_out if self._long and table is SHORT_ROUTES else 0
+        return self._left_out[table] + long
 
     def is_left_out(self, section: Section, key: Key) -> bool:
+        if self._long and self._long.hides(section, key):
+            return True
         full = self._full.get(section[0])
         blocked = key in self._blocked.entries.get(section, ())
         return blocked or (full is not None and full.hides(section, key))
 
     def is_full(self, table: Table) -> bool:
-        return table in self._full
+        return table in self._full or bool(
+            table is SHORT_ROUTES and self._long and self._long.is_full
+        )
 
     def lacks(self, section: Section) -> bool:
         """Whether the whole section is left out."""
         return section in self._blocked.missing or needs.scope_too_wide(section)
 
     def cover_of(self, section: Section, key: Prefix) -> Prefix | None:
+        if self._long and (cover := self._long.cover_of(section, key)):
+            return cover
         full = self._full.get(section[0])
         return full.cover_of(section, key) if isinstance(full, Shares) else None
 
@@ -97,8 +107,8 @@ class CapacityPlanner:
     def warnings(self) -> list[str]:
         full = [
             f"table {table.name} holds {self.capacity(table)} entries and more are needed"
-            for table, each in self._full.items()
-            if each.left_out
+            for table, each in (*self._full.items(), (LONG_ROUTES, self._long))
+            if each and each.left_out
         ]
         full += [
             f"all {pool.size - 1} {pool.name.lower()} ids are in use"
@@ -116,6 +126,9 @@ class CapacityPlanner:
 
     def fit(self, changes: Changes, state: DeviceState, earlier: Entries | None = None) -> Changes:
         """The changes to make to the state's goal."""
+        if (room := self.capacity(LONG_ROUTES)) is not None:
+            self._long = self._long or LongRoutes(room)
+            changes = self._long.fit(changes, earlier or {})
         by_table: defaultdict[Table, Changes] = defaultdict(dict)
         for section, entries in changes.items():
             if entries:

@@ -35,14 +35,15 @@ def updates(
     entries: Mapping[Key, Action | None],
     present: Mapping[Key, Action],
 ) -> Iterator[bytes]:
-    plain = schema.keys[section[0]].is_plain_lpm
+    keys = schema.keys[section[0]]
+    plain, size = keys.is_plain_lpm, keys.address_bytes
     templates: dict[tuple[Action | None, bool], tuple[bytes, bytes]] = {}
     for key, action in entries.items():
         kind = action, key in present
         if plain and isinstance(key, bytes) and 0 < key[-1] <= _LONGEST_IN_A_BYTE:
             if (template := templates.get(kind)) is None:
                 template = templates[kind] = _template(schema, section, *kind)
-            yield b"".join((template[0], key[:-1], _LENGTH_TAG, key[-1:], template[1]))
+            yield b"".join((template[0], key[:size], _LENGTH_TAG, key[-1:], template[1]))
         else:
             yield _update(schema, section, key, *kind)
 
@@ -53,7 +54,8 @@ def _template(
     """What stands before a prefix's address, and after its length."""
     sample = prefix.make(b"\xff" * section[0].address_bytes, 15)
     update = _update(schema, section, sample, action, present)
-    head, _, tail = update.partition(sample[:-1] + _LENGTH_TAG + sample[-1:])
+    address = sample[: schema.keys[section[0]].address_bytes]
+    head, _, tail = update.partition(address + _LENGTH_TAG + sample[-1:])
     return head, tail
 
 

@@ -15,6 +15,7 @@ from fibmirror.kernel.prefix_map import get_all
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group
 from fibmirror.pipeline.declaration import Changes, Entries, Place, Section, Table
+from fibmirror.pipeline.long_routes import LONG_ROUTES
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.process import resident
 from fibmirror.sync.target import (
@@ -30,6 +31,7 @@ from fibmirror.targets.p4runtime import (
     counters,
     gate,
     jumbo,
+    long_routes,
     program,
     readback,
     replication,
@@ -52,6 +54,9 @@ from fibmirror.targets.p4runtime.wire import Schema
 log = logging.getLogger(__name__)
 
 _USUAL_GROUP_WEIGHT = 256
+# A table that was full early would refuse the next new entry too, and each refusal punts all
+# traffic for a while. So this share of what it held is left free.
+_SPARE_AFTER_REFUSAL = 0.05
 
 
 class P4Device:
@@ -101,7 +106,7 @@ class P4Device:
         self._written: dict[Place, Action] = {}
         # Hashed and algorithmic tables can be full before they reach their size.
         self._refusals: Counter[Table] = Counter()
-        self._limits: dict[Table, int] = {}
+        self._full_at: dict[Table, int] = {}
 
     @property
     def _channel(self) -> Channel:
@@ -145,7 +150,7 @@ class P4Device:
                 await replication.clear(channel)
             await channel.load(self._program)
             self._written.clear()
-            self._limits.clear()
+            self._full_at.clear()
             if cookie is None:
                 log.info("loaded the pipeline into the switch, which had none")
             elif not empty:
@@ -203,7 +208,12 @@ class P4Device:
     def capacity(self, table: Table) -> int | None:
         described = self._schema.tables.get(table)
         kept_for_guard = self._guarded and table in tables.SOURCE_SCREEN.values()
-        return self._limits.get(table, described.size) - kept_for_guard if described else 0
+        if described is None:
+            return None if table is LONG_ROUTES else 0
+        size = described.size
+        if (held := self._full_at.get(table, size)) < size:
+            size = held - int(held * _SPARE_AFTER_REFUSAL)
+        return size - kept_for_guard
 
     async def read(self) -> Entries:
         channel, present = self._channel, Entries()
@@ -213,11 +223,12 @@ class P4Device:
             else:
                 found = await readback.entries(channel, self._schema, table)
             if self._refusals[table] > 1:
-                self._limits[table] = sum(map(len, found.values()))
+                self._full_at[table] = sum(map(len, found.values()))
                 del self._refusals[table]
             if table is tables.ADJACENCIES:
                 self._adjacency_use.keep_only({number for _, number in found})
             present.update(found)
+        long_routes.join(present)
         for section, key in gate.SCREENS if self._guarded else ():
             if present.get(section, {}).get(key) == gate.CLOSED:
                 del present[section][key]
@@ -234,6 +245,8 @@ class P4Device:
             olds = get_all(installed.get(section, {}), list(entries))
             if section[0] not in self._queueable or any(olds):
                 return await self.write(changes, installed)
+        if LONG_ROUTES in self._schema.tables:
+            changes, _ = long_routes.divide(changes, {})
         with self._noting_refusals():
             await self._channel.queue(batches(self._schema, changes, {}))
 
@@ -250,6 +263,8 @@ class P4Device:
         channel, plain = self._channel, Changes()
         with self._noting_refusals():
             await channel.flush()
+        if LONG_ROUTES in self._schema.tables:
+            changes, installed = long_routes.divide(changes, installed)
         selected: dict[Table, dict[Place, Group | None]] = {}
         for section, entries in changes.items():
             table = section[0]
@@ -356,7 +371,7 @@ class P4Device:
         warnings = [
             f"the switch's table {table.name} was full at {limit} entries, "
             f"of the {self._schema.tables[table].size} that its P4Info states"
-            for table, limit in self._limits.items()
+            for table, limit in self._full_at.items()
         ]
         warnings += self._proxy.warnings()
         if self._stream and self._stream.too_long:

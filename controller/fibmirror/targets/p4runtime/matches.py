@@ -15,6 +15,7 @@ from fibmirror.kernel.firewall import FirewallKey
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey, Table
 from fibmirror.pipeline.firewall_tables import FIREWALL
+from fibmirror.pipeline.long_routes import SHORT_ROUTES
 
 EXACT, LPM, TERNARY = p4i.MatchField.EXACT, p4i.MatchField.LPM, p4i.MatchField.TERNARY
 
@@ -50,13 +51,17 @@ class Keys:
         last = self._fields[-1]
         self.is_plain_lpm = last.match_type == LPM and self._scope_fields < 2
         self._last_id = last.id
+        # The table of short IPv6 routes matches only the start of an address.
+        self.address_bytes = last.bitwidth // 8 if table is SHORT_ROUTES else table.address_bytes
 
     def write(self, entry: p4r.TableEntry, scope: int, key: Key) -> None:
         entry.table_id = self._id
         if isinstance(key, Stray):
             entry.MergeFromString(key.serialised)
             return
-        parts: list[Part] = [key] if isinstance(key, bytes) else [*key]
+        parts: list[Part] = (
+            [key[: self.address_bytes] + key[-1:]] if isinstance(key, bytes) else [*key]
+        )
         if isinstance(key, RuleKey | FirewallKey):
             entry.priority = key.priority
             parts.pop()
@@ -85,7 +90,8 @@ class Keys:
         for match in entry.match:
             if match.field_id == self._last_id:
                 lpm = match.lpm
-                key = lpm.value.rjust(size, b"\0") + bytes((lpm.prefix_len,))
+                start = lpm.value.rjust(self.address_bytes, b"\0")
+                key = start.ljust(size, b"\0") + bytes((lpm.prefix_len,))
             else:
                 scope = number(match.exact.value)
         return scope, key or prefix.everything(size)

@@ -15,6 +15,7 @@ _COUNTERS = counters.VERDICTS, counters.BY_INTERFACE, counters.BY_SID, counters.
 _PUNT_COUNTERS = counters.PORT_PUNTS, counters.POLICED
 _TRAFFIC_COUNTERS = *counters.GROWTH, *counters.GROWTH.values(), *counters.COPIES_DUE
 _METERS = "punts", *counters.COPY_METERS
+_ONLY_ON_TOFINO = CPU_PORT_TABLE, "Hashes.hashed_fields"
 _EXTERN = "$PORT_METADATA"
 # COPY_SESSION in the targets' P4: the highest that BMv2 and Tofino 2 have, as users start from 1.
 _BMV2_SESSION, _TOFINO_SESSION = 32767, 255
@@ -36,7 +37,7 @@ def copy_session(schema: Schema) -> int | None:
 def _stage_tables() -> list[str]:
     """Includes those that the mirror does not fill. The first word of a name differs by target."""
     packaged = P4Program.load().p4info.tables
-    return [CPU_PORT_TABLE, *(table.preamble.name.partition(".")[2] for table in packaged)]
+    return [*_ONLY_ON_TOFINO, *(table.preamble.name.partition(".")[2] for table in packaged)]
 
 
 def _reserved(schema: Schema) -> Iterator[p4i.Preamble]:

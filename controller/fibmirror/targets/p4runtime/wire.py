@@ -12,8 +12,9 @@ from finsy.proto import p4i, p4r
 from fibmirror.errors import FibmirrorError, TargetError
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Group, PortVia, Routed
-from fibmirror.pipeline.declaration import Key, Section, Table, action_fields
+from fibmirror.pipeline.declaration import Key, Layer, Section, Table, action_fields
 from fibmirror.pipeline.features import Feature
+from fibmirror.pipeline.long_routes import LONG_ROUTES, LONGEST_SHORT_ROUTE, SHORT_ROUTES
 from fibmirror.targets.p4runtime.matches import Keys, number, padded
 
 
@@ -49,7 +50,8 @@ class Schema:
     def __init__(self, p4info: p4i.P4Info) -> None:
         self.p4info = p4info
         self.actions = {action.preamble.id: action for action in p4info.actions}
-        self.tables = {table: found for table in tables.TABLES if (found := self._find(table))}
+        known = *tables.TABLES, LONG_ROUTES
+        self.tables = {table: found for table in known if (found := self._find(table))}
         self.keys = {table: Keys(table, described) for table, described in self.tables.items()}
         self._offered = {table: self._offers(table) for table in self.tables}
         profiles = {profile.preamble.id: profile for profile in p4info.action_profiles}
@@ -59,6 +61,7 @@ class Schema:
             if described.implementation_id in profiles
         }
         self._check_selectors()
+        self._check_route_keys()
         # The tables that may read an entry back otherwise than it was written.
         self.lossy = {table for table in self.tables if self._loses(table)} | self.selectors.keys()
         self.action = lru_cache(maxsize=1 << 16)(self._action)
@@ -92,6 +95,18 @@ class Schema:
                 raise FibmirrorError(
                     f"the pipeline's table {table.name} needs an action selector of its own; "
                     "for Tofino, compile with --p4runtime-force-std-externs"
+                )
+
+    def _check_route_keys(self) -> None:
+        """A key that is narrower than its address would turn long prefixes into shorter ones."""
+        for table, described in self.tables.items():
+            halved = table is SHORT_ROUTES and LONG_ROUTES in self.tables
+            needed = LONGEST_SHORT_ROUTE if halved else 8 * table.address_bytes
+            bits = described.match_fields[-1].bitwidth
+            if table.layer is Layer.ROUTE and bits != needed:
+                raise FibmirrorError(
+                    f"the pipeline's table {table.name} matches {bits} bits of an address, "
+                    f"and fibmirror needs {needed}; build it from fibmirror's p4src"
                 )
 
     def _loses(self, table: Table) -> bool:
