@@ -14,6 +14,7 @@ from double import files
 from double.checks import StatusError
 from double.server import Double
 from double.store import GROUPS, MEMBERS
+from fibmirror.compiler.tofino import TofinoBuild
 from fibmirror.config.options import Options
 from fibmirror.errors import TargetError
 from fibmirror.kernel import prefix
@@ -243,6 +244,17 @@ def test_the_selector_of_the_p4info_is_never_overfilled(double, folder):
         assert controller.adjacencies(2) == [3, 4]
         controller.assert_clean()
     assert double.refusals == []
+
+
+def test_queued_ipv6_routes_are_divided_by_length_too(double, tmp_path):
+    p4info = TofinoBuild("tofino1", "internet").folder / program.P4INFO
+    keys = (prefix.parse(f"2001:db8::/{length}") for length in (48, 64, 96))
+    wanted = {(tables.MAIN_ROUTES[Family.IPV6], 1): dict.fromkeys(keys, UseNexthop(1))}
+    with closing(Controller(double, files.pipeline(tmp_path / "internet", p4info))) as controller:
+        controller.call(controller.device.queue(wanted, {}))
+        controller.call(controller.device.write({}, wanted))
+        assert controller.call(controller.device.read()) == wanted
+    assert [len(double.store.calls(f"ipv6_{x}")) for x in ("routes", "long_routes")] == [2, 1]
 
 
 def test_a_table_that_fills_early_has_a_twentieth_less_capacity_from_then_on(controller, double):
