@@ -24,6 +24,20 @@ class Told(IntEnum):
     CONFIRMED = 0
     DOUBTED = 1  # confirmed, and left out at the last review
     REFUSED = 2
+    HOPEFUL = 3  # refused, and on the device at the last review
+    RESTORED = 4  # refused and then confirmed, while the table has been full
+
+
+# What a review makes of a route that is left out, and of one that is not. An answer changes at the
+# second review, when any write that the first one saw has ended. A restored route stays confirmed,
+# or traffic alone would have BGP announce and withdraw routes without end.
+_IF_LEFT_OUT = {
+    Told.CONFIRMED: Told.DOUBTED,
+    Told.DOUBTED: Told.REFUSED,
+    Told.HOPEFUL: Told.REFUSED,
+}
+_IF_HELD = {Told.DOUBTED: Told.CONFIRMED, Told.REFUSED: Told.HOPEFUL, Told.HOPEFUL: Told.RESTORED}
+_REFUSALS = Told.REFUSED, Told.HOPEFUL
 
 
 class Confirmations:
@@ -76,41 +90,44 @@ class Confirmations:
             reason = state.route(route.table, route.destination)
             if reason is Reason.SYNCING:
                 self._asked[key] = protocol
-            else:
-                replies.append(self._tell(key, route, reason is not Reason.TABLE_FULL))
+                continue
+            is_held = reason is not Reason.TABLE_FULL
+            self._remember(key, route, Told.CONFIRMED if is_held else Told.REFUSED)
+            replies.append(fpm.reply(route, is_offloaded=is_held))
         return b"".join(replies)
 
-    def review(self, keys: Iterable[bytes], snapshot: Snapshot) -> tuple[bytes, bool]:
-        """Takes back a route at the second review that finds it left out. True if one is due."""
+    def review(
+        self, keys: Iterable[bytes], snapshot: Snapshot, *, is_full: bool
+    ) -> tuple[bytes, bool]:
+        """The answers that have changed, and whether another review is due."""
         state, replies, is_due = OffloadState(snapshot), [], False
         for key in keys:
             if (answer := self._answered.get(key)) is None:
                 continue
             route, told = _route(key, answer[0]), answer[1]
             reason = state.route(route.table, route.destination)
-            is_left_out = reason is Reason.TABLE_FULL
             if reason is Reason.SYNCING:
                 is_due |= _is_in_kernel(route, snapshot)
-            elif told is (Told.DOUBTED if is_left_out else Told.REFUSED):
-                replies.append(self._tell(key, route, not is_left_out))
-            elif told is (Told.CONFIRMED if is_left_out else Told.DOUBTED):
-                self._remember(key, route, Told.DOUBTED if is_left_out else Told.CONFIRMED)
-                is_due |= is_left_out
+                continue
+            now = (_IF_LEFT_OUT if reason is Reason.TABLE_FULL else _IF_HELD).get(told, told)
+            if now is Told.RESTORED and not is_full:
+                now = Told.CONFIRMED
+            if now is not told:
+                self._remember(key, route, now)
+                is_due |= now in (Told.DOUBTED, Told.HOPEFUL)
+            if (now in _REFUSALS) != (told in _REFUSALS):
+                replies.append(fpm.reply(route, is_offloaded=told in _REFUSALS))
         return b"".join(replies), is_due
-
-    def _tell(self, key: bytes, route: FpmRoute, is_offloaded: bool) -> bytes:
-        self._remember(key, route, Told.CONFIRMED if is_offloaded else Told.REFUSED)
-        return fpm.reply(route, is_offloaded=is_offloaded)
 
     def _remember(self, key: bytes, route: FpmRoute, told: Told) -> None:
         self._forget(key)
         answer = route.protocol, told
         self._answered[key] = self._answers.setdefault(answer, answer)
-        self.refused += told is Told.REFUSED
+        self.refused += told in _REFUSALS
 
     def _forget(self, key: bytes) -> None:
         if answer := self._answered.pop(key, None):
-            self.refused -= answer[1] is Told.REFUSED
+            self.refused -= answer[1] in _REFUSALS
 
 
 def _is_in_kernel(route: FpmRoute, snapshot: Snapshot) -> bool:

@@ -76,20 +76,21 @@ class FpmSession:
 
     async def _review(self) -> None:
         """Routes move in and out of a full table with no word from the daemon."""
-        reviewed_at, is_due = -1, False
+        reviewed_at, is_due, is_full = -1, False, False
         while True:
             await asyncio.sleep(_REVIEW_SECONDS)
             snapshot = self._controller.snapshot()
             if not is_due and snapshot.writes == reviewed_at:
                 continue
             reviewed_at = snapshot.writes
-            left_out = snapshot.tables.routes_left_out or shortage.count(snapshot)
-            if not (is_due or left_out or self.routes.refused):
+            was_full = is_full
+            is_full = bool(snapshot.tables.routes_left_out or shortage.count(snapshot))
+            if not (is_due or is_full or was_full or self.routes.refused):
                 continue
             is_due = False
             try:
                 async for keys, snapshot in self._in_parts(self.routes.answered(), _REVIEW_REST):
-                    replies, again = self.routes.review(keys, snapshot)
+                    replies, again = self.routes.review(keys, snapshot, is_full=is_full)
                     is_due |= again
                     await self._send(replies)
             except FibmirrorError:

@@ -92,6 +92,13 @@ def test_busy_routes_move_into_a_full_table_and_stay_over_a_restart(target):
 
 @NEEDS_BMV2
 @pytest.mark.long
+def test_busy_routes_move_into_a_compressed_table():
+    with small_table("bmv2", "--compress") as table:
+        follows_the_traffic(table)
+
+
+@NEEDS_BMV2
+@pytest.mark.long
 def test_a_pipeline_that_cannot_sample_goes_by_its_punts(tmp_path):
     build = tmp_path / "build"
     shutil.copytree(str(files("fibmirror.targets.p4runtime") / "bmv2"), build)

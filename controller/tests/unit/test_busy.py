@@ -135,6 +135,19 @@ def test_busy_routes_move_in_and_no_packet_meets_a_wrong_entry(model, sees_hits)
     assert model.sync.planner.left_out(MAIN) - len(routes) in (0, 1)  # with the default route
 
 
+def test_busy_routes_move_into_a_compressed_table_and_stay_over_a_restart(model):
+    model.sync = Synchronizer(model.device, compress=True)
+    table = Crowded(model)
+    busy = table.punted()[::12][:30]
+    table.carry(lambda: dict.fromkeys(busy, 3), 35)
+    assert table.offloads(busy)
+    assert table.offloads(set(table.fates) - set(table.punted()))
+    assert model.sync.fitted(model.fib.entries()) == model.sync.installed
+    installed, model.sync = model.sync.installed, Synchronizer(model.device, compress=True)
+    model.sync.adopt(installed, model.fib.entries())
+    assert model.step() == 0
+
+
 def test_a_busy_route_that_is_installed_is_not_punted_while_room_is_made(model):
     table = Crowded(model)
     punted = table.punted()

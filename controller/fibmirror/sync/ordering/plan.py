@@ -142,7 +142,7 @@ class _WritePlan:
     def _is_tight(self, table: Table, changes: int) -> bool:
         free = self._free_entries(table)
         return changes > free and free < sum(
-            len(entries) - len(entries.keys() & self._installed.get(section, {}).keys())
+            len(entries) - sum(map(self._installed.get(section, {}).__contains__, entries))
             for section, entries in self._pending.items()
             if section[0] is table
         )
