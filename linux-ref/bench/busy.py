@@ -181,8 +181,8 @@ async def _measure(replay: ZipfReplay) -> list[Row]:
     finally:
         gc.unfreeze()
     costs = (
-        ("Writes under steady traffic", "in a second", steady),
-        ("Most writes while routes move", "in a second", max(replay.writes)),
+        ("Writes under steady traffic", "writes a second", steady),
+        ("Most writes while routes move", "writes a second", max(replay.writes)),
         (names.BUSY_CPU, "% of a core", 100 * replay.busy_seconds / len(replay.writes)),
         (names.BUSY_TURN, "ms", 1000 * replay.longest_turn),
     )
