@@ -25,6 +25,7 @@ SMALLEST_WITH_SIEVES = 16 << 20
 _CREATE_MAP, _ARRAY, _MAPPABLE = 0, 2, 1 << 10
 _NEW_MAP = struct.Struct("=7I16s")
 _INSTRUCTION = struct.Struct("=BBhI")
+_IMMEDIATE_AT, _REGISTERS = 4, 10
 _AND, _LOAD_WIDE, _FROM_MAP_VALUE = 0x57, 0x18, 2 << 4
 _NO_MASK = 0x7FFF_FFFF
 
@@ -64,11 +65,16 @@ def _linked(image: bytes, name: str, fd: int) -> bytes:
     # A line's number is within the sieves by the way that it is made.
     mask = _NO_MASK if last and name == "sieves" else last
     marker, pack = getattr(lib, f"MARKER_{name}"), _INSTRUCTION.pack
-    for register in range(10):
-        image = image.replace(pack(_AND, register, 0, marker), pack(_AND, register, 0, mask))
-        address = pack(_LOAD_WIDE, register | _FROM_MAP_VALUE, 0, fd)
-        image = image.replace(pack(_LOAD_WIDE, register, 0, marker), address)
-    return image
+    linked, mark = bytearray(image), pack(0, 0, 0, marker)[_IMMEDIATE_AT:]
+    found = image.find(mark, _IMMEDIATE_AT)
+    while found > 0:
+        start = found - _IMMEDIATE_AT
+        code, register, offset, _ = _INSTRUCTION.unpack_from(image, start)
+        if code in (_AND, _LOAD_WIDE) and register < _REGISTERS and not offset:
+            fields = (register, 0, mask) if code == _AND else (register | _FROM_MAP_VALUE, 0, fd)
+            _INSTRUCTION.pack_into(linked, start, code, *fields)
+        found = image.find(mark, found + 1)
+    return bytes(linked)
 
 
 def open_on(path: Path, maps: Mapping[str, int]) -> libbpf.Object:

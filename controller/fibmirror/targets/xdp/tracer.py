@@ -34,9 +34,9 @@ class Tracer:
         self._losses = program.maps["losses"]
         self._loaded: libbpf.Object | None = None
         self._running: dict[str, int] = {}
-        # Reading the kernel's BTF takes 25 ms, for which the mirror should not have to wait.
+        # This takes tens of milliseconds, for which a running mirror should not have to wait.
         with suppress(OSError):
-            libbpf.kernel_offsets(*_FIELDS.values())
+            self._load()
 
     def watch(self, ports: Collection[int], *, tags: bool) -> None:
         """Counts these ports' losses. `tags` costs time for every skb on the machine."""
@@ -51,16 +51,20 @@ class Tracer:
             except OSError as error:
                 self.failure = error.strerror or str(error)
 
-    def _run(self, wanted: set[str]) -> None:
+    def _load(self) -> libbpf.Object:
         if self._loaded is None:
             control, offsets = self._program.control, libbpf.kernel_offsets(*_FIELDS.values())
             control.offsets = dict(zip(_FIELDS, offsets, strict=True))
             control.namespace_inode = netns.OWN.stat().st_ino
             self._loaded = self._program.tracers(self._path)
+        return self._loaded
+
+    def _run(self, wanted: set[str]) -> None:
+        loaded = self._load()
         for name in self._running.keys() - wanted:
             os.close(self._running.pop(name))
         for name in wanted - self._running.keys():
-            self._running[name] = libbpf.trace(name, self._loaded.program_fd(name))
+            self._running[name] = libbpf.trace(name, loaded.program_fd(name))
 
     def lost(self, port: int) -> dict[str, int]:
         """The frames that were to leave by the port, by cause. A cause with none is left out."""
