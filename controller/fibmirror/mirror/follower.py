@@ -109,7 +109,7 @@ class KernelFollower:
         if not self._convergence.waiting_for:
             self._convergence.in_sync_at = self._wakeup.unread_since
         pace = _EVENTS_IN_A_ROUND if writer.backlog < _MAX_BACKLOG else _EVENTS_IN_A_ROUND // 10
-        drained = watcher.read(pace)
+        drained = watcher.read(pace, briefly=True)
         self._stats.overruns = watcher.overruns
         if not drained or state.changed or state.routes.changed or watcher.must_fetch:
             writer.caught_up = False

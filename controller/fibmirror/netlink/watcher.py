@@ -91,11 +91,16 @@ class Watcher:
     def has_events(self) -> bool:
         return bool(self._unread or self._sources.poll(0, 1))
 
-    def read(self, limit: int = _EVENTS_AT_ONCE) -> bool:
-        """Applies up to `limit` events, and asks the kernel nothing. True if none is left."""
+    def read(self, limit: int = _EVENTS_AT_ONCE, briefly: bool = False) -> bool:
+        """Applies up to `limit` events, and asks the kernel nothing. True if none is left.
+
+        `briefly` applies fewer if they are slow to decode.
+        """
         data, empty = (self._unread, False) if self._unread else self._receive(limit)
         if self.ready and data:
-            self._unread = self._reader.apply(data, most_decoded=_DECODED_AT_ONCE)
+            self._unread = self._reader.apply(
+                data, most_decoded=_DECODED_AT_ONCE if briefly else -1
+            )
         if any(source != self._events.fileno() for source, _ in self._sources.poll(0, 4)):
             self._unannounced.read_hints()
         self._schedule_wake()

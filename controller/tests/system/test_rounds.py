@@ -74,7 +74,7 @@ class Diary:
 
 def spy(monkeypatch, owner, name, note):
     real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: note() or real(*args))
+    monkeypatch.setattr(owner, name, lambda *args, **named: note() or real(*args, **named))
 
 
 def network(router, wire, routes, primary):
