@@ -7,6 +7,7 @@ more than that differs, as on a bridge, each host does get a recipe, a `Neighbou
 A host and a gateway at one address share an adjacency. While it has a node, that writes its entry.
 """
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from itertools import repeat
@@ -75,7 +76,8 @@ class Hosts:
         self._graph = graph
         self._links: dict[tuple[int, int], _LinkHosts] = {}  # by index and size of address
         self._outdated: set[tuple[int, int]] = set()
-        self.backlog: list[NeighbourKey] = []  # the latest is taken first
+        self.backlog: deque[NeighbourKey] = deque()
+        self.before_routes = 0  # how many of those must be translated before any more routes are
         # By the adjacency's id, for the hosts that have no node.
         self.stale: dict[int, NeighbourKey] = {}
         self.released: set[int] = set()
@@ -98,7 +100,12 @@ class Hosts:
         if len(self.backlog) > _REPEATS * max(
             len(self._graph.state.neighbours), Pool.ADJACENCY.size
         ):
-            self.backlog = list(dict.fromkeys(self.backlog))
+            self.backlog = deque(dict.fromkeys(self.backlog))
+
+    def note_direct_route(self, index: int, family: Family) -> None:
+        """A new route to a link's hosts must not lead to one that Linux had changed before."""
+        if (index, family.size) in self._links:
+            self.before_routes = len(self.backlog)
 
     def revalue(self, changed: Iterable[Node]) -> None:
         for recipe in (node.recipe for node in changed):
@@ -118,9 +125,11 @@ class Hosts:
     def advance(self, limit: int) -> None:
         """Translates up to `limit` hosts of the backlog."""
         if not self.backlog:
+            self.before_routes = 0
             return
         for _ in range(min(limit, len(self.backlog))):
-            self._translate(self.backlog.pop())
+            self._translate(self.backlog.popleft())
+        self.before_routes = min(max(self.before_routes - limit, 0), len(self.backlog))
         if self.backlog:
             return
         for link in filter(None, map(self._links.get, self._outdated)):

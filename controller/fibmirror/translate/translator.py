@@ -137,6 +137,9 @@ class Translator:
             self._note_routes(key, prefixes)
         self.state.routes.consume_changes()
         self._note_all_neighbours()
+        most_hosts = max(limit // _ROUTES_FOR_A_HOST, _LEAST_HOSTS)
+        if self._must_wait_for_hosts(most_hosts):
+            limit = 0
         self._note_rules()
         self._note_bridges()
         self._srv6.note(list(self.state.changed))
@@ -149,7 +152,7 @@ class Translator:
         self._refresh(self._stale_nodes())
         if draft and len(self.hosts) > _HOSTS_IN_A_DRAFT:
             self.hosts.backlog.clear()
-        self.hosts.advance(max(limit // _ROUTES_FOR_A_HOST, _LEAST_HOSTS))
+        self.hosts.advance(most_hosts)
 
         # A VRF must be closed before main gains a route that it could fall through to.
         for table in sorted(self._busy, key=lambda each: each.key[1] == MAIN_TABLE):
@@ -245,6 +248,15 @@ class Translator:
         if ALL_NEIGHBOURS in changed:
             changed.update(topic for topic in self.graph.readers if topic[0] == neighbours.name)
             self.hosts.note(neighbours)
+
+    def _must_wait_for_hosts(self, most_hosts: int) -> bool:
+        direct = self.graph.derived.direct
+        places = [key for name, key in self.state.changed if name == direct.name and key in direct]
+        if places:
+            self.queue_hosts()
+        for place in places:
+            self.hosts.note_direct_route(*cast(tuple[int, Family], place))
+        return self.hosts.before_routes > most_hosts
 
     def _note_rules(self) -> None:
         derived, changed = self.graph.derived, self.state.changed

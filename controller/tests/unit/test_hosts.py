@@ -140,3 +140,22 @@ def test_only_a_stale_host_that_traffic_uses_is_probed(model, monkeypatch, in_a_
         for step in asyncio.run(keepalive.due(model.fib, model.sync.installed)):
             step()
     assert sorted(probed) == [keys[0], keys[99]]
+
+
+def test_a_new_connected_route_never_leads_to_a_host_that_went_before_it(model):
+    keys = add_hosts(model, 300)
+    model.step()
+    for key in keys:
+        model.state.neighbours.put(key, None)
+    model.state.routes.add((Family.IPV4, 254), prefix.parse("11.0.0.0/8"), Route(hops=(Hop(2),)))
+    fates = set()
+    model.device.after_write = lambda: fates.update(
+        *(model.fate(prefix.show_address(address)) for _, address in keys[::10])
+    )
+    model.step(300)
+    while model.fib.behind:
+        model.step(300)
+    model.device.after_write()
+    assert "unresolved" in fates
+    assert 2 not in fates
+    model.check_against_a_fresh_translation()

@@ -57,6 +57,7 @@ def test_a_map_agrees_with_a_dict(seed):
     assert len(ours.shards) > 10
     assert dict(ours.items()) == dict(zip(ours, ours.values(), strict=True)) == model
     assert ours | {host(9999): 1} == model | {host(9999): 1}
+    assert dict.fromkeys(keys, -1) | ours == dict.fromkeys(keys, -1) | model
     assert ours == model
 
 

@@ -6,7 +6,7 @@ filling was cut short, is paired by its contents. An id that is left unpaired on
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from itertools import islice, product
 
 from fibmirror.pipeline import tables
@@ -98,7 +98,7 @@ class Matching:
         shared: Counter[Pair] = Counter()
         for mine in self.wanted.ids[pool] - self._found[pool].keys():
             for part, section in self.wanted.parts.get((pool, mine), {}).items():
-                for key in samples[part].keys() & section.keys():
+                for key in _shared_keys(samples[part], section):
                     alike = samples[part][key][self._wanted_outline.of_action(section[key])]
                     if len(alike) <= _TELLING:
                         shared.update((mine, theirs) for theirs in alike)
@@ -184,3 +184,8 @@ def _ways_out(contents: EntriesById, others: set[int]) -> dict[tuple[int, int, i
         if isinstance(out, Forward) and out.interface not in others:
             found[out.port, out.vlan, out.source_mac].add(out.interface)
     return found
+
+
+def _shared_keys(one: Collection[Key], other: Collection[Key]) -> Iterator[Key]:
+    fewer, more = sorted((one, other), key=len)
+    return filter(more.__contains__, fewer)
