@@ -59,7 +59,7 @@ class Translator:
         self.graph = Graph(self.state, config, ids, self.overlay)
         self.tables: dict[TableKey, RouteTable] = {}
         self._roots: dict[Recipe, Node] = {}
-        self._urgent = UrgentWork(self.graph, self._keep_ids)
+        self._urgent = UrgentWork(self.graph)
         self.hosts = Hosts(self.graph)
         self._srv6 = Index(self.graph)
         self._direct = DirectRoutes(self.graph)
@@ -111,7 +111,7 @@ class Translator:
         It consumes nothing, so `update` must follow.
         """
         self.overlay.refresh()
-        self._urgent.step()
+        self._urgent.step(self._keep_ids)
         return self._take_changes()
 
     def _stale_nodes(self) -> set[Node]:

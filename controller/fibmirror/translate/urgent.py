@@ -17,12 +17,13 @@ from fibmirror.translate.graph import Graph, Node, Urgency
 
 _AT_ONCE = 40
 
+# Takes the nodes that it has settled out of the set.
+KeepIds = Callable[[set[Node]], None]
+
 
 class UrgentWork:
-    def __init__(self, graph: Graph, keep_ids: Callable[[set[Node]], None]) -> None:
-        """`keep_ids` takes the nodes that it has settled out of the set."""
+    def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._keep_ids = keep_ids
         self._version = -1
         state = graph.state
         stores: list[TrackedDict[Any, Any]] = [state.links, state.nexthops, state.neighbours]
@@ -37,7 +38,7 @@ class UrgentWork:
     def unfinished(self) -> bool:
         return bool(self._unqueued or self._queued or self._choices)
 
-    def step(self) -> None:
+    def step(self, keep_ids: KeepIds) -> None:
         graph, news = self._graph, self._take_news()
         self._unqueued += news
         first = graph.hop_readers_of(news)
@@ -48,7 +49,7 @@ class UrgentWork:
                 graph.rebuild(first)
             return
         if self._choices and not (self._unqueued or self._queued):
-            self._settle_choices()
+            self._settle_choices(keep_ids)
             return
         self._queue()
         portion = [self._queued.pop() for _ in range(min(len(self._queued), _AT_ONCE))]
@@ -82,14 +83,14 @@ class UrgentWork:
             if succession.has_backup(node) and (nexthop := succession.nexthop_of(node)):
                 self._choices[nexthop].add(node)
 
-    def _settle_choices(self) -> None:
+    def _settle_choices(self, keep_ids: KeepIds) -> None:
         self._graph.state.routes.catch_up()
         portion: set[Node] = set()
         while self._choices and len(portion) < _AT_ONCE:
             nexthop, choices = self._choices.popitem()
             portion |= {nexthop, *choices}
         left = set(portion)
-        self._keep_ids(left)
+        keep_ids(left)
         self._done |= portion - left
 
     def _take_news(self) -> list[Topic]:
