@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from collections.abc import Sized
 
 import pytest
 
@@ -204,4 +205,4 @@ def test_a_scan_of_many_prefixes_is_remembered_in_bounded_memory():
     for start in range(0, 40_000, 500):
         scores.count({b"%d" % n: 1 for n in range(start, start + 500)}, sees_hits=True)
         scores.swap(1)
-    assert sum(len(x) for x in vars(scores).values() if isinstance(x, dict | set)) < 15_000
+    assert sum(len(x) for x in vars(scores).values() if isinstance(x, Sized)) < 15_000

@@ -14,6 +14,7 @@ from sortedcontainers import SortedDict, SortedList
 
 from fibmirror.kernel import prefix as prefixes
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.pipeline.actions import Action, Throw
 from fibmirror.pipeline.declaration import Key, Table
 from fibmirror.pipeline.tables import MAIN_ROUTES, OTHER_ROUTES
@@ -47,7 +48,7 @@ class BusyCovers:
     def _start_over(self) -> None:
         self._popularity = Popularity()
         self._pieces: SortedList[Prefix] = SortedList()
-        self._extra: set[Prefix] = set()  # the pieces that the covers alone would not show
+        self._extra: PrefixMap[None] = PrefixMap()  # those that the covers alone would not show
         self._gaps: SortedDict[Prefix, tuple[int, Action]] = SortedDict()  # the longest match
         self._coming: list[Prefix] = []
 
@@ -155,9 +156,9 @@ class BusyCovers:
         self._changes.update(changes)
         for key in [cast(Prefix, each) for each in changes if each in kept] if kept else ():
             if changes[key]:
-                self._extra.discard(key)
+                self._extra.pop(key, None)
             else:
-                self._extra.add(key)
+                self._extra[key] = None
                 self._changes[key] = self._action(key)
 
     def _follow(self, key: Prefix, action: Action | None) -> None:
@@ -199,7 +200,7 @@ class BusyCovers:
         if piece not in self.wanted:
             self._gaps[piece] = match
         if piece in self._gaps or self.cover_of(piece):
-            self._extra.add(piece)
+            self._extra[piece] = None
             self._changes[piece] = match[1]
 
     def _drop(self, piece: Prefix) -> None:
@@ -207,9 +208,9 @@ class BusyCovers:
         self._pieces.remove(piece)
         self._gaps.pop(piece, None)
         if piece in self._extra:
-            self._extra.remove(piece)
+            del self._extra[piece]
             self._changes[piece] = None
 
-    def _drop_coldest(self, number: int, among: set[Prefix] | Mapping[Prefix, object]) -> None:
+    def _drop_coldest(self, number: int, among: Mapping[Prefix, object]) -> None:
         for piece in self._popularity.coldest(number, among) if number > 0 else ():
             self._drop(piece)

@@ -6,24 +6,24 @@ in which a score falls by a factor of e. It grows with the room, since a larger 
 rarer prefixes apart.
 """
 
-from collections import OrderedDict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from heapq import nlargest
 from itertools import islice
 from math import exp, log, sqrt
 from typing import NamedTuple
 
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import PrefixMap
 
 _WINDOW_FOR_AN_ENTRY, _LEAST_WINDOW = 26, 15_000
-# A dictionary that is larger than this takes too long to grow.
+# This bounds the memory, for the kept prefixes and for each generation of the others.
 _MOST_PREFIXES = 340_000
 _MOST_CANDIDATES = 2000
 # A prefix has fallen silent once it has missed this many samples, and this much of a window.
 _MISSED, _LEAST_SILENCE = 8, 0.1
 _COLD, _HINT, _INHERITED = 1 / 64, 1 / 8, 2
 # The victims of a step are the coldest of this many kept prefixes for each that may move.
-_VISITS = 10
+_VISITS, _LEAST_VISITS = 10, 64
 # In windows: how long a *rare* prefix goes without a sample, and how often those are counted.
 _RARE, _PERIOD = 0.04, 0.01
 _UPHEAVAL_AGE = 3
@@ -44,14 +44,14 @@ def _to_displace(score: float) -> float:
 
 class Popularity:
     def __init__(self) -> None:
-        self.kept: OrderedDict[Prefix, _Record] = OrderedDict()
+        self.kept: PrefixMap[_Record] = PrefixMap()
+        self._unvisited: Iterator[Prefix] = iter(())
         self._room = 0
         self._clock = self._age = self._swapped_at = 0.0
         self._sees_hits = True
         # The others are in two generations, so that the oldest can be forgotten without a search.
-        self._young: dict[Prefix, _Record] = {}
-        self._old: dict[Prefix, _Record] = {}
-        self._forgotten: dict[Prefix, _Record] = {}
+        self._young: PrefixMap[_Record] = PrefixMap()
+        self._old: PrefixMap[_Record] = PrefixMap()
         self._candidates: set[Prefix] = set()
         self._rare_hits, self._usual_rare_hits, self._counted_at = 0, 0.0, 0.0
 
@@ -82,7 +82,8 @@ class Popularity:
                 score = max(score, max(pace, (number - 1) / span) / 4)
             young[key] = log(score) + age, now
             self._candidates.add(key)
-        self._forget(2 * len(samples))
+        if len(young) >= min(max(4 * self._room, 4096), _MOST_PREFIXES):
+            self._old, self._young = young, PrefixMap()
         if sees_hits and now - self._counted_at >= _PERIOD:
             self._notice_upheaval()
 
@@ -110,7 +111,7 @@ class Popularity:
         scored = ((self._score_of_candidate(key), key) for key in self._candidates)
         best, self._candidates = nlargest(most, scored), set()
         free = self._room - len(self.kept)
-        victims = self._visit(_VISITS * most if len(best) > free else most)
+        victims = self._visit(max(_VISITS * most, _LEAST_VISITS) if len(best) > free else most)
         swap = Swap([], [key for _, key in best[:free]])
         for (score, key), (low, victim) in zip(best[free:], victims, strict=False):
             if score <= _to_displace(low):
@@ -135,20 +136,20 @@ class Popularity:
 
     def _visit(self, number: int) -> list[tuple[float, Prefix]]:
         """The next few kept prefixes in turn, with their scores, the coldest first."""
-        found = []
-        for key, (level, seen) in list(islice(self.kept.items(), number)):
-            self.kept.move_to_end(key)
+        keys, found = set(islice(self._unvisited, number)), []
+        if len(keys) < number or number >= len(self.kept):
+            self._unvisited = iter(self.kept)
+            rest = number if number >= len(self.kept) else number - len(keys)
+            keys.update(islice(self._unvisited, rest))
+        for key in keys:
+            if (record := self.kept.get(key)) is None:
+                continue
+            level, seen = record
             score, idle = exp(level - self._age), self._clock - seen
             if idle > _LEAST_SILENCE and score * idle > _MISSED and self._sees_hits:
                 score = 0.25 / idle
             found.append((score, key))
         return sorted(found)
-
-    def _forget(self, number: int) -> None:
-        for _ in range(min(number, len(self._forgotten))):
-            self._forgotten.popitem()
-        if len(self._young) >= min(max(4 * self._room, 4096), _MOST_PREFIXES):
-            self._forgotten, self._old, self._young = self._old, self._young, {}
 
     def _notice_upheaval(self) -> None:
         """Ages all scores at once if the rare prefixes that are kept have lost half their samples.
