@@ -15,7 +15,7 @@ from rig.router import RigRouter
 from rig.waiting import until
 
 RATE = 10_000
-SLOW_RATE = 2000  # for BMv2, which queues few packets
+SLOW_RATE = 500  # for BMv2, which queues few packets
 EXITS = 3
 MOST_ROUTES = (127 - 16) << 16
 _FIRST_NETWORK = 16 << 24

@@ -86,7 +86,9 @@ class KernelFollower:
     async def read_events(self) -> None:
         """Reads some events, and writes at once what a failure among them calls for."""
         await self._read_once()
-        while self._writer.fib.is_failing_over and self._writer.connection.in_use:
+        writer, poller = self._writer, self._poller
+        # Linux must first be told of a switch's failed port, or it would send the punts there.
+        while writer.fib.is_failing_over and writer.connection.in_use and not poller.ports_changed:
             await asyncio.sleep(0)
             await self._read_once()
         await self._catch_up()
