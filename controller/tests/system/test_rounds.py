@@ -162,6 +162,37 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
     assert seen and all(ports == {moves_to} for ports in seen)
 
 
+def test_linux_learns_of_a_switchs_failed_port_before_many_nexthops_are_rewritten():
+    diary = Diary()
+
+    async def play(router, wire, watcher):
+        mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
+        await mirror.writer.connection.open()
+        running = asyncio.create_task(mirror.run())
+        await mirror.waiters.wait(120)
+
+        def tell_kernel():
+            diary.notes.append("told")
+            wire.ip("link set w1 down")
+            router.ip("link show e1")
+
+        diary.notes.clear()
+        diary.failed, diary.tell_kernel = {"e1"}, tell_kernel
+        diary.wake()
+        await mirror.waiters.wait(120)
+        running.cancel()
+        await asyncio.wait([running])
+
+    with Namespace() as router, Namespace() as wire:
+        network(router, wire, 1, "nhid 12")
+        group = "nexthop add id {0} group 1/2\nroute add 198.19.{1}.{2} nhid {0}"
+        router.ip("\n".join(group.format(n, *divmod(n, 256)) for n in range(100, 2100)))
+        with router.entered(), closing(Watcher(1 << 24)) as watcher:
+            asyncio.run(play(router, wire, watcher))
+    assert diary.notes[0] is tables.ADJACENCIES
+    assert diary.notes[diary.notes.index("told") :].count(tables.NEXTHOPS) > 100
+
+
 @pytest.mark.parametrize(("bound", "grows"), [(1000, False), (1_000_000, True)])
 def test_the_backlog_grows_only_below_its_bound(monkeypatch, bound, grows):
     monkeypatch.setattr("fibmirror.mirror.follower._MAX_BACKLOG", bound)
