@@ -29,7 +29,8 @@ _RARE, _PERIOD = 0.04, 0.01
 _UPHEAVAL_AGE = 3
 
 # The logarithm of the score plus the age, which does not change as it decays, and the last sample.
-_Record = tuple[float, float]
+# They are the real and imaginary parts, since tuples would have the collector scan every shard.
+_Record = complex
 
 
 class Swap(NamedTuple):
@@ -71,16 +72,16 @@ class Popularity:
         kept, young, old = self.kept, self._young, self._old
         for key, number in samples.items():
             if record := kept.get(key):
-                self._rare_hits += now - record[1] > _RARE
-                kept[key] = log(exp(record[0] - age) + number) + age, now
+                self._rare_hits += now - record.imag > _RARE
+                kept[key] = _Record(log(exp(record.real - age) + number) + age, now)
                 continue
             record = young.get(key) or old.get(key)
-            score = exp(record[0] - age) + number if record else number
+            score = exp(record.real - age) + number if record else number
             if not sees_hits:
                 # The score will get nothing more once it is kept, so it is set from the pace.
-                pace = 1 / (now - record[1] + span) if record else 0
+                pace = 1 / (now - record.imag + span) if record else 0
                 score = max(score, max(pace, (number - 1) / span) / 4)
-            young[key] = log(score) + age, now
+            young[key] = _Record(log(score) + age, now)
             self._candidates.add(key)
         if len(young) >= min(max(4 * self._room, 4096), _MOST_PREFIXES):
             self._old, self._young = young, PrefixMap()
@@ -97,11 +98,11 @@ class Popularity:
             self._candidates.add(key)
 
     def keep(self, key: Prefix, *, inherited: bool = False) -> None:
-        unknown = log(_INHERITED if inherited else _HINT) + self._age, self._clock
+        unknown = _Record(log(_INHERITED if inherited else _HINT) + self._age, self._clock)
         self.kept[key] = self._young.pop(key, self._old.get(key, unknown))
 
     def drop(self, key: Prefix) -> None:
-        self._young[key] = self.kept.pop(key)[0], self._clock
+        self._young[key] = _Record(self.kept.pop(key).real, self._clock)
 
     def swap(self, most: int) -> Swap:
         """Up to `most` each way, among the prefixes that were seen since it was last asked."""
@@ -132,7 +133,7 @@ class Popularity:
 
     def _score_of_candidate(self, key: Prefix) -> float:
         record = self._young.get(key) or self._old.get(key)
-        return exp(record[0] - self._age) if record else _HINT
+        return exp(record.real - self._age) if record else _HINT
 
     def _visit(self, number: int) -> list[tuple[float, Prefix]]:
         """The next few kept prefixes in turn, with their scores, the coldest first."""
@@ -144,7 +145,7 @@ class Popularity:
         for key in keys:
             if (record := self.kept.get(key)) is None:
                 continue
-            level, seen = record
+            level, seen = record.real, record.imag
             score, idle = exp(level - self._age), self._clock - seen
             if idle > _LEAST_SILENCE and score * idle > _MISSED and self._sees_hits:
                 score = 0.25 / idle
