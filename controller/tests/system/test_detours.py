@@ -18,6 +18,7 @@ from rig.waiting import until
 
 V4, V6 = TableFamily.IPV4, TableFamily.IPV6
 FLOWS = 600
+BURST = 20  # a tap holds fewer than 50 frames that have a page each
 LAST = "203.0.113.1"
 VIA4 = [f"via 198.18.{n + 1}.{10 + n} dev out{n}" for n in range(3)]
 VIA6 = [f"via 2001:2:0:{n + 1}::{10 + n} dev out{n}" for n in range(3)]
@@ -67,8 +68,8 @@ def send(bed, prefix):
     with ExitStack() as stack:
         sender = stack.enter_context(frames.sender(bed.wire, "gen0"))
         taps = [stack.enter_context(frames.tap(bed.wire, f"sink{n}")) for n in (1, 2)]
-        for start in range(first, first + FLOWS, 50):
-            for address in range(start, start + 50):
+        for start in range(first, first + FLOWS, BURST):
+            for address in range(start, start + BURST):
                 sender.send(frames.udp(family, address, b"detour"))
             sender.send(frames.udp(V4, V4.parse(LAST), b"the end"))
             ended = False
