@@ -255,8 +255,8 @@ def test_a_fault_of_our_own_is_one_line_and_the_controller_recovers(tmp_path):
 from fibmirror import cli
 from fibmirror.translate.translator import Translator
 update, faults = Translator.update, [1]
-def update_or_fail(fib, *limit):
-    changes = update(fib, *limit)
+def update_or_fail(fib, *limit, **how):
+    changes = update(fib, *limit, **how)
     if fib.state.nexthops and faults:
         raise KeyError(faults.pop())
     return changes
