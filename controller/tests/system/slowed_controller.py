@@ -15,8 +15,8 @@ def compile_slowly(worker, order):
     return compile_ruleset(worker, order)
 
 
-async def write_slowly(sync, changes):
-    await write(sync, changes)
+async def write_slowly(sync, changes, **how):
+    await write(sync, changes, **how)
     await asyncio.sleep(0.03 * any(changes.values()))
 
 
