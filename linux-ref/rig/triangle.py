@@ -68,6 +68,8 @@ def triangle(target: str, flags: Sequence[str] = ()) -> Iterator[Triangle]:
         hosts = {n: stack.enter_context(Namespace()) for n in HOSTS}
         ports = {f"e{n}": f"e{n}" if target == "xdp" else f"wire{n}" for n in HOSTS}
         for n, host in hosts.items():
+            # A late solicitation would add a neighbour while a test counts writes.
+            host.sysctl("ipv6/conf/default/router_solicitations", 0)
             cable(namespace, ports[f"e{n}"], host, "eth0")
             host.ip(f"addr add 10.0.{n}.2/24 dev eth0\nroute add default via 10.0.{n}.1")
             host.ip(f"addr add fc00:{n}::2/64 dev eth0\nroute add default via fc00:{n}::1")

@@ -57,6 +57,8 @@ class Edge(Triangle):
         stack.callback(self.router.close)
         self.router.settings = settings
         for n, host in self.hosts.items():
+            # A late solicitation would add a neighbour while a test counts writes.
+            host.sysctl("ipv6/conf/default/router_solicitations", 0)
             namespace.ip(f"link add {self.wires[n]} up type veth peer name eth0 netns {host.path}")
             namespace.run(f"ethtool -K {self.wires[n]} gro on")
             host.ip(f"link set eth0 up\naddr add 10.0.{n}.2/24 dev eth0")
