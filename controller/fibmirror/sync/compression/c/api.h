@@ -2,13 +2,14 @@
 // Declares the compressor's interface. The controller reads this file as C declarations.
 //
 // A prefix is `key_bytes` of address and one byte of length. A label stands for an action, and the
-// label 0 for no entry. A function that returns -1 is out of memory, and the tree is then of no use.
+// label 0 for no entry. A function that returns -1 is out of memory, and the tree is then of no
+// use.
 #pragma once
 
 #include <stdint.h>
 
 enum {
-    BLOCK_ROUTES = 256,     // the most routes that are compressed together
+    BLOCK_ROUTES = 256, // the most routes that are compressed together
     MAX_LABEL = 0xffffff,
 };
 

@@ -26,7 +26,7 @@ struct vertex {
     address128 address;
     // A fork has both halves. A vertex with only the first has the same label everywhere else.
     const struct vertex *below[2];
-    uint16_t own;    // the label of the route at this very prefix
+    uint16_t own;   // the label of the route at this very prefix
     uint16_t outer; // that of the longest route that holds the vertex
     uint8_t length;
     bool open;    // it holds an address with no route, so `best` means nothing
@@ -39,7 +39,7 @@ struct solver {
     uint32_t used;
     const struct item *routes;
     uint16_t numbers[BLOCK_ROUTES]; // by route
-    uint32_t labels[BLOCK_ROUTES]; // by number
+    uint32_t labels[BLOCK_ROUTES];  // by number
     struct item *out;
 };
 

@@ -85,8 +85,8 @@ void tree_free(struct tree *tree) {
 static bool split(struct node *node, uint32_t depth) {
     if (node->halves || node->routes <= BLOCK_ROUTES)
         return true;
-    struct item upper = {.address = network(node->lists[ROUTES].items->address, depth) |
-                                    bit_at(depth)};
+    struct item upper = {.address =
+                             network(node->lists[ROUTES].items->address, depth) | bit_at(depth)};
     if (!(node->halves = calloc(2, sizeof *node)))
         return false;
     for (int kind = 0; kind < KINDS; kind++) {
