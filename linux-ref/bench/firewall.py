@@ -1,6 +1,5 @@
 """Measures the firewall: forwarding under a border ruleset, a flood, and established flows."""
 
-import json
 import socket
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,11 +12,12 @@ from bench.ring import FloodRates, Ring
 from bench.table import TableFamily
 from bench.testbed import PATIENCE, SOURCES, WrongAnswer
 from bench.workload import Destination
-from fibmirror.netlink.framing import NETLINK_NETFILTER, Netlink, nest, pack
+from fibmirror.netlink.framing import NETLINK_NETFILTER, Netlink, attributes, nest, pack
 from rig.router import RigRouter
 
 _CONTENDERS = OURS, names.KERNEL
 _NEW_CONNECTION, _CREATE = 1 << 8, 0x400
+_GET_OBJECT, _INET, _COUNTER, _DATA, _PACKETS = 10 << 8 | 19, 1, 1, 4, 2
 _ORIGINAL, _REPLY, _STATUS, _TIMEOUT = 1, 2, 3, 7
 _SEEN_REPLY_ASSURED_CONFIRMED = 0b1110
 
@@ -95,8 +95,12 @@ def _border(
 
 
 def _dropped_by_nft(router: RigRouter) -> int:
-    listed = router.namespace.run(f"nft -j list counter {rulesets.TABLE} flood").stdout
-    return int(json.loads(listed)["nftables"][-1]["counter"]["packets"])
+    """By netlink, since `nft list counter` first reads every element of every set."""
+    table = rulesets.TABLE.split()[1].encode()
+    request = bytes([_INET, 0, 0, 0]) + pack(1, table + b"\0") + pack(2, b"flood\0")
+    with router.namespace.entered(), Netlink(NETLINK_NETFILTER) as channel:
+        (reply,) = channel.request(_GET_OBJECT, request + pack(3, _COUNTER.to_bytes(4, "big")))
+    return int.from_bytes(attributes(attributes(reply, 4)[_DATA])[_PACKETS], "big")
 
 
 def _established(

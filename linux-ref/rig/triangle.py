@@ -80,5 +80,7 @@ def triangle(target: str, flags: Sequence[str] = ()) -> Iterator[Triangle]:
         for n in HOSTS:
             for address in (f"10.0.{n}.2", f"fc00:{n}::2"):
                 namespace.run(f"ping -q -n -c 1 -w 20 {address}")
+            # Or the host's link-local address becomes a neighbour seconds later, when it probes.
+            namespace.run(f"ping -q -n -c 1 -w 20 -L ff02::1%e{n}")
         router.wait()
         yield Triangle(router, hosts)

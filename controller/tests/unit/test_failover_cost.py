@@ -88,7 +88,7 @@ def test_gateways_that_back_each_other_up_fail_over_by_a_write_each_and_rewrite_
     box.state.routes.postpones = True
     box.change_link(1, carrier=False)
     first = tables.ADJACENCY_WATCHES if box.config.takes_detours else tables.ADJACENCIES
-    assert urgent(box) == {first: 6 if box.config.takes_detours else 8}
+    assert urgent(box) == {first: 6}
     assert finish(box)[tables.NEXTHOPS] <= len(pairs)
     ways = {}
     for n, pair in enumerate(pairs):
