@@ -161,7 +161,8 @@ def test_traffic_leaves_a_failed_hop_in_a_few_writes(arena, fault):
         until(lambda: stats(arena)["failovers"] > before, "the failover")
         arena.router.wait()
         # In each family a group, a pair and a connected route, and on XDP the reverse paths.
-        assert 0 < stats(arena)["last_failover_writes"] <= 8
+        # A link that is set down also loses its neighbours, and each gateway takes a write.
+        assert 0 < stats(arena)["last_failover_writes"] <= (12 if fault == "link" else 8)
         assert MEMBER not in episode.gateways_in_use(TableFamily.IPV4)
 
 
