@@ -32,6 +32,20 @@ COMPRESSION = (
     Goal(names.DRIFT, "", Kind.AT_MOST, 110),
     Goal(names.COMPRESSED_LOADING, names.WITHOUT, Kind.SHARE, 1.5),
 )
+LOOP = (
+    *(Goal(x, "", Kind.AT_MOST, names.LONGEST_HOLD_MS) for x in (names.HOLD, names.NEIGHBOUR_HOLD)),
+    Goal(names.NEIGHBOUR_MEMORY, "", Kind.AT_MOST, 2048),
+    Goal(names.NEIGHBOUR_IDLE, "", Kind.AT_MOST, 2),
+    Goal(names.NEIGHBOUR_RESTART, names.FIRST_LOAD, Kind.SHARE, 1),
+)
+BUSY = (
+    *(
+        Goal(key, "", Kind.AT_MOST, 3)
+        for key in (names.BUSY_STEADY, names.BUSY_MOVED, names.BUSY_SHUFFLED)
+    ),
+    Goal(names.BUSY_CPU, "", Kind.AT_MOST, 25),
+    Goal(names.BUSY_TURN, "", Kind.AT_MOST, 20),
+)
 GOALS = (
     *(Goal(f"{family} lookup", names.FIB_LOOKUP, Kind.TIMES, 25) for family in _FAMILIES),
     Goal(names.WORST_SHAPE, names.FIB_LOOKUP, Kind.TIMES, 6),
@@ -74,18 +88,10 @@ GOALS = (
     Goal(f"{names.COLD_START}, XDP", names.BATCH, Kind.SHARE, 0.25),
     Goal(f"{names.COLD_START}, BMv2", names.BATCH, Kind.SHARE, 2 / 3),
     Goal(f"{names.COLD_START}, BMv2", names.BARE_WRITER, Kind.SHARE, 1.15),
-    *(Goal(x, "", Kind.AT_MOST, names.LONGEST_HOLD_MS) for x in (names.HOLD, names.NEIGHBOUR_HOLD)),
-    Goal(names.NEIGHBOUR_MEMORY, "", Kind.AT_MOST, 2048),
-    Goal(names.NEIGHBOUR_IDLE, "", Kind.AT_MOST, 2),
-    Goal(names.NEIGHBOUR_RESTART, names.FIRST_LOAD, Kind.SHARE, 1),
+    *LOOP,
     *(Goal(f"{names.RESIDENT}, {to}", "", Kind.AT_MOST, 400) for to in ("XDP", "BMv2")),
     *COMPRESSION,
-    *(
-        Goal(key, "", Kind.AT_MOST, 3)
-        for key in (names.BUSY_STEADY, names.BUSY_MOVED, names.BUSY_SHUFFLED)
-    ),
-    Goal(names.BUSY_CPU, "", Kind.AT_MOST, 25),
-    Goal(names.BUSY_TURN, "", Kind.AT_MOST, 20),
+    *BUSY,
 )
 
 

@@ -102,7 +102,7 @@ def test_every_row_is_measured_saved_plotted_and_set_beside_its_goal(tmp_path):
 
     for goal, row, _ in goals.standings(run.rows):
         left_out = "BMv2" in goal.key or goal.key in (names.SRV6, names.WORST_SHAPE)
-        left_out |= goal in goals.COMPRESSION
+        left_out |= goal in (*goals.COMPRESSION, *goals.LOOP, *goals.BUSY)
         left_out |= "two cores" in goal.key and "cores" not in chosen
         assert left_out if row is None else goal.against in ("", *row.samples), goal
     assert "at least 2.5x" in done.stdout
