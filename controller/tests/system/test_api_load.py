@@ -15,6 +15,7 @@ import pytest
 from fibmirror.api.client import Client
 from fibmirror.mininet.namespace import Namespace, stop
 from rig.router import FIBMIRROR
+from rig.waiting import until
 
 TOKEN = "a-token-for-this-test"
 API, METRICS = ("127.0.0.1", 8080), ("127.0.0.1", 9750)
@@ -49,6 +50,8 @@ class Running:
         health = f"{curl} --cacert {self.folder / 'certificate'} https://127.0.0.1:8080/healthz"
         assert self.namespace.run(health).stdout == "ok\n"
         assert psutil.Process(self.controller.pid).num_fds() < DESCRIPTORS * 2 // 3
+        # A burst holds every place until its answers have begun. Unread ones last two minutes.
+        until(lambda: self.root.request("GET", "/v1/status")[0] == 200, "a place for root", 30)
         destination = f"198.18.0.{next(NUMBERS)}"
         self.namespace.ip(f"route add blackhole {destination}")
         self.root.wait(60)
