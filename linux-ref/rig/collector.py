@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from fibmirror.mininet.namespace import Namespace, stop
+from fibmirror.traffic.copies import Copy, Purpose
+from fibmirror.traffic.sflow import Encoder
+from rig import frames
 from rig.waiting import until
 
 PROGRAM = "sfacctd"
 PORT = 6343
 ADDRESS = f"127.0.0.1:{PORT}"
+_NO_LINK = 1 << 20
 _SETTINGS = """\
 daemonize: false
 sfacctd_ip: 127.0.0.1
@@ -37,8 +42,19 @@ def installed() -> bool:
 
 
 class SflowCollector:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, namespace: Namespace, folder: Path) -> None:
+        self._namespace, self._folder = namespace, folder
+        self._encoder = Encoder()
+
+    def _wake(self) -> None:
+        """Its plugin overlooks samples that came just before it fell asleep, until another comes."""
+        nobody = "02:00:00:00:00:00"
+        frame = frames.ethernet(nobody, nobody, frames.udp("127.0.0.2", "127.0.0.2", b""))
+        copy = Copy(0, len(frame), 1, 0, 0, 0, 0, Purpose.SAMPLE, 0, frame)
+        sample = self._encoder.flow_sample(copy, _NO_LINK, _NO_LINK, 0)
+        (datagram,) = self._encoder.datagrams([sample], socket.inet_aton("127.0.0.2"), 0)
+        with self._namespace.entered(), socket.socket(type=socket.SOCK_DGRAM) as sender:
+            sender.sendto(datagram, ("127.0.0.1", PORT))
 
     def _records(self, name: str) -> list[dict[str, Any]]:
         path = self._folder / name
@@ -50,7 +66,8 @@ class SflowCollector:
 
         The collector writes once a second. Its bytes include each frame's FCS.
         """
-        flows = self._records("flows")
+        self._wake()
+        flows = (flow for flow in self._records("flows") if flow["iface_in"] != _NO_LINK)
         return sum(flow[unit] for flow in flows if wanted.items() <= flow.items())
 
     def counters(self, index: int) -> dict[str, Any]:
@@ -66,7 +83,7 @@ class SflowCollector:
 def collector(namespace: Namespace) -> Iterator[SflowCollector]:
     """Listening at ADDRESS."""
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("wb") as log:
-        settings, running = Path(name, "settings"), SflowCollector(Path(name))
+        settings, running = Path(name, "settings"), SflowCollector(namespace, Path(name))
         settings.write_text(_SETTINGS.format(port=PORT, folder=name))
         process = namespace.start([PROGRAM, "-f", settings], log)
 
