@@ -47,7 +47,7 @@ class SflowCollector:
         self._encoder = Encoder()
 
     def _wake(self) -> None:
-        """Its plugin overlooks samples that came just before it fell asleep, until another comes."""
+        """Its plugin overlooks samples that came before it first slept, until another comes."""
         nobody = "02:00:00:00:00:00"
         frame = frames.ethernet(nobody, nobody, frames.udp("127.0.0.2", "127.0.0.2", b""))
         copy = Copy(0, len(frame), 1, 0, 0, 0, 0, Purpose.SAMPLE, 0, frame)
