@@ -97,6 +97,19 @@ def choose_probes(workload: Workload, count: int) -> list[ProbeTarget]:
     ]
 
 
+def time_loading(
+    bed: Testbed, router: RigRouter, batch: str, size: int, probes: Sequence[ProbeTarget]
+) -> float:
+    """The seconds until the data plane has a batch of `size` routes, which is then checked."""
+    started = time.monotonic()
+    bed.load(batch)
+    router.wait(PATIENCE)
+    seconds = time.monotonic() - started
+    require_offloaded(router, size)
+    check_forwarding(bed, router, probes)
+    return seconds
+
+
 def check_forwarding(bed: Testbed, router: RigRouter, probes: Sequence[ProbeTarget]) -> str:
     """Each probe must leave the data plane as a whole frame for a hop that the kernel names."""
     allowed = [

@@ -7,7 +7,7 @@ from bench import fulltable, generated, names
 from bench.plan import BenchPlan
 from bench.results import OURS, Row
 from bench.table import TableFamily
-from bench.testbed import PATIENCE, Testbed, WrongAnswer, nexthop_id, require_offloaded
+from bench.testbed import PATIENCE, Testbed, WrongAnswer, nexthop_id
 from bench.workload import HOPS, Workload
 
 WAYS = {
@@ -35,12 +35,8 @@ def rows(plan: BenchPlan) -> Iterator[Row]:
             row.workload = workload.describe()
             adding, deleting = _batches(alone, workload, pattern)
             for _ in range(plan.runs):
-                started = time.monotonic()
-                mirrored.load(adding)
-                router.wait(PATIENCE)
-                row.add(OURS, time.monotonic() - started)
-                require_offloaded(router, workload.size)
-                fulltable.check_forwarding(mirrored, router, probes)
+                took = fulltable.time_loading(mirrored, router, adding, workload.size, probes)
+                row.add(OURS, took)
 
                 started = time.monotonic()
                 alone.load(adding)
