@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from fibmirror.api import listening
@@ -34,6 +35,7 @@ from fibmirror.targets import factory
 log = logging.getLogger(__name__)
 
 _CAP_NET_ADMIN = 12
+_API_SERVER = "fibmirror.api.server"
 
 
 def run(options: Options, reread: Callable[[], Options] | None = None) -> None:
@@ -119,7 +121,10 @@ async def _serve(
         settings = LiveSettings(wanted, reread, mirror, ports, audit)
         monitor = TrafficMonitor(mirror.writer, mirror.totals, options)
         try:
+            # The API is slow to import, and connecting is mostly a wait for the kernel or a switch.
+            api = asyncio.get_running_loop().run_in_executor(None, import_module, _API_SERVER)
             await mirror.writer.connection.open()
+            await api
             controller = MirrorService(mirror, watcher, ports, settings, monitor)
             await _until_stopped(mirror, audit, controller, listeners, fpm)
         finally:
@@ -135,7 +140,6 @@ async def _until_stopped(
     listeners: list[listening.Listener],
     fpm: socket.socket | None,
 ) -> None:
-    # Slow to load, so it comes after the connection, which a switch's BGP sessions wait for.
     from fibmirror.api import server
     from fibmirror.api.fpm import FpmServer
 

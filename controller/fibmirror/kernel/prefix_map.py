@@ -136,8 +136,9 @@ class PrefixMap(MutableMapping[Prefix, V]):
         for at in range(0, len(keys), _STRIDE):
             some = keys[at : at + _STRIDE]
             first = bisect_right(starts, some[0])
-            # Keys in no order fail the first test, which costs nothing.
-            if all(bisect_right(starts, pick(some)) == first for pick in (_last, min, max)):
+            # Keys in no order fail the first test, which costs nothing. None is beyond the last.
+            picks = (_last, min, max) if first < len(starts) else (_last, min)
+            if all(bisect_right(starts, pick(some)) == first for pick in picks):
                 found += [shards[first]] * len(some)
             else:
                 found += map(shards.__getitem__, map(bisect_right, repeat(starts), some))

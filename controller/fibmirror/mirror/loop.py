@@ -107,6 +107,8 @@ class Mirror:
                 await self._wakeup.sleep(filenos, due - time.monotonic())
 
     def _has_work(self) -> bool:
+        if not self._watcher.ready:
+            return self.writer.can_work_ahead or self.firewall.has_work
         # A round can do nothing for the device's entries until a compilation ends, and wakes it.
         writing = self.writer.fib.behind if self.firewall.pending else self.writer.has_work
         return writing or self._follower.has_work or self.firewall.has_work
@@ -120,14 +122,19 @@ class Mirror:
 
         # Bring our copy of the kernel's state up to date.
         await follower.read_events()
-        asked = watcher.ready and self.waiters.begin_poll()
-        if watcher.ready:
+        ready = watcher.ready
+        asked = ready and self.waiters.begin_poll()
+        if ready:
             await follower.poll(tick=tick, asked=asked, alarmed=guard.wants_filter_scan)
         self._resync.start_if_needed()
-        if not watcher.ready:
+        if ready:
+            await self.firewall.follow(poll=tick or asked)
+        else:
+            # The first dump's routes are written as they come. No port is known until the first
+            # poll, so no packet can meet them.
             self.firewall.read_events()
-            return
-        await self.firewall.follow(poll=tick or asked)
+            if not writer.can_work_ahead:
+                return
 
         # Learn what the device has, if it is new to us or the guard has written to it.
         if await writer.adopt_if_ready():
@@ -140,14 +147,18 @@ class Mirror:
         # Translate and write. The guard learns first what the write depends on.
         exact = not watcher.waiting_for
         guard.before_translation(min(follower.filters_scanned_at, self.firewall.safe_until))
-        changes = writer.translate(state_is_whole=watcher.whole and self.firewall.has_begun)
+        changes = writer.translate(
+            state_is_whole=ready and watcher.whole and self.firewall.has_begun
+        )
         follower.note_translation()
         guard.before_write(changes)
-        if not await writer.write_translation(changes):
+        if not await writer.write_translation(changes, is_dumping=not ready):
             return
         guard.after_write(self.firewall.expiry)
         self.hits.note_write(changes)
         self.totals.note_write(changes)
+        if not ready:
+            return
         unsettled = writer.fib.behind or watcher.must_fetch or self.firewall.pending
         if watcher.drained and not unsettled:
             self._converge(exact)

@@ -39,6 +39,14 @@ class FibWriter:
     def has_work(self) -> bool:
         return (self.connection.in_use and not self.caught_up) or self.fib.behind
 
+    @property
+    def can_work_ahead(self) -> bool:
+        """Whether an empty device can be given a round of a first dump that is yet to end."""
+        found = self.connection.unadopted
+        is_new = self.connection.in_use or (found is not None and not any(found.values()))
+        waiting = sum(map(len, self.fib.state.routes.changed.values())) + self.backlog
+        return is_new and waiting >= _ROUTES_IN_A_FILLING_ROUND
+
     def distrust(self, cause: str) -> None:
         """Has the device read again, and the next round translate from nothing."""
         self.connection.mark_lost(cause)
@@ -106,10 +114,10 @@ class FibWriter:
         self._translated_all = state_is_whole and not self.fib.behind
         return changes
 
-    async def write_translation(self, changes: Changes) -> bool:
+    async def write_translation(self, changes: Changes, *, is_dumping: bool) -> bool:
         """Writes what `translate` returned. False if the device is not in use."""
         behind = self.fib.behind if self._filling else self.fib.routes_behind
-        if await self.write(changes, behind=behind):
+        if await self.write(changes, behind=behind or is_dumping):
             self.restoring = False
             return True
         if self.connection.unadopted is not None and self._translated_all:

@@ -1,7 +1,9 @@
 """Reads from the kernel the whole state, or the parts that events only point at."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from queue import SimpleQueue
 
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import (
@@ -33,15 +35,62 @@ _FEW_LINKS = 32
 _BUILT_IN_RULES = Rule(0, table=LOCAL_TABLE), Rule(32766, table=MAIN_TABLE)
 
 
+class RouteDump:
+    """Has the kernel dump the routes on another core, and then their cached exceptions."""
+
+    def __init__(self, datagram_size: int) -> None:
+        self._parts: SimpleQueue[list[bytes]] = SimpleQueue()
+        thread = ThreadPoolExecutor(1, "dump")
+        self._outcome = thread.submit(self._receive, datagram_size)
+        thread.shutdown(wait=False)
+
+    def _receive(self, size: int) -> set[Hint]:
+        try:
+            for family in Family:
+                with Netlink() as unused:
+                    unused.widen(size)
+                    request = routes.dump_request(family)
+                    for part in unused.dump_in_parts(routes.GET_ROUTE, request, size):
+                        self._parts.put(part)
+            return exceptions.dump()
+        finally:
+            self._parts.put([])
+
+    @property
+    def must_wait(self) -> bool:
+        return self._parts.empty()
+
+    def take(self) -> list[bytes]:
+        """Waits for the next datagrams. There are none at the end, or after a failure."""
+        return self._parts.get()
+
+    def exceptions(self) -> set[Hint]:
+        """For the end. Raises OSError if the dump failed."""
+        return self._outcome.result()
+
+
 @dataclass
 class Dump:
     reader: Reader
     resolving: list[tuple[int, bytes]]  # neighbours in a state that the kernel does not announce
-    exceptions: set[Hint]
+    routes: RouteDump
 
 
 def everything(channel: Netlink, datagram_size: int) -> Dump:
     """Dumps the namespace into a new state. It shares nothing, so it may run in a thread."""
+    dump = begin(channel, datagram_size)
+    while datagrams := dump.routes.take():
+        for data in datagrams:
+            dump.reader.apply(data, dumped=True)
+    for _ in finish(channel, dump):
+        pass
+    dump.reader.state.routes.consume_changes()
+    dump.reader.state.resync_reason = ""
+    return dump
+
+
+def begin(channel: Netlink, datagram_size: int) -> Dump:
+    """Reads all but the routes, whose datagrams the caller must apply before `finish`."""
     reader = Reader(KernelState())
     state = reader.state
     settings(state)
@@ -63,30 +112,24 @@ def everything(channel: Netlink, datagram_size: int) -> Dump:
             state.neighbours[entry[0]] = entry[1]  # no one reads this state's record of changes
     for body in bridges.dump_fdb(channel) if state.bridge_settings else ():
         reader.other(neighbours.NEW_NEIGHBOUR, body)
-    # The kernel makes the next dump on another core while this one is decoded.
-    with ThreadPoolExecutor(1, "dump") as ahead:
-        dumps = [ahead.submit(_dump_routes, family, datagram_size) for family in Family]
-        hints = ahead.submit(exceptions.dump)
-        for datagrams in map(Future.result, dumps):
-            datagrams.reverse()
-            while datagrams:
-                reader.apply(datagrams.pop(), dumped=True)
+    reader.stale_rules = reader.stale_vlans = True
+    stale(channel, reader)
+    return Dump(reader, resolving, RouteDump(datagram_size))
+
+
+def finish(channel: Netlink, dump: Dump) -> Iterator[None]:
+    """Works out what the routes' messages do not say, in short steps."""
+    reader, state = dump.reader, dump.reader.state
+    dump.routes.exceptions()
     # The kernel announces that a link is down before it has flushed the link's routes.
     state.flush_dead_routes(Family.IPV4, {x.index for x in state.links.values() if not x.up})
-    reader.stale_rules = reader.stale_vlans = True
+    while state.routes.has_postponed:
+        state.routes.catch_up_some()
+        yield
     reader.contested = set()
-    stale(channel, reader)
     for key, prefix in list(siblings.likeliest(state)):
         siblings.learn(channel, reader, key, prefix)
-    state.routes.consume_changes()
-    state.resync_reason = ""
-    return Dump(reader, resolving, hints.result())
-
-
-def _dump_routes(family: Family, datagram_size: int) -> list[bytes]:
-    with Netlink() as unused:
-        unused.widen(datagram_size)
-        return unused.dump_raw(routes.GET_ROUTE, routes.dump_request(family), datagram_size)
+        yield
 
 
 def settings(state: KernelState) -> None:

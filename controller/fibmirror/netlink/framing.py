@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import wraps
 from typing import TypeVar
 
+from fibmirror.netlink.receiver import Receiver
+
 HEADER = struct.Struct("=IHHII")
 GENERIC_HEADER = struct.Struct("=BBxx")  # command and version
 U32 = struct.Struct("=I")
@@ -33,6 +35,7 @@ _SO_RCVBUFFORCE = 33
 _GENERIC_CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 3, 1, 2
 _FIRST_GROUPS = 32
 _DATAGRAM = 1 << 16
+_DATAGRAMS_IN_A_PART = 32
 _TIMEOUT_SECONDS = 60
 
 Attributes = dict[int, bytes]
@@ -181,16 +184,19 @@ class Netlink:
         while True:
             data = self._socket.recv(size)
             datagrams.append(data)
-            if len(datagrams) == most:
+            if len(datagrams) == most or _ends_dump(data):
                 return datagrams
-            # The closing message has a datagram to itself, or is the last 20 bytes of one.
-            for start in (0, len(data) - HEADER.size - 4):
-                length, last, flags, _, _ = HEADER.unpack_from(data, start)
-                if last in (_ERROR, _DONE) and start + length == len(data):
-                    *_, (last, flags, payload) = messages(data)
-                    if last in (_ERROR, _DONE):
-                        _raise_for(payload, flags, 4 if last == _DONE else 4 + HEADER.size)
-                        return datagrams
+
+    def dump_in_parts(self, kind: int, body: bytes, size: int) -> Iterator[list[bytes]]:
+        """As `dump_raw`, for a dump so long that its start should be used before its end."""
+        receiver = Receiver(_DATAGRAMS_IN_A_PART, size)
+        self._send(kind, _F_REQUEST | _F_DUMP, body)
+        while True:
+            part = [self._socket.recv(size), *receiver.waiting(self._socket)]
+            is_last = _ends_dump(part[-1])
+            yield part
+            if is_last:
+                return
 
     def dump(self, kind: int, body: bytes, attempts: int = 5) -> list[bytes]:
         """A dump's bodies, taken again if the kernel says that a change got in the way."""
@@ -240,6 +246,19 @@ class Events:
                     raise
                 self.overrun = True
         return b"".join(datagrams), False
+
+
+def _ends_dump(data: bytes) -> bool:
+    """Raises OSError if the dump failed."""
+    # The closing message has a datagram to itself, or is the last 20 bytes of one.
+    for start in (0, len(data) - HEADER.size - 4):
+        length, last, flags, _, _ = HEADER.unpack_from(data, start)
+        if last in (_ERROR, _DONE) and start + length == len(data):
+            *_, (last, flags, payload) = messages(data)
+            if last in (_ERROR, _DONE):
+                _raise_for(payload, flags, 4 if last == _DONE else 4 + HEADER.size)
+                return True
+    return False
 
 
 def _raise_for(payload: bytes, flags: int, extras: int) -> None:

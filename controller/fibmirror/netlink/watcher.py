@@ -3,6 +3,9 @@
 Events go on changing the live state while a dump runs. They are also kept, and replayed over the
 dump before it corrects the live state. Once there is a live state only the owner calls `read`, so
 that it can act on a failure before anything else is done.
+
+The dump that `dump_early` begins is decoded straight into the state, a few datagrams at a time, so
+that an empty device can be filled meanwhile. Events wait for its end, and so does `ready`.
 """
 
 import asyncio
@@ -11,7 +14,7 @@ import logging
 import select
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 from fibmirror.kernel.state import KernelState
@@ -29,7 +32,7 @@ _GROUPS = 1, 3, 5, 7, 8, 9, 11, 18, 19, 24, 25, 32, bridges.VLAN_GROUP
 _EVENTS_AT_ONCE = 2000
 _DECODED_AT_ONCE = 150
 _MAX_JOURNAL = 256 << 20
-_REPLAY_SECONDS = 0.002
+_TURN_SECONDS = 0.002
 # Correcting this many prefixes one by one takes about 5 ms.
 _MANY_DIFFERENCES = 2000
 _MAY_HAVE_GAPS = "routes were deleted during the last one"
@@ -195,7 +198,7 @@ class Watcher:
             try:
                 dump = await self._dump()
                 snapshot = DumpedState(dump.reader)
-                for hint in dump.exceptions:
+                for hint in dump.routes.exceptions():
                     self._unannounced.exceptions.add_candidate(hint)
                 if compared:
                     recording.enter_context(self.state.routes.recording(snapshot.translated))
@@ -216,23 +219,44 @@ class Watcher:
         while not self.read():
             pass
         self._begin_journal()
-        self._early_dump = self._start_dump()
+        self._early_dump = self._start_dump(fetch.begin)
 
     def _begin_journal(self) -> None:
         self._journal, self._journal_size, self._journal_error = deque(), 0, ""
 
-    def _start_dump(self) -> asyncio.Future[fetch.Dump]:
+    def _start_dump(self, dump: Callable[[Netlink, int], fetch.Dump]) -> asyncio.Future[fetch.Dump]:
         def run() -> fetch.Dump:
             with Netlink() as channel:
-                return fetch.everything(channel, next(self._datagram_sizes))
+                return dump(channel, next(self._datagram_sizes))
 
         return asyncio.get_running_loop().run_in_executor(None, run)
 
+    async def _stream(self, dump: fetch.Dump) -> fetch.Dump:
+        """Completes a dump that has begun, in the live state."""
+        self.state.become(dump.reader.state)
+        dump.reader.state, routes = self.state, dump.routes
+        while part := await asyncio.to_thread(routes.take) if routes.must_wait else routes.take():
+            await self._in_turns(dump.reader.apply(data, dumped=True) for data in part)
+        await self._in_turns(fetch.finish(self.channel, dump))
+        return dump
+
+    async def _in_turns(self, steps: Iterator[object]) -> None:
+        """What a dump finds is no reason for another, so the steps cannot ask for one."""
+        unfinished = True
+        while unfinished:
+            reason, pause = self.state.resync_reason, time.monotonic() + _TURN_SECONDS
+            unfinished = any(time.monotonic() > pause for _ in steps)
+            self.state.resync_reason = reason
+            self.wake()
+            await asyncio.sleep(0)
+
     async def _dump(self) -> fetch.Dump:
         while True:
-            dumping, self._early_dump = self._early_dump or self._start_dump(), None
+            early, self._early_dump = self._early_dump, None
             try:
-                return await dumping
+                if early:
+                    return await self._stream(await early)
+                return await self._start_dump(fetch.everything)
             except InterruptedError:
                 await asyncio.sleep(0.1)
             except OSError as error:
@@ -250,7 +274,7 @@ class Watcher:
         silent_changes = fresh.silent_changes
         while journal or self._unread:
             await asyncio.sleep(0)
-            pause = time.monotonic() + _REPLAY_SECONDS
+            pause = time.monotonic() + _TURN_SECONDS
             # Two pieces a turn outpace the reading, which adds one.
             for count in itertools.count():
                 if not journal or (count > 1 and time.monotonic() > pause):
@@ -260,7 +284,10 @@ class Watcher:
         problem = self._journal_error or fresh.resync_reason
         # Where the order of a replay could matter, the live state must have come to the same end.
         contested = reader.contested or ()
-        disputed = any(fresh.routes.get(*at) != self.state.routes.get(*at) for at in contested)
+        disputed = any(
+            not self.ready or fresh.routes.get(*at) != self.state.routes.get(*at)
+            for at in contested
+        )
         if disputed or fresh.silent_changes != silent_changes:
             problem = problem or _RACED
         try:
@@ -284,7 +311,8 @@ class Watcher:
             converged = snapshot.exact or self._consistent_dumps >= DUMPS_NEEDED
             first = not self.ready
             if first:
-                self.state.become(snapshot.state)
+                if snapshot.state is not self.state:
+                    self.state.become(snapshot.state)
             # With part of the journal missing, the dump is older than the live state.
             elif snapshot.inconsistency != _TOO_MUCH:
                 snapshot.correct(self.state, self._gaps, _MANY_DIFFERENCES)

@@ -10,11 +10,10 @@ from pathlib import Path
 
 from fibmirror import cli
 from fibmirror.kernel.values import Family
-from fibmirror.netlink import routes
 from fibmirror.netlink.framing import Netlink
 
 FOLDER = Path(sys.argv.pop(1))
-dump_raw = Netlink.dump_raw
+dump_in_parts = Netlink.dump_in_parts
 
 
 def meddle(moment):
@@ -23,15 +22,12 @@ def meddle(moment):
         script.unlink()
 
 
-def meddled_dump(channel, kind, body, *size, **more):
-    if kind != routes.GET_ROUTE:
-        return dump_raw(channel, kind, body, *size, **more)
+def meddled_dump(channel, kind, body, size):
     meddle("before" if body[0] == Family.IPV4 else "between")
-    datagrams = dump_raw(channel, kind, body, *size, **more)
+    yield from dump_in_parts(channel, kind, body, size)
     if body[0] == Family.IPV6:
         meddle("after")
-    return datagrams
 
 
-Netlink.dump_raw = meddled_dump
+Netlink.dump_in_parts = meddled_dump
 cli.main()

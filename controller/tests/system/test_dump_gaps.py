@@ -2,14 +2,14 @@
 
 import asyncio
 from contextlib import closing
-from types import SimpleNamespace
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.mininet.namespace import Namespace
-from fibmirror.netlink import fetch, routes
+from fibmirror.netlink import fetch
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.gaps import DATAGRAM_SIZES
+from fibmirror.netlink.receiver import Receiver
 from fibmirror.netlink.watcher import Watcher
 
 PREFIXES = [f"198.18.0.{n}/32" for n in range(200)]
@@ -17,27 +17,19 @@ METRICS = range(1, 24)
 
 
 def test_an_ipv4_route_that_a_dump_skips_is_kept(monkeypatch):
-    dump_raw, sizes = Netlink.dump_raw, []
+    waiting, parts = Receiver.waiting, []
 
-    def interrupted(channel, kind, body, *size, **limit):
-        if kind != routes.GET_ROUTE or body != routes.dump_request(Family.IPV4):
-            return dump_raw(channel, kind, body, *size, **limit)
-        real = channel._socket
-
-        def receive(size):
-            if len(sizes) == 1:
-                router.ip("\n".join(f"route del {each} metric 1" for each in PREFIXES))
-            sizes.append(size)
-            return real.recv(size)
-
-        channel._socket = SimpleNamespace(send=real.send, recv=receive, close=real.close)
-        return dump_raw(channel, kind, body, *size)
+    def interrupted(receiver, handle):
+        if not parts:
+            router.ip("\n".join(f"route del {each} metric 1" for each in PREFIXES))
+        parts.append(waiting(receiver, handle))
+        return parts[-1]
 
     async def resync():
         with closing(Watcher(1 << 20)) as watcher:
             watcher.wake = watcher.read
             await watcher.resync()
-            monkeypatch.setattr(Netlink, "dump_raw", interrupted)
+            monkeypatch.setattr(Receiver, "waiting", interrupted)
             await watcher.resync()
             return watcher.state
 

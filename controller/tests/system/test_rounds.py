@@ -1,19 +1,25 @@
-"""Checks that the controller's loop handles a failure first, and bounds its backlog."""
+"""Checks that the loop handles a failure first, bounds its backlog, and fills a device early."""
 
 import asyncio
+import threading
+import time
 from contextlib import closing
 from itertools import pairwise
+from unittest.mock import AsyncMock
 
 import pytest
 
+from fibmirror.kernel import prefix
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.tables import RoutingTables
+from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.mininet.namespace import Namespace
 from fibmirror.mirror.loop import Mirror
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Via
+from fibmirror.pipeline.actions import Stop, Via
+from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import Health
 from fibmirror.translate.config import Config
@@ -43,6 +49,7 @@ class Diary:
 
     queue = write
     adjacencies_in_a_poll = 1000
+    routes_in_order = 0
 
     async def used_adjacencies(self, among):
         return set()
@@ -219,3 +226,72 @@ def test_the_backlog_grows_only_below_its_bound(monkeypatch, bound, grows):
 
     steps = [after - before for before, after in pairwise(backlogs) if before > 1000]
     assert (max(steps) > 0) == grows
+
+
+@pytest.mark.parametrize("case", ["empty device", "failing dump", "device with entries"])
+def test_only_an_empty_and_closed_device_is_written_during_the_first_dump(monkeypatch, case):
+    diary, may_end, main = Diary(), threading.Event(), tables.MAIN_ROUTES[Family.IPV4]
+    dump_in_parts, failures = Netlink.dump_in_parts, [OSError("cut")] * (case == "failing dump")
+
+    def held_up(channel, kind, body, size):
+        if body[0] == Family.IPV6:
+            may_end.wait(120)
+            if failures:
+                raise failures.pop()
+        yield from dump_in_parts(channel, kind, body, size)
+
+    async def start(watcher):
+        watcher.dump_early()
+        mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
+        await mirror.writer.connection.open()
+        return mirror, asyncio.create_task(mirror.run())
+
+    async def finish(mirror, running):
+        await mirror.waiters.wait(120)
+        running.cancel()
+        await asyncio.wait([running])
+        assert not mirror.stats.internal_errors
+        return mirror.writer.sync.installed
+
+    async def play(router, watcher):
+        if case == "device with entries":
+            with closing(Watcher(1 << 24)) as earlier:
+                installed = await finish(*await start(earlier))
+            diary.read = AsyncMock(return_value=installed)
+            diary.notes.clear()
+        monkeypatch.setattr(Netlink, "dump_in_parts", held_up)
+        mirror, running = await start(watcher)
+        sync = mirror.writer.sync
+        try:
+            deadline = time.monotonic() + 120
+            while len(watcher.state.routes.table((Family.IPV4, MAIN_TABLE))) < 6000 or (
+                case != "device with entries" and sync.used[main] < 2500
+            ):
+                assert time.monotonic() < deadline
+                await asyncio.sleep(0.01)
+            assert bool(diary.notes) == (case != "device with entries")
+            assert tables.INTERFACES not in diary.notes
+            assert "a dump of the kernel" in mirror.convergence.waiting_for
+            router.ip("""
+                route del 198.18.0.0/32 metric 1
+                route del 198.18.0.0/32 metric 2
+                route replace blackhole 198.18.0.1/32 metric 1
+                route add 198.19.0.0/16 nhid 3
+            """)
+        finally:
+            may_end.set()
+        return await finish(mirror, running)
+
+    with Namespace() as router, Namespace() as wire:
+        network(router, wire, 6000, "nhid 1")
+        with router.entered(), closing(Watcher(1 << 24)) as watcher:
+            installed = asyncio.run(play(router, watcher))
+
+    (routes,) = (entries for (table, _), entries in installed.items() if table is main)
+    assert len(routes) == 6000 + len(LINKS)
+    assert prefix.parse("198.18.0.0/32") not in routes
+    assert routes[prefix.parse("198.18.0.1/32")] == Stop(Reason.BLACKHOLE)
+    assert prefix.parse("198.19.0.0/16") in routes
+    assert tables.INTERFACES in {table for table, _ in installed}
+    if case == "device with entries":
+        assert diary.notes.count(main) == 3
