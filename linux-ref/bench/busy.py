@@ -43,6 +43,8 @@ _PUNTED = -1
 class CountingDevice:
     """Refuses what would overfill the table of routes, or close the interface."""
 
+    routes_in_order = 0
+
     def __init__(self, room: int) -> None:
         self._room = room
 

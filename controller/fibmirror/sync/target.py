@@ -98,6 +98,7 @@ class Device(Protocol):
     # Whether it closes when its lease runs out, which it may if Linux can carry all its traffic.
     has_lease: bool
     adjacencies_in_a_poll: int  # how many `used_adjacencies` can be asked about each second
+    routes_in_order: int  # how many new routes one `write` is sure to add in the order given
 
     @property
     def tap(self) -> Tap: ...

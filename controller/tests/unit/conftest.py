@@ -36,6 +36,8 @@ def packed(text):
 class Recorder:
     """A device that takes any write that fits, and keeps the batches."""
 
+    routes_in_order = 0
+
     def __init__(self):
         self.batches = []
         self.capacities = {}

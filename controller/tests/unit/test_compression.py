@@ -210,6 +210,8 @@ def test_a_large_change_is_compressed_in_short_steps():
 
 
 class Bounded:
+    routes_in_order = 0
+
     def __init__(self, capacity):
         self.capacity = lambda table: capacity
         self.before_write = lambda: None

@@ -32,6 +32,8 @@ def longest(entries, probe):
 class TwoTables:
     """Takes the updates of a batch in any order, and notes each probe's fate after each."""
 
+    routes_in_order = 0
+
     def __init__(self, rng):
         self.rng, self.seen = rng, []
         self.held = {SHORT_ROUTES: {}, LONG_ROUTES: {}}

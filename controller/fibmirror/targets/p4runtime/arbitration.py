@@ -62,11 +62,14 @@ def claim(endpoint: ServerEndpoint, connection: grpc.Channel, then: Requests) ->
 
 
 def _await_switch(endpoint: ServerEndpoint, connection: grpc.Channel) -> None:
+    """Any answer will do. To watch the channel's state instead would delay its close by 0.2 s."""
+    ask = p4r_grpc.P4RuntimeStub(connection).Capabilities
     try:
         # A switch is often started just before its controller.
-        grpc.channel_ready_future(connection).result(CONNECT_SECONDS)
-    except grpc.FutureTimeoutError:
-        raise TargetError(endpoint.unreachable()) from None
+        ask(p4r.CapabilitiesRequest(), timeout=CONNECT_SECONDS, wait_for_ready=True)
+    except grpc.RpcError as error:
+        if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE):
+            raise TargetError(endpoint.unreachable()) from None
 
 
 def check_reachable(endpoint: ServerEndpoint) -> None:

@@ -5,25 +5,28 @@ are its bytes with their own prefix in place, which is several times as fast.
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from functools import lru_cache
+from itertools import chain, islice
 
 from finsy.proto import p4r
 
 from fibmirror.kernel import prefix
+from fibmirror.kernel.prefix_map import get_all
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section
 from fibmirror.targets.p4runtime.endpoint import BATCH
 from fibmirror.targets.p4runtime.wire import Schema
 
-_LENGTH_TAG = b"\x10"
 _LONGEST_IN_A_BYTE = 127
+_LENGTHS = [bytes((0x10, length)) for length in range(_LONGEST_IN_A_BYTE + 1)]  # with their tag
+
+Template = tuple[bytes, bytes]
 
 
 def batches(schema: Schema, changes: Changes, installed: Entries) -> Iterator[bytes]:
-    serialised = (
-        update
+    serialised = chain.from_iterable(
+        updates(schema, section, entries, installed.get(section, {}))
         for section, entries in changes.items()
-        for update in updates(schema, section, entries, installed.get(section, {}))
     )
     while batch := b"".join(islice(serialised, BATCH)):
         yield batch
@@ -37,25 +40,26 @@ def updates(
 ) -> Iterator[bytes]:
     keys = schema.keys[section[0]]
     plain, size = keys.is_plain_lpm, keys.address_bytes
-    templates: dict[tuple[Action | None, bool], tuple[bytes, bytes]] = {}
-    for key, action in entries.items():
-        kind = action, key in present
+    # By the action's identity, since its hash takes longer than all the rest.
+    by_presence: tuple[dict[int, Template], ...] = {}, {}
+    for (key, action), old in zip(entries.items(), get_all(present, list(entries)), strict=True):
+        is_present = old is not None
         if plain and isinstance(key, bytes) and 0 < key[-1] <= _LONGEST_IN_A_BYTE:
-            if (template := templates.get(kind)) is None:
-                template = templates[kind] = _template(schema, section, *kind)
-            yield b"".join((template[0], key[:size], _LENGTH_TAG, key[-1:], template[1]))
+            templates = by_presence[is_present]
+            if (template := templates.get(id(action))) is None:
+                template = templates[id(action)] = _template(schema, section, action, is_present)
+            yield b"".join((template[0], key[:size], _LENGTHS[key[-1]], template[1]))
         else:
-            yield _update(schema, section, key, *kind)
+            yield _update(schema, section, key, action, is_present)
 
 
-def _template(
-    schema: Schema, section: Section, action: Action | None, present: bool
-) -> tuple[bytes, bytes]:
+@lru_cache(maxsize=4096)
+def _template(schema: Schema, section: Section, action: Action | None, present: bool) -> Template:
     """What stands before a prefix's address, and after its length."""
     sample = prefix.make(b"\xff" * section[0].address_bytes, 15)
     update = _update(schema, section, sample, action, present)
     address = sample[: schema.keys[section[0]].address_bytes]
-    head, _, tail = update.partition(address + _LENGTH_TAG + sample[-1:])
+    head, _, tail = update.partition(address + _LENGTHS[sample[-1]])
     return head, tail
 
 

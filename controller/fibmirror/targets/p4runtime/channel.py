@@ -17,7 +17,8 @@ from fibmirror.targets.p4runtime.program import P4Program
 _WRITE_SECONDS = 60
 _READ_SECONDS = 600
 _ENTITIES_IN_A_TURN = 200
-_QUEUED = 2
+# A fill leaves the switch so many requests, which must last it for several turns of the loop.
+_QUEUED = 6
 _NO_PIPELINE = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND
 
 

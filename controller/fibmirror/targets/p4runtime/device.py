@@ -38,7 +38,7 @@ from fibmirror.targets.p4runtime import (
 )
 from fibmirror.targets.p4runtime.batches import batches
 from fibmirror.targets.p4runtime.channel import Channel, UpdateRefused
-from fibmirror.targets.p4runtime.endpoint import BMV2, ServerEndpoint
+from fibmirror.targets.p4runtime.endpoint import BATCH, BMV2, ServerEndpoint
 from fibmirror.targets.p4runtime.ports import SwitchPorts
 from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.proxy.supervisor import ProxySupervisor
@@ -75,6 +75,7 @@ class P4Device:
             )
         self.name = options.target
         self._endpoint = ServerEndpoint.of(options)
+        self.routes_in_order = BATCH if self._endpoint.keeps_order else 0
         self._ports = ports
         if ports:
             ports.on_new_far_ends = self._carry_ports
@@ -97,6 +98,7 @@ class P4Device:
         )
         self._open_channel: Channel | None = None
         self._stream: Stream | None = None
+        self._is_new = False  # the pipeline has been loaded, and no table read or written since
         self._election_id = arbitration.ELECTION_ID
         self._selections: dict[Table, SelectorTable] = {}
         self._adjacency_use = counters.AdjacencyUse(schema)
@@ -143,12 +145,13 @@ class P4Device:
 
         if self._lasting:
             await self._proxy.end_outdated()
-        cookie = await channel.cookie()
+        cookie, self._is_new = await channel.cookie(), False
         if empty or cookie != self._program.cookie:
             self._stream.let_packets_out(loaded=False)
             if cookie is not None and self._endpoint.server == BMV2:
                 await replication.clear(channel)
             await channel.load(self._program)
+            self._is_new = True
             self._written.clear()
             self._full_at.clear()
             if cookie is None:
@@ -217,6 +220,9 @@ class P4Device:
 
     async def read(self) -> Entries:
         channel, present = self._channel, Entries()
+        if self._is_new:
+            self._is_new = False
+            return present
         for table in self._schema.tables:
             if selection := self._selections.get(table):
                 found = await selection.read()
@@ -245,6 +251,7 @@ class P4Device:
             olds = get_all(installed.get(section, {}), list(entries))
             if section[0] not in self._queueable or any(olds):
                 return await self.write(changes, installed)
+        self._is_new = False
         if LONG_ROUTES in self._schema.tables:
             changes, _ = long_routes.divide(changes, {})
         with self._noting_refusals():
@@ -260,7 +267,7 @@ class P4Device:
             raise
 
     async def write(self, changes: Changes, installed: Entries) -> None:
-        channel, plain = self._channel, Changes()
+        channel, plain, self._is_new = self._channel, Changes(), False
         with self._noting_refusals():
             await channel.flush()
         if LONG_ROUTES in self._schema.tables:

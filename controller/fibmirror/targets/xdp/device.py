@@ -75,6 +75,7 @@ class XdpDevice:
     checks_reverse_path = True
     has_lease = True
     adjacencies_in_a_poll = Pool.ADJACENCY.size
+    routes_in_order = 0
     features = EVERY_FEATURE
 
     def __init__(
