@@ -127,25 +127,43 @@ class PrefixMap(MutableMapping[Prefix, V]):
         derived._layout = starts, made
         return derived
 
+    def _shard_of_all(self, keys: Sequence[Prefix]) -> dict[Prefix, V] | None:
+        """The one shard whose range has all these keys, if there is one."""
+        starts, shards = self._layout
+        if not (starts and keys):
+            return shards[0]
+        # Keys in no order fail the first test, which costs nothing.
+        first = bisect_right(starts, keys[0])
+        if first != bisect_right(starts, keys[-1]) or (first and min(keys) < starts[first - 1]):
+            return None
+        return None if first < len(starts) and max(keys) >= starts[first] else shards[first]
+
     def shards_of(self, keys: Sequence[Prefix]) -> list[dict[Prefix, V]]:
         """The shard of each key. After adding keys to them, call `balance`."""
         starts, shards = self._layout
-        if not starts:
-            return shards * len(keys)
         found: list[dict[Prefix, V]] = []
         for at in range(0, len(keys), _STRIDE):
             some = keys[at : at + _STRIDE]
-            first = bisect_right(starts, some[0])
-            # Keys in no order fail the first test, which costs nothing. None is beyond the last.
-            picks = (_last, min, max) if first < len(starts) else (_last, min)
-            if all(bisect_right(starts, pick(some)) == first for pick in picks):
-                found += [shards[first]] * len(some)
+            if (shard := self._shard_of_all(some)) is not None:
+                found += [shard] * len(some)
             else:
                 found += map(shards.__getitem__, map(bisect_right, repeat(starts), some))
         return found
 
     def get_all(self, keys: Sequence[Prefix]) -> list[V | None]:
-        return list(map(dict.get, self.shards_of(keys), keys))
+        starts, shards = self._layout
+        found: list[V | None] = []
+        for at in range(0, len(keys), _STRIDE):
+            some = keys[at : at + _STRIDE]
+            first = bisect_right(starts, some[0])
+            if first == bisect_right(starts, some[-1]):
+                # A key that is there was looked for in the right place.
+                values = list(map(shards[first].get, some))
+                if all(values) or self._shard_of_all(some) is shards[first]:
+                    found += values
+                    continue
+            found += map(dict.get, self.shards_of(some), some)
+        return found
 
     def pop_all(self, keys: Sequence[Prefix]) -> list[V | None]:
         return list(map(dict.pop, self.shards_of(keys), keys, repeat(None)))
@@ -159,16 +177,29 @@ class PrefixMap(MutableMapping[Prefix, V]):
 
     def add_all(self, keys: Sequence[Prefix], values: Iterable[V]) -> bool:
         """Does nothing, and returns False, unless the keys are all new and distinct."""
-        shards = self.shards_of(keys)
-        if any(map(contains, shards, keys)) or len(set(keys)) < len(keys):
-            return False
-        deque(map(setitem, shards, keys, values), maxlen=0)
+        if (shard := self._shard_of_all(keys)) is not None:
+            size = len(shard)
+            deque(map(shard.setdefault, keys, values), maxlen=0)
+            if len(shard) < size + len(keys):
+                while len(shard) > size:
+                    shard.popitem()
+                return False
+        else:
+            shards = self.shards_of(keys)
+            if any(map(contains, shards, keys)) or len(set(keys)) < len(keys):
+                return False
+            deque(map(setitem, shards, keys, values), maxlen=0)
         self.balance()
         return True
 
     def update(self, other: Any = (), /) -> None:
         for piece in pieces(other if isinstance(other, Mapping) else dict(other)):
-            self.set_all(list(piece), piece.values())
+            is_short = len(piece) <= _WRITTEN_AT_ONCE
+            if is_short and (shard := self._shard_of_all(list(piece))) is not None:
+                shard.update(piece)
+                self.balance()
+            else:
+                self.set_all(list(piece), piece.values())
 
     def balance(self) -> None:
         """Splits the shards that have grown too large, and then drops those that are empty."""
@@ -185,10 +216,6 @@ class PrefixMap(MutableMapping[Prefix, V]):
                 parts.append((start, shard))
         self._layout = [start for start, _ in parts[1:]], [shard for _, shard in parts]
         heap.note_growth(SHARD)
-
-
-def _last(keys: Sequence[Prefix]) -> Prefix:
-    return keys[-1]
 
 
 def _middle(shard: dict[Prefix, V], is_last: bool) -> Prefix:
