@@ -210,7 +210,7 @@ class PrefixMap(MutableMapping[Prefix, V]):
         for start, shard in zip((b"", *starts), shards, strict=True):
             is_last = shard is shards[-1]
             if len(shard) > (SHARD if is_last else 2 * SHARD):
-                below, above = _split(shard, middle := _middle(shard, is_last))
+                below, middle, above = (_end(shard) if is_last else None) or _halve(shard)
                 parts += (start, below), (middle, above)
             elif shard or is_last:
                 parts.append((start, shard))
@@ -218,19 +218,23 @@ class PrefixMap(MutableMapping[Prefix, V]):
         heap.note_growth(SHARD)
 
 
-def _middle(shard: dict[Prefix, V], is_last: bool) -> Prefix:
-    if is_last and (highest := max(shard)) in islice(reversed(shard), _LATEST):
-        return highest + b"\0"  # the keys come in order, so none need move
+def _end(shard: dict[Prefix, V]) -> tuple[dict[Prefix, V], Prefix, dict[Prefix, V]] | None:
+    """Splits it after its latest keys if they come in order, so that few or none need move."""
+    end = max(islice(reversed(shard), _LATEST)) + b"\0"
+    if max(shard) < end:
+        return shard, end, {}
+    if len(beyond := list(filter(end.__le__, shard))) > _LATEST:
+        return None
+    below = shard.copy()
+    return below, end, {key: below.pop(key) for key in beyond}
+
+
+def _halve(shard: dict[Prefix, V]) -> tuple[dict[Prefix, V], Prefix, dict[Prefix, V]]:
     # Halves of one size would later all be split in the same moment.
     sample = sorted(random.sample(list(shard), min(len(shard), 9)))
-    return sample[len(sample) // 2]
-
-
-def _split(shard: dict[Prefix, V], middle: Prefix) -> tuple[dict[Prefix, V], dict[Prefix, V]]:
-    if middle not in shard:
-        return shard, {}
+    middle = sample[len(sample) // 2]
     below, above = map(middle.__gt__, shard), map(middle.__le__, shard)
-    return dict(compress(shard.items(), below)), dict(compress(shard.items(), above))
+    return dict(compress(shard.items(), below)), middle, dict(compress(shard.items(), above))
 
 
 def pieces(items: Mapping[Any, V]) -> Iterator[Mapping[Any, V]]:

@@ -25,6 +25,7 @@ def small_shards(monkeypatch):
     monkeypatch.setattr(prefix_map, "SHARD", SHARD)
     monkeypatch.setattr(prefix_map, "_STRIDE", 4)
     monkeypatch.setattr(prefix_map, "_WRITTEN_AT_ONCE", 8)
+    monkeypatch.setattr(prefix_map, "_LATEST", 3)
 
 
 def host(number):
@@ -68,6 +69,14 @@ def test_no_shard_grows_large_in_any_order(order):
         ours[key] = 1
     assert max(map(len, ours.shards)) <= 2 * SHARD + 1
     assert len(ours.shards) < 4 * 4000 / SHARD
+
+
+def test_keys_that_come_in_order_fill_their_shards_although_a_higher_one_is_there():
+    ours = PrefixMap({host(9999): 1})
+    for number in range(10 * SHARD):
+        ours[host(number)] = 1
+    assert list(map(len, ours.shards)) == [SHARD] * 10 + [1]
+    assert ours.get_all([host(9999), host(10 * SHARD - 1)]) == [1, 1]
 
 
 def test_an_iteration_misses_nothing_that_stays_while_shards_are_split():
