@@ -73,8 +73,8 @@ def long_holds(work, in_a_thread):
 @pytest.mark.long
 def test_every_kind_of_work_gets_a_row():
     workload = Workload(generated.table(20_000, 0))
-    rows = list(holds.rows(workload, BenchPlan(runs=1), ()))
-    assert len({row.point for row in rows if row.key == names.HOLD and row.samples[OURS]}) == 10
+    rows = list(holds.rows(workload, BenchPlan(runs=1, blocked=5000), ()))
+    assert len({row.point for row in rows if row.key == names.HOLD and row.samples[OURS]}) == 22
 
 
 @needs_root

@@ -13,8 +13,10 @@ from fibmirror.kernel import intervals, prefix
 from fibmirror.kernel.firewall import SET_BITS, UNSURE
 from fibmirror.kernel.nftables import Element, NftSet, number
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.process import pacing
 
 _SURE = UNSURE - 1
+_SORTED_AT_ONCE = 2000
 # The prefixes that the kernel's routes put into a set, by its `routed`.
 Routed = Mapping[str, frozenset[Prefix]]
 
@@ -116,13 +118,15 @@ class SetTable:
 
     def take_changes(self) -> dict[Prefix, int]:
         """The entries that may differ since the last call, with 0 for one that is gone."""
-        dirty, self._dirty = sorted(self._dirty), set()
+        dirty, self._dirty = pacing.in_order(self._dirty), set()
         gone = [each for each in dirty if not self._own[each]]
         for each in gone:
             del self._own[each]
-        found = dict.fromkeys(gone, 0)
+        found = {each: 0 for each in gone}  # noqa: C420, since `fromkeys` is one long call
         if 8 * len(dirty) > len(self._own):
-            self._order = SortedList(self._own)
+            self._order = SortedList()
+            for some in pacing.portions(self._own, _SORTED_AT_ONCE):
+                self._order.update(some)
             self._merge(self._order, 0, found)
             return found
         for each in dirty:

@@ -1,9 +1,11 @@
 """Defines what a ruleset comes to for transit packets, once its chains and hooks are compiled."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from fibmirror.kernel.nftables import RuleId
@@ -160,26 +162,44 @@ class FirewallReport:
     warnings: tuple[str, ...] = ()
 
 
-@dataclass
 class SetTables:
-    """The addresses of the large sets, and which of them changed."""
+    """The addresses of the large sets as far as they are translated, and the changes that wait."""
 
-    tables: dict[SetTableKey, dict[Prefix, int]] = field(default_factory=dict)
-    changed: SetChanges = field(default_factory=dict)
+    def __init__(self, tables: SetChanges | None = None) -> None:
+        self.tables = tables or {}
+        self.waiting = 0
+        self._queue: deque[tuple[SetTableKey, Iterator[tuple[Prefix, int]]]] = deque()
+        self._in_portions = False
 
-    def update(self, changes: SetChanges) -> None:
-        for key, entries in changes.items():
-            table = self.tables.setdefault(key, {})
-            news = {each: bits for each, bits in entries.items() if table.get(each, 0) != bits}
+    def update(self, changes: SetChanges, *, punting: bool) -> None:
+        """If the interfaces are `punting` already, they may go on while the changes are taken."""
+        self._queue += ((key, iter(entries.items())) for key, entries in changes.items())
+        self.waiting += sum(map(len, changes.values()))
+        self._in_portions |= punting
+
+    def take(self, most: int) -> SetChanges:
+        """Applies some changes, and returns the real ones. Until none waits, the sets are torn."""
+        left = most if self._in_portions else self.waiting + 1
+        taken: SetChanges = {}
+        while self._queue and left:
+            key, entries = self._queue[0]
+            table, some = self.tables.setdefault(key, {}), list(islice(entries, left))
+            news = {each: bits for each, bits in some if table.get(each, 0) != bits}
             table.update(news)
             for each in [each for each, bits in news.items() if not bits]:
                 del table[each]
-            if news:
-                self.changed.setdefault(key, {}).update(news)
+            taken.setdefault(key, {}).update(news)
+            self.waiting, left = self.waiting - len(some), left - len(some)
+            if left:
+                self._queue.popleft()
+        self._in_portions &= self.waiting > 0
+        return taken
 
     def mark_all_changed(self) -> None:
-        for key, table in self.tables.items():
-            self.changed.setdefault(key, {}).update(table)
+        later, self._queue = self._queue, deque()
+        self.update(self.tables, punting=True)
+        self._queue += later
+        self.tables = {}
 
 
 def identity(link: Link, is_port: bool) -> Identity:
@@ -204,6 +224,8 @@ class FirewallState:
         self.timings: TrackedDict[int, FlowTiming] = TrackedDict("flow_timings", changed)
         # Under (), the names of the sets that a transit packet can meet.
         self.used_sets: TrackedDict[tuple[()], tuple[str, ...]] = TrackedDict("used_sets", changed)
+        # Under (), set while the sets' entries are part old and part new.
+        self.torn_sets: TrackedDict[tuple[()], bool] = TrackedDict("torn_sets", changed)
         self.sets = SetTables()
         self.report = FirewallReport()
 

@@ -21,6 +21,12 @@ _FREED_AT_ONCE = 10_000
 _IN_A_PIECE = 4096
 
 
+def free(listed: "list[Prefix] | SortedList[Prefix]") -> None:
+    """Empties it in pieces, between which other threads can run."""
+    while listed:
+        del listed[-_FREED_AT_ONCE:]
+
+
 class PrefixBag:
     """Prefixes in no order."""
 
@@ -88,9 +94,7 @@ class PrefixBag:
         self._cursor = at
 
     def free(self) -> None:
-        """Empties it in pieces, between which other threads can run."""
-        while self._listed:
-            del self._listed[-_FREED_AT_ONCE:]
+        free(self._listed)
         self._tombstones.clear()
 
 
@@ -105,8 +109,7 @@ class PrefixOrder(PrefixBag):
 
     def free(self) -> None:
         super().free()
-        while self._sorted:
-            del self._sorted[-_FREED_AT_ONCE:]
+        free(self._sorted)
 
     def __len__(self) -> int:
         return len(self._sorted) + len(self._listed) - len(self._tombstones)

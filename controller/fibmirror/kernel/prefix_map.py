@@ -24,11 +24,12 @@ from collections.abc import (
 )
 from itertools import chain, compress, islice, repeat
 from operator import contains, setitem
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.process import heap
 
+K = TypeVar("K")
 V = TypeVar("V")
 W = TypeVar("W")
 
@@ -240,6 +241,20 @@ def _halve(shard: dict[Prefix, V]) -> tuple[dict[Prefix, V], Prefix, dict[Prefix
 def pieces(items: Mapping[Any, V]) -> Iterator[Mapping[Any, V]]:
     """A PrefixMap a shard at a time, or any other mapping whole."""
     return items.pieces() if isinstance(items, PrefixMap) else iter((items,))
+
+
+def select(items: dict[K, V], test: Callable[[V], object]) -> dict[K, V]:
+    """Those whose values pass. A PrefixMap, passed as a dictionary, gives another."""
+
+    def of_piece(piece: dict[Any, V]) -> dict[Any, V]:
+        return dict(compress(piece.items(), map(test, piece.values())))
+
+    is_large = isinstance(cast(object, items), PrefixMap)
+    return cast(Any, items).derive(of_piece) if is_large else of_piece(items)
+
+
+def in_order(items: Mapping[Any, object]) -> Iterator[Prefix]:
+    return chain.from_iterable(map(sorted, pieces(items)))
 
 
 def get_all(items: Mapping[Any, V], keys: Sequence[Any]) -> list[V | None]:

@@ -45,6 +45,7 @@ class KernelState:
         self.changed: set[Topic] = set()
         self.resync_reason = ""
         self.silent_changes = 0
+        self.is_being_translated = False  # nothing may change it between a translation's steps
         self.routes = RoutingTables()
 
         self.links: TrackedDict[int, Link] = self._store("links")
@@ -352,9 +353,9 @@ class KernelState:
         """What removing some objects leaves of them, and of the groups that have them."""
         outcomes: dict[int, Nexthop | None] = {n: None for n in numbers if n in self.nexthops}
         for number, group in self.nexthops.items() if outcomes else ():
-            left = tuple(member for member in group.members if member[0] not in numbers)
-            if left != group.members:
-                outcomes.setdefault(number, replace(group, members=left) if left else None)
+            left = [member for member in group.members if member[0] not in numbers]
+            if len(left) < len(group.members) and number not in outcomes:
+                outcomes[number] = group.with_members(tuple(left)) if left else None
         return outcomes
 
     def remove_nexthops(self, numbers: Set[int]) -> None:

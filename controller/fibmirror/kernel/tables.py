@@ -45,6 +45,7 @@ _UNUSED_SETS_KEPT = 256
 # With more changes than these, it is quicker to go by the sets in use.
 MANY_CHANGES = 4096
 _MOST_TOMBSTONES = 80_000
+_SETS_AT_ONCE = 256
 
 
 class RouteSelector(NamedTuple):
@@ -214,7 +215,12 @@ class _WritableTable(RoutingTable):
         lazily = lazily and outcomes.keys().isdisjoint(successors.values())
         moved: list[list[Prefix]] = []
         removed: list[PrefixBag] = []
-        for bag, new in [(self._unindex(old), new) for old, new in outcomes.items()]:
+        bags = []
+        for old in outcomes:
+            bags.append(self._unindex(old))
+            if not len(bags) % _SETS_AT_ONCE:
+                yield []
+        for bag, new in zip(bags, outcomes.values(), strict=True):
             if not new:
                 removed.append(bag)
                 continue
@@ -448,16 +454,18 @@ class RoutingTables:
             return change(route) if via is None or via.selects(route) else route
 
         for key, table in [each for each in self._tables.items() if each[0][0] is family]:
-            outcomes = {
-                old: RouteSet.of(new) if new else None
-                for old in table.route_sets(via)
-                if (new := tuple(filter(None, map(outcome, old.routes)))) != old.routes
-            }
+            outcomes: dict[RouteSet, RouteSet | None] = {}
+            for done, old in enumerate(table.route_sets(via), 1):
+                if (new := tuple(filter(None, map(outcome, old.routes)))) != old.routes:
+                    outcomes[old] = RouteSet.of(new) if new else None
+                if not done % _SETS_AT_ONCE:
+                    yield True
             done = 0
             for piece in table.update_sets(outcomes) if outcomes else ():
                 if piece:
                     self._changed[key].extend(piece)
-                if (done := done + (len(piece) or MANY_CHANGES)) >= MANY_CHANGES:
+                done += len(piece) + MANY_CHANGES // _SETS_AT_ONCE if piece else MANY_CHANGES
+                if done >= MANY_CHANGES:
                     done = 0
                     yield True
             if not table:

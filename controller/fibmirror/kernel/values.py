@@ -188,6 +188,11 @@ class Nexthop:
     def blackhole(self) -> bool:
         return not (self.hop or self.members or self.unsupported)
 
+    def with_members(self, members: tuple[tuple[int, int], ...]) -> "Nexthop":
+        """Much quicker than `replace`, which a failover would wait for in each of its groups."""
+        timers = self.idle_timer, self.unbalanced_timer
+        return Nexthop(self.hop, members, self.resilient, self.unsupported, *timers)
+
 
 class RouteType(IntEnum):
     OTHER = 0

@@ -13,6 +13,7 @@ from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section
+from fibmirror.process import heap
 from fibmirror.sync import comparison
 from fibmirror.sync.synchronizer import Synchronizer
 
@@ -118,7 +119,7 @@ class Audit:
                 fib = writer.fib
             expected = await asyncio.to_thread(comparison.copied, sync.installed)
             yield expected, unchanged
-            await asyncio.to_thread(comparison.discard, expected)
+            await asyncio.to_thread(heap.empty, expected)
 
 
 def _differing(actual: Entries, expected: Entries) -> Changes:

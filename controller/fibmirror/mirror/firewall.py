@@ -195,7 +195,7 @@ class FirewallFollower:
             self._awaited = None if after == before or self._has_seen(after) else after
             self._torn = self._queued is not None or self._awaited is not None
         self._inputs.track(compiled.tracked_links)
-        state.sets.update(result.set_changes)
+        state.sets.update(result.set_changes, punting=bool(state.behind))
         if state.report is not compiled.report:
             state.report = compiled.report
             state.classifiers.become(compiled.classifiers)

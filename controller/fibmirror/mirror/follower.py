@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _EVENTS_IN_A_ROUND = 1000
 # Beyond this, fewer events are read than routes are written, and the rest wait in the kernel.
 _MAX_BACKLOG = 2_000_000
-_MANY_TOPICS = 100
+_MANY_TOPICS, _MANY_NEXTHOPS = 100, 2000
 _RETRY_SECONDS = 0.2
 
 
@@ -111,10 +111,13 @@ class KernelFollower:
         if not self._convergence.waiting_for:
             self._convergence.in_sync_at = self._wakeup.unread_since
         pace = _EVENTS_IN_A_ROUND if writer.backlog < _MAX_BACKLOG else _EVENTS_IN_A_ROUND // 10
+        version = state.nexthops.version
         drained = watcher.read(pace, briefly=True)
         self._stats.overruns = watcher.overruns
         if not drained or state.changed or state.routes.changed or watcher.must_fetch:
             writer.caught_up = False
+        if state.nexthops.version - version > _MANY_NEXTHOPS:
+            await asyncio.sleep(0)  # one event can change every group
         if len(state.changed) > _MANY_TOPICS:
             writer.fib.queue_hosts()
         if writer.connection.in_use:

@@ -147,7 +147,7 @@ class Mirror:
         # Translate and write. The guard learns first what the write depends on.
         exact = not watcher.waiting_for
         guard.before_translation(min(follower.filters_scanned_at, self.firewall.safe_until))
-        changes = writer.translate(
+        changes = await writer.translate(
             state_is_whole=ready and watcher.whole and self.firewall.has_begun
         )
         follower.note_translation()

@@ -9,6 +9,7 @@ from fibmirror.mirror.interface import Comparison
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline.declaration import Entries, Key, Section
+from fibmirror.process import heap
 from fibmirror.sync.compression.compressor import Compressor
 from fibmirror.translate.translator import Translator
 
@@ -55,7 +56,9 @@ async def _compare(
             fib.update(_ROUTES_AT_ONCE)
             while fib.behind:
                 fib.update(_ROUTES_AT_ONCE)
-            return compressor.update_all(fib.entries()) if compressor else fib.entries()
+            entries = fib.entries()
+            fib.discard()
+            return compressor.update_all(entries) if compressor else entries
 
         expected = await asyncio.to_thread(translate)
         await asyncio.to_thread(snapshot.discard)
@@ -64,7 +67,8 @@ async def _compare(
         async with writer.connection.write_lock:
             if compressor and writer.sync.compression:
                 await writer.sync.compression.bring_up_to_date(compressor, expected, touched)
-            expected = await asyncio.to_thread(writer.sync.fitted, expected, is_compressed=True)
+            wanted = expected
+            expected = await asyncio.to_thread(writer.sync.fitted, wanted, is_compressed=True)
         for section, keys in touched.items():
             installed = writer.sync.installed.get(section, {})
             entries = expected.setdefault(section, {})
@@ -76,4 +80,6 @@ async def _compare(
         found = await writer.sync.device.differences(expected)
     differences = [each for each in found if each.key not in touched.get(each.section, ())]
     disturbed = bool(touched) or not snapshot.exact
-    return Comparison(sum(map(len, expected.values())), differences), disturbed
+    size = sum(map(len, expected.values()))
+    await asyncio.to_thread(heap.empty, wanted, expected)
+    return Comparison(size, differences), disturbed

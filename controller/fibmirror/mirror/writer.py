@@ -7,6 +7,7 @@ from fibmirror.mirror.connection import DeviceConnection
 from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.pipeline.declaration import Changes
+from fibmirror.process.pacing import in_turns
 from fibmirror.sync import adoption
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.translator import Translator
@@ -106,11 +107,14 @@ class FibWriter:
         self.caught_up = False
         self._wakeup.set()
 
-    def translate(self, *, state_is_whole: bool) -> Changes:
+    async def translate(self, *, state_is_whole: bool) -> Changes:
         """Translates one round's worth of changes."""
         quick = self.connection.in_use and not self._filling
         limit = _ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND
-        changes = self.fib.update(limit, draft=not self.connection.in_use)
+        if self.connection.in_use and self.fib.has_routes and self.sync.prepare():
+            limit = 0
+        steps = self.fib.update_in_steps(limit, draft=not self.connection.in_use)
+        changes = await in_turns(steps)
         self._translated_all = state_is_whole and not self.fib.behind
         return changes
 

@@ -132,8 +132,7 @@ class DumpedState:
         """For a thread. Freeing a million prefixes at once would keep the interpreter's lock."""
         self.state.routes.free()
         self.additions.clear()
-        while self.state.neighbours:
-            self.state.neighbours.popitem()
+        heap.empty(self.state.neighbours)
         heap.trim()
 
 

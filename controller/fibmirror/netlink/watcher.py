@@ -244,6 +244,8 @@ class Watcher:
         """What a dump finds is no reason for another, so the steps cannot ask for one."""
         unfinished = True
         while unfinished:
+            while self.state.is_being_translated:
+                await asyncio.sleep(0)
             reason, pause = self.state.resync_reason, time.monotonic() + _TURN_SECONDS
             unfinished = any(time.monotonic() > pause for _ in steps)
             self.state.resync_reason = reason
@@ -272,7 +274,7 @@ class Watcher:
             if known and not known.mac:
                 fresh.neighbours.put(key, known)
         silent_changes = fresh.silent_changes
-        while journal or self._unread:
+        while journal or self._unread or self.state.is_being_translated:
             await asyncio.sleep(0)
             pause = time.monotonic() + _TURN_SECONDS
             # Two pieces a turn outpace the reading, which adds one.

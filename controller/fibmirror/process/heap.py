@@ -23,6 +23,9 @@ _SLOW_COLLECTION_SECONDS = 0.001
 # A collection is due after so many new containers, however much each holds. So those that grow
 # large count their items here.
 _ITEMS_BETWEEN_COLLECTIONS = 60_000
+# Python counts the containers that are made, less those that are freed. So while one large table
+# replaces another, no collection ever seems due, and the next would have the whole of it to scan.
+_WORK_BETWEEN_COLLECTIONS, _CHECK_SECONDS = 0.05, 0.05
 
 
 class _ManagedHeap:
@@ -30,18 +33,25 @@ class _ManagedHeap:
         self.unwanted: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.new_items = 0
         self._began = 0.0
+        self._collected_at = 0.0  # in the process's CPU time
 
     def on_collection(self, phase: str, facts: dict[str, int]) -> None:
         if facts["generation"] != _OLDEST:
             return
         if phase == "start":
-            self._began = time.thread_time()
+            self._began, self._collected_at = time.thread_time(), time.process_time()
         elif time.thread_time() - self._began > _SLOW_COLLECTION_SECONDS:
             gc.freeze()
 
     def free_unwanted(self) -> None:
         while True:
             self.unwanted.get()()
+
+    def collect_after_work(self) -> None:
+        while True:
+            time.sleep(_CHECK_SECONDS)
+            if time.process_time() - self._collected_at > _WORK_BETWEEN_COLLECTIONS:
+                gc.collect()
 
 
 _managed: _ManagedHeap | None = None
@@ -57,6 +67,7 @@ def manage() -> None:
     gc.set_threshold(*_THRESHOLDS)
     gc.callbacks.append(_managed.on_collection)
     threading.Thread(target=_managed.free_unwanted, name="heap", daemon=True).start()
+    threading.Thread(target=_managed.collect_after_work, name="collector", daemon=True).start()
 
 
 def note_growth(items: int) -> None:
@@ -80,6 +91,13 @@ def free_later(pieces: Pieces) -> None:
             pieces.pop()
 
     call_later(free)
+
+
+def empty(*mappings: dict[Any, Any]) -> None:
+    """For a thread. Freeing many objects with their dictionary is one long call."""
+    for each in mappings:
+        while each:
+            each.popitem()
 
 
 def trim() -> None:

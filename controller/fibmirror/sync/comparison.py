@@ -9,6 +9,7 @@ from fibmirror.kernel import prefix_map
 from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Entries, Key, Section
+from fibmirror.process import heap
 from fibmirror.sync.target import EntryDifference
 
 _AT_ONCE = 2500
@@ -68,12 +69,6 @@ def differences(expected: Entries, found: Entries) -> Iterator[tuple[Section, Di
             yield from ((section, (key, None, action)) for key, action in theirs.items())
 
 
-def discard(entries: Entries) -> None:
-    """For a thread. There may be a section for each of 65,535 ids."""
-    while entries:
-        entries.popitem()
-
-
 def described(
     expected: Entries, found: Entries, show: Callable[[Action], str]
 ) -> list[EntryDifference]:
@@ -82,5 +77,5 @@ def described(
         EntryDifference(section, key, *(show(each) if each else "nothing" for each in actions))
         for section, (key, *actions) in differences(expected, found)
     ]
-    discard(found)
+    heap.empty(found)
     return listed

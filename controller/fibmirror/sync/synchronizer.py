@@ -8,24 +8,31 @@ safe, every interface punts until the work is done.
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
+from typing import TypeVar, cast
 
 from fibmirror.errors import TableFull
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Search, Stop, Throw
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Layer, Section, Table
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process.pacing import in_turns
 from fibmirror.sync import comparison
 from fibmirror.sync.capacity.planner import CapacityPlanner
 from fibmirror.sync.compression.compressor import COMPRESSED, Compressor
-from fibmirror.sync.compression.routes import CompressedRoutes, in_turns
+from fibmirror.sync.compression.routes import CompressedRoutes
 from fibmirror.sync.ordering import plan
 from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.neutral import Neutral, find_neutral
 from fibmirror.sync.target import Device
 
+T = TypeVar("T")
+
 # Between writes of this many entries, other tasks get their turn.
-_SLICE = 5000
+_SLICE = 2500
+# A section, such as a nexthop's, costs as much as this many routes.
+_SECTION = 15
 _WORTH_QUEUEING = 2000
 
 
@@ -41,6 +48,7 @@ class Synchronizer:
         self.compression = CompressedRoutes(self.planner) if compress else None
         self.writes = 0
         self._queued = False  # the device has yet to confirm some routes
+        self._unpaused = 0  # the cost of the writes since other tasks had their turn
         self.observers: list[Callable[[Changes], None]] = []
 
     @property
@@ -61,7 +69,7 @@ class Synchronizer:
         compression = self.compression and CompressedRoutes(planner)
         fitted = (compression or planner).fit_all(wanted, state.installed)
         for section, (key, action, _) in comparison.differences(fitted, state.installed):
-            state.pending.setdefault(section, {})[key] = action
+            comparison.with_room(cast(Entries, state.pending), section)[key] = cast(Action, action)
         if compression:
             compression.note_adoption(state)
         self._state, self.planner, self.compression = state, planner, compression
@@ -69,6 +77,7 @@ class Synchronizer:
     def correct(self, found: Changes) -> None:
         """For entries that someone else changed to `found`. The next `apply` puts them back."""
         state = self._state
+        self.planner.stop_preparing()
         for section, entries in found.items():
             installed = state.installed.get(section, {})
             not_pending = entries.keys() - state.pending.get(section, {}).keys()
@@ -76,6 +85,7 @@ class Synchronizer:
             deferred = dict(state.deferred.get(section, {}))
             state.record({section: entries})
             state.want({section: olds})
+            state.prune((section,))
             if deferred:
                 state.deferred[section] = deferred
 
@@ -85,9 +95,13 @@ class Synchronizer:
             wanted = Compressor().update_all(wanted)
         return CapacityPlanner(self.capacity).fit_all(wanted, self.installed)
 
+    def prepare(self) -> bool:
+        """Does a short step of the work that a table's overflow needs. True if routes must wait."""
+        return self.planner.prepare(self._state)
+
     async def apply(self, changes: Changes, *, behind: bool = False, afresh: bool = False) -> None:
         """`behind` says that more routes are to come, and `afresh` that ids have new meanings."""
-        state = self._state
+        state, self._unpaused = self._state, 0
         compression = self.compression
         compressed = await compression.compress(changes) if compression else changes
         fitted = self.planner.fit(compressed, state)
@@ -119,14 +133,18 @@ class Synchronizer:
 
         batches = None
         if state.open:
-            batches = plan.under_traffic(state, self.capacity, hops_first=behind, neutral=neutral)
+            batches = await self._plan(
+                partial(
+                    plan.under_traffic, state, self.capacity, hops_first=behind, neutral=neutral
+                )
+            )
         if batches is None:
             await self._close_interfaces()
             if any(table.layer is Layer.ROUTE for table, _ in state.deferred):
                 # The punts that stand for them take room, so the interfaces wait in their place.
                 state.resume()
                 self._defer({})
-            batches = plan.behind_closed_interfaces(state.pending)
+            batches = await self._plan(partial(plan.behind_closed_interfaces, state.pending))
         try:
             for batch in batches:
                 await self._write(batch, may_queue=behind and not state.open)
@@ -137,7 +155,12 @@ class Synchronizer:
             await self._close_interfaces()
             raise
         finally:
-            state.prune()
+            state.prune(state.pending)
+
+    async def _plan(self, make: Callable[[], T]) -> T:
+        """Nothing changes the state meanwhile, since only one `apply` runs at a time."""
+        is_large = _cost(self._state.pending) > 2 * _SLICE
+        return await asyncio.to_thread(make) if is_large else make()
 
     async def follow_traffic(self, section: Section, most: int) -> int:
         """Moves up to `most` busy pieces into a crowded section, and returns how many moved.
@@ -195,18 +218,24 @@ class Synchronizer:
                 afterwards[section][key] = pending.get(key, state.installed[section][key])
         await self._write(stops)
         state.want(afterwards)
-        state.prune()
+        state.prune(stops)
 
     async def _write(self, changes: Changes, *, may_queue: bool = False) -> None:
         state = self._state
-        for position, batch in enumerate(_slices(changes)):
-            if position:
+        for batch in _slices(changes):
+            if self._unpaused >= _SLICE:
+                self._unpaused = 0
                 await asyncio.sleep(0)
+            self._unpaused += _cost(batch)
             # A switch that is being filled would otherwise stand idle while more is translated.
             self._queued = may_queue and sum(map(len, batch.values())) >= _WORTH_QUEUEING
             await (self.device.queue if self._queued else self.device.write)(batch, state.installed)
             state.record(batch)
             self.writes += sum(map(len, batch.values()))
+
+
+def _cost(changes: Changes) -> int:
+    return sum(map(len, changes.values())) + _SECTION * len(changes)
 
 
 def _slices(changes: Changes) -> Iterator[Changes]:
@@ -215,8 +244,9 @@ def _slices(changes: Changes) -> Iterator[Changes]:
     for section, entries in changes.items():
         remaining = iter(entries.items())
         for _ in range(0, len(entries), _SLICE):
-            batch[section] = entries if len(entries) <= _SLICE else dict(islice(remaining, _SLICE))
-            size += len(batch[section])
+            is_short = type(entries) is dict and len(entries) <= _SLICE
+            batch[section] = entries if is_short else dict(islice(remaining, _SLICE))
+            size += len(batch[section]) + _SECTION
             if size >= _SLICE:
                 yield batch
                 batch, size = {}, 0

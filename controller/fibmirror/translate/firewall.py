@@ -88,7 +88,7 @@ def admit(build: Build, routed: Routed, family: Family, link: int) -> Action:
         number = build.refer(Firewall(family, classifier.rows))
         checks = zones.checks_source and not routed.vrf and build.read(state.source_checks, family)
         routed = replace(routed, firewall=number, zone=zones.inward, checks_source=bool(checks))
-    behind = build.read(state.behind, ())
+    behind = build.read(state.behind, ()) or (routed.firewall and build.read(state.torn_sets, ()))
     return Stop(Reason.FIREWALL if behind is Fate.PUNT else Reason.SYNCING) if behind else routed
 
 
@@ -107,13 +107,13 @@ def _in_sets(bits: int) -> Action:
     return Stop(Reason.FIREWALL) if bits == UNSURE else InSets(bits)
 
 
-def take_set_changes(graph: Graph) -> None:
+def take_set_changes(graph: Graph, most: int) -> None:
     """A set may have a million prefixes, so like routes they have no recipes."""
-    changed = graph.state.firewall.sets.changed
-    while changed:
-        key, entries = changed.popitem()
+    state = graph.state.firewall
+    for key, entries in state.sets.take(most).items():
         changes = graph.changes[SETS[key], 0]
         changes.update((each, _in_sets(bits) if bits else None) for each, bits in entries.items())
+    state.torn_sets.put((), state.sets.waiting > 0 or None)
 
 
 def set_entries(state: KernelState) -> Entries:

@@ -19,6 +19,7 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.pipeline.actions import Action, Shadow
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Pool, Section, Table
+from fibmirror.process.pacing import Steps
 from fibmirror.translate.config import Config
 from fibmirror.translate.derived import Derived
 from fibmirror.translate.ids import Ids
@@ -27,6 +28,8 @@ from fibmirror.translate.overlay import FailureOverlay
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 R = TypeVar("R", bound="Recipe")
+
+_COLLECTED_AT_ONCE = 128
 
 
 class Urgency(IntEnum):
@@ -143,6 +146,10 @@ class Graph:
         node.users += 1
         return node
 
+    def keep(self, node: Node) -> None:
+        """As `hold`, for a node that has not been collected."""
+        node.users += 1
+
     def release(self, node: Node) -> None:
         node.users -= 1
         if not node.users:
@@ -163,7 +170,7 @@ class Graph:
         """Returns those whose value changed."""
         return {node for node in nodes if node.value != self._rebuild(node)}
 
-    def collect(self, keeping_ids: Container[Recipe] = ()) -> list[Node]:
+    def collect(self, keeping_ids: Container[Recipe] = ()) -> Steps[list[Node]]:
         removed = []
         while self.unused:
             node = self.unused.pop()
@@ -173,6 +180,8 @@ class Graph:
                 if node.recipe.pool and node.recipe not in keeping_ids:
                     self.ids.release(node.recipe.pool, node.recipe)
                 removed.append(node)
+                if not len(removed) % _COLLECTED_AT_ONCE:
+                    yield
         return removed
 
     def entries(self) -> Entries:

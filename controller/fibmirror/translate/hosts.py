@@ -19,6 +19,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Forward, Stop, UseAdjacency
 from fibmirror.pipeline.declaration import Entries, Place, Pool
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process import heap
 from fibmirror.translate import redirects
 from fibmirror.translate.adjacencies import Adjacency, EgressLink, NeighbourEntry
 from fibmirror.translate.graph import Build, Graph, Node, Recipe
@@ -90,6 +91,10 @@ class Hosts:
         if not isinstance(recipe, Adjacency) or _extras(recipe) != _NO_EXTRAS:
             return False
         return isinstance(self._find(recipe.link, recipe.address), Action)
+
+    def discard(self) -> None:
+        """For a thread."""
+        heap.empty(self.stale, *(each.hosts for each in self._links.values()))
 
     def _find(self, index: int, address: bytes) -> Action | Node | None:
         link = self._links.get((index, len(address)))

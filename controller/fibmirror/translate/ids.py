@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Hashable, Mapping, Set
 
 from fibmirror.pipeline.declaration import Pool
+from fibmirror.process import heap
 
 # A packet in flight may still hold a freed id, so a target must wait before it reuses one. Letting
 # this many gather first means one wait for all of them.
@@ -94,6 +95,10 @@ class Ids:
     def would_fit_renumbered(self, spare: Mapping[Pool, int]) -> bool:
         """`spare` counts the ids that a translation from nothing would not need."""
         return all(len(ids) - spare.get(pool, 0) < pool.size for pool, ids in self._given.items())
+
+    def discard(self) -> None:
+        """For a thread."""
+        heap.empty(*self._given.values())
 
     def clone(self) -> "Ids":
         """A copy, so that a second translation of the same state gives the same entries."""

@@ -8,6 +8,7 @@ never fewer sources than Linux's own lookup would find.
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from typing import cast
@@ -15,12 +16,14 @@ from typing import cast
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import Routes, RouteSet
-from fibmirror.kernel.tables import RouteSelector, TableKey
+from fibmirror.kernel.tables import MANY_CHANGES, RouteSelector, TableKey
 from fibmirror.kernel.values import Family, Hop, RouteType
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward, Stop
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process import pacing
+from fibmirror.process.pacing import Steps
 from fibmirror.translate.config import Config
 from fibmirror.translate.graph import Build, Graph, Recipe
 from fibmirror.translate.placement import InterfaceId, place
@@ -30,6 +33,7 @@ from fibmirror.translate.screens import is_screened
 MAX_PREFIXES = 256
 # More routes of one prefix are judged together, so that a change runs no Python for each.
 _FEW_ROUTES = 8
+_AT_ONCE = 500
 _NO_SOURCE = prefix.host(bytes(Family.IPV4.size))  # a martian, which is never routed
 _LINK_LOCAL = 0xFE80 >> 6
 
@@ -45,10 +49,18 @@ class DirectRoutes:
         self._objects: dict[int, set[int]] = {}
         self._seen: set[End] = set()  # so that a new address seldom needs a search
 
-    def note_routes(self, key: TableKey, prefixes: Collection[Prefix]) -> None:
+    def note_routes(self, key: TableKey, prefixes: Collection[Prefix]) -> Steps[None]:
         """Runs no Python for a route that has a gateway, since there may be a million."""
         known, table = self._links[key], self._state.routes.table(key)
-        changed = table.narrowed(prefixes, known, self._of_set)
+        if len(known) <= MANY_CHANGES:
+            prefixes = table.narrowed(prefixes, known, self._of_set)
+        parts = pacing.portions(prefixes, _AT_ONCE)
+        yield from pacing.for_each(parts, partial(self._note_some, key), 1)
+        if not known:
+            del self._links[key]
+
+    def _note_some(self, key: TableKey, changed: list[Prefix]) -> None:
+        known, table = self._links[key], self._state.routes.table(key)
         for each in known.keys() & changed if known else ():
             self._count(key[0], each, known.pop(each), -1)
         sets = table.get_all(changed)
@@ -59,15 +71,16 @@ class DirectRoutes:
             if routes and each not in known and not is_screened(each):
                 known[each] = direct[routes]
                 self._count(key[0], each, known[each], 1)
-        if not known:
-            del self._links[key]
 
-    def note_objects(self) -> None:
+    def note_objects(self) -> Steps[None]:
         """Follows the changes that give routes a gateway, or take it, with no event for them."""
         state = self._state
         topics = state.changed
-        numbers = (cast(int, each) for name, each in topics if name == state.nexthops.name)
-        if turned := set(filter(self._refresh, numbers)):
+        numbers = [cast(int, each) for name, each in topics if name == state.nexthops.name]
+        turned: set[int] = set()
+        parts = pacing.portions(numbers, _AT_ONCE)
+        yield from pacing.for_each(parts, lambda x: turned.update(filter(self._refresh, x)), 1)
+        if turned:
             groups = [n for n, x in state.nexthops.items() if turned & dict(x.members).keys()]
             turned.update(filter(self._refresh, groups))
         own = {cast(End, each) for name, each in topics if name == state.own_addresses.name}
@@ -76,7 +89,8 @@ class DirectRoutes:
             sets = table.route_sets(RouteSelector({link for link, _ in own}))
             sets = [each for each in sets if own & _ends(each.routes)]
             sets += table.route_sets(RouteSelector(nexthops=turned))
-            self.note_routes(key, [p for each in sets for p in table.prefixes_with(each)])
+            prefixes = [p for each in sets for p in table.prefixes_with(each)]
+            yield from self.note_routes(key, prefixes)
 
     def _refresh(self, number: int) -> bool:
         objects = self._state.nexthops
@@ -107,11 +121,13 @@ class DirectRoutes:
 
     def _count(self, family: Family, each: Prefix, links: set[int], change: int) -> None:
         for key in ((link, family) for link in links):
-            counts = self._store.get(key) or Counter()
+            # Not by `put`, which would compare the whole counter with itself.
+            counts = self._store.get(key) or self._store.setdefault(key, Counter())
             counts[each] += change
             if not counts[each]:
                 del counts[each]
-            self._store.put(key, counts or None)
+            if not counts:
+                del self._store[key]
             self._store.touch(key)
 
 

@@ -5,6 +5,7 @@ An answer holds for every packet that the caller describes. Where they could dif
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
@@ -83,13 +84,19 @@ def is_local(build: Build, address: bytes) -> bool:
     return types == {RouteType.LOCAL}
 
 
+@lru_cache(maxsize=1024)
+def _enclosing(destination: Prefix) -> tuple[Prefix, ...]:
+    """Thousands of policies may share a few first segments."""
+    return tuple(prefix.enclosing(destination))
+
+
 class _Resolver:
     def __init__(self, build: Build, family: Family, destination: Prefix, source: bytes) -> None:
         self._build = build
         self._family = family
         self._destination = destination
         self._source = prefix.host(source) if source else prefix.everything(family.size)
-        self._enclosing = list(prefix.enclosing(destination))
+        self._enclosing = _enclosing(destination)
 
     def plans(self, routing: Routing) -> Iterator[SearchPlan]:
         """Those that some of the packets may follow."""

@@ -1,6 +1,6 @@
 """Translates one routing table's prefixes into route entries. A million routes pass this loop."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress, repeat
 from operator import is_
 from typing import cast
@@ -20,6 +20,9 @@ from fibmirror.translate.placement import TableId
 
 # There are so few prefixes of this length or less that trying each is quicker than a scan.
 _FEW_BITS = 10
+_REVALUED_AT_ONCE = 2000
+# With more prefixes than these to rewrite, the whole table joins the backlog, which copies nothing.
+_MOST_LISTED = 50_000
 
 
 class RouteTable:
@@ -33,6 +36,9 @@ class RouteTable:
         self.backlog = PrefixQueue()
         # The nodes that keep their prefixes for as long as those have these routes, and are short.
         self.inherited: dict[Node | None, tuple[RouteSet, bool]] = {}
+        # The nodes whose prefixes may still have an old action, and the nodes that those lead to.
+        self._revalued: set[Node] = set()
+        self._kept: list[Node] = []
         self._threshold = -1
         # The sets whose node does not depend on the prefix, unless that is short.
         self._shared: dict[RouteSet | None, Node] = {}
@@ -48,25 +54,52 @@ class RouteTable:
             self.backlog.extend([p for p in among if p[-1] <= longest and p in self.nodes])
             self._threshold = threshold
 
-    def revalue(self, changed: Iterable[Node]) -> None:
-        """Rewrites the entries of the prefixes that use these nodes, whose recipes are Choices."""
+    def revalue(self, changed: Mapping[Node, Sequence[Node]]) -> None:
+        """Rewrites the entries of the prefixes that use these nodes, whose recipes are Choices.
+
+        Each comes with the nodes that it referred to before. If the prefixes are many, they wait
+        in the backlog, as if their routes had changed.
+        """
         kernel = self._graph.state.routes.table(self.key)
         out, nodes = self._graph.changes[self.section], self.nodes
-        incomplete = set()
+        shared = {}
         for node in changed:
-            if isinstance(node.recipe, OwnRoute):
-                among = [node.recipe.destination]
-            else:
-                among = list(kernel.prefixes_with(cast(Choice, node.recipe).routes))
+            if not isinstance(node.recipe, OwnRoute):
+                shared[node] = cast(Choice, node.recipe).routes
+            elif nodes.get(node.recipe.destination) is node:
+                out[node.recipe.destination] = node.value
+        if (size := sum(map(kernel.count, shared.values()))) > _REVALUED_AT_ONCE:
+            lists = (list(kernel.prefixes_with(routes)) for routes in shared.values())
+            self.backlog.extend_by_each(nodes.shards if size > _MOST_LISTED else lists)
+            self._revalue_later(shared, changed)
+            return
+        incomplete = set()
+        for node, routes in shared.items():
+            among = list(kernel.prefixes_with(routes))
             users = list(compress(among, map(is_, nodes.get_all(among), repeat(node))))
             out.update(zip(users, repeat(node.value)))
             if len(users) < node.users:
                 incomplete.add(node)
         # The other users have new routes in the kernel, which are yet to be translated.
-        if incomplete:
+        if incomplete and len(self.backlog) > _REVALUED_AT_ONCE:
+            self._revalue_later(incomplete, changed)
+        elif incomplete:
             waiting = list(self.backlog)
             held = zip(waiting, nodes.get_all(waiting), strict=True)
             out.update((prefix, node.value) for prefix, node in held if node and node in incomplete)
+
+    def _revalue_later(self, some: Iterable[Node], before: Mapping[Node, Sequence[Node]]) -> None:
+        for node in some:
+            self._revalued.add(node)
+            self._kept += before[node]
+            for each in before[node]:
+                self._graph.keep(each)
+
+    def end_backlog(self) -> None:
+        """No entry has an old action any more."""
+        self._revalued.clear()
+        while self._kept:
+            self._graph.release(self._kept.pop())
 
     def entries(self) -> PrefixMap[Action]:
         return self.nodes.derive(lambda some: {p: n.value for p, n in some.items() if n.value})
@@ -99,14 +132,16 @@ class RouteTable:
         kernel = self._graph.state.routes.table(self.key)
         shards, shared, threshold = self.nodes.shards_of(batch), self._shared, self._threshold
         out = cast(dict[Prefix, Action | None], self._graph.changes[self.section])
-        release, inherited = self._graph.release, self.inherited
+        release, inherited, revalued = self._graph.release, self.inherited, self._revalued
         for prefix, routes, nodes in zip(batch, kernel.get_all(batch), shards, strict=True):
             node, old = shared.get(routes), nodes.get(prefix)
             if old in inherited and inherited[old] == (routes, prefix[-1] <= threshold):
-                continue
-            if routes and (node is None or prefix[-1] <= threshold):
+                node = old
+            elif routes and (node is None or prefix[-1] <= threshold):
                 node = self._find(prefix, routes)
             if node is old:
+                if revalued and node and node in revalued:
+                    out[prefix] = node.value
                 continue
             if node:
                 node.users += 1

@@ -15,13 +15,17 @@ from typing import NamedTuple, cast
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Route
+from fibmirror.process.pacing import Steps
 from fibmirror.translate import picking
 from fibmirror.translate.choice import Choice
 from fibmirror.translate.graph import Build, Graph, Node
 from fibmirror.translate.hops import ResolvedHop
 from fibmirror.translate.nexthops import Path
 
+_AT_ONCE = 32
 _serials = count(1)
+
+Retired = list[tuple[Node, Choice]]
 
 
 class _Move(NamedTuple):
@@ -33,7 +37,7 @@ class _Move(NamedTuple):
 _Moves = defaultdict[Node, defaultdict[Path | None, list[_Move]]]
 
 
-def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> list[tuple[Node, Choice]]:
+def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> Steps[Retired]:
     """Takes what it settles out of `stale`, and returns each Choice's node with its old one.
 
     Without `may_redirect`, an id takes only a path that forwards as it does already.
@@ -41,7 +45,9 @@ def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> list[tupl
     build = Build(graph, 0)
     flushed: _Moves = defaultdict(lambda: defaultdict(list))
     repicked: _Moves = defaultdict(lambda: defaultdict(list))
-    for node in stale:
+    for done, node in enumerate(stale, 1):
+        if not done % _AT_ONCE:
+            yield
         choice = node.recipe
         if type(choice) is not Choice or not (nexthop := nexthop_of(node)):
             continue
@@ -56,8 +62,10 @@ def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> list[tupl
         elif new and (new.primary, new.backup) != (old.primary, old.backup):
             repicked[nexthop][new].append(_Move(node, routes))
 
-    retired: list[tuple[Node, Choice]] = []
-    for nexthop, by_path in flushed.items():
+    retired: Retired = []
+    for done, (nexthop, by_path) in enumerate(flushed.items(), 1):
+        if not done % _AT_ONCE:
+            yield
         path = max(by_path, key=lambda each: _prefixes(by_path[each]) if each else -1)
         # Only if a hop of the old path has gone are all its other users about to leave it.
         is_free = _has_lost_a_route(graph.state, nexthop) or nexthop.users == len(by_path[path])
@@ -65,7 +73,9 @@ def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> list[tupl
             # The prefixes of the others wait in the backlog, and can use the id until then.
             stale.difference_update(x.node for moves in by_path.values() for x in moves)
             retired += moved
-    for nexthop, by_path in repicked.items():
+    for done, (nexthop, by_path) in enumerate(repicked.items(), 1):
+        if not done % _AT_ONCE:
+            yield
         for path, moves in by_path.items():
             if path and len(moves) == nexthop.users:
                 retired += _hand_over(graph, nexthop, path, moves, stale)
@@ -74,7 +84,7 @@ def keep_ids(graph: Graph, stale: set[Node], *, may_redirect: bool) -> list[tupl
 
 def _hand_over(
     graph: Graph, nexthop: Node, path: Path, moves: list[_Move], stale: set[Node]
-) -> list[tuple[Node, Choice]]:
+) -> Retired:
     present = cast(Path, nexthop.recipe)
     if replace(present, alias=0) == path:
         path = present

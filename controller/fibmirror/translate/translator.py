@@ -14,6 +14,8 @@ from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Pool
 from fibmirror.pipeline.features import Feature
+from fibmirror.process import pacing
+from fibmirror.process.pacing import Steps
 from fibmirror.translate import firewall, succession
 from fibmirror.translate.bridging import Station
 from fibmirror.translate.choice import Choice
@@ -41,6 +43,8 @@ _IDLE_BARGAIN = 5
 # A host costs as much to write as many routes.
 _ROUTES_FOR_A_HOST, _LEAST_HOSTS = 25, 50
 _HOSTS_IN_A_DRAFT = 256
+_LEAST_SET_ENTRIES = 1000
+_NODES_AT_ONCE = 32
 
 Inheritance = dict[TableKey, tuple[Mapping[Node, Choice], Mapping[Prefix, Node]]]
 
@@ -70,13 +74,18 @@ class Translator:
 
     @property
     def behind(self) -> bool:
-        """Whether some changed routes or hosts have not been translated yet."""
-        return bool(self._busy or self.hosts.backlog)
+        """Whether some changed routes, hosts or sets have not been translated yet."""
+        return bool(self._busy or self.hosts.backlog or self.state.firewall.sets.waiting)
 
     @property
     def routes_behind(self) -> bool:
         """A host that is missing only punts, so the order of writes need not allow for those."""
         return bool(self._busy)
+
+    @property
+    def has_routes(self) -> bool:
+        """Whether the next update has any to translate."""
+        return bool(self._busy or self.state.routes.changed)
 
     def queue_hosts(self) -> None:
         """Moves into the backlog the changed neighbours that no recipe reads.
@@ -111,10 +120,10 @@ class Translator:
         It consumes nothing, so `update` must follow.
         """
         self.overlay.refresh()
-        self._urgent.step(self._keep_ids)
+        self._urgent.step(lambda stale: pacing.at_once(self._keep_ids(stale)))
         return self._take_changes()
 
-    def _stale_nodes(self) -> set[Node]:
+    def _stale_nodes(self) -> Steps[set[Node]]:
         return self._urgent.finish(chain(self.state.changed, self.overlay.changed))
 
     def _take_changes(self) -> Changes:
@@ -126,15 +135,27 @@ class Translator:
 
         A `draft`, which only serves an adoption, leaves out most hosts for good.
         """
+        return pacing.at_once(self.update_in_steps(limit, draft=draft))
+
+    def update_in_steps(self, limit: int, *, draft: bool = False) -> Steps[Changes]:
+        """As `update`. There is more than one step only if very many recipes have changed."""
+        self.state.is_being_translated = True
+        try:
+            return (yield from self._update(limit, draft))
+        finally:
+            self.state.is_being_translated = False
+
+    def _update(self, limit: int, draft: bool) -> Steps[Changes]:
         self.state.routes.catch_up()
         self.overlay.refresh()
         if self.must_renumber:
             self._renumber()
         graph = self.graph
         graph.ids.recycle()
-        self._direct.note_objects()
+        yield from self._direct.note_objects()
         for key, prefixes in self.state.routes.changed.items():
             self._note_routes(key, prefixes)
+            yield from self._direct.note_routes(key, prefixes)
         self.state.routes.consume_changes()
         self._note_all_neighbours()
         most_hosts = max(limit // _ROUTES_FOR_A_HOST, _LEAST_HOSTS)
@@ -143,13 +164,15 @@ class Translator:
         self._note_rules()
         self._note_bridges()
         self._srv6.note(list(self.state.changed))
-        stale = self._stale_nodes()
+        yield from self._srv6.sort_tables()
+        firewall.take_set_changes(graph, max(limit, _LEAST_SET_ENTRIES))
+        stale = yield from self._stale_nodes()
         # While routes wait, nexthops are written first. A new path would then carry packets before
         # the screens and the longer prefixes that come with it are there.
-        self._keep_ids(stale, sum(len(table.backlog) for table in self._busy) <= limit)
-        self._refresh(stale)
+        yield from self._keep_ids(stale, sum(len(table.backlog) for table in self._busy) <= limit)
+        yield from self._refresh(stale)
         self._srv6.serve()
-        self._refresh(self._stale_nodes())
+        yield from self._refresh((yield from self._stale_nodes()))
         if draft and len(self.hosts) > _HOSTS_IN_A_DRAFT:
             self.hosts.backlog.clear()
         self.hosts.advance(most_hosts)
@@ -164,30 +187,43 @@ class Translator:
                 self.routes_translated += taken
             if not table.backlog:
                 self._busy.remove(table)
+                table.end_backlog()
                 if not table.nodes:
                     self.tables.pop(table.key).close()
-        for node in graph.collect(keeping_ids=self.hosts):
+        for node in (yield from graph.collect(keeping_ids=self.hosts)):
             self.hosts.take_over(node.recipe)
             if holder := self._table_of(node):
                 holder.forget(node, cast(Choice, node.recipe))
-        firewall.take_set_changes(graph)
         self._source_routes.follow()
         graph.derived.nearby.prune(graph.readers.__contains__)
         return self._take_changes()
 
-    def _keep_ids(self, stale: set[Node], may_redirect: bool = False) -> None:
-        for node, before in succession.keep_ids(self.graph, stale, may_redirect=may_redirect):
+    def _keep_ids(self, stale: set[Node], may_redirect: bool = False) -> Steps[None]:
+        retired = yield from succession.keep_ids(self.graph, stale, may_redirect=may_redirect)
+        for node, before in retired:
             if holder := self._table_of(node):
                 holder.forget(node, before)
                 holder.note_successor(node)
 
-    def _refresh(self, stale: set[Node]) -> None:
+    def _refresh(self, stale: set[Node]) -> Steps[None]:
         topics = list(self.state.changed)
         self.overlay.changed.clear()
         self.state.changed.clear()
-        self._revalue(self.graph.rebuild(stale))
-        for name, subject in topics:
-            self._note_root(name, subject)
+        changed: dict[Node, list[Node]] = {}
+
+        def rebuild(node: Node) -> None:
+            references = node.built.references
+            if self.graph.rebuild((node,)):
+                changed[node] = references
+
+        yield from pacing.for_each(stale, rebuild, _NODES_AT_ONCE)
+        self._revalue(changed)
+        yield from pacing.for_each(topics, lambda each: self._note_root(*each), _NODES_AT_ONCE)
+
+    def discard(self) -> None:
+        """For a thread. Freeing all its hosts at once would keep the interpreter's lock."""
+        self.hosts.discard()
+        self.graph.ids.discard()
 
     def entries(self, like: Entries | None = None) -> Entries:
         """All that the tables should hold, as far as it has been translated.
@@ -235,7 +271,6 @@ class Translator:
         derived.occupied.put(key, bool(kernel) or None)
         self.state.changed.update(derived.nearby.note(key, prefixes))
         self._srv6.note_routes(key, prefixes)
-        self._direct.note_routes(key, prefixes)
         family, number = key
         if family is Family.IPV4:
             if number not in (MAIN_TABLE, LOCAL_TABLE):
@@ -318,11 +353,12 @@ class Translator:
             return self.tables.get((node.recipe.family, node.recipe.table))
         return None
 
-    def _revalue(self, changed: set[Node]) -> None:
+    def _revalue(self, changed: Mapping[Node, list[Node]]) -> None:
         self.hosts.revalue(changed)
-        by_table: defaultdict[RouteTable, list[Node]] = defaultdict(list)
-        for node in changed:
+        by_table: defaultdict[RouteTable, dict[Node, list[Node]]] = defaultdict(dict)
+        for node, references in changed.items():
             if table := self._table_of(node):
-                by_table[table].append(node)
+                by_table[table][node] = references
         for table, nodes in by_table.items():
             table.revalue(nodes)
+            self._busy.add(table)

@@ -12,10 +12,14 @@ from typing import Any
 
 from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.kernel.values import Family
+from fibmirror.process import pacing
+from fibmirror.process.pacing import Steps
 from fibmirror.translate import succession
 from fibmirror.translate.graph import Graph, Node, Urgency
 
 _AT_ONCE = 40
+# Looking a node or a topic over costs this much less than rebuilding a node.
+_CHEAPER = 50
 
 # Takes the nodes that it has settled out of the set.
 KeepIds = Callable[[set[Node]], None]
@@ -30,13 +34,15 @@ class UrgentWork:
         self._stores = {store.name: store for store in stores}
         self._seen: dict[Topic, object] = {}  # the values that the urgent nodes were queued for
         self._unqueued: list[Topic] = []
+        self._unsorted: list[Node] = []  # stale, and not yet among the queued or the choices
+        self._is_large = False
         self._queued: set[Node] = set()
         self._done: set[Node] = set()
         self._choices: defaultdict[Node, set[Node]] = defaultdict(set)  # by their nexthop
 
     @property
     def unfinished(self) -> bool:
-        return bool(self._unqueued or self._queued or self._choices)
+        return bool(self._unqueued or self._unsorted or self._queued or self._choices)
 
     def step(self, keep_ids: KeepIds) -> None:
         graph, news = self._graph, self._take_news()
@@ -48,10 +54,12 @@ class UrgentWork:
             if not watches:
                 graph.rebuild(first)
             return
-        if self._choices and not (self._unqueued or self._queued):
+        if self._choices and not (self._unqueued or self._unsorted or self._queued):
             self._settle_choices(keep_ids)
             return
         self._queue()
+        if self._unqueued or self._unsorted:
+            return
         portion = [self._queued.pop() for _ in range(min(len(self._queued), _AT_ONCE))]
         # A policy looks its first segment up, in routes that the translation must have noted.
         if any(family is Family.IPV6 for family, _ in graph.state.routes.changed):
@@ -59,32 +67,41 @@ class UrgentWork:
         graph.rebuild(portion)
         self._done.update(node for node in portion if node.recipe.urgency is Urgency.NEXTHOP)
 
-    def finish(self, topics: Iterable[Topic]) -> set[Node]:
+    def finish(self, topics: Iterable[Topic]) -> Steps[set[Node]]:
         """The nodes that these changes have left stale. It ends the work for them."""
         graph, seen = self._graph, self._seen
-        if not seen:
-            return graph.readers_of(topics)
-        served: list[Topic] = []
-        unserved = list(self._unqueued)
-        for topic in topics:
-            is_served = topic in seen and seen[topic] is self._value(topic)
-            (served if is_served else unserved).append(topic)
-        stale = graph.readers_of(served) - self._done | graph.readers_of(unserved)
+        stale = graph.readers_of(self._unqueued)
+
+        def note(some: list[Topic]) -> None:
+            served = {x for x in some if x in seen and seen[x] is self._value(x)}
+            stale.update(graph.readers_of(served) - self._done, graph.readers_of({*some} - served))
+
+        yield from pacing.for_each(pacing.portions(topics, _AT_ONCE * _CHEAPER), note, 1)
         self._seen, self._unqueued, self._queued, self._done = {}, [], set(), set()
+        self._unsorted, self._is_large = [], False
         self._choices.clear()
         return stale
 
     def _queue(self) -> None:
-        stale = self._graph.readers_of(self._unqueued)
-        self._unqueued = []
+        most = _AT_ONCE * _CHEAPER
+        topics, self._unqueued = self._unqueued[:most], self._unqueued[most:]
+        stale = self._graph.readers_of(topics)
         self._done -= stale
-        self._queued.update(node for node in stale if node.recipe.urgency >= Urgency.NEXTHOP)
-        for node in stale if len(stale) > 4 * _AT_ONCE else ():
-            if succession.has_backup(node) and (nexthop := succession.nexthop_of(node)):
+        self._is_large |= len(stale) > 4 * _AT_ONCE
+        self._unsorted += stale
+        for node in self._unsorted[-most:]:
+            if node.recipe.urgency >= Urgency.NEXTHOP:
+                self._queued.add(node)
+            is_due = self._is_large and succession.has_backup(node)
+            if is_due and (nexthop := succession.nexthop_of(node)):
                 self._choices[nexthop].add(node)
+        del self._unsorted[-most:]
 
     def _settle_choices(self, keep_ids: KeepIds) -> None:
-        self._graph.state.routes.catch_up()
+        routes = self._graph.state.routes
+        if routes.has_postponed:
+            routes.catch_up_some()
+            return
         portion: set[Node] = set()
         while self._choices and len(portion) < _AT_ONCE:
             nexthop, choices = self._choices.popitem()

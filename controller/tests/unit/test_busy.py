@@ -12,6 +12,7 @@ from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Stop, Throw, UseNexthop
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process.pacing import at_once
 from fibmirror.sync.capacity.busy import BusyCovers
 from fibmirror.sync.capacity.popularity import Popularity
 from fibmirror.sync.synchronizer import Synchronizer
@@ -39,7 +40,7 @@ def some_address(rng, size):
 @pytest.mark.parametrize("seed", range(2))
 def test_every_address_has_its_own_route_or_a_cover_whatever_comes_and_goes(seed, family):
     rng, table, bits = random.Random(seed), tables.MAIN_ROUTES[family], 8 * family.size
-    covers, wanted, shown, gaps = BusyCovers(table, COVER, {}), {}, {}, 0
+    covers, wanted, shown, gaps = BusyCovers(table, COVER), {}, {}, 0
     probes = [some_address(rng, family.size) for _ in range(60)]
 
     def settle():
@@ -72,7 +73,8 @@ def test_every_address_has_its_own_route_or_a_cover_whatever_comes_and_goes(seed
         assert shown == wanted or len(wanted) > size
         gaps += any(key not in wanted and action != COVER for key, action in shown.items())
         if COVER not in wanted.values():
-            successor = BusyCovers(table, COVER, wanted)
+            successor = BusyCovers(table, COVER)
+            at_once(successor.recall(wanted))
             successor.resume(shown)
             successor.fit(size)
             assert successor.shown() == shown

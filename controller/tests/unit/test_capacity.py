@@ -83,7 +83,7 @@ def test_crowded_blocks_give_way_before_routes_that_hold_more_addresses(model):
 @pytest.mark.parametrize("seed", range(6))
 def test_covers_hide_exactly_what_is_not_shown_whatever_comes_and_goes(seed):
     rng, cover = random.Random(seed), Stop(Reason.TABLE_FULL)
-    covers, wanted, shown = Covers(cover, 4, {}), {}, {}
+    covers, wanted, shown = Covers(cover, 4), {}, {}
     for _ in range(60):
         changes = dict.fromkeys(rng.sample(list(wanted), min(len(wanted), rng.choice((0, 1, 60)))))
         for _ in range(rng.choice((0, 1, 80))):

@@ -7,15 +7,20 @@ import pytest
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.ports import Port
+from fibmirror.kernel.srv6 import Headend, Mode
 from fibmirror.kernel.values import (
     MAIN_TABLE,
     Address,
     Family,
+    Hop,
     Link,
     LinkSettings,
+    Neighbour,
+    Nexthop,
     Route,
     Rule,
     RuleAction,
+    TunnelSettings,
 )
 from fibmirror.translate import policy, sources
 
@@ -94,6 +99,12 @@ def a_warning_for_each_link(model, size):
     model.add("0.0.0.0/0", 1)
 
 
+def routes_without_a_gateway(model, size):
+    for n in range(size):
+        destination = prefix.parse(f"198.18.{n >> 8}.{n & 255}/32")
+        model.state.routes.add((V4, MAIN_TABLE), destination, Route(hops=(Hop(2),)))
+
+
 @pytest.mark.parametrize(
     ("load", "size"),
     [
@@ -103,6 +114,7 @@ def a_warning_for_each_link(model, size):
         (a_table_for_each_link, 300),
         (one_address_on_each_link, 300),
         (a_warning_for_each_link, 1000),
+        (routes_without_a_gateway, 1000),
     ],
 )
 def test_ten_times_the_size_is_about_ten_times_the_work(model, load, size):
@@ -110,6 +122,40 @@ def test_ten_times_the_size_is_about_ten_times_the_work(model, load, size):
     load(small, size // 10)
     load(model, size)
     assert work(model.fib.update) < 13 * work(small.fib.update)
+
+
+def groups_lose_a_member(model, size):
+    for link in (1, 2, 3):
+        model.state.set_nexthop(link, Nexthop(model.hop(link)))
+    for n in range(100, 100 + size):
+        model.state.set_nexthop(n, Nexthop(members=((1, 1), (2, 1), (3, 1))))
+        model.add(f"198.18.{n >> 8}.{n & 255}/32", nexthop=n)
+    model.fib.update()
+    model.state.neighbours.put((1, model.hop(1).gateway), Neighbour(b""))
+
+
+def policies_lose_their_underlay(model, size):
+    model.state.tunnel_settings.put(V6, TunnelSettings(source=prefix.parse("fc00::1")[:-1]))
+    underlay = model.add("2001:db8::/32", 2)
+    headend = Headend(Mode.ENCAP, (prefix.parse("2001:db8::1")[:-1],))
+    for n in range(size):
+        model.state.set_nexthop(1 + n, Nexthop(Hop(2, encapsulation=headend)))
+        model.add(f"198.18.{n >> 8}.{n & 255}/32", nexthop=1 + n)
+    model.fib.update()
+    model.state.routes.remove(*underlay)
+
+
+@pytest.mark.parametrize("change", [groups_lose_a_member, policies_lose_their_underlay])
+def test_no_step_of_an_update_grows_with_the_recipes_that_it_rebuilds(model, change):
+    def longest_step(each, size):
+        change(each, size)
+        steps, done, lengths = each.fib.update_in_steps(300), [], []
+        while not done:
+            lengths.append(work(lambda: next(steps, True) and done.append(True)))
+        assert not each.state.is_being_translated
+        return max(lengths)
+
+    assert longest_step(model, 600) < 2 * longest_step(type(model)(), 100)
 
 
 def test_rules_nested_too_deep_are_punted_with_a_warning(model):

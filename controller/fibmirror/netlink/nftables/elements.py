@@ -12,6 +12,7 @@ from fibmirror.kernel.nftables import Element, NftSet, number
 from fibmirror.netlink.framing import attribute_list, attributes
 from fibmirror.netlink.nftables import messages
 from fibmirror.netlink.nftables.messages import value_in
+from fibmirror.process import pacing
 
 # The elements are aged once a second.
 UNSURE_SECONDS = 2
@@ -127,7 +128,7 @@ class ElementKeeper:
             yield from found
             return
         # An end comes before a start at the same place.
-        found.sort(key=lambda each: (each.element.first, not each.flags & _INTERVAL_END))
+        found = pacing.in_order(found, lambda x: (x.element.first, not x.flags & _INTERVAL_END))
         size = self.set.key_size
         for place, each in enumerate(found, 1):
             if each.flags & _CATCH_ALL:

@@ -11,7 +11,7 @@ from fibmirror.netlink.nftables import messages
 
 _BUFFER = 32 << 20
 # A datagram holds dozens of events.
-_DATAGRAMS_AT_ONCE = 50
+_DATAGRAMS_AT_ONCE = 20
 _FAMILIES = set(NftFamily)
 
 

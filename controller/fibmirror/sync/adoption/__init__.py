@@ -7,6 +7,7 @@ from fibmirror.kernel.buckets import Buckets
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Routed
 from fibmirror.pipeline.declaration import Entries, Pool
+from fibmirror.process.pacing import in_turns
 from fibmirror.sync.adoption import buckets
 from fibmirror.sync.adoption.hosts import UndraftedHosts
 from fibmirror.sync.adoption.matching import Matching
@@ -33,10 +34,10 @@ async def retranslate(
         ids, _ = await asyncio.to_thread(_recover, draft, installed, compress)
     draft.state.mark_all_changed()
     fib = Translator(draft.state, _with_seed(draft.graph.config, installed), ids)
-    fib.update(_ROUTES_AT_ONCE)
+    await in_turns(fib.update_in_steps(_ROUTES_AT_ONCE))
     while fib.behind:
         await asyncio.sleep(0)
-        fib.update(_ROUTES_AT_ONCE)
+        await in_turns(fib.update_in_steps(_ROUTES_AT_ONCE))
     return fib
 
 

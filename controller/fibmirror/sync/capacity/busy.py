@@ -35,12 +35,13 @@ _NO_MATCH = -1, Throw()
 class BusyCovers:
     """Does what `Covers` does. It keeps pieces only in a table of routes."""
 
-    def __init__(self, table: Table, cover: Action, given: Mapping[Key, Action]) -> None:
+    def __init__(self, table: Table, cover: Action) -> None:
         self._cover = cover
         self._of_routes = table in _ROUTES
-        self._covers = Covers(cover, table.address_bytes, given)
+        self._covers = Covers(cover, table.address_bytes)
         self.wanted = self._covers.wanted
         self.cover_of = self._covers.cover_of
+        self.recall = self._covers.recall
         self._room = 0
         self._changes: dict[Key, Action | None] = {}
         self._start_over()

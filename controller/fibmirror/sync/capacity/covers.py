@@ -10,30 +10,35 @@ changes, and not to the size of the table.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import cast
 
 from sortedcontainers import SortedList
 
+from fibmirror.kernel import indexes
 from fibmirror.kernel import prefix as prefixes
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Key
+from fibmirror.process import heap, pacing
+from fibmirror.process.pacing import Steps
 from fibmirror.sync.ordering.nesting import end
 
 # A *cell* is an IPv4 /16 or an IPv6 /32. Covering the fullest ones frees many entries and punts few
 # addresses, for as long as they have this many entries and covers are no more than this share.
 _FULL_CELL, _COVER_SHARE = 16, 0.25
 _MOST_UNCOUNTED = 64
+_AT_ONCE, _CELLS_AT_ONCE = 2000, 200
 
 
 class Covers:
-    def __init__(self, cover: Action, address_bytes: int, given: Mapping[Key, Action]) -> None:
-        self.wanted = cast(dict[Key, Action], PrefixMap(cast(Mapping[Prefix, Action], given)))
+    def __init__(self, cover: Action, address_bytes: int) -> None:
+        self.wanted = cast(dict[Key, Action], PrefixMap())
         self.hidden = 0
         self._cover = cover
         self._changes: dict[Prefix, Action | None] = {}
-        self._order = SortedList(cast(Mapping[Prefix, Action], given))
+        self._order: SortedList[Prefix] = SortedList()
         self._covers: list[Prefix] = []
         self._counts: dict[Prefix, int] = {}  # how many prefixes each cover hides: two or more
         self._by_count: SortedList[tuple[int, Prefix]] = SortedList()
@@ -43,7 +48,22 @@ class Covers:
         self._cell_tail = bytes(address_bytes - self._cell_bytes) + bytes((8 * self._cell_bytes,))
         self._cells: dict[bytes, int] = {}  # the entries of the full ones
         self._by_entries: SortedList[tuple[int, bytes]] = SortedList()
-        self._uncounted = {key[: self._cell_bytes] for key in self._order}
+        self._uncounted: set[bytes] = set()
+
+    def __del__(self) -> None:
+        if len(order := self._order) > _AT_ONCE:
+            heap.call_later(partial(indexes.free, order))
+
+    def recall(self, given: Mapping[Key, Action]) -> Steps[None]:
+        """Begins with the entries that the table has been given so far."""
+        for some in map(dict, pacing.portions(given.items(), _AT_ONCE)):
+            keys = cast(list[Prefix], list(some))
+            self.wanted.update(some)
+            self._order.update(keys)
+            self._uncounted.update(key[: self._cell_bytes] for key in keys)
+            yield
+        yield from pacing.for_each(self._uncounted, self._count, _CELLS_AT_ONCE)
+        self._uncounted.clear()
 
     @property
     def size(self) -> int:
@@ -75,7 +95,7 @@ class Covers:
         """What has changed among the entries shown."""
         self._note_cells()
         # Else the next small change might have to count the cells of many large ones.
-        if self._covers and len(self._uncounted) > _MOST_UNCOUNTED:
+        if len(self._uncounted) > _MOST_UNCOUNTED:
             self._count_cells()
         changes, self._changes = self._changes, {}
         return cast(dict[Key, Action | None], changes)
@@ -96,7 +116,8 @@ class Covers:
                 resized.add(cover)
             else:
                 self._changes[key] = action
-        self._order.update(added)
+        for some in pacing.portions(added, _AT_ONCE):
+            self._order.update(some)
         for cover in resized:
             self._lift(cover)
             self._place(self._run(cover))

@@ -22,6 +22,8 @@ from fibmirror.pipeline.declaration import (
     WriteStage,
 )
 from fibmirror.pipeline.long_routes import LONG_ROUTES, SHORT_ROUTES
+from fibmirror.process import pacing
+from fibmirror.process.pacing import Steps
 from fibmirror.sync.capacity import bounded, needs
 from fibmirror.sync.capacity.blocked import Blocked
 from fibmirror.sync.capacity.busy import BusyCovers
@@ -39,6 +41,10 @@ _BELOW_ROUTES = {
 }
 # A table is still treated as full until its need falls to this, since starting over is slow.
 _RELIEF = 0.9
+# A large table of routes is treated as full from this close to its capacity, which one round
+# cannot pass. So there is time to sort its prefixes, which takes seconds, between the rounds.
+_LARGE, _CLOSE, _CLOSE_SHARE = 10_000, 5000, 0.05
+_ROUTES = *tables.MAIN_ROUTES.values(), *tables.OTHER_ROUTES.values()
 
 
 class CapacityPlanner:
@@ -49,6 +55,7 @@ class CapacityPlanner:
         self._full: dict[Table, bounded.BoundedTable | Shares] = {}
         self._left_out: dict[Table, int] = {}
         self._unfitted: Changes = {}
+        self._preparing: dict[Table, Steps[Shares]] = {}
 
     @property
     def crowded(self) -> Mapping[Section, BusyCovers]:
@@ -58,6 +65,34 @@ class CapacityPlanner:
     def refit(self, section: Section) -> None:
         """Has the next `fit` look at a crowded section, whose pieces have been changed."""
         self._unfitted[section] = {}
+
+    def prepare(self, state: DeviceState) -> bool:
+        """Does a short step for a table that is about to overflow. False if there is none to do.
+
+        A change to that table undoes the steps so far, so routes should wait until it is False.
+        """
+        for table in _ROUTES:
+            if (used := state.used[table]) < _LARGE or table in self._full:
+                continue
+            capacity = self.capacity(table)
+            if capacity is None or capacity - used > min(_CLOSE, _CLOSE_SHARE * capacity):
+                continue
+            # An adoption may be about to remove many of its entries.
+            if any(section[0] is table for section in state.pending):
+                continue
+            if table not in self._preparing:
+                self._preparing[table] = Shares(table, capacity).recall(state.goals(table))
+            try:
+                next(self._preparing[table])
+            except StopIteration as end:
+                self._full[table] = end.value
+                del self._preparing[table]
+            return True
+        return False
+
+    def stop_preparing(self) -> None:
+        """The installed entries have changed, and not through `fit`."""
+        self._preparing.clear()
 
     def left_out(self, table: Table) -> int:
         """How many wanted entries have no room, or refer to something that has none."""
@@ -144,6 +179,7 @@ class CapacityPlanner:
             if table not in by_table:
                 continue
             self._left_out.pop(table, None)
+            self._preparing.pop(table, None)
             own = {at: self._punt_blocked(at, each, state) for at, each in by_table[table].items()}
             if table not in self._full and self._overflows(table, own, state):
                 self._full[table] = self._start(table, state)
@@ -194,10 +230,10 @@ class CapacityPlanner:
         return need > capacity
 
     def _start(self, table: Table, state: DeviceState) -> bounded.BoundedTable | Shares:
-        kind = (
-            Shares if table.when_full in (WhenFull.COVER, WhenFull.SHADOW) else bounded.BoundedTable
-        )
-        return kind(table, self.capacity(table) or 0, state.goals(table))
+        capacity, given = self.capacity(table) or 0, state.goals(table)
+        if table.when_full in (WhenFull.COVER, WhenFull.SHADOW):
+            return pacing.at_once(Shares(table, capacity).recall(given))
+        return bounded.BoundedTable(table, capacity, given)
 
 
 def _may_be_in_use(section: Section, state: DeviceState) -> bool:

@@ -7,6 +7,7 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline.actions import Action, Shadow, Stop
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table, WhenFull
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process.pacing import Steps
 from fibmirror.sync.capacity.busy import BusyCovers
 
 # With fewer entries a section is mostly covers, so a new one then waits for room.
@@ -14,16 +15,24 @@ _USEFUL = 16
 
 
 class Shares:
-    def __init__(self, table: Table, capacity: int, given: Entries) -> None:
-        """`given` is what the table has been given so far, which fits."""
+    def __init__(self, table: Table, capacity: int) -> None:
         self._capacity = capacity
         cover = Shadow() if table.when_full is WhenFull.SHADOW else Stop(Reason.TABLE_FULL)
         self._covers = partial(BusyCovers, table, cover)
-        self._sections = {at: self._covers(entries) for at, entries in given.items()}
-        self._admitted = set(given)
-        self.need = sum(map(len, given.values()))
+        self._sections: dict[Section, BusyCovers] = {}
+        self._admitted: set[Section] = set()
+        self.need = 0
         self.left_out = 0
         self.crowded: dict[Section, BusyCovers] = {}
+
+    def recall(self, given: Entries) -> Steps["Shares"]:
+        """Begins with what the table has been given so far, which fits."""
+        for section, entries in given.items():
+            self._sections[section] = self._covers()
+            self._admitted.add(section)
+            self.need += len(entries)
+            yield from self._sections[section].recall(entries)
+        return self
 
     @property
     def wanted(self) -> Entries:
@@ -49,7 +58,7 @@ class Shares:
         for section, entries in changes.items():
             new = section not in self._sections
             if new:
-                self._sections[section] = self._covers({})
+                self._sections[section] = self._covers()
             self._sections[section].update(entries)
             if new and section in earlier:
                 self._sections[section].resume(earlier[section])

@@ -16,6 +16,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table
 from fibmirror.pipeline.firewall_tables import SOURCE_ROUTES
+from fibmirror.process.pacing import Steps
 from fibmirror.sync.compression.tree import BlockTree, load
 
 COMPRESSED = frozenset(
@@ -38,7 +39,7 @@ class Compressor:
         self._actions: list[Action | None] = [None]
         self._labels: dict[Action | None, int] = {None: 0}
 
-    def update(self, changes: Changes, out: Changes) -> Iterator[None]:
+    def update(self, changes: Changes, out: Changes) -> Steps[None]:
         """Fills `out` with the changes to the compressed tables, which may change nothing."""
         for section, routes in changes.items():
             if section[0] not in COMPRESSED or not routes:

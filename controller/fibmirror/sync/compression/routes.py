@@ -3,9 +3,7 @@
 A compressed table has no entry for each route, so the reports ask here instead of in the table.
 """
 
-import asyncio
-import time
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 from functools import partial
 from typing import cast
 
@@ -13,22 +11,13 @@ from fibmirror.kernel import prefix as prefixes
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table
+from fibmirror.process.pacing import Steps, in_turns
 from fibmirror.sync.capacity.planner import CapacityPlanner
 from fibmirror.sync.compression.compressor import COMPRESSED, Compressor, slices
 from fibmirror.sync.ordering.device_state import DeviceState
 
-_TURN_SECONDS = 0.004
 # While a section has deferred changes, so many batches of its routes are told apart from the rest.
 _BATCHES = 32
-
-
-async def in_turns(steps: Iterable[None]) -> None:
-    """Lets other tasks run between the steps, once they have taken a while."""
-    due = time.monotonic() + _TURN_SECONDS
-    for _ in steps:
-        if time.monotonic() > due:
-            await asyncio.sleep(0)
-            due = time.monotonic() + _TURN_SECONDS
 
 
 class CompressedRoutes:
@@ -58,7 +47,7 @@ class CompressedRoutes:
         A route that is out of date there would move the entries of others.
         """
 
-        def steps() -> Iterator[None]:
+        def steps() -> Steps[None]:
             for section, keys in changed.items():
                 for some, _ in slices(dict.fromkeys(keys)) if section[0] in COMPRESSED else ():
                     out: Changes = {}
@@ -86,7 +75,7 @@ class CompressedRoutes:
         """Comes before the write. The planner has already let in routes that lacked something."""
         self._unsettled.update(at for at in self._short & fitted.keys() if fitted[at])
 
-    def _note_covers(self, fitted: Changes) -> Iterator[None]:
+    def _note_covers(self, fitted: Changes) -> Steps[None]:
         for section, entries in fitted.items():
             tree = self._compressor.tree(section)
             is_short = tree and (self._planner.lacks(section) or self._planner.has_blocked(section))

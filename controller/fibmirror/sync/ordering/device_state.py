@@ -1,7 +1,7 @@
 """Tracks the entries that are installed on a device, and the changes that are pending."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import compress
 from operator import eq
 from typing import cast
@@ -36,20 +36,20 @@ class DeviceState:
                 for key in deferred.keys() & entries.keys():
                     del deferred[key]
             self.pending.setdefault(section, {}).update(entries)
-            self._prune(section)
+            self._prune(section, entries)
 
-    def prune(self) -> None:
+    def prune(self, among: Iterable[Section]) -> None:
         """Forgets the pending changes that have been written."""
-        for section in list(self.pending):
-            self._prune(section)
+        for section in [each for each in among if each in self.pending]:
+            self._prune(section, self.pending[section])
 
-    def _prune(self, section: Section) -> None:
+    def _prune(self, section: Section, among: Mapping[Key, Action | None]) -> None:
         pending, installed = self.pending[section], self.installed.get(section, {})
-        olds = get_all(installed, list(pending))
+        olds = get_all(installed, list(among))
         idle = []
         # Comparing two actions is slow, and while a table is filled there is none to compare.
-        if any(olds) or not all(pending.values()):
-            idle = list(compress(pending, map(eq, pending.values(), olds)))
+        if any(olds) or not all(among.values()):
+            idle = list(compress(among, map(eq, among.values(), olds)))
         for key in idle:
             del pending[key]
         if not pending:

@@ -4,13 +4,17 @@ An address has an old longest match and a new one, and must meet no third. So a 
 after those inside it, and only then are prefixes deleted, each before those inside it.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import cast
+from operator import not_
+from typing import Any, cast
 
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import PrefixMap, in_order, select
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table
+from fibmirror.process import pacing
 
 
 def end(prefix: Prefix) -> bytes:
@@ -27,8 +31,7 @@ def waves(changes: Changes) -> list[Changes]:
         written: dict[Key, Action | None] = entries
         deleted: dict[Key, Action | None] = {}
         if not all(entries.values()):
-            written = {key: new for key, new in entries.items() if new}
-            deleted = {key: None for key, new in entries.items() if not new}
+            written, deleted = select(entries, bool), select(entries, not_)
         for batches, part in ((writes, written), (deletions, deleted)):
             for depth, wave in enumerate(_innermost_first(section[0], part)):
                 if depth == len(batches):
@@ -43,6 +46,9 @@ def _innermost_first(
     if len(entries) < 2 or not table.address_bytes:
         yield from filter(None, (entries,))
         return
+    if isinstance(cast(object, entries), PrefixMap):
+        yield from _longest_first(cast(Mapping[Prefix, Action | None], entries))
+        return
     bits, number = 8 * table.address_bytes + 8, int.from_bytes
     keys, entries = sorted(cast(dict[Prefix, object], entries)), entries.copy()
     while keys:
@@ -51,6 +57,14 @@ def _innermost_first(
         keys = [key for key, (own, after) in pairs if not (own ^ after) >> bits - key[-1]]
         inner, entries = entries, {key: entries.pop(key) for key in keys}
         yield inner
+
+
+def _longest_first(entries: Mapping[Prefix, Action | None]) -> Iterator[dict[Key, Action | None]]:
+    """More waves than are needed, but without a sort that is one long call."""
+    by_length: defaultdict[int, PrefixMap[Action | None]] = defaultdict(PrefixMap)
+    for key, action in entries.items():
+        by_length[key[-1]][key] = action
+    return (cast(Any, by_length[length]) for length in sorted(by_length, reverse=True))
 
 
 def portions(changes: Changes, installed: Entries, free: int) -> Iterator[Changes]:
@@ -65,7 +79,7 @@ def portions(changes: Changes, installed: Entries, free: int) -> Iterator[Change
             added = sum(key not in present for key in family)
             growth = added - sum(new is None for new in family.values())
             costed.append((growth, added, section, family))
-    costed.sort(key=lambda each: (each[0] >= 0, each[0] > 0, each[1]))
+    costed = pacing.in_order(costed, lambda each: (each[0] >= 0, each[0] > 0, each[1]))
 
     portion: dict[Section, dict[Key, Action | None]] = {}
     peak = net = 0
@@ -81,7 +95,7 @@ def portions(changes: Changes, installed: Entries, free: int) -> Iterator[Change
 def _overlapping(entries: dict[Key, Action | None]) -> Iterator[dict[Key, Action | None]]:
     family: dict[Key, Action | None] = {}
     limit = b""
-    for key in sorted(cast(dict[Prefix, object], entries)):
+    for key in in_order(entries):
         if key > limit:
             yield from filter(None, (family,))
             family, limit = {}, end(key)

@@ -6,18 +6,19 @@ the action that its prefix would inherit, can be added before the other changes 
 them. The others then concern only addresses whose action does change.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Key, Section, Table
+from fibmirror.process.pacing import Steps
 from fibmirror.sync.ordering.device_state import DeviceState
 
 Neutral = dict[Section, set[Key]]
 
 
-def find_neutral(state: DeviceState, among: Container[Table], found: Neutral) -> Iterator[None]:
+def find_neutral(state: DeviceState, among: Container[Table], found: Neutral) -> Steps[None]:
     """Fills `found` with the keys of pending changes that are neutral, in short steps."""
     for section, pending in state.pending.items():
         installed = state.installed.get(section, {})

@@ -8,10 +8,12 @@ A device may apply a batch in any order, and may stop anywhere. Three things are
 - A packet passes each stage once, so one stage's changes need not punt first.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cache
+from operator import not_
 
+from fibmirror.kernel.prefix_map import select
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import (
     Changes,
@@ -58,8 +60,7 @@ def behind_closed_interfaces(pending: Changes) -> list[Changes]:
     interfaces: Changes = {}
     for section, entries in sorted(pending.items(), key=lambda each: each[0][0].layer):
         if not all(entries.values()):
-            deletions[section] = {key: None for key, new in entries.items() if not new}
-            entries = {key: new for key, new in entries.items() if new}
+            deletions[section], entries = select(entries, not_), select(entries, bool)
         (interfaces if section[0] is tables.INTERFACES else inside)[section] = entries
     return [deletions, inside, interfaces]
 
@@ -120,8 +121,7 @@ class _WritePlan:
     def _sort(self, section: Section) -> None:
         (table, scope), entries = section, self._pending[section]
         if table.live_update is LiveUpdate.ADD_FIRST:
-            self.fresh[section] = {key: new for key, new in entries.items() if new}
-            self.gone[section] = {key: None for key, new in entries.items() if not new}
+            self.fresh[section], self.gone[section] = select(entries, bool), select(entries, not_)
             return
         defining = [(each, scope) for each in DEFINED_BY.get(table, ())]
         if defining and not any(each in self._installed for each in defining):
@@ -201,23 +201,27 @@ class _WritePlan:
         return min(found, default=None)
 
     def _phases(self, live: Changes, stage: Collection[Table]) -> tuple[Changes, Changes, Changes]:
-        closing: Changes = defaultdict(dict)
+        closing: Changes = {}
         direct: Changes = {}
-        opening: Changes = defaultdict(dict)
+        opening: Changes = {}
         for section, entries in live.items():
             table, old = section[0], self._installed.get(section, {})
             if table in stage:
                 direct[section] = entries
                 continue
             meanwhile = punt(table, Reason.SYNCING)
+            first, last = type(entries)(), type(entries)()  # a large section stays in shards
             for key, new in entries.items():
                 if punts(table, new):
-                    closing[section][key] = new
+                    first[key] = new
                     continue
-                opening[section][key] = new
+                last[key] = new
                 if not punts(table, old.get(key)):
-                    closing[section][key] = meanwhile
-        return dict(closing), direct, dict(opening)
+                    first[key] = meanwhile
+            for phase, its in ((closing, first), (opening, last)):
+                if its:
+                    phase[section] = its
+        return closing, direct, opening
 
     def fits(self, batches: list[Changes] | None) -> bool:
         """Whatever the order within each batch."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import cast
 
 from fibmirror.kernel import prefix
@@ -11,6 +12,7 @@ from fibmirror.kernel.store import Topic
 from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, RouteType
 from fibmirror.pipeline.actions import Order
+from fibmirror.process.pacing import Steps
 from fibmirror.translate.graph import Graph
 from fibmirror.translate.srv6.view import View, Viewer
 
@@ -25,6 +27,7 @@ class Index:
         self._state, self._derived = graph.state, graph.derived
         self._sid_objects: set[int] = set()
         self._sealed: set[TableKey] = set()
+        self._unsorted: set[TableKey] = set()
         self._stale = False
 
     def note_routes(self, key: TableKey, changed: Collection[Prefix]) -> None:
@@ -39,6 +42,16 @@ class Index:
             self._stale = True
         if family is Family.IPV6:
             self._find_sids(number, changed)
+            self._unsorted.add(key)
+
+    def sort_tables(self) -> Steps[None]:
+        """Building a SID lists the routes inside it, which would sort its table in one step."""
+        sids = chain.from_iterable(self._derived.sids.values())
+        if self._unsorted and any(each[-1] < 8 * Family.IPV6.size for each in sids):
+            while self._unsorted:
+                table = self._state.routes.table(self._unsorted.pop())
+                while not table.sort_some():
+                    yield
 
     def note(self, topics: Iterable[Topic]) -> None:
         state = self._state
