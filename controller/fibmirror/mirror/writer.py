@@ -111,6 +111,8 @@ class FibWriter:
         """Translates one round's worth of changes."""
         quick = self.connection.in_use and not self._filling
         limit = _ROUTES_IN_A_ROUND if quick else _ROUTES_IN_A_FILLING_ROUND
+        if quick and self.sync.added_in_order >= limit:
+            limit *= 2  # a round of only new routes is one request, and others are several
         if self.connection.in_use and self.fib.has_routes and self.sync.prepare():
             limit = 0
         steps = self.fib.update_in_steps(limit, draft=not self.connection.in_use)

@@ -32,7 +32,9 @@ _GROUPS = 1, 3, 5, 7, 8, 9, 11, 18, 19, 24, 25, 32, bridges.VLAN_GROUP
 _EVENTS_AT_ONCE = 2000
 _DECODED_AT_ONCE = 150
 _MAX_JOURNAL = 256 << 20
-_TURN_SECONDS = 0.002
+_REPLAY_SECONDS = 0.002
+# A turn then gives over MANY_CHANGES routes, which the translation takes in most cheaply.
+_STREAMING_SECONDS = 0.004
 # Correcting this many prefixes one by one takes about 5 ms.
 _MANY_DIFFERENCES = 2000
 _MAY_HAVE_GAPS = "routes were deleted during the last one"
@@ -246,7 +248,7 @@ class Watcher:
         while unfinished:
             while self.state.is_being_translated:
                 await asyncio.sleep(0)
-            reason, pause = self.state.resync_reason, time.monotonic() + _TURN_SECONDS
+            reason, pause = self.state.resync_reason, time.monotonic() + _STREAMING_SECONDS
             unfinished = any(time.monotonic() > pause for _ in steps)
             self.state.resync_reason = reason
             self.wake()
@@ -276,10 +278,12 @@ class Watcher:
         silent_changes = fresh.silent_changes
         while journal or self._unread or self.state.is_being_translated:
             await asyncio.sleep(0)
-            pause = time.monotonic() + _TURN_SECONDS
+            pause = time.monotonic() + _REPLAY_SECONDS
             # Two pieces a turn outpace the reading, which adds one.
             for count in itertools.count():
-                if not journal or (count > 1 and time.monotonic() > pause):
+                is_over = count > 1 and time.monotonic() > pause
+                # The first dump's state is the live one.
+                if not journal or is_over or fresh.is_being_translated:
                     break
                 if rest := reader.apply(journal.popleft(), most_decoded=_DECODED_AT_ONCE):
                     journal.appendleft(rest)

@@ -47,6 +47,7 @@ class Synchronizer:
         self.planner = CapacityPlanner(self.capacity)
         self.compression = CompressedRoutes(self.planner) if compress else None
         self.writes = 0
+        self.added_in_order = 0  # the new routes of the last changes, if one write took them all
         self._queued = False  # the device has yet to confirm some routes
         self._unpaused = 0  # the cost of the writes since other tasks had their turn
         self.observers: list[Callable[[Changes], None]] = []
@@ -131,8 +132,9 @@ class Synchronizer:
                 await self.device.write({}, state.installed)
             return
 
-        batches = None
-        if state.open:
+        batches = plan.in_one_write(state, self.device.routes_in_order) if state.open else None
+        self.added_in_order = sum(map(len, state.pending.values())) if batches else 0
+        if state.open and not batches:
             batches = await self._plan(
                 partial(
                     plan.under_traffic, state, self.capacity, hops_first=behind, neutral=neutral

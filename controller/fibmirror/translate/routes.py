@@ -1,8 +1,9 @@
 """Translates one routing table's prefixes into route entries. A million routes pass this loop."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress, repeat
-from operator import is_
+from operator import attrgetter, is_, itemgetter
 from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
@@ -129,11 +130,13 @@ class RouteTable:
     def advance(self, limit: int) -> int:
         """Translates up to `limit` prefixes of the backlog, and returns how many it took."""
         batch = self.backlog.take(limit)
-        kernel = self._graph.state.routes.table(self.key)
+        sets = self._graph.state.routes.table(self.key).get_all(batch)
+        if self._add_all(batch, sets):
+            return len(batch)
         shards, shared, threshold = self.nodes.shards_of(batch), self._shared, self._threshold
         out = cast(dict[Prefix, Action | None], self._graph.changes[self.section])
         release, inherited, revalued = self._graph.release, self.inherited, self._revalued
-        for prefix, routes, nodes in zip(batch, kernel.get_all(batch), shards, strict=True):
+        for prefix, routes, nodes in zip(batch, sets, shards, strict=True):
             node, old = shared.get(routes), nodes.get(prefix)
             if old in inherited and inherited[old] == (routes, prefix[-1] <= threshold):
                 node = old
@@ -154,6 +157,20 @@ class RouteTable:
                 release(old)
         self.nodes.balance()
         return len(batch)
+
+    def _add_all(self, batch: list[Prefix], sets: list[RouteSet | None]) -> bool:
+        """Takes prefixes that are all new and share nodes, as while loading, with no loop."""
+        if not batch or batch[0] in self.nodes:
+            return False
+        nodes = cast(list[Node], list(map(self._shared.get, sets)))
+        has_short = self._threshold >= 0 and min(map(itemgetter(-1), batch)) <= self._threshold
+        if has_short or not all(nodes) or not self.nodes.add_all(batch, nodes):
+            return False
+        for node, users in Counter(nodes).items():
+            node.users += users
+        values = map(attrgetter("value"), nodes)
+        self._graph.changes[self.section].update(zip(batch, values, strict=True))
+        return True
 
     def _find(self, prefix: Prefix, route_set: RouteSet) -> Node:
         is_short = prefix[-1] <= self._threshold

@@ -294,6 +294,8 @@ class KilledError(Exception):
 class Device:
     """Applies each batch in any order, and notes every fate that a probe has on the way."""
 
+    routes_in_order = 0
+
     def __init__(self, rng, capacities):
         self.rng, self.capacities = rng, capacities
         self.entries, self.seen, self.life = {}, [], None
@@ -304,7 +306,9 @@ class Device:
     async def write(self, changes, installed):
         assert installed == copy(self.entries)
         updates = [(s, key, new) for s, each in changes.items() for key, new in each.items()]
-        self.rng.shuffle(updates)
+        are_new = all(s[0] is MAIN and k not in installed.get(s, ()) for s, k, _ in updates)
+        if not (are_new and len(updates) <= self.routes_in_order):
+            self.rng.shuffle(updates)
         for section, key, new in updates:
             if self.life == 0:
                 raise KilledError
@@ -385,6 +389,24 @@ def test_changes_to_one_table_of_routes_punt_nothing_on_the_way(seed):
         old = fates(sync.installed)
         asyncio.run(sync.apply(world.change(8, (0, 17))))
         sync.device.check(old, fates(world.entries), also=None)
+
+
+@pytest.mark.parametrize(("in_order", "is_one_write"), [(5, True), (4, False)])
+def test_new_nested_routes_share_a_write_where_the_device_keeps_its_order(in_order, is_one_write):
+    _, world, sync = started(0)
+    apply(sync, {(MAIN, 1): dict.fromkeys(world.entries[MAIN, 1])})
+    writes, write, device = [], sync.device.write, sync.device
+    device.routes_in_order = in_order
+    device.write = lambda changes, installed: writes.append(changes) or write(changes, installed)
+    nested = AROUND[ADDRESSES[0]][::-1]
+    for reasons in (Reason.BLACKHOLE, Reason.LOCAL), (Reason.LOCAL, Reason.BLACKHOLE):
+        old = fates(device.entries)
+        routes = {each: a.Stop(reasons[each[-1] % 2]) for each in nested}
+        asyncio.run(sync.apply({(MAIN, 1): routes}))
+        device.check(old, fates(device.entries), also=None)
+    keys = [[*each[MAIN, 1]] for each in writes if each]
+    one_by_one = [[each] for each in nested[::-1]]
+    assert keys == [*([nested[::-1]] if is_one_write else one_by_one), *one_by_one]
 
 
 @pytest.mark.parametrize("limit", [some_tables_short, routes_short])

@@ -11,9 +11,11 @@ A device may apply a batch in any order, and may stop anywhere. Three things are
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cache
-from operator import not_
+from operator import itemgetter, not_
+from typing import cast
 
-from fibmirror.kernel.prefix_map import select
+from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import get_all, select
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import (
     Changes,
@@ -63,6 +65,23 @@ def behind_closed_interfaces(pending: Changes) -> list[Changes]:
             deletions[section], entries = select(entries, not_), select(entries, bool)
         (interfaces if section[0] is tables.INTERFACES else inside)[section] = entries
     return [deletions, inside, interfaces]
+
+
+def in_one_write(state: DeviceState, most: int) -> list[Changes] | None:
+    """For a few new routes in main, on a device that adds `most` in order: the longest go first.
+
+    Other changes cannot share that write, since they would go on after a full table's refusal.
+    """
+    batch: Changes = {}
+    for section, entries in state.pending.items():
+        most -= len(entries)
+        if most < 0 or section[0] not in tables.MAIN_ROUTES.values():
+            return None
+        prefixes = sorted(cast(dict[Prefix, object], entries), key=itemgetter(-1), reverse=True)
+        if any(get_all(state.installed.get(section, {}), prefixes)):
+            return None
+        batch[section] = {prefix: entries[prefix] for prefix in prefixes}
+    return [batch]
 
 
 def under_traffic(
