@@ -40,6 +40,7 @@ __noinline __u32 member_as_linux(__u32 nexthop, __u64 group, __u32 hash) {
 #define FAILED_WAY (~0ULL)
 #define RANDOM_TRIES 24
 #define MAX_SWEEP_BITS 8
+#define USUAL_SWEEP_BITS 4
 
 static __always_inline __u64 policy_key(__u32 view, __u64 hash) {
     return (__u64)view << (64 - VIEW_BITS) | hash >> VIEW_BITS;
@@ -92,13 +93,19 @@ static __always_inline __u64 working_way(__u32 nexthop, __u64 hash, __u32 view, 
     return way;
 }
 
+// A group whose members have all failed costs a packet the whole sweep, so it is no longer than the
+// group needs.
+static __always_inline __u32 sweep_bits(__u32 backup) {
+    return backup ? backup_sweep_bits(backup) : USUAL_SWEEP_BITS;
+}
+
 // For a flow whose own way may have failed: that one, another member, or else the backup's.
 __noinline __u64 detour(__u32 nexthop, __u64 hash, __u32 view, __u32 linux_seed) {
     __u32 backup = lookup_scope(BACKUPS + nexthop);
-    __u64 way = working_way(nexthop, hash, view, linux_seed,
-                            backup ? backup_sweep_bits(backup) : MAX_SWEEP_BITS);
-    if (way == FAILED_WAY && backup)
-        way = working_way(backup_nexthop(backup), hash, view, linux_seed, MAX_SWEEP_BITS);
+    __u64 way = working_way(nexthop, hash, view, linux_seed, sweep_bits(backup));
+    if (way == FAILED_WAY && (nexthop = backup_nexthop(backup)))
+        way = working_way(nexthop, hash, view, linux_seed,
+                          sweep_bits(lookup_scope(BACKUPS + nexthop)));
     return way == FAILED_WAY ? stop(REASON_LINK_DOWN) : way;
 }
 

@@ -7,7 +7,7 @@ present.
 
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from itertools import filterfalse, islice
+from itertools import compress, filterfalse, islice
 from operator import attrgetter
 
 from sortedcontainers import SortedList
@@ -17,6 +17,8 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.process import heap
 
 _SWEPT_AT_ONCE = 8
+# A dictionary of more would take too long to grow. They are sparse then, so more are swept at once.
+_MOST_TOMBSTONES, _SWEPT_WHEN_SPARSE = 50_000, 64
 _FREED_AT_ONCE = 10_000
 _IN_A_PIECE = 4096
 
@@ -80,18 +82,20 @@ class PrefixBag:
             self._listed.pop()
         else:
             self._tombstones[prefix] = None
-        if self._tombstones and 3 * len(self._tombstones) > len(self):
-            self._sweep()
+        if len(self._tombstones) > _MOST_TOMBSTONES:
+            self._sweep(_SWEPT_WHEN_SPARSE)
+        elif self._tombstones and 3 * len(self._tombstones) > len(self):
+            self._sweep(_SWEPT_AT_ONCE)
 
-    def _sweep(self) -> None:
+    def _sweep(self, most: int) -> None:
         listed, tombstones, at = self._listed, self._tombstones, self._cursor
-        for _ in range(min(_SWEPT_AT_ONCE, len(listed))):
-            at = (at if 0 < at <= len(listed) else len(listed)) - 1
-            if listed[at] in tombstones:
-                del tombstones[listed[at]]
-                listed[at] = listed[-1]
-                listed.pop()
-        self._cursor = at
+        end = at if 0 < at <= len(listed) else len(listed)
+        self._cursor = start = max(end - most, 0)
+        found = compress(range(start, end), map(tombstones.__contains__, listed[start:end]))
+        for at in reversed(list(found)):
+            del tombstones[listed[at]]
+            listed[at] = listed[-1]
+            listed.pop()
 
     def free(self) -> None:
         free(self._listed)
@@ -121,11 +125,11 @@ class PrefixOrder(PrefixBag):
     def remove_all(self, removed: Collection[Prefix]) -> None:
         self._tombstones.update(dict.fromkeys(removed))
 
-    def _sweep(self) -> None:
+    def _sweep(self, most: int) -> None:
         if self._sorted:
             self.sort_some(_SWEPT_AT_ONCE)
         else:
-            super()._sweep()
+            super()._sweep(most)
 
     def sort_some(self, most: int) -> bool:
         """Works off up to `most` additions and removals. True if none is left."""

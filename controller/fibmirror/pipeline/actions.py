@@ -146,7 +146,7 @@ class Watch(Action):
 class Backup(Action):
     """Takes over once every member has failed. Each has more than 2^-sweep_bits of the hashes."""
 
-    nexthop: int
+    nexthop: int  # 0 for a group that has no backup, and needs a longer sweep than is usual
     sweep_bits: Annotated[int, 4]  # 0 for a single member
 
 

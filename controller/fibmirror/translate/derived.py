@@ -82,6 +82,9 @@ class Derived:
         # Whether a member of any bridge has neigh_suppress.
         self.suppresses: TrackedDict[None, bool] = TrackedDict("suppresses", state.changed)
 
+        # The aliases whose ids are still held by prefixes that are due to get another path.
+        self.shared_aliases: TrackedDict[int, bool] = TrackedDict("shared_aliases", state.changed)
+
         self.nearby = Nearby(state.routes)
         self.vrfs: TrackedDict[int, int] = TrackedDict(
             "vrfs", state.changed

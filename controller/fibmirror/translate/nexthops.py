@@ -65,15 +65,25 @@ class Path(Recipe):
 
     def active(self, build: Build) -> ResolvedHop:
         """The primary, or the backup once the primary has failed."""
-        if self.backup and hops.has_failed(build, self.family, self.primary):
+        if (
+            self.backup
+            and self._has_backup(build)
+            and hops.has_failed(build, self.family, self.primary)
+        ):
             return self.backup
         return self.primary
 
     def standby(self, build: Build) -> "Path | None":
         """The backup alone, if the data plane is to take it when the primary's hops fail."""
-        if not (self.backup and watches.may_fail(build, self.family, self.primary)):
+        if not (self.backup and self._has_backup(build)):
+            return None
+        if not watches.may_fail(build, self.family, self.primary):
             return None
         return replace(self, primary=self.backup, backup=None, alias=0)
+
+    def _has_backup(self, build: Build) -> bool:
+        """Not while prefixes with another backup still have this id."""
+        return not (self.alias and build.read(build.derived.shared_aliases, self.alias))
 
     def watch_hops(self, build: Build, found: HopSelection) -> list[WatchedHop | None]:
         """For each of the active hops, what to watch if its packets have somewhere else to go."""
@@ -88,6 +98,10 @@ class Path(Recipe):
         stop = found if isinstance(found, Stop) else self._fill(build, via, found)
         if stop:
             build.put(tables.NEXTHOPS, build.id, (), Group.of({stop: 1}))
+        if isinstance(found, HopSelection) and len(found.used) > 1 and build.config.takes_detours:
+            needed = min(watches.needed_bits(found), watches.MAX_SWEEP_BITS)
+            if needed > watches.USUAL_SWEEP_BITS and any(self.watch_hops(build, found)):
+                build.put(tables.BACKUPS, build.id, (), Backup(0, needed))
         if standby := self.standby(build):
             # The entry outlasts a failure, so that packets find it until the hops are rewritten.
             is_open = via is self.primary and isinstance(found, HopSelection)

@@ -3,6 +3,9 @@
 The id takes the new path, so no route is rewritten. If another id has that path already, this one
 becomes an *alias* of it. An alias lasts until its prefixes get other routes.
 
+Prefixes that shared their first two routes may differ in the third. The id stays with the most of
+them, and has no backup until the others have left it, since theirs is another.
+
 It must come before anything else is rebuilt for a batch. An id could otherwise have lost a user
 whose entries, on the device, still hold it.
 """
@@ -89,10 +92,14 @@ def _hand_over(
     if replace(present, alias=0) == path:
         path = present
     else:
-        if path in graph.nodes:
-            if _prefixes(moves) < 2:
+        has_others = nexthop.users > len(moves)
+        is_shared = has_others and path.backup is not None
+        if is_shared or path in graph.nodes:
+            # To rewrite one route is cheap and frees the id, unless a policy has entries under it.
+            if _prefixes(moves) < 2 and not has_others:
                 return []
             path = replace(path, alias=next(_serials))
+            graph.derived.shared_aliases.put(path.alias, is_shared or None)
         graph.retarget(nexthop, path)
         stale.discard(nexthop)
     retired = []

@@ -68,6 +68,7 @@ class Translator:
         self._srv6 = Index(self.graph)
         self._direct = DirectRoutes(self.graph)
         self._busy: set[RouteTable] = set()
+        self._unshared: list[int] = []  # the aliases that the last other prefixes have just left
         self._source_routes = SourceRoutes(self.graph, self.tables)
         self._set_root(Martians(), True)
         self._set_root(firewall.Conntrack(), True)
@@ -75,7 +76,8 @@ class Translator:
     @property
     def behind(self) -> bool:
         """Whether some changed routes, hosts or sets have not been translated yet."""
-        return bool(self._busy or self.hosts.backlog or self.state.firewall.sets.waiting)
+        waiting = self._busy or self.hosts.backlog or self.state.firewall.sets.waiting
+        return bool(waiting or self._unshared)
 
     @property
     def routes_behind(self) -> bool:
@@ -152,6 +154,8 @@ class Translator:
             self._renumber()
         graph = self.graph
         graph.ids.recycle()
+        while self._unshared:
+            graph.derived.shared_aliases.put(self._unshared.pop(), None)
         yield from self._direct.note_objects()
         for key, prefixes in self.state.routes.changed.items():
             self._note_routes(key, prefixes)
@@ -194,6 +198,7 @@ class Translator:
             self.hosts.take_over(node.recipe)
             if holder := self._table_of(node):
                 holder.forget(node, cast(Choice, node.recipe))
+        self._unshared = [] if self._busy else list(graph.derived.shared_aliases)
         self._source_routes.follow()
         graph.derived.nearby.prune(graph.readers.__contains__)
         return self._take_changes()

@@ -17,7 +17,7 @@ from fibmirror.translate.graph import Build, Recipe, Urgency
 from fibmirror.translate.hops import HopSelection, ResolvedHop
 from fibmirror.translate.placement import place, place_member
 
-MAX_SWEEP_BITS = 8
+MAX_SWEEP_BITS, USUAL_SWEEP_BITS = 8, 4
 
 
 class WatchedHop(NamedTuple):
@@ -81,8 +81,14 @@ def sweep_bits(found: HopSelection) -> int | None:
         return 0
     if found.resilient or not all(weights):
         return None
-    bits = (sum(weights) // min(weights)).bit_length()
+    bits = needed_bits(found)
     return bits if bits <= MAX_SWEEP_BITS else None
+
+
+def needed_bits(found: HopSelection) -> int:
+    """For a sweep of the hashes that meets every hop in use."""
+    weights = [hop.weight for hop in found.used if hop.weight]
+    return (sum(weights) // min(weights)).bit_length()
 
 
 def _ports(build: Build, family: Family, found: HopSelection) -> list[int]:
@@ -94,7 +100,9 @@ def _ports(build: Build, family: Family, found: HopSelection) -> list[int]:
 
 
 def _heeds_carrier(build: Build, family: Family, hop: Hop) -> bool:
-    return hops.ignores_linkdown(build, family, hop.link)
+    """Not while only Linux knows whether it passes over the hop."""
+    heeds = hops.ignores_linkdown(build, family, hop.link)
+    return heeds and hops.is_dead(build, family, hop) is not None
 
 
 def _sole_port(build: Build, index: int) -> int:

@@ -1,7 +1,9 @@
-"""Checks XDP's detours for SRv6 policies on entries written by hand, so on any kernel."""
+"""Checks XDP's detours, SRv6 policies' among them, on entries written by hand, on any kernel."""
 
 import asyncio
 import socket
+import threading
+from contextlib import contextmanager
 
 import pytest
 
@@ -15,6 +17,8 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import InterfaceKey
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.xdp.device import XdpDevice
+from fibmirror.targets.xdp.program import XdpProgram
+from rig.waiting import until
 
 V6 = TableFamily.IPV6
 MAC, VIEW = 0x020000000001, 1
@@ -70,8 +74,8 @@ def ways(device, number):
     return found
 
 
-@pytest.mark.parametrize("failure", ["carrier", "controller"])
-def test_a_policy_takes_its_backup_or_its_underlays_and_is_punted_without_one(failure):
+@contextmanager
+def loaded():
     with Namespace() as namespace, namespace.entered():
         namespace.ip("link add near up type veth peer name far\nlink set far up")
         device, port = XdpDevice(0, ports=["lo"]), socket.if_nametoindex("near")
@@ -79,12 +83,60 @@ def test_a_policy_takes_its_backup_or_its_underlays_and_is_punted_without_one(fa
         try:
             device.limits.set_traits({port: 0})
             asyncio.run(device.write(entries(port), {}))
-            assert {n: ways(device, n) for n in CASES} == {n: x[2] for n, x in CASES.items()}
-            if failure == "carrier":
-                namespace.ip("link set far down")
-            else:
-                failed = {(table, 1): {(): do.Stop(Reason.LINK_DOWN)} for table in tables.WATCHES}
-                asyncio.run(device.write(failed, {}))
-            assert {n: ways(device, n) for n in CASES} == {n: x[3] for n, x in CASES.items()}
+            yield namespace, device
         finally:
             asyncio.run(device.close())
+
+
+def write(device, table, number, action):
+    asyncio.run(device.write({(table, number): {(): action}}, {}))
+
+
+@pytest.mark.parametrize("failure", ["carrier", "controller"])
+def test_a_policy_takes_its_backup_or_its_underlays_and_is_punted_without_one(failure):
+    with loaded() as (namespace, device):
+        assert {n: ways(device, n) for n in CASES} == {n: x[2] for n, x in CASES.items()}
+        if failure == "carrier":
+            namespace.ip("link set far down")
+        else:
+            for table in tables.WATCHES:
+                write(device, table, 1, do.Stop(Reason.LINK_DOWN))
+        assert {n: ways(device, n) for n in CASES} == {n: x[3] for n, x in CASES.items()}
+
+
+def test_a_packet_searches_a_failed_group_no_longer_than_the_group_asks_for():
+    """The member that works lies between the points of the usual sweep."""
+    failed, works = do.WatchedVia(1, 1500), do.Via(2, 1500)
+    with loaded() as (namespace, device):
+        write(device, tables.NEXTHOPS, 3, do.OrderedGroup(((failed, 1), (works, 1), (failed, 200))))
+        namespace.ip("link set far down")
+        assert "punted" in ways(device, 16)
+        write(device, tables.BACKUPS, 3, do.Backup(0, 8))
+        assert ways(device, 16) == {(2, None)}
+        write(device, tables.NEXTHOPS, 3, group(failed))
+        assert ways(device, 16) == {"punted"}
+
+
+def test_a_failover_waits_for_a_grace_period_only_to_reuse_an_id_that_was_just_freed(monkeypatch):
+    waiters = []
+    monkeypatch.setattr(XdpProgram, "grace", lambda _: waiters.append(threading.current_thread()))
+    comeback = [
+        (tables.BACKUPS, 16, do.Backup(3, 0)),
+        (tables.ADJACENCY_WATCHES, 1, do.Stop(Reason.LINK_DOWN)),
+        (tables.NEXTHOPS, 2, group(do.Via(2, 1500))),
+    ]
+    with loaded() as (_, device):
+        waits = []
+        for table, number, action in comeback:
+            waiters.clear()
+            write(device, table, number, None)
+            write(device, table, number, action)
+            waits.append(len(waiters))
+        assert waits == [0, 0, 1]
+
+        waiters.clear()
+        write(device, table, number, None)
+        until(lambda: device.housekeep() or waiters, "a thread to wait")
+        waiters[0].join()
+        write(device, table, number, action)
+        assert threading.current_thread() not in waiters

@@ -14,6 +14,7 @@ from bench.table import TableFamily
 from bench.testbed import ROUTER_MAC, Testbed, gateway_mac
 from chaos.probes import ProbeSender
 from rig import bmv2
+from rig.router import RigRouter
 from rig.waiting import until
 
 V4, V6 = TableFamily.IPV4, TableFamily.IPV6
@@ -60,14 +61,14 @@ def add_routes(bed, cases):
     )
 
 
-def send(bed, prefix):
+def send(bed, prefix, sinks=(1, 2)):
     """The frames that came out for some flows to a prefix, and how many Linux forwarded."""
     family = V6 if ":" in prefix else V4
     first = family.parse(prefix.partition("/")[0])
     before, out = bed.router.kernel_forwarded(), []
     with ExitStack() as stack:
         sender = stack.enter_context(frames.sender(bed.wire, "gen0"))
-        taps = [stack.enter_context(frames.tap(bed.wire, f"sink{n}")) for n in (1, 2)]
+        taps = [stack.enter_context(frames.tap(bed.wire, f"sink{n}")) for n in sinks]
         for start in range(first, first + FLOWS, BURST):
             for address in range(start, start + BURST):
                 sender.send(frames.udp(family, address, b"detour"))
@@ -151,7 +152,7 @@ STACKS = {
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [*list(STACKS)[:-1], pytest.param("vlan", marks=pytest.mark.guest("vlan"))]
+    "name", [pytest.param(x, marks=[pytest.mark.guest("vlan")] * ("vlan" in x)) for x in STACKS]
 )
 def test_a_link_over_the_port_is_passed_over_only_if_it_loses_its_carrier(name):
     commands, moves = STACKS[name]
@@ -171,6 +172,54 @@ def test_a_link_over_the_port_is_passed_over_only_if_it_loses_its_carrier(name):
         assert ("dev out2" in bed.router.ip("route get 10.1.0.1")) == moves
         out, by_linux = send(bed, "10.1.0.0/16")
         assert (shares(out), by_linux) == ({2: 1} if moves else {}, 0)
+
+
+@pytest.mark.long
+@pytest.mark.guest("bond", "vlan")
+def test_a_bond_and_its_vlan_are_passed_over_once_the_last_members_cable_is_pulled():
+    prefixes = "10.1.0.0/16", "10.2.0.0/16"
+
+    def check(gateway, sink):
+        for each in prefixes:
+            assert f"dev {'out2' if gateway else 'bond0'}" in bed.router.ip(
+                f"route get {each[:-3]}"
+            )
+            out, by_linux = send(bed, each, {1, sink})
+            assert (each, shares(out), by_linux) == (each, {gateway: 1}, 0)
+
+    with Testbed("xdp", exits=4) as bed:
+        bed.add_nexthops()
+        bed.router.ip(f"route add {LAST} nhid 401")
+        bed.router.ip("link add bond0 type bond mode active-backup miimon 50")
+        for member in ("out0", "out3"):
+            bed.router.ip(f"link set {member} down\nlink set {member} master bond0")
+        bed.router.ip("link add bond0.7 link bond0 type vlan id 7")
+        links = dict(zip(("bond0", "bond0.7"), prefixes, strict=True))
+        for number, (link, each) in enumerate(links.items(), 8):
+            bed.router.ip(f"link set {link} up\naddress add 192.0.{number}.1/24 dev {link}")
+            until(lambda: "state UP" in bed.router.ip(f"link show {link}"), "carrier")  # noqa: B023
+            bed.router.ip(
+                f"neigh add 192.0.{number}.2 lladdr {gateway_mac(0)} dev {link}\n"
+                f"nexthop add id {number} via 192.0.{number}.2 dev {link}"
+            )
+            add_routes(bed, {each: ([f"nhid {number}", "nhid 402"], {})})
+        ports = {name: name for name in ("in0", "out1", "out2", "bond0")}
+        with RigRouter(bed.router, "xdp", ports, ["--stale-after=0"]) as router:
+            router.wait(300)
+            check(0, sink=0)
+            router.kill_controller()
+            pull_cable(bed)
+            until(
+                lambda: "active_slave out3" in bed.router.run("ip -d link show bond0").stdout,
+                "the bond",
+            )
+            check(0, sink=3)
+            bed.wire.ip("link set sink3 down")
+            until(lambda: "state UP" not in bed.router.ip("link show bond0.7"), "Linux to notice")
+            check(2, sink=2)
+            router.start(300)
+            check(2, sink=2)
+            assert router.api.verify()["clean"]
 
 
 @pytest.mark.long

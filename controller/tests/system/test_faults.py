@@ -149,7 +149,17 @@ def test_an_overrun_ends_in_agreement(arena):
     assert stats(arena)["overruns"] > before
 
 
-@pytest.mark.parametrize("fault", ["cable", "link", "neighbour"])
+# As on XDP. P4 has no watches. `test_failover_cost.py` checks a link's writes table by table.
+LOST_CARRIER = {"the watch of each gateway": 4, "a group and a pair in each family": 4}
+URGENT_WRITES = {
+    "cable": LOST_CARRIER,
+    "link": LOST_CARRIER | {"each family's connected route": 2, "IPv4's reverse hop for it": 1},
+    # The group no longer spans two links, so its members' adjacencies must now punt for redirects.
+    "neighbour": {"the group": 1, "a new adjacency for each member": 2, "their watches": 2},
+}
+
+
+@pytest.mark.parametrize("fault", URGENT_WRITES)
 def test_traffic_leaves_a_failed_hop_in_a_few_writes(arena, fault):
     before, member = stats(arena)["failovers"], arena.bed.gateway(TableFamily.IPV4, MEMBER)
     with Episode(arena, EpisodeCounts()) as episode:
@@ -160,9 +170,7 @@ def test_traffic_leaves_a_failed_hop_in_a_few_writes(arena, fault):
             arena.cut(pull_cable=fault == "cable")
         until(lambda: stats(arena)["failovers"] > before, "the failover")
         arena.router.wait()
-        # In each family a group, a pair and a connected route, and on XDP the reverse paths.
-        # A link that is set down also loses its neighbours, and each gateway takes a write.
-        assert 0 < stats(arena)["last_failover_writes"] <= (12 if fault == "link" else 8)
+        assert 0 < stats(arena)["last_failover_writes"] <= sum(URGENT_WRITES[fault].values())
         assert MEMBER not in episode.gateways_in_use(TableFamily.IPV4)
 
 

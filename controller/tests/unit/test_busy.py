@@ -151,6 +151,39 @@ def test_busy_routes_move_into_a_compressed_table_and_stay_over_a_restart(model)
     assert model.step() == 0
 
 
+@pytest.mark.parametrize("seed", [10, 12])
+def test_a_compressed_route_counts_as_held_just_if_it_is_forwarded(model, seed):
+    rng, held = random.Random(seed), {}
+    model.sync = Synchronizer(model.device, compress=True)
+    model.device.capacities[MAIN] = rng.choice((24, 50, 60))
+
+    def change(numbers):
+        for n in numbers:
+            if n in held:
+                model.state.routes.remove(*held.pop(n))
+            if rng.random() < 0.98:
+                link = 1 if rng.random() < 0.85 else rng.randint(2, 3)
+                held[n] = model.add(f"20.0.{n}.0/24", link)
+        model.step()
+
+    change(range(256))
+    (table,), busy = model.fib.tables.values(), rng.sample(range(256), 10)
+    for step in range(13):
+        if covers := model.sync.planner.crowded.get(table.section):
+            covers.count({packed(f"20.0.{n}.1"): 5 for n in busy}, sees_hits=True)
+            asyncio.run(model.sync.follow_traffic(table.section, 10))
+        first = rng.randrange(256)
+        if not step % 3:
+            change(range(first, min(first + rng.choice((1, 8, 40)), 256)))
+        if step == 9:
+            installed, model.sync = model.sync.installed, Synchronizer(model.device, compress=True)
+            model.sync.adopt(installed, model.fib.entries())
+            model.step()
+    for n, (_, route, _) in held.items():
+        holds = model.sync.compression.holds(table.section, route, table.nodes[route].value)
+        assert holds == (model.fate(f"20.0.{n}.1") != FULL)
+
+
 def test_a_busy_route_that_is_installed_is_not_punted_while_room_is_made(model):
     table = Crowded(model)
     punted = table.punted()

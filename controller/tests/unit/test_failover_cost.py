@@ -17,10 +17,11 @@ from fibmirror.kernel.values import (
     LinkSettings,
     Neighbour,
     Nexthop,
+    Route,
     TunnelSettings,
 )
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Stop, Watch, WatchedVia
+from fibmirror.pipeline.actions import Backup, Stop, Watch, WatchedVia
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate.translator import Translator
 
@@ -128,6 +129,84 @@ def test_routes_keep_their_id_when_one_prefix_has_a_third_route(box, lost):
     assert (box.fate("198.18.7.1"), box.fate("198.19.0.1")) == ({"no_route": 1}, {1: 1})
 
 
+@pytest.mark.parametrize("is_set_down", [False, True])
+def test_a_failed_link_takes_a_write_for_each_watch_and_each_nexthop_on_it(box, is_set_down):
+    box.state.set_nexthop(50, Nexthop(members=((1, 1), (2, 1))))
+    box.add("198.18.0.0/24", nexthop=50)
+    add_ranked(box, "198.18.1.0/24", (4, 3))
+    box.state.routes.add((V4, 254), prefix.parse("10.0.2.0/24"), Route(hops=(Hop(2),)))
+    settle(box)
+    box.state.routes.postpones = True
+    box.change_link(2, carrier=False, up=not is_set_down)
+    expected = Counter({tables.NEXTHOPS: 2, tables.ADJACENCY_WATCHES: 2 * box.config.takes_detours})
+    # Linux keeps the connected route of a link that only lost its carrier.
+    if is_set_down:
+        expected += {tables.NEXTHOPS: 1, tables.REVERSE_HOPS: 1}
+    assert urgent(box) == expected
+
+
+def backups(model):
+    return {at[1]: e[()] for at, e in model.sync.installed.items() if at[0] is tables.BACKUPS}
+
+
+@pytest.mark.parametrize("first", [1, 2])
+@pytest.mark.parametrize("others", [(), (5,)], ids=["no third route", "another third route"])
+def test_a_second_failure_never_gives_a_waiting_prefix_the_backup_of_others(box, first, others):
+    for n in range(20):
+        add_ranked(box, f"198.18.{n}.0/24", (1, 2, 3))
+    for n in range(5):
+        add_ranked(box, f"198.19.{n}.0/24", (1, 2, *others))
+    settle(box)
+    box.state.remove_nexthops({first})
+    box.step(0)
+    assert box.fate("198.18.0.1") == box.fate("198.19.0.1") == {4 - first: 1}
+    routes = next(e for (table, _), e in box.sync.installed.items() if table is ROUTES)
+    assert routes[prefix.parse("198.19.0.0/24")].nexthop not in backups(box)
+    box.state.remove_nexthops({3 - first})
+    urgent(box)
+    assert box.fate("198.19.0.1") == {"syncing": 1}
+    settle(box, limit=2)
+    assert box.fate("198.18.0.1") == {1: 1}
+    assert box.fate("198.19.0.1") == {3 if others else "no_route": 1}
+
+
+@on_xdp
+def test_an_id_gets_its_new_backup_once_the_prefixes_with_another_have_left(box):
+    for n in range(20):
+        add_ranked(box, f"198.18.{n}.0/24", (1, 2, 3))
+    add_ranked(box, "198.19.0.0/24", (1, 2))
+    settle(box)
+    box.state.remove_nexthops({1})
+    assert settle(box, limit=1)[ROUTES] == 1
+    assert len(backups(box)) == 1
+    box.state.remove_nexthops({2})
+    urgent(box)
+    assert box.fate("198.18.0.1") == {1: 1}
+
+
+@on_xdp
+@pytest.mark.parametrize(("weight", "expected"), [(14, []), (15, [Backup(0, 5)])])
+def test_a_group_with_a_rare_member_asks_for_a_longer_sweep(box, weight, expected):
+    box.state.set_nexthop(50, Nexthop(members=((1, weight), (2, 1))))
+    box.add("198.18.0.0/24", nexthop=50)
+    settle(box)
+    assert list(backups(box).values()) == expected
+
+
+@on_xdp
+def test_linux_decides_for_an_ipv6_gateway_of_ipv4_once_the_carrier_has_gone(box):
+    """It passes over such a hop only if the route came before the carrier went."""
+    box.state.set_link_settings(2, V4, LinkSettings(ignore_linkdown=True))
+    destination = prefix.parse("198.18.0.0/24")
+    box.state.routes.add((V4, 254), destination, Route(hops=(box.hop(2, V6),)))
+    box.add("198.18.0.0/24", 3, metric=20)
+    settle(box)
+    assert watches(box) == [Watch(2)]
+    box.change_link(2, carrier=False)
+    settle(box)
+    assert (watches(box), backups(box), box.fate("198.18.0.1")) == ([], {}, {"link_down": 1})
+
+
 def test_a_return_to_a_path_that_another_id_has_rewrites_no_route(box):
     for link in (1, 2, 3):
         box.state.set_link_settings(link, V4, LinkSettings(ignore_linkdown=True))
@@ -143,13 +222,14 @@ def test_a_return_to_a_path_that_another_id_has_rewrites_no_route(box):
     assert not box.fib.inheritance()
 
 
-def test_a_policy_with_a_backup_fails_over_at_once_and_rewrites_no_route(box):
+@pytest.mark.parametrize("prefixes", [1, 20])
+def test_a_policy_with_a_backup_fails_over_at_once_and_rewrites_no_route(box, prefixes):
     box.state.tunnel_settings.put(V6, TunnelSettings(source=prefix.parse("fc00::1")[:-1]))
     for link in (2, 3):
         box.add(f"2001:db8:{link}::/48", link)
         headend = Headend(Mode.ENCAP, (prefix.parse(f"2001:db8:{link}::1")[:-1],))
         box.state.set_nexthop(50 + link, Nexthop(Hop(link, encapsulation=headend)))
-    for n in range(20):
+    for n in range(7, 7 + prefixes):
         add_ranked(box, f"198.18.{n}.0/24", (52, 53))
     settle(box)
     assert box.fate("198.18.7.1") == {2: 1}

@@ -68,8 +68,13 @@ class BusyCovers:
     def hides(self, key: Prefix) -> bool:
         return key not in self._extra and self.cover_of(key) is not None
 
+    def is_gap(self, key: Prefix) -> bool:
+        return key in self._gaps
+
     def shown(self) -> dict[Key, Action]:
-        return self._covers.shown() | {piece: self._action(piece) for piece in self._extra}
+        shown = self._covers.shown()
+        shown.update((piece, self._action(piece)) for piece in self._extra)
+        return shown
 
     def take_changes(self) -> dict[Key, Action | None]:
         changes, self._changes = self._changes, {}
@@ -154,7 +159,10 @@ class BusyCovers:
 
     def _absorb(self) -> None:
         changes, kept = self._covers.take_changes(), self._popularity.kept
-        self._changes.update(changes)
+        if self._changes:
+            self._changes.update(changes)
+        else:
+            self._changes = changes
         for key in [cast(Prefix, each) for each in changes if each in kept] if kept else ():
             if changes[key]:
                 self._extra.pop(key, None)

@@ -11,7 +11,8 @@ changes, and not to the size of the table.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import cast
+from itertools import repeat
+from typing import Any, cast
 
 from sortedcontainers import SortedList
 
@@ -30,6 +31,7 @@ from fibmirror.sync.ordering.nesting import end
 _FULL_CELL, _COVER_SHARE = 16, 0.25
 _MOST_UNCOUNTED = 64
 _AT_ONCE, _CELLS_AT_ONCE = 2000, 200
+_SHARDED_CHANGES = 10_000  # only a whole table has as many
 
 
 class Covers:
@@ -88,8 +90,11 @@ class Covers:
         return prefixes.make(address, length)
 
     def shown(self) -> dict[Key, Action]:
-        found = {key: self.wanted[key] for key in self._uncovered(range(len(self._order)))}
-        return cast(dict[Key, Action], found | dict.fromkeys(self._covers, self._cover))
+        found = PrefixMap[Action]()
+        for some in pacing.portions(self._uncovered(range(len(self._order))), _AT_ONCE):
+            found.set_all(some, map(self.wanted.__getitem__, some))
+        found.set_all(self._covers, repeat(self._cover))
+        return cast(dict[Key, Action], found if len(found) > _AT_ONCE else dict(found.items()))
 
     def take_changes(self) -> dict[Key, Action | None]:
         """What has changed among the entries shown."""
@@ -102,13 +107,19 @@ class Covers:
 
     def update(self, entries: Mapping[Key, Action | None]) -> None:
         self._fitted_to = -1
-        added, resized = [], set()
+        added: list[Prefix] = []
+        resized = set()
+        if len(entries) > _SHARDED_CHANGES:
+            self._changes = cast(Any, PrefixMap(self._changes))
         for key, action in cast(Mapping[Prefix, Action | None], entries).items():
             known = key in self.wanted
             if action:
                 self.wanted[key] = action
                 if not known:
                     added.append(key)
+                    if len(added) == _AT_ONCE:
+                        self._order.update(added)
+                        added.clear()
             elif known:
                 del self.wanted[key]
                 self._order.remove(key)
@@ -116,8 +127,7 @@ class Covers:
                 resized.add(cover)
             else:
                 self._changes[key] = action
-        for some in pacing.portions(added, _AT_ONCE):
-            self._order.update(some)
+        self._order.update(added)
         for cover in resized:
             self._lift(cover)
             self._place(self._run(cover))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import select
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import (
@@ -128,6 +129,11 @@ class CapacityPlanner:
         full = self._full.get(section[0])
         return full.cover_of(section, key) if isinstance(full, Shares) else None
 
+    def is_gap(self, section: Section, key: Prefix) -> bool:
+        """Whether it is a busy piece between the wanted prefixes, which no cover displaces."""
+        full = self._full.get(section[0])
+        return isinstance(full, Shares) and full.is_gap(section, key)
+
     def has_blocked(self, section: Section) -> bool:
         return section in self._blocked.entries
 
@@ -156,7 +162,7 @@ class CapacityPlanner:
         fitted = self.fit(cast(Changes, wanted), DeviceState({}), earlier)
         for section, entries in fitted.items():
             if not all(entries.values()):
-                fitted[section] = {key: action for key, action in entries.items() if action}
+                fitted[section] = select(entries, bool)
         return {section: entries for section, entries in cast(Entries, fitted).items() if entries}
 
     def fit(self, changes: Changes, state: DeviceState, earlier: Entries | None = None) -> Changes:

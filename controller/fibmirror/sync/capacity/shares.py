@@ -50,6 +50,9 @@ class Shares:
     def cover_of(self, section: Section, key: Prefix) -> Prefix | None:
         return self._sections[section].cover_of(key) if section in self._sections else None
 
+    def is_gap(self, section: Section, key: Prefix) -> bool:
+        return section in self._sections and self._sections[section].is_gap(key)
+
     def entries(self, section: Section) -> dict[Key, Action]:
         return self._sections[section].wanted if section in self._sections else {}
 
@@ -78,7 +81,7 @@ class Shares:
             if section in shares:
                 self.left_out += covers.hidden
                 if section not in before:
-                    out[section] = dict(covers.shown())
+                    out[section] = cast(dict[Key, Action | None], covers.shown())
                 elif own:
                     out[section] = own
                 continue

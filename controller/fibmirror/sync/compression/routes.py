@@ -85,11 +85,13 @@ class CompressedRoutes:
             if not (tree and section in self._crowded):
                 continue
             cover_of = partial(self._planner.cover_of, section)
+            is_gap = partial(self._planner.is_gap, section)
             for keys, actions in slices(entries):
                 pairs = zip(keys, actions, strict=True)
                 found = [(key, cover_of(key) if action else None) for key, action in pairs]
                 tree.set_covers(keys, (cover == key for key, cover in found))
-                tree.set_pieces(keys, (cover not in (None, key) for key, cover in found))
+                # A gap's entry does not change when a cover comes over it.
+                tree.set_pieces(keys, (x not in (None, key) or is_gap(key) for key, x in found))
                 yield
             for _ in tree.flush():
                 yield

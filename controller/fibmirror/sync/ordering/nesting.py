@@ -83,7 +83,9 @@ def portions(changes: Changes, installed: Entries, free: int) -> Iterator[Change
 
     portion: dict[Section, dict[Key, Action | None]] = {}
     peak = net = 0
-    for growth, added, section, family in costed:
+    costed.reverse()
+    while costed:  # which frees them one by one
+        growth, added, section, family = costed.pop()
         if portion and peak + added > free:
             yield portion
             portion, free, peak, net = {}, free - net, 0, 0

@@ -8,11 +8,13 @@ forwarding until the moment that it is replaced.
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, MutableSequence, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import compress
 from pathlib import Path
+from threading import Thread
 
 from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError
@@ -97,6 +99,7 @@ class XdpDevice:
         self._resources = ExitStack()
         self._written_while_reading: dict[int, list[Changes]] = {}
         self._sweeping: asyncio.TimerHandle | None = None
+        self._chore: Thread | None = None
         self.tap = XdpTap()
         self.adopted = self._just_checked = False  # an adoption checks and repairs every trie
         self.program_fd = -1
@@ -162,6 +165,9 @@ class XdpDevice:
         if self._sweeping:
             self._sweeping.cancel()
             self._sweeping = None
+        if self._chore:
+            self._chore.join()  # it uses the maps
+        self._chore = None
         self._resources.close()
 
     def gate(self) -> GatePlan:
@@ -277,6 +283,15 @@ class XdpDevice:
         self._checkpointer.step()
         if self._sweeping is None:
             self._sweep()
+        if self._chore is None:
+            # The first search for tables maps in thousands of pages, which is one long step.
+            self._start_chore(partial(deque, self._store.tries.roots(), 0))
+        elif not self._chore.is_alive() and (settle := self._store.settling()):
+            self._start_chore(settle)
+
+    def _start_chore(self, work: Callable[[], object]) -> None:
+        self._chore = Thread(target=work, name="xdp", daemon=True)
+        self._chore.start()
 
     def _sweep(self) -> None:
         self._sweeping = None

@@ -21,6 +21,8 @@ from fibmirror.targets.xdp.widths import RootWidths
 
 _TABLES = {table.name: table for table in tables.TABLES}
 _SETS = frozenset(SETS.values())
+# Their entries come and go while the id keeps its meaning, which other tables give it.
+_OPTIONAL = frozenset((tables.BACKUPS, *tables.WATCHES))
 
 Id = tuple[Pool | None, int]
 Updates = Mapping[Key, Action | None]
@@ -61,6 +63,7 @@ class XdpTables:
         self._widths = widths
         # Ids that went out of use since the last grace period, so that a packet may still hold one.
         self._vacated: set[Id] = set()
+        self._settling: set[Id] = set()  # the same, and a thread is waiting for one
         # The tables of sets that a packet may yet read, having met an entry that is now replaced.
         self._unread_sets: set[Table] = set()
         self._views: Counter[int] = Counter()  # the interfaces in each
@@ -76,11 +79,12 @@ class XdpTables:
             section = table, _ = _TABLES[name], scope
             root = encoding.root(section)
             was_empty = self.tries.is_empty(root)
-            if self._vacated and not self._vacated.isdisjoint(
-                _revived(section, changes, was_empty)
-            ):
-                self._grace()
-                self._vacated.clear()
+            if self._vacated or self._settling:
+                revived = list(_revived(section, changes, was_empty))
+                if not (self._vacated.isdisjoint(revived) and self._settling.isdisjoint(revived)):
+                    self._grace()
+                    self._vacated.clear()
+                    self._settling.clear()
             if self._widths:
                 self._widths.prepare(section)
             if isinstance(changes, Packed):
@@ -90,8 +94,25 @@ class XdpTables:
                     self.adjacencies.write(scope, action)
             else:
                 self._expand(section, changes, self.tries.write)
-            if table.scope and not was_empty and self.tries.is_empty(root):
+            emptied = not was_empty and self.tries.is_empty(root)
+            if emptied and table.scope and table not in _OPTIONAL:
                 self._vacated.add((table.scope, scope))
+
+    def settling(self) -> Callable[[], None] | None:
+        """Work for a thread: a grace period now, so that a failover that reuses an id needs none.
+
+        The work that was given before must have ended.
+        """
+        if not self._vacated:
+            return None
+        self._settling |= self._vacated
+        self._vacated.clear()
+
+        def settle() -> None:
+            self._grace()
+            self._settling.clear()
+
+        return settle
 
     def _wait_for_readers_of_sets(self, batch: Batch) -> None:
         """Keeps a packet that is held up in the program from meeting parts of two rulesets.
