@@ -1,8 +1,8 @@
 """Writes the difference between the wanted and the installed entries, in a safe order.
 
-An entry counts as installed when the device has said so. `compression/` and then `capacity/` decide
-what the tables are to hold, and `ordering/` in what order they get it. Where no order would be
-safe, every interface punts until the work is done.
+An entry counts as installed when the device has said so, or has queued it while more routes are to
+come. `compression/` and then `capacity/` decide what the tables are to hold, and `ordering/` in
+what order they get it. Where no order would be safe, every interface punts until the work is done.
 """
 
 import asyncio
@@ -112,7 +112,13 @@ class Synchronizer:
         state.want(fitted)
         if compression:
             compression.note_fitted(fitted)
-        await self._write_pending(behind, afresh)
+        try:
+            await self._write_pending(behind, afresh)
+        except TableFull:
+            # Until the tables have been read and covered, a refused route's packets would follow a
+            # shorter prefix. Closing only modifies entries, so it needs no room.
+            await self._close_interfaces()
+            raise
         if compression:
             await compression.note_written(fitted, state)
 
@@ -127,14 +133,15 @@ class Synchronizer:
         if behind:
             self._defer(neutral)
         if not state.pending:
-            if self._queued and not behind:
+            if self._queued and (state.open or not behind):
                 self._queued = False
                 await self.device.write({}, state.installed)
             return
 
         batches = plan.in_one_write(state, self.device.routes_in_order) if state.open else None
-        self.added_in_order = sum(map(len, state.pending.values())) if batches else 0
-        if state.open and not batches:
+        is_ordered = batches is not None
+        self.added_in_order = sum(map(len, state.pending.values())) if is_ordered else 0
+        if state.open and not is_ordered:
             batches = await self._plan(
                 partial(
                     plan.under_traffic, state, self.capacity, hops_first=behind, neutral=neutral
@@ -149,13 +156,8 @@ class Synchronizer:
             batches = await self._plan(partial(plan.behind_closed_interfaces, state.pending))
         try:
             for batch in batches:
-                await self._write(batch, may_queue=behind and not state.open)
+                await self._write(batch, may_queue=behind and (is_ordered or not state.open))
             state.pending = {}
-        except TableFull:
-            # Until the tables have been read and covered, a refused route's packets would follow a
-            # shorter prefix. Closing only modifies entries, so it needs no room.
-            await self._close_interfaces()
-            raise
         finally:
             state.prune(state.pending)
 
@@ -229,8 +231,11 @@ class Synchronizer:
                 self._unpaused = 0
                 await asyncio.sleep(0)
             self._unpaused += _cost(batch)
-            # A switch that is being filled would otherwise stand idle while more is translated.
-            self._queued = may_queue and sum(map(len, batch.values())) >= _WORTH_QUEUEING
+            # A switch that is being loaded would otherwise stand idle while more is translated.
+            is_large = sum(map(len, batch.values())) >= _WORTH_QUEUEING
+            if may_queue and state.open and self._queued:
+                await self.device.write({}, state.installed)  # no request may overtake another
+            self._queued = may_queue and (is_large or bool(state.open))
             await (self.device.queue if self._queued else self.device.write)(batch, state.installed)
             state.record(batch)
             self.writes += sum(map(len, batch.values()))

@@ -134,9 +134,9 @@ class Device(Protocol):
         """Applies changes that do not depend on each other, over what is installed."""
 
     async def queue(self, changes: Changes, installed: Entries) -> None:
-        """As `write`, while no interface lets a packet in. It may return before it is done.
+        """As `write`, but it may return before it is done, and a later `queue` may overtake it.
 
-        The next `write` waits for that, and raises what it would have.
+        The next `write` waits for that, and raises what it would have. `read` waits too.
         """
 
     async def differences(self, expected: Entries) -> list[EntryDifference]:

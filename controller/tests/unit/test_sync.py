@@ -1,9 +1,15 @@
+import asyncio
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 
+from fibmirror.errors import TableFull
+from fibmirror.kernel import prefix
 from fibmirror.kernel.values import Family, Nexthop, RouteType, Rule
 from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Stop
+from fibmirror.pipeline.reasons import Reason
 
 V4 = Family.IPV4
 
@@ -126,6 +132,32 @@ def test_a_table_is_closed_before_main_gains_the_routes_that_came_with_its_defau
     model.add("0.0.0.0/0", table=7, type=RouteType.UNREACHABLE)
     fates = fates_during(model, lambda: [model.step(limit=1) for _ in range(4)], "198.18.0.1")
     assert {name for fate in fates for name in fate} - {"syncing"} == {"no_route", "unreachable"}
+
+
+@pytest.mark.parametrize("refused", [None, 1, 2])
+def test_one_round_of_new_routes_is_in_flight_under_traffic(model, monkeypatch, refused):
+    model.step()
+    flying, queued = [], []
+
+    async def queue(changes, _):
+        assert not flying
+        queued.append(changes)
+        flying.append(len(queued))
+
+    async def write(*_):
+        if flying and flying.pop() == refused:
+            raise TableFull("no room")
+
+    monkeypatch.setattr(model.device, "routes_in_order", 10)
+    monkeypatch.setattr(model.device, "queue", queue)
+    monkeypatch.setattr(model.device, "write", write)
+    section = tables.MAIN_ROUTES[V4], 1
+    rounds = [{prefix.parse(f"{n}.0.0.0/16"): Stop(Reason.BLACKHOLE)} for n in (11, 99)]
+    with pytest.raises(TableFull) if refused else nullcontext():
+        for routes in (*rounds, {}):
+            asyncio.run(model.sync.apply({section: routes}, behind=True))
+    assert len(queued) == (refused or 2) and not flying
+    assert bool(model.sync._state.open) == (not refused)
 
 
 def test_a_fill_ends_with_a_write_that_waits_for_what_was_queued(model, monkeypatch):

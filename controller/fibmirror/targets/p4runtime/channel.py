@@ -139,6 +139,11 @@ class Channel:
         while len(self._queued) > leaving:
             await self._queued.popleft()
 
+    async def await_queued(self) -> None:
+        """For a reader. It leaves any refusal for `flush` to raise."""
+        if self._queued:
+            await asyncio.wait(self._queued)
+
     async def _send(self, batch: bytes) -> None:
         with self._translated("a write", batch):
             await self._write(self._header + batch, timeout=_WRITE_SECONDS)

@@ -223,6 +223,7 @@ class P4Device:
         if self._is_new:
             self._is_new = False
             return present
+        await channel.await_queued()
         for table in self._schema.tables:
             if selection := self._selections.get(table):
                 found = await selection.read()
@@ -246,7 +247,7 @@ class P4Device:
         return present
 
     async def queue(self, changes: Changes, installed: Entries) -> None:
-        """Only new routes are left in flight, since their order cannot matter."""
+        """Only new routes are left in flight, since no other change depends on their order."""
         for section, entries in changes.items():
             olds = get_all(installed.get(section, {}), list(entries))
             if section[0] not in self._queueable or any(olds):
