@@ -19,6 +19,9 @@ Pieces = list[Any] | deque[Any]
 
 _THRESHOLDS = 1000, 1, 0
 _OLDEST = 2
+# A list that glibc has mapped by itself grows without being copied. Unless it is told a size, it
+# stops mapping those that are smaller than the largest block that has been freed.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MAPPED_FROM = -1, -3, 1 << 20
 _SLOW_COLLECTION_SECONDS = 0.001
 # A collection is due after so many new containers, however much each holds. So those that grow
 # large count their items here.
@@ -61,6 +64,9 @@ def manage() -> None:
     """For the controller's process, once."""
     global _managed
     _managed = _ManagedHeap()
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _MAPPED_FROM)
     gc.freeze()
     # Python puts off a full collection until the heap has grown by a quarter since the last.
     gc.collect()
