@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from itertools import accumulate
 from typing import ClassVar, TypeVar, cast
 
 from fibmirror.kernel.state import KernelState
@@ -162,9 +163,10 @@ class Graph:
     def hop_readers_of(self, topics: Iterable[Topic]) -> set[Node]:
         return set().union(*filter(None, map(self._hop_readers.get, topics)))
 
-    def count_readers(self, topics: Iterable[Topic]) -> int:
+    def has_more_readers(self, topics: Iterable[Topic], than: int) -> bool:
         """A node counts once for each of them that it reads."""
-        return sum(map(len, filter(None, map(self.readers.get, topics))))
+        counts = accumulate(map(len, filter(None, map(self.readers.get, topics))))
+        return any(count > than for count in counts)
 
     def rebuild(self, nodes: Iterable[Node]) -> set[Node]:
         """Returns those whose value changed."""

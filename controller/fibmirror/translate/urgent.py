@@ -19,7 +19,7 @@ from fibmirror.translate.graph import Graph, Node, Urgency
 
 _AT_ONCE = 40
 # Looking a node or a topic over costs this much less than rebuilding a node.
-_CHEAPER = 50
+_CHEAPER = 20
 
 # Takes the nodes that it has settled out of the set.
 KeepIds = Callable[[set[Node]], None]
@@ -50,7 +50,7 @@ class UrgentWork:
         first = graph.hop_readers_of(news)
         watches = [node for node in first if node.recipe.urgency is Urgency.WATCH]
         graph.rebuild(watches)
-        if first and graph.count_readers(news) > 4 * _AT_ONCE:
+        if first and graph.has_more_readers(news, 4 * _AT_ONCE):
             if not watches:
                 graph.rebuild(first)
             return

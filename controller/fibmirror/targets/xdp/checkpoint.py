@@ -11,7 +11,7 @@ from fibmirror.targets.xdp.store import XdpTables
 from fibmirror.targets.xdp.trie import Packed
 
 _SLACK = 20_000
-_LEAST_STEP = 10_000
+_LEAST_STEP = 20_000
 _MOST_OWED = 2000
 # What an entry costs to write when it is an object, against one that is packed.
 _OBJECT_COST = 100
