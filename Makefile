@@ -17,7 +17,7 @@ TOOL_FOLDERS := controller/tests linux-ref mininet p4src
 
 XDP := controller/fibmirror/targets/xdp
 WARNINGS := -Wall -Wextra -Werror
-BPF_CFLAGS = -O2 -g -target bpf -mcpu=v3 $(WARNINGS) -Ilinux-ref/xdp \
+BPF_CFLAGS = -O2 -g -target bpf -mcpu=v3 -fno-strict-aliasing $(WARNINGS) -Ilinux-ref/xdp \
 	-I/usr/include/$(shell $(CC) -print-multiarch)
 XDP_HEADERS := $(wildcard linux-ref/xdp/*.h)
 BUILDER := $(wildcard linux-ref/xdp/builder/*.c)

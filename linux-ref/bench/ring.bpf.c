@@ -374,6 +374,14 @@ static __always_inline void decrement_ttl(struct ipv4_frame *frame) {
     frame->ip.ttl--;
 }
 
+// The router's ways out, by ifindex. The product redirects through such a map too, which is faster.
+struct {
+    __uint(type, BPF_MAP_TYPE_DEVMAP_HASH);
+    __uint(max_entries, 4096);
+    __uint(key_size, sizeof(__u32));
+    __uint(value_size, sizeof(__u32));
+} exits SEC(".maps");
+
 // The least that a forwarder on bpf_fib_lookup can do: no VLANs, screening or counters.
 SEC("xdp")
 int forward_by_fib(struct xdp_md *ctx) {
@@ -405,7 +413,7 @@ int forward_by_fib(struct xdp_md *ctx) {
     }
     __builtin_memcpy(eth->h_dest, query.dmac, ETH_ALEN);
     __builtin_memcpy(eth->h_source, query.smac, ETH_ALEN);
-    return bpf_redirect(query.ifindex, 0);
+    return bpf_redirect_map(&exits, query.ifindex, 0);
 }
 
 // The rig's limit: it reads the right hop from the packet, and so passes the same checks.
@@ -423,7 +431,7 @@ int forward_blindly(struct xdp_md *ctx) {
     } else {
         return XDP_PASS;
     }
-    return bpf_redirect(rings->exit, 0);
+    return bpf_redirect_map(&exits, rings->exit, 0);
 }
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -297,6 +297,10 @@ def rigged(bed: Testbed, forwarded: Callable[[], int]) -> Iterator[Ring]:
     """With the reflector and the baselines in place. `forwarded` is the data plane's count."""
     with bpf.loaded("ring", FIELDS, structs=2) as (programs, states):
         put_program(bed.wire, "sink0", programs.program_fd("reflect"))
+        with bed.router.entered():
+            for number in range(bed.exits):
+                way_out = U32.pack(socket.if_nametoindex(f"out{number}"))
+                libbpf.update(programs.map_fd("exits"), way_out, way_out)
         for name, entry in ENTRIES.items():
             if name != OURS:
                 bed.cable(entry.port, entry.generator)

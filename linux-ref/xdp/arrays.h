@@ -28,27 +28,39 @@
         __u32 key = (index);                                                                       \
         (name##_element *)bpf_map_lookup_elem(&name, &key);                                        \
     })
+#define element_with(name, byte) element_of(name, (byte) / sizeof(name##_element))
+#define element_after(name, first, id) element_of(name, (first) + (__u16)(id))
 #define has_several(name) (element_of(name, 1) != NULL)
 #else
 #define ARRAY(name, element) typedef element name##_element
 
-// Both instructions have the array's marker, which the controller replaces before it loads them:
-// by a mask that shows the verifier that the element is in the array, and by the array's address.
+// These instructions have the array's marker, which the controller replaces before it loads them:
+// by a mask that shows the verifier that an element is in the array, or by the array's address.
 // libbpf gives such addresses only for global data, which it cannot share between objects.
-#define element_of(name, index)                                                                    \
+#define masked(number, marker)                                                                     \
     ({                                                                                             \
-        __u64 place = (index);                                                                     \
-        name##_element *start;                                                                     \
-        asm("%0 &= %1" : "+r"(place) : "i"(MARKER_##name));                                        \
-        asm volatile("%0 = %1 ll" : "=r"(start) : "i"(MARKER_##name));                             \
+        __u64 inside = (number);                                                                   \
+        asm("%0 &= %1" : "+r"(inside) : "i"(marker));                                              \
+        inside;                                                                                    \
+    })
+#define placed(name, first, byte)                                                                  \
+    ({                                                                                             \
+        __u64 place = (byte);                                                                      \
+        void *start;                                                                               \
+        asm volatile("%0 = %1 ll"                                                                  \
+                     : "=r"(start)                                                                 \
+                     : "i"((__u64)(first) * sizeof(name##_element) << 32 | MARKER_##name));        \
         start += place;                                                                            \
         __builtin_assume(start != NULL);                                                           \
-        start;                                                                                     \
+        (name##_element *)start;                                                                   \
     })
-#define has_several(name)                                                                          \
-    ({                                                                                             \
-        __u64 second = 1;                                                                          \
-        asm("%0 &= %1" : "+r"(second) : "i"(MARKER_##name));                                       \
-        second;                                                                                    \
-    })
+
+#define element_of(name, index)                                                                    \
+    placed(name, 0, masked(index, MARKER_##name) * sizeof(name##_element))
+// The one that has this byte of the array. An element's size must be a power of two.
+#define element_with(name, byte) placed(name, 0, masked(byte, MARKER_##name + MARKER_OF_BYTES))
+// `first` is a constant, and the array has room for every id after it.
+#define element_after(name, first, id)                                                             \
+    placed(name, first, (__u64)(__u16)(id) * sizeof(name##_element))
+#define has_several(name) masked(1, MARKER_##name)
 #endif

@@ -51,9 +51,9 @@ static __always_inline __u32 match_block(const struct firewall_key *key, __u32 i
 }
 
 __noinline int match_later_block(const struct firewall_key *key, __u32 root, __u32 block) {
-    __u32 index = lookup(root, (__u64)block << (64 - ID_BITS), 0, ID_BITS);
+    __u32 index = lookup(root, (__u64)block << (64 - ID_BITS), ID_BITS);
     // The first block has the prefix that covers all numbers.
-    if (!key || (block && index == lookup(root, 0, 0, ID_BITS)))
+    if (!key || (block && index == lookup(root, 0, ID_BITS)))
         return stop(REASON_SYNCING);
     return match_block(key, index);
 }
@@ -69,5 +69,5 @@ static __always_inline __u32 classify_from(const struct firewall_key *key, __u32
 
 // The value of the row's action. Most rulesets take one block, which costs no call.
 static __always_inline __u32 classify(const struct firewall_key *key, __u32 root) {
-    return classify_from(key, root, 1, match_block(key, lookup(root, 0, 0, ID_BITS)));
+    return classify_from(key, root, 1, match_block(key, lookup(root, 0, ID_BITS)));
 }

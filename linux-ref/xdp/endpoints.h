@@ -131,6 +131,6 @@ static __always_inline __u32 apply_sid(struct packet *packet, struct flow *flow,
     else if (flow->shape == SHAPE_IPV6)
         reason = decapsulate(packet, flow, sid, ip, end, true);
     if (reason == REASON_FORWARDED)
-        tally(packet->tallies, LOW_SIDS, HIGH_SIDS, sid->sid, packet->tallies->notes.length);
+        tally(packet, SIDS, sid->sid, packet->tallies->notes.length);
     return reason;
 }

@@ -6,10 +6,12 @@
 // starts afresh. So each test here may be stricter than the pipeline's, but never more lenient.
 #pragma once
 
+#include "departure.h"
 #include "endpoints.h"
 #include "reverse.h"
 
 #define DECLINED (~0U)
+#define READY (~1U) // forwarded, and tallied too
 #define PLAIN_IPV4_START 0x45
 
 // The header is sound and has no options, and the packet is to go further than here. Gives the
@@ -60,8 +62,9 @@ static __always_inline bool may_be_for_sid(const struct flow *flow, __u32 view) 
 }
 
 static __always_inline bool passes_screens(const struct flow *flow, __u32 vrf, bool ipv6) {
-    return !(screen_destination(flow, ipv6) || screen_source(flow, ipv6) ||
-             (!ipv6 && unlikely(vrf) && lookup_by_call(IPV4_VRF_SCREEN + vrf, flow->source)));
+    return !(
+        screen_destination(flow, ipv6) || screen_source(flow, ipv6) ||
+        (!ipv6 && unlikely(vrf) && lookup_address(IPV4_VRF_SCREEN + vrf, flow->source, false)));
 }
 
 // For a nexthop with a choice, or under rp_filter: the hop, or 0. Only these need the whole flow.
@@ -78,16 +81,89 @@ static __always_inline __u32 careful_hop(const struct packet *packet, const void
     return out && source_is_routed(&flow, mode, in->interface, out->adjacency.interface) ? hop : 0;
 }
 
-static __always_inline __u32 express_ip(struct packet *packet, const struct ethhdr *ethernet,
-                                        __u32 vlan, bool ipv6) {
+static __always_inline __u32 express_tunnel(struct packet *packet, const void *ip, __u64 shortcut,
+                                            bool ipv6) {
+    struct flow flow;
+    bool declined = parse(packet, &flow, ip, (void *)(long)packet->context->data_end, ipv6) ||
+                    take_shortcut(packet, &flow, shortcut, ipv6);
+    return unlikely(declined) ? DECLINED : REASON_FORWARDED;
+}
+
+_Static_assert(TAG_VIA == 1 && via_mtu(1 << ID_BITS) == 1,
+               "as a signed number, a leaf with a Via is above all others, and grows with its MTU");
+
+// For a packet that has passed the screens.
+static __always_inline __u32 express_routed(struct packet *packet, const struct flow *flow,
+                                            void *frame, void *ip, __u32 length, bool ipv6) {
+    const struct interface *in = packet->in;
+    __u64 prediction = unlikely(in->firewall) ? predict(packet, ipv6) : 0;
+    __u32 mode = ipv6 ? 0 : lookup_scope(RP_FILTERS, in->interface);
+    struct departure plan = plan_departure(packet, ip, length, ipv6);
+    __s64 least_via =
+        mode ? ~0ULL >> 1 : (__u64)(TAG_VIA << TAG_SHIFT | flow->length << ID_BITS) << 32;
+    asm volatile("" : "+r"(least_via) : "r"(&plan) : "memory");
+
+    if (unlikely(in->firewall))
+        prediction = revise(packet, flow, prediction, ipv6);
+
+    // A short prefix may be suppressed.
+    __u64 nexthop = lookup_nexthop(in->express_root, flow->destination, ipv6);
+    asm volatile("" : "+r"(nexthop));
+    if (unlikely(nexthop > ID_MASK))
+        return DECLINED;
+    if (unlikely(packet->control->has_shortcuts)) {
+        __u64 shortcut = packet->control->shortcuts[nexthop];
+        if ((__u32)shortcut >> SHORTCUT_VIEW_SHIFT == in->view && shortcut && !in->firewall)
+            return express_tunnel(packet, ip, shortcut, ipv6);
+    }
+    __s64 group = scope_word(NEXTHOPS, nexthop);
+    __u32 hop = trie_payload(group);
+    if (unlikely(group < least_via || (__u32)group)) {
+        if ((__u32)group | mode || tag_of(hop) == TAG_PLAIN)
+            hop = careful_hop(packet, ip, nexthop, mode, ipv6);
+        if (flow->length > via_mtu(hop))
+            return DECLINED;
+        hop = adjacency_of(hop, flow->destination, ipv6);
+        if (!hop || tag_of(hop) == TAG_STOP)
+            return DECLINED;
+    }
+
+    __u64 adjacency = id_of(hop);
+    const union record *record = record_at(use_adjacency(packet, adjacency));
+    if (unlikely(!record))
+        return DECLINED;
+    const struct adjacency *out = &record->adjacency;
+    asm volatile("" : "+r"(out));
+    __u32 interface = out->interface;
+    if (unlikely(is_closed(packet->control, interface) || interface == packet->interface))
+        return DECLINED;
+    if (unlikely(may_refuse(packet, &plan, out->port)) &&
+        check_port(packet, out->port, flow->length, 0))
+        return DECLINED;
+    if (unlikely(in->firewall)) {
+        __u32 reason = confirm(packet, prediction, interface, ipv6);
+        if (unlikely(reason))
+            return reason;
+    }
+    if (unlikely(!rewrite_in_place(&plan, frame, ip, out, ipv6))) {
+        packet->tallies->notes.adjacency = adjacency;
+        return rewrite(packet, out, 0, ipv6);
+    }
+    packet->port = out->port;
+    tally_forwarded(packet, plan.length, interface, adjacency, plan.length);
+    return READY;
+}
+
+static __always_inline __u32 express_ip(struct packet *packet, struct ethhdr *ethernet, __u32 vlan,
+                                        bool ipv6) {
     const struct interface *in = packet->in = express_interface(packet, ethernet, vlan, ipv6);
     if (unlikely(!in))
         return DECLINED;
     packet->interface = in->interface;
     const void *end = (void *)(long)packet->context->data_end;
-    const void *ip = (void *)(ethernet + 1) + bounded(packet->tag_bytes);
+    void *ip = (void *)(ethernet + 1) + bounded(packet->tag_bytes);
     struct flow flow = {};
-    if (unlikely(!is_usual(&flow, ip, end, ipv6)))
+    if (unlikely(!is_usual(&flow, ip, end, ipv6) || flow.length > MAX_MTU))
         return DECLINED;
     __u64 length = end - (const void *)ethernet;
     asm volatile("" : "+r"(length)); // or the compiler does 32-bit sums with the pointers
@@ -99,34 +175,16 @@ static __always_inline __u32 express_ip(struct packet *packet, const struct ethh
     packet->tallies->notes.length = length;
     packet->padding = length - expected;
 
-    if (ipv6 && unlikely(may_be_for_sid(&flow, in->view)))
+    if (unlikely((ipv6 && may_be_for_sid(&flow, in->view)) ||
+                 !passes_screens(&flow, in->vrf, ipv6)))
         return DECLINED;
-    __u32 found = lookup_route(in->express_root, flow.destination, ipv6);
-    if (in->firewall)
-        packet->unlisted = sift(&flow, ipv6);
-    if (unlikely(!passes_screens(&flow, in->vrf, ipv6)))
-        return DECLINED;
-    // A short prefix may be suppressed.
-    __u32 nexthop = found ^ (__u32)TAG_USE_NEXTHOP << TAG_SHIFT;
-    if (unlikely(nexthop > ID_MASK))
-        return DECLINED;
-
-    __u64 group = trie_word(NEXTHOPS + nexthop);
-    __u32 hop = trie_payload(group), mode = ipv6 ? 0 : lookup_scope(RP_FILTERS + in->interface);
-    if (unlikely((__u32)group | mode || tag_of(hop) == TAG_PLAIN))
-        hop = careful_hop(packet, ip, nexthop, mode, ipv6);
-    const struct adjacency *out;
-    if (unlikely(lookup_adjacency(packet, hop, NULL, true, flow.destination, flow.length, 0, ipv6,
-                                  &out)))
-        return DECLINED;
-    __u32 reason = filter(packet, out->interface, false, ipv6);
-    return unlikely(reason) ? reason : rewrite(packet, out, 0, ipv6);
+    return express_routed(packet, &flow, ethernet, ip, length, ipv6);
 }
 
 // As `receive`, or DECLINED.
 static __always_inline __u32 express(struct packet *packet) {
     const struct xdp_md *context = packet->context;
-    const struct ethhdr *ethernet = (void *)(long)context->data;
+    struct ethhdr *ethernet = (void *)(long)context->data;
     const struct vlan_tag *tag = (const void *)(ethernet + 1);
     if (unlikely((void *)(tag + 1) > (void *)(long)context->data_end))
         return DECLINED;

@@ -41,7 +41,7 @@ static __always_inline __u32 route(struct packet *packet, const struct flow *flo
     if (unlikely(reason))
         return reason;
     if (!ipv6) {
-        __u32 mode = lookup_scope(RP_FILTERS + in->interface);
+        __u32 mode = lookup_scope(RP_FILTERS, in->interface);
         if (unlikely(mode && !source_is_routed(flow, mode, in->interface, out->interface)))
             return REASON_RP_FILTER;
     }
@@ -104,15 +104,20 @@ static __always_inline __u32 receive(struct packet *packet, bool multi_buffer) {
     return REASON_NOT_IP;
 }
 
+// A DEVMAP spares the kernel a search for the link. A port is not in it before its program runs.
+static __always_inline int redirect(__u32 port) {
+    int verdict = bpf_redirect_map(&present, port, XDP_ABORTED);
+    return unlikely(verdict != XDP_REDIRECT) ? bpf_redirect(port, 0) : verdict;
+}
+
 static __always_inline int forward(const struct packet *packet, enum part parts) {
-    if (parts & ALL_TALLIES)
-        tally_forwarded(packet);
-    else
-        tally(packet->tallies, LOW_RECEIVED, HIGH_RECEIVED, packet->interface, 0);
+    const volatile struct notes *notes = &packet->tallies->notes;
+    tally_forwarded(packet, notes->length, notes->out_interface, notes->adjacency,
+                    notes->out_length);
     pad(packet);
     if (parts & COPIES)
         watch_verdict(packet, REASON_FORWARDED);
-    return bpf_redirect(packet->port, 0);
+    return redirect(packet->port);
 }
 
 static __always_inline int punt_or_drop(const struct packet *packet, __u32 reason,
@@ -135,7 +140,10 @@ static __always_inline int run(struct xdp_md *context, enum part parts) {
     if (unlikely(!first))
         return XDP_PASS;
     asm volatile("" : "+r"(first)); // or the compiler adds to it before it tests it
-    struct packet packet = {.context = context, .control = settings, .tallies = first};
+    struct packet packet = {.context = context,
+                            .control = settings,
+                            .tallies = first,
+                            .counts_packets_only = !(parts & ALL_TALLIES)};
     bool copied = parts & COPIES && watch_arrival(&packet);
     __u32 reason = REASON_FORWARDED;
     if (unlikely(!was_checked(context, settings)))
@@ -143,6 +151,8 @@ static __always_inline int run(struct xdp_md *context, enum part parts) {
     if (parts & EXPRESS && !unlikely(copied || reason)) {
         struct packet usual = packet;
         __u32 result = express(&usual);
+        if (!unlikely(result != READY))
+            return redirect(usual.port);
         if (!unlikely(result))
             return forward(&usual, parts & ~COPIES);
         if (result != DECLINED)

@@ -79,7 +79,7 @@ __noinline int look_source_up(const struct interface *in, __u64 high, __u64 low,
         return REVERSE_NOWHERE;
     if (tag_of(found) != TAG_USE_NEXTHOP)
         return REVERSE_UNKNOWN;
-    found = lookup(SOURCE_HOPS + id_of(found), (__u64)in->interface << (64 - ID_BITS), 0, ID_BITS);
+    found = lookup(SOURCE_HOPS + id_of(found), (__u64)in->interface << (64 - ID_BITS), ID_BITS);
     return tag_of(found) == TAG_LEADS ? leads_reverse(found) : REVERSE_UNKNOWN;
 }
 
@@ -94,7 +94,7 @@ static __always_inline __u32 classify_by_state(struct xdp_md *context, struct fi
                                                __u32 root, __u32 start, __u32 transport) {
     if (key->traits & TRAIT_OPAQUE)
         return stop(REASON_CONNTRACK);
-    __u32 track = lookup(CONNTRACK, (__u64)key->protocol << (64 - ID_BITS), 0, ID_BITS);
+    __u32 track = lookup(CONNTRACK, (__u64)key->protocol << (64 - ID_BITS), ID_BITS);
     if (tag_of(track) != TAG_TRACK)
         return stop(REASON_CONNTRACK);
     bool unchecked = key->protocol == IPPROTO_UDP && has_no_checksum(context, transport);
@@ -109,11 +109,27 @@ static __always_inline __u32 classify_by_state(struct xdp_md *context, struct fi
     return state == STATE_ABSENT && !dropped ? stop(REASON_CONNTRACK) : found;
 }
 
-static __always_inline __u32 filter_family(struct xdp_md *context, const struct interface *in,
-                                           __u32 out, __u32 start, __u32 hints, bool ipv6) {
-    __u32 zone = lookup(FIREWALL_ZONES + in->firewall, (__u64)out << (64 - ID_BITS), 0, ID_BITS);
+static __always_inline __u32 zone_of(const struct interface *in, __u32 out) {
+    return follow(scope_word(FIREWALL_ZONES, in->firewall), (__u64)out << (64 - ID_BITS), ID_BITS);
+}
+
+// Counts the hit of the action that a packet has found, and gives its reason.
+static __always_inline __u32 carry_out(__u32 found) {
+    bool permits = tag_of(found) == TAG_PERMIT;
+    if (unlikely(!permits && tag_of(found) != TAG_INTERCEPT))
+        return reason_in(found);
+    __u32 hits = permits ? permit_hits(found) : intercept_hits(found);
+    if (hits)
+        count(HITS_COUNTS + hits % HITS_IDS);
+    return permits ? REASON_FORWARDED : intercept_reason(found);
+}
+
+// The action or a stop, below the zone that it is for.
+static __always_inline __u64 judge_family(struct xdp_md *context, const struct interface *in,
+                                          __u32 out, __u32 start, __u32 hints, bool ipv6) {
+    __u32 zone = zone_of(in, out);
     if (unlikely(tag_of(zone) != TAG_IN_ZONE))
-        return REASON_SYNCING;
+        return stop(REASON_SYNCING);
     struct firewall_key key = {
         .in_zone = bpf_htons(in->zone),
         .out_zone = bpf_htons(in_zone_zone(zone)),
@@ -123,18 +139,18 @@ static __always_inline __u32 filter_family(struct xdp_md *context, const struct 
     const void *header = (void *)(long)context->data + bounded(start);
     if (unlikely(
             !read_key(&key, source, destination, header, (void *)(long)context->data_end, ipv6)))
-        return REASON_MALFORMED;
+        return stop(REASON_MALFORMED);
     __u32 sets = 0, unlisted = hints >> UNLISTED_SHIFT;
     if (unlikely(!(unlisted & UNLISTED_SOURCE)))
         sets = lookup_sets(ipv6 ? IPV6_SOURCE_SETS : IPV4_SOURCE_SETS, source, ipv6);
     if (unlikely(tag_of(sets) == TAG_STOP))
-        return reason_in(sets);
+        return sets;
     key.source_sets = bpf_htonl(in_sets_sets(sets));
     sets = 0;
     if (unlikely(!(unlisted & UNLISTED_DESTINATION)))
         sets = lookup_sets(ipv6 ? IPV6_DESTINATION_SETS : IPV4_DESTINATION_SETS, destination, ipv6);
     if (unlikely(tag_of(sets) == TAG_STOP))
-        return reason_in(sets);
+        return sets;
     key.destination_sets = bpf_htonl(in_sets_sets(sets));
     if (unlikely(in->checks_source))
         key.traits |= look_source_up(in, source[0], source[1], ipv6) << TRAIT_REVERSE_SHIFT;
@@ -145,34 +161,68 @@ static __always_inline __u32 filter_family(struct xdp_md *context, const struct 
         __u32 transport = start + (ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr));
         found = classify_by_state(context, &key, root, start, transport);
     }
-    bool permits = tag_of(found) == TAG_PERMIT;
-    if (unlikely(!permits && tag_of(found) != TAG_INTERCEPT))
-        return reason_in(found);
-    __u32 hits = permits ? permit_hits(found) : intercept_hits(found);
-    if (hits)
-        count(HITS_COUNTS + hits % HITS_IDS);
-    return permits ? REASON_FORWARDED : intercept_reason(found);
+    zone = TAG_IN_ZONE << TAG_SHIFT | bpf_ntohs(key.out_zone);
+    return (__u64)zone << 32 | found;
 }
 
-__noinline int filter_ipv4(struct xdp_md *context, const struct interface *in, __u32 out,
-                           __u32 start, __u32 hints) {
-    return in ? filter_family(context, in, out, start, hints, false) : REASON_SYNCING;
+__noinline __u64 judge_ipv4(struct xdp_md *context, const struct interface *in, __u32 out,
+                            __u32 start, __u32 hints) {
+    return in ? judge_family(context, in, out, start, hints, false) : stop(REASON_SYNCING);
 }
 
-__noinline int filter_ipv6(struct xdp_md *context, const struct interface *in, __u32 out,
-                           __u32 start, __u32 hints) {
-    return in ? filter_family(context, in, out, start, hints, true) : REASON_SYNCING;
+__noinline __u64 judge_ipv6(struct xdp_md *context, const struct interface *in, __u32 out,
+                            __u32 start, __u32 hints) {
+    return in ? judge_family(context, in, out, start, hints, true) : stop(REASON_SYNCING);
 }
 
 // `out` is an interface, or 0. `ipv6` is the family that the packet arrived in, and `tunnel` says
 // that SRv6 handles it.
-static __always_inline __u32 filter(const struct packet *packet, __u32 out, bool tunnel,
-                                    bool ipv6) {
-    if (!unlikely(packet->in->firewall))
-        return REASON_FORWARDED;
+static __always_inline __u64 judge(const struct packet *packet, __u32 out, bool tunnel, bool ipv6) {
     __u32 start = sizeof(struct ethhdr) + packet->tag_bytes;
     __u32 hints = packet->unlisted << UNLISTED_SHIFT | (tunnel ? TRAIT_TUNNEL : 0);
-    return (ipv6 ? filter_ipv6 : filter_ipv4)(packet->context, packet->in, out, start, hints);
+    return (ipv6 ? judge_ipv6 : judge_ipv4)(packet->context, packet->in, out, start, hints);
+}
+
+static __always_inline __u32 filter(const struct packet *packet, __u32 out, bool tunnel,
+                                    bool ipv6) {
+    return unlikely(packet->in->firewall) ? carry_out(judge(packet, out, tunnel, ipv6))
+                                          : REASON_FORWARDED;
+}
+
+// The latest way out of this CPU's packets from zones like this packet's.
+static __always_inline volatile __u16 *likely_way_out(const struct packet *packet) {
+    return &packet->tallies->notes.ways_out[packet->in->zone % WAYS_OUT];
+}
+
+// Classifies a packet before its route is known, for the reason that departure.h gives. It takes
+// the packet to be like the last in its way out, and in what the sieves say. It counts nothing, and
+// to keep a flow alive does no harm, since Linux does that before it routes.
+static __always_inline __u64 predict(struct packet *packet, bool ipv6) {
+    packet->unlisted = packet->tallies->notes.unlisted[ipv6];
+    return judge(packet, *likely_way_out(packet), false, ipv6);
+}
+
+// Asks the sieves, and classifies the packet again if it may be in a set that was passed over.
+static __always_inline __u64 revise(struct packet *packet, const struct flow *flow,
+                                    __u64 prediction, bool ipv6) {
+    __u32 assumed = packet->unlisted, unlisted = sift(flow, ipv6);
+    if (!unlikely(unlisted != assumed))
+        return prediction;
+    packet->tallies->notes.unlisted[ipv6] = unlisted;
+    return assumed & ~unlisted ? predict(packet, ipv6) : prediction;
+}
+
+// As `filter`, which it needs only if the prediction was for another zone.
+static __always_inline __u32 confirm(const struct packet *packet, __u64 prediction, __u32 out,
+                                     bool ipv6) {
+    volatile __u16 *likely = likely_way_out(packet);
+    if (unlikely(out != *likely)) {
+        __u32 zone = zone_of(packet->in, out);
+        if (!zone || zone != prediction >> 32)
+            prediction = judge(packet, out, false, ipv6);
+        *likely = out;
+    }
+    return carry_out(prediction);
 }
 
 // Prerouting also sees a packet that has no way out, and may translate it or drop it.

@@ -42,6 +42,7 @@ enum marker {
     MARKER_records,
     MARKER_slices,
     MARKER_sieves,
+    MARKER_OF_BYTES = 0x100, // added to one of those
 };
 
 struct search {
@@ -137,6 +138,20 @@ struct tunnel {
     __u8 label;
     __u8 count;
     __u8 segments_left;
+    // The rest is only in the model of a shortcut.
+    __u16 nexthop;
+    __u64 places[2]; // what a shortcut's word is multiplied by in each half of the destination
+};
+
+// A *shortcut* stands for all the entries of a nexthop that leads into one tunnel, with no choice
+// and one segment. Reading those would miss the cache five times in a row. Tunnels that differ only
+// in one 32-bit word of their SID share a record, their model.
+//
+//   63     32 31   19 18      0
+//   |  word  |  view  |  model  |
+enum {
+    SHORTCUT_VIEW_SHIFT = 19,
+    SHORTCUT_WORD_SHIFT = 32,
 };
 
 struct segments {
@@ -218,9 +233,14 @@ enum trait {
 
 // All zeros is a link with no limits.
 struct port {
+    union {
+        struct {
+            __u8 refuses;
+            __u8 failed; // traits that it has lost frames of, which it refuses as well
+        };
+        __u16 refusals;
+    };
     __u8 traits;
-    __u8 refuses;
-    __u8 failed; // traits that it has lost frames of, which it refuses as well
     __u8 queues;
     __u32 seen; // changes in each jiffy in which the link was found in this namespace
 };
@@ -274,7 +294,8 @@ struct control {
     __u64 punt_gap; // between policed punts of one reason
     __u64 punt_burst;
     __u64 watching; // the sampling rate, and below it the directions that a capture wants
-    __u64 a_gap[3];
+    __u64 has_shortcuts;
+    __u64 a_gap[2];
     __u64 next_punt[POLICERS];
     __u64 ledger_start; // the program never reads these three
     __u64 ledger_end;
@@ -293,10 +314,12 @@ struct control {
     struct offsets offsets;
     __u8 identity[32]; // of the program, the layout and the namespace
     __u32 namespace_inode;
+    __u32 present_id; // of the map of that name
     __u32 load_error; // why this is the flat program, if it is
     struct carrier_offsets carrier_offsets;
     // By ifindex, where the program last found the port's device in the kernel's memory.
     __u64 carriers[PORT_SCOPES];
+    __u64 shortcuts[NEXTHOP_IDS];
 };
 
 // Packet counts, in blocks that are small enough to be per-CPU values. A forwarded packet has
@@ -312,11 +335,15 @@ enum {
 // kind, so most packets make one lookup for all their tallies.
 enum {
     TALLIES_IN_BLOCK = 2048,
-    LOW_LIMIT = 500, // not 512, which would have the CPU mistake equal ids of two kinds for one
-    LOW_RECEIVED = 3,
-    LOW_SENT = LOW_RECEIVED + LOW_LIMIT,
-    LOW_ADJACENCIES = LOW_SENT + LOW_LIMIT,
-    LOW_SIDS = LOW_ADJACENCIES + LOW_LIMIT,
+    // No multiples of 256, which would have the CPU mistake equal ids of two kinds for one.
+    IN_LOW_RECEIVED = 1100,
+    IN_LOW_SENT = 400,
+    IN_LOW_ADJACENCIES = 500,
+    IN_LOW_SIDS = 40,
+    LOW_RECEIVED = 4,
+    LOW_SENT = LOW_RECEIVED + IN_LOW_RECEIVED,
+    LOW_ADJACENCIES = LOW_SENT + IN_LOW_SENT,
+    LOW_SIDS = LOW_ADJACENCIES + IN_LOW_ADJACENCIES,
     HIGH_RECEIVED = TALLIES_IN_BLOCK,
     HIGH_SENT = HIGH_RECEIVED + INTERFACE_IDS,
     HIGH_ADJACENCIES = HIGH_SENT + INTERFACE_IDS,
@@ -335,6 +362,10 @@ struct sampler {
     __u32 weight;   // the frames that it will stand for
 };
 
+enum {
+    WAYS_OUT = 8,
+};
+
 // What is known of the frame that a CPU has now, and is needed only at its end. On the stack, older
 // verifiers would walk the whole program again for each range that these can have.
 struct notes {
@@ -344,6 +375,9 @@ struct notes {
     __u16 adjacency;
     __u32 wanted; // the purposes that it may be copied for
     __u64 link_state;
+    // These outlast the frame. See `predict`.
+    __u16 ways_out[WAYS_OUT];
+    __u8 unlisted[2];
 };
 
 // Only the first block has the sampler and the notes.

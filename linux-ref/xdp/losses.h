@@ -67,7 +67,11 @@ int xdp_redirect_err(struct bpf_raw_tracepoint_args *event) {
         MAP_ID,
         INDEX
     };
-    if ((__u32)event->args[MAP_TYPE] != BPF_MAP_TYPE_UNSPEC || !(__u32)event->args[INDEX])
+    __u32 zero = 0;
+    const struct control *settings = bpf_map_lookup_elem(&control, &zero);
+    bool by_ifindex = (__u32)event->args[MAP_TYPE] == BPF_MAP_TYPE_UNSPEC ||
+                      (settings && (__u32)event->args[MAP_ID] == settings->present_id);
+    if (!by_ifindex || !(__u32)event->args[INDEX])
         return 0;
     return note_loss(event->args[FROM], event->args[INDEX], event->args[ERROR], 1);
 }

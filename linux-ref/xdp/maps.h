@@ -8,6 +8,8 @@
 #include "reasons.h"
 #include "trie.h"
 
+#include <bpf/bpf_core_read.h>
+
 // Keeps the code of a forwarded packet in one straight line.
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 
@@ -117,44 +119,50 @@ static __always_inline __u64 trie_word(__u32 index) {
     return unlikely(!word) ? 0 : *word;
 }
 
-// The same, as a `trie_loader`.
-static __always_inline __u64 load_word(const void *words __attribute__((unused)), __u32 index) {
-    return trie_word(index);
+// The root of a table's scope.
+#define scope_word(table, scope)                                                                   \
+    ({                                                                                             \
+        volatile const __u64 *root = element_after(trie, table, scope);                            \
+        unlikely(!root) ? 0 : *root;                                                               \
+    })
+
+// A `trie_loader`.
+static __always_inline __u64 load_word(const void *words __attribute__((unused)), __u32 byte) {
+    volatile const __u64 *word = element_with(trie, byte);
+    return unlikely(!word) ? 0 : *word;
 }
 
-// With the kernel's return mitigations a call costs more than a short lookup, so lookups are
-// inline. But the verifier walks every level of every copy, so the levels that few keys reach are
-// not.
-#define INLINE_LEVELS 8
+// With the kernel's return mitigations a call costs more than a short lookup. But the verifier
+// walks every level of every inline copy, so only the levels that most packets reach are inline.
+#define INLINE_LEVELS 10
+
+// Since Linux 6.9 it takes a small part of the steps, and more can be inline.
+#ifdef PORTABLE
+#define has_steps_to_spare() false
+#else
+enum bpf_map_type___of_6_9 {
+    BPF_MAP_TYPE_ARENA___of_6_9,
+};
+#define has_steps_to_spare()                                                                       \
+    bpf_core_enum_value_exists(enum bpf_map_type___of_6_9, BPF_MAP_TYPE_ARENA___of_6_9)
+#endif
 
 __noinline int follow_to_the_end(__u64 word, __u64 high, __u64 low) {
     struct trie_key key = {high, low};
     return trie_payload(trie_follow(load_word, NULL, word, &key, TRIE_MAX_LEVELS, true));
 }
 
-static __always_inline __u32 follow(__u64 word, __u64 high, __u64 low, int key_bits, bool fans) {
+// For a key of a few bits, in a table that has no fans.
+static __always_inline __u32 follow(__u64 word, __u64 key, int key_bits) {
     if (unlikely(!(__u32)word))
         return trie_payload(word);
-    struct trie_key key = {high, low};
     int levels = (key_bits + TRIE_STRIDE - 1) / TRIE_STRIDE;
-    int inline_levels = levels < INLINE_LEVELS ? levels : INLINE_LEVELS;
-    word = trie_follow(load_word, NULL, word, &key, inline_levels, fans);
-    if (levels > INLINE_LEVELS && unlikely(trie_kind(word) != TRIE_LEAF))
-        return follow_to_the_end(word, key.high, key.low);
-    return trie_payload(word);
+    return trie_payload(
+        trie_follow(load_word, NULL, word, &(struct trie_key){key, 0}, levels, false));
 }
 
-static __always_inline __u32 lookup(__u32 root, __u64 high, __u64 low, int key_bits) {
-    return follow(trie_word(root), high, low, key_bits, false);
-}
-
-static __always_inline __u32 lookup_address(__u32 root, const __u64 *address, bool ipv6) {
-    return lookup(root, address[0], ipv6 ? address[1] : 0, ipv6 ? 128 : 32);
-}
-
-// For a table of routes or of sets.
-static __always_inline __u32 lookup_route(__u32 root, const __u64 *address, bool ipv6) {
-    return follow(trie_word(root), address[0], ipv6 ? address[1] : 0, ipv6 ? 128 : 32, true);
+static __always_inline __u32 lookup(__u32 root, __u64 key, int key_bits) {
+    return follow(trie_word(root), key, key_bits);
 }
 
 // For the lookups that few packets need.
@@ -162,10 +170,51 @@ static __always_inline __u32 lookup_by_call(__u32 root, const __u64 *address) {
     return follow_to_the_end(trie_word(root), address[0], address[1]);
 }
 
-// For a table whose whole key is the scope.
-static __always_inline __u32 lookup_scope(__u32 root) {
-    return trie_payload(trie_word(root));
+// For a table of hosts or SIDs, whose keys go deep.
+static __always_inline __u32 lookup_address(__u32 root, const __u64 *address, bool ipv6) {
+    struct trie_key key = {address[0], ipv6 ? address[1] : 0};
+    if (!has_steps_to_spare())
+        return follow_to_the_end(trie_word(root), key.high, key.low);
+    int levels = ipv6 ? INLINE_LEVELS : TRIE_IPV4_LEVELS;
+    __u64 word = trie_follow(load_word, NULL, trie_word(root), &key, levels, false);
+    return ipv6 && unlikely((__u32)word) ? (__u32)follow_to_the_end(word, key.high, key.low)
+                                         : trie_payload(word);
 }
+
+// For any table of addresses. It makes a call unless the root has the answer.
+static __always_inline __u32 lookup_in_root(__u32 root, const __u64 *address, bool ipv6) {
+    __u64 word = trie_word(root), high = address[0];
+    __u64 first = trie_kind(word) == TRIE_WIDE ? trie_in_wide(load_word, NULL, word, high) : word;
+    return unlikely((__u32)first) ? (__u32)follow_to_the_end(word, high, ipv6 ? address[1] : 0)
+                                  : trie_payload(first);
+}
+
+// For a large table of routes or of sets. Gives a nexthop's id, or a greater number for any other
+// value.
+static __always_inline __u64 lookup_nexthop(__u32 root, const __u64 *address, bool ipv6) {
+    struct trie_key key = {address[0], ipv6 ? address[1] : 0};
+    int levels = ipv6 ? INLINE_LEVELS : TRIE_IPV4_LEVELS;
+    __u64 word = trie_descend(load_word, NULL, trie_word(root), &key, levels, true);
+    if (!unlikely(trie_kind(word) < TRIE_FAN)) {
+        __u64 id = trie_fan_id(load_word, NULL, word, key.high);
+        if (!unlikely(!id))
+            return id;
+        word = load_word(NULL, word);
+    }
+    word = trie_finish(load_word, NULL, word, key.high, false);
+    __u32 found = trie_payload(word);
+    if (ipv6 && unlikely(trie_kind(word) != TRIE_LEAF))
+        found = follow_to_the_end(word, key.high, key.low);
+    return found ^ TRIE_FAN_TAG;
+}
+
+// The same, which gives the value.
+static __always_inline __u32 lookup_route(__u32 root, const __u64 *address, bool ipv6) {
+    return lookup_nexthop(root, address, ipv6) ^ TRIE_FAN_TAG;
+}
+
+// For a table whose whole key is the scope.
+#define lookup_scope(table, scope) trie_payload(scope_word(table, scope))
 
 // NULL for a miss or a stop.
 static __always_inline const union record *record_at(__u32 index) {

@@ -8,8 +8,8 @@
 
 // The trie word of a nexthop, which is a leaf unless there is a choice.
 static __always_inline __u64 group_of(__u32 nexthop) {
-    __u64 group = trie_word(NEXTHOPS + nexthop);
-    return unlikely(!group) ? trie_word(BUCKETS + nexthop) : group;
+    __u64 group = scope_word(NEXTHOPS, nexthop);
+    return unlikely(!group) ? scope_word(BUCKETS, nexthop) : group;
 }
 
 // Only Linux's own ranges have edges past the first bits of the hash.
@@ -23,7 +23,7 @@ static __always_inline __u32 member_of(__u64 group, __u64 hash) {
 
 // A bucket of a resilient group has a range too, and this finds its middle.
 static __always_inline __u32 linux_member(__u32 nexthop, __u64 group, __u32 hash) {
-    __u32 modulo = lookup_scope(BUCKET_COUNTS + nexthop), buckets = modulo_buckets(modulo);
+    __u32 modulo = lookup_scope(BUCKET_COUNTS, nexthop), buckets = modulo_buckets(modulo);
     if (tag_of(modulo) == TAG_STOP)
         return modulo;
     if (buckets)
@@ -61,12 +61,12 @@ __noinline __u64 try_way(__u32 nexthop, __u64 hash, __u32 view, __u32 linux_seed
     __u64 way = hop;
     __u32 watch = 0;
     if (is_watched(hop)) {
-        watch = lookup_scope(ADJACENCY_WATCHES + id_of(hop));
+        watch = lookup_scope(ADJACENCY_WATCHES, id_of(hop));
         way = as_via(hop);
     } else if (hop == stop(REASON_ENCAPSULATION) && view) {
         way =
-            policy_way(follow_to_the_end(trie_word(POLICIES + nexthop), policy_key(view, hash), 0));
-        watch = lookup_scope(TUNNEL_WATCHES + id_of(way >> 32));
+            policy_way(follow_to_the_end(scope_word(POLICIES, nexthop), policy_key(view, hash), 0));
+        watch = lookup_scope(TUNNEL_WATCHES, id_of(way >> 32));
     }
     int health = watch ? health_of(watch) : HOP_WORKS;
     return health == HOP_WORKS ? way : health == HOP_FAILED ? FAILED_WAY : stop(REASON_SYNCING);
@@ -101,16 +101,16 @@ static __always_inline __u32 sweep_bits(__u32 backup) {
 
 // For a flow whose own way may have failed: that one, another member, or else the backup's.
 __noinline __u64 detour(__u32 nexthop, __u64 hash, __u32 view, __u32 linux_seed) {
-    __u32 backup = lookup_scope(BACKUPS + nexthop);
+    __u32 backup = lookup_scope(BACKUPS, nexthop);
     __u64 way = working_way(nexthop, hash, view, linux_seed, sweep_bits(backup));
     if (way == FAILED_WAY && (nexthop = backup_nexthop(backup)))
         way = working_way(nexthop, hash, view, linux_seed,
-                          sweep_bits(lookup_scope(BACKUPS + nexthop)));
+                          sweep_bits(lookup_scope(BACKUPS, nexthop)));
     return way == FAILED_WAY ? stop(REASON_LINK_DOWN) : way;
 }
 
 static __always_inline bool hop_works(const struct packet *packet, __u32 hop) {
-    return surely_works(packet, lookup_scope(ADJACENCY_WATCHES + id_of(hop)));
+    return surely_works(packet, lookup_scope(ADJACENCY_WATCHES, id_of(hop)));
 }
 
 // Gives a way, which is a policy's only after a detour, and only in a view.
@@ -134,24 +134,30 @@ static __always_inline __u64 select_hop(const struct packet *packet, __u32 nexth
                                              : as_via(hop);
 }
 
-// The index of the hop's adjacency record, or a stop.
-static __always_inline __u32 resolve(const struct packet *packet, __u32 hop,
-                                     const __u64 *destination, bool ipv6) {
-    if (tag_of(hop) == TAG_CONNECTED) {
-        hop = lookup_address((ipv6 ? IPV6_NEIGHBOURS : IPV4_NEIGHBOURS) + id_of(hop), destination,
-                             ipv6);
-        if (unlikely(!hop))
-            return stop(REASON_UNRESOLVED);
-    }
-    if (unlikely(!hop || tag_of(hop) == TAG_STOP))
+// The adjacency's id under a tag, or a stop, or 0.
+static __always_inline __u32 adjacency_of(__u32 hop, const __u64 *destination, bool ipv6) {
+    if (tag_of(hop) != TAG_CONNECTED)
         return hop;
+    __u32 root = (ipv6 ? IPV6_NEIGHBOURS : IPV4_NEIGHBOURS) + id_of(hop);
+    return lookup_address(root, destination, ipv6) ?: stop(REASON_UNRESOLVED);
+}
 
-    __u32 adjacency = packet->tallies->notes.adjacency = id_of(hop);
+// The index of its record, or a stop.
+static __always_inline __u32 use_adjacency(const struct packet *packet, __u64 adjacency) {
     struct control *use = packet->control;
     // Read before writing, so that cores do not fight over the cache line.
     if (unlikely(!use->used[adjacency]))
         use->used[adjacency] = 1;
-    return lookup_scope(ADJACENCIES + adjacency);
+    return lookup_scope(ADJACENCIES, adjacency);
+}
+
+// The same for a hop.
+static __always_inline __u32 resolve(const struct packet *packet, __u32 hop,
+                                     const __u64 *destination, bool ipv6) {
+    hop = adjacency_of(hop, destination, ipv6);
+    if (unlikely(!hop || tag_of(hop) == TAG_STOP))
+        return hop;
+    return use_adjacency(packet, packet->tallies->notes.adjacency = id_of(hop));
 }
 
 _Static_assert(via_mtu(~0U) == MAX_MTU && connected_mtu(0x12345678) == via_mtu(0x12345678),

@@ -32,9 +32,10 @@ struct packet {
     const struct interface *in;
     __u32 interface;
     __u32 tag_bytes;
-    __u32 padding;  // after the IP packet
-    __u32 unlisted; // its addresses that the sieves have found to be in no set
-    __u32 port;     // the way out, once it is forwarded
+    __u32 padding;            // after the IP packet
+    __u32 unlisted;           // its addresses that the sieves have found to be in no set
+    __u32 port;               // the way out, once it is forwarded
+    bool counts_packets_only; // in the benchmark's baseline
 };
 
 // Addresses are numbers, left-aligned in 128 bits, as the trie takes them. A field that only some

@@ -81,10 +81,18 @@ static __always_inline __u64 second_hash(const struct flow *flow, __u32 seed, bo
     return own_hash(&keys, seed | SECOND_SEED, ipv6);
 }
 
+static __always_inline __u32 tunnel_hop(const struct packet *packet, __u32 nexthop, __u64 hash) {
+    __u64 group = group_of(nexthop);
+    __u32 hop = trie_kind(group) == TRIE_LEAF ? trie_payload(group) : member_of(group, hash);
+    if (!unlikely(is_watched(hop)))
+        return hop;
+    return hop_works(packet, hop) ? as_via(hop) : detour(nexthop, hash, 0, 0);
+}
+
 // Sends the flow through a tunnel. `*inner` is then where its own header lies, if it was kept.
 static __always_inline __u32 push(struct packet *packet, const struct flow *flow, __u32 id,
                                   __u32 nexthop, bool ipv6, void **inner) {
-    __u32 found = lookup_scope(TUNNELS + id);
+    __u32 found = lookup_scope(TUNNELS, id);
     const union record *record = record_at(found), *near = NULL, *far = NULL;
     if (unlikely(!record))
         return reason_in(found);
@@ -94,7 +102,7 @@ static __always_inline __u32 push(struct packet *packet, const struct flow *flow
     if (unlikely(count > MAX_SEGMENTS || (inserts && (!ipv6 || inner))))
         return REASON_ENCAPSULATION;
     if (count) {
-        if (unlikely(!(near = record_at(found = lookup_scope(SEGMENT_LISTS + id)))))
+        if (unlikely(!(near = record_at(found = lookup_scope(SEGMENT_LISTS, id)))))
             return reason_in(found);
         // A list that ends in zeros is stored without them, and record 0 is always empty.
         __u32 next = near->chain.next;
@@ -103,10 +111,8 @@ static __always_inline __u32 push(struct packet *packet, const struct flow *flow
     }
     __u32 overhead = inserts ? srh_bytes(count + 1) : sizeof(struct ipv6hdr) + srh_bytes(count);
 
-    __u64 hash = second_hash(flow, packet->in->hash_seed, ipv6), group = group_of(nexthop);
-    __u32 hop = trie_kind(group) == TRIE_LEAF ? trie_payload(group) : member_of(group, hash);
-    if (unlikely(is_watched(hop)))
-        hop = hop_works(packet, hop) ? as_via(hop) : detour(nexthop, hash, 0, 0);
+    __u64 hash = second_hash(flow, packet->in->hash_seed, ipv6);
+    __u32 hop = tunnel_hop(packet, nexthop, hash);
     __u64 first[] = {bpf_be64_to_cpu(tunnel->destination[0]),
                      bpf_be64_to_cpu(tunnel->destination[1])};
     const struct adjacency *out;
@@ -133,6 +139,38 @@ static __always_inline __u32 push(struct packet *packet, const struct flow *flow
     return REASON_FORWARDED;
 }
 
+// As `push`, for a packet that meets no firewall. It takes only a tunnel that has a gateway.
+static __always_inline __u32 take_shortcut(struct packet *packet, const struct flow *flow,
+                                           __u64 shortcut, bool ipv6) {
+    const union record *record = record_at(shortcut % (1 << SHORTCUT_VIEW_SHIFT));
+    if (unlikely(!record))
+        return REASON_SYNCING;
+    const struct tunnel *model = &record->tunnel;
+    __u32 overhead = sizeof(struct ipv6hdr) + srh_bytes(model->count & 1);
+    __u64 hash = second_hash(flow, packet->in->hash_seed, ipv6);
+    __u32 hop = tunnel_hop(packet, model->nexthop, hash);
+    if (unlikely(tag_of(hop) != TAG_VIA))
+        return REASON_ENCAPSULATION;
+    const struct adjacency *out;
+    __u32 reason = lookup_adjacency(packet, hop, NULL, false, flow->destination,
+                                    flow->length + overhead, overhead, true, &out);
+    if (unlikely(reason))
+        return reason;
+
+    struct ipv6hdr *ip = rewrite_ethernet(packet, out, overhead, true);
+    __u64 *segment = (void *)(ip + 1) + sizeof(struct ipv6_sr_hdr);
+    if (unlikely(!ip || !in_bounds(packet, segment, SEGMENT_BYTES)))
+        return REASON_TOO_BIG;
+    encapsulate(ip, flow, model, overhead, hash, ipv6);
+    __u64 *destination = (void *)&ip->daddr;
+    for (int half = 0; half < 2; half++) {
+        destination[half] |= (shortcut >> SHORTCUT_WORD_SHIFT) * model->places[half];
+        if (model->count)
+            segment[half] = destination[half];
+    }
+    return REASON_FORWARDED;
+}
+
 // The way of a flow whose nexthop stops it as an encapsulation, which is also what a miss here
 // does.
 static __always_inline __u64 select_policy(const struct packet *packet, const struct flow *flow,
@@ -140,9 +178,9 @@ static __always_inline __u64 select_policy(const struct packet *packet, const st
     const struct interface *in = packet->in;
     __u64 hash = flow_hash(packet, flow, 0, in->hash_ports, ipv6);
     __u32 member =
-        in->view ? lookup(POLICIES + nexthop, policy_key(in->view, hash), 0, VIEW_BITS + HASH_BITS)
+        in->view ? lookup(POLICIES + nexthop, policy_key(in->view, hash), VIEW_BITS + HASH_BITS)
                  : 0;
-    __u32 watch = lookup_scope(TUNNEL_WATCHES + id_of(member));
+    __u32 watch = lookup_scope(TUNNEL_WATCHES, id_of(member));
     if (unlikely(watch && !surely_works(packet, watch)))
         return detour(nexthop, hash, in->view, in->linux_seed);
     return policy_way(member);

@@ -5,7 +5,7 @@
 #include "routes.h"
 
 static __always_inline const struct reverse_path *reverse_path_of(__u32 interface) {
-    const union record *record = record_at(lookup_scope(REVERSE_PATHS + interface));
+    const union record *record = record_at(lookup_scope(REVERSE_PATHS, interface));
     return record ? &record->reverse_path : NULL;
 }
 
@@ -33,6 +33,6 @@ __noinline int source_is_routed(const struct flow *flow, __u32 mode, __u32 in, _
     if (tag_of(route) != TAG_USE_NEXTHOP)
         return false;
     __u32 found = lookup(REVERSE_HOPS + (rp_filter_strict(mode) ? in : 0),
-                         (__u64)id_of(route) << (64 - ID_BITS), 0, ID_BITS);
+                         (__u64)id_of(route) << (64 - ID_BITS), ID_BITS);
     return found && tag_of(found) == TAG_ACCEPT;
 }

@@ -37,6 +37,11 @@ static __always_inline bool in_bounds(const struct packet *packet, const void *s
     return start + bytes <= (void *)(long)packet->context->data_end;
 }
 
+static __always_inline void write_macs(void *frame, const struct adjacency *out) {
+    *(__u64 *)frame = *(const __u64 *)out;
+    ((__u32 *)frame)[2] = ((const __u32 *)out)[2];
+}
+
 // Moves the start of the IP packet back by `growth`, and gives the frame its new Ethernet header.
 // Returns that start, or NULL if the frame could not be resized and is as it arrived.
 //
@@ -59,11 +64,7 @@ static __always_inline void *rewrite_ethernet(struct packet *packet, const struc
     struct vlan_tag *tag = (void *)(ethernet + 1);
     if (unlikely(!in_bounds(packet, tag, sizeof(*tag))))
         return NULL;
-    __u32 *macs = (void *)ethernet;
-    const __u32 *new_macs = (const void *)out;
-    macs[0] = new_macs[0];
-    macs[1] = new_macs[1];
-    macs[2] = new_macs[2];
+    write_macs(ethernet, out);
     packet->port = out->port;
     notes->out_interface = out->interface;
     __be16 ether_type = bpf_htons(ipv6 ? ETH_P_IPV6 : ETH_P_IP);

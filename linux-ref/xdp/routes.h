@@ -18,7 +18,8 @@ static __always_inline __u32 lookup_table(const struct flow *flow, const struct 
         return 0;
     __u32 roots = in_main ? (ipv6 ? MAIN_IPV6_ROUTES : MAIN_IPV4_ROUTES)
                           : (ipv6 ? OTHER_IPV6_ROUTES : OTHER_IPV4_ROUTES);
-    __u32 found = lookup_route(roots + table, flow->destination, ipv6);
+    __u32 found = has_steps_to_spare() ? lookup_route(roots + table, flow->destination, ipv6)
+                                       : lookup_by_call(roots + table, flow->destination);
     if (ipv6 && unlikely(tag_of(found) == TAG_USE_SUBTREE))
         found = lookup_by_call((in_main ? MAIN_IPV6_SOURCES : OTHER_IPV6_SOURCES) + id_of(found),
                                flow->source);

@@ -27,7 +27,7 @@ __noinline int rule_matches(const struct flow *flow, const struct rule *rule) {
 
 // Overwrites `search` with that of the set's first matching rule, if it has one.
 __noinline int apply_rules(__u32 root, const struct flow *flow, struct search *search) {
-    __u32 index = lookup_scope(root);
+    __u32 index = trie_payload(trie_word(root));
     if (!search)
         return 0;
     for (int tried = 0; tried < MAX_RULES_IN_SET; tried++) {

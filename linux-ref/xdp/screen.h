@@ -64,7 +64,7 @@ __noinline int search_interfaces(struct xdp_md *context, __u32 index) {
 // The chain of a VLAN. That of a lower ifindex in the same scope stands in for one that is missing.
 static __always_inline __u32 first_interface(__u32 port, __u32 vlan, bool ipv6) {
     __u64 key = (vlan << 1 | ipv6) << (INTERFACE_KEY_BITS - VLAN_KEY_BITS) | port / PORT_SCOPES;
-    return lookup(INTERFACES + port % PORT_SCOPES, key << (64 - INTERFACE_KEY_BITS), 0,
+    return lookup(INTERFACES + port % PORT_SCOPES, key << (64 - INTERFACE_KEY_BITS),
                   INTERFACE_KEY_BITS);
 }
 
@@ -89,12 +89,12 @@ static __always_inline __u32 lookup_interface(struct packet *packet, const struc
 }
 
 static __always_inline __u32 screen_source(const struct flow *flow, bool ipv6) {
-    return lookup_address(ipv6 ? IPV6_SOURCE_SCREEN : IPV4_SOURCE_SCREEN, flow->source, ipv6);
+    return lookup_in_root(ipv6 ? IPV6_SOURCE_SCREEN : IPV4_SOURCE_SCREEN, flow->source, ipv6);
 }
 
 static __always_inline __u32 screen_destination(const struct flow *flow, bool ipv6) {
     __u32 root = ipv6 ? IPV6_DESTINATION_SCREEN : IPV4_DESTINATION_SCREEN;
-    return lookup_address(root, flow->destination, ipv6);
+    return lookup_in_root(root, flow->destination, ipv6);
 }
 
 // A stop, or 0 for a flow that may be routed.

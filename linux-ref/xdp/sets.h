@@ -42,8 +42,7 @@ static __always_inline bool is_unlisted(__u32 root, __u64 address, bool ipv6) {
     return false;
 }
 
-// For just after the route lookup, so that the processor waits for the cache misses of both at
-// once.
+// For next to the route lookup, so that the processor waits for the cache misses of both at once.
 static __always_inline __u32 sift(const struct flow *flow, bool ipv6) {
     __u32 source = ipv6 ? IPV6_SOURCE_SETS : IPV4_SOURCE_SETS;
     __u32 destination = ipv6 ? IPV6_DESTINATION_SETS : IPV4_DESTINATION_SETS;

@@ -54,12 +54,17 @@ TRIE_INLINE __u32 trie_payload(__u64 word) {
     return word >> 32;
 }
 
-// The run that a slot is in. BPF has no popcount instruction.
-TRIE_INLINE __u32 trie_run(__u32 starts, __u32 slot) {
+// Eight times the runs that have started by a slot. BPF has no popcount instruction.
+TRIE_INLINE __u32 trie_bytes_through(__u32 starts, __u32 slot) {
     __u32 bits = starts << (TRIE_SLOTS - 1 - slot);
     bits -= bits >> 1 & 0x55555555;
     bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333);
-    return (((bits + (bits >> 4)) & 0x0f0f0f0f) * 0x01010101 >> 24) - 1;
+    return ((bits + (bits >> 4)) & 0x0f0f0f0f) * 0x01010101 >> 21;
+}
+
+// The run that a slot is in.
+TRIE_INLINE __u32 trie_run(__u32 starts, __u32 slot) {
+    return trie_bytes_through(starts, slot) / 8 - 1;
 }
 
 // What is left of a key, left-aligned in 128 bits.
@@ -72,27 +77,29 @@ TRIE_INLINE void trie_consume(struct trie_key *key, __u32 bits) {
     key->low <<= bits;
 }
 
-// Reads one of `words`.
-typedef __u64 (*trie_loader)(const void *words, __u32 index);
+// Reads the word that has a byte. The low half of a word is thus the place of its base as it
+// stands.
+typedef __u64 (*trie_loader)(const void *words, __u32 byte);
 
-// The leaf that a fan has for the first bits of `key`.
-TRIE_INLINE __u64 trie_in_fan(trie_loader load, const void *words, __u64 word, __u64 key) {
-    __u32 broad = word & 1, run = trie_run(trie_payload(word), key >> (64 - TRIE_STRIDE));
-    __u32 byte = (run * 8 + (key >> (64 - TRIE_FAN_BITS) & 7)) << broad;
-    __u64 ids = load(words, trie_base(word) + 1 + byte / 8);
-    __u64 id = ids >> byte % 8 * 8 & (0xff | broad * 0xff00);
-    return __builtin_expect(!id, 0) ? load(words, trie_base(word)) : (TRIE_FAN_TAG | id) << 32;
+// The id that a fan has for the first bits of `key`.
+TRIE_INLINE __u64 trie_fan_id(trie_loader load, const void *words, __u64 word, __u64 key) {
+    __u32 broad = word & 1, within = (key >> (64 - TRIE_FAN_BITS) & 7) << broad;
+    __u32 start = ((__u32)word & ~7) + within - 8 * broad;
+    __u32 runs = trie_bytes_through(trie_payload(word), key >> (64 - TRIE_STRIDE));
+    __u64 shift = within % 8 * 8, mask = 0xff | broad * 0xff00;
+    __asm__ volatile("" : "+r"(shift), "+r"(mask)); // so that they come before the load
+    return load(words, start + (runs << broad)) >> shift & mask;
 }
 
 // The slot of a wide root for the first bits of `key`.
 TRIE_INLINE __u64 trie_in_wide(trie_loader load, const void *words, __u64 word, __u64 key) {
-    return load(words, trie_base(word) + (key >> (-trie_payload(word) & 63)));
+    return load(words, word + 8 * (key >> (-trie_payload(word) & 63)));
 }
 
-// Follows a key down from a word, and gives the leaf, or the word reached after so many levels
-// below a wide root. Only tables of routes and sets have `fans`.
-TRIE_INLINE __u64 trie_follow(trie_loader load, const void *words, __u64 word, struct trie_key *key,
-                              int levels, bool fans) {
+// Follows a key down from a word to a leaf, a twig or a fan, or for so many levels below a wide
+// root. Only tables of routes and sets have `fans`.
+TRIE_INLINE __u64 trie_descend(trie_loader load, const void *words, __u64 word,
+                               struct trie_key *key, int levels, bool fans) {
     if (__builtin_expect(trie_kind(word) == TRIE_WIDE, 1)) {
         __u32 bits = trie_payload(word) & 63;
         word = trie_in_wide(load, words, word, key->high);
@@ -101,34 +108,50 @@ TRIE_INLINE __u64 trie_follow(trie_loader load, const void *words, __u64 word, s
             return word;
         trie_consume(key, bits);
         if (fans && levels <= TRIE_IPV4_LEVELS && __builtin_expect(trie_kind(word) >= TRIE_FAN, 1))
-            return trie_in_fan(load, words, word, key->high);
+            return word;
     }
 #ifdef __clang__
 #pragma nounroll
 #endif
     for (int level = 0; level < levels; level++) {
-        __u32 payload = trie_payload(word), kind = trie_kind(word);
-        if (kind == TRIE_BRANCH) {
-            __u32 run = trie_run(payload, key->high >> (64 - TRIE_STRIDE));
+        __u32 payload = trie_payload(word);
+        if (trie_kind(word) == TRIE_BRANCH) {
+            __u32 runs = trie_bytes_through(payload, key->high >> (64 - TRIE_STRIDE));
             trie_consume(key, TRIE_STRIDE);
-            word = load(words, trie_base(word) + run);
-        } else if (kind == TRIE_SKIP) {
+            word = load(words, word - 8 + runs);
+        } else if (trie_kind(word) == TRIE_SKIP) {
             __u32 bits = payload & 31;
             __u32 difference = (payload ^ (__u32)(key->high >> 32)) >> (32 - bits);
             // A jump, which the processor predicts, keeps the next load from waiting for this.
             if (difference)
-                return load(words, trie_base(word));
+                return load(words, word);
             trie_consume(key, bits);
-            word = load(words, trie_base(word) + 1);
+            word = load(words, word + 8);
         } else {
             break;
         }
     }
-    if (fans && trie_kind(word) >= TRIE_FAN)
-        return trie_in_fan(load, words, word, key->high);
+    return word;
+}
+
+// The leaf that a twig or a fan has for the first bits of `key`. Any other word stays as it is.
+TRIE_INLINE __u64 trie_finish(trie_loader load, const void *words, __u64 word, __u64 key,
+                              bool fans) {
+    if (fans && trie_kind(word) >= TRIE_FAN) {
+        __u64 id = trie_fan_id(load, words, word, key);
+        return __builtin_expect(!id, 0) ? load(words, word) : (TRIE_FAN_TAG | id) << 32;
+    }
     if (trie_kind(word) == TRIE_TWIG) {
-        __u32 run = trie_run(trie_payload(word), key->high >> (64 - TRIE_STRIDE));
-        return load(words, trie_base(word) + run / 2) >> run % 2 * 32 << 32;
+        __u32 run = trie_run(trie_payload(word), key >> (64 - TRIE_STRIDE));
+        return load(words, word + run / 2 * 8) >> run % 2 * 32 << 32;
     }
     return word;
+}
+
+TRIE_INLINE __u64 trie_follow(trie_loader load, const void *words, __u64 word, struct trie_key *key,
+                              int levels, bool fans) {
+    word = trie_descend(load, words, word, key, levels, fans);
+    if (!fans && __builtin_expect(!(__u32)word, 1))
+        return word;
+    return trie_finish(load, words, word, key->high, fans);
 }

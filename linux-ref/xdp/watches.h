@@ -7,8 +7,6 @@
 
 #include "parse.h"
 
-#include <bpf/bpf_core_read.h>
-
 // Of net_device.state, from enum netdev_state_t.
 #define LINK_STARTED (1 << 0)
 #define LINK_NO_CARRIER (1 << 2)

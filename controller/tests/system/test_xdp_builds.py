@@ -13,12 +13,14 @@ import pytest
 from bench import bpf, frames
 from bench.table import TableFamily
 from fibmirror.kernel import prefix
+from fibmirror.kernel.firewall import AddressSide, FirewallKey
 from fibmirror.kernel.values import LOOPBACK, Family
 from fibmirror.mininet.namespace import Namespace
 from fibmirror.netlink.framing import Netlink
 from fibmirror.pipeline import actions as do
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import InterfaceKey
+from fibmirror.pipeline.firewall_tables import FIREWALL, SETS, ZONES
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.xdp import arrays, attach, structs
 from fibmirror.targets.xdp.device import XdpDevice
@@ -35,11 +37,13 @@ INTERFACES = {
     6: replace(ROUTED, interface=4, other_table=2, order=do.Order.MAIN_FIRST | do.Order.MAIN_SKIP),
     7: replace(ROUTED, interface=2),
     8: do.Stop(Reason.FOREIGN_LINK),
+    10: replace(ROUTED, interface=6, firewall=1, zone=1),
+    11: replace(ROUTED, interface=7, view=2),
 }
 ROUTES = (
     do.UseNexthop(1),
     do.UseNexthop(1, is_short=True),
-    *map(do.UseNexthop, (2, 3, 4, 9)),
+    *map(do.UseNexthop, (2, 3, 4, 5, 6, 9)),
     do.Stop(Reason.BLACKHOLE),
     do.Throw(),
 )
@@ -47,6 +51,32 @@ ROUTES = (
 
 def address(family, route, host=1):
     return f"10.0.{route}.{host}" if family is V4 else f"2001:db8:{route}::{host}"
+
+
+def tunnels():
+    """Nexthops 5 and 6 have one segment each, of which only the second has an SRH."""
+    made = {(tables.SEGMENT_LISTS, 6): {(): do.Segments(0xFC01 << 112 | 6 << 64, 0, 0, 0, 0, 0)}}
+    for number, sid, count in ((5, 0xFC02 << 112 | 5, 0), (6, 0xFC01 << 112 | 6 << 64, 1)):
+        push = do.Push(number, 2, 40 + 24 * count)
+        made[tables.NEXTHOPS, number] = {(): do.Group(((do.Stop(Reason.ENCAPSULATION), 1),))}
+        made[tables.POLICIES, number] = {tables.id_key(1): do.Group(((push, 1),))}
+        made[tables.TUNNELS, number] = {(): do.Encapsulate(9, sid, 63, do.Label.HASH, count, 0)}
+    return made
+
+
+def firewall():
+    """Drops what leaves in zone 2, or else comes from a set that is large enough for a sieve."""
+    rows = {
+        FirewallKey(out_zone=(2, 2), priority=3): do.Intercept(Reason.FILTERED, 1),
+        FirewallKey(source_sets=(1, 1), priority=2): do.Intercept(Reason.FILTERED, 2),
+        FirewallKey(priority=1): do.Permit(3),
+    }
+    made = {(ZONES, 1): {tables.id_key(n): do.InZone(1 + (n == 5)) for n in (0, 2, 5)}}
+    for family in Family:
+        listed = [address(family, 1, 3), *(address(family, 99, n) for n in range(200))]
+        made[FIREWALL[family], 1] = rows
+        made[SETS[family, AddressSide.SOURCE], 0] = {prefix.parse(x): do.InSets(1) for x in listed}
+    return made
 
 
 def state():
@@ -69,23 +99,27 @@ def state():
         made[tables.OTHER_ROUTES[family], 2] = dict.fromkeys(keys[:2], do.UseNexthop(3))
         local = {prefix.parse(address(family, 0, 2)): do.Stop(Reason.LOCAL)}
         made[tables.DESTINATION_SCREEN[family], 0] = made[tables.SOURCE_SCREEN[family], 0] = local
-    return made
+    return made | tunnels() | firewall()
 
 
 def frame(chance):
     """Mostly sound, and else wrong in a way that one of the program's tests must notice."""
     family = chance.choice((V4, V6))
     kind = TableFamily[family.name]
-    to, sender = (address(family, chance.randrange(n), chance.randint(1, 9)) for n in (9, 2))
-    whole = bytearray(frames.udp(kind, kind.parse(to), chance.randbytes(chance.randrange(9))))
+    to, sender = (address(family, chance.randrange(n), chance.randint(1, 9)) for n in (11, 2))
+    whole = bytearray(
+        frames.udp(kind, kind.parse(to), chance.randbytes(chance.choice((0, 5, 18, 40))))
+    )
     start = 26 if family is V4 else 22
     whole[start : start + family.size] = kind.pack(kind.parse(sender))
     if chance.random() < 0.5:
         telling = 0, 1, 2, 4, 6, 17, 20, 23, 24, 41, 43, 0x20, 0x44, 0x46, 0x55, 0x70
         whole[chance.randrange(24)] = chance.choice(telling)
     if family is V4 and chance.random() < 0.95:
-        whole[24:26] = bytes(2)
-        whole[24:26] = (-sum(struct.unpack("!10H", whole[14:34])) % 0xFFFF).to_bytes(2, "big")
+        # The id makes the checksum right, which may be one whose update carries.
+        checksum = chance.choice((0, 0xFEFF, 0xFF00, 0xFFFF, chance.getrandbits(16)))
+        whole[18:20], whole[24:26] = bytes(2), checksum.to_bytes(2, "big")
+        whole[18:20] = (-sum(struct.unpack("!10H", whole[14:34])) % 0xFFFF).to_bytes(2, "big")
     if chance.random() < 0.5:
         whole[12:12] = struct.pack("!HH", 0x8100, chance.choice([*INTERFACES, 9]))
     change = chance.choice((0, 0, 0, 0, 3, -1, -chance.randrange(20)))
@@ -117,14 +151,15 @@ def start(own, monkeypatch):
 
 def outcome(device):
     chance = random.Random(0)
-    left = [bpf.run_once(device.program_fd, frame(chance)) for _ in range(5000)]
-    return left, asyncio.run(device.counters()), asyncio.run(device.traffic())
+    left = [bpf.run_once(device.program_fd, frame(chance)) for _ in range(10_000)]
+    return left, *map(asyncio.run, (device.counters(), device.hits(None), device.traffic()))
 
 
 def test_both_builds_do_the_same_with_every_frame_and_a_wrong_express_path_would_not(
     start, monkeypatch
 ):
-    _, counts, _ = whole = outcome(start(portable=True))
+    _, counts, hits, _ = whole = outcome(start(portable=True))
+    assert hits.keys() == {1, 2, 3}
     assert counts[Reason.FORWARDED] > 500
     assert len(+Counter(counts)) >= 12
     assert outcome(start()) == whole

@@ -72,7 +72,7 @@ static int root_bits(const struct table *table, __u32 root, __u64 count) {
     if (has_fans(root))
         bits = count >= 1 << 13 ? 16 : count >= 1 << 7 ? 11 : 0;
     if (!bits && !ipv6 && count >= 1 << 4 && is_of_routes(root))
-        bits = 6;
+        bits = 1;
     bits -= bits && ipv6;
     return count && bits < table->least_bits ? table->least_bits : bits;
 }

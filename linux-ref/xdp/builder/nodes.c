@@ -24,7 +24,7 @@ static __u32 block_size(__u64 word) {
     case TRIE_SKIP:
         return length && length <= TRIE_MAX_SKIP && length % TRIE_STRIDE == 0 ? 2 : 0;
     case TRIE_WIDE:
-        return payload > TRIE_STRIDE && payload <= WIDEST_ROOT ? 1u << payload : 0;
+        return payload && payload <= WIDEST_ROOT ? 1u << payload : 0;
     default:
         return 0;
     }

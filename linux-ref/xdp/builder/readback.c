@@ -18,15 +18,19 @@ struct listing {
     __u64 budget; // a corrupt trie can have cycles
 };
 
-static __u64 load(const void *opaque, __u32 index) {
-    const struct view *view = opaque;
+static __u64 word_at(const struct view *view, __u32 index) {
     return index < view->size ? __atomic_load_n(&view->words[index], __ATOMIC_ACQUIRE) : 0;
+}
+
+static __u64 load(const void *view, __u32 byte) {
+    return word_at(view, byte / 8);
 }
 
 __u32 trie_lookup(const __u64 *words, __u32 size, __u32 root, __u64 high, __u64 low) {
     struct view view = {words, size};
     struct trie_key key = {high, low};
-    return trie_payload(trie_follow(load, &view, load(&view, root), &key, TRIE_MAX_LEVELS, true));
+    return trie_payload(
+        trie_follow(load, &view, word_at(&view, root), &key, TRIE_MAX_LEVELS, true));
 }
 
 static void emit(struct listing *listing, key128 start, __u32 value) {
@@ -53,10 +57,10 @@ static void list(struct listing *listing, __u64 word, key128 start, int depth) {
     }
     listing->budget--;
     if (kind == TRIE_SKIP) {
-        __u32 match = payload >> (32 - bits), rest = trie_payload(load(&listing->view, base));
+        __u32 match = payload >> (32 - bits), rest = trie_payload(word_at(&listing->view, base));
         if (match)
             emit(listing, start, rest);
-        list(listing, load(&listing->view, base + 1), extend(start, depth, match, bits),
+        list(listing, word_at(&listing->view, base + 1), extend(start, depth, match, bits),
              depth + bits);
         if (match + 1 < 1u << bits)
             emit(listing, extend(start, depth, match + 1, bits), rest);
@@ -64,7 +68,8 @@ static void list(struct listing *listing, __u64 word, key128 start, int depth) {
     }
     if (kind >= TRIE_FAN) {
         for (__u64 slot = 0; slot < 1 << TRIE_FAN_BITS; slot++) {
-            __u64 leaf = trie_in_fan(load, &listing->view, word, slot << (64 - TRIE_FAN_BITS));
+            __u64 leaf =
+                trie_finish(load, &listing->view, word, slot << (64 - TRIE_FAN_BITS), true);
             // Near the end of a key, several slots are one address.
             if (!(slot & ((1 << TRIE_FAN_BITS) - 1) >> (128 - depth < 8 ? 128 - depth : 8)))
                 emit(listing, extend(start, depth, slot, TRIE_FAN_BITS), trie_payload(leaf));
@@ -75,15 +80,15 @@ static void list(struct listing *listing, __u64 word, key128 start, int depth) {
         key128 first = extend(start, depth, slot, bits);
         __u32 run = kind == TRIE_WIDE ? slot : trie_run(payload, slot);
         if (kind == TRIE_TWIG)
-            emit(listing, first, load(&listing->view, base + run / 2) >> run % 2 * 32);
+            emit(listing, first, word_at(&listing->view, base + run / 2) >> run % 2 * 32);
         else
-            list(listing, load(&listing->view, base + run), first, depth + bits);
+            list(listing, word_at(&listing->view, base + run), first, depth + bits);
     }
 }
 
 __u64 trie_ranges(const __u64 *words, __u32 size, __u32 root, struct range *ranges,
                   __u64 capacity) {
     struct listing listing = {{words, size}, ranges, capacity, .budget = size};
-    list(&listing, load(&listing.view, root), 0, 0);
+    list(&listing, word_at(&listing.view, root), 0, 0);
     return listing.count;
 }

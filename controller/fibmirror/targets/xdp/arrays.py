@@ -62,19 +62,23 @@ def are_direct(maps: Mapping[str, int]) -> bool:
 def _linked(image: bytes, name: str, fd: int) -> bytes:
     """Replaces an array's markers."""
     last = libbpf.value_size(fd) // ELEMENT_BYTES[name] - 1
+    marker = getattr(lib, f"MARKER_{name}")
     # A line's number is within the sieves by the way that it is made.
-    mask = _NO_MASK if last and name == "sieves" else last
-    marker, pack = getattr(lib, f"MARKER_{name}"), _INSTRUCTION.pack
-    linked, mark = bytearray(image), pack(0, 0, 0, marker)[_IMMEDIATE_AT:]
+    image = _patched(image, marker, _NO_MASK if last and name == "sieves" else last, fd)
+    return _patched(image, marker + lib.MARKER_OF_BYTES, last * ELEMENT_BYTES[name], fd)
+
+
+def _patched(image: bytes, marker: int, mask: int, fd: int) -> bytes:
+    patched, mark = bytearray(image), _INSTRUCTION.pack(0, 0, 0, marker)[_IMMEDIATE_AT:]
     found = image.find(mark, _IMMEDIATE_AT)
     while found > 0:
         start = found - _IMMEDIATE_AT
         code, register, offset, _ = _INSTRUCTION.unpack_from(image, start)
         if code in (_AND, _LOAD_WIDE) and register < _REGISTERS and not offset:
             fields = (register, 0, mask) if code == _AND else (register | _FROM_MAP_VALUE, 0, fd)
-            _INSTRUCTION.pack_into(linked, start, code, *fields)
+            _INSTRUCTION.pack_into(patched, start, code, *fields)
         found = image.find(mark, found + 1)
-    return bytes(linked)
+    return bytes(patched)
 
 
 def open_on(path: Path, maps: Mapping[str, int]) -> libbpf.Object:

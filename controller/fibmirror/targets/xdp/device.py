@@ -157,7 +157,7 @@ class XdpDevice:
         records = Records(opened.arrays["records"], self._records, opened.grace)
         room = slices.room(self._trie_bytes)
         blocks = Records(opened.arrays["slices"], room, opened.grace, "struct slice")
-        self._store = XdpTables(tries, records, blocks, opened.grace, widths)
+        self._store = XdpTables(tries, records, blocks, opened.grace, opened.control, widths)
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
         self._checkpointer = Checkpointer(self._ledger, self._store)
 

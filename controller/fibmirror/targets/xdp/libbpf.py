@@ -218,6 +218,10 @@ def program_identity(fd: int) -> tuple[int, str]:
     return info.id, _name(info)
 
 
+def map_id(map_fd: int) -> int:
+    return int(_info(map_fd, "map").id)
+
+
 def value_size(map_fd: int) -> int:
     return int(_info(map_fd, "map").value_size)
 

@@ -160,6 +160,7 @@ def load(path: Path, trie_bytes: int) -> XdpProgram:
         program.control.load_error = (failures[0].errno or 0) if failures else 0
         program.control.identity = list(identity(path, trie_bytes))
         program.control.ledger_whole = True
+        program.control.present_id = libbpf.map_id(program.maps["present"])
         return program
     failure = failures[-1]
     remedy = {

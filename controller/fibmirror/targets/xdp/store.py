@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import cast
+from typing import Any, cast
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.pipeline import tables
@@ -14,6 +14,7 @@ from fibmirror.targets.xdp.adjacencies import ADJACENCY_ROOTS, AdjacencyTable
 from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.records import Records
+from fibmirror.targets.xdp.shortcuts import Shortcuts
 from fibmirror.targets.xdp.slices import from_block
 from fibmirror.targets.xdp.structs import Chain
 from fibmirror.targets.xdp.trie import Packed, Tries
@@ -47,6 +48,7 @@ class XdpTables:
         records: Records,
         slices: Records,
         grace: Callable[[], None],
+        control: Any,
         widths: RootWidths | None = None,
     ) -> None:
         self.tries = tries
@@ -55,6 +57,7 @@ class XdpTables:
         self.adjacencies = AdjacencyTable(tries, records)
         # Of the other tables that are not plain. The builder knows the entries of those that are.
         self.entries: Entries = {}
+        self.shortcuts = Shortcuts(control, self.entries, records)
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
         self.rows_left_out: dict[Section, set[Place]] = {}
         # Those with entries for which there was no record, each with how many were free by then.
@@ -85,6 +88,7 @@ class XdpTables:
                     self._grace()
                     self._vacated.clear()
                     self._settling.clear()
+            self.shortcuts.withdraw(section)
             if self._widths:
                 self._widths.prepare(section)
             if isinstance(changes, Packed):
@@ -97,6 +101,7 @@ class XdpTables:
             emptied = not was_empty and self.tries.is_empty(root)
             if emptied and table.scope and table not in _OPTIONAL:
                 self._vacated.add((table.scope, scope))
+        self.shortcuts.restore()
 
     def settling(self) -> Callable[[], None] | None:
         """Work for a thread: a grace period now, so that a failover that reuses an id needs none.
@@ -195,6 +200,7 @@ class XdpTables:
                     adjacencies.update((scope, action) for action in changes.values())
                 else:
                     expanded[_TABLES[name], scope].update(changes)
+        self.shortcuts.forget()
         self.tries.claim()
         sound = self.adjacencies.keep_found(adjacencies)
         unknown = list(self.tries.roots(but=sound))
@@ -207,16 +213,18 @@ class XdpTables:
             keeper.adopt({value for root in roots for _, value in self.tries.ranges(root)}, apart)
         self.adjacencies.recall_rest(adjacencies)
         for section, entries in expanded.items():
+            self.shortcuts.withdraw(section)
             self._expand(section, entries, self.tries.recall)
         self.repair([root for root in self.tries.roots(but=sound) if not all(self.check(root))])
         self.records.release_unused()
         self.slices.release_unused()
+        self.shortcuts.restore()
         self.tries.retry_starved()
 
     def check(self, root: int) -> Iterator[bool]:
         """Whether a trie and its records are as they were written, a short step at a time."""
         yield from self.tries.check(root)
-        yield self.adjacencies.is_intact(root)
+        yield self.adjacencies.is_intact(root) and self.shortcuts.is_intact(root)
         for each, chain in list(self.chains.get(root, {}).items()):
             yield self.chains.get(root, {}).get(each) != chain or self.keeper(root).is_intact(chain)
 
@@ -225,6 +233,7 @@ class XdpTables:
             for chain in self.chains.get(root, {}).values():
                 self.keeper(root).write(chain)
             self.adjacencies.repair(root)
+            self.shortcuts.repair(root)
             self.tries.replace(root)
         if roots:
             self.tries.claim()

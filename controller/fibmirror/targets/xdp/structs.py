@@ -29,6 +29,7 @@ from fibmirror.targets.xdp.native import ffi, lib
 Chain = tuple[bytes, ...]
 
 _POINTER = ffi.typeof("union record *")
+_WORD_MASK = (1 << 32) - 1
 
 
 def chain(action: Action) -> Chain:
@@ -47,15 +48,31 @@ def chain(action: Action) -> Chain:
             fields = _searching(action, "rule_set", "nexthop", "sid") | _behaviour(action)
             return (_record("endpoint", fields),)
         case Encapsulate():
-            fields = _fields(action, "hop_limit", "label", "count", "segments_left")
-            fields["source"] = _on_the_wire(action.source)
-            return (_record("tunnel", fields | {"destination": _on_the_wire(action.destination)}),)
+            return (_record("tunnel", _encapsulation(action, action.destination)),)
         case Insert(destination, count):
             fields = {"inserts": True, "destination": _on_the_wire(destination), "count": count}
             return (_record("tunnel", fields),)
         case Segments():
             return _segments(action)
     return ()
+
+
+def _encapsulation(action: Encapsulate, destination: int) -> dict[str, object]:
+    fields = _fields(action, "hop_limit", "label", "count", "segments_left")
+    return fields | {
+        "source": _on_the_wire(action.source),
+        "destination": _on_the_wire(destination),
+    }
+
+
+def model(action: Encapsulate, nexthop: int) -> tuple[Chain, int]:
+    """A shortcut's model and its word, which is the last of the SID that is not 0: its function."""
+    lowest = (action.destination & -action.destination or 1).bit_length() - 1
+    mask = _WORD_MASK << lowest // 32 * 32
+    places = [each // _WORD_MASK for each in _on_the_wire(mask)]
+    fields = _encapsulation(action, action.destination & ~mask)
+    record = _record("tunnel", fields | {"nexthop": nexthop, "places": places})
+    return (record,), sum(_on_the_wire(action.destination & mask)) // sum(places)
 
 
 def interface(port: int, key: InterfaceKey, action: Action) -> bytes:

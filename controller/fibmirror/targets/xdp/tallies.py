@@ -27,22 +27,22 @@ class Tallies:
         sent: dict[int, Tally] = {}
         for start in range(0, len(adjacencies), _READ_AT_ONCE):
             some = adjacencies[start : start + _READ_AT_ONCE]
-            sent |= self._of(lib.LOW_ADJACENCIES, lib.HIGH_ADJACENCIES, some, lib.ADJACENCY_IDS)
+            sent |= self._of("ADJACENCIES", some, lib.ADJACENCY_IDS)
             if len(some) == _READ_AT_ONCE:
                 await asyncio.sleep(0)
         return TrafficCounts(
             self.received(interfaces),
-            self._of(lib.LOW_SENT, lib.HIGH_SENT, interfaces, lib.INTERFACE_IDS),
+            self._of("SENT", interfaces, lib.INTERFACE_IDS),
             sent,
-            self._of(lib.LOW_SIDS, lib.HIGH_SIDS, sids, lib.SID_IDS),
+            self._of("SIDS", sids, lib.SID_IDS),
         )
 
     def received(self, interfaces: Collection[int]) -> dict[int, Tally]:
-        return self._of(lib.LOW_RECEIVED, lib.HIGH_RECEIVED, interfaces, lib.INTERFACE_IDS)
+        return self._of("RECEIVED", interfaces, lib.INTERFACE_IDS)
 
     def packets(self) -> int:
         """All that were passed to a way out."""
-        low = slice(2 * (lib.LOW_RECEIVED + 1), 2 * (lib.LOW_RECEIVED + lib.LOW_LIMIT), 2)
+        low = slice(2 * (lib.LOW_RECEIVED + 1), 2 * lib.LOW_SENT, 2)
         first = lib.HIGH_RECEIVED // lib.TALLIES_IN_BLOCK
         high = range(first, first + lib.INTERFACE_IDS // lib.TALLIES_IN_BLOCK)
         return sum(sum(words[low]) for words in self._block(0)) + sum(
@@ -55,10 +55,11 @@ class Tallies:
             self._blocks[index] = [memoryview(x).cast("Q") for x in per_cpu if x != _EMPTY]
         return self._blocks[index]
 
-    def _of(self, low: int, high: int, ids: Collection[int], size: int) -> dict[int, Tally]:
-        found, low_limit, in_block = {}, lib.LOW_LIMIT, lib.TALLIES_IN_BLOCK
+    def _of(self, kind: str, ids: Collection[int], size: int) -> dict[int, Tally]:
+        low, in_low, high = (getattr(lib, f"{part}_{kind}") for part in ("LOW", "IN_LOW", "HIGH"))
+        found, in_block = {}, lib.TALLIES_IN_BLOCK
         for number in (each for each in ids if 0 < each < size):
-            index, place = divmod((low if number < low_limit else high) + number, in_block)
+            index, place = divmod((low if number < in_low else high) + number, in_block)
             cpus = self._block(index)
             if cpus and (packets := sum(words[2 * place] for words in cpus)):
                 found[number] = Tally(packets, sum(words[2 * place + 1] for words in cpus))

@@ -116,7 +116,16 @@ def test_the_copies_stop_when_no_controller_renews_them(device, monkeypatch):
     assert taken(device) == []
 
 
-@pytest.mark.parametrize("first", [1, lib.LOW_LIMIT - 2, lib.INTERFACE_IDS - 3])
+@pytest.mark.parametrize(
+    "first",
+    [
+        1,
+        *(lib.IN_LOW_RECEIVED - 1, lib.IN_LOW_RECEIVED),
+        *(lib.IN_LOW_SENT - 2, lib.IN_LOW_SENT - 1),
+        *(lib.IN_LOW_ADJACENCIES - 3, lib.IN_LOW_ADJACENCIES - 2),
+        lib.INTERFACE_IDS - 3,
+    ],
+)
 def test_every_id_has_a_tally_of_its_own(device, first):
     into, out, adjacency = first, first + 1, first + 2
     routed = do.Routed(1, 0, do.Order.OTHER_FIRST, Reason.NO_ROUTE, into, 0, 0, False, 7, view=0)
