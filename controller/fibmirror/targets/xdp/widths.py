@@ -14,7 +14,12 @@ _SCREEN_BITS = {
     tables.DESTINATION_SCREEN[Family.IPV6]: 18,
     **dict.fromkeys(tables.SOURCE_SCREEN.values(), 9),
 }
-_SCOPED_BITS = {tables.INTERFACES: lib.VLAN_KEY_BITS, ZONES: 11}
+# Only one table is main, so that can have the root of a full table whatever its size.
+_SCOPED_BITS = {
+    tables.INTERFACES: lib.VLAN_KEY_BITS,
+    ZONES: 11,
+    tables.MAIN_ROUTES[Family.IPV4]: 16,
+}
 # A port's root takes 64 KiB, so only the first ones get it.
 _MOST_SCOPES = 48
 
