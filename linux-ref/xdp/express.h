@@ -8,6 +8,7 @@
 
 #include "departure.h"
 #include "endpoints.h"
+#include "prediction.h"
 #include "reverse.h"
 
 #define DECLINED (~0U)
@@ -96,7 +97,9 @@ _Static_assert(TAG_VIA == 1 && via_mtu(1 << ID_BITS) == 1,
 static __always_inline __u32 express_routed(struct packet *packet, const struct flow *flow,
                                             void *frame, void *ip, __u32 length, bool ipv6) {
     const struct interface *in = packet->in;
-    __u64 prediction = unlikely(in->firewall) ? predict(packet, ipv6) : 0;
+    struct prediction prediction = {};
+    if (unlikely(in->firewall))
+        predict(packet, &prediction, ipv6);
     __u32 mode = ipv6 ? 0 : lookup_scope(RP_FILTERS, in->interface);
     struct departure plan = plan_departure(packet, ip, length, ipv6);
     __s64 least_via =
@@ -104,7 +107,7 @@ static __always_inline __u32 express_routed(struct packet *packet, const struct 
     asm volatile("" : "+r"(least_via) : "r"(&plan) : "memory");
 
     if (unlikely(in->firewall))
-        prediction = revise(packet, flow, prediction, ipv6);
+        revise(packet, flow, &prediction, ipv6);
 
     // A short prefix may be suppressed.
     __u64 nexthop = lookup_nexthop(in->express_root, flow->destination, ipv6);
@@ -141,7 +144,7 @@ static __always_inline __u32 express_routed(struct packet *packet, const struct 
         check_port(packet, out->port, flow->length, 0))
         return DECLINED;
     if (unlikely(in->firewall)) {
-        __u32 reason = confirm(packet, prediction, interface, ipv6);
+        __u32 reason = confirm(packet, &prediction, interface, ipv6);
         if (unlikely(reason))
             return reason;
     }

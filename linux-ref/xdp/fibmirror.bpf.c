@@ -104,7 +104,7 @@ static __always_inline __u32 receive(struct packet *packet, bool multi_buffer) {
     return REASON_NOT_IP;
 }
 
-// A DEVMAP spares the kernel a search for the link. A port is not in it before its program runs.
+// A DEVMAP spares the kernel a search for the link. But a link may have left it.
 static __always_inline int redirect(__u32 port) {
     int verdict = bpf_redirect_map(&present, port, XDP_ABORTED);
     return unlikely(verdict != XDP_REDIRECT) ? bpf_redirect(port, 0) : verdict;

@@ -13,6 +13,7 @@
 #define IPV4_OFFSET_BITS 0x1fff
 // A function takes five arguments, so `hints` has the packet's traits, and above them `unlisted`.
 #define UNLISTED_SHIFT 8
+#define NO_CONNTRACK 0x80 // beside the traits
 
 static __always_inline void read_transport(struct firewall_key *key, const __u8 *header,
                                            const void *end, __u32 length, __u8 icmp) {
@@ -124,6 +125,10 @@ static __always_inline __u32 carry_out(__u32 found) {
     return permits ? REASON_FORWARDED : intercept_reason(found);
 }
 
+static __always_inline bool asks_conntrack(__u32 found) {
+    return tag_of(found) == TAG_INTERCEPT && intercept_reason(found) == REASON_CONNTRACK;
+}
+
 // The action or a stop, below the zone that it is for.
 static __always_inline __u64 judge_family(struct xdp_md *context, const struct interface *in,
                                           __u32 out, __u32 start, __u32 hints, bool ipv6) {
@@ -157,7 +162,7 @@ static __always_inline __u64 judge_family(struct xdp_md *context, const struct i
 
     __u32 root = (ipv6 ? IPV6_FIREWALL : IPV4_FIREWALL) + in->firewall;
     __u32 found = classify(&key, root);
-    if (tag_of(found) == TAG_INTERCEPT && intercept_reason(found) == REASON_CONNTRACK) {
+    if (asks_conntrack(found) && !(hints & NO_CONNTRACK)) {
         __u32 transport = start + (ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr));
         found = classify_by_state(context, &key, root, start, transport);
     }
@@ -175,54 +180,19 @@ __noinline __u64 judge_ipv6(struct xdp_md *context, const struct interface *in, 
     return in ? judge_family(context, in, out, start, hints, true) : stop(REASON_SYNCING);
 }
 
-// `out` is an interface, or 0. `ipv6` is the family that the packet arrived in, and `tunnel` says
-// that SRv6 handles it.
-static __always_inline __u64 judge(const struct packet *packet, __u32 out, bool tunnel, bool ipv6) {
+// `out` is an interface, or 0. `ipv6` is the family that the packet arrived in.
+static __always_inline __u64 judge(const struct packet *packet, __u32 out, __u32 hints, bool ipv6) {
     __u32 start = sizeof(struct ethhdr) + packet->tag_bytes;
-    __u32 hints = packet->unlisted << UNLISTED_SHIFT | (tunnel ? TRAIT_TUNNEL : 0);
+    hints |= packet->unlisted << UNLISTED_SHIFT;
     return (ipv6 ? judge_ipv6 : judge_ipv4)(packet->context, packet->in, out, start, hints);
 }
 
+// `tunnel` says that SRv6 handles the packet.
 static __always_inline __u32 filter(const struct packet *packet, __u32 out, bool tunnel,
                                     bool ipv6) {
-    return unlikely(packet->in->firewall) ? carry_out(judge(packet, out, tunnel, ipv6))
-                                          : REASON_FORWARDED;
-}
-
-// The latest way out of this CPU's packets from zones like this packet's.
-static __always_inline volatile __u16 *likely_way_out(const struct packet *packet) {
-    return &packet->tallies->notes.ways_out[packet->in->zone % WAYS_OUT];
-}
-
-// Classifies a packet before its route is known, for the reason that departure.h gives. It takes
-// the packet to be like the last in its way out, and in what the sieves say. It counts nothing, and
-// to keep a flow alive does no harm, since Linux does that before it routes.
-static __always_inline __u64 predict(struct packet *packet, bool ipv6) {
-    packet->unlisted = packet->tallies->notes.unlisted[ipv6];
-    return judge(packet, *likely_way_out(packet), false, ipv6);
-}
-
-// Asks the sieves, and classifies the packet again if it may be in a set that was passed over.
-static __always_inline __u64 revise(struct packet *packet, const struct flow *flow,
-                                    __u64 prediction, bool ipv6) {
-    __u32 assumed = packet->unlisted, unlisted = sift(flow, ipv6);
-    if (!unlikely(unlisted != assumed))
-        return prediction;
-    packet->tallies->notes.unlisted[ipv6] = unlisted;
-    return assumed & ~unlisted ? predict(packet, ipv6) : prediction;
-}
-
-// As `filter`, which it needs only if the prediction was for another zone.
-static __always_inline __u32 confirm(const struct packet *packet, __u64 prediction, __u32 out,
-                                     bool ipv6) {
-    volatile __u16 *likely = likely_way_out(packet);
-    if (unlikely(out != *likely)) {
-        __u32 zone = zone_of(packet->in, out);
-        if (!zone || zone != prediction >> 32)
-            prediction = judge(packet, out, false, ipv6);
-        *likely = out;
-    }
-    return carry_out(prediction);
+    if (!unlikely(packet->in->firewall))
+        return REASON_FORWARDED;
+    return carry_out(judge(packet, out, tunnel ? TRAIT_TUNNEL : 0, ipv6));
 }
 
 // Prerouting also sees a packet that has no way out, and may translate it or drop it.

@@ -375,7 +375,7 @@ struct notes {
     __u16 adjacency;
     __u32 wanted; // the purposes that it may be copied for
     __u64 link_state;
-    // These outlast the frame. See `predict`.
+    // These outlast the frame. See prediction.h.
     __u16 ways_out[WAYS_OUT];
     __u8 unlisted[2];
 };

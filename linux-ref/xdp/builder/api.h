@@ -66,6 +66,10 @@ long builder_check(struct builder *builder, __u32 root, long place);
 // Builds a table with no regard to its old words, which stay taken until `builder_claim`.
 void builder_replace(struct builder *builder, __u32 root);
 
+// Stores a word outside the tries, so that a packet which reads it sees all that was written
+// before.
+void publish_word(__u64 *word, __u64 value);
+
 // The sets that a sieve gives for an address, which may be none.
 enum {
     SIEVE_UNSURE = -1,

@@ -218,6 +218,10 @@ void builder_replace(struct builder *builder, __u32 index) {
     table->starved = builder->nodes.starved;
 }
 
+void publish_word(__u64 *word, __u64 value) {
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
 void builder_widen(struct builder *builder, __u32 root, __u32 bits) {
     builder->tables[root].least_bits = bits;
 }

@@ -30,7 +30,7 @@ class Records:
         """Each kind of record ends with the index of the next."""
         self._linked = struct.Struct(f"={ffi.sizeof(kind) - U32.size}sI")
         self._memory = memory
-        self._size = size
+        self.size = size
         self._grace = grace
         self._stored: dict[Chain, _Stored] = {}
         self._untouched = 1  # this one and all above it
@@ -40,7 +40,7 @@ class Records:
 
     @property
     def free_count(self) -> int:
-        return self._size - self._untouched + len(self._free)
+        return self.size - self._untouched + len(self._free)
 
     def acquire(self, chain: Chain) -> int | None:
         """The index of the chain's first record, or None if there is no room."""
@@ -54,7 +54,7 @@ class Records:
         return stored.indexes[0]
 
     def _has_room(self, count: int) -> bool:
-        if self.free_count < count and len(self._retired) >= min(_WORTH_A_WAIT, self._size // 8):
+        if self.free_count < count and len(self._retired) >= min(_WORTH_A_WAIT, self.size // 8):
             self.reclaim()
         return self.free_count >= count
 
@@ -66,7 +66,7 @@ class Records:
 
     def holds_one(self, index: int, record: bytes) -> bool:
         start, size = index * self._linked.size, self._linked.size
-        found = self._memory[start : start + size] if 0 < index < self._size else None
+        found = self._memory[start : start + size] if 0 < index < self.size else None
         return found == self._linked.pack(record, 0)
 
     def retire(self, index: int) -> None:
@@ -108,7 +108,7 @@ class Records:
 
     def _read(self, index: int) -> tuple[Chain, list[int]]:
         found: dict[int, bytes] = {}
-        while 0 < index < self._size and len(found) <= tables.MAX_RULES_IN_SET:
+        while 0 < index < self.size and len(found) <= tables.MAX_RULES_IN_SET:
             if index in found:
                 return (), list(found)
             record, following = self._linked.unpack_from(self._memory, index * self._linked.size)

@@ -3,13 +3,12 @@
 One is withdrawn before any of those is written, so a packet that takes it meets what they said.
 """
 
-from collections import defaultdict
-from collections.abc import MutableSequence
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Encapsulate, Group, Push, Segments, Stop
-from fibmirror.pipeline.declaration import Entries, Pool, Section, Table
+from fibmirror.pipeline.declaration import Entries, Section, Table
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.xdp import encoding, structs
 from fibmirror.targets.xdp.native import ffi, lib
@@ -20,8 +19,8 @@ _OF_NEXTHOPS = {tables.NEXTHOPS, tables.POLICIES}
 _OF_TUNNELS = {tables.TUNNELS, tables.SEGMENT_LISTS, tables.TUNNEL_WATCHES}
 _FIRST_ROOT = encoding.root((tables.NEXTHOPS, 0))
 _INTO_A_TUNNEL = Stop(Reason.ENCAPSULATION)
-# The entries themselves have the first claim on the records.
-_RECORDS_LEFT_FREE = Pool.TUNNEL.size
+# Models may take only one in so many of the records from the entries themselves.
+_RECORDS_FOR_A_MODEL = 64
 
 
 class _Shortcut(NamedTuple):
@@ -32,7 +31,8 @@ class _Shortcut(NamedTuple):
 class Shortcuts:
     def __init__(self, control: Any, entries: Entries, records: Records) -> None:
         self._control, self._entries, self._records = control, entries, records
-        self._words: MutableSequence[int] = control.shortcuts
+        self._words = control.shortcuts
+        self._models: Counter[Chain] = Counter()
         self._made: dict[int, _Shortcut] = {}
         # The nexthops whose only way is one tunnel, whether or not they have a shortcut.
         self._tunnels: dict[int, int] = {}
@@ -57,6 +57,9 @@ class Shortcuts:
         self._due.add(nexthop)
         if made := self._made.pop(nexthop, None):
             self._records.release(made.model)
+            self._models[made.model] -= 1
+            if not self._models[made.model]:
+                del self._models[made.model]
         if (tunnel := self._tunnels.pop(nexthop, None)) is not None:
             self._users[tunnel].remove(nexthop)
             if not self._users[tunnel]:
@@ -81,14 +84,17 @@ class Shortcuts:
             or not self._has_one_segment(push.tunnel, tunnel)
             or _alone(self._only(tables.NEXTHOPS, nexthop)) != _INTO_A_TUNNEL
             or self._only(tables.TUNNEL_WATCHES, push.tunnel)
-            or self._records.free_count <= _RECORDS_LEFT_FREE
         ):
             return
         model, word = structs.model(tunnel, push.nexthop)
-        if index := self._records.acquire(model):
+        fits = (
+            model in self._models or len(self._models) < self._records.size // _RECORDS_FOR_A_MODEL
+        )
+        if fits and (index := self._records.acquire(model)):
+            self._models[model] += 1
             word = word << lib.SHORTCUT_WORD_SHIFT | view << lib.SHORTCUT_VIEW_SHIFT | index
             self._made[nexthop] = _Shortcut(word, model)
-            self._words[nexthop] = word
+            lib.publish_word(self._words + nexthop, word)
 
     def _has_one_segment(self, number: int, tunnel: Encapsulate) -> bool:
         listed = self._only(tables.SEGMENT_LISTS, number)
@@ -110,7 +116,7 @@ class Shortcuts:
         if made := self._made.get(nexthop := root - _FIRST_ROOT):
             self._records.write(made.model)
         if nexthop in range(len(self._words)):
-            self._words[nexthop] = made.word if made else 0
+            lib.publish_word(self._words + nexthop, made.word if made else 0)
 
 
 def _alone(action: Action | None) -> Action | None:
