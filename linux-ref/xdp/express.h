@@ -42,6 +42,13 @@ static __always_inline bool is_usual(struct flow *flow, const void *header, cons
            has_right_checksum(ip);
 }
 
+// Whether it is of no kind that an interface can inspect.
+static __always_inline bool is_whole_transport(const void *header, bool ipv6) {
+    const struct iphdr *ip = header;
+    __u8 protocol = ipv6 ? ((const struct ipv6hdr *)header)->nexthdr : ip->protocol;
+    return (protocol == IPPROTO_TCP || protocol == IPPROTO_UDP) && (ipv6 || !ipv4_kinds(ip));
+}
+
 static __always_inline const struct interface *express_interface(const struct packet *packet,
                                                                  const struct ethhdr *ethernet,
                                                                  __u32 vlan, bool ipv6) {
@@ -167,6 +174,8 @@ static __always_inline __u32 express_ip(struct packet *packet, struct ethhdr *et
     void *ip = (void *)(ethernet + 1) + bounded(packet->tag_bytes);
     struct flow flow = {};
     if (unlikely(!is_usual(&flow, ip, end, ipv6) || flow.length > MAX_MTU))
+        return DECLINED;
+    if (unlikely(in->inspected) && !is_whole_transport(ip, ipv6))
         return DECLINED;
     __u64 length = end - (const void *)ethernet;
     asm volatile("" : "+r"(length)); // or the compiler does 32-bit sums with the pointers

@@ -38,6 +38,7 @@ INTERFACES = {
     7: replace(ROUTED, interface=2),
     8: do.Stop(Reason.FOREIGN_LINK),
     10: replace(ROUTED, interface=6, firewall=1, zone=1),
+    12: replace(ROUTED, interface=8, inspected=do.Inspected(15)),
     11: replace(ROUTED, interface=7, view=2),
 }
 ROUTES = (
@@ -113,7 +114,7 @@ def frame(chance):
     start = 26 if family is V4 else 22
     whole[start : start + family.size] = kind.pack(kind.parse(sender))
     if chance.random() < 0.5:
-        telling = 0, 1, 2, 4, 6, 17, 20, 23, 24, 41, 43, 0x20, 0x44, 0x46, 0x55, 0x70
+        telling = 0, 1, 2, 4, 6, 17, 20, 23, 24, 41, 43, 44, 58, 0x20, 0x44, 0x46, 0x55, 0x70
         whole[chance.randrange(24)] = chance.choice(telling)
     if family is V4 and chance.random() < 0.95:
         # The id makes the checksum right, which may be one whose update carries.
@@ -159,6 +160,7 @@ def test_both_builds_do_the_same_with_every_frame_and_a_wrong_express_path_would
     start, monkeypatch
 ):
     _, counts, hits, _ = whole = outcome(start(portable=True))
+    assert counts[Reason.FIREWALL]
     assert hits.keys() == {1, 2, 3}
     assert counts[Reason.FORWARDED] > 500
     assert len(+Counter(counts)) >= 12

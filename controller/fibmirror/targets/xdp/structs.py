@@ -82,7 +82,7 @@ def interface(port: int, key: InterfaceKey, action: Action) -> bytes:
     fields = _searching(action, "interface", "vrf", "rule_set", "hash_ports", "hash_seed", "view")
     fields |= _fields(action, "firewall", "zone", "checks_source", "bridge_port", "linux_seed")
     fields["inspected"] = int(action.inspected) | lib.INSPECTED_DISCOVERY * action.proxy_ndp
-    if not (action.rule_set or fields["inspected"]):
+    if not action.rule_set:
         fields["express_root"] = _first_root(action, key.ether_type == ETHER_TYPES[Family.IPV6])
     return _record("interface", fields | {"port": port, "mac": _mac(key.mac)})
 

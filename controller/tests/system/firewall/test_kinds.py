@@ -1,10 +1,15 @@
 """Runs long TCP transfers under each kind of ruleset that real routers have."""
 
+import fcntl
+import os
 import socket
+import termios
 import time
+from functools import partial
 
 import pytest
 
+from bench import cores
 from rig.waiting import until
 from system.firewall import walls
 
@@ -84,6 +89,36 @@ def test_an_established_flow_is_offloaded_and_outlives_its_timeout(xdp_net, name
     transfer(xdp_net, address, outlives=1.5 * TIMEOUT)
     with xdp_net.namespace.entered(), open("/proc/thread-self/net/nf_conntrack") as table:
         assert "TIME_WAIT" in table.read()
+
+
+def test_what_is_dropped_before_conntrack_keeps_no_flow_alive(xdp_net):
+    """The set has a sieve, and the packet before on that CPU was from an address in no set."""
+    net, timeout = xdp_net, "netfilter/nf_conntrack_tcp_timeout_established"
+    others = ", ".join(f"198.18.{n}.1" for n in range(200))
+    early = f"""set banned {{ type ipv4_addr; elements = {{ {others} }}; }}
+        chain early {{ type filter hook prerouting priority raw; ip saddr @banned drop; }}"""
+    net.namespace.sysctl(timeout, 1000)
+    walls.nft(net, walls.forward_chain("ct state invalid drop", before=early))
+    walls.be_liberal(net)
+    with walls.connection(net, V4) as (client, accepted):
+        walls.carry(client, accepted, 60_000)
+        unacknowledged = partial(fcntl.ioctl, client, termios.TIOCOUTQ, bytes(4))
+        until(lambda: unacknowledged() == bytes(4), "the last ACK to arrive")
+        walls.nft(net, "add element inet t banned { 10.0.1.2 }")
+        net.namespace.sysctl(timeout, 100_000)
+        net.router.wait()
+        with cores.pinned({min(os.sched_getaffinity(0))}), net.hosts[2].entered():
+            with socket.socket(type=socket.SOCK_DGRAM) as unlisted:
+                unlisted.sendto(b"", ("10.0.3.2", 9))
+            client.send(b"x")
+        until(lambda: net.router.api.counters()["dropped"].get("filtered"), "the drop")
+        with net.namespace.entered(), open("/proc/thread-self/net/nf_conntrack") as table:
+            (flow,) = (
+                line
+                for line in table
+                if f"dport={client.getpeername()[1]} " in line and "tcp" in line
+            )
+    assert int(flow.split()[4]) <= 1000
 
 
 @pytest.mark.long("bmv2")
