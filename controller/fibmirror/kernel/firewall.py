@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fibmirror.kernel.nftables import RuleId
 from fibmirror.kernel.prefix import Prefix
+from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.kernel.store import Topic, TrackedDict
 from fibmirror.kernel.values import Family, Link
 
@@ -165,13 +166,13 @@ class FirewallReport:
 class SetTables:
     """The addresses of the large sets as far as they are translated, and the changes that wait."""
 
-    def __init__(self, tables: SetChanges | None = None) -> None:
+    def __init__(self, tables: dict[SetTableKey, PrefixMap[int]] | None = None) -> None:
         self.tables = tables or {}
         self.waiting = 0
         self._queue: deque[tuple[SetTableKey, Iterator[tuple[Prefix, int]]]] = deque()
         self._in_portions = False
 
-    def update(self, changes: SetChanges, *, punting: bool) -> None:
+    def update(self, changes: Mapping[SetTableKey, Mapping[Prefix, int]], *, punting: bool) -> None:
         """If the interfaces are `punting` already, they may go on while the changes are taken."""
         self._queue += ((key, iter(entries.items())) for key, entries in changes.items())
         self.waiting += sum(map(len, changes.values()))
@@ -183,7 +184,7 @@ class SetTables:
         taken: SetChanges = {}
         while self._queue and left:
             key, entries = self._queue[0]
-            table, some = self.tables.setdefault(key, {}), list(islice(entries, left))
+            table, some = self.tables.setdefault(key, PrefixMap()), list(islice(entries, left))
             news = {each: bits for each, bits in some if table.get(each, 0) != bits}
             table.update(news)
             for each in [each for each, bits in news.items() if not bits]:
@@ -233,4 +234,4 @@ class FirewallState:
         for name, store in vars(self).items():
             if isinstance(store, TrackedDict):
                 store.become(getattr(other, name))
-        self.sets = SetTables({key: dict(each) for key, each in other.sets.tables.items()})
+        self.sets = SetTables({key: each.copy() for key, each in other.sets.tables.items()})

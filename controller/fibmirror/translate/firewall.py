@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import cast
 
 from fibmirror.kernel.firewall import UNSURE, Fate, Rows, Ruling, identity
 from fibmirror.kernel.nftables import RuleId
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family, Link
 from fibmirror.pipeline import tables
@@ -20,7 +22,7 @@ from fibmirror.pipeline.actions import (
     Stop,
     Track,
 )
-from fibmirror.pipeline.declaration import Entries, Pool
+from fibmirror.pipeline.declaration import Entries, Key, Pool
 from fibmirror.pipeline.firewall_tables import CONNTRACK, FIREWALL, SETS, ZONES
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.translate.graph import Build, Graph, Recipe
@@ -117,8 +119,11 @@ def take_set_changes(graph: Graph, most: int) -> None:
 
 
 def set_entries(state: KernelState) -> Entries:
+    def actions(some: dict[Prefix, int]) -> dict[Prefix, Action]:
+        return {each: _in_sets(bits) for each, bits in some.items()}
+
     return {
-        (SETS[key], 0): {each: _in_sets(bits) for each, bits in table.items()}
+        (SETS[key], 0): cast(dict[Key, Action], table.derive(actions))
         for key, table in state.firewall.sets.tables.items()
         if table
     }

@@ -60,7 +60,8 @@ class UrgentWork:
         self._queue()
         if self._unqueued or self._unsorted:
             return
-        portion = [self._queued.pop() for _ in range(min(len(self._queued), _AT_ONCE))]
+        most = -(-_AT_ONCE // 2) if self._is_large else _AT_ONCE
+        portion = [self._queued.pop() for _ in range(min(len(self._queued), most))]
         # A policy looks its first segment up, in routes that the translation must have noted.
         if any(family is Family.IPV6 for family, _ in graph.state.routes.changed):
             portion = [node for node in portion if node.recipe.urgency is not Urgency.POLICY]

@@ -13,6 +13,7 @@ from fibmirror.targets.xdp.trie import Packed
 _SLACK = 20_000
 _LEAST_STEP = 20_000
 _MOST_OWED = 2000
+_PAGES_FREED_AT_ONCE = 200
 # What an entry costs to write when it is an object, against one that is packed.
 _OBJECT_COST = 100
 
@@ -55,6 +56,7 @@ class Checkpointer:
     def step(self, least: int = _LEAST_STEP) -> None:
         """Goes twice as fast as the writes, so that a checkpoint ends however many there are."""
         budget, self._owed = least + 2 * self._owed, 0
+        self._ledger.free(_PAGES_FREED_AT_ONCE)
         if self._pieces is None:
             if self._ledger.whole and self._logged < 2 * self._store.tries.count + _SLACK:
                 return

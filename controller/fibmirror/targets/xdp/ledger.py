@@ -9,6 +9,7 @@ The pages are kernel memory, allocated as they are needed.
 
 import struct
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ class Ledger:
     def __init__(self, fd: int, control: Any) -> None:
         self._fd = fd
         self._control = control
+        self._unused: deque[int] = deque()
         self._tail = b""  # what the last page holds
 
     @property
@@ -54,7 +56,8 @@ class Ledger:
                 libbpf.update(self._fd, _NUMBER.pack(number), page)
         except OSError:
             self._control.ledger_whole = False
-            self.forget_before(self.end)
+            self._forget_before(self.end)
+            self.free(len(self._unused))
             return False
         self._control.ledger_end = first * _PAGE + len(pending)
         self._tail = pending[len(pending) - len(pending) % _PAGE :]
@@ -62,14 +65,17 @@ class Ledger:
 
     def begin_at(self, position: int) -> None:
         """For when the batches from there on say everything."""
-        self.forget_before(position)
+        self._forget_before(position)
         self._control.ledger_whole = True
 
-    def forget_before(self, position: int) -> None:
-        first = self._control.ledger_start // _PAGE
+    def _forget_before(self, position: int) -> None:
+        self._unused += range(self._control.ledger_start // _PAGE, position // _PAGE)
         self._control.ledger_start = position
-        for number in range(first, position // _PAGE):
-            libbpf.delete(self._fd, _NUMBER.pack(number))
+
+    def free(self, most: int) -> None:
+        """Deletes some of the pages before its start, the oldest first."""
+        for _ in range(min(most, len(self._unused))):
+            libbpf.delete(self._fd, _NUMBER.pack(self._unused.popleft()))
 
     def replay(self) -> Iterator[Batch]:
         """Reads what an earlier controller left, and readies the ledger to go on from there."""
