@@ -60,7 +60,7 @@ class _Bench:
         self._tap = XdpTap()
         self._tap.open(found, stack)
         self._baselines = stack.enter_context(closing(bpf.opened("baselines", found.maps)))
-        for name in (*program.LOSS_TRACEPOINTS, program.TAG_TRACEPOINT):
+        for name in program.TRACERS:
             self._baselines.leave_out(name)
         self._baselines.load()
         self._circle = stack.enter_context(ring.rigged(bed, self._forwarded))

@@ -35,7 +35,7 @@ _MAPS = (
     *_UNREAD_MAPS,
 )
 _CONTROL_BYTES = ffi.sizeof("struct control")
-_TRACERS = *LOSS_TRACEPOINTS, TAG_TRACEPOINT
+TRACERS = *LOSS_TRACEPOINTS, TAG_TRACEPOINT
 
 
 class XdpProgram:
@@ -87,7 +87,7 @@ class XdpProgram:
             self.conntrack_failure = "the portable program runs"
             return False
         try:
-            with closing(_loaded(_build(path, "ct"), self.maps, _TRACERS)) as loaded:
+            with closing(_loaded(_build(path, "ct"), self.maps, TRACERS)) as loaded:
                 for name in _UNREAD_MAPS:
                     libbpf.bind(loaded.program_fd(_WITH_CONNTRACK), self.maps[name])
                 os.dup2(loaded.program_fd(_WITH_CONNTRACK), self.fd, inheritable=False)
@@ -149,7 +149,7 @@ def load(path: Path, trie_bytes: int) -> XdpProgram:
         try:
             with ExitStack() as closer:
                 maps = arrays.create(trie_bytes, build == path, closer)
-                loaded = closer.enter_context(closing(_loaded(build, maps, [*others, *_TRACERS])))
+                loaded = closer.enter_context(closing(_loaded(build, maps, [*others, *TRACERS])))
                 maps |= {each: loaded.map_fd(each) for each in _MAPS if each not in maps}
                 for each in (*_UNREAD_MAPS, *_COPY_MAPS):
                     libbpf.bind(loaded.program_fd(name), maps[each])
