@@ -41,8 +41,7 @@ class Progress:
         needed, self.uncovered = self.uncovered or searches, False
         return needed
 
-    def applied(self, *, routes_too: bool) -> dict[ChangeKind, float]:
+    def applied(self, *, routes_behind: bool, objects_behind: bool) -> dict[ChangeKind, float]:
         """For when the translation has been written."""
-        return {
-            s: at for s, at in self._translated.items() if routes_too or s is not ChangeKind.ROUTES
-        }
+        behind = {ChangeKind.ROUTES: routes_behind, ChangeKind.OBJECTS: objects_behind}
+        return {kind: at for kind, at in self._translated.items() if not behind.get(kind)}

@@ -78,5 +78,8 @@ class GuardReporter:
     def after_write(self, expiry: float) -> None:
         """`expiry` is when the first element of an nftables set may time out, or 0."""
         if self.client and self._writer.filled.is_set():
-            applied = self._progress.applied(routes_too=not self._writer.fib.behind)
+            fib = self._writer.fib
+            applied = self._progress.applied(
+                routes_behind=fib.behind, objects_behind=fib.objects_behind
+            )
             self.client.report(applied, self._watcher.next_deadline or 0, expiry)

@@ -96,6 +96,10 @@ class RouteTable:
             for each in before[node]:
                 self._graph.keep(each)
 
+    @property
+    def has_old_actions(self) -> bool:
+        return bool(self._revalued)
+
     def end_backlog(self) -> None:
         """No entry has an old action any more."""
         self._revalued.clear()

@@ -85,6 +85,11 @@ class Translator:
         return bool(self._busy)
 
     @property
+    def objects_behind(self) -> bool:
+        """Whether some routes do not yet follow a change to a link, a setting or a nexthop."""
+        return any(table.has_old_actions for table in self._busy)
+
+    @property
     def has_routes(self) -> bool:
         """Whether the next update has any to translate."""
         return bool(self._busy or self.state.routes.changed)

@@ -254,13 +254,13 @@ def test_a_fault_of_our_own_is_one_line_and_the_controller_recovers(tmp_path):
     faulty.write_text("""
 from fibmirror import cli
 from fibmirror.translate.translator import Translator
-update, faults = Translator.update, [1]
+update, faults = Translator.update_in_steps, [1]
 def update_or_fail(fib, *limit, **how):
-    changes = update(fib, *limit, **how)
+    changes = yield from update(fib, *limit, **how)
     if fib.state.nexthops and faults:
         raise KeyError(faults.pop())
     return changes
-Translator.update = update_or_fail
+Translator.update_in_steps = update_or_fail
 cli.main()
 """)
     with triangle("xdp") as net:

@@ -49,7 +49,8 @@ def test_prefixes_that_all_get_another_action_wait_in_the_backlog(model, monkeyp
         model.change_link(1, carrier=carrier)
         while model.step(20) < 30 and model.fib.behind:
             assert fates() <= {before, after}
-        assert (model.fib.behind, fates()) == (False, {after})
+            assert model.fib.objects_behind
+        assert (model.fib.behind, model.fib.objects_behind, fates()) == (False, False, {after})
         model.check_against_a_fresh_translation()
 
 
@@ -134,6 +135,20 @@ def test_a_table_is_made_ready_between_rounds_before_it_overflows(model, monkeyp
     assert model.sync.installed == model.sync.fitted(model.fib.entries())
     assert 50 <= model.sync.planner.left_out(ROUTES) < 60
     assert model.fate(host(0)) in ({"no_route": 1}, {"table_full": 1})
+
+
+def test_changes_that_keep_undoing_the_preparation_do_not_keep_routes_waiting(model, monkeypatch):
+    monkeypatch.setattr("fibmirror.sync.capacity.planner._LARGE", 100)
+    monkeypatch.setattr("fibmirror.sync.capacity.covers._AT_ONCE", 50)
+    model.device.capacities[ROUTES] = 400
+    routes = [model.add(host(n), 1 + n % 2) for n in range(395)]
+    model.step()
+    for route in routes[:2]:
+        assert model.sync.prepare() and model.sync.prepare()
+        model.state.routes.remove(*route)
+        model.step()
+    assert sum(iter(model.sync.prepare, False)) == 1
+    assert model.sync.planner.is_full(ROUTES)
 
 
 @pytest.mark.parametrize("punting", [True, False])

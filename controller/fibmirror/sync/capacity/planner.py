@@ -4,7 +4,7 @@ Tables are fitted from the bottom up, so an entry is fitted after all that it re
 with room to spare passes its changes straight on, and nothing about it is kept here.
 """
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import cast
 
@@ -45,6 +45,7 @@ _RELIEF = 0.9
 # A large table of routes is treated as full from this close to its capacity, which one round
 # cannot pass. So there is time to sort its prefixes, which takes seconds, between the rounds.
 _LARGE, _CLOSE, _CLOSE_SHARE = 10_000, 5000, 0.05
+_MOST_UNDONE = 2
 _ROUTES = *tables.MAIN_ROUTES.values(), *tables.OTHER_ROUTES.values()
 
 
@@ -57,6 +58,7 @@ class CapacityPlanner:
         self._left_out: dict[Table, int] = {}
         self._unfitted: Changes = {}
         self._preparing: dict[Table, Steps[Shares]] = {}
+        self._undone: Counter[Table] = Counter()
 
     @property
     def crowded(self) -> Mapping[Section, BusyCovers]:
@@ -81,13 +83,18 @@ class CapacityPlanner:
             # An adoption may be about to remove many of its entries.
             if any(section[0] is table for section in state.pending):
                 continue
+            # Routes must not wait for ever behind a flapping link.
+            if self._undone[table] >= _MOST_UNDONE:
+                self._full[table] = self._start(table, state)
+                del self._undone[table]
+                return True
             if table not in self._preparing:
                 self._preparing[table] = Shares(table, capacity).recall(state.goals(table))
             try:
                 next(self._preparing[table])
             except StopIteration as end:
                 self._full[table] = end.value
-                del self._preparing[table]
+                del self._preparing[table], self._undone[table]
             return True
         return False
 
@@ -185,7 +192,8 @@ class CapacityPlanner:
             if table not in by_table:
                 continue
             self._left_out.pop(table, None)
-            self._preparing.pop(table, None)
+            if self._preparing.pop(table, None):
+                self._undone[table] += 1
             own = {at: self._punt_blocked(at, each, state) for at, each in by_table[table].items()}
             if table not in self._full and self._overflows(table, own, state):
                 self._full[table] = self._start(table, state)

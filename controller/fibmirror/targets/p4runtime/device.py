@@ -75,7 +75,6 @@ class P4Device:
             )
         self.name = options.target
         self._endpoint = ServerEndpoint.of(options)
-        self.routes_in_order = BATCH if self._endpoint.keeps_order else 0
         self._ports = ports
         if ports:
             ports.on_new_far_ends = self._carry_ports
@@ -83,6 +82,9 @@ class P4Device:
         self._guarded = lasting and bool(options.stale_after)
         self._program = P4Program.load(options.pipeline or program.BMV2, self._endpoint.server)
         self._schema = schema = Schema(self._program.p4info)
+        # A request is divided by table, so long routes would come after the short ones around them.
+        in_order = self._endpoint.keeps_order and LONG_ROUTES not in schema.tables
+        self.routes_in_order = BATCH if in_order else 0
         self._wiring = Wiring.of(schema.p4info)
         self._punt_setup = PuntSetup(schema, self._program.chip, self._endpoint, options)
         self._user_tables = UserTables(
