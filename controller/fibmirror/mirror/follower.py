@@ -1,7 +1,7 @@
 """Keeps our copy of the kernel's state up to date by events, polls and dumps.
 
-Every read of the events is followed by a failover if one is needed, and a read follows every
-request to the kernel. So a failure never waits for more than one step.
+Every read of the events is followed by a failover if one is needed. Events are read while a request
+to the kernel waits in its thread, and after it. So a failure never waits for the kernel.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from fibmirror.mirror.convergence import Convergence
 from fibmirror.mirror.failover import Failover
 from fibmirror.mirror.guarding import GuardReporter
-from fibmirror.mirror.poller import KernelPoller, PollStep, await_rtnl
+from fibmirror.mirror.poller import KernelPoller, PollStep
 from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.wakeup import TICK_SECONDS, Wakeup
 from fibmirror.mirror.writer import FibWriter
@@ -27,6 +27,8 @@ _EVENTS_IN_A_ROUND = 1000
 _MAX_BACKLOG = 2_000_000
 _MANY_TOPICS, _MANY_NEXTHOPS = 100, 2000
 _RETRY_SECONDS = 0.2
+# A busy loop would make a request's thread wait for the interpreter after each system call.
+_PAUSE_FOR_A_REQUEST = 0.002
 
 
 class KernelFollower:
@@ -48,7 +50,6 @@ class KernelFollower:
         self._wakeup = wakeup
         self._poller = KernelPoller(watcher, ports, writer.fib.graph.config.mirrors_firewall)
         self._failover = Failover(watcher.state)
-        self._rtnl_was_free = False  # since the round began, or the last failover
 
     def start(self) -> None:
         self._poller.watch_ports(self._wakeup.set)
@@ -72,28 +73,28 @@ class KernelFollower:
         self._watcher.state.resync_reason = cause
         self._guard.distrust()
 
-    def begin_round(self) -> None:
-        self._rtnl_was_free = False
-
     def note_translation(self) -> None:
         self._failover.translated()
 
-    def activate_ports(self) -> None:
+    async def activate_ports(self) -> None:
         """The tables are filled, so the ports may begin to use them."""
         self._poller.filled = True
-        self._poller.reconcile()
+        await self._run_step(self._poller.reconcile)
 
     async def read_events(self) -> None:
         """Reads some events, and writes at once what a failure among them calls for."""
         await self._read_once()
-        writer, poller = self._writer, self._poller
         # Linux must first be told of a switch's failed port, or it would send the punts there.
-        while writer.fib.is_failing_over and writer.connection.in_use and not poller.ports_changed:
+        while self._is_failing_over and not self._poller.must_tell_linux:
             await asyncio.sleep(0)
             await self._read_once()
         await self._catch_up()
         if not self._watcher.drained:
             await asyncio.sleep(0)  # the read may have taken a turn's worth of time
+
+    @property
+    def _is_failing_over(self) -> bool:
+        return self._writer.fib.is_failing_over and self._writer.connection.in_use
 
     async def _catch_up(self) -> None:
         """Rewrites the routes that Linux flushed, before the next step does so in one go."""
@@ -127,7 +128,7 @@ class KernelFollower:
         writer, stats = self._writer, self._stats
         goes_on = writer.fib.is_failing_over
         if changes := self._failover.changes(writer.fib, self._poller.failing_ports()):
-            self._rtnl_was_free, writes = False, writer.sync.writes
+            writes = writer.sync.writes
             await writer.write(changes, behind=True)
             if writer.sync.writes > writes and not goes_on:
                 stats.failovers += 1
@@ -145,32 +146,36 @@ class KernelFollower:
         self._watcher.mark_overdue_routes()
 
     async def run_steps(self, steps: Iterable[PollStep]) -> None:
-        """Makes requests to the kernel, and reads events between them."""
+        """Makes requests to the kernel, and reads events during each and after it."""
         try:
             for step in steps:
-                if not self._rtnl_was_free:
-                    await self._await_rtnl()
-                step()
-                await asyncio.sleep(0)
+                await self._run_step(step)
                 await self.read_events()
         except OSError as error:
             log.warning("could not read the kernel, and will try again: %s", error)
             self.distrust("a request failed")
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _await_rtnl(self) -> None:
-        """Goes on reading events while the kernel is too busy to answer."""
+    async def _run_step(self, step: PollStep) -> None:
+        """Goes on reading events for as long as the kernel is too busy to answer."""
         watcher, wakeup = self._watcher, self._wakeup
-        free = asyncio.get_running_loop().run_in_executor(None, await_rtnl)
-        free.add_done_callback(lambda _: wakeup.set())
-        while not free.done():
-            wakeup.clear()
-            await wakeup.sleep([watcher.fileno()], TICK_SECONDS if watcher.drained else 0)
-            await self.read_events()
-        self._rtnl_was_free = True
-        free.result()
-        # Whoever asked for a round meanwhile still needs one.
-        wakeup.set()
+        task = asyncio.create_task(step())
+        task.add_done_callback(lambda _: wakeup.set())
+        try:
+            while not task.done():
+                wakeup.clear()
+                if watcher.drained and not self._is_failing_over:
+                    await wakeup.sleep([watcher.fileno()], TICK_SECONDS)
+                else:
+                    await asyncio.wait([task], timeout=_PAUSE_FOR_A_REQUEST)
+                if not task.done():
+                    await self.read_events()
+        finally:
+            # A thread cannot be cancelled, and what it uses must stay open until it ends.
+            await asyncio.gather(task, return_exceptions=True)
+            # Whoever asked for a round meanwhile still needs one.
+            wakeup.set()
+        task.result()
 
 
 class Resynchronizer:

@@ -6,22 +6,23 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+from fibmirror.kernel.buckets import Buckets
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Neighbour, Reachability
 from fibmirror.mirror.buckets import Resilience
 from fibmirror.mirror.poller import PollStep
 from fibmirror.mirror.stations import StationRefresher
-from fibmirror.netlink import neighbours
-from fibmirror.netlink.framing import Netlink
+from fibmirror.netlink import asking, neighbours
 from fibmirror.pipeline.declaration import Entries
 from fibmirror.pipeline.tables import ADJACENCIES
+from fibmirror.process.pacing import portions
 from fibmirror.sync.target import Device
 from fibmirror.translate.adjacencies import Adjacency
 from fibmirror.translate.translator import Translator
 
 # The kernel needs three seconds to give up on a neighbour.
 _RETRY_SECONDS = 5
-_PROBES_AT_ONCE = 500
+_PROBES_AT_ONCE, _PROBES_IN_A_STEP = 500, 50
 
 
 class _NeighbourProbe(NamedTuple):
@@ -31,12 +32,11 @@ class _NeighbourProbe(NamedTuple):
 
 
 class Keepalive:
-    def __init__(self, state: KernelState, device: Device, channel: Netlink) -> None:
+    def __init__(self, state: KernelState, device: Device) -> None:
         self._state = state
         self._device = device
-        self._channel = channel
         self._resilience = Resilience(state)
-        self._stations = StationRefresher(state, device, channel)
+        self._stations = StationRefresher(state, device)
         self._not_before: dict[_NeighbourProbe, float] = {}
         self._ids: set[int] = set()
         self._next_host = 0
@@ -70,9 +70,11 @@ class Keepalive:
         hosts = islice(await self._used_hosts(fib, installed), _PROBES_AT_ONCE)
         chosen = list(dict.fromkeys([*gateways, *hosts]))[:_PROBES_AT_ONCE]
         self._not_before |= dict.fromkeys(chosen, now + _RETRY_SECONDS)
-        steps: list[PollStep] = [partial(self._probe, each) for each in chosen]
+        steps: list[PollStep] = [
+            partial(self._probe, some) for some in portions(chosen, _PROBES_IN_A_STEP)
+        ]
         if state.own_buckets or state.unweighed or lanes:
-            steps.insert(0, partial(self._resilience.rebalance, buckets, now))
+            steps.insert(0, partial(self._rebalance, buckets, now))
         return steps + await self._stations.due(fib, now)
 
     async def _used_hosts(self, fib: Translator, installed: Entries) -> Iterator[_NeighbourProbe]:
@@ -86,11 +88,17 @@ class Keepalive:
         probes = (_NeighbourProbe(*stale[n], False) for n in used if (ADJACENCIES, n) in installed)
         return (each for each in probes if each not in self._not_before and self._can_probe(each))
 
-    def _probe(self, probe: _NeighbourProbe) -> None:
-        key = probe.link, probe.address
+    async def _rebalance(self, noted: dict[int, Buckets], now: float) -> None:
+        self._resilience.rebalance(noted, now)
+
+    async def _probe(self, probes: list[_NeighbourProbe]) -> None:
+        resolving = await asking.in_thread(
+            lambda channel: [x for x in probes if neighbours.probe(channel, x.link, x.address)]
+        )
         # From now on Linux steers groups round it, so they need not be punted while it is silent.
-        if neighbours.probe(self._channel, *key) and key not in self._state.neighbours:
-            self._state.neighbours.put(key, Neighbour(b"", Reachability.RESOLVING))
+        for probe in filter(self._can_probe, resolving):
+            if (key := (probe.link, probe.address)) not in self._state.neighbours:
+                self._state.neighbours.put(key, Neighbour(b"", Reachability.RESOLVING))
 
     def _can_probe(self, probe: _NeighbourProbe) -> bool:
         state = self._state

@@ -1,6 +1,6 @@
 """Runs the controller's one loop: read the kernel's changes, translate them, and write them.
 
-A round is short, and the order of its steps matters. Events are read after each request to the
+A round is short, and the order of its steps matters. Events are read during each request to the
 kernel, and the way around a failure is written before anything else is done.
 """
 
@@ -62,7 +62,7 @@ class Mirror:
             watcher, ports, writer, self.convergence, self.guard, self.stats, wakeup
         )
         self._resync = Resynchronizer(watcher)
-        self._keepalive = Keepalive(watcher.state, sync.device, watcher.channel)
+        self._keepalive = Keepalive(watcher.state, sync.device)
 
     async def run(self, *background: Job) -> None:
         self._follower.start()
@@ -116,7 +116,6 @@ class Mirror:
     async def _round(self) -> None:
         watcher, follower, writer, guard = self._watcher, self._follower, self.writer, self.guard
         tick = self._wakeup.take_tick()
-        follower.begin_round()
         guard.begin_round()
         writer.begin_round()
 
@@ -161,7 +160,7 @@ class Mirror:
             return
         unsettled = writer.fib.behind or watcher.must_fetch or self.firewall.pending
         if watcher.drained and not unsettled:
-            self._converge(exact)
+            await self._converge(exact)
 
         # Periodic work comes last, so that it delays no change.
         if tick:
@@ -170,12 +169,12 @@ class Mirror:
         if tick or watcher.state.unweighed:
             await follower.run_steps(await self._keepalive.due(writer.fib, writer.sync.installed))
 
-    def _converge(self, exact: bool) -> None:
+    async def _converge(self, exact: bool) -> None:
         """Follows a round that left nothing to do. `exact` says that it needed no dump either."""
         writer = self.writer
         writer.end_fill()
         if not writer.filled.is_set():
-            self._follower.activate_ports()
+            await self._follower.activate_ports()
             writer.filled.set()
             asyncio.get_running_loop().run_in_executor(None, heap.trim)
             log.info(

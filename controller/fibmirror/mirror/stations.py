@@ -5,22 +5,22 @@ from functools import partial
 from fibmirror.kernel.bridges import FdbKey
 from fibmirror.kernel.state import KernelState
 from fibmirror.mirror.poller import PollStep
-from fibmirror.netlink import bridges
+from fibmirror.netlink import asking, bridges
 from fibmirror.netlink.framing import Netlink
 from fibmirror.pipeline.actions import Heard
+from fibmirror.process.pacing import portions
 from fibmirror.sync.target import Device
 from fibmirror.translate.bridging import Station
 from fibmirror.translate.translator import Translator
 
 _REFRESHES_IN_HOLD_TIME = 4
-_AT_ONCE = 500
+_AT_ONCE, _IN_A_STEP = 500, 50
 
 
 class StationRefresher:
-    def __init__(self, state: KernelState, device: Device, channel: Netlink) -> None:
+    def __init__(self, state: KernelState, device: Device) -> None:
         self._state = state
         self._device = device
-        self._channel = channel
         self._refreshed: dict[FdbKey, float] = {}
         self._heard: dict[FdbKey, None] = {}  # since then, with the earliest first
 
@@ -43,12 +43,17 @@ class StationRefresher:
         for key in chosen:
             del self._heard[key]
             self._refreshed[key] = now
-        return [partial(self._refresh, key) for key in chosen]
+        return [partial(self._refresh, some) for some in portions(chosen, _IN_A_STEP)]
 
     def _pause(self, key: FdbKey) -> float:
         settings = self._state.bridge_settings.get(key.bridge)
         return settings.hold_seconds / _REFRESHES_IN_HOLD_TIME if settings else 0
 
-    def _refresh(self, key: FdbKey) -> None:
-        if entry := self._state.fdb.get(key):
-            bridges.refresh(self._channel, key, entry.member)
+    async def _refresh(self, keys: list[FdbKey]) -> None:
+        members = {key: entry.member for key in keys if (entry := self._state.fdb.get(key))}
+
+        def refresh(channel: Netlink) -> None:
+            for key, member in members.items():
+                bridges.refresh(channel, key, member)
+
+        await asking.in_thread(refresh)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from queue import SimpleQueue
 
 from fibmirror.kernel.state import KernelState
@@ -10,10 +11,12 @@ from fibmirror.kernel.values import (
     LOCAL_TABLE,
     MAIN_TABLE,
     Family,
+    FamilySettings,
     Reachability,
     Rule,
 )
 from fibmirror.netlink import (
+    asking,
     bridges,
     exceptions,
     hash_probe,
@@ -26,6 +29,7 @@ from fibmirror.netlink import (
     sysctls,
     tunnels,
 )
+from fibmirror.netlink.asking import Requests, ask
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.icmp import Hint
 from fibmirror.netlink.reader import Reader
@@ -93,7 +97,7 @@ def begin(channel: Netlink, datagram_size: int) -> Dump:
     """Reads all but the routes, whose datagrams the caller must apply before `finish`."""
     reader = Reader(KernelState())
     state = reader.state
-    settings(state)
+    asking.at_once(settings(state), channel)
     for body in links.dump(channel):
         state.set_link(links.decode_link(body))
         _take_link_settings(state, body)
@@ -113,7 +117,7 @@ def begin(channel: Netlink, datagram_size: int) -> Dump:
     for body in bridges.dump_fdb(channel) if state.bridge_settings else ():
         reader.other(neighbours.NEW_NEIGHBOUR, body)
     reader.stale_rules = reader.stale_vlans = True
-    stale(channel, reader)
+    asking.at_once(stale(reader), channel)
     return Dump(reader, resolving, RouteDump(datagram_size))
 
 
@@ -132,47 +136,83 @@ def finish(channel: Netlink, dump: Dump) -> Iterator[None]:
         yield
 
 
-def settings(state: KernelState) -> None:
-    for family in Family:
-        new = sysctls.settings(family)
-        if new.hash_seed:
-            new = replace(new, unknown_hash=hash_probe.obstacle(family, new.hash_policy))
+def settings(state: KernelState) -> Requests[None]:
+    found, of_tunnels = yield from ask(lambda _: (_family_settings(), tunnels.settings()))
+    for family, new in found.items():
         if state.dead_hops and new != state.settings.get(family):
             state.resync_reason = "a setting that can revive dead hops may have changed"
         state.settings.put(family, new)
-    state.tunnel_settings.put(Family.IPV6, tunnels.settings())
+    state.tunnel_settings.put(Family.IPV6, of_tunnels)
 
 
-def stale(channel: Netlink, reader: Reader) -> bool:
-    """Fetches what the reader marked as stale. False if there was nothing."""
+def _family_settings() -> dict[Family, FamilySettings]:
+    found = {family: sysctls.settings(family) for family in Family}
+    for family, new in found.items():
+        if new.hash_seed:
+            found[family] = replace(new, unknown_hash=hash_probe.obstacle(family, new.hash_policy))
+    return found
+
+
+def has_stale(reader: Reader) -> bool:
+    """Whether `stale` has anything to do."""
+    state = reader.state
+    return bool(
+        reader.stale_settings
+        or reader.stale_rules
+        or (reader.stale_vlans and (state.bridge_vlans or _filtering_bridges(state)))
+        or any(index in state.links for index in reader.stale_links)
+        or any(_is_resilient(state, number) for number in reader.stale_buckets)
+    )
+
+
+def stale(reader: Reader) -> Requests[None]:
+    """Fetches what the reader marked as stale.
+
+    The marks are taken first, so that an event which overtakes an answer leaves a new one.
+    """
     state = reader.state
     wanted = reader.stale_links & state.links.keys()
-    groups = [
-        n for n in reader.stale_buckets if n in state.nexthops and state.nexthops[n].resilient
-    ]
-    busy = bool(wanted or groups or reader.stale_rules or reader.stale_settings)
-    if reader.stale_settings:
-        settings(state)
-    if reader.stale_settings or len(wanted) > _FEW_LINKS:
-        bodies = links.dump(channel)
-    else:
-        bodies = [body for index in wanted if (body := links.get(channel, index))]
-    before = _filtering_bridges(state)
-    for body in bodies:
-        _take_link_settings(state, body)
-    filtering = _filtering_bridges(state)
-    if reader.stale_vlans or reader.stale_settings or filtering != before:
-        state.bridge_vlans.become(bridges.dump_vlans(channel) if filtering else {})
-    for group in groups:
-        state.set_buckets(group, nexthops.buckets(channel, group))
-    if reader.stale_rules:
-        for family in Family:
-            found = rules.dump(channel, family)
-            state.rules.put(family, _BUILT_IN_RULES if found is None else found)
+    groups = {number for number in reader.stale_buckets if _is_resilient(state, number)}
+    of_settings, of_vlans, of_rules = reader.stale_settings, reader.stale_vlans, reader.stale_rules
     reader.stale_links.clear()
     reader.stale_buckets.clear()
     reader.stale_rules = reader.stale_settings = reader.stale_vlans = False
-    return busy
+    before = _filtering_bridges(state)
+    try:
+        if of_settings:
+            yield from settings(state)
+        if of_settings or wanted:
+            for body in (yield from ask(partial(_links, None if of_settings else wanted))):
+                _take_link_settings(state, body)
+        filtering = _filtering_bridges(state)
+        if of_vlans := of_vlans or of_settings or filtering != before:
+            state.bridge_vlans.become((yield from ask(bridges.dump_vlans)) if filtering else {})
+        if groups:
+            tables = yield from ask(lambda x: {n: nexthops.buckets(x, n) for n in groups})
+            for number, table in tables.items():
+                if _is_resilient(state, number):
+                    state.set_buckets(number, table)
+        if of_rules:
+            found = yield from ask(lambda x: {family: rules.dump(x, family) for family in Family})
+            for family, own in found.items():
+                state.rules.put(family, _BUILT_IN_RULES if own is None else own)
+    except BaseException:
+        reader.stale_links |= wanted
+        reader.stale_buckets |= groups
+        reader.stale_settings |= of_settings
+        reader.stale_vlans |= of_vlans
+        reader.stale_rules |= of_rules
+        raise
+
+
+def _links(wanted: set[int] | None, channel: Netlink) -> list[bytes]:
+    if wanted is None or len(wanted) > _FEW_LINKS:
+        return links.dump(channel)
+    return [body for index in wanted if (body := links.get(channel, index))]
+
+
+def _is_resilient(state: KernelState, number: int) -> bool:
+    return number in state.nexthops and state.nexthops[number].resilient
 
 
 def _filtering_bridges(state: KernelState) -> set[int]:

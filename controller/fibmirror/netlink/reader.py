@@ -52,6 +52,8 @@ class Reader:
         self.has_deadlines = False
         # If a set, it gathers the prefixes where a change depended on the routes that they had.
         self.contested: set[tuple[TableKey, Prefix]] | None = None
+        # If a set, it gathers the prefixes whose routes may have been replaced or deleted.
+        self.altered: set[tuple[TableKey, Prefix]] | None = None
         # The families whose dump a deletion may have made skip routes; gaps.py says when.
         self.shifted: set[Family] = set()
         self._datagram_ends: set[bytes] = set()
@@ -143,6 +145,8 @@ class Reader:
         if message is None:
             return
         key, prefix, route, facts = message
+        if self.altered is not None:
+            self.altered.add((key, prefix))
         dead_links = facts.dead_links
         # A route is shown as a blackhole for as long as its object is one.
         if route.type is RouteType.BLACKHOLE and self._is_blackhole(route.nexthop):
@@ -196,6 +200,8 @@ class Reader:
         self, key: TableKey, prefix: Prefix, old: RouteSet, added: RouteSet, flags: int
     ) -> None:
         """Adds a route that was decoded before to a prefix that has others."""
+        if self.altered is not None:
+            self.altered.add((key, prefix))
         case = old, added, flags
         if outcome := self._additions.get(case):
             self.state.routes.assign(key, prefix, outcome)

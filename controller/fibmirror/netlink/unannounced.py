@@ -6,6 +6,7 @@ Anyone's packets can trigger a poll, so polls are limited to a small share of th
 import time
 
 from fibmirror.netlink import exceptions, lifetimes, siblings
+from fibmirror.netlink.asking import Requests, ask
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.icmp import Hint, IcmpListener
 from fibmirror.netlink.reader import Reader
@@ -49,7 +50,7 @@ class Unannounced:
     def is_due(self) -> bool:
         return self.has_work and time.monotonic() >= self.not_before
 
-    def poll(self, *, thorough: bool) -> None:
+    def poll(self, *, thorough: bool) -> Requests[None]:
         # A raw socket gets its copy before the kernel acts, so the first query may be too early.
         while self._recent:
             self._take(self._recent.pop())
@@ -57,22 +58,22 @@ class Unannounced:
         if thorough:
             if self._missed_some or not self.listener.sockets:
                 self._missed_some = False
-                for hint in exceptions.dump():
+                for hint in (yield from ask(lambda _: exceptions.dump())):
                     self._take(hint)
             self.read_hints()
             self.exceptions.recheck_oldest()
             self.not_before = 0
 
-    def fetch(self, channel: Netlink) -> None:
-        began, reader = time.monotonic(), self._reader
+    def fetch(self, channel: Netlink) -> Requests[None]:
+        """`channel` is for route lookups, which need no lock."""
+        reader = self._reader
         # An advertisement also sets the link's own MTU and hop limit.
         reader.stale_links |= self._advertised
         self._advertised.clear()
-        if reader.stale_lifetimes:
-            lifetimes.refresh(channel, reader, began)
-            reader.stale_lifetimes = False
+        spent = (yield from lifetimes.refresh(reader)) if reader.stale_lifetimes else 0
+        began = time.thread_time()
         for _ in range(min(len(reader.stale_siblings), _SIBLINGS_AT_ONCE)):
             siblings.learn(channel, reader, *reader.stale_siblings.pop())
         self.exceptions.check(channel)
-        now = time.monotonic()
-        self.not_before = now + max(_LEAST_PAUSE, _PAUSE_FOR_WORK * (now - began))
+        spent += time.thread_time() - began
+        self.not_before = time.monotonic() + max(_LEAST_PAUSE, _PAUSE_FOR_WORK * spent)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 from fibmirror.kernel.state import KernelState
-from fibmirror.netlink import bridges, fetch, links, siblings
+from fibmirror.netlink import asking, bridges, fetch, links, siblings
 from fibmirror.netlink.framing import Events, Netlink
 from fibmirror.netlink.gaps import DATAGRAM_SIZES, DUMPS_NEEDED, Gaps
 from fibmirror.netlink.reader import Reader
@@ -37,6 +37,7 @@ _REPLAY_SECONDS = 0.002
 _STREAMING_SECONDS = 0.004
 # Correcting this many prefixes one by one takes about 5 ms.
 _MANY_DIFFERENCES = 2000
+_FETCHES_AFTER_A_DUMP = 5
 _MAY_HAVE_GAPS = "routes were deleted during the last one"
 _RACED = "changes raced with the last one"
 _TOO_MUCH = "too much changed during the last one"
@@ -47,7 +48,7 @@ class Watcher:
         self.state = KernelState()
         self.state.routes.postpones = True
         self.state.resync_reason = "the first dump"
-        self.channel = Netlink()
+        self.channel = Netlink()  # only for route lookups, which never wait for the RTNL
         self.resyncs = self.overruns = self.reads_drained = 0
         self.ready = False
         self.drained = False  # the last `read` left no event
@@ -63,7 +64,7 @@ class Watcher:
             self._sources.register(source.fileno(), select.EPOLLIN)
         self._wake_at = 0.0
         self._unread = b""
-        self._overrun = False
+        self._overrun = self._is_fetching = False
         self._drained = asyncio.Event()
         self._journal: deque[bytes] | None = None
         self._journal_size = 0
@@ -144,7 +145,8 @@ class Watcher:
         """Whether events have pointed at something that they do not carry."""
         reader = self._reader
         return bool(
-            reader.stale_links
+            self._is_fetching
+            or reader.stale_links
             or reader.stale_buckets
             or reader.stale_rules
             or reader.stale_vlans
@@ -152,14 +154,17 @@ class Watcher:
             or self._unannounced.is_due
         )
 
-    def fetch_stale(self) -> None:
+    async def fetch_stale(self) -> None:
         """What is fetched may be ahead of the events, so `read` must follow."""
+        self._is_fetching = True
         try:
             if self._unannounced.is_due:
-                self._unannounced.fetch(self.channel)
-            fetch.stale(self.channel, self._reader)
+                await asking.off_the_loop(self._unannounced.fetch(self.channel), self.state)
+            await asking.off_the_loop(fetch.stale(self._reader), self.state)
         except InterruptedError:
             log.debug("changes interrupted a request, which the next round repeats")
+        finally:
+            self._is_fetching = False
 
     def mark_overdue_routes(self) -> None:
         """Marks the routes whose time is up."""
@@ -171,15 +176,15 @@ class Watcher:
             if protocols:
                 self.wake()
 
-    def poll(self, *, thorough: bool) -> None:
+    async def poll(self, *, thorough: bool) -> None:
         """Reads what changes without an event. Thorough costs time for each link."""
-        fetch.settings(self.state)
-        self._unannounced.poll(thorough=thorough)
+        await asking.off_the_loop(fetch.settings(self.state), self.state)
+        await asking.off_the_loop(self._unannounced.poll(thorough=thorough), self.state)
         if thorough:
             self._reader.stale_settings = True
             # Asking for one link makes the kernel report a carrier change that it was delaying.
-            for index in self.state.ports:
-                links.get(self.channel, index)
+            ports = list(self.state.ports)
+            await asking.in_thread(lambda channel: [links.get(channel, x) for x in ports])
 
     async def _drain(self) -> None:
         """Returns once the events that were sent before the call have been read."""
@@ -276,17 +281,14 @@ class Watcher:
             if known and not known.mac:
                 fresh.neighbours.put(key, known)
         silent_changes = fresh.silent_changes
-        while journal or self._unread or self.state.is_being_translated:
-            await asyncio.sleep(0)
-            pause = time.monotonic() + _REPLAY_SECONDS
-            # Two pieces a turn outpace the reading, which adds one.
-            for count in itertools.count():
-                is_over = count > 1 and time.monotonic() > pause
-                # The first dump's state is the live one.
-                if not journal or is_over or fresh.is_being_translated:
-                    break
-                if rest := reader.apply(journal.popleft(), most_decoded=_DECODED_AT_ONCE):
-                    journal.appendleft(rest)
+        await self._catch_up(reader, journal)
+        # Events that come during a fetch may call for another.
+        for _ in range(_FETCHES_AFTER_A_DUMP):
+            if not fetch.has_stale(reader):
+                break
+            with suppress(OSError):
+                await asking.off_the_loop(fetch.stale(reader), fresh)
+            await self._catch_up(reader, journal)
         problem = self._journal_error or fresh.resync_reason
         # Where the order of a replay could matter, the live state must have come to the same end.
         contested = reader.contested or ()
@@ -294,16 +296,29 @@ class Watcher:
             not self.ready or fresh.routes.get(*at) != self.state.routes.get(*at)
             for at in contested
         )
-        if disputed or fresh.silent_changes != silent_changes:
+        if disputed or fresh.silent_changes != silent_changes or fetch.has_stale(reader):
             problem = problem or _RACED
         try:
-            fetch.stale(self.channel, reader)
             # A dump leaves some multipath routes unasked, but must not lose what events told.
             for place in self._reader.uneven - reader.uneven:
                 siblings.learn(self.channel, reader, *place)
         except OSError:
             problem = problem or _RACED
         return problem
+
+    async def _catch_up(self, reader: Reader, journal: deque[bytes]) -> None:
+        """Returns once the reader has applied all the events that the live state has."""
+        while journal or self._unread or self.state.is_being_translated:
+            await asyncio.sleep(0)
+            pause = time.monotonic() + _REPLAY_SECONDS
+            # Two pieces a turn outpace the reading, which adds one.
+            for count in itertools.count():
+                is_over = count > 1 and time.monotonic() > pause
+                # The first dump's state is the live one.
+                if not journal or is_over or reader.state.is_being_translated:
+                    break
+                if rest := reader.apply(journal.popleft(), most_decoded=_DECODED_AT_ONCE):
+                    journal.appendleft(rest)
 
     async def resync(self) -> None:
         """Corrects the live state by one dump, and requests another if one is not enough."""

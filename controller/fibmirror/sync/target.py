@@ -214,8 +214,11 @@ class Ports(Protocol):
     def release(self) -> None:
         """The tables no longer use the ports that `change` left out."""
 
-    def reconcile(self, state: KernelState, filled: bool) -> None:
-        """Keeps the links set up and `state.ports` true. `filled` says the tables are ready."""
+    async def reconcile(self, state: KernelState, filled: bool) -> None:
+        """Keeps the links set up and `state.ports` true. `filled` says the tables are ready.
+
+        It makes its requests in a thread, and events change the state meanwhile.
+        """
 
     def failing(self) -> set[str]:
         """The ports that the next `reconcile` will take the carrier from. Makes no request."""

@@ -1,20 +1,25 @@
 """Checks that the loop handles a failure first, bounds its backlog, and fills a device early."""
 
 import asyncio
+import socket
 import threading
 import time
+import traceback
 from contextlib import closing
 from itertools import pairwise
 from unittest.mock import AsyncMock
 
 import pytest
 
+from fibmirror.config.options import Options
+from fibmirror.config.ports import PortList
 from fibmirror.kernel import prefix
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.tables import RoutingTables
 from fibmirror.kernel.values import MAIN_TABLE, Family
 from fibmirror.mininet.namespace import Namespace
 from fibmirror.mirror.loop import Mirror
+from fibmirror.netlink import ethtool, rules
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
@@ -22,6 +27,8 @@ from fibmirror.pipeline.actions import Stop, Via
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import Health
+from fibmirror.targets.xdp.device import XdpDevice
+from fibmirror.targets.xdp.ports import XdpPorts
 from fibmirror.translate.config import Config
 from rig.cables import cable
 
@@ -72,7 +79,7 @@ class Diary:
     def failing(self):
         return self.failed
 
-    def reconcile(self, state, filled):
+    async def reconcile(self, state, filled):
         state.ports.become({state.link_named(f"e{n}").index: Port(n) for n in LINKS})
         if self.failed:
             self.failed = set()
@@ -167,6 +174,105 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
     # The group keeps a failed neighbour's adjacency so that it is resolved, and that now punts.
     assert list(map(str, urgent)) == ["adjacencies"] * (failure == "neighbour") + expected
     assert seen and all(ports == {moves_to} for ports in seen)
+
+
+class BusyKernel:
+    """Holds up the requests that need the RTNL, and notes any that the loop's own thread makes."""
+
+    def __init__(self, monkeypatch):
+        self.on_the_loop = []
+        self.held_in = ""  # a function whose requests wait
+        self.is_holding, self.is_free = threading.Event(), threading.Event()
+        self._loop_thread = threading.current_thread()
+        for owner, name in ((Netlink, "_send"), (ethtool, "_exchange")):
+            spy(monkeypatch, owner, name, self._request)
+
+    def _request(self):
+        callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
+        if threading.current_thread() is self._loop_thread:
+            self.on_the_loop.append(callers)
+        elif self.held_in in callers:
+            self.is_holding.set()
+            self.is_free.wait(120)
+
+
+async def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.005)
+
+
+def test_a_request_that_waits_for_the_kernel_delays_no_answer_and_no_failover(monkeypatch):
+    async def play(router, watcher, device, ports):
+        mirror = Mirror(watcher, Synchronizer(device), ports, Config())
+        await mirror.writer.connection.open()
+        kernel, sync = BusyKernel(monkeypatch), mirror.writer.sync
+        running = asyncio.create_task(mirror.run())
+        first, second = (socket.if_nametoindex(name) for name in ("e1", "e2"))
+        try:
+            for held_in in ("_read_ports", "_links", "_scan"):
+                router.ip("neigh replace 10.0.1.2 lladdr 02:00:00:00:00:01 dev e1")
+                await mirror.waiters.wait(120)
+                assert ports_in_use(sync) == {first, second}
+                kernel.is_holding.clear()
+                kernel.is_free.clear()
+                kernel.held_in = held_in
+                router.ip(f"link set e3 alias {held_in}\nlink add {held_in} type veth")
+                await eventually(kernel.is_holding.is_set)
+                router.ip("neigh change 10.0.1.2 dev e1 nud failed")
+                await eventually(lambda: first not in ports_in_use(sync))
+                assert second in ports_in_use(sync)
+                assert [each["up"] for each in ports.describe(watcher.state)] == [True] * 3
+                kernel.is_free.set()
+            router.ip("link set e1 down")
+            watcher.state.resync_reason = "a test"
+            await mirror.waiters.wait(120)
+        finally:
+            kernel.is_free.set()
+            running.cancel()
+            await asyncio.wait([running])
+            await device.close()
+        assert (kernel.on_the_loop, mirror.stats.internal_errors) == ([], 0)
+
+    with Namespace() as router, Namespace() as wire:
+        network(router, wire, 10, "nhid 12")
+        with router.entered(), closing(Watcher(1 << 24)) as watcher:
+            device = XdpDevice(0)
+            wanted = PortList(Options(target="xdp", ports=("e1", "e2", "e3"), xdp_mode="generic"))
+            with closing(XdpPorts(wanted, device)) as ports:
+                asyncio.run(play(router, watcher, device, ports))
+
+
+def test_an_answer_that_an_event_has_overtaken_is_asked_for_again(monkeypatch):
+    async def play(router, watcher):
+        mirror = Mirror(watcher, Synchronizer(diary := Diary()), diary, Config())
+        await mirror.writer.connection.open()
+        running = asyncio.create_task(mirror.run())
+        await mirror.waiters.wait(120)
+        dump, has_answer, may_return = rules.dump, threading.Event(), threading.Event()
+
+        def slow_dump(channel, family):
+            found = dump(channel, family)
+            has_answer.set()
+            may_return.wait(120)
+            return found
+
+        monkeypatch.setattr(rules, "dump", slow_dump)
+        router.ip("rule add priority 5 table 5")
+        await eventually(has_answer.is_set)
+        router.ip("rule add priority 6 table 6")
+        await eventually(lambda: not watcher.has_events)
+        may_return.set()
+        await mirror.waiters.wait(120)
+        running.cancel()
+        await asyncio.wait([running])
+
+    with Namespace() as router, Namespace() as wire:
+        network(router, wire, 1, "nhid 1")
+        with router.entered(), closing(Watcher(1 << 24)) as watcher:
+            asyncio.run(play(router, watcher))
+    assert {5, 6} <= {rule.table for rule in watcher.state.rules[Family.IPV4]}
 
 
 def test_linux_learns_of_a_switchs_failed_port_before_many_nexthops_are_rewritten():

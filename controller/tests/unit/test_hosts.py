@@ -135,10 +135,10 @@ def test_only_a_stale_host_that_traffic_uses_is_probed(model, monkeypatch, in_a_
     probed = []
     monkeypatch.setattr(neighbours, "probe", lambda _, *key: probed.append(key))
     model.device.used_adjacencies, model.device.adjacencies_in_a_poll = used, in_a_poll
-    keepalive = Keepalive(model.state, model.device, None)
+    keepalive = Keepalive(model.state, model.device)
     for _ in range(polls):
         for step in asyncio.run(keepalive.due(model.fib, model.sync.installed)):
-            step()
+            asyncio.run(step())
     assert sorted(probed) == [keys[0], keys[99]]
 
 

@@ -30,6 +30,8 @@ class SwitchPorts:
     """A port has the carrier of its `@IFACE`, or else what gNMI says, or else what it was set to.
 
     The carrier is the state of the far end, and so outlasts the controller.
+
+    Requests wait for the RTNL, so once the mirror runs they are made in threads, one at a time.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class SwitchPorts:
         self._unmatched: list[str] = []  # warnings about the patterns
         self._udev: asyncio.Future[None] | None = None
         self._is_watching = False
+        self._turn = asyncio.Lock()
         self._state = KernelState()  # the mirror's, from the first `reconcile` on
         self.on_new_far_ends: Callable[[], None] = lambda: None
         self._gnmi = gnmi
@@ -59,11 +62,12 @@ class SwitchPorts:
         self._channel = Netlink()
         self._sides: dict[str, WireNamespace] = {}
         self._prepared: dict[SwitchPort, int] = {}
+        self._wire_warnings: list[str] = []
         self._warnings: list[str] = []
         self._new: list[str] = []  # netdevs that we have made, until udev and the start are over
         self._live: dict[str, bool] = {}  # the carriers as they were last set
         self._asked: dict[str, bool] = {}  # those that the next `reconcile` is to set
-        self._wake: Callable[[], None] = self._follow_carriers
+        self._wake: Callable[[], None] = lambda: self._follow_carriers(self._take_news())
 
     @property
     def far_ends(self) -> dict[int, str]:
@@ -120,7 +124,7 @@ class SwitchPorts:
         if self._make(self._ports):
             netdevs.await_udev()
         self._undo_udev()
-        self._follow_carriers()
+        self._follow_carriers(self._take_news())
 
     def _make(self, ports: Sequence[SwitchPort]) -> list[str]:
         """Returns the names of the netdevs that were not there."""
@@ -134,8 +138,8 @@ class SwitchPorts:
         return made
 
     def _matched(self, named: Sequence[SwitchPort], wanted: PortList | None) -> list[SwitchPort]:
-        self._unmatched = []
         if not (wanted and wanted.patterns):
+            self._unmatched = []
             return []
         wires = {x: self._side(x).link_names() for x, _ in map(wires_of, wanted.patterns)}
         own = wires.get("") or WireNamespace("").link_names()
@@ -146,37 +150,54 @@ class SwitchPorts:
         named = wanted.options.switch_ports()
         unchanged = self._wanted is not None and named == self._wanted.options.switch_ports()
         named = self._named if unchanged else await self._resolved(named)
-        for port in named:
-            netdevs.check(self._channel, port.name)
-            if port.link and self._wanted and port.name in wanted.newly_added(self._wanted):
-                self._require_wire(port)
-        before = {port.name for port in self._ports}
-        ports = [*named, *self._matched(named, wanted)]
-        shared_routes.check(self._state, before - {port.name for port in ports})
-        made = self._become(ports, repair=True)
-        self._named, self._wanted = named, wanted
+        async with self._turn:
+            self._follow_namespaces(named, wanted)
+            ports = await asyncio.to_thread(self._checked, named, wanted)
+            before = {port.name for port in self._ports}
+            shared_routes.check(self._state, before - {port.name for port in ports})
+            made = await self._become(ports, repair=True)
+            self._named, self._wanted = named, wanted
         if self._gnmi and not unchanged:
             self._gnmi.watch(self._wake)
         if self._udev:
             await asyncio.shield(self._udev)
         return [f"made the netdev {name} again" for name in made if name in before]
 
+    def _checked(self, named: list[SwitchPort], wanted: PortList) -> list[SwitchPort]:
+        for port in named:
+            netdevs.check(self._channel, port.name)
+            if port.link and self._wanted and port.name in wanted.newly_added(self._wanted):
+                self._require_wire(port)
+        return [*named, *self._matched(named, wanted)]
+
+    def _follow_namespaces(self, ports: Sequence[SwitchPort], wanted: PortList | None) -> None:
+        """Opens what a thread will use, since only the loop can begin to watch a socket."""
+        for port in ports:
+            if port.link:
+                self._side(port.namespace)
+        for namespace, _ in map(wires_of, wanted.patterns if wanted else ()):
+            self._side(namespace)
+        for side in self._sides.values():
+            side.follow_name()
+
     def release(self) -> None:
         """A port has gone at once, as a link that fails does. Linux could not carry its traffic."""
 
-    def _become(self, ports: list[SwitchPort], *, repair: bool = False) -> list[str]:
+    async def _become(self, ports: list[SwitchPort], *, repair: bool = False) -> list[str]:
         """With `repair`, also makes the netdevs that someone has deleted."""
         before, names = self._ports, {port.name for port in ports}
-        lacking = [
-            x for x in ports if x not in before or (repair and not _find(self._channel, x.name))
-        ]
-        if made := self._make(lacking):
+
+        def make() -> list[str]:
+            gone = [x for x in ports if repair and not _find(self._channel, x.name)]
+            return self._make([x for x in ports if x not in before or x in gone])
+
+        if made := await asyncio.to_thread(make):
             self._udev = asyncio.get_running_loop().run_in_executor(None, netdevs.await_udev)
             self._udev.add_done_callback(lambda _: self._wake())
         self._ports = ports
         self.on_new_far_ends()
         for port in (each for each in before if each not in ports):
-            self._give_up(port, keep_netdev=port.name in names)
+            await asyncio.to_thread(self._give_up, port, keep_netdev=port.name in names)
         self._wake()
         return made
 
@@ -189,11 +210,13 @@ class SwitchPorts:
         for done in self._originals.put_back(lambda each: each.port == port.name):
             log.info("%s", done)
 
-    def _follow_patterns(self) -> None:
-        ports = [*self._named, *self._matched(self._named, self._wanted)]
+    async def _follow_patterns(self) -> None:
+        if not (self._wanted and self._wanted.patterns):
+            return
+        ports = [*self._named, *await asyncio.to_thread(self._matched, self._named, self._wanted)]
         try:
             if ports != self._ports:
-                self._become(ports)
+                await self._become(ports)
         except FibmirrorError as error:
             self._unmatched.append(str(error))
 
@@ -236,27 +259,33 @@ class SwitchPorts:
     def _source(self, port: SwitchPort) -> str:
         return "link" if port.link else "gnmi" if self._gnmi and port.interface else "api"
 
-    def _follow_carriers(self) -> None:
-        self._warnings = []
-        for port in self._ports:
-            if port.link:
-                self._set_far_end(port, self._follow_wire(port))
-            elif (live := self._reported(port)) is not None:
-                self._set_far_end(port, live)
+    def _take_news(self) -> dict[SwitchPort, bool | None]:
+        """The carriers that gNMI or the API gave. What comes later is for the next `reconcile`."""
+        reported = {port: self._reported(port) for port in self._ports}
         self._asked.clear()
         for side in self._sides.values():
             side.dead.clear()
+        return reported
 
-    def _follow_wire(self, port: SwitchPort) -> bool:
+    def _follow_carriers(self, reported: dict[SwitchPort, bool | None]) -> None:
+        warnings: list[str] = []
+        for port, live in reported.items():
+            if port.link:
+                self._set_far_end(port, self._follow_wire(port, warnings))
+            elif live is not None:
+                self._set_far_end(port, live)
+        self._wire_warnings = warnings
+
+    def _follow_wire(self, port: SwitchPort, warnings: list[str]) -> bool:
         if (wire := self._wire(port)) is None:
             self._prepared.pop(port, None)
-            self._warnings.append(_absent(port))
+            warnings.append(_absent(port))
             return False
         if wire.index != self._prepared.get(port):
             with suppress(OSError):
                 self._prepare_wire(port, wire)
         if not wire.up:
-            self._warnings.append(
+            warnings.append(
                 f"{wire.name} is set down, and BMv2 reads no port until it is up again; "
                 f"to close a port, set {port.name} or the far end of the cable down"
             )
@@ -273,36 +302,46 @@ class SwitchPorts:
             # Asking makes the kernel act on the carrier now, and not within a second.
             links.get(self._channel, port.name)
 
-    def reconcile(self, state: KernelState, filled: bool) -> None:
+    async def reconcile(self, state: KernelState, filled: bool) -> None:
         self._state = state
-        self._follow_patterns()
-        udev_is_done = self._udev is None or self._udev.done()
+        async with self._turn:
+            self._follow_namespaces(self._ports, self._wanted)
+            await self._follow_patterns()
+            is_settled = filled and (self._udev is None or self._udev.done())
+            known = {port: state.link_named(port.name) for port in self._ports}
+            found = await asyncio.to_thread(self._reconcile, known, self._take_news())
+            if is_settled:
+                self._new.clear()
+            state.ports.become(found)
+
+    def _reconcile(
+        self, known: dict[SwitchPort, Link | None], reported: dict[SwitchPort, bool | None]
+    ) -> dict[int, Port]:
         self._undo_udev()
-        if filled and udev_is_done:
-            self._new.clear()
-        self._follow_carriers()
+        self._follow_carriers(reported)
         # The event of a netdev that we have just made is yet to be read.
-        found = {x: state.link_named(x.name) or _find(self._channel, x.name) for x in self._ports}
-        state.ports.become({link.index: Port(port.number) for port, link in found.items() if link})
-        self._warnings += [
+        found = {port: link or _find(self._channel, port.name) for port, link in known.items()}
+        warnings = [
             f"port {port.name} is gone; `fibmirror port add {shlex.quote(port.name)}` remakes it"
             for port, link in found.items()
             if link is None
         ]
         for link in filter(None, found.values()):
             if self._safe_mtu:
-                self._limit_mtu(link, self._safe_mtu)
+                warnings += self._limit_mtu(link, self._safe_mtu)
+        self._warnings = warnings
+        return {link.index: Port(port.number) for port, link in found.items() if link}
 
-    def _limit_mtu(self, link: Link, safe: int) -> None:
+    def _limit_mtu(self, link: Link, safe: int) -> list[str]:
         """A veth cannot be made to refuse an MTU. The warning lasts until a lower one is set."""
         if self._keep_mtu and link.mtu > safe:
-            self._warnings.append(jumbo.kept_mtu_warning(link.name, link.mtu, safe))
-        elif link.mtu < safe:
+            return [jumbo.kept_mtu_warning(link.name, link.mtu, safe)]
+        if link.mtu < safe:
             self._refused_mtus.pop(link.name, None)
         elif link.mtu > safe and (refused := netdevs.lower_mtu(self._channel, link.name, safe)):
             self._refused_mtus[link.name] = refused
-        if refused := self._refused_mtus.get(link.name):
-            self._warnings.append(jumbo.mtu_warning(link.name, refused, safe))
+        refused = self._refused_mtus.get(link.name, 0)
+        return [jumbo.mtu_warning(link.name, refused, safe)] if refused else []
 
     def set_carrier(self, name: str, up: bool) -> None:
         by_name = {port.name: port for port in self._ports}
@@ -339,7 +378,8 @@ class SwitchPorts:
         ]
 
     def warnings(self) -> list[str]:
-        return [*self._warnings, *self._unmatched, *(self._gnmi.warnings() if self._gnmi else ())]
+        of_gnmi = self._gnmi.warnings() if self._gnmi else ()
+        return [*self._wire_warnings, *self._warnings, *self._unmatched, *of_gnmi]
 
 
 def _absent(port: SwitchPort) -> str:

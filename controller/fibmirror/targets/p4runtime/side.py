@@ -33,10 +33,15 @@ class WireNamespace:
     def watch(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self.close()
-        self.channel()
+        self.follow_name()
 
     def channel(self) -> Netlink | None:
-        """None while no namespace has the name."""
+        """None while no namespace has the name. Once it is watched, a thread may ask too."""
+        if self._wake is None:
+            self.follow_name()
+        return self._open[1] if self._open else None
+
+    def follow_name(self) -> None:
         with suppress(OSError):
             inode = (self._path or netns.OWN).stat().st_ino
             if self._open is None or self._open[0] != inode:
@@ -44,9 +49,8 @@ class WireNamespace:
                 with self.entered():
                     self._open = inode, self._sockets.enter_context(Netlink())
                     self._listen()
-            return self._open[1]
+            return
         self.close()
-        return None
 
     def _listen(self) -> None:
         if (wake := self._wake) is None:

@@ -103,6 +103,7 @@ class XdpDevice:
         self.tap = XdpTap()
         self.adopted = self._just_checked = False  # an adoption checks and repairs every trie
         self.program_fd = -1
+        self.stays_open = asyncio.Lock()  # held while a thread sets the ports up
         self.on_new_program: Callable[[], None] = lambda: None
 
     @classmethod
@@ -119,12 +120,13 @@ class XdpDevice:
             raise FibmirrorError(f"the XDP program {self._path} does not exist; run `make setup`")
 
     async def connect(self, on_loss: Callable[[str], None]) -> None:
-        await self.close()
         await self.check_reachable()
-        self.adopted = self._just_checked = self._adopt()
-        if not self.adopted:
-            await self.close()
-            self._open(program.load(self._path, self._trie_bytes))
+        async with self.stays_open:
+            self._close()
+            self.adopted = self._just_checked = self._adopt()
+            if not self.adopted:
+                self._close()
+                self._open(program.load(self._path, self._trie_bytes))
         await self.police(self._punt_rate)
         await self._add_conntrack()
 
@@ -162,6 +164,10 @@ class XdpDevice:
         self._checkpointer = Checkpointer(self._ledger, self._store)
 
     async def close(self) -> None:
+        async with self.stays_open:
+            self._close()
+
+    def _close(self) -> None:
         if self._sweeping:
             self._sweeping.cancel()
             self._sweeping = None

@@ -2,12 +2,16 @@
 
 A port's mode follows from its own facts alone, so a restart or another port changes none. All that
 may reset a link is done in one go, so that it loses its carrier once.
+
+Requests wait for the RTNL, so a thread makes them. It goes by a copy of the links, and holds the
+device's `stays_open`, which also keeps two threads from sharing the socket.
 """
 
+import asyncio
 import errno
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from fibmirror.config.patterns import is_pattern
@@ -63,7 +67,8 @@ class XdpPorts:
         self._refusals: dict[tuple[int, ...], str] = {}  # of native mode
         self._hosts: set[int] = set()  # the links that we have put the program on
         self._losses = Losses()
-        self._warnings: list[str] = []
+        self._warnings: list[str] = []  # as they are gathered
+        self._published: list[str] = []
         self._ever_attached = False
 
     def check(self) -> None:
@@ -90,10 +95,14 @@ class XdpPorts:
         self._device.ports = self._wanted.names_among(every)
 
     async def change(self, wanted: PortList) -> list[str]:
-        for name in wanted.newly_added(self._wanted):
-            links.existing(self._channel, name)
-        self._check_fit([name for name in wanted.names if name not in self._wanted.names])
-        self._wanted = wanted
+        def check() -> None:
+            for name in wanted.newly_added(self._wanted):
+                links.existing(self._channel, name)
+            self._check_fit([name for name in wanted.names if name not in self._wanted.names])
+
+        async with self._device.stays_open:
+            await asyncio.to_thread(check)
+            self._wanted = wanted
         self._wake()
         return []
 
@@ -109,44 +118,45 @@ class XdpPorts:
         self._restorer.close()
         self._channel.close()
 
-    def reconcile(self, state: KernelState, filled: bool) -> None:
+    async def reconcile(self, state: KernelState, filled: bool) -> None:
+        async with self._device.stays_open:
+            ports = await asyncio.to_thread(self._reconcile, dict(state.links), filled)
+            state.ports.become(ports)
+            wires = {x.link.index: [wire.link.index for wire in x.wires] for x in self._ports}
+            self._device.limits.set_uppers(uppers.of(state, wires))
+            self._published = [*self._warnings, *self._advice(state)]
+
+    def _reconcile(self, every: Mapping[int, Link], filled: bool) -> dict[int, Port]:
         self._warnings = []
-        named = list(filter(self._wanted.takes, state.links.values()))
+        named = list(filter(self._wanted.takes, every.values()))
         self._warnings += self._absences(named)
         self._warnings += filter(None, map(unfit, named))
         served = {link.index for link in named}
-        if self._former is not self._wanted:
-            named += (
-                x for x in state.links.values() if x.index not in served and self._former.takes(x)
-            )
+        if (former := self._former) is not self._wanted:
+            named += (x for x in every.values() if x.index not in served and former.takes(x))
         fit = [link for link in named if not unfit(link)]
 
-        self._read_ports(fit, state.links.values())
+        self._read_ports(fit, every.values())
         first = filled and not self._ever_attached
         if filled:
             self._device.grant_lease()
             try:
                 # The second time is for a port that had to make way for one below it.
                 for _ in range(2):
-                    if not self._set_up(state):
+                    if not self._set_up(every):
                         break
-                    self._read_ports(fit, state.links.values())
+                    self._read_ports(fit, every.values())
                 self._ever_attached = True
             except OSError as error:
                 # A link is not touched until what its reset would delete has been read.
                 self._warnings.append(f"the ports are not set up yet: {error.strerror or error}")
-        state.ports.become(
-            {
-                x.link.index: Port(x.link.index, self._why_not_offloaded(x))
-                for x in self._ports
-                if x.link.index in served
-            }
-        )
-        wires = {x.link.index: [wire.link.index for wire in x.wires] for x in self._ports}
-        self._device.limits.set_uppers(uppers.of(state, wires))
-        self._warnings += self._advice(state)
         if first:
             self._restorer.wait()
+        return {
+            x.link.index: Port(x.link.index, self._why_not_offloaded(x))
+            for x in self._ports
+            if x.link.index in served
+        }
 
     def _absences(self, named: list[Link]) -> Iterator[str]:
         found = {name for link in named for name in (link.name, *link.altnames)}
@@ -213,12 +223,12 @@ class XdpPorts:
             return f"{cause}, and we cannot trace the kernel ({failure}){semicolon}{remedy}"
         return ""
 
-    def _set_up(self, state: KernelState) -> bool:
+    def _set_up(self, every: Mapping[int, Link]) -> bool:
         """False if there was nothing to do."""
         due = [port for port in self._ports if plan.stripping(port) or self._lacks_program(port)]
         wanted = {each.link.index for port in self._ports for each in (port, *port.wires)}
         # An earlier controller's program would go on forwarding by routes that nobody updates.
-        suspects = (self._hosts if self._ever_attached else state.links.keys()) - wanted
+        suspects = (self._hosts if self._ever_attached else every.keys()) - wanted
         altered = {each.site.index for each in self._originals} - wanted
         found = {index: links.get(self._channel, index) for index in suspects | altered}
         leftovers = [
@@ -346,7 +356,7 @@ class XdpPorts:
         ]
 
     def warnings(self) -> list[str]:
-        return [*dict.fromkeys(self._warnings), *self._restorer.warnings()]
+        return [*dict.fromkeys(self._published), *self._restorer.warnings()]
 
 
 def _circumstances(port: Facts) -> tuple[int, ...]:
