@@ -168,37 +168,79 @@ class SetTables:
 
     def __init__(self, tables: dict[SetTableKey, PrefixMap[int]] | None = None) -> None:
         self.tables = tables or {}
-        self.waiting = 0
+        self._queued = 0
         self._queue: deque[tuple[SetTableKey, Iterator[tuple[Prefix, int]]]] = deque()
         self._in_portions = False
+        self._aged: deque[tuple[SetTableKey, dict[Prefix, int]]] = deque()  # older than the queue
+
+    @property
+    def waiting(self) -> int:
+        return self._queued + sum(len(entries) for _, entries in self._aged)
+
+    @property
+    def are_torn(self) -> bool:
+        """Whether the entries are part old and part new, so that no packet may meet them."""
+        return self._queued > 0
+
+    @property
+    def are_ageing(self) -> bool:
+        return bool(self._aged)
 
     def update(self, changes: Mapping[SetTableKey, Mapping[Prefix, int]], *, punting: bool) -> None:
         """If the interfaces are `punting` already, they may go on while the changes are taken."""
         self._queue += ((key, iter(entries.items())) for key, entries in changes.items())
-        self.waiting += sum(map(len, changes.values()))
+        self._queued += sum(map(len, changes.values()))
         self._in_portions |= punting
 
+    def age(self, changes: SetChanges) -> None:
+        """For changes that come only of timeouts. It keeps the dictionaries, and empties them.
+
+        An element is unsure for a while before it goes, so each entry is right both before and
+        after its change. These are therefore taken in portions while packets meet the sets.
+        """
+        if self._queued:
+            self.update(changes, punting=False)
+        else:
+            self._aged += ((key, entries) for key, entries in changes.items() if entries)
+
     def take(self, most: int) -> SetChanges:
-        """Applies some changes, and returns the real ones. Until none waits, the sets are torn."""
-        left = most if self._in_portions else self.waiting + 1
+        """Applies some changes, and returns the real ones."""
+        left = most if self._in_portions else self._queued + 1
         taken: SetChanges = {}
         while self._queue and left:
             key, entries = self._queue[0]
-            table, some = self.tables.setdefault(key, PrefixMap()), list(islice(entries, left))
-            news = {each: bits for each, bits in some if table.get(each, 0) != bits}
-            table.update(news)
-            for each in [each for each, bits in news.items() if not bits]:
-                del table[each]
-            taken.setdefault(key, {}).update(news)
-            self.waiting, left = self.waiting - len(some), left - len(some)
+            some = list(islice(entries, left))
+            self._apply(key, some, taken)
+            for overtaken in (aged for own, aged in self._aged if own == key):
+                for each, _ in some:
+                    overtaken.pop(each, None)
+            self._queued, left = self._queued - len(some), left - len(some)
+            most -= len(some)
             if left:
                 self._queue.popleft()
-        self._in_portions &= self.waiting > 0
+        self._in_portions &= self._queued > 0
+        while self._aged and most > 0:
+            key, aged = self._aged[0]
+            some = [aged.popitem() for _ in range(min(most, len(aged)))]
+            self._apply(key, some, taken)
+            most -= len(some)
+            if not aged:
+                self._aged.popleft()
         return taken
+
+    def _apply(self, key: SetTableKey, some: list[tuple[Prefix, int]], taken: SetChanges) -> None:
+        table = self.tables.setdefault(key, PrefixMap())
+        news = {each: bits for each, bits in some if table.get(each, 0) != bits}
+        table.update(news)
+        for each in [each for each, bits in news.items() if not bits]:
+            del table[each]
+        taken.setdefault(key, {}).update(news)
 
     def mark_all_changed(self) -> None:
         later, self._queue = self._queue, deque()
         self.update(self.tables, punting=True)
+        while self._aged:
+            self.update(dict([self._aged.popleft()]), punting=True)
         self._queue += later
         self.tables = {}
 

@@ -35,6 +35,10 @@ from fibmirror.kernel.values import (
     Rule,
     TunnelSettings,
 )
+from fibmirror.process import pacing
+from fibmirror.process.pacing import Steps
+
+_GROUPS_AT_ONCE = 250
 
 # Stands for a topic for each neighbour that there is, since those may be 65,000.
 ALL_NEIGHBOURS: Topic = "all neighbours", None
@@ -47,6 +51,10 @@ class KernelState:
         self.silent_changes = 0
         self.is_being_translated = False  # nothing may change it between a translation's steps
         self.routes = RoutingTables()
+        # If set, a removal of nexthop objects is left in `removal`. No other event may be applied
+        # until that has been run, and the objects change only in its last step.
+        self.postpones_removals = False
+        self.removal: Steps[None] | None = None
 
         self.links: TrackedDict[int, Link] = self._store("links")
         self.bond_members: TrackedDict[int, frozenset[int]] = self._store("bond_members")
@@ -349,23 +357,34 @@ class KernelState:
     def nexthops_on(self, links: Container[int]) -> set[int]:
         return {n for n, each in self.nexthops.items() if each.hop and each.hop.link in links}
 
-    def nexthops_without(self, numbers: Set[int]) -> dict[int, Nexthop | None]:
+    def nexthops_without(self, numbers: Set[int]) -> Steps[dict[int, Nexthop | None]]:
         """What removing some objects leaves of them, and of the groups that have them."""
         outcomes: dict[int, Nexthop | None] = {n: None for n in numbers if n in self.nexthops}
-        for number, group in self.nexthops.items() if outcomes else ():
+
+        def prune(entry: tuple[int, Nexthop]) -> None:
+            number, group = entry
             left = [member for member in group.members if member[0] not in numbers]
             if len(left) < len(group.members) and number not in outcomes:
                 outcomes[number] = group.with_members(tuple(left)) if left else None
+
+        if outcomes:
+            yield from pacing.for_each(self.nexthops.copy().items(), prune, _GROUPS_AT_ONCE)
         return outcomes
 
     def remove_nexthops(self, numbers: Set[int]) -> None:
         """Removes objects, their places in groups, groups left empty, and the routes of all."""
-        outcomes = self.nexthops_without(numbers)
-        if not outcomes:
-            return
-        self.silent_changes += 1
-        for number, left in outcomes.items():
-            self.nexthops.put(number, left)
+        if any(number in self.nexthops for number in numbers):
+            self.silent_changes += 1
+            self.removal = self._remove_nexthops(numbers)
+            if not (self.postpones_removals and len(self.nexthops) > _GROUPS_AT_ONCE):
+                pacing.at_once(self.removal)
+
+    def _remove_nexthops(self, numbers: Set[int]) -> Steps[None]:
+        try:
+            outcomes = yield from self.nexthops_without(numbers)
+        finally:
+            self.removal = None
+        self.nexthops.put_all(outcomes)
         gone = {number for number, left in outcomes.items() if left is None}
         for number in gone:
             self.buckets.put(number, None)

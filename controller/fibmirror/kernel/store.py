@@ -1,7 +1,8 @@
 """Provides a dictionary that reports which of its keys changed."""
 
 from collections.abc import Hashable, Mapping
-from typing import TypeVar
+from itertools import repeat
+from typing import TypeVar, cast
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -27,6 +28,14 @@ class TrackedDict(dict[K, V]):
         else:
             self[key] = value
         self.touch(key)
+
+    def put_all(self, changes: Mapping[K, V | None]) -> None:
+        """As `put`, for many changes that are all known to be real."""
+        self.update(cast(Mapping[K, V], changes))
+        for key in [key for key, value in changes.items() if value is None]:
+            del self[key]
+        self.version += len(changes)
+        self._changed.update(zip(repeat(self.name), changes))
 
     def touch(self, key: K) -> None:
         """Reports a value that was changed in place."""

@@ -49,6 +49,7 @@ class FirewallFollower:
         self._generation: int | None = None  # the newest that an event has told of
         self._awaited: int | None = None  # one that a dump has seen part of
         self._torn = False
+        self._earlier_expiry = 0.0  # holds until the timeouts that wait are translated
         self._failure = self._tcp_warning = ""
         self.has_begun = self._events is None
         # Every change before this time is either in the state, or has the interfaces punt.
@@ -74,7 +75,10 @@ class FirewallFollower:
 
     @property
     def expiry(self) -> float:
-        return self._result.expiry if self._result else 0
+        """When the first element may time out that the translated entries take for sure, or 0."""
+        earlier = self._earlier_expiry if self._state.firewall.sets.are_ageing else 0
+        latest = self._result.expiry if self._result else 0
+        return min(filter(None, (earlier, latest)), default=0)
 
     def warnings(self) -> list[str]:
         failure = f"nftables cannot be read ({self._failure}), so all is punted" * bool(
@@ -188,6 +192,7 @@ class FirewallFollower:
             if not isinstance(error, OSError):
                 raise error
             return
+        self._earlier_expiry = self.expiry
         self._failure, self._result = "", (result := job.result())
         compiled, state = result.compiled, self._state.firewall
         if result.dumped:
@@ -195,7 +200,10 @@ class FirewallFollower:
             self._awaited = None if after == before or self._has_seen(after) else after
             self._torn = self._queued is not None or self._awaited is not None
         self._inputs.track(compiled.tracked_links)
-        state.sets.update(result.set_changes, punting=bool(state.behind))
+        if result.only_aged:
+            state.sets.age(result.set_changes)
+        else:
+            state.sets.update(result.set_changes, punting=bool(state.behind))
         if state.report is not compiled.report:
             state.report = compiled.report
             state.classifiers.become(compiled.classifiers)

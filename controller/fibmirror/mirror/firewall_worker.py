@@ -31,6 +31,7 @@ class CompileResult:
     compiled: Compiled
     around: Environment
     set_changes: SetChanges
+    only_aged: bool  # those come of nothing but timeouts
     has_chains: bool  # on the hooks that transit packets pass
     chains: frozenset[Name]  # a change to any other chain or set is not urgent
     sets: frozenset[Name]
@@ -45,11 +46,13 @@ class FirewallWorker:
         self._compiler = Compiler(self._translated)
         self._compiled = Compiled()
         self._around: Environment | None = None
+        self._routed: Mapping[Family, Routed] | None = None
         self._flows = {
             x: RateLimitedRead(partial(_read_flows, *x)) for x in product(Family, (False, True))
         }
 
     def run(self, order: CompileOrder) -> CompileResult:
+        before, routed, self._routed = self._compiled, self._routed, order.routed
         try:
             self._update(order)
         except BaseException:
@@ -57,10 +60,12 @@ class FirewallWorker:
             raise
         reader = self._reader
         polls = reader.has_owned_tables or self._compiler.has_leftovers
+        edited = any(not reader.sets.isdisjoint(each.elements) for each in order.commits)
         return CompileResult(
             self._compiled,
             order.around,
             self._compiler.take_set_changes(),
+            only_aged=self._compiled is before and routed is order.routed and not edited,
             has_chains=any(each.hook is not NftHook.LOCAL for each in reader.ruleset.bases()),
             chains=reader.chains,
             sets=reader.sets,

@@ -17,6 +17,7 @@ from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.wakeup import TICK_SECONDS, Wakeup
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
+from fibmirror.process.pacing import in_turns
 from fibmirror.sync.target import Ports
 
 log = logging.getLogger(__name__)
@@ -115,8 +116,11 @@ class KernelFollower:
         version = state.nexthops.version
         drained = watcher.read(pace, briefly=True)
         self._stats.overruns = watcher.overruns
-        if not drained or state.changed or state.routes.changed or watcher.must_fetch:
+        changed = state.changed or state.routes.changed or state.removal
+        if changed or not drained or watcher.must_fetch:
             writer.caught_up = False
+        if state.removal:
+            await in_turns(state.removal)
         if state.nexthops.version - version > _MANY_NEXTHOPS:
             await asyncio.sleep(0)  # one event can change every group
         if len(state.changed) > _MANY_TOPICS:
@@ -127,6 +131,7 @@ class KernelFollower:
     async def _fail_over(self, since: float) -> None:
         writer, stats = self._writer, self._stats
         goes_on = writer.fib.is_failing_over
+        await in_turns(self._failover.prepare(writer.fib, self._poller.failing_ports()))
         if changes := self._failover.changes(writer.fib, self._poller.failing_ports()):
             writes = writer.sync.writes
             await writer.write(changes, behind=True)

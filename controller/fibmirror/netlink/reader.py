@@ -72,7 +72,8 @@ class Reader:
     def apply(self, data: bytes, *, dumped: bool = False, most_decoded: int = -1) -> bytes:
         """Returns the rest, from the first route message that follows a postponed rewrite.
 
-        It also stops after `most_decoded` messages of the slow kind, which is not a known shape.
+        It also stops after `most_decoded` messages of the slow kind, which is not a known shape,
+        and after a postponed removal of nexthop objects.
         """
         store = self.state.routes
         store.catch_up()
@@ -115,7 +116,7 @@ class Reader:
                     self.other(kind, body)
             except framing.MalformedError as error:
                 self._refuse(error, dumped)
-            most_decoded -= 1
+            most_decoded = 0 if self.state.removal else most_decoded - 1
             offset, postponed = end + 3 & ~3, store.has_postponed
         if dumped:
             self._datagram_ends.add(last[:-1])

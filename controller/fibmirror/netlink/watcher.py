@@ -100,13 +100,17 @@ class Watcher:
     def read(self, limit: int = _EVENTS_AT_ONCE, briefly: bool = False) -> bool:
         """Applies up to `limit` events, and asks the kernel nothing. True if none is left.
 
-        `briefly` applies fewer if they are slow to decode.
+        `briefly` applies fewer if they are slow to decode, and may leave the state a `removal`,
+        which the caller must run before anything else.
         """
         data, empty = (self._unread, False) if self._unread else self._receive(limit)
         if self.ready and data:
-            self._unread = self._reader.apply(
-                data, most_decoded=_DECODED_AT_ONCE if briefly else -1
-            )
+            self.state.postpones_removals = briefly
+            try:
+                most = _DECODED_AT_ONCE if briefly else -1
+                self._unread = self._reader.apply(data, most_decoded=most)
+            finally:
+                self.state.postpones_removals = False
         if any(source != self._events.fileno() for source, _ in self._sources.poll(0, 4)):
             self._unannounced.read_hints()
         self._schedule_wake()
@@ -308,7 +312,7 @@ class Watcher:
 
     async def _catch_up(self, reader: Reader, journal: deque[bytes]) -> None:
         """Returns once the reader has applied all the events that the live state has."""
-        while journal or self._unread or self.state.is_being_translated:
+        while journal or self._unread or self.state.removal or self.state.is_being_translated:
             await asyncio.sleep(0)
             pause = time.monotonic() + _REPLAY_SECONDS
             # Two pieces a turn outpace the reading, which adds one.

@@ -83,7 +83,7 @@ class Synchronizer:
             installed = state.installed.get(section, {})
             not_pending = entries.keys() - state.pending.get(section, {}).keys()
             olds = {key: installed.get(key) for key in not_pending}
-            deferred = dict(state.deferred.get(section, {}))
+            deferred = state.deferred.pop(section, None)
             state.record({section: entries})
             state.want({section: olds})
             state.prune((section,))
@@ -126,9 +126,9 @@ class Synchronizer:
         state = self._state
         if afresh:
             await self._close_interfaces()
-            state.resume()
+            await in_turns(state.resume())
         if not behind:
-            state.resume()
+            await in_turns(state.resume())
         neutral = await self._neutral(behind)
         if behind:
             self._defer(neutral)
@@ -151,7 +151,7 @@ class Synchronizer:
             await self._close_interfaces()
             if any(table.layer is Layer.ROUTE for table, _ in state.deferred):
                 # The punts that stand for them take room, so the interfaces wait in their place.
-                state.resume()
+                await in_turns(state.resume())
                 self._defer({})
             batches = await self._plan(partial(plan.behind_closed_interfaces, state.pending))
         try:

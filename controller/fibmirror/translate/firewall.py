@@ -115,7 +115,7 @@ def take_set_changes(graph: Graph, most: int) -> None:
     for key, entries in state.sets.take(most).items():
         changes = graph.changes[SETS[key], 0]
         changes.update((each, _in_sets(bits) if bits else None) for each, bits in entries.items())
-    state.torn_sets.put((), state.sets.waiting > 0 or None)
+    state.torn_sets.put((), state.sets.are_torn or None)
 
 
 def set_entries(state: KernelState) -> Entries:

@@ -11,6 +11,10 @@ from typing import TypeVar, cast
 
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import Topic, TrackedDict
+from fibmirror.process import pacing
+from fibmirror.process.pacing import Steps
+
+_AT_ONCE = 500
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -22,6 +26,7 @@ class FailureOverlay:
         self._state = state
         self._version = 0
         self._failed_ports: Set[str] = frozenset()
+        self._made_for: object = None  # the ports, and the versions of the links and the objects
         self._values: dict[Topic, object] = {}  # None hides the kernel's value
 
     @property
@@ -37,22 +42,33 @@ class FailureOverlay:
             return cast(V | None, self._values[store.name, key])
         return store.get(key)
 
-    def set_failed_ports(self, names: Set[str]) -> None:
+    def set_failed_ports(self, names: Set[str]) -> Steps[None]:
         """They and the links on them have no carrier, until a later call leaves them out."""
         self._failed_ports = frozenset(names)
-        self.refresh()
+        return self.refresh()
 
-    def refresh(self) -> None:
+    def refresh(self) -> Steps[None]:
         """Must follow a change to the state, before the overlay is read again."""
-        if self._failed_ports or self._values:
-            old, new = self._values, self._consequences()
-            self.changed.update(old.keys() ^ new.keys())
-            self.changed.update(topic for topic in old.keys() & new if old[topic] != new[topic])
-            # A value that is equal must stay the same object, for those who compare identities.
-            self._values = {t: old[t] if old.get(t, 0) == x else x for t, x in new.items()}
-            self._version += old != new
+        made_for = self._failed_ports, self._state.links.version, self._state.nexthops.version
+        if made_for == self._made_for or not (self._failed_ports or self._values):
+            self._made_for = made_for
+            return
+        old, new = self._values, (yield from self._consequences())
+        changed = old.keys() ^ new.keys()
 
-    def _consequences(self) -> dict[Topic, object]:
+        def compare(topic: Topic) -> None:
+            # A value that is equal must stay the same object, for those who compare identities.
+            if old[topic] == new[topic]:
+                new[topic] = old[topic]
+            else:
+                changed.add(topic)
+
+        yield from pacing.for_each(old.keys() & new.keys(), compare, _AT_ONCE)
+        self.changed |= changed
+        self._values, self._made_for = new, made_for
+        self._version += bool(changed)
+
+    def _consequences(self) -> Steps[dict[Topic, object]]:
         links, nexthops = self._state.links, self._state.nexthops
         ports = {link.index for link in links.values() if link.name in self._failed_ports}
         on_ports = ports | {link.index for link in links.values() if link.lower in ports}
@@ -63,6 +79,6 @@ class FailureOverlay:
         }
         values: dict[Topic, object] = {(links.name, index): x for index, x in failed.items()}
         if failed:
-            left = self._state.nexthops_without(self._state.nexthops_on(failed))
+            left = yield from self._state.nexthops_without(self._state.nexthops_on(failed))
             values.update(((nexthops.name, number), each) for number, each in left.items())
         return values

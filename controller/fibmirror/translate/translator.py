@@ -121,12 +121,16 @@ class Translator:
         """Whether `fail_over` has more to give."""
         return self._urgent.unfinished
 
+    def prepare_failover(self) -> Steps[None]:
+        """Does in steps the part of `fail_over` that grows with the number of changes."""
+        return self._urgent.gather_news()
+
     def fail_over(self) -> Changes:
         """The most urgent changes to hops, in a time that no route or nexthop adds to.
 
         It consumes nothing, so `update` must follow.
         """
-        self.overlay.refresh()
+        pacing.at_once(self.overlay.refresh())
         self._urgent.step(lambda stale: pacing.at_once(self._keep_ids(stale)))
         return self._take_changes()
 
@@ -154,7 +158,7 @@ class Translator:
 
     def _update(self, limit: int, draft: bool) -> Steps[Changes]:
         self.state.routes.catch_up()
-        self.overlay.refresh()
+        yield from self.overlay.refresh()
         if self.must_renumber:
             self._renumber()
         graph = self.graph

@@ -33,6 +33,7 @@ class UrgentWork:
         stores: list[TrackedDict[Any, Any]] = [state.links, state.nexthops, state.neighbours]
         self._stores = {store.name: store for store in stores}
         self._seen: dict[Topic, object] = {}  # the values that the urgent nodes were queued for
+        self._news: list[Topic] = []  # that no step has met
         self._unqueued: list[Topic] = []
         self._unsorted: list[Node] = []  # stale, and not yet among the queued or the choices
         self._is_large = False
@@ -45,7 +46,8 @@ class UrgentWork:
         return bool(self._unqueued or self._unsorted or self._queued or self._choices)
 
     def step(self, keep_ids: KeepIds) -> None:
-        graph, news = self._graph, self._take_news()
+        pacing.at_once(self.gather_news())
+        graph, news, self._news = self._graph, self._news, []
         self._unqueued += news
         first = graph.hop_readers_of(news)
         watches = [node for node in first if node.recipe.urgency is Urgency.WATCH]
@@ -71,7 +73,7 @@ class UrgentWork:
     def finish(self, topics: Iterable[Topic]) -> Steps[set[Node]]:
         """The nodes that these changes have left stale. It ends the work for them."""
         graph, seen = self._graph, self._seen
-        stale = graph.readers_of(self._unqueued)
+        stale = graph.readers_of(chain(self._news, self._unqueued))
 
         def note(some: list[Topic]) -> None:
             served = {x for x in some if x in seen and seen[x] is self._value(x)}
@@ -79,7 +81,7 @@ class UrgentWork:
 
         yield from pacing.for_each(pacing.portions(topics, _AT_ONCE * _CHEAPER), note, 1)
         self._seen, self._unqueued, self._queued, self._done = {}, [], set(), set()
-        self._unsorted, self._is_large = [], False
+        self._news, self._unsorted, self._is_large = [], [], False
         self._choices.clear()
         return stale
 
@@ -111,16 +113,19 @@ class UrgentWork:
         keep_ids(left)
         self._done |= portion - left
 
-    def _take_news(self) -> list[Topic]:
-        graph, seen, news = self._graph, self._seen, []
-        if self._version == graph.overlay.version:
-            return []
-        self._version = graph.overlay.version
-        for topic in chain(graph.state.changed, graph.overlay.changed):
+    def gather_news(self) -> Steps[None]:
+        """Finds the links, nexthops and neighbours that differ from when it last saw them."""
+        graph, seen = self._graph, self._seen
+
+        def note(topic: Topic) -> None:
             if topic[0] in self._stores and (value := self._value(topic)) is not seen.get(topic, 0):
                 seen[topic] = value
-                news.append(topic)
-        return news
+                self._news.append(topic)
+
+        if self._version != (version := graph.overlay.version):
+            topics = [*graph.state.changed, *graph.overlay.changed]
+            yield from pacing.for_each(topics, note, _AT_ONCE * _CHEAPER)
+            self._version = version
 
     def _value(self, topic: Topic) -> object:
         return self._graph.overlay.get(self._stores[topic[0]], topic[1])

@@ -6,16 +6,19 @@ import random
 import pytest
 
 from fibmirror.kernel import prefix
-from fibmirror.kernel.firewall import AddressSide, Classifier, Rows, Zones
+from fibmirror.kernel.firewall import UNSURE, AddressSide, Classifier, Rows, Zones
 from fibmirror.kernel.moving_routes import MovingRoutes
 from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.srv6 import Behaviour, LocalSid
-from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, LinkSettings, Route
+from fibmirror.kernel.state import KernelState
+from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, LinkSettings, Nexthop, Route
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Stop
+from fibmirror.pipeline.actions import InSets, Stop
 from fibmirror.pipeline.firewall_tables import SETS
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process.pacing import portions
+from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.synchronizer import Synchronizer
 
 V4, V6 = Family
@@ -168,6 +171,55 @@ def test_a_large_set_comes_in_portions_only_behind_interfaces_that_punt(model, p
         assert model.fate("203.0.113.1", "192.0.2.1", link=3) == {1: 1}
     assert (rounds, len(model.sync.installed[SETS[key], 0])) == (3 if punting else 1, 2500)
     assert model.sync.installed[tables.INTERFACES, 4] == before
+
+
+def test_elements_that_time_out_together_go_in_portions_and_a_commit_overtakes_them(model):
+    firewall, key = model.state.firewall, (V4, next(iter(AddressSide)))
+    firewall.classifiers.put(V4, Classifier(Rows((), 0), {4: Zones(1, 1, False)}))
+    listed = [prefix.parse(host(n)) for n in range(3500)]
+    firewall.sets.update({key: dict.fromkeys(listed, 1)}, punting=False)
+    model.step()
+    installed = model.sync.installed
+    before = dict(installed[tables.INTERFACES, 4])
+    firewall.sets.age({key: dict.fromkeys(listed, UNSURE)})
+    firewall.sets.age({key: dict.fromkeys(listed, 0)})
+    assert model.step(300) == 1000
+    firewall.sets.update({key: {listed[0]: 2}}, punting=False)
+    while model.fib.behind:
+        assert model.step(300) <= 1000
+        assert installed[SETS[key], 0][listed[0]] == InSets(2)
+        assert installed[tables.INTERFACES, 4] == before
+    assert list(installed[SETS[key], 0]) == listed[:1]
+
+
+def test_deferred_routes_become_pending_in_steps_that_keep_the_goal():
+    section, routed = (tables.OTHER_ROUTES[V4], 1), Stop(Reason.BLACKHOLE)
+    listed = [prefix.parse(host(n)) for n in range(8000)]
+    state = DeviceState({section: dict.fromkeys(listed, routed)})
+    for some in portions(listed[1:], 300):
+        state.defer(section, dict.fromkeys(some))
+    steps = 0
+    for _ in state.resume():
+        steps += 1
+        assert dict(state.goal(section)) == {listed[0]: routed}
+    assert steps >= 8 and not state.deferred
+    assert dict(state.pending[section]) == dict.fromkeys(listed[1:])
+
+
+def test_a_nexthop_leaves_many_groups_in_steps_and_all_of_them_in_the_last():
+    state, groups = KernelState(), range(100, 2100)
+    for number in (1, 2):
+        state.set_nexthop(number, Nexthop(Hop(number)))
+    for number in groups:
+        state.set_nexthop(number, Nexthop(members=((1, 1), (2, 1))))
+    state.set_nexthop(3, Nexthop(members=((1, 1),)))
+    before, state.postpones_removals = dict(state.nexthops), True
+    state.changed.clear()
+    state.remove_nexthops({1})
+    assert [state.nexthops == before for _ in state.removal] == [True] * 8
+    assert state.nexthops == {2: before[2]} | dict.fromkeys(groups, Nexthop(members=((2, 1),)))
+    assert state.changed == {("nexthops", number) for number in (1, 3, *groups)}
+    assert state.removal is None
 
 
 def test_an_adoption_writes_many_differences_in_short_batches_and_a_safe_order(model, monkeypatch):

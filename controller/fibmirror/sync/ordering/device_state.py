@@ -6,13 +6,16 @@ from itertools import compress
 from operator import eq
 from typing import cast
 
-from fibmirror.kernel.prefix_map import get_all
+from fibmirror.kernel.prefix_map import get_all, pieces
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Section, Table
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process.pacing import Steps, portions
 from fibmirror.sync.comparison import with_room
 from fibmirror.sync.ordering.punts import punt, punts
+
+_RESUMED_AT_ONCE = 1000
 
 
 class DeviceState:
@@ -33,7 +36,7 @@ class DeviceState:
             if not entries:
                 continue
             if deferred := self.deferred.get(section):
-                for key in deferred.keys() & entries.keys():
+                for key in [key for key in entries if key in deferred]:
                     del deferred[key]
             self.pending.setdefault(section, {}).update(entries)
             self._prune(section, entries)
@@ -63,11 +66,17 @@ class DeviceState:
             punt(table, Reason.SYNCING),
         )
         self.want({section: {key: old if punts(table, old) else meanwhile for key, old in olds}})
-        self.deferred.setdefault(section, {}).update(entries)
+        with_room(cast(Entries, self.deferred), section).update(cast(dict[Key, Action], entries))
 
-    def resume(self) -> None:
-        deferred, self.deferred = self.deferred, {}
-        self.want(deferred)
+    def resume(self) -> Steps[None]:
+        """Makes the deferred changes pending. The goal is the same between any two steps."""
+        for section, entries in self.deferred.items():
+            for piece in pieces(entries):
+                for some in portions(list(piece.items()), _RESUMED_AT_ONCE):
+                    with_room(cast(Entries, self.pending), section)
+                    self.want({section: dict(some)})
+                    yield
+        self.deferred = {}
 
     def record(self, changes: Changes) -> None:
         """For changes that the device has confirmed."""
