@@ -227,7 +227,7 @@ class Synchronizer:
     async def _write(self, changes: Changes, *, may_queue: bool = False) -> None:
         state = self._state
         for batch in _slices(changes):
-            if self._unpaused >= _SLICE:
+            if self._unpaused and self._unpaused + _cost(batch) > _SLICE:
                 self._unpaused = 0
                 await asyncio.sleep(0)
             self._unpaused += _cost(batch)

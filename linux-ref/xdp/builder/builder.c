@@ -69,8 +69,10 @@ static __u64 rebuild(struct builder *builder, __u64 old, struct region region) {
 static int root_bits(const struct table *table, __u32 root, __u64 count) {
     bool ipv6 = table->key_bytes == 16;
     int bits = count >= 1 << 17 ? 19 : count >= 1 << 12 ? 14 : count >= 1 << 7 ? 9 : 0;
+    // Widening rebuilds the table in one step, and a set's sparse addresses make that dearer.
+    __u64 large = is_of_routes(root) ? 1 << 13 : 1 << 12;
     if (has_fans(root))
-        bits = count >= 1 << 13 ? 16 : count >= 1 << 7 ? 11 : 0;
+        bits = count >= large ? 16 : count >= 1 << 7 ? 11 : 0;
     if (!bits && !ipv6 && count >= 1 << 4 && is_of_routes(root))
         bits = 1;
     bits -= bits && ipv6;

@@ -10,7 +10,7 @@ from fibmirror.pipeline.actions import Action, Routed, Stop
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Pool, Section, Table
 from fibmirror.pipeline.firewall_tables import SETS
 from fibmirror.targets.xdp import encoding
-from fibmirror.targets.xdp.adjacencies import ADJACENCY_ROOTS, AdjacencyTable
+from fibmirror.targets.xdp.adjacencies import AdjacencyTable
 from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.records import Records
@@ -62,6 +62,8 @@ class XdpTables:
         self.rows_left_out: dict[Section, set[Place]] = {}
         # Those with entries for which there was no record, each with how many were free by then.
         self.short_of_records: dict[Section, int] = {}
+        # Of the plain tables that were ever written. A search of the directory is one long step.
+        self._plain_roots: set[int] = set()
         self._grace = grace
         self._widths = widths
         # Ids that went out of use since the last grace period, so that a packet may still hold one.
@@ -92,6 +94,7 @@ class XdpTables:
             if self._widths:
                 self._widths.prepare(section)
             if isinstance(changes, Packed):
+                self._plain_roots.add(root)
                 self.tries.write(root, changes)
             elif table is tables.ADJACENCIES:
                 for action in changes.values():
@@ -195,7 +198,8 @@ class XdpTables:
         for batch in batches:
             for name, scope, changes in batch:
                 if isinstance(changes, Packed):
-                    self.tries.recall(encoding.root((_TABLES[name], scope)), changes)
+                    self._plain_roots.add(root := encoding.root((_TABLES[name], scope)))
+                    self.tries.recall(root, changes)
                 elif name == tables.ADJACENCIES.name:
                     adjacencies.update((scope, action) for action in changes.values())
                 else:
@@ -263,11 +267,10 @@ class XdpTables:
         """Everything, in short pieces. Each piece is true at the moment when it is given."""
         for number, action in self.adjacencies.items() if with_adjacencies else ():
             yield Line(tables.ADJACENCIES.name, number, {(): action})
-        for root in self.tries.roots(but=ADJACENCY_ROOTS):
+        for root in sorted(self._plain_roots):
             table, scope = encoding.section_at(root)
-            if table in encoding.PLAIN:
-                for piece in self.tries.prefixes(root, table.address_bytes):
-                    yield Line(table.name, scope, piece)
+            for piece in self.tries.prefixes(root, table.address_bytes):
+                yield Line(table.name, scope, piece)
         for section in list(self.entries):
             if section in self.entries:
                 yield Line(section[0].name, section[1], dict(self.entries[section]))
