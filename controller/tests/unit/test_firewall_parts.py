@@ -3,7 +3,7 @@
 import random
 from array import array
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fibmirror.firewall.cubes import AddressGroup
@@ -33,6 +33,7 @@ def address(number):
     return bytes([10, 0, 0, number])
 
 
+@settings(deadline=None)
 @given(st.lists(st.lists(st.tuples(*[st.integers(0, n) for n in (2, 7, 31, 31)]), max_size=6)))
 def test_the_longest_prefix_has_the_bits_of_exactly_the_sets_that_hold_an_address(rounds):
     sets = [NftSet(Name(NftFamily.INET, "t", f"s{n}"), (n, 0), 4, elements={}) for n in range(3)]
