@@ -7,6 +7,7 @@ moment, every interface punts until it is done.
 import asyncio
 import time
 from concurrent.futures import Future
+from functools import partial
 from threading import Thread
 
 from fibmirror.kernel.firewall import Fate
@@ -18,6 +19,7 @@ from fibmirror.mirror.firewall_worker import CompileOrder, CompileResult, Firewa
 from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.netlink import connections
 from fibmirror.netlink.nftables.events import Commit, RulesetEvents
+from fibmirror.process import heap
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.config import Config
 
@@ -193,6 +195,8 @@ class FirewallFollower:
                 raise error
             return
         self._earlier_expiry = self.expiry
+        if self._result and not self._state.firewall.sets.waiting:
+            heap.call_later(partial(heap.empty, *self._result.set_changes.values()))
         self._failure, self._result = "", (result := job.result())
         compiled, state = result.compiled, self._state.firewall
         if result.dumped:
