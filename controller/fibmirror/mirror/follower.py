@@ -51,6 +51,7 @@ class KernelFollower:
         self._wakeup = wakeup
         self._poller = KernelPoller(watcher, ports, writer.fib.graph.config.mirrors_firewall)
         self._failover = Failover(watcher.state)
+        self._hosts_queued_at = -1  # a version of the neighbours
 
     def start(self) -> None:
         self._poller.watch_ports(self._wakeup.set)
@@ -123,7 +124,8 @@ class KernelFollower:
             await in_turns(state.removal)
         if state.nexthops.version - version > _MANY_NEXTHOPS:
             await asyncio.sleep(0)  # one event can change every group
-        if len(state.changed) > _MANY_TOPICS:
+        if len(state.changed) > _MANY_TOPICS and state.neighbours.version != self._hosts_queued_at:
+            self._hosts_queued_at = state.neighbours.version
             writer.fib.queue_hosts()
         if writer.connection.in_use:
             await self._fail_over(since)
