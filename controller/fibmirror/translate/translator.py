@@ -174,9 +174,11 @@ class Translator:
         most_hosts = max(limit // _ROUTES_FOR_A_HOST, _LEAST_HOSTS)
         if self._must_wait_for_hosts(most_hosts):
             limit = 0
-        self._note_rules()
-        self._note_bridges()
-        self._srv6.note(list(self.state.changed))
+        # Each of these scans all that has changed.
+        for note in (self._note_rules, self._note_bridges, self._note_srv6):
+            note()
+            if len(self.state.changed) > _AT_ONCE:
+                yield
         yield from self._srv6.sort_tables()
         firewall.take_set_changes(graph, max(limit, _LEAST_SET_ENTRIES))
         stale = yield from self._stale_nodes()
@@ -318,6 +320,9 @@ class Translator:
             for family, index in derived.rule_indexes.items():
                 searched = (n for n in index.general_tables if (family, n) in derived.occupied)
                 derived.searched.put(family, frozenset(searched))
+
+    def _note_srv6(self) -> None:
+        self._srv6.note(list(self.state.changed))
 
     def _note_bridges(self) -> None:
         state, members = self.state, self.graph.derived.bridge_members
