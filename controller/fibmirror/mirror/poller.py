@@ -4,12 +4,12 @@ Nearly every such request needs the RTNL, which the kernel holds for seconds whi
 table. So each step makes its requests in a thread, while the mirror goes on checking for failures.
 """
 
-import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterator
 
 from fibmirror.netlink.filters import Filters
 from fibmirror.netlink.watcher import Watcher
+from fibmirror.process.pacing import to_its_end
 from fibmirror.sync.target import Ports
 
 PollStep = Callable[[], Coroutine[None, None, None]]
@@ -101,5 +101,5 @@ class KernelPoller:
     async def _scan_filters(self) -> None:
         began, links = time.monotonic(), self._state.links
         version = links.version
-        self._state.filters.become(await asyncio.to_thread(self.filters.scan, dict(links)))
+        self._state.filters.become(await to_its_end(self.filters.scan, dict(links)))
         self.scanned_at, self._scanned_links = began, version

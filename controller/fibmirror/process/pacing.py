@@ -8,10 +8,13 @@ import asyncio
 import heapq
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import islice
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 Steps = Generator[None, None, T]
 
@@ -30,6 +33,17 @@ async def in_turns(steps: Steps[T]) -> T:
         if time.monotonic() > due:
             await asyncio.sleep(0)
             due = time.monotonic() + _TURN_SECONDS
+
+
+async def to_its_end(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """As `asyncio.to_thread`, but a cancellation waits for it, so nothing is closed under it."""
+    done = asyncio.get_running_loop().run_in_executor(None, partial(work, *args, **kwargs))
+    try:
+        return await asyncio.shield(done)
+    finally:
+        while not done.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([done])
 
 
 def at_once(steps: Steps[T]) -> T:

@@ -17,6 +17,7 @@ from fibmirror.kernel.values import Link
 from fibmirror.netlink import ethtool, links, netns
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.veths import Veths
+from fibmirror.process.pacing import to_its_end
 from fibmirror.sync.target import PortState
 from fibmirror.targets.originals import LinkPlace, Originals
 from fibmirror.targets.p4runtime import jumbo, matching, netdevs, shared_routes
@@ -152,7 +153,7 @@ class SwitchPorts:
         named = self._named if unchanged else await self._resolved(named)
         async with self._turn:
             self._follow_namespaces(named, wanted)
-            ports = await asyncio.to_thread(self._checked, named, wanted)
+            ports = await to_its_end(self._checked, named, wanted)
             before = {port.name for port in self._ports}
             shared_routes.check(self._state, before - {port.name for port in ports})
             made = await self._become(ports, repair=True)
@@ -191,13 +192,13 @@ class SwitchPorts:
             gone = [x for x in ports if repair and not _find(self._channel, x.name)]
             return self._make([x for x in ports if x not in before or x in gone])
 
-        if made := await asyncio.to_thread(make):
+        if made := await to_its_end(make):
             self._udev = asyncio.get_running_loop().run_in_executor(None, netdevs.await_udev)
             self._udev.add_done_callback(lambda _: self._wake())
         self._ports = ports
         self.on_new_far_ends()
         for port in (each for each in before if each not in ports):
-            await asyncio.to_thread(self._give_up, port, keep_netdev=port.name in names)
+            await to_its_end(self._give_up, port, keep_netdev=port.name in names)
         self._wake()
         return made
 
@@ -213,7 +214,7 @@ class SwitchPorts:
     async def _follow_patterns(self) -> None:
         if not (self._wanted and self._wanted.patterns):
             return
-        ports = [*self._named, *await asyncio.to_thread(self._matched, self._named, self._wanted)]
+        ports = [*self._named, *await to_its_end(self._matched, self._named, self._wanted)]
         try:
             if ports != self._ports:
                 await self._become(ports)
@@ -309,7 +310,7 @@ class SwitchPorts:
             await self._follow_patterns()
             is_settled = filled and (self._udev is None or self._udev.done())
             known = {port: state.link_named(port.name) for port in self._ports}
-            found = await asyncio.to_thread(self._reconcile, known, self._take_news())
+            found = await to_its_end(self._reconcile, known, self._take_news())
             if is_settled:
                 self._new.clear()
             state.ports.become(found)

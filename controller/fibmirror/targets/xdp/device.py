@@ -25,6 +25,7 @@ from fibmirror.pipeline.declaration import Changes, Entries, Layer, Place, Pool,
 from fibmirror.pipeline.features import EVERY_FEATURE
 from fibmirror.pipeline.firewall_tables import CONNTRACK
 from fibmirror.pipeline.reasons import PuntClass, Reason
+from fibmirror.process.pacing import to_its_end
 from fibmirror.sync.target import (
     EntryDifference,
     GatePlan,
@@ -222,7 +223,7 @@ class XdpDevice:
     async def _add_conntrack(self) -> None:
         if self._store.tries.is_empty(encoding.root((CONNTRACK, 0))):
             self._program.conntrack_failure = ""
-        elif await asyncio.to_thread(self._program.add_conntrack, self._path):
+        elif await to_its_end(self._program.add_conntrack, self._path):
             self.on_new_program()
 
     async def read(self) -> Entries:

@@ -7,7 +7,6 @@ Requests wait for the RTNL, so a thread makes them. It goes by a copy of the lin
 device's `stays_open`, which also keeps two threads from sharing the socket.
 """
 
-import asyncio
 import errno
 import logging
 import time
@@ -22,6 +21,7 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Link
 from fibmirror.netlink import links
 from fibmirror.netlink.framing import Netlink
+from fibmirror.process.pacing import to_its_end
 from fibmirror.sync.target import PortState
 from fibmirror.targets.originals import LinkPlace, Originals
 from fibmirror.targets.xdp import advice, attach, libbpf, plan, uppers
@@ -101,7 +101,7 @@ class XdpPorts:
             self._check_fit([name for name in wanted.names if name not in self._wanted.names])
 
         async with self._device.stays_open:
-            await asyncio.to_thread(check)
+            await to_its_end(check)
             self._wanted = wanted
         self._wake()
         return []
@@ -120,7 +120,7 @@ class XdpPorts:
 
     async def reconcile(self, state: KernelState, filled: bool) -> None:
         async with self._device.stays_open:
-            ports = await asyncio.to_thread(self._reconcile, dict(state.links), filled)
+            ports = await to_its_end(self._reconcile, dict(state.links), filled)
             state.ports.become(ports)
             wires = {x.link.index: [wire.link.index for wire in x.wires] for x in self._ports}
             self._device.limits.set_uppers(uppers.of(state, wires))
