@@ -218,7 +218,9 @@ class SetTables:
             most -= len(some)
             if left:
                 self._queue.popleft()
-        self._in_portions &= self._queued > 0
+        if not self._queued:
+            self._queue.clear()  # the dictionary of a finished iterator may now be emptied
+            self._in_portions = False
         while self._aged and most > 0:
             key, aged = self._aged[0]
             some = [aged.popitem() for _ in range(min(most, len(aged)))]

@@ -67,6 +67,10 @@ class KernelFollower:
         return self._watcher.ready and (not self._watcher.drained or self._poller.ports_changed)
 
     @property
+    def is_settled(self) -> bool:
+        return self._poller.has_seen_links and not self._watcher.must_fetch
+
+    @property
     def filters_scanned_at(self) -> float:
         return self._poller.scanned_at
 

@@ -158,7 +158,7 @@ class Mirror:
         self.totals.note_write(changes)
         if not ready:
             return
-        unsettled = writer.fib.behind or watcher.must_fetch or self.firewall.pending
+        unsettled = writer.fib.behind or not follower.is_settled or self.firewall.pending
         if watcher.drained and not unsettled:
             await self._converge(exact)
 

@@ -60,12 +60,17 @@ class KernelPoller:
             must_scan |= self.filters.changed()
             if must_scan or self._state.links.version != self._scanned_links:
                 yield self._scan_filters
-            if self._state.links.version == self._reconciled_links == self._scanned_links:
+            if self.has_seen_links:
                 break
             must_scan = must_reconcile = False
         if thorough:
             # With thousands of links it takes long, so it is done less often.
             self._next_thorough = began + max(_THOROUGH_SECONDS, 20 * (time.monotonic() - began))
+
+    @property
+    def has_seen_links(self) -> bool:
+        """Whether the ports and the filters have been read since the links last changed."""
+        return self._state.links.version == self._reconciled_links == self._scanned_links
 
     def _fetches(self) -> Iterator[PollStep]:
         for _ in range(_ATTEMPTS):

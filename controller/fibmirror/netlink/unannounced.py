@@ -24,6 +24,7 @@ class Unannounced:
         self._reader = reader
         self._advertised: set[int] = set()
         self._recent: set[Hint] = set()
+        self._is_retrying = False
         self._missed_some = False
 
     def read_hints(self) -> None:
@@ -71,9 +72,12 @@ class Unannounced:
         reader.stale_links |= self._advertised
         self._advertised.clear()
         spent = (yield from lifetimes.refresh(reader)) if reader.stale_lifetimes else 0
+        # An answer that events overtook is asked for again at once, since `wait` may depend on it.
+        self._is_retrying = reader.stale_lifetimes and not self._is_retrying
         began = time.thread_time()
         for _ in range(min(len(reader.stale_siblings), _SIBLINGS_AT_ONCE)):
             siblings.learn(channel, reader, *reader.stale_siblings.pop())
         self.exceptions.check(channel)
         spent += time.thread_time() - began
-        self.not_before = time.monotonic() + max(_LEAST_PAUSE, _PAUSE_FOR_WORK * spent)
+        if not self._is_retrying:
+            self.not_before = time.monotonic() + max(_LEAST_PAUSE, _PAUSE_FOR_WORK * spent)

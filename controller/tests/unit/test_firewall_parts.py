@@ -99,7 +99,7 @@ def test_slices_find_the_first_row_that_matches():
         )
 
     rows = [(row(), 2 + n) for n in range(600)]
-    blocks, winners = list(slices.blocks(rows, Family.IPV4)), set()
+    blocks, winners = slices.encode(rows, Family.IPV4).blocks, set()
     assert len(blocks) > 3
     for _ in range(1000):
         packet = {
@@ -119,6 +119,6 @@ def test_a_packet_that_no_rule_is_about_reads_few_slices():
         (FirewallKey(destination=(0x0A000000 + n, 0xFFFFFFFF), destination_ports=(n, n)), 2)
         for n in range(200)
     ]
-    blocks = list(slices.blocks([*rows, (FirewallKey(), 3)], Family.IPV4))
+    blocks = slices.encode([*rows, (FirewallKey(), 3)], Family.IPV4).blocks
     packet = {"destination": 0xC0000201, "protocol": 6, "opaque": 0, "destination_ports": 443}
     assert search(blocks, packet) == (3, 1)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fibmirror.kernel import prefix
-from fibmirror.kernel.firewall import UNSURE, AddressSide, Classifier, Rows, Zones
+from fibmirror.kernel.firewall import UNSURE, AddressSide, Classifier, Rows, SetTables, Zones
 from fibmirror.kernel.moving_routes import MovingRoutes
 from fibmirror.kernel.prefix_map import PrefixMap
 from fibmirror.kernel.routeset import RouteSet
@@ -261,3 +261,12 @@ def test_a_table_is_sorted_in_steps_for_its_first_sid(model, monkeypatch):
     sid = Route(hops=(Hop(2, encapsulation=LocalSid(Behaviour.END)),))
     model.state.routes.add((V6, MAIN_TABLE), prefix.parse("2001:db8::/44"), sid)
     assert sum(1 for _ in model.fib.update_in_steps(300)) >= 20
+
+
+def test_set_changes_that_end_with_a_portion_may_be_emptied_afterwards():
+    sets, key = SetTables(), (V4, AddressSide.SOURCE)
+    changes = {prefix.parse(host(n)): 1 for n in range(20)}
+    sets.update({key: changes}, punting=True)
+    assert [len(sets.take(10)[key]) for _ in range(2)] == [10, 10]
+    changes.clear()
+    assert sets.take(10) == {}

@@ -310,7 +310,12 @@ class SwitchPorts:
             await self._follow_patterns()
             is_settled = filled and (self._udev is None or self._udev.done())
             known = {port: state.link_named(port.name) for port in self._ports}
-            found = await to_its_end(self._reconcile, known, self._take_news())
+            asked = dict(self._asked)
+            try:
+                found = await to_its_end(self._reconcile, known, self._take_news())
+            except OSError:
+                self._asked = asked | self._asked
+                raise
             if is_settled:
                 self._new.clear()
             state.ports.become(found)

@@ -210,6 +210,7 @@ class XdpDevice:
         return table.xdp_size
 
     async def write(self, changes: Changes, installed: Entries) -> None:
+        await self._store.encode_ahead(changes)
         self._checkpointer.write(batch_of(changes))
         for written in self._written_while_reading.values():
             written.append({section: dict(entries) for section, entries in changes.items()})

@@ -23,6 +23,7 @@ from fibmirror.pipeline.actions import (
 from fibmirror.pipeline.declaration import InterfaceKey, Key, RuleKey, Section, Table
 from fibmirror.pipeline.firewall_tables import FIREWALL
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process.pacing import in_order
 from fibmirror.targets.xdp import packing, slices, structs
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.packing import FIRST_ROOTS, PACKINGS
@@ -30,6 +31,7 @@ from fibmirror.targets.xdp.structs import Chain
 
 # A value that fits the trie itself, or records.
 Content = int | Chain
+Updates = Mapping[Key, Action | None]
 
 # The tables in which a value may be the index of a record.
 WITH_RECORDS = set(filter(packing.has_records, tables.TABLES))
@@ -38,8 +40,6 @@ PLAIN = {t for t in tables.TABLES if t.address_bytes and not t.selector} - WITH_
 RULES = set(tables.RULES.values())
 # The tables in which a value is the index of a slice.
 WITH_SLICES = set(FIREWALL.values())
-# A section of one of these is encoded whole.
-WHOLE = RULES | WITH_SLICES
 
 _WHOLE = prefix.everything(tables.HASH_BYTES)
 _HASHES = 1 << lib.HASH_BITS
@@ -105,21 +105,27 @@ def action_of(table: Table, number: int) -> Action:
     raise ValueError(f"no action of {table.name} has the value {number:#x}")
 
 
-def firewall_rows(entries: Mapping[Key, Action]) -> list[tuple[FirewallKey, int]]:
-    keys = sorted((k for k in entries if isinstance(k, FirewallKey)), key=lambda k: -k.priority)
-    return [(key, value(entries[key])) for key in keys]
+def firewall_rows(table: Table, entries: Updates, most_slices: int) -> slices.EncodedRows:
+    assert table.family
+    keys = [key for key, action in entries.items() if action and isinstance(key, FirewallKey)]
+    rows = [(key, value(entries[key])) for key in in_order(keys, lambda key: -key.priority)]
+    return slices.encode(rows, table.family, most_slices)
+
+
+def block_contents(rows: slices.EncodedRows | None) -> dict[Prefix, Content]:
+    blocks = enumerate(rows.blocks if rows else ())
+    return {tables.id_key(number) if number else _WHOLE: each for number, each in blocks}
 
 
 def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Content]:
-    """What a trie holds for a table that is not plain. A key must come with its `sharers`."""
+    """What a trie holds for a table that is not plain and has no slices.
+
+    A key must come with its `sharers`.
+    """
     table, scope = section
     if table in RULES:
         rules = sorted((k for k in entries if isinstance(k, RuleKey)), key=lambda k: -k.priority)
         return {_WHOLE: tuple(structs.rule(key, entries[key]) for key in rules)} if rules else {}
-    if table in WITH_SLICES:
-        assert table.family
-        blocks = slices.blocks(firewall_rows(entries), table.family)
-        return {tables.id_key(n) if n else _WHOLE: each for n, each in enumerate(blocks)}
     if table is tables.INTERFACES:
         return _interfaces(scope, entries)
     found: dict[Prefix, Content] = {}
@@ -140,7 +146,7 @@ def contents(section: Section, entries: Mapping[Key, Action]) -> dict[Prefix, Co
 
 def sharers(section: Section, changed: Iterable[Key], present: Mapping[Key, Action]) -> list[Key]:
     """The present keys that must be encoded together with the changed ones."""
-    if section[0] in WHOLE:
+    if section[0] in RULES:
         return list(present)
     if section[0] is not tables.INTERFACES:
         return [key for key in changed if key in present]

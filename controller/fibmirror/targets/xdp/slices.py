@@ -4,10 +4,13 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
-from itertools import product
+from itertools import islice, product, repeat
+from math import inf
+from typing import NamedTuple
 
 from fibmirror.kernel.firewall import RANGE_FIELDS, FirewallKey, Pair
 from fibmirror.kernel.values import Family
+from fibmirror.process.pacing import portions
 from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.targets.xdp.structs import Chain
 
@@ -33,23 +36,35 @@ def room(trie_bytes: int) -> int:
     return max(trie_bytes // 3 // _SLICE_BYTES, 64)
 
 
-def blocks(rows: Sequence[_Row], family: Family) -> Iterator[Chain]:
-    """The rows come first match first, each with the value of its action."""
-    ordered = _readable_first(rows)
-    flat = [(tests, action) for key, action in ordered for tests in _by_bytes(key, family)]
-    for start in range(0, min(len(flat), lib.MAX_BLOCKS * lib.BLOCK_ROWS), lib.BLOCK_ROWS):
-        yield _block(flat[start : start + lib.BLOCK_ROWS], family)
+class EncodedRows(NamedTuple):
+    blocks: list[Chain]
+    ends: list[tuple[FirewallKey, float]]  # how many of the blocks' rows a search for each passes
+
+    def from_block(self, block: int) -> Iterator[FirewallKey]:
+        """The rows that a search finds only in that block or a later one."""
+        return (key for key, end in self.ends if end > block * lib.BLOCK_ROWS)
 
 
-def from_block(rows: Sequence[_Row], family: Family, block: int) -> Iterator[FirewallKey]:
-    """The rows that a search finds only in that block or a later one."""
-    position, early = 0, set()
-    for key, _ in _readable_first(rows):
-        position += sum(1 for _ in _by_bytes(key, family))
-        if position > block * lib.BLOCK_ROWS:
+def encode(rows: Sequence[_Row], family: Family, most_slices: float = inf) -> EncodedRows:
+    """The rows come first match first, each with the value of its action.
+
+    It stops after the first block that could never find room, since a search ends there.
+    """
+    ends: dict[int, int] = {}
+
+    def flat() -> Iterator[tuple[_Tests, int]]:
+        position = 0
+        for key, action in _readable_first(rows):
+            some = list(_by_bytes(key, family))
+            ends.setdefault(key.priority, position := position + len(some))
+            yield from zip(some, repeat(action))
+
+    blocks = []
+    for some in islice(portions(flat(), lib.BLOCK_ROWS), lib.MAX_BLOCKS):
+        blocks.append(_block(some, family))
+        if (most_slices := most_slices - len(blocks[-1])) < 0:
             break
-        early.add(key.priority)
-    return (key for key, _ in rows if key.priority not in early)
+    return EncodedRows(blocks, [(key, ends.get(key.priority, inf)) for key, _ in rows])
 
 
 def _readable_first(rows: Sequence[_Row]) -> Sequence[_Row]:

@@ -1,7 +1,9 @@
 """Stores entries in the tries and the records. What does not fit is punted until it does."""
 
+import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, cast
 
 from fibmirror.kernel.prefix import Prefix
@@ -11,22 +13,23 @@ from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Pool, S
 from fibmirror.pipeline.firewall_tables import SETS
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.adjacencies import AdjacencyTable
+from fibmirror.targets.xdp.encoding import Content, Updates
 from fibmirror.targets.xdp.ledger_format import Batch, Line
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.records import Records
 from fibmirror.targets.xdp.shortcuts import Shortcuts
-from fibmirror.targets.xdp.slices import from_block
+from fibmirror.targets.xdp.slices import EncodedRows
 from fibmirror.targets.xdp.structs import Chain
 from fibmirror.targets.xdp.trie import Packed, Tries
 from fibmirror.targets.xdp.widths import RootWidths
 
 _TABLES = {table.name: table for table in tables.TABLES}
+_ROWS_AT_ONCE = 50
 _SETS = frozenset(SETS.values())
 # Their entries come and go while the id keeps its meaning, which other tables give it.
 _OPTIONAL = frozenset((tables.BACKUPS, *tables.WATCHES))
 
 Id = tuple[Pool | None, int]
-Updates = Mapping[Key, Action | None]
 Setter = Callable[[int, Packed], None]
 
 
@@ -59,6 +62,9 @@ class XdpTables:
         self.entries: Entries = {}
         self.shortcuts = Shortcuts(control, self.entries, records)
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
+        # Rows take long to encode, so that is done once, and before their batch if they are many.
+        self._rows: dict[Section, EncodedRows] = {}
+        self._rows_ahead: dict[Section, EncodedRows] = {}
         self.rows_left_out: dict[Section, set[Place]] = {}
         # Those with entries for which there was no record, each with how many were free by then.
         self.short_of_records: dict[Section, int] = {}
@@ -77,6 +83,16 @@ class XdpTables:
     def keeper(self, root: int) -> Records:
         """Where the chains are that a trie's values lead to."""
         return self.slices if encoding.section_at(root)[0] in encoding.WITH_SLICES else self.records
+
+    async def encode_ahead(self, changes: Changes) -> None:
+        """For the changes of the next batch. A thread encodes their firewalls."""
+        ahead = {}
+        for section in [each for each in changes if each[0] in encoding.WITH_SLICES]:
+            after = {**self.entries.get(section, {}), **changes[section]}
+            if len(after) > _ROWS_AT_ONCE:
+                work = partial(encoding.firewall_rows, section[0], after, self.slices.size)
+                ahead[section] = await asyncio.to_thread(work)
+        self._rows_ahead = ahead
 
     def apply(self, batch: Batch) -> None:
         self._wait_for_readers_of_sets(batch)
@@ -142,9 +158,10 @@ class XdpTables:
                     self._unread_sets |= _SETS
 
     def _expand(self, section: Section, changes: Updates, set_prefixes: Setter) -> None:
+        if section[0] in encoding.WITH_SLICES:
+            self._expand_rows(section, changes, set_prefixes)
+            return
         present = self.entries.setdefault(section, {})
-        # Slices take long to encode, and unless some found no room, all the old ones are at hand.
-        at_hand = section[0] in encoding.WITH_SLICES and section not in self.short_of_records
         before = {key: present[key] for key in encoding.sharers(section, changes, present)}
         after = {key: action for key, action in {**before, **changes}.items() if action}
         for key in before.keys() - after.keys():
@@ -155,11 +172,45 @@ class XdpTables:
             self.short_of_records.pop(section, None)
         if section[0] is tables.INTERFACES:
             self._count_views(before.values(), after.values())
+        old, new = (encoding.contents(section, each) for each in (before, after))
+        self._place(section, old, new, set_prefixes)
 
+    def _expand_rows(self, section: Section, changes: Updates, set_prefixes: Setter) -> None:
+        """With no changes, it only looks for room again."""
+        present = self.entries.setdefault(section, {})
+        for key, action in changes.items():
+            if action:
+                present[key] = action
+            else:
+                present.pop(key, None)
+        old = new = self._rows.pop(section, None)
+        if changes or not new:
+            new = self._rows_ahead.pop(section, None) or encoding.firewall_rows(
+                section[0], present, self.slices.size
+            )
+        self.short_of_records.pop(section, None)
+        self.rows_left_out.pop(section, None)
+        blocks = encoding.block_contents(new)
+        values = self._place(section, encoding.block_contents(old), blocks, set_prefixes)
+        full = [number for number, each in enumerate(blocks) if values[each] == encoding.FULL]
+        if full or len(blocks) == lib.MAX_BLOCKS:
+            left_out = new.from_block(min(full, default=len(blocks)))
+            self.rows_left_out[section] = {(section, key) for key in left_out}
+        if present:
+            self._rows[section] = new
+        else:
+            del self.entries[section]
+
+    def _place(
+        self,
+        section: Section,
+        old: Iterable[Prefix],
+        new: Mapping[Prefix, Content],
+        set_prefixes: Setter,
+    ) -> dict[Prefix, int]:
+        """Replaces some of a trie's prefixes, and returns the values that it has set."""
         root = encoding.root(section)
         chains = self.chains.setdefault(root, {})
-        old = dict(chains) if at_hand and chains else encoding.contents(section, before)
-        new = encoding.contents(section, after)
         values = dict.fromkeys(old, 0)
         replaced = [chains.pop(each) for each in values.keys() | new.keys() if each in chains]
         for each, content in new.items():
@@ -171,18 +222,12 @@ class XdpTables:
                 values[each] = encoding.FULL
                 free = self.keeper(root).free_count
                 self.short_of_records[section] = min(free, self.short_of_records.get(section, free))
-        self.rows_left_out.pop(section, None)
-        if section[0] in encoding.WITH_SLICES and (family := section[0].family):
-            full = [n for n, each in enumerate(new) if values[each] == encoding.FULL]
-            if full or len(new) == lib.MAX_BLOCKS:
-                rows = encoding.firewall_rows(after)
-                left_out = from_block(rows, family, min(full, default=len(new)))
-                self.rows_left_out[section] = {(section, key) for key in left_out}
         if not chains:
             del self.chains[root]
         set_prefixes(root, Packed.of(values, values.values()))
         for chain in replaced:
             self.keeper(root).release(chain)
+        return values
 
     def _count_views(self, before: Iterable[Action], after: Iterable[Action]) -> None:
         self._views.update(each.view for each in after if isinstance(each, Routed))
@@ -252,7 +297,8 @@ class XdpTables:
         for section, free in list(self.short_of_records.items()):
             if self.keeper(encoding.root(section)).free_count > free:
                 del self.short_of_records[section]
-                self._expand(section, dict(self.entries[section]), self.tries.write)
+                again = {} if section in self._rows else dict(self.entries[section])
+                self._expand(section, again, self.tries.write)
         tries = self.tries
         # To remove a prefix that was left out frees no room, but may leave none out.
         shrunk = (
