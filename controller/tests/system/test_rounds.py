@@ -114,6 +114,18 @@ def ports_in_use(sync):
     return {getattr(sync.installed[tables.ADJACENCIES, x.adjacency][()], "port", 0) for x in hops}
 
 
+async def started(watcher, diary):
+    """A mirror into the diary, and the task that runs it."""
+    mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
+    await mirror.writer.connection.open()
+    return mirror, asyncio.create_task(mirror.run())
+
+
+async def stop(running):
+    running.cancel()
+    await asyncio.wait([running])
+
+
 @pytest.mark.parametrize("routes", [10, 3000])
 @pytest.mark.parametrize(
     ("primary", "failure", "moves_to"),
@@ -132,9 +144,7 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
     diary = Diary()
 
     async def play(router, wire, watcher):
-        mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
-        await mirror.writer.connection.open()
-        running = asyncio.create_task(mirror.run())
+        mirror, running = await started(watcher, diary)
         await mirror.waiters.wait(120)
         assert 1 in ports_in_use(mirror.writer.sync)
         # A tick that was due would rightly come first, as it does not know of the failure.
@@ -158,8 +168,7 @@ def test_the_way_around_is_written_before_any_request_scan_or_route(
             diary.tell_kernel = lambda: (wire.ip("link set w1 down"), router.ip("link show e1"))
             diary.wake()
         await mirror.waiters.wait(120)
-        running.cancel()
-        await asyncio.wait([running])
+        await stop(running)
         return seen, mirror.stats
 
     with Namespace() as router, Namespace() as wire:
@@ -230,8 +239,7 @@ def test_a_request_that_waits_for_the_kernel_delays_no_answer_and_no_failover(mo
             await mirror.waiters.wait(120)
         finally:
             kernel.is_free.set()
-            running.cancel()
-            await asyncio.wait([running])
+            await stop(running)
             await device.close()
         assert (kernel.on_the_loop, mirror.stats.internal_errors) == ([], 0)
 
@@ -246,9 +254,7 @@ def test_a_request_that_waits_for_the_kernel_delays_no_answer_and_no_failover(mo
 
 def test_an_answer_that_an_event_has_overtaken_is_asked_for_again(monkeypatch):
     async def play(router, watcher):
-        mirror = Mirror(watcher, Synchronizer(diary := Diary()), diary, Config())
-        await mirror.writer.connection.open()
-        running = asyncio.create_task(mirror.run())
+        mirror, running = await started(watcher, Diary())
         await mirror.waiters.wait(120)
         dump, has_answer, may_return = rules.dump, threading.Event(), threading.Event()
 
@@ -265,8 +271,7 @@ def test_an_answer_that_an_event_has_overtaken_is_asked_for_again(monkeypatch):
         await eventually(lambda: not watcher.has_events)
         may_return.set()
         await mirror.waiters.wait(120)
-        running.cancel()
-        await asyncio.wait([running])
+        await stop(running)
 
     with Namespace() as router, Namespace() as wire:
         network(router, wire, 1, "nhid 1")
@@ -279,9 +284,7 @@ def test_linux_learns_of_a_switchs_failed_port_before_many_nexthops_are_rewritte
     diary = Diary()
 
     async def play(router, wire, watcher):
-        mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
-        await mirror.writer.connection.open()
-        running = asyncio.create_task(mirror.run())
+        mirror, running = await started(watcher, diary)
         await mirror.waiters.wait(120)
 
         def tell_kernel():
@@ -293,8 +296,7 @@ def test_linux_learns_of_a_switchs_failed_port_before_many_nexthops_are_rewritte
         diary.failed, diary.tell_kernel = {"e1"}, tell_kernel
         diary.wake()
         await mirror.waiters.wait(120)
-        running.cancel()
-        await asyncio.wait([running])
+        await stop(running)
 
     with Namespace() as router, Namespace() as wire:
         network(router, wire, 1, "nhid 12")
@@ -312,16 +314,13 @@ def test_the_backlog_grows_only_below_its_bound(monkeypatch, bound, grows):
     diary, burst, backlogs = Diary(), 20_000, []
 
     async def play(router, watcher):
-        mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
-        await mirror.writer.connection.open()
-        running = asyncio.create_task(mirror.run())
+        mirror, running = await started(watcher, diary)
         await mirror.waiters.wait(120)
         before, mirror._wakeup.next_tick = mirror.writer.sync.used.total(), float("inf")
         spy(monkeypatch, Watcher, "read", lambda: backlogs.append(mirror.writer.backlog))
         router.ip("\n".join(f"route add 198.18.{n >> 8}.{n & 255} nhid 3" for n in range(burst)))
         await mirror.waiters.wait(120)
-        running.cancel()
-        await asyncio.wait([running])
+        await stop(running)
         return mirror.writer.sync.used.total() - before
 
     with Namespace() as router, Namespace() as wire:
@@ -348,14 +347,11 @@ def test_only_an_empty_and_closed_device_is_written_during_the_first_dump(monkey
 
     async def start(watcher):
         watcher.dump_early()
-        mirror = Mirror(watcher, Synchronizer(diary), diary, Config())
-        await mirror.writer.connection.open()
-        return mirror, asyncio.create_task(mirror.run())
+        return await started(watcher, diary)
 
     async def finish(mirror, running):
         await mirror.waiters.wait(120)
-        running.cancel()
-        await asyncio.wait([running])
+        await stop(running)
         assert not mirror.stats.internal_errors
         return mirror.writer.sync.installed
 

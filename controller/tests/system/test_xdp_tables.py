@@ -1,4 +1,4 @@
-"""Tests the XDP device by itself: entries go in as values, and frames by BPF_PROG_TEST_RUN."""
+"""Tests how the XDP device stores its tables, adopts them and repairs them."""
 
 import asyncio
 import gc
@@ -6,7 +6,6 @@ import mmap
 import multiprocessing
 import random
 import time
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
 
@@ -14,135 +13,34 @@ import pytest
 
 from bench import bpf, frames, table
 from fibmirror.kernel import prefix
-from fibmirror.kernel.values import ANY_PORT, LOOPBACK, Family
-from fibmirror.mininet.namespace import Namespace
-from fibmirror.netlink.framing import Netlink
+from fibmirror.kernel.values import ANY_PORT, LOOPBACK
 from fibmirror.pipeline import actions as do
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import InterfaceKey, RuleKey
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.tables import Shape
-from fibmirror.targets.xdp import attach, encoding, libbpf, native, readback, trie
-from fibmirror.targets.xdp.device import XdpDevice
+from fibmirror.targets.xdp import encoding, libbpf, native, readback
 from fibmirror.targets.xdp.native import lib
 from rig.waiting import until
-
-V4, V6 = Family
-MAC = 0x020000000001
-TRIE_BYTES = 10 << 20
-SEARCH = 1, 0, do.Order.OTHER_FIRST, Reason.NO_ROUTE
-ROUTED = do.Routed(*SEARCH, 1, 0, 0, False, 7, view=1)
-ROUTES = {family: (tables.MAIN_ROUTES[family], 1) for family in Family}
-SIDS = tables.LOCAL_SIDS, tables.sid_scope(1, Shape.OTHER)
-# Shifts the destination, and sends the packet to nexthop 1 whatever the routes say.
-SHIFT = do.ShiftSid(0, 0, do.Order.OTHER_FIRST, Reason.FORWARDED, 0, 1, 1, do.Csid.F32_16)
-PLAIN, TUNNELLED, SID = "2001:db8:1::1", "2001:db8:2::1", "2001:db8:3:4::"
+from system.xdp_device import (
+    BASE,
+    MAC,
+    PLAIN,
+    ROUTED,
+    ROUTES,
+    SEARCH,
+    SHIFT,
+    SID,
+    SIDS,
+    TRIE_BYTES,
+    TUNNELLED,
+    V4,
+    V6,
+    Bench,
+    frame,
+    only,
+)
 
 STARTS = [random.Random(n).randbytes(16) for n in range(1500)]
-
-
-def only(member):
-    return do.Group(((member, 1),))
-
-
-BASE = {
-    (tables.INTERFACES, LOOPBACK): {
-        InterfaceKey(0, each, MAC): ROUTED for each in tables.ETHER_TYPES.values()
-    },
-    ROUTES[V6]: {
-        prefix.parse("::/0"): do.UseNexthop(1),
-        prefix.parse(TUNNELLED): do.UseNexthop(2),
-        prefix.parse("2001:db8:ff::1"): do.Stop(Reason.LOCAL),
-    },
-    (tables.NEXTHOPS, 1): {(): only(do.Via(1, 1500))},
-    (tables.NEXTHOPS, 2): {(): only(do.Stop(Reason.ENCAPSULATION))},
-    (tables.ADJACENCIES, 1): {(): do.Forward(2, 2, 0, MAC, MAC + 1)},
-    (tables.POLICIES, 2): {tables.id_key(1): only(do.Push(1, 1, 144))},
-    (tables.TUNNELS, 1): {(): do.Encapsulate(5, 6, 63, do.Label.ZERO, 6, 5)},
-    (tables.SEGMENT_LISTS, 1): {(): do.Segments(1, 2, 3, 4, 5, 6)},
-    SIDS: {prefix.parse("2001:db8:3::/48"): SHIFT},
-}
-
-
-def frame(to, **fields):
-    return frames.udp(
-        table.TableFamily.IPV6, table.TableFamily.IPV6.parse(to), b"payload", **fields
-    )
-
-
-class Bench:
-    """A device whose program is on the loopback of a namespace, where test runs arrive."""
-
-    def __init__(self, trie_bytes=TRIE_BYTES, path=None, **settings):
-        self.device = XdpDevice(trie_bytes, path, ports=["lo"], **settings)
-        asyncio.run(self.device.connect(print))
-
-    def attach(self):
-        with Netlink() as channel:
-            attach.set_program(channel, LOOPBACK, self.device.program_fd, attach.GENERIC)
-
-    def close(self):
-        asyncio.run(self.device.close())
-
-    def write(self, changes):
-        asyncio.run(self.device.write(changes, {}))
-
-    def read(self):
-        return asyncio.run(self.device.read())
-
-    def differences(self, expected):
-        return asyncio.run(self.device.differences(expected))
-
-    def send(self, sent, metadata=0):
-        """The reason that was counted, and the frame as the program left it."""
-        before = asyncio.run(self.device.counters())
-        left = bpf.run_once(self.device.program_fd, sent, metadata)
-        (reason,) = (r for r, n in asyncio.run(self.device.counters()).items() if n != before[r])
-        assert reason is Reason.FORWARDED or left == sent
-        return reason, left
-
-    def verdict(self, to, **fields):
-        return self.send(frame(to, **fields))[0]
-
-    @contextmanager
-    def map(self, name):
-        number, _ = libbpf.program_identity(self.device.program_fd)
-        with libbpf.opened_program(number) as (_, maps):
-            yield maps[name].fd
-
-    @contextmanager
-    def words(self):
-        with self.map("trie") as fd, mmap.mmap(fd, TRIE_BYTES) as memory:
-            yield memory
-
-    def assert_holds(self, expected):
-        """Also by the ranges of the route tries, which owe nothing to the builder's own check."""
-        assert self.read() == expected
-        assert self.differences(expected) == []
-        with self.words() as words:
-            for section in ROUTES.values():
-                values = {k: encoding.value(a) for k, a in expected.get(section, {}).items()}
-                assert trie.read_ranges(words, encoding.root(section)) == readback.ranges(values)
-
-
-@pytest.fixture
-def start():
-    with Namespace() as namespace, namespace.entered(), ExitStack() as stack:
-
-        def started(*arguments, **settings):
-            bench = Bench(*arguments, **settings)
-            stack.callback(bench.close)
-            return bench
-
-        yield started
-
-
-@pytest.fixture
-def running(start):
-    bench = start()
-    bench.write(BASE)
-    bench.attach()
-    return bench
 
 
 def batch(number):
@@ -209,14 +107,16 @@ def churn(first, done):
 
 
 @pytest.mark.usefixtures("forkable")
-def test_a_controller_that_is_killed_as_it_writes_leaves_whole_batches_to_the_next(running, start):
+def test_a_controller_that_is_killed_as_it_writes_leaves_whole_batches_to_the_next(
+    running_xdp, start_xdp
+):
     expected, applied, chance = copied(BASE), 0, random.Random(0)
     packets = [frame(to) for to in (PLAIN, TUNNELLED, SID)]
-    answers = list(map(running.send, packets))
+    answers = list(map(running_xdp.send, packets))
     assert [(reason, len(left)) for reason, left in answers] == [
         (Reason.FORWARDED, len(packets[0]) + growth) for growth in (0, 144, 0)
     ]
-    running.close()
+    running_xdp.close()
     fork = multiprocessing.get_context("fork")
     for _ in range(10):
         done = fork.RawValue("q", applied)
@@ -230,7 +130,7 @@ def test_a_controller_that_is_killed_as_it_writes_leaves_whole_batches_to_the_ne
             child.join()
         assert child.exitcode == -9
 
-        heir = start()
+        heir = start_xdp()
         assert heir.device.adopted
         for number in range(applied, done.value):
             readback.overlay(expected, batch(number))
@@ -241,47 +141,47 @@ def test_a_controller_that_is_killed_as_it_writes_leaves_whole_batches_to_the_ne
         heir.assert_holds(expected)
         assert list(map(heir.send, packets)) == answers
         heir.close()
-    by_sid = asyncio.run(start().device.traffic()).by_sid
+    by_sid = asyncio.run(start_xdp().device.traffic()).by_sid
     assert {number: tally.packets for number, tally in by_sid.items()} == {1: 11}
 
 
 def test_a_batch_that_reached_only_the_ledger_is_finished_by_the_next_controller(
-    running, start, monkeypatch
+    running_xdp, start_xdp, monkeypatch
 ):
     with monkeypatch.context() as patch:
         patch.setattr("fibmirror.targets.xdp.store.XdpTables.apply", lambda *_: None)
-        running.write(batch(0))
-    running.close()
+        running_xdp.write(batch(0))
+    running_xdp.close()
     expected = copied(BASE)
     readback.overlay(expected, batch(0))
-    start().assert_holds(expected)
+    start_xdp().assert_holds(expected)
 
 
-def test_adoption_writes_no_word_and_frees_what_it_should(running, start):
+def test_adoption_writes_no_word_and_frees_what_it_should(running_xdp, start_xdp):
     for number in range(5):
-        running.write(batch(number))
-    with running.words() as words:
-        before, used = words[:], running.device.health().memory["trie_bytes"]
-        running.close()
-        heir = start()
+        running_xdp.write(batch(number))
+    with running_xdp.words() as words:
+        before, used = words[:], running_xdp.device.health().memory["trie_bytes"]
+        running_xdp.close()
+        heir = start_xdp()
         assert words[:] == before
     assert heir.device.health().memory["trie_bytes"] == used
 
 
-def test_the_ledger_stays_short_under_churn(running, start):
+def test_the_ledger_stays_short_under_churn(running_xdp, start_xdp):
     expected, sizes = copied(BASE), []
     for number in range(100):
-        running.write(batch(number))
+        running_xdp.write(batch(number))
         readback.overlay(expected, batch(number))
-        running.device.housekeep()
-        sizes.append(running.device.health().memory["ledger_bytes"])
+        running_xdp.device.housekeep()
+        sizes.append(running_xdp.device.health().memory["ledger_bytes"])
     assert max(sizes) < 60 * (sizes[1] - sizes[0])
-    running.close()
-    start().assert_holds(expected)
+    running_xdp.close()
+    start_xdp().assert_holds(expected)
 
 
 def test_a_ledger_that_found_no_room_is_not_adopted_until_it_is_written_again(
-    running, start, monkeypatch
+    running_xdp, start_xdp, monkeypatch
 ):
     def refuse(*_):
         raise OSError
@@ -289,47 +189,47 @@ def test_a_ledger_that_found_no_room_is_not_adopted_until_it_is_written_again(
     blackhole = {ROUTES[V6]: {prefix.parse(PLAIN): do.Stop(Reason.BLACKHOLE)}}
     with monkeypatch.context() as patch:
         patch.setattr(libbpf, "update", refuse)
-        running.write(blackhole)
-    assert running.verdict(PLAIN) is Reason.BLACKHOLE
-    assert "ledger" in running.device.health().warnings[0]
-    assert not start().device.adopted
-    running.device.housekeep()
-    running.close()
-    assert start().read() == BASE | {ROUTES[V6]: BASE[ROUTES[V6]] | blackhole[ROUTES[V6]]}
+        running_xdp.write(blackhole)
+    assert running_xdp.verdict(PLAIN) is Reason.BLACKHOLE
+    assert "ledger" in running_xdp.device.health().warnings[0]
+    assert not start_xdp().device.adopted
+    running_xdp.device.housekeep()
+    running_xdp.close()
+    assert start_xdp().read() == BASE | {ROUTES[V6]: BASE[ROUTES[V6]] | blackhole[ROUTES[V6]]}
 
 
 @pytest.mark.parametrize("difference", ["object", "size", "ledger"])
-def test_other_state_is_left_alone(running, start, difference, tmp_path):
+def test_other_state_is_left_alone(running_xdp, start_xdp, difference, tmp_path):
     other = tmp_path / "other.o"
     other.write_bytes(native.OBJECT.read_bytes() + bytes(difference == "object"))
     if difference == "ledger":
-        with running.map("ledger") as fd:
+        with running_xdp.map("ledger") as fd:
             page = libbpf.lookup(fd, bytes(8), lib.LEDGER_PAGE_BYTES)
             libbpf.update(fd, bytes(8), page.replace(b"tunnels", b"tunnelz"))
-    new = start(TRIE_BYTES << (difference == "size"), other)
+    new = start_xdp(TRIE_BYTES << (difference == "size"), other)
     assert (new.device.adopted, new.read()) == (False, {})
-    running.assert_holds(BASE)
+    running_xdp.assert_holds(BASE)
 
 
-def test_reading_repairs_what_someone_else_changed(running):
-    right = running.send(frame(TUNNELLED))
+def test_reading_repairs_what_someone_else_changed(running_xdp):
+    right = running_xdp.send(frame(TUNNELLED))
     stray, tunnel = encoding.root((tables.NEXTHOPS, 9)), encoding.root((tables.TUNNELS, 1))
-    with running.words() as memory, memoryview(memory).cast("Q") as words:
+    with running_xdp.words() as memory, memoryview(memory).cast("Q") as words:
         words[stray] = words[encoding.root(SIDS)]
         words[encoding.root(ROUTES[V6])] = 0xFFFF_FFFF_FFFF_FFF9
-        with running.map("records") as fd, mmap.mmap(fd, 64 * lib.RECORDS) as records:
+        with running_xdp.map("records") as fd, mmap.mmap(fd, 64 * lib.RECORDS) as records:
             records.seek(64 * (words[tunnel] >> 32))
             records.write(bytes(64))
     damaged = {(tables.NEXTHOPS, 9), (tables.TUNNELS, 1), ROUTES[V6]}
-    assert {each.section for each in running.differences(BASE)} == damaged
+    assert {each.section for each in running_xdp.differences(BASE)} == damaged
     assert {
-        at for at, installed in running.read().items() if installed != BASE[at]
+        at for at, installed in running_xdp.read().items() if installed != BASE[at]
     } == damaged & BASE.keys()
-    running.assert_holds(BASE)
-    assert running.send(frame(TUNNELLED)) == right
+    running_xdp.assert_holds(BASE)
+    assert running_xdp.send(frame(TUNNELLED)) == right
 
 
-def test_a_large_ipv4_table_is_read_through_its_fans_and_repaired(start):
+def test_a_large_ipv4_table_is_read_through_its_fans_and_repaired(start_xdp):
     def verdict(to):
         return bench.send(
             frames.udp(table.TableFamily.IPV4, table.TableFamily.IPV4.parse(to), b"")
@@ -340,7 +240,7 @@ def test_a_large_ipv4_table_is_read_through_its_fans_and_repaired(start):
     routes[prefix.parse("1.1.5.128/25")] = do.Stop(Reason.LOCAL)
     routes[prefix.parse("1.2.5.0/24")] = do.UseNexthop(300)
     expected = BASE | {ROUTES[V4]: routes, (tables.NEXTHOPS, 300): {(): only(do.Via(1, 20))}}
-    bench = start(24 << 20)
+    bench = start_xdp(24 << 20)
     bench.write(expected)
     bench.attach()
     verdicts = {
@@ -359,74 +259,21 @@ def test_a_large_ipv4_table_is_read_through_its_fans_and_repaired(start):
     assert verdict("1.0.4.1") is Reason.SYNCING
     assert [each.section for each in bench.differences(expected)] == [ROUTES[V4]]
     bench.close()
-    bench = start(24 << 20)
+    bench = start_xdp(24 << 20)
     assert bench.device.adopted
     assert {to: verdict(to) for to in verdicts} == verdicts
 
 
-def one_segment(sid, count=0):
-    """Makes the tunnel one that has a shortcut."""
-    return {
-        (tables.POLICIES, 2): {tables.id_key(1): only(do.Push(1, 1, 40 + 24 * count))},
-        (tables.TUNNELS, 1): {(): do.Encapsulate(5, sid, 63, do.Label.ZERO, count, 0)},
-        (tables.SEGMENT_LISTS, 1): {(): do.Segments(sid, 0, 0, 0, 0, 0) if count else None},
-    }
-
-
-def outer_destination(bench):
-    reason, left = bench.send(frame(TUNNELLED))
-    return int.from_bytes(left[38:54], "big") if reason is Reason.FORWARDED else reason
-
-
-@pytest.mark.parametrize("count", [0, 1])
-@pytest.mark.parametrize("sid", [7 << 120, 7 << 120 | 9 << 64, 7 << 120 | 9 << 40, 2**128 - 1])
-def test_a_shortcut_sends_what_the_entries_would_and_is_repaired(running, sid, count):
-    running.write(one_segment(sid, count))
-    shortcuts = running.device._program.control.shortcuts
-    sent = running.send(frame(TUNNELLED))
-    assert outer_destination(running) == sid
-    word, shortcuts[2] = shortcuts[2], 0
-    assert running.send(frame(TUNNELLED)) == sent
-    shortcuts[2] = word ^ 1 << lib.SHORTCUT_WORD_SHIFT
-    assert outer_destination(running) != sid
-    running.read()
-    assert shortcuts[2] == word
-
-
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        (one_segment(8), 8),
-        ({(tables.TUNNELS, 1): one_segment(8)[tables.TUNNELS, 1]}, 8),
-        ({(tables.TUNNEL_WATCHES, 1): {(): do.Stop(Reason.LINK_DOWN)}}, Reason.LINK_DOWN),
-        ({(tables.POLICIES, 2): {tables.id_key(1): None}}, Reason.ENCAPSULATION),
-        ({(tables.NEXTHOPS, 2): {(): only(do.Stop(Reason.BLACKHOLE))}}, Reason.BLACKHOLE),
-        ({(tables.NEXTHOPS, 1): {(): only(do.Via(1, 60))}}, Reason.TOO_BIG),
-    ],
-)
-def test_a_shortcut_follows_each_entry_that_it_stands_for_across_a_restart(
-    running, start, change, expected
-):
-    running.write(one_segment(7))
-    running.close()
-    successor = start()
-    assert successor.device.adopted
-    assert successor.device._program.control.shortcuts[2]
-    assert outer_destination(successor) == 7
-    successor.write(change)
-    assert outer_destination(successor) == expected
-
-
-def test_differences_name_each_entry(running):
+def test_differences_name_each_entry(running_xdp):
     wanted, extra = copied(BASE), prefix.parse("::1")
     wanted[ROUTES[V6]][extra] = do.Throw()
     wanted[tables.NEXTHOPS, 1] = {(): only(do.Via(2, 1500))}
     del wanted[tables.TUNNELS, 1]
-    found = {each[:2] for each in running.differences(wanted)}
+    found = {each[:2] for each in running_xdp.differences(wanted)}
     assert found == {(ROUTES[V6], extra), ((tables.NEXTHOPS, 1), ()), ((tables.TUNNELS, 1), ())}
 
 
-def test_whatever_finds_no_record_is_punted_until_there_is_one(start):
+def test_whatever_finds_no_record_is_punted_until_there_is_one(start_xdp):
     any6 = prefix.everything(16)
     rule = RuleKey(any6, any6, (0, 0), (0, 0), ANY_PORT, ANY_PORT)
     interface = {InterfaceKey(0, 0x86DD, MAC): replace(ROUTED, rule_set=1)}
@@ -434,7 +281,7 @@ def test_whatever_finds_no_record_is_punted_until_there_is_one(start):
         (tables.INTERFACES, LOOPBACK): interface,
         (tables.RULES[V6], 1): {rule: do.Search(*SEARCH)},
     }
-    bench = start(records=8)
+    bench = start_xdp(records=8)
     bench.write(wanted)
     for section in (each for each in wanted if each[0] in encoding.WITH_RECORDS):
         bench.write({section: dict.fromkeys(wanted[section])})
@@ -452,8 +299,8 @@ def test_whatever_finds_no_record_is_punted_until_there_is_one(start):
         assert (bench.verdict(to), bench.device.health().warnings) == (Reason.FORWARDED, [])
 
 
-def test_a_sid_that_finds_no_room_in_the_trie_is_punted_and_never_routed(start):
-    bench, chance = start(0), random.Random(0)
+def test_a_sid_that_finds_no_room_in_the_trie_is_punted_and_never_routed(start_xdp):
+    bench, chance = start_xdp(0), random.Random(0)
     bench.write(BASE)
     sids = [b"\x30" + chance.randbytes(15) for _ in range(20_000)]
     bench.write({SIDS: dict.fromkeys(map(prefix.host, sids), SHIFT)})
@@ -468,28 +315,28 @@ def test_a_sid_that_finds_no_room_in_the_trie_is_punted_and_never_routed(start):
     assert {bench.verdict(prefix.show_address(sid)) for sid in verdicts} == {Reason.FORWARDED}
 
 
-def test_a_packet_with_no_headroom_for_its_tunnel_is_punted_unchanged(running):
+def test_a_packet_with_no_headroom_for_its_tunnel_is_punted_unchanged(running_xdp):
     try:
-        reason, _ = running.send(frame(TUNNELLED), metadata=128)
+        reason, _ = running_xdp.send(frame(TUNNELLED), metadata=128)
     except OSError:
         pytest.skip("this kernel's test runs cannot take up the headroom")
     assert reason is Reason.TOO_BIG
 
 
-def test_a_flood_of_expired_packets_is_policed_but_those_for_the_router_are_not(running):
-    asyncio.run(running.device.police(1))
+def test_a_flood_of_expired_packets_is_policed_but_those_for_the_router_are_not(running_xdp):
+    asyncio.run(running_xdp.device.police(1))
     began = time.monotonic()
-    bpf.repeat(running.device.program_fd, 10_000, frame(PLAIN, ttl=1))
-    bpf.repeat(running.device.program_fd, 100, frame("2001:db8:ff::1", ttl=1))
-    bpf.repeat(running.device.program_fd, 100, frame("2001:db8:ff::1"))
-    counts = asyncio.run(running.device.counters())
+    bpf.repeat(running_xdp.device.program_fd, 10_000, frame(PLAIN, ttl=1))
+    bpf.repeat(running_xdp.device.program_fd, 100, frame("2001:db8:ff::1", ttl=1))
+    bpf.repeat(running_xdp.device.program_fd, 100, frame("2001:db8:ff::1"))
+    counts = asyncio.run(running_xdp.device.counters())
     assert 101 <= counts[Reason.TTL_EXPIRED] <= 101 + time.monotonic() - began
     assert counts[Reason.POLICED] + counts[Reason.TTL_EXPIRED] == 10_100
     assert counts[Reason.LOCAL] == 100
 
 
-def test_the_trie_is_no_longer_full_once_what_it_left_out_is_removed(start):
-    bench, chance, section = start(trie_bytes=1), random.Random(0), ROUTES[V6]
+def test_the_trie_is_no_longer_full_once_what_it_left_out_is_removed(start_xdp):
+    bench, chance, section = start_xdp(trie_bytes=1), random.Random(0), ROUTES[V6]
     hosts = [prefix.host(chance.randbytes(16)) for _ in range(30_000)]
     bench.write({section: dict.fromkeys(hosts, do.UseNexthop(1))})
     for _ in range(2):

@@ -115,12 +115,18 @@ def test_moving_routes_read_as_a_dictionary_does_whatever_returns(seed):
     assert dict(moving.stored) == wanted
 
 
-def test_a_table_is_made_ready_between_rounds_before_it_overflows(model, monkeypatch):
+def fill_a_table_of_400(model, monkeypatch, count):
+    """The table counts as large, and takes several steps to prepare."""
     monkeypatch.setattr("fibmirror.sync.capacity.planner._LARGE", 100)
     monkeypatch.setattr("fibmirror.sync.capacity.covers._AT_ONCE", 50)
     model.device.capacities[ROUTES] = 400
-    routes = [model.add(host(n), 1 + n % 2) for n in range(370)]
+    routes = [model.add(host(n), 1 + n % 2) for n in range(count)]
     model.step()
+    return routes
+
+
+def test_a_table_is_made_ready_between_rounds_before_it_overflows(model, monkeypatch):
+    routes = fill_a_table_of_400(model, monkeypatch, 370)
     assert not model.sync.prepare()
     for n in range(370, 390):
         model.add(host(n), 1)
@@ -141,11 +147,7 @@ def test_a_table_is_made_ready_between_rounds_before_it_overflows(model, monkeyp
 
 
 def test_changes_that_keep_undoing_the_preparation_do_not_keep_routes_waiting(model, monkeypatch):
-    monkeypatch.setattr("fibmirror.sync.capacity.planner._LARGE", 100)
-    monkeypatch.setattr("fibmirror.sync.capacity.covers._AT_ONCE", 50)
-    model.device.capacities[ROUTES] = 400
-    routes = [model.add(host(n), 1 + n % 2) for n in range(395)]
-    model.step()
+    routes = fill_a_table_of_400(model, monkeypatch, 395)
     for route in routes[:2]:
         assert model.sync.prepare() and model.sync.prepare()
         model.state.routes.remove(*route)
