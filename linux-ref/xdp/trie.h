@@ -23,10 +23,11 @@ enum trie_kind {
     TRIE_SKIP,
     // The root of a large table. The payload is a number of key bits, and base has a word a slot.
     TRIE_WIDE,
-    // The last 8 bits of a route, in one load. Each of 32 slots has eight ids of a byte each, and
-    // the payload marks their runs. Base has the leaf for the id 0, and then a word a run.
-    TRIE_FAN = 6,
-    // The same with ids of two bytes, and two words a run.
+    // The last 8 bits of a route, in one load. Each of 32 slots has eight ids, and the payload
+    // marks their runs. Base has the leaf for the id 0, and then the runs' ids, twelve to a word.
+    TRIE_FAN,
+    // The same for greater ids: eight to a word, or four.
+    TRIE_BYTE_FAN,
     TRIE_BROAD_FAN,
 };
 
@@ -81,14 +82,20 @@ TRIE_INLINE void trie_consume(struct trie_key *key, __u32 bits) {
 // stands.
 typedef __u64 (*trie_loader)(const void *words, __u32 byte);
 
+// How far apart a fan's ids are, in 256ths of a bit. Twelve ids of five bits are spread evenly over
+// each word, so that one product gives an id's word and its place there, and none straddles two.
+TRIE_INLINE __u64 trie_fan_pitch(__u64 kind) {
+    return (0x1000ULL << 48 | 0x800ULL << 32 | 0x556ULL << 16) >> kind % 4 * 16 & 0xffff;
+}
+
 // The id that a fan has for the first bits of `key`.
 TRIE_INLINE __u64 trie_fan_id(trie_loader load, const void *words, __u64 word, __u64 key) {
-    __u32 broad = word & 1, within = (key >> (64 - TRIE_FAN_BITS) & 7) << broad;
-    __u32 start = ((__u32)word & ~7) + within - 8 * broad;
-    __u32 runs = trie_bytes_through(trie_payload(word), key >> (64 - TRIE_STRIDE));
-    __u64 shift = within % 8 * 8, mask = 0xff | broad * 0xff00;
+    __u64 pitch = trie_fan_pitch(word), within = key >> (64 - TRIE_FAN_BITS) | ~7ULL;
+    __u64 runs = trie_bytes_through(trie_payload(word), key >> (64 - TRIE_STRIDE));
+    __u64 bit = (runs + within) * pitch >> 8;
+    __u64 shift = bit % 64, mask = (1ULL << (pitch >> 8)) - 1;
     __asm__ volatile("" : "+r"(shift), "+r"(mask)); // so that they come before the load
-    return load(words, start + (runs << broad)) >> shift & mask;
+    return load(words, (word | 7) + 1 + bit / 8) >> shift & mask;
 }
 
 // The slot of a wide root for the first bits of `key`.

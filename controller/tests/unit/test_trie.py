@@ -14,8 +14,9 @@ ROOTS = 64
 FULL = 0xC000001E
 # Few values, so that neighbours often merge, and some that need all 32 bits.
 VALUES = 1, 2, 3, 0x4001_0007, 0xFFFF_FFFF
-# A table of sets has fans: of one byte, of two, with one other value, or not at all with two.
-FANNED, FAN_VALUES = 7, (*(0x4000_0000 + n for n in (1, 1, 2, 2, 255, 256, 0xFFFF)), 0x4001_0007)
+# A table of sets has fans: of each width, with one other value, or not at all with two.
+FAN_IDS = 1, 1, 2, 31, 31, 32, 255, 256, 0xFFFF
+FANNED, FAN_VALUES = 7, (*(0x4000_0000 + n for n in FAN_IDS), 0x4001_0007)
 KEY_SIZES = pytest.mark.parametrize("size", [2, 4, 16])
 FAMILIES = pytest.mark.parametrize("size", [4, 16])
 SEEDS = pytest.mark.parametrize("seed", range(4))
@@ -175,9 +176,9 @@ def test_prefixes_of_every_length_on_one_path(new_arena, size):
 
 
 @pytest.mark.parametrize(("size", "length"), [(4, 24), (16, 48)])
-@pytest.mark.parametrize(("ids", "words_in_run"), [(255, 1), (0xFFFF, 2)])
-def test_the_last_byte_of_a_route_takes_one_load_and_a_byte_or_two(
-    new_arena, size, length, ids, words_in_run
+@pytest.mark.parametrize(("ids", "words"), [(31, 22), (40, 32), (255, 32), (0xFFFF, 64)])
+def test_the_last_byte_of_a_route_takes_one_load_of_5_8_or_16_bits(
+    new_arena, size, length, ids, words
 ):
     table = Table(arena := new_arena(1 << 17), size, 1)
     blocks, first = 40, 0x20 << 8 * size - 8
@@ -187,7 +188,7 @@ def test_the_last_byte_of_a_route_takes_one_load_and_a_byte_or_two(
     table.check()
     assert table.root_bits == (16 if size == 4 else 15)
     nodes = (arena.tries.used_bytes - arena.empty_bytes) // WORD - (1 << table.root_bits)
-    assert 0 <= nodes - blocks * (1 + 32 * words_in_run) <= (0 if size == 4 else blocks + 10)
+    assert 0 <= nodes - blocks * (1 + words) <= (0 if size == 4 else blocks + 10)
     assert all(arena.tries.check(table.root))
     arena.words[arena.words[table.root] % 2**32 // 8 + (first >> 8 * size - table.root_bits)] += 8
     assert not all(arena.tries.check(table.root))

@@ -47,7 +47,7 @@ static bool encode(__u32 *values, struct fan *fan) {
         }
         all |= values[slot] = code;
     }
-    fan->kind = all >> 8 ? TRIE_BROAD_FAN : TRIE_FAN;
+    fan->kind = all >> 8 ? TRIE_BROAD_FAN : all >> 5 ? TRIE_BYTE_FAN : TRIE_FAN;
     fan->block[0] = make_leaf(other);
     return true;
 }
@@ -64,19 +64,18 @@ bool fan_make(struct fan *fan, const struct prefixes *prefixes, const struct pre
     bool uniform = !memcmp(codes, codes + 1, sizeof(codes) - sizeof(*codes));
     if (uniform || !encode(codes, fan))
         return false;
-    int words = fan->kind == TRIE_BROAD_FAN ? 2 : 1, bits = 8 * words;
+    __u64 pitch = trie_fan_pitch(fan->kind), place = 0;
+    __u64 *packed = memset(fan->block + 1, 0, sizeof(fan->block) - sizeof(__u64));
     fan->starts = 0;
-    fan->size = 1;
     for (int slot = 0; slot < TRIE_SLOTS; slot++) {
         const __u32 *run = &codes[slot * IN_RUN];
         if (slot && !memcmp(run, run - IN_RUN, IN_RUN * sizeof(*run)))
             continue;
-        __u64 *packed = memset(&fan->block[fan->size], 0, words * sizeof(__u64));
-        for (int at = 0; at < IN_RUN; at++)
-            packed[at * bits / 64] |= (__u64)run[at] << at * bits % 64;
+        for (int at = 0; at < IN_RUN; at++, place += pitch)
+            packed[(place >> 8) / 64] |= (__u64)run[at] << (place >> 8) % 64;
         fan->starts |= 1u << slot;
-        fan->size += words;
     }
+    fan->size = fan_words(fan->kind, __builtin_popcount(fan->starts));
     return true;
 }
 

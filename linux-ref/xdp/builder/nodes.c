@@ -19,8 +19,9 @@ static __u32 block_size(__u64 word) {
     case TRIE_TWIG:
         return (runs + 1) / 2;
     case TRIE_FAN:
+    case TRIE_BYTE_FAN:
     case TRIE_BROAD_FAN:
-        return runs ? 1 + (runs << (word & 1)) : 0;
+        return runs ? fan_words(word, runs) : 0;
     case TRIE_SKIP:
         return length && length <= TRIE_MAX_SKIP && length % TRIE_STRIDE == 0 ? 2 : 0;
     case TRIE_WIDE:

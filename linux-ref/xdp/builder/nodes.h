@@ -20,6 +20,11 @@ static inline __u64 make_leaf(__u32 value) {
     return make_word(TRIE_LEAF, 0, value);
 }
 
+// With its leaf.
+static inline __u32 fan_words(__u64 kind, __u32 runs) {
+    return 2 + ((8 * runs - 1) * trie_fan_pitch(kind) >> 8) / 64;
+}
+
 // The block that a word leads to. It is empty for a leaf, and for a word that we cannot have made.
 struct block nodes_block(const struct nodes *nodes, __u64 word);
 // How wide a root is, or 0 if it is an ordinary word.
