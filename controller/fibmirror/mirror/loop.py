@@ -51,6 +51,7 @@ class Mirror:
         self.writer = writer = FibWriter(
             Translator(watcher.state, config), sync, self.stats, wakeup
         )
+        watcher.is_far_ahead = lambda: writer.has_rounds_in_hand
         self.guard = GuardReporter(guard, watcher, writer, wakeup)
         self.firewall = FirewallFollower(watcher.state, config, sync, wakeup)
         self.hits = HitCounts(writer)

@@ -45,8 +45,16 @@ class FibWriter:
         """Whether an empty device can be given a round of a first dump that is yet to end."""
         found = self.connection.unadopted
         is_new = self.connection.in_use or (found is not None and not any(found.values()))
-        waiting = sum(map(len, self.fib.state.routes.changed.values())) + self.backlog
-        return is_new and waiting >= _ROUTES_IN_A_FILLING_ROUND
+        return is_new and self._waiting >= _ROUTES_IN_A_FILLING_ROUND
+
+    @property
+    def has_rounds_in_hand(self) -> bool:
+        """Whether a first dump could pause, and leave the device no less to do."""
+        return self.connection.in_use and self._waiting >= 4 * _ROUTES_IN_A_FILLING_ROUND
+
+    @property
+    def _waiting(self) -> int:
+        return sum(map(len, self.fib.state.routes.changed.values())) + self.backlog
 
     def distrust(self, cause: str) -> None:
         """Has the device read again, and the next round translate from nothing."""

@@ -55,6 +55,7 @@ class Watcher:
         self.whole = False  # the state lacks no route merely because a dump skipped it
         self.next_deadline: float | None = None
         self.wake: Callable[[], None] = lambda: None  # asks the owner to call `read`
+        self.is_far_ahead: Callable[[], bool] = lambda: False  # of the owner's writes
         self._events = Events(_GROUPS, buffer=buffer)
         self._reader = Reader(self.state)
         self._unannounced = Unannounced(self._reader)
@@ -261,7 +262,8 @@ class Watcher:
             unfinished = any(time.monotonic() > pause for _ in steps)
             self.state.resync_reason = reason
             self.wake()
-            await asyncio.sleep(0)
+            # A write takes many turns of the loop, and a switch would stand idle for most of them.
+            await asyncio.sleep(_STREAMING_SECONDS if self.is_far_ahead() else 0)
 
     async def _dump(self) -> fetch.Dump:
         while True:
