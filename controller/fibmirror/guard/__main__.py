@@ -22,6 +22,9 @@ from fibmirror.sync.target import Gate, GatePlan
 from fibmirror.targets import factory
 
 _ORDINARY = KernelChange(ChangeKind.ROUTES, "changes older than --stale-after", restrictive=False)
+# A switch stays open without a controller. A recent report shows how old a slow poll's find can be.
+_REPORT_DUE = _ORDINARY._replace(closes=False)
+_SHORTEST_RENEWAL, _LONGEST_RENEWAL = 0.02, 1
 _REASSERT_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _EXIT_CHECK_SECONDS = 1
@@ -68,7 +71,7 @@ class Guard:
             bells = (each.fileno() for each in self._pollers)
             for fd in (*self._resident.filenos(), *self._restrictions.filenos(), *bells):
                 watch.register(fd, select.POLLIN)
-            due = min(now + _RETRY_SECONDS, self._pending.next_due(now))
+            due = min(now + _RETRY_SECONDS, self._pending.next_due(now), self._next_renewal)
             watch.poll(max(1000 * (due - time.monotonic()), 0))
 
     def abandon(self) -> None:
@@ -84,14 +87,17 @@ class Guard:
             self._pending.note(change, earliest, time.monotonic())
         if polled >= self._asked[1]:
             self._serial = self._asked[0]
+        # This has the controller report, which renews a lease. It must not wait for a slow poll.
+        if began >= self._next_renewal:
+            period = min(max(self._stale_after / 4, _SHORTEST_RENEWAL), _LONGEST_RENEWAL)
+            self._next_renewal = began + period
+            self._pending.note(_ORDINARY if self._has_lease else _REPORT_DUE, began, began)
 
     def _poll_links(self) -> Iterator[KernelChange]:
         now, coverage = time.monotonic(), self._pending.coverage
         links = coverage.interfaces if coverage else {}
         yield from self._restrictions.poll_links(links)
-        # With a lease, this only has the controller report, which renews it.
-        if self._churn.poll(now, links) if self._churn else now >= self._next_renewal:
-            self._next_renewal = now + min(1, self._stale_after / 4)
+        if self._churn and self._churn.poll(now, links):
             yield _ORDINARY
 
     def _handle(self, message: Message) -> None:

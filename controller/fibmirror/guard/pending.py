@@ -30,6 +30,7 @@ class KernelChange(NamedTuple):
     table: int = 0
     restrictive: bool = True
     nftables_set: str = ""
+    closes: bool = True  # if not, it only has the controller report
 
 
 class Coverage(NamedTuple):
@@ -52,6 +53,7 @@ class Pending:
         self.expiry = 0.0  # when an element of an nftables set times out, which sends no event
         self._stale_after = stale_after
         self._spans: dict[KernelChange, _Span] = {}
+        self._applied: dict[ChangeKind, float] = {}
 
     @property
     def stages(self) -> set[ChangeKind]:
@@ -64,9 +66,13 @@ class Pending:
     def note(self, change: KernelChange, earliest: float, latest: float) -> None:
         if len(self._spans) >= _MOST_CHANGES:
             change = change._replace(link=0, table=0, nftables_set="")
+        if not change.restrictive:
+            # A slow poll dates it from long ago, but if it is that old, it has been applied.
+            earliest = max(earliest, self._applied.get(change.stage, 0))
         self._spans.setdefault(change, _Span(earliest, latest)).last = latest
 
     def applied(self, stage: ChangeKind, until: float) -> None:
+        self._applied[stage] = max(until, self._applied.get(stage, 0))
         for change, span in list(self._spans.items()):
             if change.stage is stage:
                 span.first = max(span.first, until)
@@ -89,7 +95,7 @@ class Pending:
 
     def _due(self, change: KernelChange) -> float:
         delay = min(GRACE, self._stale_after) if change.restrictive else self._stale_after
-        return self._spans[change].first + delay
+        return self._spans[change].first + delay if change.closes else float("inf")
 
     def _affected(self, change: KernelChange) -> Sequence[int]:
         if self.coverage and change.link:
