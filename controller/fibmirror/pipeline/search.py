@@ -33,6 +33,7 @@ class TracedPacket:
 
 class Stage(Enum):
     INTERFACE = auto()
+    STATION = auto()
     SID = auto()
     SCREEN = auto()
     RULE = auto()

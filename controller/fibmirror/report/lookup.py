@@ -18,8 +18,9 @@ from fibmirror.pipeline.actions import Action, Forward, Routed, Stop
 from fibmirror.pipeline.declaration import EntriesView, Key, Section
 from fibmirror.pipeline.features import Feature
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.pipeline.search import Stage, TracedPacket
+from fibmirror.pipeline.search import Stage, Step, TracedPacket
 from fibmirror.pipeline.trace import Branch, Trace
+from fibmirror.report import shortage
 from fibmirror.report.hops import describe_hop, link_name
 from fibmirror.report.meanings import MEANINGS
 from fibmirror.report.narration import Narrator, mac
@@ -138,7 +139,7 @@ def _follow(
         snapshot, None if link and link.index in snapshot.kernel.ports else member
     )
     index = link.index if link else 0
-    trace.follow(offload.admission(index, packet.family))
+    trace.follow(admitted := offload.admission(index, packet.family))
     if not offload.has_admission(index, packet.family):
         # A data plane cannot know why the entry is missing. The step says why.
         trace.branches = [Branch(1, Stop(Reason.NOT_ROUTED))]
@@ -147,7 +148,19 @@ def _follow(
         section = by_family[trace.packet.family], trace.table
         if section in trace.entries and offload.is_left_out(section, address):
             trace.branches = [Branch(1, Stop(Reason.TABLE_FULL))]
+    if isinstance(admitted, Routed):
+        _punt_stations(trace, shortage.share_of_stations(snapshot, admitted.bridge_port))
     return trace
+
+
+def _punt_stations(trace: Trace, share: float) -> None:
+    """A lookup names no source MAC, so the stations that have no entry are a branch."""
+    punted = Branch(share, Stop(Reason.UNKNOWN_STATION), steps=(Step(Stage.STATION, None),))
+    if share == 1:
+        trace.steps, trace.branches = trace.steps[:1], [punted]
+    elif share:
+        rest = (replace(each, share=each.share * (1 - share)) for each in trace.branches)
+        trace.branches = [*rest, punted]
 
 
 def _likely_way_in(snapshot: Snapshot, packet: TracedPacket) -> Link | None:
@@ -188,7 +201,7 @@ def _data_plane(
     return {
         "iif": link.name if link else None,
         "table": narrator.tables.get(trace.table),
-        "route": prefix.show(narrator.route_of(searches[-1])) if trace.route else None,
+        "route": prefix.show(narrator.route_of(searches[-1])) if trace.route and searches else None,
         "steps": list(map(narrator.tell, trace.steps)),
         "hops": list(map(describe, trace.branches)),
     }

@@ -55,6 +55,8 @@ class Narrator:
                 return f"{self._way_in} is not offloaded, because a table is full"
             case Stage.INTERFACE, _:
                 return f"{self._way_in} is not offloaded"
+            case Stage.STATION, _:
+                return "its source MAC is among those that did not fit in the table of stations"
             case Stage.SID, act.Endpoint() as endpoint:
                 return f"{key}: {self._endpoint(endpoint)}"
             case Stage.SCREEN, _:

@@ -1,10 +1,14 @@
-"""Counts the routes that would be offloaded, and are punted because a table is full."""
+"""Counts the routes and stations that are punted only because a table is full."""
 
+from typing import cast
+
+from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.mirror.snapshot import CapacityView, FibView, Snapshot, routes_of
 from fibmirror.pipeline.actions import UseNexthop
 from fibmirror.pipeline.declaration import Layer
-from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, TABLES
+from fibmirror.pipeline.tables import LOCAL_SIDS, POLICIES, STATIONS, TABLES
+from fibmirror.translate.bridging import AnyStation, Station
 from fibmirror.translate.choice import Choice
 from fibmirror.translate.srv6.policies import Policy
 from fibmirror.translate.srv6.sids import Sid, SidId
@@ -19,6 +23,18 @@ def sids(fib: FibView, planner: CapacityView) -> set[SidId]:
         for child in node.built.references
         if isinstance(child.recipe, SidId)
     }
+
+
+def share_of_stations(snapshot: Snapshot, bridge_port: int) -> float:
+    """Of the source MACs that a bridge's member takes, the share that has no entry."""
+    fib, planner, section = snapshot.fib, snapshot.tables.planner, (STATIONS, bridge_port)
+    if not (bridge_port and planner.left_out(STATIONS)):
+        return 0
+    nodes = (node for _, node in (*fib.instances(Station), *fib.instances(AnyStation)))
+    keys = (cast(Prefix, key) for node in nodes for at, key in node.built.entries if at == section)
+    sizes = {key: 0.5 ** key[-1] for key in keys}
+    left_out = sum(size for key, size in sizes.items() if planner.is_left_out(section, key))
+    return left_out and left_out / sum(sizes.values())
 
 
 def count(snapshot: Snapshot) -> int:

@@ -200,3 +200,28 @@ def test_a_members_vlans_are_guarded_and_mst_keeps_the_bridge_in_linux(net):
     net.router.wait()
     assert net.forwarders(FAR) == (0, 6)
     assert any("mst_enabled" in each for each in net.router.status()["warnings"])
+
+
+def test_lookup_punts_the_stations_that_a_full_table_has_left_out():
+    macs = {"e1": [TALKER, "02:00:00:00:01:03"], "e2": [SILENT]}
+    with triangle("xdp", ["--capacity=stations=1"]) as net:
+        for host in net.hosts.values():
+            host.sysctl("ipv6/conf/eth0/disable_ipv6", 1)
+        net.hosts[1].ip("addr flush dev eth0")
+        net.hosts[2].ip("addr flush dev eth0")
+        net.namespace.ip(f"link add br0 address {BRIDGE} up type bridge")
+        net.namespace.ip("addr add 10.0.9.1/24 dev br0")
+
+        def fates(member):
+            hops = net.router.api.lookup(FAR, "10.0.9.2", member)["data_plane"]["hops"]
+            return {each.get("reason", each["verdict"]): each["share"] for each in hops}
+
+        for member, stations in macs.items():
+            net.namespace.ip(f"link set {member} master br0")
+            for mac in stations:
+                shell(net, f"bridge fdb add {mac} dev {member} master static")
+                net.router.wait()
+                if mac == TALKER:
+                    assert fates(member) == {"forward": 1}
+        assert fates("e1") == {"forward": 0.5, "unknown_station": 0.5}
+        assert fates("e2") == {"unknown_station": 1}
