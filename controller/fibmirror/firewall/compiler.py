@@ -54,6 +54,7 @@ class Compiler:
         self._tables = {(x, side): SetTable(x.size) for x in Family for side in AddressSide}
         self._translated: dict[Family, tuple[list[Cube], bool]] = {}  # and whether NAT is on
         self._leftovers: dict[Family, Intervals] = {}
+        self._rows: dict[Family, Rows] = {}
 
     def compile(
         self, ruleset: Ruleset, around: Environment, routed: Mapping[Family, Routed]
@@ -95,6 +96,11 @@ class Compiler:
 
     def take_set_changes(self) -> SetChanges:
         return {key: x for key, table in self._tables.items() if (x := table.take_changes())}
+
+    @property
+    def set_fills(self) -> int:
+        """While this stays the same, entries change only as the elements of their sets do."""
+        return sum(table.fills for table in self._tables.values())
 
     @property
     def has_leftovers(self) -> bool:
@@ -172,6 +178,7 @@ class Compiler:
             for each in ADDRESSES
         }
         if not touched:
+            self._rows.pop(family, None)
             return
         inward = Zoning(Field.IN, entries, touched)
         outward = Zoning(Field.OUT, entries, around.ways_out)
@@ -189,7 +196,11 @@ class Compiler:
             for place in intervals.numbers(around.interfaces)
         }
         nowhere = outward.zones[around.nowhere[0]]
-        made.classifiers[family] = Classifier(Rows(tuple(found), nowhere), zones)
+        # The loop then finds them hashed already, and equal rows the very same.
+        new = Rows(tuple(found), nowhere)
+        if new != self._rows.get(family, Rows((), -1)):
+            self._rows[family] = new
+        made.classifiers[family] = Classifier(self._rows[family], zones)
 
 
 def _stage(stages: list[Crossing], leg: PathLeg) -> Crossing:

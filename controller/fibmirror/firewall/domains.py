@@ -9,6 +9,7 @@ from typing import Protocol
 from fibmirror.firewall.cubes import Cube, Field, Match, TestedCube, both
 from fibmirror.kernel import intervals
 from fibmirror.kernel.intervals import Intervals
+from fibmirror.process.pacing import in_order
 
 
 class Domain(Protocol):
@@ -56,7 +57,7 @@ class ListedValues:
         self._field = field
         self._doubt = doubt
         pairs = set(results)
-        known = sorted((result, value) for value, result in pairs if result is not None)
+        known = in_order((result, value) for value, result in pairs if result is not None)
         self._results = [result for result, _ in known]
         self._values = [value for _, value in known]
         self._unknown = {value for value, result in pairs if result is None}

@@ -32,6 +32,7 @@ def _mask(bit: int, unsure: bool) -> int:
 
 class SetTable:
     def __init__(self, size: int) -> None:
+        self.fills = 0  # how often a bit was given other members than by a set's own changes
         self._size = size
         # For each prefix, the sets that have that very one. The upper half is for the unsure.
         self._own: dict[Prefix, int] = {}
@@ -100,6 +101,7 @@ class SetTable:
             self._listed[bit] = prefixes
 
     def _fill(self, bit: int, members: Mapping[Prefix, bool], was_used: bool = True) -> None:
+        self.fills += 1
         before: Iterable[Prefix] | None = self._listed.pop(bit, None)
         mask = (1 | UNSURE) << bit
         if before is None:

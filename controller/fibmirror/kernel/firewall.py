@@ -90,10 +90,19 @@ class Rows:
 
     @cached_property
     def _hash(self) -> int:
-        return hash(self.rows)
+        return hash(tuple(hash(row) for row in self.rows))
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        """Is quick unless the two are equal copies. Even then it makes no long call into C."""
+        if not isinstance(other, Rows) or hash(self) != hash(other):
+            return False
+        return self is other or (
+            (self.nowhere, len(self.rows)) == (other.nowhere, len(other.rows))
+            and all(mine == theirs for mine, theirs in zip(self.rows, other.rows, strict=True))
+        )
 
 
 class Zones(NamedTuple):
@@ -187,7 +196,7 @@ class SetTables:
         return bool(self._aged)
 
     def update(self, changes: Mapping[SetTableKey, Mapping[Prefix, int]], *, punting: bool) -> None:
-        """If the interfaces are `punting` already, they may go on while the changes are taken."""
+        """With `punting`, the changes are taken in portions, while the interfaces punt."""
         self._queue += ((key, iter(entries.items())) for key, entries in changes.items())
         self._queued += sum(map(len, changes.values()))
         self._in_portions |= punting
@@ -257,6 +266,8 @@ class FirewallState:
 
     def __init__(self, changed: set[Topic]) -> None:
         self.classifiers: TrackedDict[Family, Classifier] = TrackedDict("classifiers", changed)
+        # The rows of a ruleset that is to be written before any interface uses it.
+        self.staged: TrackedDict[Family, Rows] = TrackedDict("staged_rows", changed)
         # Under (), why every interface must punt: the kernel has a ruleset that is not compiled.
         self.behind: TrackedDict[tuple[()], Fate] = TrackedDict("firewall_behind", changed)
         # The links as they were compiled. Under 0 it is not empty if any rule could mind.

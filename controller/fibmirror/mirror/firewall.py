@@ -1,7 +1,7 @@
 """Keeps the compiled firewall level with the kernel's ruleset, without holding up the loop.
 
-A thread reads and compiles. If a change that could touch a transit packet takes it more than a
-moment, every interface punts until it is done.
+A thread reads and compiles, and a large result is then staged. If a change that could touch a
+transit packet takes more than a moment, every interface punts until it is done.
 """
 
 import asyncio
@@ -15,22 +15,25 @@ from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import Family
 from fibmirror.mirror import firewall_inputs
 from fibmirror.mirror.firewall_inputs import FirewallInputs
+from fibmirror.mirror.firewall_staging import FirewallStaging
 from fibmirror.mirror.firewall_worker import CompileOrder, CompileResult, FirewallWorker
 from fibmirror.mirror.wakeup import Wakeup
+from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink import connections
 from fibmirror.netlink.nftables.events import Commit, RulesetEvents
 from fibmirror.process import heap
-from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.translate.config import Config
 
 # The guard closes the data plane after 25 ms, and the write takes some of those.
 _PATIENCE = 0.015
+# More than this would hold up the loop, so the interfaces punt while they go in portions.
+_SET_ENTRIES_AT_ONCE = 2500
 _GENERATIONS = 1 << 32
 
 
 class FirewallFollower:
     def __init__(
-        self, state: KernelState, config: Config, sync: Synchronizer, wakeup: Wakeup
+        self, state: KernelState, config: Config, writer: FibWriter, wakeup: Wakeup
     ) -> None:
         self._state = state
         self._config = config
@@ -38,7 +41,8 @@ class FirewallFollower:
         self._events = RulesetEvents() if config.mirrors_firewall else None
         if self._events and not self._events.available:
             self._events = None
-        self._inputs = FirewallInputs(state, config, sync)
+        self._inputs = FirewallInputs(state, config, writer.sync)
+        self._staging = FirewallStaging(state.firewall, writer, wakeup)
         self._worker = FirewallWorker()
         self._job: asyncio.Future[CompileResult] | None = None
         self._order: CompileOrder | None = None
@@ -61,6 +65,7 @@ class FirewallFollower:
         return self._events.filenos() if self._events else ()
 
     def close(self) -> None:
+        self._staging.close()
         if self._events:
             self._events.close()
 
@@ -122,7 +127,7 @@ class FirewallFollower:
         try:
             self._advance(poll)
             oldest = self._working or self._queued
-            if oldest and self._job and not self._state.firewall.behind:
+            if oldest and self._job and not (self._job.done() or self._state.firewall.behind):
                 await asyncio.wait([self._job], timeout=oldest.ended + _PATIENCE - time.monotonic())
                 self._advance(False)
         finally:
@@ -141,8 +146,9 @@ class FirewallFollower:
         self.safe_until = time.monotonic()
         self.read_events()
         self._inputs.notice(poll=poll)
-        if self._job and self._job.done():
-            self._take(self._job)
+        job = self._job if self._job and self._job.done() else None
+        if job and (job.exception() or self._staging.advance(job.result().compiled.classifiers)):
+            self._take(job)
         if self._job is None:
             self._start_if_needed()
 
@@ -154,12 +160,16 @@ class FirewallFollower:
         behind = self._state.firewall.behind
         if self._failure:
             behind.put((), Fate.PUNT)
-        elif late or self._torn or self._events.unfinished or not self.has_begun:
+        elif late or self._torn or self._events.unfinished or self._has_no_ruleset:
             behind.put((), Fate.LEFT_OUT)
         elif oldest:
             self.safe_until = oldest.began
         else:
             behind.put((), None)
+
+    @property
+    def _has_no_ruleset(self) -> bool:
+        return self._staging.made_room or not self.has_begun
 
     def _start_if_needed(self) -> None:
         inputs, known, last = self._inputs, self._result, self._order
@@ -203,11 +213,14 @@ class FirewallFollower:
             before, after = result.dumped
             self._awaited = None if after == before or self._has_seen(after) else after
             self._torn = self._queued is not None or self._awaited is not None
+        # What was changed meanwhile may be in a chain or a set that only now is reached.
+        self._queued = self._queued or next(filter(self._is_urgent, self._queue), None)
         self._inputs.track(compiled.tracked_links)
         if result.only_aged:
             state.sets.age(result.set_changes)
         else:
-            state.sets.update(result.set_changes, punting=bool(state.behind))
+            is_large = sum(map(len, result.set_changes.values())) > _SET_ENTRIES_AT_ONCE
+            state.sets.update(result.set_changes, punting=is_large or bool(state.behind))
         if state.report is not compiled.report:
             state.report = compiled.report
             state.classifiers.become(compiled.classifiers)

@@ -46,13 +46,12 @@ class FirewallWorker:
         self._compiler = Compiler(self._translated)
         self._compiled = Compiled()
         self._around: Environment | None = None
-        self._routed: Mapping[Family, Routed] | None = None
         self._flows = {
             x: RateLimitedRead(partial(_read_flows, *x)) for x in product(Family, (False, True))
         }
 
     def run(self, order: CompileOrder) -> CompileResult:
-        before, routed, self._routed = self._compiled, self._routed, order.routed
+        fills = self._compiler.set_fills
         try:
             self._update(order)
         except BaseException:
@@ -65,7 +64,7 @@ class FirewallWorker:
             self._compiled,
             order.around,
             self._compiler.take_set_changes(),
-            only_aged=self._compiled is before and routed is order.routed and not edited,
+            only_aged=self._compiler.set_fills == fills and not edited,
             has_chains=any(each.hook is not NftHook.LOCAL for each in reader.ruleset.bases()),
             chains=reader.chains,
             sets=reader.sets,

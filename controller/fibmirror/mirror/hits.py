@@ -3,12 +3,14 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
+from typing import cast
 
 from fibmirror.errors import TargetError
 from fibmirror.kernel.nftables import RuleId
 from fibmirror.mirror.writer import FibWriter
-from fibmirror.pipeline.declaration import Changes
+from fibmirror.pipeline.declaration import Changes, Pool
 from fibmirror.pipeline.firewall_tables import FIREWALL
+from fibmirror.pipeline.tables import INTERFACES
 from fibmirror.translate.firewall import Hits
 
 _REST_SECONDS = 0.5
@@ -22,6 +24,7 @@ class HitCounts:
         self._meanings: dict[int, tuple[RuleId, ...]] = {}
         self._counts: dict[int, int] = {}
         self._inherits = False  # the device's counters may hold packets that are not ours to count
+        self._has_news = False  # rows were written since the meanings were learnt
         self._due = asyncio.Event()
         self._reading = asyncio.Lock()
 
@@ -31,7 +34,11 @@ class HitCounts:
         self._learn()
 
     def note_write(self, changes: Changes) -> None:
-        if any(table in FIREWALL.values() for table, _ in changes):
+        written = {table for table, _ in changes}
+        self._has_news |= not written.isdisjoint(FIREWALL.values())
+        # No packet meets the portions of a large ruleset, and learning walks all of it.
+        if self._has_news and (INTERFACES in written or not self._writer.fib.rows.behind):
+            self._has_news = False
             self._learn()
 
     def _learn(self) -> None:
@@ -40,7 +47,8 @@ class HitCounts:
             self._due.set()
 
     def _in_use(self) -> dict[int, tuple[RuleId, ...]]:
-        return {node.id: each.rules for each, node in self._writer.fib.graph.instances(Hits)}
+        given = self._writer.fib.graph.ids.given(Pool.HITS)
+        return {number: cast(Hits, each).rules for each, number in given.items()}
 
     async def run(self) -> None:
         """Reads the counters that go out of use, before their ids are given to other rules."""

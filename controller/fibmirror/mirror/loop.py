@@ -53,7 +53,7 @@ class Mirror:
         )
         watcher.is_far_ahead = lambda: writer.has_rounds_in_hand
         self.guard = GuardReporter(guard, watcher, writer, wakeup)
-        self.firewall = FirewallFollower(watcher.state, config, sync, wakeup)
+        self.firewall = FirewallFollower(watcher.state, config, writer, wakeup)
         self.hits = HitCounts(writer)
         self.totals = TrafficTotals(writer)
         self.convergence = Convergence(watcher, writer, self.guard, self.firewall)

@@ -139,6 +139,12 @@ class Device(Protocol):
         The next `write` waits for that, and raises what it would have. `read` waits too.
         """
 
+    async def prepare(self) -> None:
+        """Does what would delay the write that gives a firewall's rows to an interface.
+
+        Other writes go on meanwhile.
+        """
+
     async def differences(self, expected: Entries) -> list[EntryDifference]:
         """Reads the device back."""
 

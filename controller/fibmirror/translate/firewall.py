@@ -25,7 +25,8 @@ from fibmirror.pipeline.actions import (
 from fibmirror.pipeline.declaration import Entries, Key, Pool
 from fibmirror.pipeline.firewall_tables import CONNTRACK, FIREWALL, SETS, ZONES
 from fibmirror.pipeline.reasons import Reason
-from fibmirror.translate.graph import Build, Graph, Recipe
+from fibmirror.process.pacing import Steps
+from fibmirror.translate.graph import Build, Graph, Node, Recipe
 
 _REASONS = {
     Fate.DROP: Reason.FILTERED,
@@ -34,6 +35,7 @@ _REASONS = {
     Fate.LEFT_OUT: Reason.TABLE_FULL,
 }
 _TRACKED_PROTOCOLS = 6, 17
+ROWS_IN_A_ROUND = 64
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,78 @@ class Firewall(Recipe):
 
     def build(self, build: Build) -> None:
         build.put(ZONES, build.id, tables.id_key(0), InZone(self.rows.nowhere))
+        if not is_large(self.rows):
+            self.put_rows(build, build.id, 0)
+
+    def put_rows(self, build: Build, number: int, start: int) -> None:
         actions: dict[Ruling, Action] = {}
-        for key, outcome in self.rows.rows:
+        for key, outcome in self.rows.rows[start : start + ROWS_IN_A_ROUND]:
             if outcome not in actions:
                 hits = build.refer(Hits(outcome.rules)) if outcome.rules else 0
                 reason = _REASONS.get(outcome.fate)
                 actions[outcome] = Intercept(reason, hits) if reason else Permit(hits)
-            build.put(FIREWALL[self.family], build.id, key, actions[outcome])
+            build.put(FIREWALL[self.family], number, key, actions[outcome])
+
+
+def is_large(rows: Rows) -> bool:
+    return len(rows.rows) > ROWS_IN_A_ROUND
+
+
+@dataclass(frozen=True)
+class RowPortion(Recipe):
+    firewall: Firewall
+    start: int
+
+    def build(self, build: Build) -> None:
+        self.firewall.put_rows(build, build.refer(self.firewall), self.start)
+
+
+class LargeFirewalls:
+    """Adds and removes the rows that no packet can meet, a portion in each update.
+
+    A firewall that is in use always has all its rows. It loses none in the update that takes the
+    interfaces off it, since that update's changes may be written in any order.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.behind = False
+        self._graph = graph
+        self._portions: dict[Firewall, list[Node]] = {}
+        self._in_use: set[Firewall] = set()
+
+    def advance(self) -> Steps[None]:
+        state, were_in_use = self._graph.state.firewall, self._in_use
+        if not (state.classifiers or state.staged or self._portions or self.behind):
+            return
+        self._in_use = _large((family, each.rows) for family, each in state.classifiers.items())
+        for each in self._in_use:
+            while self._lacks_rows(each):
+                self._add_portion(each)
+                yield
+        staged = _large(state.staged.items())
+        # The old rows go first, since the new ones may need their room.
+        if unwanted := self._portions.keys() - self._in_use - staged:
+            if unused := next(iter(unwanted - were_in_use), None):
+                self._remove_portion(unused)
+        elif unfinished := next(filter(self._lacks_rows, staged), None):
+            self._add_portion(unfinished)
+        self.behind = bool(unwanted) or any(map(self._lacks_rows, staged))
+
+    def _lacks_rows(self, firewall: Firewall) -> bool:
+        return len(self._portions.get(firewall, ())) * ROWS_IN_A_ROUND < len(firewall.rows.rows)
+
+    def _add_portion(self, firewall: Firewall) -> None:
+        held = self._portions.setdefault(firewall, [])
+        held.append(self._graph.hold(RowPortion(firewall, len(held) * ROWS_IN_A_ROUND)))
+
+    def _remove_portion(self, firewall: Firewall) -> None:
+        self._graph.release(self._portions[firewall].pop())
+        if not self._portions[firewall]:
+            del self._portions[firewall]
+
+
+def _large(firewalls: Iterable[tuple[Family, Rows]]) -> set[Firewall]:
+    return {Firewall(family, rows) for family, rows in firewalls if is_large(rows)}
 
 
 @dataclass(frozen=True)

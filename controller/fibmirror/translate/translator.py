@@ -65,6 +65,7 @@ class Translator:
         self._roots: dict[Recipe, Node] = {}
         self._urgent = UrgentWork(self.graph)
         self.hosts = Hosts(self.graph)
+        self.rows = firewall.LargeFirewalls(self.graph)
         self._srv6 = Index(self.graph)
         self._direct = DirectRoutes(self.graph)
         self._busy: set[RouteTable] = set()
@@ -75,9 +76,9 @@ class Translator:
 
     @property
     def behind(self) -> bool:
-        """Whether some changed routes, hosts or sets have not been translated yet."""
+        """Whether some changed routes, hosts, rules or sets have not been translated yet."""
         waiting = self._busy or self.hosts.backlog or self.state.firewall.sets.waiting
-        return bool(waiting or self._unshared)
+        return bool(waiting or self._unshared or self.rows.behind)
 
     @property
     def routes_behind(self) -> bool:
@@ -181,6 +182,7 @@ class Translator:
                 yield
         yield from self._srv6.sort_tables()
         firewall.take_set_changes(graph, max(limit, _LEAST_SET_ENTRIES))
+        yield from self.rows.advance()
         stale = yield from self._stale_nodes()
         # While routes wait, nexthops are written first. A new path would then carry packets before
         # the screens and the longer prefixes that come with it are there.

@@ -67,6 +67,9 @@ class Diary:
     def health(self):
         return Health()
 
+    async def prepare(self):
+        pass
+
     def housekeep(self):
         pass
 

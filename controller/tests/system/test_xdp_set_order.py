@@ -1,6 +1,8 @@
 """Tests that a packet which is held up in the XDP program meets one ruleset's rules and sets."""
 
 import asyncio
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -14,6 +16,7 @@ from fibmirror.pipeline.actions import InSets, Order, Routed, Stop
 from fibmirror.pipeline.declaration import InterfaceKey
 from fibmirror.pipeline.firewall_tables import SETS
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.targets.xdp.arrays import SMALLEST_WITH_SIEVES
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.program import XdpProgram
 from fibmirror.targets.xdp.trie import Tries
@@ -67,3 +70,30 @@ def test_sets_change_only_once_packets_under_the_old_ruleset_have_left(
         finally:
             asyncio.run(device.close())
     assert " ".join(events) == expected
+
+
+def test_a_thread_waits_for_the_grace_periods_of_sets_and_of_their_sweep(monkeypatch):
+    waiters = []
+    monkeypatch.setattr(XdpProgram, "grace", lambda _: waiters.append(threading.current_thread()))
+    hosts = [prefix.host((0x0B000000 + 977 * n).to_bytes(4, "big")) for n in range(5000)]
+
+    async def play(device):
+        await device.connect(print)
+        try:
+            await device.write({(SETS[V4, SOURCE], 0): dict.fromkeys(hosts, InSets(1))}, {})
+            await device.write(listed(DESTINATION, InSets(1)), {})
+            assert len(waiters) == 1
+            await device.write({(SETS[V4, SOURCE], 0): dict.fromkeys(hosts[200:])}, {})
+            assert len(waiters) == 2
+            device.housekeep()
+            deadline = time.monotonic() + 120
+            while device._sweeping:
+                assert time.monotonic() < deadline
+                await asyncio.sleep(0.01)
+        finally:
+            await device.close()
+
+    with Namespace() as namespace, namespace.entered():
+        asyncio.run(play(XdpDevice(SMALLEST_WITH_SIEVES, ports=["lo"])))
+    assert len(waiters) == 3
+    assert threading.current_thread() not in waiters

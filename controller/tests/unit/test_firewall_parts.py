@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from itertools import product
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -122,3 +123,30 @@ def test_a_packet_that_no_rule_is_about_reads_few_slices():
     blocks = slices.encode([*rows, (FirewallKey(), 3)], Family.IPV4).blocks
     packet = {"destination": 0xC0000201, "protocol": 6, "opaque": 0, "destination_ports": 443}
     assert search(blocks, packet) == (3, 1)
+
+
+def test_the_rows_of_one_rule_merge_and_match_as_before():
+    """As for `icmp code != 0` with a list of protocols and a range of addresses."""
+    keys = [
+        FirewallKey(
+            destination=(host, 0xFFFFFFFF),
+            protocol=(protocol, 255),
+            destination_ports=(kind << 8 | 1, kind << 8 | 255),
+        )
+        for host in (1, 2, 3, 0x0100, 0x0205)
+        for protocol in (1, 6, 17)
+        for kind in range(0, 256, 2)
+    ]
+    first = FirewallKey(destination=(2, 0xFFFFFFFF), protocol=(6, 255))
+    rows = [(first, 2), *((key, 3) for key in keys), (FirewallKey(), 4)]
+    rows = [(key._replace(priority=len(rows) - n), action) for n, (key, action) in enumerate(rows)]
+    encoded = slices.encode(rows, Family.IPV4)
+    assert len(encoded.blocks) == 1
+    assert not list(encoded.from_block(1))
+    for host, protocol, port in product(
+        (0, 1, 2, 5, 0x0100, 0x0101, 0x0200, 0x0205), (1, 6, 7), (0, 1, 0x0101, 0x0200, 0xFEFF)
+    ):
+        packet = {"destination": host, "protocol": protocol, "opaque": 0, "destination_ports": port}
+        assert search(encoded.blocks, packet)[0] == next(
+            x for key, x in rows if matches(key, packet)
+        )

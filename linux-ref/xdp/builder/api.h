@@ -33,6 +33,8 @@ int builder_update(struct builder *builder, __u32 root, __u32 key_bytes, const c
 
 // Does a few milliseconds of clearing the sieves of removed prefixes. Returns whether any was due.
 int builder_sweep(struct builder *builder);
+// Whether its next step may wait for a grace period. One that begins after this answer serves too.
+int builder_sweep_needs_grace(struct builder *builder);
 
 // Whether the table ran out of room, and then how many of its prefixes start at a `full` address.
 int builder_starved(const struct builder *builder, __u32 root);

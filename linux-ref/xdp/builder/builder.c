@@ -204,6 +204,16 @@ int builder_sweep(struct builder *builder) {
     return false;
 }
 
+int builder_sweep_needs_grace(struct builder *builder) {
+    for (__u32 root = IPV4_SOURCE_SETS;
+         root < IPV4_SOURCE_SETS + SIEVES && root < builder->nodes.roots; root++) {
+        const struct sweep *sweep = &sieve_of(builder, root)->sweep;
+        if (sweep->words && sweep->filled && !sweep->copied)
+            return true;
+    }
+    return false;
+}
+
 void builder_retry(struct builder *builder, __u32 root) {
     publish(builder, root, NOTHING_STANDS);
 }

@@ -84,7 +84,8 @@ class RulesetReader:
 
     def clear_journals(self) -> None:
         for each in self._keepers.values():
-            each.set.journal.clear()
+            while each.set.journal:  # freeing a long one at once would hold up the loop
+                del each.set.journal[-1000:]
 
     def has_changed(self, names: Collection[Name]) -> bool:
         return any(each.set.journal for name, each in self._keepers.items() if name in names)

@@ -10,13 +10,14 @@ A device may apply a batch in any order, and may stop anywhere. Three things are
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, cached_property
 from operator import itemgetter, not_
 from typing import cast
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.prefix_map import get_all, select
 from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Routed
 from fibmirror.pipeline.declaration import (
     Changes,
     Entries,
@@ -27,6 +28,7 @@ from fibmirror.pipeline.declaration import (
     Table,
     WriteStage,
 )
+from fibmirror.pipeline.firewall_tables import FIREWALL
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.ordering import nesting
 from fibmirror.sync.ordering.device_state import DeviceState
@@ -125,7 +127,7 @@ def _split(changes: Changes) -> tuple[Changes, Changes]:
 
 class _WritePlan:
     def __init__(self, state: DeviceState, capacity: Capacity, neutral: Neutral) -> None:
-        self._neutral = neutral
+        self._neutral, self._open = neutral, state.open
         self._installed: Entries = state.installed
         self._pending, self._used, self._capacity = state.pending, state.used, capacity
         self.fresh: Changes = {}  # nothing refers to these yet
@@ -147,8 +149,15 @@ class _WritePlan:
             self.fresh[section] = entries
         elif defining and not any(map(self._remains, defining)):
             self.gone[section] = entries
+        elif table in FIREWALL.values() and scope not in self._firewalls_in_use:
+            self.fresh[section] = entries  # a portion of one that is coming or going
         else:
             self.live[section] = entries
+
+    @cached_property
+    def _firewalls_in_use(self) -> set[int]:
+        ways_in = (self._installed[section][key] for section, key in self._open)
+        return {each.firewall for each in ways_in if isinstance(each, Routed)}
 
     def _remains(self, section: Section) -> bool:
         entries = self._pending.get(section, {})

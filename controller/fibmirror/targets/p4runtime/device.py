@@ -350,6 +350,9 @@ class P4Device:
         self._station_frames.update((mark, now.get(mark, 0)) for mark in heard)
         return heard
 
+    async def prepare(self) -> None:
+        """A switch takes rows as they are."""
+
     def housekeep(self) -> None:
         """Deletes the selectors' unused members and groups, a killed controller's among them."""
         has_garbage = [each for each in self._selections.values() if each.has_garbage]

@@ -58,7 +58,8 @@ class Checkpointer:
         budget, self._owed = least + 2 * self._owed, 0
         self._ledger.free(_PAGES_FREED_AT_ONCE)
         if self._pieces is None:
-            if self._ledger.whole and self._logged < 2 * self._store.tries.count + _SLACK:
+            held = self._store.tries.count + self._store.row_count
+            if self._ledger.whole and self._logged < 2 * held + _SLACK:
                 return
             self._pieces = self._store.lines()
             self._start, self._logged_before_start = self._ledger.end, self._logged

@@ -101,6 +101,7 @@ class XdpDevice:
         self._written_while_reading: dict[int, list[Changes]] = {}
         self._sweeping: asyncio.TimerHandle | None = None
         self._chore: Thread | None = None
+        self._sweep_grace: Thread | None = None  # the chore that a sweep waits for
         self.tap = XdpTap()
         self.adopted = self._just_checked = False  # an adoption checks and repairs every trie
         self.program_fd = -1
@@ -174,7 +175,7 @@ class XdpDevice:
             self._sweeping = None
         if self._chore:
             self._chore.join()  # it uses the maps
-        self._chore = None
+        self._chore = self._sweep_grace = None
         self._resources.close()
 
     def gate(self) -> GatePlan:
@@ -210,8 +211,9 @@ class XdpDevice:
         return table.xdp_size
 
     async def write(self, changes: Changes, installed: Entries) -> None:
-        await self._store.encode_ahead(changes)
-        self._checkpointer.write(batch_of(changes))
+        batch = batch_of(changes)
+        await self._store.get_ready(batch)
+        self._checkpointer.write(batch)
         for written in self._written_while_reading.values():
             written.append({section: dict(entries) for section, entries in changes.items()})
         if any(table in encoding.WITH_SLICES for table, _ in changes):
@@ -220,6 +222,9 @@ class XdpDevice:
             await self._add_conntrack()
 
     queue = write
+
+    async def prepare(self) -> None:
+        await self._store.prepare()
 
     async def _add_conntrack(self) -> None:
         if self._store.tries.is_empty(encoding.root((CONNTRACK, 0))):
@@ -302,8 +307,17 @@ class XdpDevice:
         self._chore.start()
 
     def _sweep(self) -> None:
-        self._sweeping = None
-        if self._store.tries.sweep_some():
+        """Does a step, unless that must wait for a grace period, which a thread then does."""
+        tries, waiting, self._sweeping = self._store.tries, self._sweep_grace, None
+        if waiting is None and tries.sweep_needs_grace:
+            if not (self._chore and self._chore.is_alive()):
+                self._start_chore(self._program.grace)
+                self._sweep_grace = self._chore
+            goes_on = True
+        elif not (goes_on := bool(waiting and waiting.is_alive())):
+            self._sweep_grace = None
+            goes_on = tries.sweep_some(after_grace=waiting is not None)
+        if goes_on:
             self._sweeping = asyncio.get_running_loop().call_later(_SWEEP_REST_SECONDS, self._sweep)
 
     def routes_left_out(self) -> int:

@@ -4,8 +4,9 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
-from itertools import islice, product, repeat
+from itertools import groupby, islice, product
 from math import inf
+from operator import ne
 from typing import NamedTuple
 
 from fibmirror.kernel.firewall import RANGE_FIELDS, FirewallKey, Pair
@@ -24,6 +25,8 @@ _TRAIT_SHIFTS = {
 }
 _ANYTHING = FirewallKey()
 _CHOSEN_WITH_CARE = 8
+_MERGED_AT_ONCE = 4096
+_MERGED_AMONG = 8  # the latest rows
 _RARE = 1 / 64
 
 _Row = tuple[FirewallKey, int]
@@ -54,14 +57,18 @@ def encode(rows: Sequence[_Row], family: Family, most_slices: float = inf) -> En
 
     def flat() -> Iterator[tuple[_Tests, int]]:
         position = 0
-        for key, action in _readable_first(rows):
-            some = list(_by_bytes(key, family))
-            ends.setdefault(key.priority, position := position + len(some))
-            yield from zip(some, repeat(action))
+        for (action, _), run in groupby(_readable_first(rows), lambda x: (x[1], x[0].opaque)):
+            for keys in portions((key for key, _ in run), _MERGED_AT_ONCE):
+                merged = _merged(keys, family)
+                last = {x: n for n, (_, some) in enumerate(merged, position + 1) for x in some}
+                ends.update({x: n for x, n in last.items() if x not in ends})
+                position += len(merged)
+                yield from ((tests, action) for tests, _ in merged)
 
     blocks = []
     for some in islice(portions(flat(), lib.BLOCK_ROWS), lib.MAX_BLOCKS):
         blocks.append(_block(some, family))
+        hash(blocks[-1])  # bytes keep theirs, so that the loop need not work it out
         if (most_slices := most_slices - len(blocks[-1])) < 0:
             break
     return EncodedRows(blocks, [(key, ends.get(key.priority, inf)) for key, _ in rows])
@@ -78,6 +85,36 @@ def _readable_first(rows: Sequence[_Row]) -> Sequence[_Row]:
         for key, action in rows
         if key.opaque in (_ANYTHING.opaque, (bit, 1))
     ]
+
+
+def _merged(keys: Iterable[FirewallKey], family: Family) -> list[tuple[_Tests, list[int]]]:
+    """Joins rows of one action that differ in one byte. Each comes with its keys' priorities.
+
+    A ternary table takes a row for each combination of its fields' ranges and masks, so a single
+    rule can be thousands. A slice allows any set of values, so here they are few again.
+    """
+    merged: list[tuple[_Tests, list[int]]] = []
+    for key in keys:
+        for tests in _by_bytes(key, family):
+            priorities, back = [key.priority], 1
+            while back <= min(len(merged), _MERGED_AMONG):
+                other, theirs = merged[-back]
+                if joined := _join(other, tests):
+                    del merged[-back]
+                    theirs += priorities
+                    tests, priorities, back = joined, theirs, 0
+                back += 1
+            merged.append((tests, priorities))
+    return merged
+
+
+def _join(one: _Tests, other: _Tests) -> _Tests:
+    """Empty unless both test the same bytes, and allow other values in exactly one."""
+    if len(one) != len(other) or sum(differs := list(map(ne, one, other))) != 1:
+        return ()
+    at = differs.index(True)
+    (offset, mine), (its_offset, its) = one[at], other[at]
+    return (*one[:at], (offset, mine | its), *one[at + 1 :]) if offset == its_offset else ()
 
 
 def _by_bytes(key: FirewallKey, family: Family) -> Iterator[_Tests]:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Action, Routed, Stop
 from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Pool, Section, Table
 from fibmirror.pipeline.firewall_tables import SETS
+from fibmirror.process.pacing import portions, to_its_end
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.adjacencies import AdjacencyTable
 from fibmirror.targets.xdp.encoding import Content, Updates
@@ -25,12 +27,20 @@ from fibmirror.targets.xdp.widths import RootWidths
 
 _TABLES = {table.name: table for table in tables.TABLES}
 _ROWS_AT_ONCE = 50
+_ENTRIES_IN_A_LINE = 200
 _SETS = frozenset(SETS.values())
 # Their entries come and go while the id keeps its meaning, which other tables give it.
 _OPTIONAL = frozenset((tables.BACKUPS, *tables.WATCHES))
 
 Id = tuple[Pool | None, int]
 Setter = Callable[[int, Packed], None]
+
+
+@dataclass
+class _Draft:
+    """Stands for a firewall's entries until they next change."""
+
+    rows: EncodedRows | None = None
 
 
 def batch_of(changes: Changes) -> Batch:
@@ -62,9 +72,11 @@ class XdpTables:
         self.entries: Entries = {}
         self.shortcuts = Shortcuts(control, self.entries, records)
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
-        # Rows take long to encode, so that is done once, and before their batch if they are many.
-        self._rows: dict[Section, EncodedRows] = {}
-        self._rows_ahead: dict[Section, EncodedRows] = {}
+        # Rows take long to encode, so that is done only once an interface is about to use them.
+        self._rows: dict[Section, EncodedRows] = {}  # as they are placed
+        self._unplaced: dict[Section, _Draft] = {}
+        self._rows_ahead: dict[Section, EncodedRows] = {}  # for the next batch
+        self._firewalls: Counter[int] = Counter()  # the interfaces that use each
         self.rows_left_out: dict[Section, set[Place]] = {}
         # Those with entries for which there was no record, each with how many were free by then.
         self.short_of_records: dict[Section, int] = {}
@@ -84,28 +96,76 @@ class XdpTables:
         """Where the chains are that a trie's values lead to."""
         return self.slices if encoding.section_at(root)[0] in encoding.WITH_SLICES else self.records
 
-    async def encode_ahead(self, changes: Changes) -> None:
-        """For the changes of the next batch. A thread encodes their firewalls."""
-        ahead = {}
-        for section in [each for each in changes if each[0] in encoding.WITH_SLICES]:
-            after = {**self.entries.get(section, {}), **changes[section]}
-            if len(after) > _ROWS_AT_ONCE:
-                work = partial(encoding.firewall_rows, section[0], after, self.slices.size)
-                ahead[section] = await asyncio.to_thread(work)
+    async def prepare(self) -> None:
+        """Encodes the firewalls that no interface uses yet. Batches may be applied meanwhile."""
+        for section, draft in list(self._unplaced.items()):
+            if self._unplaced.get(section) is draft and not draft.rows:
+                draft.rows = await self._encode(section, self.entries[section].copy())
+
+    async def _encode(self, section: Section, entries: Updates) -> EncodedRows:
+        work = partial(encoding.firewall_rows, section[0], entries, self.slices.size)
+        return await asyncio.to_thread(work) if len(entries) > _ROWS_AT_ONCE else work()
+
+    async def get_ready(self, batch: Batch) -> None:
+        """Does in a thread what would make `apply` hold up the loop, for the next batch."""
+        written = {section_of(line): cast(Updates, line.changes) for line in batch}
+        due, ahead = self._rows_due(batch), {}
+        for section in due:
+            if section in written:
+                after = {**self.entries.get(section, {}), **written[section]}
+                ahead[section] = await self._encode(section, after)
+            else:
+                entries = self.entries[section]
+                ahead[section] = self._unplaced[section].rows or await self._encode(
+                    section, entries
+                )
         self._rows_ahead = ahead
+        if self._disturbs_readers_of_sets(batch) or any(
+            self._reuses_an_id(section, written.get(section, {}))
+            for section in (*written, *due)
+            if section in due or section[0] not in encoding.WITH_SLICES
+        ):
+            await to_its_end(self._grace)
+            self._note_grace()
+
+    def _rows_due(self, batch: Batch) -> list[Section]:
+        """The firewalls that must be encoded for a batch, since packets may then meet them."""
+        written = [x for x in map(section_of, batch) if x[0] in encoding.WITH_SLICES]
+        if not (written or self._unplaced):
+            return []
+        ways_in = (x.changes for x in batch if x.table == tables.INTERFACES.name)
+        actions = (action for each in ways_in for action in cast(Updates, each).values())
+        used = {*+self._firewalls, *(x.firewall for x in actions if isinstance(x, Routed))}
+        return [each for each in dict.fromkeys((*written, *self._unplaced)) if each[1] in used]
+
+    def _reuses_an_id(self, section: Section, changes: Packed | Updates) -> bool:
+        if not (self._vacated or self._settling):
+            return False
+        revived = list(_revived(section, changes, self.tries.is_empty(encoding.root(section))))
+        return not (self._vacated.isdisjoint(revived) and self._settling.isdisjoint(revived))
+
+    def _note_grace(self) -> None:
+        self._vacated.clear()
+        self._settling.clear()
+        self._unread_sets.clear()
 
     def apply(self, batch: Batch) -> None:
         self._wait_for_readers_of_sets(batch)
-        for name, scope, changes in batch:
+        due = self._rows_due(batch)
+        for line in batch:
+            if _TABLES[line.table] in encoding.WITH_SLICES:
+                self._note_rows(section_of(line), cast(Updates, line.changes))
+                if section_of(line) not in due:
+                    self._withdraw_rows(section_of(line))
+        others = (line for line in batch if _TABLES[line.table] not in encoding.WITH_SLICES)
+        for name, scope, changes in (*(Line(x.name, n, {}) for x, n in due), *others):
             section = table, _ = _TABLES[name], scope
             root = encoding.root(section)
             was_empty = self.tries.is_empty(root)
-            if self._vacated or self._settling:
-                revived = list(_revived(section, changes, was_empty))
-                if not (self._vacated.isdisjoint(revived) and self._settling.isdisjoint(revived)):
-                    self._grace()
-                    self._vacated.clear()
-                    self._settling.clear()
+            if self._reuses_an_id(section, changes):
+                self._grace()
+                self._vacated.clear()
+                self._settling.clear()
             self.shortcuts.withdraw(section)
             if self._widths:
                 self._widths.prepare(section)
@@ -144,11 +204,11 @@ class XdpTables:
         It reads its interface, which names the rules, and then the sets of its two addresses in
         either order. Old rules with new sets could pass what both rulesets drop.
         """
-        lines = [(_TABLES[line.table], line) for line in batch]
-        if any(table in self._unread_sets and not _only_punts(line) for table, line in lines):
+        if self._disturbs_readers_of_sets(batch):
             self._grace()
-            self._unread_sets.clear()
-        for table, line in lines:
+            self._note_grace()
+        for line in batch:
+            table = _TABLES[line.table]
             if table in _SETS:
                 self._unread_sets |= {x for x in _SETS - {table} if x.family is table.family}
             elif table is tables.INTERFACES:
@@ -157,9 +217,13 @@ class XdpTables:
                 if any(isinstance(each, Routed) and each.firewall for each in replaced):
                     self._unread_sets |= _SETS
 
+    def _disturbs_readers_of_sets(self, batch: Batch) -> bool:
+        return any(_TABLES[x.table] in self._unread_sets and not _only_punts(x) for x in batch)
+
     def _expand(self, section: Section, changes: Updates, set_prefixes: Setter) -> None:
         if section[0] in encoding.WITH_SLICES:
-            self._expand_rows(section, changes, set_prefixes)
+            self._note_rows(section, changes)
+            self._place_rows(section, set_prefixes)
             return
         present = self.entries.setdefault(section, {})
         before = {key: present[key] for key in encoding.sharers(section, changes, present)}
@@ -171,23 +235,38 @@ class XdpTables:
             del self.entries[section]
             self.short_of_records.pop(section, None)
         if section[0] is tables.INTERFACES:
-            self._count_views(before.values(), after.values())
+            self._count_users(before.values(), after.values())
         old, new = (encoding.contents(section, each) for each in (before, after))
         self._place(section, old, new, set_prefixes)
 
-    def _expand_rows(self, section: Section, changes: Updates, set_prefixes: Setter) -> None:
-        """With no changes, it only looks for room again."""
+    def _note_rows(self, section: Section, changes: Updates) -> None:
         present = self.entries.setdefault(section, {})
         for key, action in changes.items():
             if action:
                 present[key] = action
             else:
                 present.pop(key, None)
-        old = new = self._rows.pop(section, None)
-        if changes or not new:
-            new = self._rows_ahead.pop(section, None) or encoding.firewall_rows(
-                section[0], present, self.slices.size
-            )
+        if not present:
+            del self.entries[section]
+            self._unplaced.pop(section, None)
+        elif changes:
+            self._unplaced[section] = _Draft()
+
+    def _withdraw_rows(self, section: Section) -> None:
+        """A packet that still has its id then finds no rows, and is punted."""
+        if old := self._rows.pop(section, None):
+            self._place(section, encoding.block_contents(old), {}, self.tries.write)
+            self._vacated.add((Pool.FIREWALL, section[1]))
+            self.short_of_records.pop(section, None)
+            self.rows_left_out.pop(section, None)
+
+    def _place_rows(self, section: Section, set_prefixes: Setter) -> None:
+        """If they have not changed, it only looks for room again."""
+        present = self.entries.get(section, {})
+        old, new = self._rows.pop(section, None), self._rows_ahead.pop(section, None)
+        is_current = not self._unplaced.pop(section, None) and present
+        new = new or (old if is_current else None)
+        new = new or encoding.firewall_rows(section[0], present, self.slices.size)
         self.short_of_records.pop(section, None)
         self.rows_left_out.pop(section, None)
         blocks = encoding.block_contents(new)
@@ -198,8 +277,10 @@ class XdpTables:
             self.rows_left_out[section] = {(section, key) for key in left_out}
         if present:
             self._rows[section] = new
-        else:
-            del self.entries[section]
+
+    @property
+    def row_count(self) -> int:
+        return sum(len(self.entries[each]) for each in self._rows.keys() | self._unplaced.keys())
 
     def _place(
         self,
@@ -229,7 +310,9 @@ class XdpTables:
             self.keeper(root).release(chain)
         return values
 
-    def _count_views(self, before: Iterable[Action], after: Iterable[Action]) -> None:
+    def _count_users(self, before: Collection[Action], after: Collection[Action]) -> None:
+        self._firewalls.update(each.firewall for each in after if isinstance(each, Routed))
+        self._firewalls.subtract(each.firewall for each in before if isinstance(each, Routed))
         self._views.update(each.view for each in after if isinstance(each, Routed))
         for view in (each.view for each in before if isinstance(each, Routed)):
             self._views[view] -= 1
@@ -318,8 +401,10 @@ class XdpTables:
             for piece in self.tries.prefixes(root, table.address_bytes):
                 yield Line(table.name, scope, piece)
         for section in list(self.entries):
-            if section in self.entries:
-                yield Line(section[0].name, section[1], dict(self.entries[section]))
+            for some in portions(list(self.entries.get(section, ())), _ENTRIES_IN_A_LINE):
+                present = self.entries.get(section, {})
+                if left := {key: present[key] for key in some if key in present}:
+                    yield Line(section[0].name, section[1], cast(dict[Key, Action | None], left))
 
 
 def section_of(line: Line) -> Section:

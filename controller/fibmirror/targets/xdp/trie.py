@@ -5,6 +5,7 @@ import mmap
 import struct
 from array import array
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from threading import Event
 from typing import Any, NamedTuple
 
 from fibmirror.kernel.prefix import Prefix
@@ -41,7 +42,8 @@ class Packed(NamedTuple):
 class Tries:
     def __init__(self, memory: Memory, roots: int, full: int, grace: Callable[[], None]) -> None:
         self._words = ffi.from_buffer("__u64[]", memory)
-        self._grace = ffi.callback("void(void)", grace)
+        self._skips_grace = skips = Event()
+        self._grace = ffi.callback("void(void)", lambda: None if skips.is_set() else grace())
         self._builder = lib.builder_new(self._words, len(self._words), roots, full, self._grace)
         if not self._builder:
             raise MemoryError("no memory for the trie builder")
@@ -96,9 +98,21 @@ class Tries:
         if function(self._builder, root, step - 1, changes.keys, numbers, size):
             raise MemoryError("no memory for the trie builder")
 
-    def sweep_some(self) -> bool:
-        """Goes on clearing the sieves of removed prefixes. False if there was nothing to do."""
-        return bool(lib.builder_sweep(self._builder))
+    @property
+    def sweep_needs_grace(self) -> bool:
+        return bool(lib.builder_sweep_needs_grace(self._builder))
+
+    def sweep_some(self, *, after_grace: bool = False) -> bool:
+        """Goes on clearing the sieves of removed prefixes. False if there was nothing to do.
+
+        `after_grace` says that a grace period has passed since `sweep_needs_grace` was true.
+        """
+        if after_grace:
+            self._skips_grace.set()
+        try:
+            return bool(lib.builder_sweep(self._builder))
+        finally:
+            self._skips_grace.clear()
 
     def claim(self) -> None:
         """After a grace period, takes the words that no root leads to as free."""

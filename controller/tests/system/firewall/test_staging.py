@@ -1,0 +1,211 @@
+"""A large ruleset or set is written in portions, and delays no failover. Work is counted."""
+
+import asyncio
+import socket
+import threading
+import time
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from fibmirror.config.options import Options
+from fibmirror.config.ports import PortList
+from fibmirror.kernel.values import Family
+from fibmirror.mininet.namespace import Namespace
+from fibmirror.mirror.loop import Mirror
+from fibmirror.netlink.nftables.elements import ElementKeeper
+from fibmirror.netlink.watcher import Watcher
+from fibmirror.pipeline import tables
+from fibmirror.pipeline.actions import Routed, Stop, Via
+from fibmirror.pipeline.firewall_tables import FIREWALL, SETS
+from fibmirror.pipeline.reasons import Reason
+from fibmirror.sync.synchronizer import Synchronizer
+from fibmirror.targets.xdp import slices
+from fibmirror.targets.xdp.device import XdpDevice
+from fibmirror.targets.xdp.ports import XdpPorts
+from fibmirror.translate.config import Config
+from fibmirror.translate.firewall import ROWS_IN_A_ROUND
+from rig.cables import cable
+from system.firewall.walls import forward_chain
+
+ROWS, PATIENCE = FIREWALL[Family.IPV4], 120
+BESIDES = 3  # the rows that a ruleset takes beside those of its rules
+V4 = tables.ETHER_TYPES[Family.IPV4]
+
+
+def drops(count, first=11):
+    return forward_chain(*(f"ip saddr {first}.{n >> 8}.{n & 255}.0/24 drop" for n in range(count)))
+
+
+def blocklist(count, flags, test=""):
+    listed = ", ".join(f"11.0.{n >> 8}.{n & 255}" for n in range(count))
+    named = f"set s {{ type ipv4_addr; {flags} elements = {{ {listed} }}; }}"
+    return forward_chain(f"{test} ip saddr @s drop", before=named)
+
+
+class WatchedMirror:
+    """A mirror into XDP in this process, with a group over e1 and e2, and notes of its writes."""
+
+    def __init__(self, router, watcher, device, ports, capacities):
+        self.router, self.sync = router, Synchronizer(device, capacities)
+        self.mirror = Mirror(watcher, self.sync, ports, Config())
+        self.most_in_a_round = Counter()
+        self.ways_in = []  # after each write, the rows that e3 has, or why it punts
+        self.sync.observers.append(self._note_round)
+        self._write, device.write, device.queue = device.write, self._noting, self._noting
+
+    def _note_round(self, changes):
+        sizes = Counter()
+        for (table, _), entries in changes.items():
+            sizes[table] += len(entries)
+        self.most_in_a_round |= sizes
+
+    async def _noting(self, changes, installed):
+        await self._write(changes, installed)
+
+        def after(section):
+            merged = {**installed.get(section, {}), **changes.get(section, {})}
+            return {key: action for key, action in merged.items() if action}
+
+        for key, way_in in after((tables.INTERFACES, socket.if_nametoindex("e3"))).items():
+            if key.ether_type == V4:
+                now = len(after((ROWS, way_in.firewall))) if isinstance(way_in, Routed) else way_in
+                self.ways_in += [now] * (self.ways_in[-1:] != [now])
+
+    async def load(self, ruleset):
+        self.router.run("nft -f -", stdin=ruleset + "\n")
+        await self.settle()
+
+    async def settle(self):
+        await self.mirror.waiters.wait(PATIENCE)
+
+    def uses(self, port):
+        installed = self.sync.installed
+        groups = (each[()] for (table, _), each in installed.items() if table is tables.NEXTHOPS)
+        hops = (x for group in groups for x, _ in group.members if isinstance(x, Via))
+        ports = (getattr(installed[tables.ADJACENCIES, x.adjacency][()], "port", 0) for x in hops)
+        return socket.if_nametoindex(port) in ports
+
+
+def mirrored(play, capacities=None):
+    async def run(watched):
+        await watched.mirror.writer.connection.open()
+        running = asyncio.create_task(watched.mirror.run())
+        try:
+            await watched.settle()
+            await play(watched)
+            assert not await watched.sync.device.differences(watched.sync.installed)
+            assert not watched.mirror.stats.internal_errors
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+            await watched.sync.device.close()
+
+    with Namespace() as router, Namespace() as wire:
+        router.enable_forwarding()
+        for n in (1, 2, 3):
+            cable(router, f"e{n}", wire, f"w{n}")
+            router.ip(f"""
+                link show e{n}
+                address add 10.0.{n}.1/24 dev e{n}
+                neigh add 10.0.{n}.2 lladdr 02:00:00:00:00:0{n} dev e{n}
+                nexthop add id {n} via 10.0.{n}.2 dev e{n}
+            """)
+        router.ip("nexthop add id 12 group 1/2\nroute add default nhid 12")
+        with router.entered(), closing(Watcher(1 << 24)) as watcher:
+            device = XdpDevice(8 << 20)
+            wanted = PortList(Options(target="xdp", ports=("e1", "e2", "e3"), xdp_mode="generic"))
+            with closing(XdpPorts(wanted, device)) as ports:
+                asyncio.run(run(WatchedMirror(router, watcher, device, ports, capacities)))
+
+
+async def comes_true(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.005)
+
+
+def test_a_failover_is_written_while_rows_are_encoded_and_each_row_is_encoded_once(monkeypatch):
+    encode, encoded = slices.encode, []
+    is_encoding, may_end = threading.Event(), threading.Event()
+
+    def held_up(rows, family, *more):
+        if family is Family.IPV4:
+            encoded.append(len(rows))
+            is_encoding.set()
+            may_end.wait(2 * PATIENCE)
+        return encode(rows, family, *more)
+
+    async def play(watched):
+        monkeypatch.setattr(slices, "encode", held_up)
+        try:
+            watched.router.run("nft -f -", stdin=drops(2600) + "\n")
+            await comes_true(is_encoding.is_set)
+            assert watched.uses("e1")
+            watched.router.ip("neigh change 10.0.1.2 dev e1 nud failed")
+            await comes_true(lambda: not watched.uses("e1"))
+        finally:
+            may_end.set()
+        await watched.settle()
+        await watched.load("flush ruleset")
+        assert encoded == [2600 + BESIDES]
+        assert watched.most_in_a_round[ROWS] == ROWS_IN_A_ROUND
+        assert [each for each in watched.ways_in if isinstance(each, int)] == [0, 2600 + BESIDES, 0]
+        assert not watched.sync.used[ROWS]
+
+    mirrored(play)
+
+
+@pytest.mark.parametrize(("old", "new"), [(300, 300), (340, 20), (20, 340)])
+def test_rulesets_that_do_not_fit_together_follow_each_other_behind_a_punt(old, new):
+    async def play(watched):
+        await watched.load(drops(old))
+        del watched.ways_in[:-1]
+        await watched.load(drops(new, first=12))
+        assert watched.ways_in == [old + BESIDES, Stop(Reason.SYNCING), new + BESIDES]
+        assert watched.most_in_a_round[ROWS] <= ROWS_IN_A_ROUND + 20 + BESIDES
+
+    mirrored(play, {ROWS.name: 350})
+
+
+def test_the_old_rows_forward_while_those_for_a_new_link_come_and_while_they_go():
+    async def play(watched):
+        await watched.load(drops(300) + "\ninsert rule inet t c iifname m0 ip ttl 9 drop")
+        del watched.ways_in[:-1]
+        watched.router.ip("link add m0 link e1 up type macvlan")
+        await watched.settle()
+        before, after = watched.ways_in
+        assert 300 + BESIDES == before < after == watched.sync.used[ROWS]
+
+    mirrored(play)
+
+
+def test_a_large_set_that_a_new_link_brings_into_use_comes_in_portions():
+    async def play(watched):
+        await watched.load(blocklist(4000, "", test="iifname m0"))
+        watched.router.ip("link add m0 link e1 up type macvlan")
+        await watched.settle()
+        assert sum(watched.sync.used[each] for each in SETS.values()) == 4000
+        assert max(watched.most_in_a_round[each] for each in SETS.values()) == 1000
+
+    mirrored(play)
+
+
+def test_elements_that_time_out_during_a_recompilation_go_in_portions_with_no_punt(monkeypatch):
+    age = ElementKeeper.age
+
+    async def play(watched):
+        await watched.load(blocklist(4000, "flags timeout; timeout 1h;"))
+        assert sum(watched.sync.used[each] for each in SETS.values()) == 4000
+        del watched.ways_in[:-1]
+        watched.most_in_a_round.clear()
+        monkeypatch.setattr(ElementKeeper, "age", lambda keeper, now: age(keeper, now + 7200))
+        watched.router.ip("link set e1 group 7")
+        await watched.settle()
+        assert not any(watched.sync.used[each] for each in SETS.values())
+        assert max(watched.most_in_a_round[each] for each in SETS.values()) == 1000
+        assert watched.ways_in == [1 + BESIDES]
+
+    mirrored(play)
