@@ -23,16 +23,14 @@ from fibmirror.netlink import ethtool, rules
 from fibmirror.netlink.framing import Netlink
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Stop, Via
+from fibmirror.pipeline.actions import Stop
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.sync.target import Health
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.ports import XdpPorts
 from fibmirror.translate.config import Config
-from rig.cables import cable
-
-LINKS = 1, 2, 3
+from system.gateways import LINKS, add_gateways, eventually, ports_in_use
 
 
 class Diary:
@@ -95,26 +93,10 @@ def spy(monkeypatch, owner, name, note):
 
 
 def network(router, wire, routes, primary):
-    router.enable_forwarding()
-    router.sysctl("ipv6/conf/default/disable_ipv6", 1)
-    for n in LINKS:
-        cable(router, f"e{n}", wire, f"w{n}")
-        router.ip(f"""
-            link show e{n}
-            address add 10.0.{n}.1/24 dev e{n}
-            neigh add 10.0.{n}.2 lladdr 02:00:00:00:00:0{n} dev e{n}
-            nexthop add id {n} via 10.0.{n}.2 dev e{n}
-        """)
-    router.ip("nexthop add id 12 group 1/2")
+    add_gateways(router, wire)
     networks = [f"198.18.{n >> 8}.{n & 255}/32" for n in range(routes)]
     ways = f"{primary} metric 1", "nhid 3 metric 2"
     router.ip("\n".join(f"route add {each} {way}" for each in networks for way in ways))
-
-
-def ports_in_use(sync):
-    groups = (each[()] for (table, _), each in sync.installed.items() if table is tables.NEXTHOPS)
-    hops = (x for group in groups for x, _ in group.members if isinstance(x, Via))
-    return {getattr(sync.installed[tables.ADJACENCIES, x.adjacency][()], "port", 0) for x in hops}
 
 
 async def started(watcher, diary):
@@ -206,13 +188,6 @@ class BusyKernel:
         elif self.held_in in callers:
             self.is_holding.set()
             self.is_free.wait(120)
-
-
-async def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.005)
 
 
 def test_a_request_that_waits_for_the_kernel_delays_no_answer_and_no_failover(monkeypatch):

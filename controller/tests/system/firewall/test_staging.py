@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import threading
-import time
 from collections import Counter
 from contextlib import closing
 
@@ -17,7 +16,7 @@ from fibmirror.mirror.loop import Mirror
 from fibmirror.netlink.nftables.elements import ElementKeeper
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.actions import Routed, Stop, Via
+from fibmirror.pipeline.actions import Routed, Stop
 from fibmirror.pipeline.firewall_tables import FIREWALL, SETS
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.synchronizer import Synchronizer
@@ -26,8 +25,8 @@ from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.ports import XdpPorts
 from fibmirror.translate.config import Config
 from fibmirror.translate.firewall import ROWS_IN_A_ROUND
-from rig.cables import cable
 from system.firewall.walls import forward_chain
+from system.gateways import add_gateways, eventually, ports_in_use
 
 ROWS, PATIENCE = FIREWALL[Family.IPV4], 120
 BESIDES = 3  # the rows that a ruleset takes beside those of its rules
@@ -81,11 +80,7 @@ class WatchedMirror:
         await self.mirror.waiters.wait(PATIENCE)
 
     def uses(self, port):
-        installed = self.sync.installed
-        groups = (each[()] for (table, _), each in installed.items() if table is tables.NEXTHOPS)
-        hops = (x for group in groups for x, _ in group.members if isinstance(x, Via))
-        ports = (getattr(installed[tables.ADJACENCIES, x.adjacency][()], "port", 0) for x in hops)
-        return socket.if_nametoindex(port) in ports
+        return socket.if_nametoindex(port) in ports_in_use(self.sync)
 
 
 def mirrored(play, capacities=None):
@@ -103,28 +98,13 @@ def mirrored(play, capacities=None):
             await watched.sync.device.close()
 
     with Namespace() as router, Namespace() as wire:
-        router.enable_forwarding()
-        for n in (1, 2, 3):
-            cable(router, f"e{n}", wire, f"w{n}")
-            router.ip(f"""
-                link show e{n}
-                address add 10.0.{n}.1/24 dev e{n}
-                neigh add 10.0.{n}.2 lladdr 02:00:00:00:00:0{n} dev e{n}
-                nexthop add id {n} via 10.0.{n}.2 dev e{n}
-            """)
-        router.ip("nexthop add id 12 group 1/2\nroute add default nhid 12")
+        add_gateways(router, wire)
+        router.ip("route add default nhid 12")
         with router.entered(), closing(Watcher(1 << 24)) as watcher:
             device = XdpDevice(8 << 20)
             wanted = PortList(Options(target="xdp", ports=("e1", "e2", "e3"), xdp_mode="generic"))
             with closing(XdpPorts(wanted, device)) as ports:
                 asyncio.run(run(WatchedMirror(router, watcher, device, ports, capacities)))
-
-
-async def comes_true(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.005)
 
 
 def test_a_failover_is_written_while_rows_are_encoded_and_each_row_is_encoded_once(monkeypatch):
@@ -142,10 +122,10 @@ def test_a_failover_is_written_while_rows_are_encoded_and_each_row_is_encoded_on
         monkeypatch.setattr(slices, "encode", held_up)
         try:
             watched.router.run("nft -f -", stdin=drops(2600) + "\n")
-            await comes_true(is_encoding.is_set)
+            await eventually(is_encoding.is_set)
             assert watched.uses("e1")
             watched.router.ip("neigh change 10.0.1.2 dev e1 nud failed")
-            await comes_true(lambda: not watched.uses("e1"))
+            await eventually(lambda: not watched.uses("e1"))
         finally:
             may_end.set()
         await watched.settle()
