@@ -17,6 +17,7 @@ from fibmirror.mirror import firewall_inputs
 from fibmirror.mirror.firewall_inputs import FirewallInputs
 from fibmirror.mirror.firewall_staging import FirewallStaging
 from fibmirror.mirror.firewall_worker import CompileOrder, CompileResult, FirewallWorker
+from fibmirror.mirror.hits import HitCounts
 from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink import connections
@@ -33,7 +34,7 @@ _GENERATIONS = 1 << 32
 
 class FirewallFollower:
     def __init__(
-        self, state: KernelState, config: Config, writer: FibWriter, wakeup: Wakeup
+        self, state: KernelState, config: Config, writer: FibWriter, hits: HitCounts, wakeup: Wakeup
     ) -> None:
         self._state = state
         self._config = config
@@ -42,7 +43,7 @@ class FirewallFollower:
         if self._events and not self._events.available:
             self._events = None
         self._inputs = FirewallInputs(state, config, writer.sync)
-        self._staging = FirewallStaging(state.firewall, writer, wakeup)
+        self._staging = FirewallStaging(state.firewall, writer, hits, wakeup)
         self._worker = FirewallWorker()
         self._job: asyncio.Future[CompileResult] | None = None
         self._order: CompileOrder | None = None
@@ -86,6 +87,11 @@ class FirewallFollower:
         earlier = self._earlier_expiry if self._state.firewall.sets.are_ageing else 0
         latest = self._result.expiry if self._result else 0
         return min(filter(None, (earlier, latest)), default=0)
+
+    @property
+    def next_deadline(self) -> float | None:
+        """When the interfaces must begin to punt, unless newer entries come first."""
+        return self.expiry - _PATIENCE if self.expiry and not self._state.firewall.behind else None
 
     def warnings(self) -> list[str]:
         failure = f"nftables cannot be read ({self._failure}), so all is punted" * bool(
@@ -157,6 +163,8 @@ class FirewallFollower:
         oldest = self._working or self._queued
         self._torn &= bool(oldest or self._awaited is not None)
         late = oldest is not None and time.monotonic() >= oldest.ended + _PATIENCE
+        # No element ages while another result is being compiled or staged.
+        late |= bool(self.expiry) and time.monotonic() >= self.expiry - _PATIENCE
         behind = self._state.firewall.behind
         if self._failure:
             behind.put((), Fate.PUNT)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from fibmirror.kernel.firewall import Classifier, FirewallState
 from fibmirror.kernel.values import Family
+from fibmirror.mirror.hits import HitCounts
 from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.pipeline.firewall_tables import FIREWALL
@@ -16,10 +17,13 @@ from fibmirror.translate.firewall import is_large
 
 
 class FirewallStaging:
-    def __init__(self, state: FirewallState, writer: FibWriter, wakeup: Wakeup) -> None:
+    def __init__(
+        self, state: FirewallState, writer: FibWriter, hits: HitCounts, wakeup: Wakeup
+    ) -> None:
         self.made_room = False  # the old ruleset is gone, so every interface must punt
         self._state = state
         self._writer = writer
+        self._hits = hits
         self._wakeup = wakeup
         self._preparing: asyncio.Task[None] | None = None
 
@@ -53,8 +57,10 @@ class FirewallStaging:
 
     def _is_prepared(self) -> bool:
         if self._preparing is None:
-            if not self._writer.fib.rows.behind:
-                self._preparing = asyncio.create_task(self._writer.sync.device.prepare())
+            if self._writer.fib.rows.behind:
+                self._wakeup.set()  # this round may write the last portion
+            else:
+                self._preparing = asyncio.create_task(self._prepare())
                 self._preparing.add_done_callback(lambda _: self._wakeup.set())
             return False
         if not self._preparing.done():
@@ -62,3 +68,8 @@ class FirewallStaging:
         done, self._preparing = self._preparing, None
         done.result()
         return True
+
+    async def _prepare(self) -> None:
+        # The new rows may have taken over counters that still hold the old ones' packets.
+        await self._hits.collect()
+        await self._writer.sync.device.prepare()

@@ -80,6 +80,6 @@ class GuardReporter:
         if self.client and self._writer.filled.is_set():
             fib = self._writer.fib
             applied = self._progress.applied(
-                routes_behind=fib.behind, objects_behind=fib.objects_behind
+                routes_behind=fib.forwarding_behind, objects_behind=fib.objects_behind
             )
             self.client.report(applied, self._watcher.next_deadline or 0, expiry)

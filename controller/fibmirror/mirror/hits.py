@@ -22,6 +22,7 @@ class HitCounts:
         self._totals: Counter[RuleId] = Counter()
         # By counter. A meaning outlives its counter's use, until the last packets are read.
         self._meanings: dict[int, tuple[RuleId, ...]] = {}
+        self._next_meanings: dict[int, tuple[RuleId, ...]] = {}  # for after that reading
         self._counts: dict[int, int] = {}
         self._inherits = False  # the device's counters may hold packets that are not ours to count
         self._has_news = False  # rows were written since the meanings were learnt
@@ -31,6 +32,7 @@ class HitCounts:
     def note_adoption(self) -> None:
         self._counts.clear()
         self._inherits = any(self._writer.sync.installed.values())
+        self._meanings.update(self._in_use())
         self._learn()
 
     def note_write(self, changes: Changes) -> None:
@@ -42,7 +44,8 @@ class HitCounts:
             self._learn()
 
     def _learn(self) -> None:
-        self._meanings.update(self._in_use())
+        known = self._meanings.setdefault
+        self._next_meanings = {n: x for n, x in self._in_use().items() if known(n, x) != x}
         if self._meanings:
             self._due.set()
 
@@ -62,6 +65,7 @@ class HitCounts:
             if not self._meanings:
                 return self._totals
             meanings, inherits = dict(self._meanings), self._inherits
+            following = self._next_meanings
             retired = meanings.keys() - self._in_use().keys()
             try:
                 counts = await self._writer.sync.device.hits(None if inherits else meanings)
@@ -72,6 +76,8 @@ class HitCounts:
                 gained, self._counts[number] = count - self._counts.get(number, 0), count
                 for rule in set(meanings.get(number, ())) if gained > 0 and not inherits else ():
                     self._totals[rule] += gained
+            self._meanings.update(following)
+            self._next_meanings = dict(self._next_meanings.items() - following.items())
             for number in retired - self._in_use().keys():
                 self._meanings.pop(number, None)
             present = {each.rule for each in self._writer.fib.state.firewall.report.rules}

@@ -53,8 +53,8 @@ class Mirror:
         )
         watcher.is_far_ahead = lambda: writer.has_rounds_in_hand
         self.guard = GuardReporter(guard, watcher, writer, wakeup)
-        self.firewall = FirewallFollower(watcher.state, config, writer, wakeup)
         self.hits = HitCounts(writer)
+        self.firewall = FirewallFollower(watcher.state, config, writer, self.hits, wakeup)
         self.totals = TrafficTotals(writer)
         self.convergence = Convergence(watcher, writer, self.guard, self.firewall)
         self.waiters = SyncWaiters(self.convergence, wakeup)
@@ -104,6 +104,8 @@ class Mirror:
             else:
                 tick = self._wakeup.next_tick
                 due = min(tick, self._watcher.next_deadline or tick)
+                if self._watcher.ready:
+                    due = min(due, self.firewall.next_deadline or tick)
                 filenos = *self._follower.filenos(), *self.firewall.filenos()
                 await self._wakeup.sleep(filenos, due - time.monotonic())
 

@@ -77,8 +77,13 @@ class Translator:
     @property
     def behind(self) -> bool:
         """Whether some changed routes, hosts, rules or sets have not been translated yet."""
+        return self.forwarding_behind or self.rows.behind
+
+    @property
+    def forwarding_behind(self) -> bool:
+        """The same, less the rows of rulesets that no packet can meet."""
         waiting = self._busy or self.hosts.backlog or self.state.firewall.sets.waiting
-        return bool(waiting or self._unshared or self.rows.behind)
+        return bool(waiting or self._unshared)
 
     @property
     def routes_behind(self) -> bool:

@@ -252,10 +252,13 @@ def test_a_large_ipv4_table_is_read_through_its_fans_and_repaired(start_xdp):
     }
     assert {to: verdict(to) for to in verdicts} == verdicts
     # A nexthop that does not exist, for 1.0.4.0/24 alone.
-    with bench.map("trie") as fd, mmap.mmap(fd, 24 << 20) as memory:
-        with memoryview(memory).cast("Q") as words:
-            fan = words[words[encoding.root(ROUTES[V4])] % 2**32 // 8 + 0x0100] % 2**32 // 8
-            words[fan + 1] |= 8 << 4 * 64 // 12
+    with (
+        bench.map("trie") as fd,
+        mmap.mmap(fd, 24 << 20) as memory,
+        memoryview(memory).cast("Q") as words,
+    ):
+        fan = words[words[encoding.root(ROUTES[V4])] % 2**32 // 8 + 0x0100] % 2**32 // 8
+        words[fan + 1] |= 8 << 4 * 64 // 12
     assert verdict("1.0.4.1") is Reason.SYNCING
     assert [each.section for each in bench.differences(expected)] == [ROUTES[V4]]
     bench.close()

@@ -11,6 +11,7 @@ A device may apply a batch in any order, and may stop anywhere. Three things are
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cache, cached_property
+from itertools import chain
 from operator import itemgetter, not_
 from typing import cast
 
@@ -28,7 +29,7 @@ from fibmirror.pipeline.declaration import (
     Table,
     WriteStage,
 )
-from fibmirror.pipeline.firewall_tables import FIREWALL
+from fibmirror.pipeline.firewall_tables import FIREWALL, ZONES
 from fibmirror.pipeline.reasons import Reason
 from fibmirror.sync.ordering import nesting
 from fibmirror.sync.ordering.device_state import DeviceState
@@ -36,6 +37,8 @@ from fibmirror.sync.ordering.neutral import Neutral, split_neutral
 from fibmirror.sync.ordering.punts import punt, punts
 
 Capacity = Callable[[Table], int | None]
+
+_BY_FIREWALL = frozenset((*FIREWALL.values(), ZONES))
 
 
 @cache
@@ -149,14 +152,25 @@ class _WritePlan:
             self.fresh[section] = entries
         elif defining and not any(map(self._remains, defining)):
             self.gone[section] = entries
-        elif table in FIREWALL.values() and scope not in self._firewalls_in_use:
-            self.fresh[section] = entries  # a portion of one that is coming or going
+        elif table in _BY_FIREWALL and scope not in self._firewalls_in_use:
+            self.fresh[section] = entries  # a part of one that is coming or going
+        elif table in _BY_FIREWALL and scope not in self._firewalls_to_be_used:
+            self.gone[section] = entries
         else:
             self.live[section] = entries
 
     @cached_property
     def _firewalls_in_use(self) -> set[int]:
         ways_in = (self._installed[section][key] for section, key in self._open)
+        return {each.firewall for each in ways_in if isinstance(each, Routed)}
+
+    @cached_property
+    def _firewalls_to_be_used(self) -> set[int]:
+        changed = {at: x for at, x in self._pending.items() if at[0] is tables.INTERFACES}
+        kept = (
+            self._installed[at][key] for at, key in self._open if key not in changed.get(at, ())
+        )
+        ways_in = chain(kept, *(entries.values() for entries in changed.values()))
         return {each.firewall for each in ways_in if isinstance(each, Routed)}
 
     def _remains(self, section: Section) -> bool:

@@ -1,17 +1,24 @@
 """A large ruleset or set is written in portions, and delays no failover. Work is counted."""
 
 import asyncio
+import json
 import socket
 import threading
+import time
 from collections import Counter
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
+from bench import bpf, frames
+from bench.table import TableFamily
 from fibmirror.config.options import Options
 from fibmirror.config.ports import PortList
+from fibmirror.guard.pending import ChangeKind
 from fibmirror.kernel.values import Family
 from fibmirror.mininet.namespace import Namespace
+from fibmirror.mirror.firewall import FirewallFollower
 from fibmirror.mirror.loop import Mirror
 from fibmirror.netlink.nftables.elements import ElementKeeper
 from fibmirror.netlink.watcher import Watcher
@@ -31,6 +38,7 @@ from system.gateways import add_gateways, eventually, ports_in_use
 ROWS, PATIENCE = FIREWALL[Family.IPV4], 120
 BESIDES = 3  # the rows that a ruleset takes beside those of its rules
 V4 = tables.ETHER_TYPES[Family.IPV4]
+FOR_A_NEW_LINK = "\ninsert rule inet t c iifname m0 ip ttl 9 drop"
 
 
 def drops(count, first=11):
@@ -51,6 +59,8 @@ class WatchedMirror:
         self.mirror = Mirror(watcher, self.sync, ports, Config())
         self.most_in_a_round = Counter()
         self.ways_in = []  # after each write, the rows that e3 has, or why it punts
+        self.probed, self.verdicts = None, set()  # a source to send from after each write
+        self._mac = json.loads(router.run("ip -j link show e3").stdout)[0]["address"]
         self.sync.observers.append(self._note_round)
         self._write, device.write, device.queue = device.write, self._noting, self._noting
 
@@ -62,6 +72,8 @@ class WatchedMirror:
 
     async def _noting(self, changes, installed):
         await self._write(changes, installed)
+        if self.probed:
+            self.verdicts.add(await self.verdict(self.probed))
 
         def after(section):
             merged = {**installed.get(section, {}), **changes.get(section, {})}
@@ -71,6 +83,14 @@ class WatchedMirror:
             if key.ether_type == V4:
                 now = len(after((ROWS, way_in.firewall))) if isinstance(way_in, Routed) else way_in
                 self.ways_in += [now] * (self.ways_in[-1:] != [now])
+
+    async def verdict(self, source):
+        device, family = self.sync.device, TableFamily.IPV4
+        frame = frames.udp(family, family.parse("8.8.8.8"), b"", to_mac=self._mac, source=source)
+        before = await device.counters()
+        bpf.run_once(device.program_fd, frame, port=socket.if_nametoindex("e3"))
+        (reason,) = (x for x, count in (await device.counters()).items() if count != before[x])
+        return reason
 
     async def load(self, ruleset):
         self.router.run("nft -f -", stdin=ruleset + "\n")
@@ -150,14 +170,78 @@ def test_rulesets_that_do_not_fit_together_follow_each_other_behind_a_punt(old, 
     mirrored(play, {ROWS.name: 350})
 
 
+def test_hits_stay_with_their_rule_when_the_next_ruleset_takes_over_the_counters():
+    async def play(watched):
+        await watched.load(drops(300))
+        await eventually(lambda: not watched.mirror.hits._due.is_set())
+        for ruleset in ("add rule inet t c ip saddr 12.0.0.0/24 drop", ""):
+            for _ in range(7):
+                assert await watched.verdict("11.1.34.1") is Reason.FILTERED
+            await watched.load(ruleset)
+        listing = watched.router.run("nft -a list ruleset").stdout.splitlines()
+        (handle,) = (int(line.split()[-1]) for line in listing if "11.1.34.0" in line)
+        totals = await watched.mirror.hits.collect()
+        assert {rule.handle: count for rule, count in totals.items()} == {handle: 14}
+
+    mirrored(play, {ROWS.name: 350})
+
+
+def test_a_staging_needs_no_tick_and_keeps_no_route_from_being_reported_to_the_guard():
+    async def play(watched):
+        await watched.load(drops(300) + FOR_A_NEW_LINK)
+        mirror, reported = watched.mirror, []
+        mirror.guard.client = client = Mock(must_restore=False, waiting_for="")
+        client.wants.return_value = False
+        client.report.side_effect = lambda applied, *_: reported.append(
+            (mirror.writer.fib.rows.behind, ChangeKind.ROUTES in applied)
+        )
+        mirror._wakeup.next_tick = time.monotonic() + 2 * PATIENCE
+        watched.router.ip("link add m0 link e1 up type macvlan")
+        await eventually(lambda: watched.ways_in[-1] != 300 + BESIDES)
+        mirror.guard.client = None
+        assert (True, True) in reported
+        await watched.settle()
+
+    mirrored(play)
+
+
+def test_the_interfaces_punt_if_an_element_times_out_during_a_staging(monkeypatch):
+    async def play(watched):
+        await watched.load(drops(300) + FOR_A_NEW_LINK)
+        is_preparing, may_end, prepare = asyncio.Event(), asyncio.Event(), XdpDevice.prepare
+
+        async def held_up(device):
+            is_preparing.set()
+            await may_end.wait()
+            await prepare(device)
+
+        monkeypatch.setattr(XdpDevice, "prepare", held_up)
+        watched.router.ip("link add m0 link e1 up type macvlan")
+        await eventually(is_preparing.is_set)
+        assert await watched.verdict("13.0.0.1") is Reason.FORWARDED
+        with monkeypatch.context() as patched:
+            patched.setattr(FirewallFollower, "expiry", time.monotonic() + 0.2)
+            watched.mirror._wakeup.next_tick = time.monotonic() + 2 * PATIENCE
+            watched.mirror._wakeup.set()
+            await eventually(lambda: watched.ways_in[-1] == Stop(Reason.SYNCING))
+            assert await watched.verdict("13.0.0.1") is Reason.SYNCING
+        may_end.set()
+        await watched.settle()
+        assert await watched.verdict("13.0.0.1") is Reason.FORWARDED
+
+    mirrored(play)
+
+
 def test_the_old_rows_forward_while_those_for_a_new_link_come_and_while_they_go():
     async def play(watched):
-        await watched.load(drops(300) + "\ninsert rule inet t c iifname m0 ip ttl 9 drop")
+        await watched.load(drops(300) + FOR_A_NEW_LINK)
         del watched.ways_in[:-1]
+        watched.probed = "13.0.0.1"
         watched.router.ip("link add m0 link e1 up type macvlan")
         await watched.settle()
         before, after = watched.ways_in
         assert 300 + BESIDES == before < after == watched.sync.used[ROWS]
+        assert watched.verdicts == {Reason.FORWARDED}
 
     mirrored(play)
 
