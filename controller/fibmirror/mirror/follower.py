@@ -68,7 +68,8 @@ class KernelFollower:
 
     @property
     def is_settled(self) -> bool:
-        return self._poller.has_seen_links and not self._watcher.must_fetch
+        poller = self._poller
+        return poller.has_seen_links and not (poller.ports_changed or self._watcher.must_fetch)
 
     @property
     def filters_scanned_at(self) -> float:

@@ -112,9 +112,13 @@ class Mirror:
     def _has_work(self) -> bool:
         if not self._watcher.ready:
             return self.writer.can_work_ahead or self.firewall.has_work
-        # A round can do nothing for the device's entries until a compilation ends, and wakes it.
-        writing = self.writer.fib.behind if self.firewall.pending else self.writer.has_work
+        writing = self.writer.fib.behind if self._awaits_a_thread else self.writer.has_work
         return writing or self._follower.has_work or self.firewall.has_work
+
+    @property
+    def _awaits_a_thread(self) -> bool:
+        """No round can bring the device in sync until that ends, and wakes the loop."""
+        return self.firewall.pending or self.writer.sync.device.is_loading
 
     async def _round(self) -> None:
         watcher, follower, writer, guard = self._watcher, self._follower, self.writer, self.guard
@@ -161,7 +165,7 @@ class Mirror:
         self.totals.note_write(changes)
         if not ready:
             return
-        unsettled = writer.fib.behind or not follower.is_settled or self.firewall.pending
+        unsettled = writer.fib.behind or not follower.is_settled or self._awaits_a_thread
         if watcher.drained and not unsettled:
             await self._converge(exact)
 

@@ -103,6 +103,10 @@ class Device(Protocol):
     @property
     def tap(self) -> Tap: ...
 
+    @property
+    def is_loading(self) -> bool:
+        """Whether some entries wait for a program that can use them. The ports tell of its end."""
+
     async def check_reachable(self) -> None:
         """Changes nothing, and raises TargetError if the device is not there."""
 

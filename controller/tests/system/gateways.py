@@ -13,7 +13,8 @@ LINKS = 1, 2, 3
 def add_gateways(router, wire):
     """Nexthop N is on link eN, and nexthop 12 is a group of the first two."""
     router.enable_forwarding()
-    router.sysctl("ipv6/conf/default/disable_ipv6", 1)
+    for quiet in (router, wire):
+        quiet.sysctl("ipv6/conf/default/disable_ipv6", 1)
     for n in LINKS:
         cable(router, f"e{n}", wire, f"w{n}")
         router.ip(f"""

@@ -55,6 +55,7 @@ class Diary:
     queue = write
     adjacencies_in_a_poll = 1000
     routes_in_order = 0
+    is_loading = False
 
     async def used_adjacencies(self, among):
         return set()

@@ -62,6 +62,7 @@ _SPARE_AFTER_REFUSAL = 0.05
 class P4Device:
     checks_reverse_path = False
     has_lease = False
+    is_loading = False
     adjacencies_in_a_poll = 1000
 
     def __init__(

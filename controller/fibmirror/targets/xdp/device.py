@@ -100,6 +100,7 @@ class XdpDevice:
         self._resources = ExitStack()
         self._written_while_reading: dict[int, list[Changes]] = {}
         self._sweeping: asyncio.TimerHandle | None = None
+        self._loading: asyncio.Task[None] | None = None  # of the build that asks conntrack
         self._chore: Thread | None = None
         self._sweep_grace: Thread | None = None  # the chore that a sweep waits for
         self.tap = XdpTap()
@@ -170,6 +171,9 @@ class XdpDevice:
             self._close()
 
     def _close(self) -> None:
+        if self._loading:
+            self._loading.cancel()  # it can only be waiting for `stays_open`
+            self._loading = None
         if self._sweeping:
             self._sweeping.cancel()
             self._sweeping = None
@@ -218,13 +222,28 @@ class XdpDevice:
             written.append({section: dict(entries) for section, entries in changes.items()})
         if any(table in encoding.WITH_SLICES for table, _ in changes):
             self._store.retry_left_out()  # the old ruleset may just have made room for the new
-        if (CONNTRACK, 0) in changes:
-            await self._add_conntrack()
+        if (CONNTRACK, 0) in changes and not self.is_loading:
+            self._loading = asyncio.create_task(self._load_meanwhile())
 
     queue = write
 
     async def prepare(self) -> None:
         await self._store.prepare()
+
+    @property
+    def is_loading(self) -> bool:
+        if self._loading and self._loading.done():
+            done, self._loading = self._loading, None
+            done.result()
+        return self._loading is not None
+
+    async def _load_meanwhile(self) -> None:
+        """The verifier takes a second, and until then the program punts what needs conntrack."""
+        async with self.stays_open:
+            try:
+                await self._add_conntrack()
+            finally:
+                self.on_new_program()
 
     async def _add_conntrack(self) -> None:
         if self._store.tries.is_empty(encoding.root((CONNTRACK, 0))):

@@ -30,6 +30,7 @@ from fibmirror.sync.synchronizer import Synchronizer
 from fibmirror.targets.xdp import slices
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.ports import XdpPorts
+from fibmirror.targets.xdp.program import XdpProgram
 from fibmirror.translate.config import Config
 from fibmirror.translate.firewall import ROWS_IN_A_ROUND
 from system.firewall.walls import forward_chain
@@ -56,7 +57,7 @@ class WatchedMirror:
 
     def __init__(self, router, watcher, device, ports, capacities):
         self.router, self.sync = router, Synchronizer(device, capacities)
-        self.mirror = Mirror(watcher, self.sync, ports, Config())
+        self.mirror = Mirror(watcher, self.sync, ports, Config(asks_conntrack=True))
         self.most_in_a_round = Counter()
         self.ways_in = []  # after each write, the rows that e3 has, or why it punts
         self.probed, self.verdicts = None, set()  # a source to send from after each write
@@ -154,6 +155,29 @@ def test_a_failover_is_written_while_rows_are_encoded_and_each_row_is_encoded_on
         assert watched.most_in_a_round[ROWS] == ROWS_IN_A_ROUND
         assert [each for each in watched.ways_in if isinstance(each, int)] == [0, 2600 + BESIDES, 0]
         assert not watched.sync.used[ROWS]
+
+    mirrored(play)
+
+
+def test_a_failover_is_written_while_the_program_that_asks_conntrack_loads(monkeypatch):
+    is_loading, may_end = threading.Event(), threading.Event()
+
+    def held_up(program, path):
+        is_loading.set()
+        return may_end.wait(2 * PATIENCE)
+
+    async def play(watched):
+        monkeypatch.setattr(XdpProgram, "add_conntrack", held_up)
+        ruleset = forward_chain("ct state established accept", policy="drop")
+        loaded = asyncio.create_task(watched.load(ruleset))
+        try:
+            await eventually(is_loading.is_set)
+            watched.router.ip("link set e1 down")
+            await eventually(lambda: not watched.uses("e1"))
+            assert watched.mirror.convergence.waiting_for and not loaded.done()
+        finally:
+            may_end.set()
+        await loaded
 
     mirrored(play)
 
