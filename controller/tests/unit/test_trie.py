@@ -3,6 +3,7 @@
 import random
 from bisect import bisect_right
 from contextlib import ExitStack, closing
+from itertools import cycle
 
 import pytest
 
@@ -311,6 +312,12 @@ class PausedReaders:
         self._readers = []
         self._next = self.arena.size
 
+    def under_way(self):
+        return list(self._readers)
+
+    def end_those(self, ended):
+        self._readers = [x for x in self._readers if not any(x is each for each in ended)]
+
     def begin(self):
         words, word = self.arena.words, self.arena.words[self.table.root]
         shallow, deep, copy = self._next, self._next + 1, self._next + 2
@@ -337,7 +344,7 @@ class PausedReaders:
                     self.faults.append(f"a reader of {address:#x} found a value it never had")
 
 
-def churn_under_readers(arena, size, seed, *, also=(), grace_waits=True):
+def churn_under_readers(arena, size, seed, *, also=(), grace_waits=True, between=None):
     """Returns the readers' faults, and the number of grace periods."""
     table = Table(arena, size, seed)
     readers = PausedReaders(table, table.edges(table.new_prefix() for _ in range(10)))
@@ -354,6 +361,8 @@ def churn_under_readers(arena, size, seed, *, also=(), grace_waits=True):
     arena.on_grace = grace
     for count in (20, 100, 140, 20, 200, 0, 60):
         for step in range(12):
+            if between:
+                between(readers)
             readers.begin()
             if step:
                 table.apply(table.random_changes(table.random.choice((1, 1, 8)), deletes=0.5))
@@ -374,6 +383,26 @@ def test_no_block_is_reused_before_a_grace_period(new_arena, size, seed, words, 
     faults, graces = churn_under_readers(arena, size, seed, also=also)
     assert not faults
     assert graces
+
+
+@KEY_SIZES
+@SEEDS
+def test_blocks_retired_during_a_callers_grace_period_wait_for_the_next(new_arena, size, seed):
+    arena, steps, older, ends = new_arena(1 << 14, PausedReaders.SCRATCH), cycle(range(4)), [], []
+
+    def between(readers):
+        if older and not next(steps):
+            ended = older.pop()
+            readers.go_on(())
+            readers.end_those(ended)
+            arena.tries.free_set_aside()
+            ends.append(True)
+        if not older and arena.tries.set_aside():
+            older.append(readers.under_way())
+
+    faults, _ = churn_under_readers(arena, size, seed, between=between)
+    assert not faults
+    assert ends
 
 
 def test_readers_do_notice_a_grace_period_that_does_not_wait(new_arena):

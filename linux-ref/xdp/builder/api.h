@@ -36,6 +36,11 @@ int builder_sweep(struct builder *builder);
 // Whether its next step may wait for a grace period. One that begins after this answer serves too.
 int builder_sweep_needs_grace(struct builder *builder);
 
+// Sets retired words aside, and returns whether there were enough for that. They may be freed after
+// a grace period that begins later. A caller who keeps doing this spares updates their own waits.
+int builder_set_aside(struct builder *builder);
+void builder_free_set_aside(struct builder *builder);
+
 // Whether the table ran out of room, and then how many of its prefixes start at a `full` address.
 int builder_starved(const struct builder *builder, __u32 root);
 __u32 builder_left_out(const struct builder *builder, __u32 root);

@@ -10,6 +10,7 @@
 #define GROUP 64
 // A grace period takes milliseconds, so wait for one only when this share of the arena is retired.
 #define RECLAIM_SHARE 16
+#define SET_ASIDE_SHARE 64
 #define HEADROOM_SHARE 16
 
 bool arena_open(struct arena *arena, __u32 size, __u32 reserved, void (*grace)(void)) {
@@ -34,7 +35,7 @@ void arena_clear(struct arena *arena) {
     memset(arena->taken, 0xff, (arena->reserved + GROUP - 1) / GROUP * sizeof(__u64));
     search_from_the_start(arena);
     arena->used = arena->reserved;
-    arena->retired_count = arena->unlinked = arena->retired_words = 0;
+    arena->retired_count = arena->unlinked = arena->set_aside = arena->retired_words = 0;
 }
 
 bool arena_claim(struct arena *arena, struct block block) {
@@ -87,17 +88,32 @@ static __u32 find_large(const struct arena *arena, __u32 size) {
     return 0;
 }
 
-static void reclaim(struct arena *arena) {
-    arena->grace();
-    for (size_t i = 0; i < arena->unlinked; i++) {
+static void free_oldest(struct arena *arena, size_t count) {
+    for (size_t i = 0; i < count; i++) {
         flip(arena, arena->retired[i]);
         arena->retired_words -= arena->retired[i].size;
     }
-    arena->retired_count -= arena->unlinked;
-    memmove(arena->retired, arena->retired + arena->unlinked,
-            arena->retired_count * sizeof(struct block));
-    arena->unlinked = 0;
+    arena->retired_count -= count;
+    memmove(arena->retired, arena->retired + count, arena->retired_count * sizeof(struct block));
+    arena->unlinked -= count;
+    arena->set_aside = 0;
     search_from_the_start(arena);
+}
+
+static void reclaim(struct arena *arena) {
+    arena->grace();
+    free_oldest(arena, arena->unlinked);
+}
+
+bool arena_set_aside(struct arena *arena) {
+    if (arena->retired_words > arena->groups * (GROUP / SET_ASIDE_SHARE))
+        arena->set_aside = arena->unlinked;
+    return arena->set_aside;
+}
+
+void arena_free_set_aside(struct arena *arena) {
+    if (arena->set_aside)
+        free_oldest(arena, arena->set_aside);
 }
 
 static __u32 find(struct arena *arena, __u32 size) {

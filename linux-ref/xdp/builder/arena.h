@@ -23,7 +23,8 @@ struct arena {
     __u32 first_fit[SMALL_BLOCK + 1]; // by size: no earlier group has room
     struct block *retired;
     size_t retired_count, retired_capacity;
-    size_t unlinked; // how many of the retired no root leads to any more
+    size_t unlinked;  // how many of the retired no root leads to any more
+    size_t set_aside; // how many of those the caller's own grace period covers
     __u32 retired_words;
     void (*grace)(void);
 };
@@ -45,3 +46,7 @@ __u32 arena_spare(const struct arena *arena);
 // Gives up a block that readers may still reach until the next `arena_published`.
 void arena_retire(struct arena *arena, __u32 base, __u32 size);
 void arena_published(struct arena *arena);
+// These free retired blocks well before the arena would wait for a grace period itself. The caller
+// waits for one between them, and may use the arena meanwhile. False if too few are retired.
+bool arena_set_aside(struct arena *arena);
+void arena_free_set_aside(struct arena *arena);

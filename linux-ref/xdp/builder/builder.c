@@ -273,6 +273,14 @@ __u32 builder_used_words(const struct builder *builder) {
     return builder->nodes.arena.used;
 }
 
+int builder_set_aside(struct builder *builder) {
+    return arena_set_aside(&builder->nodes.arena);
+}
+
+void builder_free_set_aside(struct builder *builder) {
+    arena_free_set_aside(&builder->nodes.arena);
+}
+
 __u64 builder_prefixes(const struct builder *builder) {
     return builder->count;
 }

@@ -50,6 +50,7 @@ from fibmirror.targets.xdp.ledger import Ledger, Unreadable
 from fibmirror.targets.xdp.limits import Limits
 from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.targets.xdp.program import XdpProgram
+from fibmirror.targets.xdp.reclaiming import Reclaimer
 from fibmirror.targets.xdp.records import Records
 from fibmirror.targets.xdp.store import XdpTables, batch_of
 from fibmirror.targets.xdp.tallies import Tallies
@@ -163,6 +164,7 @@ class XdpDevice:
         room = slices.room(self._trie_bytes)
         blocks = Records(opened.arrays["slices"], room, opened.grace, "struct slice")
         self._store = XdpTables(tries, records, blocks, opened.grace, opened.control, widths)
+        self._reclaimer = keep(closing(Reclaimer((tries, records, blocks), opened.grace)))
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
         self._checkpointer = Checkpointer(self._ledger, self._store)
 
@@ -218,6 +220,7 @@ class XdpDevice:
         batch = batch_of(changes)
         await self._store.get_ready(batch)
         self._checkpointer.write(batch)
+        self._reclaimer.step()
         for written in self._written_while_reading.values():
             written.append({section: dict(entries) for section, entries in changes.items()})
         if any(table in encoding.WITH_SLICES for table, _ in changes):
@@ -311,6 +314,7 @@ class XdpDevice:
         return _take_marks(self._program.control.heard, among)
 
     def housekeep(self) -> None:
+        self._reclaimer.step()
         self._store.retry_left_out()
         self._checkpointer.step()
         if self._sweeping is None:

@@ -15,6 +15,7 @@ from fibmirror.targets.xdp.structs import Chain
 
 # In a full array, a grace period for each few records freed would stall the controller.
 _WORTH_A_WAIT = 256
+_SET_ASIDE_SHARE = 16
 
 
 @dataclass(slots=True)
@@ -36,6 +37,7 @@ class Records:
         self._untouched = 1  # this one and all above it
         self._free: list[int] = []
         self._retired: list[int] = []
+        self._set_aside = 0  # how many of those a thread's grace period covers
         self._strays: list[int] = []  # found in use at an adoption, but in no sound chain
 
     @property
@@ -99,8 +101,18 @@ class Records:
     def reclaim(self) -> None:
         if self._retired:
             self._grace()
-            self._free += self._retired
-            self._retired.clear()
+            self._set_aside = len(self._retired)
+            self.free_set_aside()
+
+    def set_aside(self) -> bool:
+        if len(self._retired) > self.size // _SET_ASIDE_SHARE:
+            self._set_aside = len(self._retired)
+        return bool(self._set_aside)
+
+    def free_set_aside(self) -> None:
+        self._free += self._retired[: self._set_aside]
+        del self._retired[: self._set_aside]
+        self._set_aside = 0
 
     def is_intact(self, chain: Chain) -> bool:
         indexes = self._stored[chain].indexes

@@ -114,6 +114,12 @@ class Tries:
         finally:
             self._skips_grace.clear()
 
+    def set_aside(self) -> bool:
+        return bool(lib.builder_set_aside(self._builder))
+
+    def free_set_aside(self) -> None:
+        lib.builder_free_set_aside(self._builder)
+
     def claim(self) -> None:
         """After a grace period, takes the words that no root leads to as free."""
         lib.builder_claim(self._builder)
