@@ -19,6 +19,7 @@ from fibmirror.pipeline.reasons import Reason
 from fibmirror.targets.xdp.arrays import SMALLEST_WITH_SIEVES
 from fibmirror.targets.xdp.device import XdpDevice
 from fibmirror.targets.xdp.program import XdpProgram
+from fibmirror.targets.xdp.reclaiming import Reclaimer
 from fibmirror.targets.xdp.trie import Tries
 
 V4, V6 = Family
@@ -75,6 +76,7 @@ def test_sets_change_only_once_packets_under_the_old_ruleset_have_left(
 def test_a_thread_waits_for_the_grace_periods_of_sets_and_of_their_sweep(monkeypatch):
     waiters = []
     monkeypatch.setattr(XdpProgram, "grace", lambda _: waiters.append(threading.current_thread()))
+    monkeypatch.setattr(Reclaimer, "step", lambda _: None)  # it has grace periods of its own
     hosts = [prefix.host((0x0B000000 + 977 * n).to_bytes(4, "big")) for n in range(5000)]
 
     async def play(device):
