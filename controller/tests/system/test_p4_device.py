@@ -428,6 +428,14 @@ def test_queued_routes_are_in_before_the_next_write_changes_them(controller):
     assert controller.call(controller.device.differences(merged(first, second))) == []
 
 
+def test_a_queued_round_that_is_refused_almost_whole_still_names_the_cause(controller, double):
+    double.limits[ROUTES.name] = 30
+    controller.call(controller.device.queue(routes(range(2500)), {}))
+    with pytest.raises(TargetError, match="RESOURCE_EXHAUSTED"):
+        controller.call(controller.device.write({}, {}))
+    assert len(double.store.calls(ROUTES.name)) == 30
+
+
 def test_the_next_write_raises_what_a_queued_one_would_have(controller, double):
     def refuse(_):
         raise StatusError(StatusCode.INTERNAL, "injected")

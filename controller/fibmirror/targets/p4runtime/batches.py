@@ -23,12 +23,14 @@ _LENGTHS = [bytes((0x10, length)) for length in range(_LONGEST_IN_A_BYTE + 1)]  
 Template = tuple[bytes, bytes]
 
 
-def batches(schema: Schema, changes: Changes, installed: Entries) -> Iterator[bytes]:
+def batches(
+    schema: Schema, changes: Changes, installed: Entries, size: int = BATCH
+) -> Iterator[bytes]:
     serialised = chain.from_iterable(
         updates(schema, section, entries, installed.get(section, {}))
         for section, entries in changes.items()
     )
-    while batch := b"".join(islice(serialised, BATCH)):
+    while batch := b"".join(islice(serialised, size)):
         yield batch
 
 

@@ -38,7 +38,7 @@ from fibmirror.targets.p4runtime import (
 )
 from fibmirror.targets.p4runtime.batches import batches
 from fibmirror.targets.p4runtime.channel import Channel, UpdateRefused
-from fibmirror.targets.p4runtime.endpoint import BATCH, BMV2, ServerEndpoint
+from fibmirror.targets.p4runtime.endpoint import BATCH, BMV2, QUEUED_BATCH, ServerEndpoint
 from fibmirror.targets.p4runtime.ports import SwitchPorts
 from fibmirror.targets.p4runtime.program import P4Program
 from fibmirror.targets.p4runtime.proxy.supervisor import ProxySupervisor
@@ -259,7 +259,7 @@ class P4Device:
         if LONG_ROUTES in self._schema.tables:
             changes, _ = long_routes.divide(changes, {})
         with self._noting_refusals():
-            await self._channel.queue(batches(self._schema, changes, {}))
+            await self._channel.queue(batches(self._schema, changes, {}, QUEUED_BATCH))
 
     @contextmanager
     def _noting_refusals(self) -> Iterator[None]:

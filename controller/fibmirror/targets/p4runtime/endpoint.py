@@ -12,6 +12,8 @@ from fibmirror.errors import FibmirrorError, TargetError
 
 BMV2, STRATUM, SDE = "bmv2", "stratum", "sde"
 BATCH = 1000
+# A round of a first fill is one request, which costs the switch less than three.
+QUEUED_BATCH = 2500
 CONNECT_SECONDS = 5
 
 ChannelOptions = tuple[tuple[str, int], ...]
@@ -19,7 +21,7 @@ _OPTIONS: ChannelOptions = (
     # A whole table comes back as one message, and a failed batch with a status for each update.
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
-    ("grpc.max_metadata_size", 8192 + 1000 * BATCH),
+    ("grpc.max_metadata_size", 8192 + 1000 * QUEUED_BATCH),
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
