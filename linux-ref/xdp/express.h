@@ -69,10 +69,24 @@ static __always_inline bool may_be_for_sid(const struct flow *flow, __u32 view) 
     return find_sid(flow, view);
 }
 
-static __always_inline bool passes_screens(const struct flow *flow, __u32 vrf, bool ipv6) {
-    return !(
-        screen_destination(flow, ipv6) || screen_source(flow, ipv6) ||
-        (!ipv6 && unlikely(vrf) && lookup_address(IPV4_VRF_SCREEN + vrf, flow->source, false)));
+// A screen has the router's own addresses, so the hosts on its subnets go deepest into its trie.
+static __always_inline bool is_unscreened(const struct unscreened *screen, __u64 address) {
+    __u64 start = address >> (64 - UNSCREENED_START_BITS);
+    __u64 end = (address >> 32) % (1 << UNSCREENED_END_BITS);
+    return screen->flags[start] & screen->flags[(1 << UNSCREENED_START_BITS) + end];
+}
+
+static __always_inline bool passes_screens(const struct control *settings, const struct flow *flow,
+                                           __u32 vrf, bool ipv6) {
+    if (ipv6)
+        return !(screen_destination(flow, true) || screen_source(flow, true));
+    if (unlikely(!is_unscreened(&settings->unscreened_destinations, flow->destination[0])) &&
+        screen_destination(flow, false))
+        return false;
+    if (unlikely(!is_unscreened(&settings->unscreened_sources, flow->source[0])) &&
+        screen_source(flow, false))
+        return false;
+    return !(unlikely(vrf) && lookup_address(IPV4_VRF_SCREEN + vrf, flow->source, false));
 }
 
 // For a nexthop with a choice, or under rp_filter: the hop, or 0. Only these need the whole flow.
@@ -188,7 +202,7 @@ static __always_inline __u32 express_ip(struct packet *packet, struct ethhdr *et
     packet->padding = length - expected;
 
     if (unlikely((ipv6 && may_be_for_sid(&flow, in->view)) ||
-                 !passes_screens(&flow, in->vrf, ipv6)))
+                 !passes_screens(packet->control, &flow, in->vrf, ipv6)))
         return DECLINED;
     return express_routed(packet, &flow, ethernet, ip, length, ipv6);
 }

@@ -287,6 +287,18 @@ struct punt_key {
     __u16 policed;
 };
 
+enum {
+    UNSCREENED_START_BITS = 8,
+    UNSCREENED_END_BITS = 12,
+    UNSCREENED_FLAGS = (1 << UNSCREENED_START_BITS) + (1 << UNSCREENED_END_BITS),
+};
+
+// A flag for each value of an IPv4 address's first bits, and then for each of its last. No prefix
+// of a screen has an address whose two flags are set. Short prefixes clear flags of the first kind.
+struct unscreened {
+    __u8 flags[UNSCREENED_FLAGS];
+};
+
 // Times are nanoseconds of the monotonic clock. What is written often has a cache line to itself.
 struct control {
     __u64 stale_at; // from when everything is punted; 0 for never
@@ -320,6 +332,8 @@ struct control {
     // By ifindex, where the program last found the port's device in the kernel's memory.
     __u64 carriers[PORT_SCOPES];
     __u64 shortcuts[NEXTHOP_IDS];
+    struct unscreened unscreened_destinations;
+    struct unscreened unscreened_sources;
 };
 
 // Packet counts, in blocks that are small enough to be per-CPU values. A forwarded packet has

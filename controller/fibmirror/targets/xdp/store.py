@@ -23,6 +23,7 @@ from fibmirror.targets.xdp.shortcuts import Shortcuts
 from fibmirror.targets.xdp.slices import EncodedRows
 from fibmirror.targets.xdp.structs import Chain
 from fibmirror.targets.xdp.trie import Packed, Tries
+from fibmirror.targets.xdp.unscreened import Unscreened
 from fibmirror.targets.xdp.widths import RootWidths
 
 _TABLES = {table.name: table for table in tables.TABLES}
@@ -71,6 +72,7 @@ class XdpTables:
         # Of the other tables that are not plain. The builder knows the entries of those that are.
         self.entries: Entries = {}
         self.shortcuts = Shortcuts(control, self.entries, records)
+        self.unscreened = Unscreened(control)
         self.chains: dict[int, dict[Prefix, Chain]] = {}  # by root
         # Rows take long to encode, so that is done only once an interface is about to use them.
         self._rows: dict[Section, EncodedRows] = {}  # as they are placed
@@ -171,6 +173,7 @@ class XdpTables:
                 self._widths.prepare(section)
             if isinstance(changes, Packed):
                 self._plain_roots.add(root)
+                self.unscreened.withdraw(root, changes)
                 self.tries.write(root, changes)
             elif table is tables.ADJACENCIES:
                 for action in changes.values():
@@ -181,6 +184,7 @@ class XdpTables:
             if emptied and table.scope and table not in _OPTIONAL:
                 self._vacated.add((table.scope, scope))
         self.shortcuts.restore()
+        self.unscreened.restore()
 
     def settling(self) -> Callable[[], None] | None:
         """Work for a thread: a grace period now, so that a failover that reuses an id needs none.
@@ -327,6 +331,7 @@ class XdpTables:
             for name, scope, changes in batch:
                 if isinstance(changes, Packed):
                     self._plain_roots.add(root := encoding.root((_TABLES[name], scope)))
+                    self.unscreened.withdraw(root, changes)
                     self.tries.recall(root, changes)
                 elif name == tables.ADJACENCIES.name:
                     adjacencies.update((scope, action) for action in changes.values())
@@ -351,12 +356,14 @@ class XdpTables:
         self.records.release_unused()
         self.slices.release_unused()
         self.shortcuts.restore()
+        self.unscreened.restore()
         self.tries.retry_starved()
 
     def check(self, root: int) -> Iterator[bool]:
         """Whether a trie and its records are as they were written, a short step at a time."""
         yield from self.tries.check(root)
         yield self.adjacencies.is_intact(root) and self.shortcuts.is_intact(root)
+        yield self.unscreened.is_intact(root)
         for each, chain in list(self.chains.get(root, {}).items()):
             yield self.chains.get(root, {}).get(each) != chain or self.keeper(root).is_intact(chain)
 
@@ -366,6 +373,7 @@ class XdpTables:
                 self.keeper(root).write(chain)
             self.adjacencies.repair(root)
             self.shortcuts.repair(root)
+            self.unscreened.repair(root)
             self.tries.replace(root)
         if roots:
             self.tries.claim()
