@@ -83,10 +83,9 @@ static __always_inline bool passes_screens(const struct control *settings, const
     if (unlikely(!is_unscreened(&settings->unscreened_destinations, flow->destination[0])) &&
         screen_destination(flow, false))
         return false;
-    if (unlikely(!is_unscreened(&settings->unscreened_sources, flow->source[0])) &&
-        screen_source(flow, false))
-        return false;
-    return !(unlikely(vrf) && lookup_address(IPV4_VRF_SCREEN + vrf, flow->source, false));
+    return !(unlikely(!is_unscreened(&settings->unscreened_sources, flow->source[0])) &&
+             (screen_source(flow, false) ||
+              (vrf && lookup_address(IPV4_VRF_SCREEN + vrf, flow->source, false))));
 }
 
 // For a nexthop with a choice, or under rp_filter: the hop, or 0. Only these need the whole flow.

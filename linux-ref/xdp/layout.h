@@ -333,7 +333,7 @@ struct control {
     __u64 carriers[PORT_SCOPES];
     __u64 shortcuts[NEXTHOP_IDS];
     struct unscreened unscreened_destinations;
-    struct unscreened unscreened_sources;
+    struct unscreened unscreened_sources; // by the screens of the VRFs too
 };
 
 // Packet counts, in blocks that are small enough to be per-CPU values. A forwarded packet has

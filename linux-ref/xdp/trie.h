@@ -123,6 +123,12 @@ TRIE_INLINE __u64 trie_descend(trie_loader load, const void *words, __u64 word,
     for (int level = 0; level < levels; level++) {
         __u32 payload = trie_payload(word);
         if (trie_kind(word) == TRIE_BRANCH) {
+#ifndef PORTABLE
+            // The child is mostly in its block's first line, which is fetched while bits are
+            // counted.
+            if (fans)
+                load(words, word);
+#endif
             __u32 runs = trie_bytes_through(payload, key->high >> (64 - TRIE_STRIDE));
             trie_consume(key, TRIE_STRIDE);
             word = load(words, word - 8 + runs);

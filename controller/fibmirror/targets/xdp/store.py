@@ -173,7 +173,7 @@ class XdpTables:
                 self._widths.prepare(section)
             if isinstance(changes, Packed):
                 self._plain_roots.add(root)
-                self.unscreened.withdraw(root, changes)
+                self.unscreened.withdraw(section, changes)
                 self.tries.write(root, changes)
             elif table is tables.ADJACENCIES:
                 for action in changes.values():
@@ -331,7 +331,7 @@ class XdpTables:
             for name, scope, changes in batch:
                 if isinstance(changes, Packed):
                     self._plain_roots.add(root := encoding.root((_TABLES[name], scope)))
-                    self.unscreened.withdraw(root, changes)
+                    self.unscreened.withdraw((_TABLES[name], scope), changes)
                     self.tries.recall(root, changes)
                 elif name == tables.ADJACENCIES.name:
                     adjacencies.update((scope, action) for action in changes.values())

@@ -4,11 +4,14 @@ A flag is cleared before a prefix is written, and set only after the last that i
 gone. So a packet that it spares the lookup would have found nothing.
 """
 
+from collections.abc import Iterator
+from itertools import compress, count
 from typing import Any
 
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
+from fibmirror.pipeline.declaration import Section
 from fibmirror.targets.xdp import encoding
 from fibmirror.targets.xdp.native import lib
 from fibmirror.targets.xdp.trie import Packed
@@ -28,50 +31,60 @@ def _flags_of(each: Prefix) -> range:
 
 class _ScreenFlags:
     def __init__(self, flags: Any) -> None:
-        self.flags = flags
-        self.prefixes: set[Prefix] = set()
-        self.users = [0] * len(flags)
-        self.due = set(range(len(flags)))
+        self._flags = flags
+        self._prefixes: set[tuple[int, Prefix]] = set()  # each with its root
+        self._users = [0] * len(flags)
+        self._due = set(range(len(flags)))
 
-    def note(self, each: Prefix, *, is_present: bool) -> None:
-        if is_present != (each in self.prefixes):
-            self.prefixes ^= {each}
-            for flag in _flags_of(each):
-                self.flags[flag] = 0
-                self.users[flag] += 1 if is_present else -1
-                self.due.add(flag)
+    def withdraw(self, root: int, changes: Packed) -> None:
+        for each, value in zip(changes.prefixes(), changes.numbers(), strict=True):
+            if bool(value) != ((root, each) in self._prefixes):
+                self._prefixes ^= {(root, each)}
+                for flag in _flags_of(each):
+                    self._flags[flag] = 0
+                    self._users[flag] += 1 if value else -1
+                    self._due.add(flag)
 
-    def wrong(self) -> list[int]:
-        return [n for n, users in enumerate(self.users) if users and self.flags[n]]
+    def restore(self) -> None:
+        while self._due:
+            flag = self._due.pop()
+            self._flags[flag] = not self._users[flag]
+
+    def is_intact(self) -> bool:
+        return not any(self._flags[flag] for flag in self._in_use())
+
+    def repair(self) -> None:
+        for flag in self._in_use():
+            self._flags[flag] = 0
+
+    def _in_use(self) -> Iterator[int]:
+        return compress(count(), self._users)
 
 
 class Unscreened:
     def __init__(self, control: Any) -> None:
-        self._screens = {
-            encoding.root((screen[Family.IPV4], 0)): _ScreenFlags(held.flags)
-            for screen, held in (
-                (tables.DESTINATION_SCREEN, control.unscreened_destinations),
-                (tables.SOURCE_SCREEN, control.unscreened_sources),
-            )
+        destinations = _ScreenFlags(control.unscreened_destinations.flags)
+        sources = _ScreenFlags(control.unscreened_sources.flags)
+        own = {
+            tables.DESTINATION_SCREEN[Family.IPV4]: destinations,
+            tables.SOURCE_SCREEN[Family.IPV4]: sources,
         }
+        self._by_table = own | {tables.VRF_SCREEN: sources}
+        self._by_root = {encoding.root((table, 0)): flags for table, flags in own.items()}
 
-    def withdraw(self, root: int, changes: Packed) -> None:
+    def withdraw(self, section: Section, changes: Packed) -> None:
         """For changes that are about to be written, or that an earlier controller meant to."""
-        if screen := self._screens.get(root):
-            for each, value in zip(changes.prefixes(), changes.numbers(), strict=True):
-                screen.note(each, is_present=bool(value))
+        if flags := self._by_table.get(section[0]):
+            flags.withdraw(encoding.root(section), changes)
 
     def restore(self) -> None:
         """For when the writes are done."""
-        for screen in self._screens.values():
-            while screen.due:
-                flag = screen.due.pop()
-                screen.flags[flag] = not screen.users[flag]
+        for flags in self._by_root.values():
+            flags.restore()
 
     def is_intact(self, root: int) -> bool:
-        return root not in self._screens or not self._screens[root].wrong()
+        return root not in self._by_root or self._by_root[root].is_intact()
 
     def repair(self, root: int) -> None:
-        if screen := self._screens.get(root):
-            for flag in screen.wrong():
-                screen.flags[flag] = 0
+        if flags := self._by_root.get(root):
+            flags.repair()
