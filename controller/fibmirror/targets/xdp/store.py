@@ -363,7 +363,7 @@ class XdpTables:
         """Whether a trie and its records are as they were written, a short step at a time."""
         yield from self.tries.check(root)
         yield self.adjacencies.is_intact(root) and self.shortcuts.is_intact(root)
-        yield self.unscreened.is_intact(root)
+        yield from self.unscreened.check(root)
         for each, chain in list(self.chains.get(root, {}).items()):
             yield self.chains.get(root, {}).get(each) != chain or self.keeper(root).is_intact(chain)
 

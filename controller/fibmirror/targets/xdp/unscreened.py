@@ -5,7 +5,6 @@ gone. So a packet that it spares the lookup would have found nothing.
 """
 
 from collections.abc import Iterator
-from itertools import compress, count
 from typing import Any
 
 from fibmirror.kernel.prefix import Prefix
@@ -32,14 +31,15 @@ def _flags_of(each: Prefix) -> range:
 class _ScreenFlags:
     def __init__(self, flags: Any) -> None:
         self._flags = flags
-        self._prefixes: set[tuple[int, Prefix]] = set()  # each with its root
+        self._prefixes: dict[int, set[Prefix]] = {}  # by root
         self._users = [0] * len(flags)
         self._due = set(range(len(flags)))
 
     def withdraw(self, root: int, changes: Packed) -> None:
+        present = self._prefixes.setdefault(root, set())
         for each, value in zip(changes.prefixes(), changes.numbers(), strict=True):
-            if bool(value) != ((root, each) in self._prefixes):
-                self._prefixes ^= {(root, each)}
+            if bool(value) != (each in present):
+                present ^= {each}
                 for flag in _flags_of(each):
                     self._flags[flag] = 0
                     self._users[flag] += 1 if value else -1
@@ -50,41 +50,38 @@ class _ScreenFlags:
             flag = self._due.pop()
             self._flags[flag] = not self._users[flag]
 
-    def is_intact(self) -> bool:
-        return not any(self._flags[flag] for flag in self._in_use())
+    def check(self, root: int) -> Iterator[bool]:
+        for each in list(self._prefixes.get(root, ())):
+            yield not any(self._flags[flag] and self._users[flag] for flag in _flags_of(each))
 
-    def repair(self) -> None:
-        for flag in self._in_use():
-            self._flags[flag] = 0
-
-    def _in_use(self) -> Iterator[int]:
-        return compress(count(), self._users)
+    def repair(self, root: int) -> None:
+        for each in self._prefixes.get(root, ()):
+            for flag in _flags_of(each):
+                self._flags[flag] = 0
 
 
 class Unscreened:
     def __init__(self, control: Any) -> None:
-        destinations = _ScreenFlags(control.unscreened_destinations.flags)
-        sources = _ScreenFlags(control.unscreened_sources.flags)
-        own = {
-            tables.DESTINATION_SCREEN[Family.IPV4]: destinations,
-            tables.SOURCE_SCREEN[Family.IPV4]: sources,
-        }
-        self._by_table = own | {tables.VRF_SCREEN: sources}
-        self._by_root = {encoding.root((table, 0)): flags for table, flags in own.items()}
+        self._destinations = _ScreenFlags(control.unscreened_destinations.flags)
+        self._sources = _ScreenFlags(control.unscreened_sources.flags)
 
     def withdraw(self, section: Section, changes: Packed) -> None:
         """For changes that are about to be written, or that an earlier controller meant to."""
-        if flags := self._by_table.get(section[0]):
-            flags.withdraw(encoding.root(section), changes)
+        if section[0] is tables.DESTINATION_SCREEN[Family.IPV4]:
+            self._destinations.withdraw(encoding.root(section), changes)
+        elif section[0] in (tables.SOURCE_SCREEN[Family.IPV4], tables.VRF_SCREEN):
+            self._sources.withdraw(encoding.root(section), changes)
 
     def restore(self) -> None:
         """For when the writes are done."""
-        for flags in self._by_root.values():
-            flags.restore()
+        self._destinations.restore()
+        self._sources.restore()
 
-    def is_intact(self, root: int) -> bool:
-        return root not in self._by_root or self._by_root[root].is_intact()
+    def check(self, root: int) -> Iterator[bool]:
+        """Whether a trie's prefixes have their flags clear, in steps between which they may go."""
+        yield from self._destinations.check(root)
+        yield from self._sources.check(root)
 
     def repair(self, root: int) -> None:
-        if flags := self._by_root.get(root):
-            flags.repair()
+        self._destinations.repair(root)
+        self._sources.repair(root)
