@@ -8,6 +8,7 @@ Time that a callback spends asleep in the kernel is noted apart, since it is by 
 """
 
 import asyncio
+import ctypes
 import json
 import os
 import sys
@@ -25,6 +26,7 @@ _SAMPLE_SECONDS = 0.002
 _FRAMES = 5
 _LEAST_USER_SHARE = 0.1
 _ALL_TIME, _USER_TIME = 6, 5  # the low bits of the ids of a thread's clocks
+_libc = ctypes.PyDLL(None)
 
 
 class Hold(NamedTuple):
@@ -72,16 +74,19 @@ class HoldMeter:
     def watch(self) -> None:
         """For a thread. What another thread used between two of its turns, it used with the lock.
 
-        That holds only if this one never waits for a core, so it asks for real-time priority.
+        That holds only while this one has a core, so it asks for real-time priority. A long system
+        call can keep it from one even so, and that wait is taken off.
         """
         with suppress(PermissionError):
             os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
         before: dict[threading.Thread, tuple[float, float]] = {}
-        last = time.monotonic()
+        last, last_queued = time.monotonic(), _queued_for_a_core()
         while not self.stopped:
             time.sleep(_SAMPLE_SECONDS)
             now = _cpu_times()
             waited, last = time.monotonic() - last, time.monotonic()
+            queued = _queued_for_a_core()
+            away, last_queued = queued - last_queued, queued
             for thread, (total, in_user) in now.items():
                 old_total, old_in_user = before.get(thread, (total, in_user))
                 used = total - old_total
@@ -89,8 +94,8 @@ class HoldMeter:
                 is_own_work = in_user - old_in_user > used * _LEAST_USER_SHARE
                 if thread.ident == self._loop_thread:
                     self._sample_callback(total, used, waited)
-                elif is_own_work and used > LEAST_NOTED + _SAMPLE_SECONDS:
-                    self._report(LOCK, used, _place(thread.ident or 0))
+                elif is_own_work and used - away > LEAST_NOTED + _SAMPLE_SECONDS:
+                    self._report(LOCK, used - away, _place(thread.ident or 0))
             before = now
 
     def _sample_callback(self, total: float, used: float, waited: float) -> None:
@@ -102,6 +107,15 @@ class HoldMeter:
             self._where = _place(self._loop_thread)
         elif total - began > LEAST_NOTED and used > self._slowest:
             self._slowest, self._where = used, _place(self._loop_thread)
+
+
+def _queued_for_a_core() -> float:
+    """The seconds that this thread has waited so far. The call keeps the interpreter's lock."""
+    text = ctypes.create_string_buffer(64)
+    fd = _libc.open(b"/proc/thread-self/schedstat", os.O_RDONLY)
+    _libc.read(fd, text, len(text) - 1)
+    _libc.close(fd)
+    return int(text.value.split()[1]) / 1e9
 
 
 def _cpu_times() -> dict[threading.Thread, tuple[float, float]]:

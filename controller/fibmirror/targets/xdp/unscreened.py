@@ -5,6 +5,7 @@ gone. So a packet that it spares the lookup would have found nothing.
 """
 
 from collections.abc import Iterator
+from operator import not_
 from typing import Any
 
 from fibmirror.kernel.prefix import Prefix
@@ -12,7 +13,7 @@ from fibmirror.kernel.values import Family
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.declaration import Section
 from fibmirror.targets.xdp import encoding
-from fibmirror.targets.xdp.native import lib
+from fibmirror.targets.xdp.native import ffi, lib
 from fibmirror.targets.xdp.trie import Packed
 
 _ADDRESS_BITS = 32
@@ -33,7 +34,7 @@ class _ScreenFlags:
         self._flags = flags
         self._prefixes: dict[int, set[Prefix]] = {}  # by root
         self._users = [0] * len(flags)
-        self._due = set(range(len(flags)))
+        self._is_due = True
 
     def withdraw(self, root: int, changes: Packed) -> None:
         present = self._prefixes.setdefault(root, set())
@@ -43,12 +44,11 @@ class _ScreenFlags:
                 for flag in _flags_of(each):
                     self._flags[flag] = 0
                     self._users[flag] += 1 if value else -1
-                    self._due.add(flag)
+                self._is_due = True
 
     def restore(self) -> None:
-        while self._due:
-            flag = self._due.pop()
-            self._flags[flag] = not self._users[flag]
+        if self._is_due:
+            ffi.buffer(self._flags)[:], self._is_due = bytes(map(not_, self._users)), False
 
     def check(self, root: int) -> Iterator[bool]:
         for each in list(self._prefixes.get(root, ())):
