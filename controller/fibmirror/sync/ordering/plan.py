@@ -270,15 +270,16 @@ class _WritePlan:
         if batches is None:
             return False
         free = {table: self._free_entries(table) for table in self.tight}
-        present: dict[tuple[Section, object], bool] = {}
+        written: dict[Section, dict[object, bool]] = {}
         for batch in batches:
             freed: Counter[Table] = Counter()
             for section, entries in batch.items():
                 table, old = section[0], self._installed.get(section, {})
+                present = written.setdefault(section, {})
                 for key, new in entries.items() if table in free else ():
-                    free[table] -= not present.get((section, key), key in old)
+                    free[table] -= not present.get(key, key in old)
                     freed[table] += new is None
-                    present[section, key] = new is not None
+                    present[key] = new is not None
             if min(free.values()) < 0:
                 return False
             for table, count in freed.items():
