@@ -137,6 +137,6 @@ def test_a_failover_waits_for_a_grace_period_only_to_reuse_an_id_that_was_just_f
         waiters.clear()
         write(device, table, number, None)
         until(lambda: device.housekeep() or waiters, "a thread to wait")
-        waiters[0].join()
+        device._chore.result()
         write(device, table, number, action)
         assert threading.current_thread() not in waiters

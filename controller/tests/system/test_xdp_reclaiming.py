@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -54,7 +55,8 @@ def test_records_retired_during_a_grace_period_wait_for_the_next(runs_short):
         for each in indexes:
             records.retire(each)
 
-    with closing(Reclaimer([records], lambda: ends.acquire(timeout=120))) as reclaimer:
+    with ThreadPoolExecutor(1) as thread:
+        reclaimer = Reclaimer([records], lambda: ends.acquire(timeout=120), thread)
         retire(taken[:10])
         reclaimer.step()
         if runs_short:

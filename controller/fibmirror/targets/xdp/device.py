@@ -10,11 +10,11 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, MutableSequence, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from threading import Thread
 
 from fibmirror.config.options import Options
 from fibmirror.errors import FibmirrorError
@@ -102,8 +102,8 @@ class XdpDevice:
         self._written_while_reading: dict[int, list[Changes]] = {}
         self._sweeping: asyncio.TimerHandle | None = None
         self._loading: asyncio.Task[None] | None = None  # of the build that asks conntrack
-        self._chore: Thread | None = None
-        self._sweep_grace: Thread | None = None  # the chore that a sweep waits for
+        self._chore: Future[object] | None = None
+        self._sweep_grace: Future[object] | None = None  # the chore that a sweep waits for
         self.tap = XdpTap()
         self.adopted = self._just_checked = False  # an adoption checks and repairs every trie
         self.program_fd = -1
@@ -164,7 +164,9 @@ class XdpDevice:
         room = slices.room(self._trie_bytes)
         blocks = Records(opened.arrays["slices"], room, opened.grace, "struct slice")
         self._store = XdpTables(tries, records, blocks, opened.grace, opened.control, widths)
-        self._reclaimer = keep(closing(Reclaimer((tries, records, blocks), opened.grace)))
+        # One is for the reclaimer and one for a chore. They end before the maps that they use.
+        self._threads = keep(ThreadPoolExecutor(2, "xdp"))
+        self._reclaimer = Reclaimer((tries, records, blocks), opened.grace, self._threads)
         self._ledger = Ledger(opened.maps["ledger"], opened.control)
         self._checkpointer = Checkpointer(self._ledger, self._store)
 
@@ -179,8 +181,6 @@ class XdpDevice:
         if self._sweeping:
             self._sweeping.cancel()
             self._sweeping = None
-        if self._chore:
-            self._chore.join()  # it uses the maps
         self._chore = self._sweep_grace = None
         self._resources.close()
 
@@ -322,23 +322,26 @@ class XdpDevice:
         if self._chore is None:
             # The first search for tables maps in thousands of pages, which is one long step.
             self._start_chore(partial(deque, self._store.tries.roots(), 0))
-        elif not self._chore.is_alive() and (settle := self._store.settling()):
+        elif self._chore.done() and (settle := self._store.settling()):
             self._start_chore(settle)
 
     def _start_chore(self, work: Callable[[], object]) -> None:
-        self._chore = Thread(target=work, name="xdp", daemon=True)
-        self._chore.start()
+        if self._chore:
+            self._chore.result()  # it has ended, and this raises what it did
+        self._chore = self._threads.submit(work)
 
     def _sweep(self) -> None:
         """Does a step, unless that must wait for a grace period, which a thread then does."""
         tries, waiting, self._sweeping = self._store.tries, self._sweep_grace, None
         if waiting is None and tries.sweep_needs_grace:
-            if not (self._chore and self._chore.is_alive()):
+            if self._chore is None or self._chore.done():
                 self._start_chore(self._program.grace)
                 self._sweep_grace = self._chore
             goes_on = True
-        elif not (goes_on := bool(waiting and waiting.is_alive())):
+        elif not (goes_on := bool(waiting and not waiting.done())):
             self._sweep_grace = None
+            if waiting:
+                waiting.result()
             goes_on = tries.sweep_some(after_grace=waiting is not None)
         if goes_on:
             self._sweeping = asyncio.get_running_loop().call_later(_SWEEP_REST_SECONDS, self._sweep)

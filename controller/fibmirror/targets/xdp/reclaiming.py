@@ -4,7 +4,7 @@ A keeper that runs short waits for one itself, and that holds up the loop.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import Protocol
 
 
@@ -16,14 +16,13 @@ class Keeper(Protocol):
 
 
 class Reclaimer:
-    def __init__(self, keepers: Sequence[Keeper], grace: Callable[[], None]) -> None:
+    def __init__(
+        self, keepers: Sequence[Keeper], grace: Callable[[], None], threads: Executor
+    ) -> None:
         self._keepers = keepers
         self._grace = grace
-        self._thread = ThreadPoolExecutor(1, "reclaimer")
+        self._threads = threads
         self._waiting: Future[None] | None = None
-
-    def close(self) -> None:
-        self._thread.shutdown()
 
     def step(self) -> None:
         """Comes between batches, when nothing leads to what has been retired."""
@@ -33,4 +32,4 @@ class Reclaimer:
             for each in self._keepers:
                 each.free_set_aside()
         if not self._waiting and sum(each.set_aside() for each in self._keepers):
-            self._waiting = self._thread.submit(self._grace)
+            self._waiting = self._threads.submit(self._grace)
