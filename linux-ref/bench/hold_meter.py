@@ -26,6 +26,7 @@ _SAMPLE_SECONDS = 0.002
 _FRAMES = 5
 _LEAST_USER_SHARE = 0.1
 _ALL_TIME, _USER_TIME = 6, 5  # the low bits of the ids of a thread's clocks
+_SCHEDSTAT = b"/proc/thread-self/schedstat"
 _libc = ctypes.PyDLL(None)
 
 
@@ -110,9 +111,13 @@ class HoldMeter:
 
 
 def _queued_for_a_core() -> float:
-    """The seconds that this thread has waited so far. The call keeps the interpreter's lock."""
+    """The seconds that this thread has waited so far. The call keeps the interpreter's lock.
+
+    A kernel without CONFIG_SCHED_INFO does not say, and then the wait counts as part of a hold.
+    """
     text = ctypes.create_string_buffer(64)
-    fd = _libc.open(b"/proc/thread-self/schedstat", os.O_RDONLY)
+    if (fd := _libc.open(_SCHEDSTAT, os.O_RDONLY)) < 0:
+        return 0
     _libc.read(fd, text, len(text) - 1)
     _libc.close(fd)
     return int(text.value.split()[1]) / 1e9

@@ -51,6 +51,12 @@ def test_the_meter_notes_what_holds_the_loop(work, in_a_thread, kinds):
     assert kinds in (long_holds(work, in_a_thread) for _ in range(4))
 
 
+@needs_root
+def test_the_meter_works_on_a_kernel_that_does_not_count_waits(monkeypatch, tmp_path):
+    monkeypatch.setattr("bench.hold_meter._SCHEDSTAT", bytes(tmp_path / "absent"))
+    assert {LOCK} in (long_holds(one_long_call, in_a_thread=True) for _ in range(4))
+
+
 def long_holds(work, in_a_thread):
     noted = []
     meter = HoldMeter(noted.append)
