@@ -18,7 +18,8 @@ from fibmirror.kernel.firewall import FirewallState
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.store import Topic, TrackedDict
-from fibmirror.kernel.tables import RouteSelector, RoutingTables
+from fibmirror.kernel.table import RouteSelector
+from fibmirror.kernel.tables import RoutingTables
 from fibmirror.kernel.values import (
     PROTOCOL_KERNEL,
     SCOPE_HOST,

@@ -9,7 +9,7 @@ from fibmirror.firewall.set_tables import Routed
 from fibmirror.kernel import firewall, prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.tables import RouteSelector
+from fibmirror.kernel.table import RouteSelector
 from fibmirror.kernel.values import LOCAL_TABLE, MAIN_TABLE, Family, Rule
 from fibmirror.netlink import bridges
 from fibmirror.pipeline.features import Feature

@@ -18,7 +18,8 @@ from fibmirror.kernel.firewall import FirewallState
 from fibmirror.kernel.ports import Port
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import Routes
-from fibmirror.kernel.tables import RoutingTable, TableKey
+from fibmirror.kernel.table import RoutingTable
+from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import (
     Family,
     FamilySettings,

@@ -10,11 +10,12 @@ from fibmirror.pipeline.declaration import Changes
 from fibmirror.process.pacing import in_turns
 from fibmirror.sync import adoption
 from fibmirror.sync.synchronizer import Synchronizer
+from fibmirror.sync.target import LARGEST_WRITE
 from fibmirror.translate.translator import Translator
 
 # A failure waits for one round at the most. While the device is first filled it forwards nothing.
 _ROUTES_IN_A_ROUND = 300
-_ROUTES_IN_A_FILLING_ROUND = 2500
+_ROUTES_IN_A_FILLING_ROUND = LARGEST_WRITE
 
 
 class FibWriter:

@@ -12,7 +12,8 @@ from fibmirror.kernel import prefix, protocols
 from fibmirror.kernel.encapsulation import EncapType
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
-from fibmirror.kernel.tables import RouteSelector, RoutingTable, TableKey
+from fibmirror.kernel.table import RouteSelector, RoutingTable
+from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import LOCAL_TABLE, Family, Route
 from fibmirror.mirror.snapshot import KernelView, Snapshot, routes_of
 from fibmirror.report import answers

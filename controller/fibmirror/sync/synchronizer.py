@@ -25,12 +25,10 @@ from fibmirror.sync.compression.routes import CompressedRoutes
 from fibmirror.sync.ordering import plan
 from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.ordering.neutral import Neutral, find_neutral
-from fibmirror.sync.target import Device
+from fibmirror.sync.target import LARGEST_WRITE, Device
 
 T = TypeVar("T")
 
-# Between writes of this many entries, other tasks get their turn.
-_SLICE = 2500
 # A section, such as a nexthop's, costs as much as this many routes.
 _SECTION = 15
 _WORTH_QUEUEING = 2000
@@ -163,7 +161,7 @@ class Synchronizer:
 
     async def _plan(self, make: Callable[[], T]) -> T:
         """Nothing changes the state meanwhile, since only one `apply` runs at a time."""
-        is_large = _cost(self._state.pending) > 2 * _SLICE
+        is_large = _cost(self._state.pending) > 2 * LARGEST_WRITE
         return await asyncio.to_thread(make) if is_large else make()
 
     async def follow_traffic(self, section: Section, most: int) -> int:
@@ -227,7 +225,7 @@ class Synchronizer:
     async def _write(self, changes: Changes, *, may_queue: bool = False) -> None:
         state = self._state
         for batch in _slices(changes):
-            if self._unpaused and self._unpaused + _cost(batch) > _SLICE:
+            if self._unpaused and self._unpaused + _cost(batch) > LARGEST_WRITE:
                 self._unpaused = 0
                 await asyncio.sleep(0)
             self._unpaused += _cost(batch)
@@ -250,11 +248,11 @@ def _slices(changes: Changes) -> Iterator[Changes]:
     size = 0
     for section, entries in changes.items():
         remaining = iter(entries.items())
-        for _ in range(0, len(entries), _SLICE):
-            is_short = type(entries) is dict and len(entries) <= _SLICE
-            batch[section] = entries if is_short else dict(islice(remaining, _SLICE))
+        for _ in range(0, len(entries), LARGEST_WRITE):
+            is_short = type(entries) is dict and len(entries) <= LARGEST_WRITE
+            batch[section] = entries if is_short else dict(islice(remaining, LARGEST_WRITE))
             size += len(batch[section]) + _SECTION
-            if size >= _SLICE:
+            if size >= LARGEST_WRITE:
                 yield batch
                 batch, size = {}, 0
     if batch:

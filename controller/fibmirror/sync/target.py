@@ -23,6 +23,9 @@ from fibmirror.traffic.copies import Tap
 from fibmirror.traffic.tally import Tally
 from fibmirror.translate.config import Config
 
+# The most entries in one write. Between two such writes, other tasks get their turn.
+LARGEST_WRITE = 2500
+
 
 class EntryDifference(NamedTuple):
     section: Section

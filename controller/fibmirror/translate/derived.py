@@ -8,7 +8,8 @@ from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.store import TrackedDict
-from fibmirror.kernel.tables import RoutingTable, TableKey
+from fibmirror.kernel.table import RoutingTable
+from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import Family, Rule, RuleAction
 from fibmirror.translate.nearby import Nearby
 from fibmirror.translate.policy import CompiledRule

@@ -11,7 +11,8 @@ from itertools import takewhile
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.store import Topic
-from fibmirror.kernel.tables import MANY_CHANGES, RoutingTables, TableKey
+from fibmirror.kernel.table import MANY_CHANGES
+from fibmirror.kernel.tables import RoutingTables, TableKey
 
 _TOPIC = "near"
 

@@ -16,7 +16,8 @@ from typing import cast
 from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import Routes, RouteSet
-from fibmirror.kernel.tables import MANY_CHANGES, RouteSelector, TableKey
+from fibmirror.kernel.table import MANY_CHANGES, RouteSelector
+from fibmirror.kernel.tables import TableKey
 from fibmirror.kernel.values import Family, Hop, RouteType
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import Forward, Stop

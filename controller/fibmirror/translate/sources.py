@@ -14,7 +14,7 @@ from fibmirror.kernel import prefix
 from fibmirror.kernel.prefix import Prefix
 from fibmirror.kernel.routeset import Routes
 from fibmirror.kernel.store import Topic, TrackedDict
-from fibmirror.kernel.tables import RoutingTable
+from fibmirror.kernel.table import RoutingTable
 
 # The routes of a prefix changed; and, what the prefixes inside it inherit did.
 OWN_TOPIC, INHERITED_TOPIC = "own routes", "inherited routes"

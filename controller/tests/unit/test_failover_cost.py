@@ -275,6 +275,7 @@ def test_a_vlan_is_watched_by_its_port_unless_it_may_keep_its_carrier(box, unbou
 @pytest.mark.parametrize("seed", range(4))
 def test_kept_ids_forward_as_the_best_route_does_whatever_happens(box, seed, monkeypatch):
     monkeypatch.setattr("fibmirror.translate.urgent._AT_ONCE", 1 if seed % 2 else 40)
+    monkeypatch.setattr("fibmirror.kernel.table.MANY_CHANGES", 2)
     monkeypatch.setattr("fibmirror.kernel.tables.MANY_CHANGES", 2)
     rng, state = random.Random(seed), box.state
     state.routes.postpones = True

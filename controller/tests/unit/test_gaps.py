@@ -8,7 +8,7 @@ import pytest
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.tables import RouteSelector
+from fibmirror.kernel.table import RouteSelector
 from fibmirror.kernel.values import MAIN_TABLE, Family, Route
 from fibmirror.netlink.gaps import Gaps
 from fibmirror.netlink.reader import Reader

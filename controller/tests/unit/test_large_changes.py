@@ -226,7 +226,7 @@ def test_a_nexthop_leaves_many_groups_in_steps_and_all_of_them_in_the_last():
 
 def test_an_adoption_writes_many_differences_in_short_batches_and_a_safe_order(model, monkeypatch):
     monkeypatch.setattr("fibmirror.kernel.prefix_map.SHARD", 20)
-    monkeypatch.setattr("fibmirror.sync.synchronizer._SLICE", 10)
+    monkeypatch.setattr("fibmirror.sync.synchronizer.LARGEST_WRITE", 10)
     rng, probes = random.Random(0), [host(n) for n in range(0, 1024, 13)]
 
     def shuffle_routes():
@@ -256,7 +256,7 @@ def test_an_adoption_writes_many_differences_in_short_batches_and_a_safe_order(m
 
 
 def test_a_table_is_sorted_in_steps_for_its_first_sid(model, monkeypatch):
-    monkeypatch.setattr("fibmirror.kernel.tables._SORTED_AT_ONCE", 10)
+    monkeypatch.setattr("fibmirror.kernel.table._SORTED_AT_ONCE", 10)
     for n in range(200):
         model.add(f"2001:db8:{n:x}::/48", 1)
     model.step()

@@ -6,7 +6,8 @@ import pytest
 
 from fibmirror.kernel import prefix
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.tables import RoutingTable, RoutingTables
+from fibmirror.kernel.table import RoutingTable
+from fibmirror.kernel.tables import RoutingTables
 from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, Link, Nexthop, Route
 from fibmirror.report import routes
 from fibmirror.report.routes import RouteFilter

@@ -8,9 +8,10 @@ from random import Random
 
 import pytest
 
-from fibmirror.kernel import prefix, tables
+from fibmirror.kernel import prefix
 from fibmirror.kernel.routeset import RouteSet
-from fibmirror.kernel.tables import RouteSelector, RoutingTables
+from fibmirror.kernel.table import MANY_CHANGES, RouteSelector
+from fibmirror.kernel.tables import RoutingTables
 from fibmirror.kernel.values import Family, Hop, Route
 
 KEYS = (Family.IPV4, 254), (Family.IPV4, 7), (Family.IPV6, 254)
@@ -125,10 +126,11 @@ class Play:
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_store_agrees_with_a_dictionary_after_every_change(seed, monkeypatch):
-    monkeypatch.setattr(tables, "_SORTED_AT_ONCE", 25)
-    monkeypatch.setattr(tables, "_MOST_ROUTES_INDEXED", 3)
-    monkeypatch.setattr(tables, "_UNUSED_SETS_KEPT", 4)
-    monkeypatch.setattr(tables, "MANY_CHANGES", 4096 * (seed % 2))
+    monkeypatch.setattr("fibmirror.kernel.table._SORTED_AT_ONCE", 25)
+    monkeypatch.setattr("fibmirror.kernel.table._MOST_ROUTES_INDEXED", 3)
+    monkeypatch.setattr("fibmirror.kernel.table._UNUSED_SETS_KEPT", 4)
+    monkeypatch.setattr("fibmirror.kernel.table.MANY_CHANGES", 4096 * (seed % 2))
+    monkeypatch.setattr("fibmirror.kernel.tables.MANY_CHANGES", 4096 * (seed % 2))
     play = Play(seed)
     steps = play.put, play.delete, play.insert_all, play.rewrite, play.become
     # In some runs the order is seldom asked for, so that many changes wait for it.
@@ -159,7 +161,7 @@ def test_a_rewrite_asks_only_about_the_routes_that_it_selects():
 
 
 def test_sorting_comes_in_bounded_steps_and_is_not_repeated(monkeypatch):
-    monkeypatch.setattr(tables, "_SORTED_AT_ONCE", 100)
+    monkeypatch.setattr("fibmirror.kernel.table._SORTED_AT_ONCE", 100)
     store = RoutingTables()
     for n in Random(1).sample(range(1000), 1000):
         store.put(MAIN, host(n), (Route(),))
@@ -198,7 +200,7 @@ def test_endless_churn_leaves_neither_prefixes_nor_sets_behind(walked):
 
 @pytest.mark.parametrize("lost", [{1}, {1, 2}, {1, 2, 3, 4}])
 def test_a_large_removal_goes_in_short_steps(monkeypatch, lost):
-    monkeypatch.setattr(tables, "_MOST_TOMBSTONES", 10_000)
+    monkeypatch.setattr("fibmirror.kernel.table._MOST_TOMBSTONES", 10_000)
     store, keys = RoutingTables(), [prefix.host(n.to_bytes(4, "big")) for n in range(30_000)]
     sets = [RouteSet.of((Route(nexthop=n),)) for n in range(1, 6)] * 6000
     assert store.insert_all(MAIN, keys, sets)
@@ -209,7 +211,7 @@ def test_a_large_removal_goes_in_short_steps(monkeypatch, lost):
     while store.has_postponed:
         store.catch_up_some()
         sizes.append(len(store.changed[MAIN]))
-    assert max(after - before for before, after in pairwise(sizes)) <= 2 * tables.MANY_CHANGES
+    assert max(after - before for before, after in pairwise(sizes)) <= 2 * MANY_CHANGES
     left = [key for key, each in zip(keys, sets, strict=True) if each.routes[0].nexthop not in lost]
     assert store.table(MAIN).walk() == sorted(store.table(MAIN)) == left
     assert set(store.changed[MAIN]) == set(keys) - set(left)

@@ -9,11 +9,12 @@ import grpc
 
 from fibmirror.config.options import DEFAULT_GRPC, Options
 from fibmirror.errors import FibmirrorError, TargetError
+from fibmirror.sync.target import LARGEST_WRITE
 
 BMV2, STRATUM, SDE = "bmv2", "stratum", "sde"
 BATCH = 1000
 # A round of a first fill is one request, which costs the switch less than three.
-QUEUED_BATCH = 2500
+QUEUED_BATCH = LARGEST_WRITE
 CONNECT_SECONDS = 5
 
 ChannelOptions = tuple[tuple[str, int], ...]

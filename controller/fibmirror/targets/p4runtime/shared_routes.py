@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from fibmirror.errors import FibmirrorError
 from fibmirror.kernel import prefix
 from fibmirror.kernel.state import KernelState
-from fibmirror.kernel.tables import RouteSelector
+from fibmirror.kernel.table import RouteSelector
 from fibmirror.kernel.values import Family
 
 
