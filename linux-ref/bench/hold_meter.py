@@ -9,6 +9,7 @@ Time that a callback spends asleep in the kernel is noted apart, since it is by 
 
 import asyncio
 import ctypes
+import gc
 import json
 import os
 import sys
@@ -139,8 +140,14 @@ def _cpu_times() -> dict[threading.Thread, tuple[float, float]]:
 
 
 def _place(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
-    frames = list(traceback.walk_stack(frame))[:_FRAMES] if frame else []
+    # Python 3.11 may collect while it makes an object for a frame. The controller's callback then
+    # lets the frame's thread run on, and the object is written over whatever has taken its place.
+    gc.disable()
+    try:
+        frame = sys._current_frames().get(thread)
+        frames = list(traceback.walk_stack(frame))[:_FRAMES] if frame else []
+    finally:
+        gc.enable()
     return " < ".join(f"{Path(each.f_code.co_filename).name}:{line}" for each, line in frames)
 
 

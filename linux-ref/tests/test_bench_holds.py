@@ -1,16 +1,19 @@
 """The meter sees both kinds of hold and no others, and the parts that use it run to their end."""
 
 import asyncio
+import gc
 import hashlib
 import os
+import sys
 import threading
 import time
+import traceback
 from unittest import mock
 
 import pytest
 
 from bench import bare_writer, generated, holds, names, neighbours
-from bench.hold_meter import CALLBACK, LOCK, HoldMeter
+from bench.hold_meter import CALLBACK, LOCK, HoldMeter, _place
 from bench.plan import BenchPlan
 from bench.results import OURS
 from bench.workload import Workload
@@ -55,6 +58,20 @@ def test_the_meter_notes_what_holds_the_loop(work, in_a_thread, kinds):
 def test_the_meter_works_on_a_kernel_that_does_not_count_waits(monkeypatch, tmp_path):
     monkeypatch.setattr("bench.hold_meter._SCHEDSTAT", bytes(tmp_path / "absent"))
     assert {LOCK} in (long_holds(one_long_call, in_a_thread=True) for _ in range(4))
+
+
+def test_no_collection_can_start_while_the_meter_walks_another_thread_s_frames(monkeypatch):
+    """On Python 3.11, one that does can corrupt that thread's stack."""
+    allowed = []
+
+    def spy(function):
+        return lambda *given: allowed.append(gc.isenabled()) or function(*given)
+
+    monkeypatch.setattr(sys, "_current_frames", spy(sys._current_frames))
+    monkeypatch.setattr(traceback, "walk_stack", spy(traceback.walk_stack))
+    assert "test_bench_holds.py:" in _place(threading.get_ident())
+    assert allowed == [False, False]
+    assert gc.isenabled()
 
 
 def long_holds(work, in_a_thread):
