@@ -6,7 +6,7 @@ import os
 import socket
 import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -63,8 +63,11 @@ class Client:
                 return
             filters["after"] = page["next"]
 
-    def wait(self, timeout: float) -> None:
-        """Returns once the controller is up and has mirrored what the kernel holds now."""
+    def wait(self, timeout: float, while_absent: Callable[[], None] = lambda: None) -> None:
+        """Returns once the controller is up and has mirrored what the kernel holds now.
+
+        `while_absent` is called whenever no controller answers, and may raise to end the wait.
+        """
         deadline = time.monotonic() + timeout
         while True:
             left = max(deadline - time.monotonic(), 0)
@@ -72,6 +75,7 @@ class Client:
                 self.call("POST", "wait", socket_timeout=left + 10, timeout=left)
                 return
             except NoController:
+                while_absent()
                 if time.monotonic() >= deadline:
                     raise
                 time.sleep(0.05)

@@ -38,7 +38,8 @@ def test_the_data_plane_outlives_its_controller_until_it_is_detached(net):
     assert net.router.api.verify()["clean"]
 
     net.router.controller.kill()
-    net.router.controller.wait()
+    with pytest.raises(RuntimeError, match="the controller exited with status -9"):
+        net.router.wait()
     assert net.router.cli("detach", *net.router.target_flags()).returncode == 0
     links = net.namespace.ip("link show")
     if net.router.target == "xdp":
