@@ -127,10 +127,13 @@ def _captured(path: Path, ttl: int) -> set[int]:
 
 def sflow(proof: Proof) -> None:
     def estimate() -> int:
-        """Samples include punted frames, and the counters do not, so it omits the shaped ones."""
+        """Samples include punted frames, and the counters do not. So it omits the shaped ones,
+        and those of VRRP and BGP, which never stop."""
         return sum(
-            each.estimate("bytes") - each.estimate("bytes", ip_dst=ADDRESSES["customer"][0])
+            each.estimate("bytes", ip_dst=address)
             for each in site.collectors.values()
+            for host in ADDRESSES.keys() - {"customer"}
+            for address in ADDRESSES[host]
         )
 
     def has_settled() -> bool:
