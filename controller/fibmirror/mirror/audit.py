@@ -12,14 +12,17 @@ from fibmirror.mirror.stats import Stats
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
 from fibmirror.pipeline import tables
-from fibmirror.pipeline.declaration import Changes, Entries, Key, Section
-from fibmirror.process import heap
+from fibmirror.pipeline.declaration import Changes, Entries, Key, Place, Section
+from fibmirror.process import heap, pacing
+from fibmirror.process.pacing import Steps
 from fibmirror.sync import comparison
 from fibmirror.sync.synchronizer import Synchronizer
+from fibmirror.sync.target import EntryDifference
 
 log = logging.getLogger(__name__)
 
 DEFAULT_SECONDS = 600
+_DIFFERENCES_AT_ONCE = 1000
 
 
 @contextmanager
@@ -82,7 +85,7 @@ class Audit:
         writer = self._writer
         async with self._baseline() as (expected, unchanged):
             differences = await writer.sync.device.differences(expected)
-            suspects = [each[:2] for each in differences if unchanged(*each[:2])]
+            suspects = await pacing.in_turns(_left_alone(differences, unchanged))
         if not suspects:
             return
         async with self._baseline() as (expected, unchanged):
@@ -120,6 +123,18 @@ class Audit:
             expected = await asyncio.to_thread(comparison.copied, sync.installed)
             yield expected, unchanged
             await asyncio.to_thread(heap.empty, expected)
+
+
+def _left_alone(
+    differences: list[EntryDifference], unchanged: Callable[[Section, Key], bool]
+) -> Steps[list[Place]]:
+    """Empties the list. A large change during the read makes a difference of each of its routes."""
+    found: list[Place] = []
+    while differences:
+        found += (each[:2] for each in differences[-_DIFFERENCES_AT_ONCE:] if unchanged(*each[:2]))
+        del differences[-_DIFFERENCES_AT_ONCE:]
+        yield
+    return found
 
 
 def _differing(actual: Entries, expected: Entries) -> Changes:

@@ -13,13 +13,16 @@ from fibmirror.kernel.routeset import RouteSet
 from fibmirror.kernel.srv6 import Behaviour, LocalSid
 from fibmirror.kernel.state import KernelState
 from fibmirror.kernel.values import MAIN_TABLE, Family, Hop, LinkSettings, Nexthop, Route
+from fibmirror.mirror import audit
 from fibmirror.pipeline import tables
 from fibmirror.pipeline.actions import InSets, Stop
 from fibmirror.pipeline.firewall_tables import SETS
 from fibmirror.pipeline.reasons import Reason
+from fibmirror.process import pacing
 from fibmirror.process.pacing import portions
 from fibmirror.sync.ordering.device_state import DeviceState
 from fibmirror.sync.synchronizer import Synchronizer
+from fibmirror.sync.target import EntryDifference
 
 V4, V6 = Family
 MAIN, ROUTES = (V4, MAIN_TABLE), tables.MAIN_ROUTES[V4]
@@ -222,6 +225,15 @@ def test_a_nexthop_leaves_many_groups_in_steps_and_all_of_them_in_the_last():
     assert state.nexthops == {2: before[2]} | dict.fromkeys(groups, Nexthop(members=((2, 1),)))
     assert state.changed == {("nexthops", number) for number in (1, 3, *groups)}
     assert state.removal is None
+
+
+def test_an_audit_sorts_out_many_differences_in_short_steps():
+    section, asked = (tables.NEXTHOPS, 0), []
+    differences = [EntryDifference(section, n, "this", "that") for n in range(10_000)]
+    steps = audit._left_alone(differences, lambda _, key: asked.append(key) or key % 4000 == 0)
+    next(steps)
+    assert 0 < len(asked) <= 1000
+    assert sorted(pacing.at_once(steps)) == [(section, 0), (section, 4000), (section, 8000)]
 
 
 def test_an_adoption_writes_many_differences_in_short_batches_and_a_safe_order(model, monkeypatch):
