@@ -51,6 +51,7 @@ class KernelFollower:
         self._wakeup = wakeup
         self._poller = KernelPoller(watcher, ports, writer.fib.graph.config.mirrors_firewall)
         self._failover = Failover(watcher.state)
+        self._uncounted: tuple[float, int] | None = None  # a failure's time, and the writes by then
         self._hosts_queued_at = -1  # a version of the neighbours
 
     def start(self) -> None:
@@ -139,13 +140,18 @@ class KernelFollower:
         writer, stats = self._writer, self._stats
         goes_on = writer.fib.is_failing_over
         await in_turns(self._failover.prepare(writer.fib, self._poller.failing_ports()))
+        if not goes_on:
+            self._uncounted = since, writer.sync.writes
         if changes := self._failover.changes(writer.fib, self._poller.failing_ports()):
-            writes = writer.sync.writes
             await writer.write(changes, behind=True)
-            if writer.sync.writes > writes and not goes_on:
+        # The first step moves all the traffic if it writes. Otherwise that takes until the last.
+        if self._uncounted and not (goes_on and writer.fib.is_failing_over):
+            began, writes = self._uncounted
+            if writer.sync.writes > writes:
+                self._uncounted = None
                 stats.failovers += 1
                 stats.last_failover_writes = writer.sync.writes - writes
-                stats.last_failover_seconds = time.monotonic() - since
+                stats.last_failover_seconds = time.monotonic() - began
 
     async def poll(self, *, tick: bool, asked: bool, alarmed: bool) -> None:
         """Brings up to date what events do not carry."""

@@ -287,6 +287,29 @@ def test_linux_learns_of_a_switchs_failed_port_before_many_nexthops_are_rewritte
     assert diary.notes[diary.notes.index("told") :].count(tables.NEXTHOPS) > 100
 
 
+@pytest.mark.parametrize("groups", [10, 500])
+def test_a_nexthop_that_leaves_its_groups_is_one_failover_of_all_their_writes(groups):
+    diary = Diary()
+
+    async def play(router, watcher):
+        mirror, running = await started(watcher, diary)
+        await mirror.waiters.wait(120)
+        diary.notes.clear()
+        router.ip("nexthop del id 1")
+        await mirror.waiters.wait(120)
+        await stop(running)
+        return mirror.stats
+
+    with Namespace() as router, Namespace() as wire:
+        add_gateways(router, wire)
+        group = "nexthop add id {0} group 1/2\nroute add 198.19.{1}.{2} nhid {0}"
+        router.ip("\n".join(group.format(n, *divmod(n, 256)) for n in range(100, 100 + groups)))
+        with router.entered(), closing(Watcher(1 << 24)) as watcher:
+            stats = asyncio.run(play(router, watcher))
+    assert stats.failovers == 1
+    assert diary.notes[: stats.last_failover_writes].count(tables.NEXTHOPS) == groups
+
+
 @pytest.mark.parametrize(("bound", "grows"), [(1000, False), (1_000_000, True)])
 def test_the_backlog_grows_only_below_its_bound(monkeypatch, bound, grows):
     monkeypatch.setattr("fibmirror.mirror.follower._MAX_BACKLOG", bound)
