@@ -322,8 +322,10 @@ class XdpDevice:
         if self._chore is None:
             # The first search for tables maps in thousands of pages, which is one long step.
             self._start_chore(partial(deque, self._store.tries.roots(), 0))
-        elif self._chore.done() and (settle := self._store.settling()):
-            self._start_chore(settle)
+        elif self._chore.done():
+            self._chore.result()
+            if settle := self._store.settling():
+                self._start_chore(settle)
 
     def _start_chore(self, work: Callable[[], object]) -> None:
         if self._chore:
