@@ -83,12 +83,12 @@ class RouterProcesses:
             command = [*self.program, "run", *self.target_flags(), *self.flags]
             self.controller = self.namespace.start(command, self._log)
 
-    def _require_running(self) -> None:
+    def require_running(self) -> None:
         if self.controller and (status := self.controller.poll()) is not None:
             raise RuntimeError(f"the controller exited with status {status}:\n{self.log()}")
 
     def _answers(self) -> bool:
-        self._require_running()
+        self.require_running()
         try:
             return bool(self.status())
         # An emulated controller can take longer to start than a client waits for an answer.
@@ -126,7 +126,7 @@ class RouterProcesses:
             raise RuntimeError("\n".join(found))
 
     def wait(self, timeout: float = 300) -> None:
-        self.api.wait(timeout, self._require_running)
+        self.api.wait(timeout, self.require_running)
 
     def status(self) -> dict[str, Any]:
         return self.api.status()

@@ -224,7 +224,12 @@ class Router(Node):  # type: ignore[misc]
 
     def _wait_for_route(self, prefix: str, timeout: float) -> None:
         command = ["ip", "-6" if ":" in prefix else "-4", "route", "show", "exact", prefix]
-        until(lambda: self.namespace.run(command).stdout, f"a route to {prefix}", timeout)
+
+        def has_route() -> bool:
+            self.processes.require_running()
+            return bool(self.namespace.run(command).stdout)
+
+        until(has_route, f"a route to {prefix}", timeout)
 
     def _log(self, program: str) -> Path | None:
         """An empty file, if logs are kept."""

@@ -7,6 +7,7 @@ import checks
 from mininet.net import Mininet
 from mininet.topo import Topo
 
+from fibmirror.errors import FibmirrorError
 from fibmirror.mininet import Router
 
 
@@ -40,6 +41,12 @@ checks.offloaded(h2, h1, r1)
 first, before = r1.processes.controller, r1.namespace.kernel_forwarded()
 r1.stop_controller()
 assert r1.fibmirror("status").returncode == 1
+try:
+    r1.wait("198.18.0.0/16")
+except FibmirrorError as error:
+    assert str(error).startswith("r1: the controller exited with status 0")
+else:
+    raise AssertionError("it waited with no controller")
 checks.carry(h2, h1, 1)
 assert r1.namespace.kernel_forwarded() == before
 # The new controller must outlive the thread that started it.
