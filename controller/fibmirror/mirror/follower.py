@@ -144,8 +144,8 @@ class KernelFollower:
             self._uncounted = since, writer.sync.writes
         if changes := self._failover.changes(writer.fib, self._poller.failing_ports()):
             await writer.write(changes, behind=True)
-        # The first step moves all the traffic if it writes. Otherwise that takes until the last.
-        if self._uncounted and not (goes_on and writer.fib.is_failing_over):
+        # The traffic has moved once the failed hops are stopped, or else with the last nexthop.
+        if self._uncounted and (writer.fib.stopped_hops or not writer.fib.is_failing_over):
             began, writes = self._uncounted
             if writer.sync.writes > writes:
                 self._uncounted = None

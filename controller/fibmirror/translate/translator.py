@@ -127,6 +127,11 @@ class Translator:
         """Whether `fail_over` has more to give."""
         return self._urgent.unfinished
 
+    @property
+    def stopped_hops(self) -> bool:
+        """Whether the last `fail_over` dealt with the failed hops themselves."""
+        return self._urgent.stopped_hops
+
     def prepare_failover(self) -> Steps[None]:
         """Does in steps the part of `fail_over` that grows with the number of changes."""
         return self._urgent.gather_news()

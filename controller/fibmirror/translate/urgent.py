@@ -37,6 +37,7 @@ class UrgentWork:
         self._unqueued: list[Topic] = []
         self._unsorted: list[Node] = []  # stale, and not yet among the queued or the choices
         self._is_large = False
+        self.stopped_hops = False  # the last step did, which moves the traffic of every nexthop
         self._queued: set[Node] = set()
         self._done: set[Node] = set()
         self._choices: defaultdict[Node, set[Node]] = defaultdict(set)  # by their nexthop
@@ -52,7 +53,9 @@ class UrgentWork:
         first = graph.hop_readers_of(news)
         watches = [node for node in first if node.recipe.urgency is Urgency.WATCH]
         graph.rebuild(watches)
-        if first and graph.has_more_readers(news, 4 * _AT_ONCE):
+        are_many = bool(first) and graph.has_more_readers(news, 4 * _AT_ONCE)
+        self.stopped_hops = are_many or bool(watches)
+        if are_many:
             if not watches:
                 graph.rebuild(first)
             return

@@ -287,7 +287,7 @@ def test_linux_learns_of_a_switchs_failed_port_before_many_nexthops_are_rewritte
     assert diary.notes[diary.notes.index("told") :].count(tables.NEXTHOPS) > 100
 
 
-@pytest.mark.parametrize("groups", [10, 500])
+@pytest.mark.parametrize("groups", [10, 50, 500])
 def test_a_nexthop_that_leaves_its_groups_is_one_failover_of_all_their_writes(groups):
     diary = Diary()
 
