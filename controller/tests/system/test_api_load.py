@@ -103,7 +103,9 @@ def test_a_crowd_of_clients_takes_nothing_from_the_others(running, size, where, 
     with ExitStack() as stack:
         running.crowd(stack, size, where or str(running.root.address), words)
         running.check_untouched()
-    assert (running.folder / "log").read_text() == logged
+    # The guard closes for the test's own blackhole, which the controller logs if it sees it closed.
+    added = (running.folder / "log").read_text().removeprefix(logged).splitlines()
+    assert [line for line in added if not line.endswith("it closed for a route that drops")] == []
 
 
 def test_slow_readers_that_come_in_turn_leave_a_place_for_root(running):
