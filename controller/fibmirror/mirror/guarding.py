@@ -10,7 +10,7 @@ from fibmirror.mirror.supervisor import Job
 from fibmirror.mirror.wakeup import Wakeup
 from fibmirror.mirror.writer import FibWriter
 from fibmirror.netlink.watcher import Watcher
-from fibmirror.pipeline.declaration import Changes
+from fibmirror.pipeline.declaration import Changes, Pool
 
 
 class GuardReporter:
@@ -22,6 +22,7 @@ class GuardReporter:
         self.client = client
         self._watcher = watcher
         self._writer = writer
+        self._covered_ids: dict[object, int] = {}
         self._progress = Progress(watcher)
         if client:
             client.wake = wakeup.set
@@ -72,7 +73,12 @@ class GuardReporter:
         self._progress.translating(filters_scanned_at)
 
     def before_write(self, changes: Changes) -> None:
-        if self.client and self._writer.connection.in_use and self._progress.must_cover(changes):
+        if not (self.client and self._writer.connection.in_use):
+            return
+        # A route or a neighbour can give a link a second id, though no link has changed.
+        ids = self._writer.fib.graph.ids.given(Pool.INTERFACE)
+        if self._progress.must_cover(changes) or ids != self._covered_ids:
+            self._covered_ids = {**ids}
             self.client.cover(coverage.of(self._writer.fib))
 
     def after_write(self, expiry: float) -> None:

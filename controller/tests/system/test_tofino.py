@@ -140,7 +140,15 @@ def test_each_build_is_loaded_filled_and_fails_over(switch, build, server, cpu_p
 
 @pytest.mark.parametrize(("build", "server"), [(0, "stratum"), (-2, "sde")])
 def test_the_guard_closes_a_port_or_the_chip_until_a_controller_is_level(switch, build, server):
-    router = switch(tofino.BUILDS[build], server).configured()
+    router = switch(tofino.BUILDS[build], server)
+    router.start()
+    # The group gives each link a second id, long after the last change to a link.
+    links, first, rest = NETWORK.partition("nexthop add")
+    router.namespace.ip(links)
+    router.wait()
+    time.sleep(2)
+    router.namespace.ip(first + rest)
+    router.wait()
 
     def closed(table):
         return sum(params.get("reason") == Reason.STALE for _, params in router.actions(table))
